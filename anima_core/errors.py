@@ -1,0 +1,29 @@
+"""The exceptions that callers are expected to handle."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+
+class AnimaError(Exception):
+    """A problem that the user can fix. The message names the cause and is fit to show as it is."""
+
+
+class Cancelled(Exception):
+    """The observer asked a job to stop."""
+
+
+def some_of(names: Iterable[object], limit: int = 4) -> str:
+    """List the first few names for a message, and count the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AnimaError(message)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    require(value in choices, f"{name} is {value!r}, but must be one of: {', '.join(choices)}.")
