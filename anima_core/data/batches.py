@@ -1,0 +1,65 @@
+"""From the cache to batches. The order and every random draw follow from the seed and the position alone."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..flow import NoiseSettings
+from ..hashing import seed_of
+from ..protocols import EncodedText
+from .cache import LATENTS, CachedDataset, read_entry
+from .dataset import Item
+
+
+class Visit(NamedTuple):
+    """One showing of one item."""
+
+    item: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    latents: Tensor
+    texts: Sequence[EncodedText]
+    noise: Tensor
+    sigma: Tensor
+
+
+def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int) -> list[list[Visit]]:
+    """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept."""
+    rng = random.Random(seed_of(seed, "epoch", epoch))
+    visits = [Visit(index, rng.getrandbits(63)) for index, item in enumerate(items) for _ in range(item.repeats)]
+    visits.sort(key=lambda visit: visit.seed)
+    batches: list[list[Visit]] = []
+    filling: dict[tuple[object, int], list[Visit]] = defaultdict(list)
+    for visit in visits:
+        item = items[visit.item]
+        size = item.source.batch_size or batch_size
+        batch = filling[item.bucket, size]
+        if not batch:
+            batches.append(batch)
+        batch.append(visit)
+        if len(batch) == size:
+            del filling[item.bucket, size]
+    return batches
+
+
+def load_batch(data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int) -> Batch:
+    latents, texts, noise, sigma = [], [], [], []
+    for visit in visits:
+        cached, generator = data.items[visit.item], torch.Generator().manual_seed(visit.seed)
+        dropped = torch.rand((), generator=generator) < cached.item.source.caption_dropout
+        width, height = cached.item.bucket
+        texts.append(read_entry(data.empty_text if dropped else cached.text))
+        latents.append(read_entry(cached.latents)[LATENTS])
+        sigma.append(settings.draw_sigmas(1, width * height // token_side**2, generator))
+        noise.append(torch.randn(latents[-1].shape, generator=generator))
+    return Batch(torch.stack(latents), texts, torch.stack(noise), torch.cat(sigma))

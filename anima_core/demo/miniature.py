@@ -1,0 +1,13 @@
+"""The miniature Anima that ships with the library: a toy with the real architecture, for 64-pixel drawings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..formats.run_file import ModelFiles
+
+FOLDER = Path(__file__).with_name("weights")
+MODEL = FOLDER / "anima_miniature.safetensors"
+TEXT_ENCODER = FOLDER / "anima_miniature_qwen3.safetensors"
+VAE = FOLDER / "anima_miniature_vae.safetensors"
+FILES = ModelFiles(model=MODEL, text_encoder=TEXT_ENCODER, vae=VAE)

@@ -1,0 +1,67 @@
+"""From encoded texts to what the DiT attends to.
+
+The DiT was trained on the adapter's output padded with zero rows to 512, and it attends to that padding.
+Each text must therefore see exactly the padding that it would have alone, whatever else is in its batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...errors import require
+from ...protocols import EncodedText
+from .config import CONTEXT_ROWS
+from .llm_adapter import LLMAdapter
+
+HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
+"""The keys of an `EncodedText`."""
+
+
+class Context(NamedTuple):
+    rows: Tensor
+    mask: Tensor | None
+
+
+def _within(lengths: Sequence[int], device: torch.device) -> Tensor | None:
+    if len(set(lengths)) == 1:
+        return None
+    return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
+
+
+def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The adapter's weighted output, `[B, longest, width]`, with zeros after each text's end."""
+    hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
+    config = adapter.config
+    require(
+        hidden.shape[-1] == config.source_width,
+        f"The text encoder does not belong to this model: its states are {hidden.shape[-1]} wide, "
+        f"and the model reads {config.source_width}.",
+    )
+    require(
+        int(ids.max()) < config.vocabulary,
+        f"The T5 tokenizer does not belong to this model: it gave the id {int(ids.max())}, "
+        f"and the model knows {config.vocabulary} tokens.",
+    )
+    masks = [_within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
+    return adapter(ids.to(device, torch.long), hidden.to(device, dtype), *masks) * weights.to(device, dtype)[..., None]
+
+
+def padded(rows: Tensor) -> Tensor:
+    return F.pad(rows, (0, 0, 0, max(CONTEXT_ROWS - rows.shape[1], 0)))
+
+
+def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
+    """Give each text of `adapt`'s result its own padding."""
+    if rows.device.type != "cpu" or rows.dtype != torch.float32:
+        return Context(padded(rows), _within([max(length, CONTEXT_ROWS) for length in lengths], rows.device))
+    # Zero rows have equal keys and values, so n of them are one with log(n) added to its score. A GPU
+    # would lose more than this saves, because the added score rules out its fastest attention kernels.
+    length, position = torch.tensor(lengths)[:, None], torch.arange(rows.shape[1] + 1)
+    counts = (position < length) + (position == length) * (CONTEXT_ROWS - length).clamp(min=0)
+    return Context(F.pad(rows, (0, 0, 0, 1)), counts.float().log())

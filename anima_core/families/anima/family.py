@@ -1,0 +1,110 @@
+"""Anima, as the rest of the library sees it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import require
+from ...formats.metadata import DEPTH_KEY
+from ...formats.weights import Weights
+from ...protocols import EncodedText, Observer
+from ..contract import Family
+from .config import AnimaConfig
+from .context import IDS, Context, adapt, batch_context
+from .dit import AnimaDiT
+from .text_encoder import Qwen3Encoder
+
+PUBLISHED_DEPTHS = (28, 40, 52)
+_ANCHOR = "x_embedder.proj.1.weight"
+_ADAPTER = "llm_adapter."
+_TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
+
+
+def _adapter_weights(stored: Weights) -> Weights:
+    """The LLM adapter in a file of its own, or in another whole checkpoint."""
+    prefix = stored.prefix_of("blocks.0.norm_cross_attn.weight")
+    if prefix is None:
+        stored.refuse("an LLM adapter")
+    return stored.renamed(lambda key: _ADAPTER + key.removeprefix(prefix) if key.startswith(prefix) else None)
+
+
+class Anima(Family[AnimaDiT]):
+    name = "anima"
+    size_multiple = 16
+    checkpoint_prefix = "net."
+    adapter_metadata: ClassVar[Mapping[str, str]] = {
+        "ss_base_model_version": "anima",
+        "ss_network_module": "networks.lora_anima",
+        "modelspec.architecture": "anima-preview/lora",
+        "modelspec.implementation": "https://huggingface.co/circlestone-labs/Anima",
+    }
+
+    def recognises(self, stored: Weights) -> bool:
+        return any(stored.prefix_of(key) is not None for key in (_ANCHOR, "t_embedder.1.linear_1.weight"))
+
+    def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
+        prefix = stored.prefix_of(_ANCHOR) or stored.prefix_of("t_embedding_norm.weight") or ""
+
+        def own_name(key: str) -> str | None:
+            name = key[key.index(_ADAPTER) :] if _ADAPTER in key else key.removeprefix(prefix)
+            replaced = extra is not None and name.startswith(_ADAPTER)
+            return None if replaced or "pos_embedder." in name else name
+
+        weights = stored.renamed(own_name)
+        if extra is not None:
+            return replace(weights.joined(_adapter_weights(extra)), name=f"{stored.name} with {extra.name}")
+        require(
+            any(key.startswith(_ADAPTER) for key in weights.entries),
+            f"{stored.name} has no LLM adapter, so it is a Cosmos model or needs its separate adapter file.",
+        )
+        return weights
+
+    def build(self, weights: Weights) -> AnimaDiT:
+        return AnimaDiT(AnimaConfig.of(weights))
+
+    def load_text_encoder(
+        self, path: Path, device: torch.device, tokenizers: Mapping[str, Path | None], observer: Observer
+    ) -> Qwen3Encoder:
+        return Qwen3Encoder.load(path, device, tokenizers, observer=observer)
+
+    def condition(
+        self, model: AnimaDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype
+    ) -> Context:
+        return batch_context(adapt(model.llm_adapter, texts, device, dtype), [len(text[IDS]) for text in texts])
+
+    def velocity(self, model: AnimaDiT, noisy: Tensor, sigma: Tensor, condition: Context) -> Tensor:
+        return model(noisy, sigma, condition.rows, condition.mask)
+
+    def blocks(self, model: AnimaDiT) -> Sequence[nn.Module]:
+        return list(model.blocks)
+
+    def default_targets(self, model: AnimaDiT) -> list[str]:
+        return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear) and _TARGET.match(path)]
+
+    def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
+        """The deeper models were made by inserting blocks, so equal block numbers are different layers.
+
+        Without our metadata, a LoRA is taken to be for the shallowest published model that has its highest block.
+        """
+        reach = 1 + max((int(m[1]) for path in paths if (m := re.match(r"blocks\.(\d+)\.", path))), default=-1)
+        if not reach:
+            return
+        stated = metadata.get(DEPTH_KEY, "")
+        made_for = (
+            int(stated) if stated.isdecimal() else min(d for d in (*PUBLISHED_DEPTHS, max(depth, reach)) if d >= reach)
+        )
+        require(
+            made_for == depth,
+            f"{name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
+            "layers. Use it with the model that it was trained on.",
+        )
+
+
+ANIMA = Anima()

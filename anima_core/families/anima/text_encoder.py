@@ -1,0 +1,132 @@
+"""Qwen3, through `transformers`, from a single file or a Hugging Face folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ...errors import AnimaError, require
+from ...formats.tensor_file import SUFFIX, open_weights
+from ...formats.text_file import read_text
+from ...formats.weights import Weights
+from ...hashing import key_of
+from ...protocols import QUIET, EncodedText, Observer
+from ...runtime.layers import Linear
+from .config import EPSILON
+from .context import HIDDEN, IDS, WEIGHTS
+from .tokenizers import Tokenizers, find_tokenizers
+
+THETA = 1e6
+
+
+def build_qwen3(theta: float = THETA, epsilon: float = EPSILON, **sizes: int) -> Any:
+    """A `Qwen3Model` whose layers compute in their input's type. `sizes` are `Qwen3Config`'s."""
+    from transformers import Qwen3Config, Qwen3Model
+
+    # transformers 4 calls the field rope_theta, and 5 has moved it into rope_parameters.
+    moved = getattr(Qwen3Config(), "rope_parameters", None) is not None
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": theta}} if moved else {"rope_theta": theta}
+    fields: dict[str, Any] = {**sizes, **rope, "rms_norm_eps": epsilon, "use_cache": False}
+    model: Any = Qwen3Model(Qwen3Config(**fields))
+    with torch.device("cpu"):  # the frequencies are in no file, so they must not stay on the meta device
+        model.rotary_emb = type(model.rotary_emb)(model.config)
+    taken = float(model.rotary_emb.inv_freq[1]) ** (-sizes["head_dim"] / 2)
+    require(abs(taken / theta - 1) < 1e-3, f"This version of transformers ignored Qwen3's RoPE theta of {theta:g}.")
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, Linear(layer.in_features, layer.out_features, bias=False))
+    return model
+
+
+def _open(path: Path) -> tuple[Weights, float, float]:
+    """The weights, RoPE theta and norm epsilon."""
+    if not path.is_dir():
+        return open_weights(path), THETA, EPSILON
+    shards = sorted(path.glob(f"model*{SUFFIX}"))
+    require(bool(shards), f"{path} is not a Hugging Face model folder: it has no model{SUFFIX}.")
+    weights = replace(reduce(Weights.joined, map(open_weights, shards)), name=path.name)
+    file = path / "config.json"
+    try:
+        config = json.loads(read_text(file).text) if file.exists() else {}
+        theta = (config.get("rope_parameters") or config).get("rope_theta", THETA)
+        return weights, float(theta), float(config.get("rms_norm_eps", EPSILON))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise AnimaError(f"{file} is not a model's JSON configuration: {error}") from error
+
+
+def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIET) -> tuple[Any, Weights]:
+    stored, theta, epsilon = _open(path)
+    prefix = stored.prefix_of("layers.0.self_attn.q_norm.weight")
+    if prefix is None:
+        stored.refuse("a Qwen3 text encoder")
+    weights = stored.renamed(lambda key: None if key.endswith("lm_head.weight") else key.removeprefix(prefix))
+    vocabulary, width = weights.shape("embed_tokens.weight")
+    head_width = weights.shape("layers.0.self_attn.q_norm.weight", 1)[0]
+    with torch.device("meta"):
+        model = build_qwen3(
+            theta,
+            epsilon,
+            vocab_size=vocabulary,
+            hidden_size=width,
+            intermediate_size=weights.shape("layers.0.mlp.up_proj.weight")[0],
+            num_hidden_layers=weights.depth("layers."),
+            num_attention_heads=weights.shape("layers.0.self_attn.q_proj.weight")[0] // head_width,
+            num_key_value_heads=weights.shape("layers.0.self_attn.k_proj.weight")[0] // head_width,
+            head_dim=head_width,
+        )
+    weights.require_fit(model)
+    weights.fill(model, device, observer)
+    return model.to(device), weights
+
+
+def hidden_states(qwen3: Any, rows: Sequence[Sequence[int]]) -> list[Tensor]:
+    """The last hidden state of each row of ids, computed in fp32.
+
+    The model is causal, so padding on the right changes nothing before it and needs no mask.
+    """
+    ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(qwen3.embed_tokens.weight.device)
+    hidden = qwen3(inputs_embeds=qwen3.embed_tokens(ids).float()).last_hidden_state.cpu()
+    return [states[: len(row)].clone() for states, row in zip(hidden, rows, strict=True)]
+
+
+class Qwen3Encoder:
+    """Anima's `TextEncoder`. Its results come before the LLM adapter, which is part of the DiT."""
+
+    def __init__(self, model: Any, tokenizers: Tokenizers) -> None:
+        self.model, self.tokenizers = model, tokenizers
+
+    @classmethod
+    def load(
+        cls,
+        path: Path,
+        device: torch.device | str = "cpu",
+        tokenizers: Mapping[str, Path | None] | None = None,
+        fallbacks: Mapping[str, Path] | None = None,
+        observer: Observer = QUIET,
+    ) -> Qwen3Encoder:
+        """`tokenizers` and `fallbacks` map "qwen3" and "t5" to folders; see `find_tokenizers`."""
+        model, weights = load_qwen3(path, device, observer)
+        rows = model.config.vocab_size
+        return cls(model, find_tokenizers(path, weights.metadata, rows, tokenizers or {}, fallbacks or {}))
+
+    @cached_property
+    def identity(self) -> str:
+        tensors = {**self.model.state_dict(), "frequencies": self.model.rotary_emb.inv_freq}
+        return key_of("qwen3", Weights.of(tensors).digest(), self.model.config.rms_norm_eps, self.tokenizers.identity)
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
+        tokens = [self.tokenizers(text, literal=literal) for text in texts]
+        return [
+            {HIDDEN: hidden, IDS: torch.tensor(t.t5, dtype=torch.int32), WEIGHTS: torch.tensor(t.t5_weights)}
+            for hidden, t in zip(hidden_states(self.model, [t.qwen3 for t in tokens]), tokens, strict=True)
+        ]

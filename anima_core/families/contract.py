@@ -1,0 +1,78 @@
+"""What the cache, the training loop and the samplers need to know about a kind of model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..formats.weights import Weights
+from ..protocols import QUIET, EncodedText, Observer, TextEncoder
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Family(ABC, Generic[Model]):
+    """Latents are normalised `[B, C, T, H, W]`, and sigma is fp32 `[B]` in 0..1."""
+
+    name: ClassVar[str]
+    size_multiple: ClassVar[int]
+    """A picture's sides must be multiples of this many pixels, which is also the side of one token."""
+    checkpoint_prefix: ClassVar[str]
+    """What full checkpoints put before each parameter's name."""
+    adapter_metadata: ClassVar[Mapping[str, str]]
+    """What tells LoRA managers which model an adapter is for."""
+
+    @abstractmethod
+    def recognises(self, stored: Weights) -> bool:
+        """Whether a file holds one of this family's diffusion models."""
+
+    @abstractmethod
+    def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
+        """Give a file's weights the module's names. `extra` is a second file that holds a part of the model."""
+
+    @abstractmethod
+    def build(self, weights: Weights) -> Model:
+        """Construct the module that these weights fit. Called on the meta device."""
+
+    @abstractmethod
+    def load_text_encoder(
+        self, path: Path, device: torch.device, tokenizers: Mapping[str, Path | None], observer: Observer
+    ) -> TextEncoder: ...
+
+    @abstractmethod
+    def condition(self, model: Model, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Any:
+        """Batch texts into whatever `velocity` wants. Samplers call this once for all their steps."""
+
+    @abstractmethod
+    def velocity(self, model: Model, noisy: Tensor, sigma: Tensor, condition: Any) -> Tensor:
+        """Predict `noise - latents`, computing in the type of `noisy`."""
+
+    @abstractmethod
+    def blocks(self, model: Model) -> Sequence[nn.Module]:
+        """The repeated units, which memory savings are applied to."""
+
+    @abstractmethod
+    def default_targets(self, model: Model) -> list[str]:
+        """The paths of the linear layers that an adapter trains."""
+
+    @abstractmethod
+    def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
+        """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+
+    def skeleton(self, weights: Weights) -> Model:
+        """The module on the meta device, checked key by key against the result of `own_weights`."""
+        with torch.device("meta"):
+            model = self.build(weights)
+        weights.require_fit(model)
+        return model
+
+    def load(self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET) -> Model:
+        """A frozen model. Tensors that are already on the device are shared with `weights`, not copied."""
+        model = self.skeleton(weights)
+        weights.fill(model, device, observer)
+        return model

@@ -1,0 +1,83 @@
+"""Rectified flow, shared by training and sampling. Sigma runs from 0 (the picture) to 1 (pure noise)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .errors import require, require_choice
+
+TIMESTEP_SAMPLINGS = ("sigmoid", "uniform", "shift", "flux_shift", "sigma")
+WEIGHTING_SCHEMES = ("uniform", "sigma_sqrt", "cosmap", "logit_normal", "mode", "none")
+_LEAST_WEIGHTED_SIGMA = 1e-3  # bounds sigma ** -2
+
+
+def shifted(u: Tensor, shift: float) -> Tensor:
+    return shift * u / (1 + (shift - 1) * u)
+
+
+def noised(latents: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+    sigma = sigma.view(-1, *[1] * (latents.ndim - 1))
+    return (1 - sigma) * latents + sigma * noise
+
+
+def target(latents: Tensor, noise: Tensor) -> Tensor:
+    return noise - latents
+
+
+@dataclass(frozen=True)
+class NoiseSettings:
+    """Which noise levels training visits, and how much each counts. Names and defaults are sd-scripts'."""
+
+    timestep_sampling: str = "sigmoid"
+    sigmoid_scale: float = 1.0
+    discrete_flow_shift: float = 1.0
+    weighting_scheme: str = "uniform"
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
+    mode_scale: float = 1.29
+
+    def __post_init__(self) -> None:
+        require_choice("timestep_sampling", self.timestep_sampling, TIMESTEP_SAMPLINGS)
+        require_choice("weighting_scheme", self.weighting_scheme, WEIGHTING_SCHEMES)
+        for name in ("sigmoid_scale", "discrete_flow_shift", "logit_std"):
+            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}.")
+
+    def draw_sigmas(self, count: int, tokens: int, generator: torch.Generator) -> Tensor:
+        """`tokens` is the number of patches in one picture."""
+        uniform, normal = torch.rand(count, generator=generator), torch.randn(count, generator=generator)
+        if self.timestep_sampling == "uniform":
+            return uniform
+        if self.timestep_sampling == "sigma":
+            u = uniform
+            if self.weighting_scheme == "logit_normal":
+                u = torch.sigmoid(self.logit_mean + self.logit_std * normal)
+            elif self.weighting_scheme == "mode":
+                u = 1 - u - self.mode_scale * (torch.cos(math.pi * u / 2) ** 2 - 1 + u)
+            return shifted((1 - u).clamp(0, 1), self.discrete_flow_shift)
+        mu = 0.5 + (1.15 - 0.5) * (tokens - 256) / (4096 - 256)
+        shift = {"sigmoid": 1.0, "shift": self.discrete_flow_shift, "flux_shift": math.exp(mu)}[self.timestep_sampling]
+        return shifted(torch.sigmoid(self.sigmoid_scale * normal), shift)
+
+    def loss_weights(self, sigma: Tensor) -> Tensor:
+        if self.weighting_scheme == "sigma_sqrt":
+            return sigma.clamp(min=_LEAST_WEIGHTED_SIGMA) ** -2
+        if self.weighting_scheme == "cosmap":
+            return 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2))
+        return torch.ones_like(sigma)
+
+    def idle_settings(self) -> list[str]:
+        """The settings that were changed from their defaults, but that these choices never read."""
+        by_density = self.timestep_sampling == "sigma"
+        read = {
+            "sigmoid_scale": self.timestep_sampling in ("sigmoid", "shift", "flux_shift"),
+            "discrete_flow_shift": self.timestep_sampling in ("shift", "sigma"),
+            "weighting_scheme": by_density or self.weighting_scheme not in ("logit_normal", "mode"),
+            "logit_mean": by_density and self.weighting_scheme == "logit_normal",
+            "logit_std": by_density and self.weighting_scheme == "logit_normal",
+            "mode_scale": by_density and self.weighting_scheme == "mode",
+        }
+        return [name for name, used in read.items() if not used and getattr(self, name) != getattr(NoiseSettings, name)]

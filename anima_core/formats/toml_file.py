@@ -1,0 +1,122 @@
+"""Reading and writing the TOML of run files and dataset files, and checking its values."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import AnimaError, require
+from .text_file import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Parser = Callable[[Any], Any]
+"""Checks one value and gives it its type, or raises a ValueError that says what was expected."""
+
+
+def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
+    content, guess = read_text(path)
+    if guess:
+        note(f"{path.name} is not UTF-8, and was read as {guess}.")
+    try:
+        return tomllib.loads(content)
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put Windows paths in 'single quotes'." if re.search(r'"[^"\n]*\\', content) else ""
+        raise AnimaError(f"{path} is not valid TOML: {error}.{hint}") from error
+
+
+def toml_lines(values: Mapping[str, object]) -> list[str]:
+    """One line for each value that is not None."""
+    return [
+        f"{key} = {json.dumps(value, ensure_ascii=False, default=lambda path: path.absolute().as_posix())}"
+        for key, value in values.items()
+        if value is not None
+    ]
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Put a file's name in front of any complaint about its contents."""
+    try:
+        yield
+    except AnimaError as error:
+        raise AnimaError(f"{path}: {error}") from error
+
+
+def parsed(key: str, value: Any, parser: Parser) -> Any:
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise AnimaError(f"{key} is {value!r}, but must be {error}.") from None
+
+
+def unknown_key(key: str, known: Collection[str]) -> AnimaError:
+    close = difflib.get_close_matches(key.lower(), sorted(known), n=1)
+    return AnimaError(f"unknown key {key!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text in quotes")
+    return value
+
+
+def number(value: Any) -> float:
+    """Numbers in quotes count, because front ends for sd-scripts write them."""
+    try:
+        if not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("a number")
+
+
+def integer(value: Any) -> int:
+    if type(value) is int:
+        return value
+    if not number(value).is_integer():
+        raise ValueError("a whole number")
+    return int(number(value))
+
+
+def size(value: Any) -> tuple[int, int]:
+    sides = re.split("[,x]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
+    try:
+        width, height = map(integer, sides * 2 if len(sides) == 1 else sides)
+    except ValueError:
+        raise ValueError('a size such as 1024, "1024,768" or [1024, 768]') from None
+    return width, height
+
+
+def clean_path(written: str) -> Path:
+    """A path as people paste it: perhaps in quotes, with `~`, or with the other system's slashes."""
+    require(
+        not re.search(r"[\0-\x1f]", written.strip(" \r\n")),
+        f"The path {written!r} holds a control character. In TOML, put Windows paths in 'single quotes'.",
+    )
+    cleaned = written.strip()
+    if len(cleaned) > 1 and cleaned[0] + cleaned[-1] in ('""', "''", "“”"):
+        cleaned = cleaned[1:-1]
+    require(bool(cleaned), "A path is empty.")
+    cleaned = cleaned.replace("\\", "/")
+    return Path.home() / cleaned[2:] if cleaned.startswith("~/") else Path(cleaned)
+
+
+def path(value: Any) -> Path:
+    return clean_path(text(value))

@@ -1,0 +1,54 @@
+"""Layers that compute in their input's type, whatever type their weights are stored in.
+
+That one rule gives mixed precision without autocast on any device: bf16 weights can serve an fp32 pass,
+and fp32 master weights a bf16 one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class _FrozenCastLinear(torch.autograd.Function):
+    """Keeps the stored weight for the backward pass. Autograd would keep the cast copy of every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return F.linear(x, weight.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.saved_tensors[0].to(grad.dtype), None
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if x.dtype == self.weight.dtype or self.weight.requires_grad or not x.requires_grad:
+            return F.linear(x, self.weight.to(x.dtype), bias)
+        y: Tensor = _FrozenCastLinear.apply(x, self.weight)
+        return y if bias is None else y + bias
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The classes that a network is built from. A host can pass its own, if they follow the rule above."""
+
+    linear: Callable[..., nn.Module] = Linear
+    rms_norm: Callable[..., nn.Module] = RMSNorm
+    embedding: Callable[..., nn.Module] = nn.Embedding
+
+
+PLAIN = Layers()

@@ -1,0 +1,56 @@
+"""Euler's method on ComfyUI's `simple` schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import require
+from ..flow import shifted
+from ..protocols import QUIET, Observer, stop_if_asked
+
+Velocity = Callable[[Tensor, Tensor], Tensor]
+"""From fp32 latents and a sigma for each to fp32 velocities."""
+
+
+@dataclass(frozen=True)
+class SampleSettings:
+    steps: int = 30
+    cfg: float = 4.0
+    shift: float = 3.0
+    denoise: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 1, f"steps must be at least 1, not {self.steps}.")
+        require(0 <= self.cfg < float("inf"), f"cfg must be 0 or more, not {self.cfg}.")
+        require(0 < self.shift < float("inf"), f"shift must be above 0, not {self.shift}.")
+        require(0 <= self.denoise <= 1, f"denoise must be between 0 and 1, not {self.denoise}.")
+        require(0 <= self.seed < 2**64, f"seed must be between 0 and 2**64 - 1, not {self.seed}.")
+
+    def sigmas(self) -> Tensor:
+        """Falling to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step at all."""
+        if self.denoise == 0:
+            return torch.zeros(1)
+        total = int(self.steps / self.denoise)
+        ticks = [1000 - int(i * (1000 / total)) for i in range(total - self.steps, total)]
+        return shifted(torch.tensor([*ticks, 0]) / 1000, self.shift)
+
+
+def guided(positive: Velocity, negative: Velocity, cfg: float) -> Velocity:
+    if cfg == 1:
+        return positive
+    return lambda x, sigma: torch.lerp(negative(x, sigma), positive(x, sigma), cfg)
+
+
+def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:
+    """Carry `x` from the first sigma to the last."""
+    sigmas, steps = sigmas.to(x.device), len(sigmas) - 1
+    for step in range(steps):
+        stop_if_asked(observer)
+        x = x + (sigmas[step + 1] - sigmas[step]) * velocity(x, sigmas[step].expand(len(x)))
+        observer.progress("Sampling", step + 1, steps)
+    return x

@@ -1,0 +1,43 @@
+"""The command line's observer: progress bars and notes on standard error."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+class Terminal:
+    """When standard error is a log file, only long stages show a bar, and it is seldom redrawn."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+
+    def __enter__(self) -> Terminal:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        if self._bar is None or (self._bar.desc, self._bar.total) != (stage, total) or done < self._bar.n:
+            self._close()
+            pause = 0.2 if sys.stderr.isatty() else 30
+            self._bar = tqdm(desc=stage, total=total, delay=pause, mininterval=pause, unit_scale=total > 1e7)
+        self._bar.set_postfix_str(detail, refresh=False)
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            self._close()
+
+    def note(self, message: str) -> None:
+        tqdm.write(f"Note: {message}", sys.stderr)
+
+    def should_stop(self) -> bool:
+        """Ctrl-C arrives as an exception."""
+        return False

@@ -1,0 +1,28 @@
+"""The loss."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import flow
+from ..data.batches import Batch
+from ..families.contract import Family
+
+
+def item_losses(
+    family: Family[Any],
+    model: nn.Module,
+    batch: Batch,
+    settings: flow.NoiseSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The weighted squared error of the predicted velocity, for each item, in fp32."""
+    latents, noise, sigma = (tensor.to(device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma))
+    condition = family.condition(model, batch.texts, device, dtype)
+    velocity = family.velocity(model, flow.noised(latents, noise, sigma).to(dtype), sigma, condition)
+    error = (velocity.float() - flow.target(latents, noise)).square()
+    return error.flatten(1).mean(1) * settings.loss_weights(sigma)

@@ -1,0 +1,69 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from anima_core.data.buckets import Buckets
+from anima_core.data.cache import build_cache
+from anima_core.data.dataset import Source
+from anima_core.data.scan import scan
+from anima_core.demo import miniature
+from anima_core.families.anima.text_encoder import Qwen3Encoder
+from anima_core.jobs import load_codec
+
+from .conformance.kit import Case, StandIns
+from .helpers import HOST_DIR, Recorder, draw_pictures
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand_ins")
+    yield StandIns(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def small(stand_in):
+    return Case(stand_in)
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folders():
+    """The real tokenizers are other people's data, so they are borrowed from a folder or from the host."""
+    if named := os.environ.get("ANIMA_TOKENIZERS"):
+        return {"qwen3": Path(named) / "qwen3", "t5": Path(named) / "t5"}
+    folder = HOST_DIR / "comfy/text_encoders"
+    if not folder.is_dir():
+        pytest.skip("the real tokenizers need a ComfyUI, or ANIMA_TOKENIZERS with the folders qwen3 and t5")
+    return {"qwen3": folder / "qwen25_tokenizer", "t5": folder / "t5_tokenizer"}
+
+
+@pytest.fixture(scope="session")
+def encoder():
+    return Qwen3Encoder.load(miniature.TEXT_ENCODER)
+
+
+@pytest.fixture(scope="session")
+def codec():
+    return load_codec(miniature.VAE, torch.device("cpu"))
+
+
+@pytest.fixture
+def observer():
+    return Recorder()
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    return draw_pictures(tmp_path / "pictures", 4)
+
+
+@pytest.fixture
+def cache_of(tmp_path, encoder, codec):
+    def cache(folder, encoder=encoder, codec=codec, observer=None, **options):
+        dataset = scan([Source(folder, **{"buckets": Buckets((64, 64)), **options})])
+        return build_cache(dataset, encoder, codec, tmp_path / "cache", observer or Recorder())
+
+    return cache
