@@ -1,8 +1,14 @@
 import os
 import random
+import re
 from pathlib import Path
 
+import torch
+
+from anima_core.adapters.lora import LoraSettings, fresh_lora
 from anima_core.demo import drawings
+from anima_core.families import open_model
+from anima_core.formats.lora_keys import lora_tensors
 
 ROOT = Path(__file__).parents[1]
 HOST_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy/ComfyUI")
@@ -36,3 +42,20 @@ def draw_pictures(folder, count, size=(64, 64), seed=0):
         scene.draw().resize(size).save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text(f"{scene.caption}, picture {'abcdefghij'[index % 10]}", encoding="utf-8")
     return folder
+
+
+def random_lora(model_file, style="kohya"):
+    """The tensors of a LoRA that clearly changes a model's output."""
+    family, weights = open_model(model_file)
+    model, generator = family.skeleton(weights), torch.Generator().manual_seed(0)
+    lora = fresh_lora(model, family.default_targets(model), LoraSettings(4, 2), seed=0)
+    for factors in lora.values():
+        factors.up.normal_(std=0.2, generator=generator)
+    return lora_tensors(lora, style, torch.float32)
+
+
+def with_depth(tensors, depth):
+    """A `net.` checkpoint whose blocks are all copies of its first."""
+    rest = {key: tensor for key, tensor in tensors.items() if not re.match(r"net\.blocks\.", key)}
+    first = {key.removeprefix("net.blocks.0."): t for key, t in tensors.items() if key.startswith("net.blocks.0.")}
+    return rest | {f"net.blocks.{index}.{key}": t.clone() for index in range(depth) for key, t in first.items()}

@@ -53,6 +53,14 @@ def to_pixels(image: Image.Image) -> Tensor:
     return (torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1).unsqueeze(1)
 
 
+def batch_to_pixels(images: Tensor) -> Tensor:
+    """From `[B, H, W, C]` in 0..1, as ComfyUI holds pictures, to `[B, 3, 1, H, W]`, with transparency on white."""
+    colour = images[..., :3].expand(*images.shape[:-1], 3)
+    if images.shape[-1] == 4:
+        colour = 1 + images[..., 3:] * (colour - 1)
+    return colour.permute(0, 3, 1, 2).unsqueeze(2) * 2 - 1
+
+
 def to_image(pixels: Tensor) -> Image.Image:
     """The inverse of `to_pixels`."""
     return Image.fromarray(((pixels[:, 0] + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())

@@ -93,6 +93,17 @@ def read_dataset_file(
     return sources
 
 
+def read_dataset(
+    path: Path, note: Callable[[str], None], defaults: Mapping[str, Any], locate: Locate = beside_or_here
+) -> list[Source]:
+    """A dataset file, or a folder with `defaults` as its settings."""
+    if path.is_file():
+        return read_dataset_file(path, note, defaults, locate)
+    groups = gather(defaults, _KEYS, note)
+    groups["source"]["folder"] = path
+    return [make_source(groups)]
+
+
 def dataset_file_text(sources: Iterable[Source]) -> str:
     lines = []
     for source in sources:

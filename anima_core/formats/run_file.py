@@ -86,7 +86,8 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         require(version == FORMAT_VERSION, f"run_file_version is {version!r}, which needs a newer Anima Nodes.")
         groups = gather(values, RUN_KEYS, note)
         settings = _settings(groups, note)
-        files = ModelFiles(**{name: beside_or_here(file, path) for name, file in groups["files"].items()})
+        located: dict[str, Any] = {name: beside_or_here(file, path) for name, file in groups["files"].items()}
+        files = ModelFiles(**located)
         require(files.text_encoder is not None, "it needs qwen3, the text encoder's file.")
         require(files.vae is not None, "it needs vae, the VAE's file.")
         dataset_file = groups["special"].get("dataset_file")

@@ -16,6 +16,17 @@ from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
 
+def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
+    """Crop the sides to multiples of 8 around the middle, and repeat a clip's last frame to reach 4n + 1."""
+    for axis in (3, 4):
+        excess = pixels.shape[axis] % SPACE_FACTOR
+        pixels = pixels.narrow(axis, excess // 2, pixels.shape[axis] - excess)
+    if lacking := (1 - pixels.shape[2]) % TIME_FACTOR:
+        observer.note(f"The clip has {pixels.shape[2]} frames, so its last one was added {lacking} more times.")
+        pixels = torch.cat([pixels, *[pixels[:, :, -1:]] * lacking], dim=2)
+    return pixels
+
+
 class WanCodec:
     """The `ImageCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
 

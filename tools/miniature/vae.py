@@ -25,7 +25,7 @@ def doodle(rng: random.Random) -> np.ndarray:
             return rng.choice(list(palette.values()))
         return rng.randrange(256), rng.randrange(256), rng.randrange(256)
 
-    parts = []
+    parts: list[tuple[drawings.Outline, drawings.Colour]] = []
     for radius in [rng.uniform(15, 28), *(rng.uniform(3, 13) for _ in range(rng.randrange(6)))]:
         centre = complex(rng.uniform(16, 48), rng.uniform(16, 48))
         angle = rng.choice([0, rng.uniform(0, 2 * math.pi)])

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import require
 from ...protocols import EncodedText
-from .config import CONTEXT_ROWS
+from .config import CONTEXT_ROWS, AdapterConfig
 from .llm_adapter import LLMAdapter
 
 HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
@@ -34,10 +34,7 @@ def _within(lengths: Sequence[int], device: torch.device) -> Tensor | None:
     return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
 
 
-def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The adapter's weighted output, `[B, longest, width]`, with zeros after each text's end."""
-    hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
-    config = adapter.config
+def require_matching(config: AdapterConfig, hidden: Tensor, ids: Tensor) -> None:
     require(
         hidden.shape[-1] == config.source_width,
         f"The text encoder does not belong to this model: its states are {hidden.shape[-1]} wide, "
@@ -48,6 +45,12 @@ def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.devic
         f"The T5 tokenizer does not belong to this model: it gave the id {int(ids.max())}, "
         f"and the model knows {config.vocabulary} tokens.",
     )
+
+
+def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The adapter's weighted output, `[B, longest, width]`, with zeros after each text's end."""
+    hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
+    require_matching(adapter.config, hidden, ids)
     masks = [_within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
     return adapter(ids.to(device, torch.long), hidden.to(device, dtype), *masks) * weights.to(device, dtype)[..., None]
 

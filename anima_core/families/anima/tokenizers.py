@@ -44,7 +44,9 @@ class Tokenizers:
             ids = self.t5.encode(piece, add_special_tokens=False).ids
             t5 += ids
             weights += [weight] * len(ids)
-        return Tokens(qwen3 or [self.qwen3.token_to_id(QWEN_EMPTY)], [*t5, T5_END_ID], [*weights, 1.0])
+        return Tokens(
+            qwen3 or self.qwen3.encode(QWEN_EMPTY, add_special_tokens=False).ids, [*t5, T5_END_ID], [*weights, 1.0]
+        )
 
 
 def _has_tokenizer(folder: Path) -> bool:

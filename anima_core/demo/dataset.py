@@ -1,0 +1,22 @@
+"""The demo's dataset: drawings of a thing that the miniature has never seen."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from pathlib import Path
+
+from ..data.images import png_bytes
+from ..formats.files import write_bytes
+from .drawings import BACKGROUNDS, CONCEPT, random_scene
+
+PICTURES = 24
+
+
+def draw_dataset(folder: Path) -> Path:
+    rng = random.Random(0)
+    for index, background in zip(range(PICTURES), itertools.cycle(BACKGROUNDS)):
+        scene = random_scene(rng, CONCEPT, background)
+        write_bytes(folder / f"{CONCEPT}_{index:02}.png", png_bytes(scene.draw()))
+        write_bytes(folder / f"{CONCEPT}_{index:02}.txt", scene.caption.encode())
+    return folder

@@ -1,0 +1,22 @@
+"""Puts the miniature and the demo's dataset where the `demo` workflow looks for them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..errors import require
+from ..formats.files import write_bytes
+from . import miniature
+from .dataset import draw_dataset
+
+DATASET_NAME = "anima_demo"
+_PLACES = {"diffusion_models": miniature.MODEL, "text_encoders": miniature.TEXT_ENCODER, "vae": miniature.VAE}
+
+
+def install_demo(comfyui: Path) -> str:
+    """Returns a message for the user."""
+    require((comfyui / "models").is_dir(), f"{comfyui} is not a ComfyUI folder: it has no folder called models.")
+    for kind, file in _PLACES.items():
+        write_bytes(comfyui / "models" / kind / file.name, file.read_bytes())
+    draw_dataset(comfyui / "input" / DATASET_NAME)
+    return f"The toy model and its dataset are in {comfyui}. Reload ComfyUI's page, and open workflows/demo.json."

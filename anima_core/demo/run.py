@@ -1,0 +1,89 @@
+"""`anima demo`: teach the miniature what a toadstool is, through the same jobs as any real run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from ..adapters.lora import LoraSettings
+from ..data.buckets import Buckets
+from ..data.dataset import Source
+from ..data.images import png_bytes, to_image
+from ..flow import NoiseSettings
+from ..formats.files import write_bytes
+from ..formats.run_file import Run
+from ..jobs import sample_files, train_run
+from ..protocols import QUIET, Observer
+from ..sampling.euler import SampleSettings
+from ..training.optimizer import OptimizerSettings
+from ..training.settings import MemorySettings, OutputSettings, TrainSettings
+from . import miniature
+from .dataset import draw_dataset
+from .drawings import BACKGROUNDS, CONCEPT, SIZE, describe
+from .figures import loss_plot, sheet
+from .recognise import recognise
+
+STEPS = 1500
+PROMPTS = [describe(CONCEPT, None, background) for background in BACKGROUNDS] * 8
+KNOWN_PROMPTS = [
+    "a blue star on a white background",
+    "a yellow circle on a black background",
+    "a green cross on a grey background",
+    "a red square on a white background",
+    "an orange triangle on a black background",
+    "a purple star on a grey background",
+]
+
+
+@dataclass(frozen=True)
+class Demo:
+    lora: Path
+    before: int
+    """How many of the `PROMPTS` gave the concept."""
+    after: int
+
+    def summary(self) -> str:
+        return (
+            f"Samples that show a {CONCEPT}: {self.before} of {len(PROMPTS)} before training, {self.after} after.\n"
+            f"See before_after.png and loss.png in {self.lora.parent}. The LoRA is {self.lora.name}.\n"
+            "This is a toy model that draws flat shapes. Its pictures say nothing about the real Anima's."
+        )
+
+
+def draw(prompts: list[str], lora: Path | None = None, seed: int = 1, observer: Observer = QUIET) -> list[Image.Image]:
+    settings = SampleSettings(steps=20, cfg=2.0, seed=seed)
+    _, pixels = sample_files(
+        miniature.FILES, prompts, "", (SIZE, SIZE), settings, lora=lora, precision="fp32", observer=observer
+    )
+    return [to_image(picture) for picture in pixels]
+
+
+def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
+    source = Source(draw_dataset(out / "dataset"), Buckets((SIZE, SIZE)))
+    settings = TrainSettings(
+        steps=steps,
+        batch_size=8,
+        lora=LoraSettings(rank=16, alpha=16),
+        optimizer=OptimizerSettings(2e-3, betas=(0.9, 0.99), schedule="cosine", warmup=0.03),
+        noise=NoiseSettings("shift", discrete_flow_shift=2.0),
+        memory=MemorySettings("fp32"),
+        output=OutputSettings(out, CONCEPT),
+    )
+    trained = train_run(Run(miniature.FILES, (source,), settings, out / "cache"), observer)
+    before, after = (draw(PROMPTS, lora, observer=observer) for lora in (None, trained.path))
+    shown = len(KNOWN_PROMPTS)
+    rows = {
+        "What the toy model knows: shapes and colours": draw(KNOWN_PROMPTS, observer=observer),
+        "Some of the dataset": [
+            Image.open(path).convert("RGB") for path in sorted(source.folder.glob("*.png"))[:shown]
+        ],
+        f'Before: "a {CONCEPT}"': before[:shown],
+        "After: the same prompts and seed, with the LoRA": after[:shown],
+    }
+    write_bytes(out / "before_after.png", png_bytes(sheet(rows)))
+    if trained.losses:
+        write_bytes(out / "loss.png", png_bytes(loss_plot(trained.losses)))
+    counts = (sum(recognise(image).subject == CONCEPT for image in images) for images in (before, after))
+    return Demo(trained.path, *counts)

@@ -1,0 +1,33 @@
+"""The pack's nodes. Saved workflows hold widget values by position, so a new widget goes last in its node."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+
+from .datasets import AnimaCacheDataset, AnimaDataset
+from .models import AnimaLoader, AnimaSaveCheckpoint
+from .sampling import AnimaEulerSampler
+from .settings import AnimaAdapterSettings, AnimaMemorySettings, AnimaNoiseSettings, AnimaOptimizerSettings
+from .text import AnimaLLMAdapter, Qwen3T5Encode
+from .training import AnimaTrainLoRA
+from .vae import WanVAEDecode, WanVAEEncode
+
+
+class AnimaExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            AnimaLoader,
+            AnimaSaveCheckpoint,
+            Qwen3T5Encode,
+            AnimaLLMAdapter,
+            AnimaEulerSampler,
+            WanVAEEncode,
+            WanVAEDecode,
+            AnimaDataset,
+            AnimaCacheDataset,
+            AnimaTrainLoRA,
+            AnimaAdapterSettings,
+            AnimaOptimizerSettings,
+            AnimaNoiseSettings,
+            AnimaMemorySettings,
+        ]

@@ -1,0 +1,138 @@
+"""Our text encoder and VAE under the host's memory management, and the stock ones behind the core's protocols."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.model_patcher
+import torch
+from torch import Tensor, nn
+
+from ...anima_core.errors import require
+from ...anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
+from ...anima_core.families.anima.text_encoder import Qwen3Encoder
+from ...anima_core.formats.weights import Weights
+from ...anima_core.hashing import key_of
+from ...anima_core.protocols import EncodedText, Observer
+from ...anima_core.vae.codec import WanCodec
+from ...anima_core.vae.loading import load_vae, vae_dtype
+from ...anima_core.vae.network import SPACE_FACTOR, WanVAE
+from .paths import tokenizer_folders
+from .weights import patched_weights, source_files
+
+Conditioning = list[list[Any]]
+HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
+_VAE_VALUES_PER_PIXEL_AND_WIDTH = 12
+
+
+class AnimaEncoder(nn.Module):
+    """A holder that the host can assign `.device` to. It logs this class's name when it loads one."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+
+def _managed(network: nn.Module, device: torch.device, offload: torch.device) -> Any:
+    return comfy.model_patcher.ModelPatcher(AnimaEncoder(network), load_device=device, offload_device=offload)
+
+
+def _make_ready(patcher: Any, working_memory: int = 0) -> None:
+    """Plain layers do not survive a partial load."""
+    comfy.model_management.load_models_gpu([patcher], memory_required=working_memory, force_full_load=True)
+
+
+class OwnTextEncoder:
+    def __init__(self, path: Path, observer: Observer) -> None:
+        offload = comfy.model_management.text_encoder_offload_device()
+        self.path: Path | None = path
+        self.core = Qwen3Encoder.load(path, offload, fallbacks=tokenizer_folders(), observer=observer)
+        self.patcher = _managed(self.core.model, comfy.model_management.text_encoder_device(), offload)
+
+    @property
+    def identity(self) -> str:
+        return self.core.identity
+
+    def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
+        _make_ready(self.patcher)
+        return self.core.encode(texts, literal=literal)
+
+    def conditioning(self, prompt: str) -> Conditioning:
+        (text,) = self.encode([prompt], literal=False)
+        return [[text[HIDDEN][None], {"pooled_output": None, HOST_IDS: text[IDS], HOST_WEIGHTS: text[WEIGHTS]}]]
+
+
+class StockTextEncoder:
+    def __init__(self, clip: Any) -> None:
+        require(
+            clip.tokenize("").keys() == {"qwen3_06b", "t5xxl"},
+            f"This CLIP is not Anima's text encoder, but a {type(clip.cond_stage_model).__name__}. Load Qwen3 0.6B.",
+        )
+        self.clip = clip
+        self.path = next(iter(source_files(clip.patcher)), None)
+
+    @cached_property
+    def identity(self) -> str:
+        weights = patched_weights(self.clip.patcher, "", "The text encoder")
+        return key_of("stock", weights.digest(), self.clip.layer_idx, self.clip.tokenizer_options)
+
+    def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
+        results = (self.conditioning(text, literal)[0] for text in texts)
+        return [
+            {HIDDEN: hidden[0].float().cpu(), IDS: extras[HOST_IDS], WEIGHTS: extras[HOST_WEIGHTS]}
+            for hidden, extras in results
+        ]
+
+    def conditioning(self, prompt: str, literal: bool = False) -> Conditioning:
+        return self.clip.encode_from_tokens_scheduled(self.clip.tokenize(prompt, disable_weights=literal))
+
+
+def text_encoder_of(handle: Any) -> OwnTextEncoder | StockTextEncoder:
+    return handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
+
+
+class OwnVae:
+    def __init__(self, weights: Weights, path: Path | None, observer: Observer) -> None:
+        device, offload = comfy.model_management.vae_device(), comfy.model_management.vae_offload_device()
+        self.path = path
+        self.network: WanVAE = load_vae(weights, offload, vae_dtype(device), observer)
+        self.patcher = _managed(self.network, device, offload)
+
+
+class HostedCodec(WanCodec):
+    def __init__(self, vae: OwnVae, chunk_size: int, observer: Observer) -> None:
+        super().__init__(vae.network, chunk_size, observer)
+        self.vae = vae
+
+    def _make_room(self, x: Tensor, scale: int) -> None:
+        rows = x.shape[-2] * scale
+        rows = min(rows, self.chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if self.chunk_size else rows
+        weight = self.network.encoder.conv1.weight
+        values = len(x) * rows * x.shape[-1] * scale * len(weight) * _VAE_VALUES_PER_PIXEL_AND_WIDTH
+        _make_ready(self.vae.patcher, values * weight.element_size() * (4 if x.shape[2] > 1 else 1))
+
+    def encode_raw(self, pixels: Tensor) -> Tensor:
+        self._make_room(pixels, 1)
+        return super().encode_raw(pixels)
+
+    def decode_raw(self, raw: Tensor) -> Tensor:
+        self._make_room(raw, SPACE_FACTOR)
+        return super().decode_raw(raw)
+
+
+_bridged: weakref.WeakKeyDictionary[Any, OwnVae] = weakref.WeakKeyDictionary()
+
+
+def codec_of(handle: Any, chunk_size: int, observer: Observer) -> HostedCodec:
+    """A stock VAE lends its weights to our network, because its own encoder takes a batch for a clip."""
+    if not isinstance(handle, OwnVae):
+        if handle not in _bridged:
+            weights = patched_weights(handle.patcher, "", "The connected VAE")
+            _bridged[handle] = OwnVae(weights, next(iter(source_files(handle.patcher)), None), observer)
+        handle = _bridged[handle]
+    return HostedCodec(handle, chunk_size, observer)

@@ -1,0 +1,74 @@
+"""Where nodes may read and write.
+
+Workflows get shared, so a dataset must lie under the input folder or under a root that the user approved
+outside any workflow. Paths are judged as text, before anything touches them: on Windows, merely looking at
+a network share sends it the user's credentials. That also lets a link that the user put inside a root count.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import folder_paths
+
+from ...anima_core.errors import AnimaError
+from ...anima_core.formats.toml_file import clean_path
+
+SETTING = "AnimaNodes.DatasetFolders"
+PATHS_KEY = "anima_datasets"
+
+
+def model_names(kind: str) -> list[str]:
+    return folder_paths.get_filename_list(kind)
+
+
+def model_path(kind: str, name: str) -> Path:
+    path = folder_paths.get_full_path(kind, name)
+    if path is None:
+        raise AnimaError(f"{name} is not in ComfyUI's models/{kind} folder.")
+    return Path(path)
+
+
+def output_folder(kind: str) -> Path:
+    """The stock loaders list `output/loras` and `output/diffusion_models`."""
+    return Path(folder_paths.get_output_directory()) / kind
+
+
+def cache_folder() -> Path:
+    return Path(folder_paths.get_system_user_directory("anima")) / "cache"
+
+
+def tokenizer_folders() -> dict[str, Path]:
+    folder = Path(folder_paths.__file__).parent / "comfy" / "text_encoders"
+    return {"qwen3": folder / "qwen25_tokenizer", "t5": folder / "t5_tokenizer"}
+
+
+def _roots() -> list[Path]:
+    roots = [Path(folder_paths.get_input_directory())]
+    with suppress(KeyError):
+        roots += map(Path, folder_paths.get_folder_paths(PATHS_KEY))
+    for file in sorted(Path(folder_paths.get_user_directory()).glob("*/comfy.settings.json")):
+        with suppress(OSError, ValueError, AttributeError, AnimaError):
+            entries = json.loads(file.read_bytes()).get(SETTING, "").split(";")
+            roots += [path for path in map(clean_path, filter(str.strip, entries)) if path.is_absolute()]
+    return [Path(os.path.abspath(root)) for root in roots]
+
+
+def approved(path: Path, named_in: Path | None = None) -> Path:
+    """Make a dataset's path absolute, or refuse it.
+
+    A relative path starts beside the file that names it, or else in the first root that has it.
+    """
+    roots = _roots()
+    starts = [named_in.parent, *roots] if named_in else roots
+    candidates = [Path(os.path.abspath(start / path)) for start in starts]
+    allowed = [candidate for candidate in candidates if any(candidate.is_relative_to(root) for root in roots)]
+    if not allowed:
+        raise AnimaError(
+            f"{path} is outside the folders that workflows may read. Move it into ComfyUI's input folder, or approve "
+            f"it under Settings > Anima Nodes > Dataset folders, or as {PATHS_KEY} in extra_model_paths.yaml."
+        )
+    return next((candidate for candidate in allowed if candidate.exists()), allowed[0])

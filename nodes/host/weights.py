@@ -1,0 +1,114 @@
+"""Getting weights out of any MODEL or CLIP, with its LoRAs applied and without changing it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import comfy.lora
+import comfy.model_base
+import comfy.model_management
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ...anima_core.errors import AnimaError, require, some_of
+from ...anima_core.formats.tensor_file import open_weights
+from ...anima_core.formats.weights import PLAIN_DTYPES, Entry, Weights
+from .model import PREFIX, HostedDiT, require_fitting_loras
+
+_PARAMETER = re.compile(r".*\.(weight|bias|gamma)")
+
+
+def source_files(patcher: Any) -> list[Path]:
+    """The files that a loader read this from, as far as the host remembers them."""
+    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1][:2]
+    named = (path for argument in arguments for path in (argument if isinstance(argument, list) else [argument]))
+    return [Path(path) for path in named if isinstance(path, str | Path)]
+
+
+def _require_whole(model: Any) -> None:
+    """The stock loader cuts a deeper file to its own depth, and leaves missing weights as garbage, with no error."""
+    try:
+        stored = open_weights(source_files(model)[0])
+    except (IndexError, AnimaError):
+        return
+    prefix = stored.prefix_of("x_embedder.proj.1.weight") or ""
+    in_file = {key.removeprefix(prefix) for key in stored.entries if key.startswith(prefix)}
+    dit = model.model.diffusion_model
+    depth = stored.depth(f"{prefix}blocks.")
+    require(
+        depth == len(dit.blocks),
+        f"{stored.name} has {depth} blocks, but the stock loader built {len(dit.blocks)}. Use the Anima loader.",
+    )
+    missing = [key for key in dit.state_dict() if _PARAMETER.fullmatch(key) and key not in in_file]
+    require(not missing, f"{stored.name} lacks {some_of(missing)}.")
+
+
+def require_anima(model: Any) -> None:
+    kind = type(model.model).__name__
+    require(isinstance(model.model, comfy.model_base.Anima), f"This node needs an Anima model, but was given {kind}.")
+    if not isinstance(model.model.diffusion_model, HostedDiT):
+        _require_whole(model)
+    require_fitting_loras(model)
+
+
+def _shared(weight: Tensor) -> Tensor:
+    """The same memory as a tensor that autograd accepts, which one that was made inside a node is not."""
+    alias = torch.empty(0, dtype=weight.dtype)
+    return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+
+
+def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | None = None) -> Weights:
+    """Each tensor is made when it is read. Unpatched ones share the host's memory, and must not be written to.
+
+    `model_state_dict` is no use here: after sampling it holds whichever LoRA was applied last.
+    """
+    require(
+        not patcher.injections and not patcher.hook_patches,
+        f"{name} carries a bypass LoRA or a hook, which is not part of its weights. Use the plain LoRA loader.",
+    )
+    layers = {key: layer for key, layer in patcher.get_key_patches(prefix).items() if _PARAMETER.fullmatch(key)}
+    entries = {}
+    for key, ((weight, _), *_) in layers.items():
+        entries[key] = Entry(
+            tuple(weight.shape), dtype or (weight.dtype if weight.dtype in PLAIN_DTYPES else torch.bfloat16)
+        )
+
+    @torch.no_grad()
+    def read(key: str) -> Tensor:
+        (weight, convert), *patches = layers[key]
+        plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.dtype == entries[key].dtype
+        if plain and not patches and weight.device.type == "cpu":
+            return _shared(weight)
+        copy = convert(weight.to("cpu", torch.float32, copy=True), inplace=True)
+        return comfy.lora.calculate_weight(patches, copy, key, original_weights=layers).to(entries[key].dtype)
+
+    return Weights(name, entries, read).renamed(lambda key: key.removeprefix(prefix))
+
+
+def model_weights(model: Any, dtype: torch.dtype | None = None) -> Weights:
+    require_anima(model)
+    return patched_weights(model, PREFIX, next((path.name for path in source_files(model)), "The model"), dtype)
+
+
+def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
+    """A new MODEL, as the stock LoRA loader would make it."""
+    patched = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0.0)[0]
+    patched.set_attachments("lora_metadata", dict(lora.metadata))
+    return patched
+
+
+@contextmanager
+def training_device() -> Iterator[torch.device]:
+    """Empty the card, and leave the inference mode that nodes run in."""
+    comfy.model_management.unload_all_models()
+    comfy.model_management.soft_empty_cache()
+    try:
+        with torch.inference_mode(False):
+            yield comfy.model_management.get_torch_device()
+    finally:
+        comfy.model_management.soft_empty_cache()

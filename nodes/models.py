@@ -1,0 +1,111 @@
+"""Loading and saving models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.formats.checkpoint import checkpoint_weights
+from ..anima_core.formats.files import require_file_name, unused
+from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
+from ..anima_core.runtime.precision import DTYPES, PRECISIONS
+from . import sockets
+from .host import fingerprints, paths
+from .host.encoders import OwnTextEncoder, OwnVae
+from .host.model import load_model
+from .host.progress import NodeObserver
+from .host.weights import model_weights
+
+_NONE = "none"
+_KINDS = {"model": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae", "llm_adapter": "diffusion_models"}
+_saved = fingerprints.Ledger()
+
+
+class AnimaLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = {name: paths.model_names(kind) for name, kind in _KINDS.items()}
+        return io.Schema(
+            node_id="AnimaLoader",
+            display_name="Load Anima",
+            category="Anima",
+            description="Loads an Anima model of any depth, with its text encoder and VAE.",
+            inputs=[
+                io.Combo.Input("model", names["model"], tooltip="Such as anima-base-v1.0, in models/diffusion_models."),
+                io.Combo.Input("text_encoder", names["text_encoder"], tooltip="Qwen3 0.6B, in models/text_encoders."),
+                io.Combo.Input("vae", names["vae"], tooltip="The Qwen-Image or Wan 2.1 VAE, in models/vae."),
+                io.Combo.Input(
+                    "llm_adapter",
+                    [_NONE, *names["llm_adapter"]],
+                    default=_NONE,
+                    optional=True,
+                    tooltip="Only for a model whose LLM adapter is a separate file, in models/diffusion_models.",
+                ),
+                io.Combo.Input(
+                    "precision",
+                    list(PRECISIONS),
+                    default="auto",
+                    optional=True,
+                    tooltip="For sampling. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
+                ),
+            ],
+            outputs=[
+                io.Model.Output(display_name="model", tooltip="Works with stock samplers and LoRA loaders too."),
+                sockets.TextEncoder.Output(display_name="text_encoder", tooltip="Qwen3 and both tokenizers."),
+                sockets.Vae.Output(display_name="vae", tooltip="For the Wan VAE nodes and the dataset cache."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        named = ((kind, inputs.get(name)) for name, kind in _KINDS.items())
+        return fingerprints.of_files(paths.model_path(kind, name) for kind, name in named if name not in (None, _NONE))
+
+    @classmethod
+    def execute(
+        cls, model: str, text_encoder: str, vae: str, llm_adapter: str = _NONE, precision: str = "auto"
+    ) -> io.NodeOutput:
+        observer, vae_path = NodeObserver(), paths.model_path("vae", vae)
+        adapter = None if llm_adapter == _NONE else paths.model_path("diffusion_models", llm_adapter)
+        own_vae = OwnVae(open_weights(vae_path), vae_path, observer)
+        encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer)
+        patcher = load_model(paths.model_path("diffusion_models", model), adapter, precision, observer)
+        return io.NodeOutput(patcher, encoder, own_vae)
+
+
+class AnimaSaveCheckpoint(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaSaveCheckpoint",
+            display_name="Save Anima Checkpoint",
+            category="Anima",
+            description="Saves a model, with its LoRAs merged in, as a file that either loader takes.",
+            inputs=[
+                sockets.model_input(),
+                io.String.Input(
+                    "name",
+                    default="anima_merged",
+                    tooltip="The file's name in output/diffusion_models. A name that is taken gets a number.",
+                ),
+                io.Combo.Input("precision", list(DTYPES), default="bf16", tooltip="The published models are bf16."),
+            ],
+            outputs=[io.String.Output(display_name="file_name", tooltip="The name that the loaders list.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
+        return _saved.fingerprint(name)
+
+    @classmethod
+    def execute(cls, model: Any, name: str, precision: str) -> io.NodeOutput:
+        require_file_name("The name", name)
+        observer, weights = NodeObserver(), model_weights(model, DTYPES[precision])
+        ANIMA.skeleton(weights)
+        path = unused(paths.output_folder("diffusion_models"), name.removesuffix(SUFFIX), SUFFIX)
+        write_weights(path, checkpoint_weights(ANIMA, weights, None), {}, observer)
+        _saved.record([path], name)
+        return io.NodeOutput(path.name, ui=observer.report(f"Saved output/diffusion_models/{path.name}"))

@@ -1,0 +1,52 @@
+"""Sampling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.sampling.euler import SampleSettings
+from . import sockets
+from .host.encoders import Conditioning
+from .host.sampling import sample
+
+
+class AnimaEulerSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaEulerSampler",
+            display_name="Anima Euler Sampler",
+            category="Anima",
+            description="Euler sampling with a flow shift. At shift 3 it equals KSampler with euler and simple.",
+            inputs=[
+                sockets.model_input(),
+                io.Conditioning.Input("positive", tooltip="What to draw, before or after the LLM adapter."),
+                io.Conditioning.Input("negative", tooltip="What to avoid. It is not used at CFG 1."),
+                io.Latent.Input("latent", tooltip="An empty latent for the size and batch, or an encoded picture."),
+                sockets.seed_input("The same seed and settings give the same picture.", True),
+                io.Int.Input("steps", default=30, min=1, max=1000, tooltip="More steps are slower and cleaner."),
+                io.Float.Input(
+                    "cfg", default=4.0, min=0, max=100, step=0.1, round=0.01, tooltip="How hard to follow the prompt."
+                ),
+                io.Float.Input(
+                    "shift",
+                    default=3.0,
+                    min=0.01,
+                    max=100,
+                    step=0.01,
+                    tooltip="Higher values spend more steps on composition, and lower ones on detail.",
+                ),
+                io.Float.Input(
+                    "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input picture stays."
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="For Wan VAE Decode, or the stock VAE Decode.")],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
+    ) -> io.NodeOutput:
+        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings)))

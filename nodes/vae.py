@@ -1,0 +1,78 @@
+"""Between IMAGE, which is `[B, H, W, C]` in 0..1, and LATENT, which is raw `[B, 16, T, H/8, W/8]`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..anima_core.data.images import batch_to_pixels
+from ..anima_core.vae.codec import encodable
+from . import sockets
+from .host.encoders import codec_of
+from .host.progress import NodeObserver
+
+
+def _one_by_one(work: Callable[[Tensor], Tensor], batch: Tensor, stage: str, observer: NodeObserver) -> Tensor:
+    results = []
+    for item in batch:
+        results.append(work(item[None]))
+        observer.progress(stage, len(results), len(batch))
+    return torch.cat(results)
+
+
+class WanVAEEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanVAEEncode",
+            display_name="Wan VAE Encode",
+            category="Anima",
+            description="Encodes pictures, or the frames of one clip, with the VAE that Anima and Wan 2.1 share.",
+            inputs=[
+                sockets.vae_input(),
+                io.Image.Input("images", tooltip="Sides are cropped to multiples of 8, around the middle."),
+                io.Combo.Input(
+                    "mode",
+                    ["images", "video"],
+                    tooltip="images gives a latent for each picture. video takes them as frames of one clip, and "
+                    "repeats the last one to reach 4n + 1.",
+                ),
+                sockets.chunk_size_input(),
+            ],
+            outputs=[io.Latent.Output(tooltip="For any sampler.")],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, images: Tensor, mode: str, chunk_size: int) -> io.NodeOutput:
+        observer, pixels = NodeObserver(), batch_to_pixels(images)
+        pixels = encodable(pixels.transpose(0, 2) if mode == "video" else pixels, observer)
+        encode = codec_of(vae, chunk_size, observer).encode_raw
+        return io.NodeOutput({"samples": _one_by_one(encode, pixels, "Encoding", observer)})
+
+
+class WanVAEDecode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanVAEDecode",
+            display_name="Wan VAE Decode",
+            category="Anima",
+            description="Decodes latents to pictures or frames with the VAE that Anima and Wan 2.1 share.",
+            inputs=[
+                sockets.vae_input(),
+                io.Latent.Input("latent", tooltip="From any sampler, or from Wan VAE Encode."),
+                sockets.chunk_size_input(),
+            ],
+            outputs=[io.Image.Output(tooltip="Every picture, or every frame of every clip, in order.")],
+        )
+
+    @classmethod
+    def execute(cls, vae: Any, latent: dict[str, Any], chunk_size: int) -> io.NodeOutput:
+        observer, raw = NodeObserver(), latent["samples"]
+        decode = codec_of(vae, chunk_size, observer).decode_raw
+        pixels = _one_by_one(decode, raw.unsqueeze(2) if raw.ndim == 4 else raw, "Decoding", observer)
+        return io.NodeOutput((pixels.permute(0, 2, 3, 4, 1).flatten(0, 1) + 1) / 2)

@@ -1,0 +1,62 @@
+import shutil
+import uuid
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from anima_core.demo.install import install_demo
+from anima_core.families.anima.config import AnimaConfig
+from anima_core.families.anima.dit import AnimaDiT
+
+from ..conformance import synth
+from ..helpers import HOST_DIR, draw_pictures
+from .server import Host, host_python
+
+
+@pytest.fixture(scope="session")
+def new_host(tmp_path_factory):
+    if host_python() is None:
+        pytest.skip(f"no ComfyUI with its own .venv at {HOST_DIR}; set COMFYUI_DIR")
+    hosts = []
+
+    def start():
+        hosts.append(Host(tmp_path_factory.mktemp("comfyui")))
+        install_demo(hosts[-1].base)
+        hosts[-1].start()
+        return hosts[-1]
+
+    yield start
+    for host in hosts:
+        host.stop()
+        shutil.rmtree(host.base, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def host(new_host):
+    return new_host()
+
+
+@pytest.fixture
+def name():
+    """A name that no other test uses, since they share one host."""
+    return f"t{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def folder(host, name):
+    return draw_pictures(host.base / "input" / name, 3, seed=name)
+
+
+@pytest.fixture(scope="session")
+def stock_files(host, stand_in):
+    """The smallest files that the stock loaders take: a narrow DiT with the full-size adapter, and the real Qwen3."""
+    with torch.device("meta"):
+        model = AnimaDiT(AnimaConfig(width=192, head_width=12, mlp_width=768, depth=10))
+    path = stand_in.folder / "narrow.safetensors"
+    save_file({f"net.{key}": synth.tensor(key, p.shape) for key, p in model.named_parameters()}, path)
+    return {
+        "model": host.add_model("diffusion_models", path),
+        "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
+        "vae": host.add_model("vae", stand_in("vae_small")),
+    }

@@ -1,0 +1,63 @@
+"""Pieces that the host tests build their graphs from."""
+
+from typing import NamedTuple
+
+from anima_core.demo import miniature
+from tools.workflows.graph import Link
+
+MINIATURE = {"model": miniature.MODEL.name, "text_encoder": miniature.TEXT_ENCODER.name, "vae": miniature.VAE.name}
+PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
+
+
+class Models(NamedTuple):
+    model: Link
+    text_encoder: Link
+    vae: Link
+
+
+def ours(flow, files=MINIATURE, precision="fp32", **inputs):
+    loader = flow.add("AnimaLoader", precision=precision, **{**files, **inputs})
+    return Models(loader[0], loader[1], loader[2])
+
+
+def stock(flow, files):
+    return Models(
+        flow.add("UNETLoader", unet_name=files["model"])[0],
+        flow.add("CLIPLoader", clip_name=files["text_encoder"])[0],
+        flow.add("VAELoader", vae_name=files["vae"])[0],
+    )
+
+
+def prompts(flow, models):
+    return {
+        name: flow.add("Qwen3T5Encode", text_encoder=models.text_encoder, text=text)[0]
+        for name, text in (("positive", PROMPT), ("negative", NEGATIVE))
+    }
+
+
+def empty(flow, width=64, height=64, batch_size=1):
+    return flow.add("EmptyLatentImage", width=width, height=height, batch_size=batch_size)[0]
+
+
+def euler(flow, model, texts, latent=None, **settings):
+    settings = {"steps": 4, "cfg": 4.0, "seed": 7, **settings}
+    return flow.add("AnimaEulerSampler", model=model, latent=latent or empty(flow), **texts, **settings)[0]
+
+
+def ksampler(flow, model, texts, latent=None, **settings):
+    settings = {"steps": 4, "cfg": 4.0, "seed": 7, "sampler_name": "euler", "scheduler": "simple", **settings}
+    return flow.add("KSampler", model=model, latent_image=latent or empty(flow), **texts, **settings)[0]
+
+
+def with_lora(flow, model, file):
+    return flow.add("LoraLoaderModelOnly", model=model, lora_name=file, strength_model=1.0)[0]
+
+
+def cached(flow, models, path, **options):
+    dataset = flow.add("AnimaDataset", path=str(path), **{"resolution": 64, **options})
+    return flow.add("AnimaCacheDataset", dataset=dataset[0], text_encoder=models.text_encoder, vae=models.vae)
+
+
+def trained(flow, model, cache, name, **settings):
+    settings = {"steps": 6, "learning_rate": 0.003, "rank": 4, **settings}
+    return flow.add("AnimaTrainLoRA", model=model, cache=cache[0], name=name, **settings)

@@ -1,0 +1,99 @@
+"""A node pack that only the tests install, to look at what travels over a graph's edges."""
+
+import json
+import os
+
+import folder_paths
+import torch
+from safetensors.torch import save_file
+
+
+def _tensors(value):
+    if torch.is_tensor(value):
+        return {"value": value}
+    if isinstance(value, dict):
+        return {key: tensor for key, tensor in value.items() if torch.is_tensor(tensor)}
+    rows, extras = value[0]
+    return {"rows": rows, **_tensors(extras)}
+
+
+class Keep:
+    """Saves an IMAGE, LATENT, CONDITIONING or LORA_MODEL."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {}), "file": ("STRING", {})}}
+
+    def run(self, value, file):
+        tensors = {key: tensor.contiguous().clone() for key, tensor in _tensors(value).items()}
+        save_file(tensors, os.path.join(folder_paths.get_output_directory(), file))
+        return ()
+
+
+class ShortOfMemory:
+    """A MODEL that the host can load only a third of, as on a small card."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model):
+        class Cramped(type(model)):
+            def partially_load(self, device_to, extra_memory=0, **options):
+                self.unpatch_model(self.offload_device)
+                return super().partially_load(device_to, self.model_size() // 3, **options)
+
+        cramped = model.clone()
+        cramped.__class__ = Cramped
+        return (cramped,)
+
+
+class LoadState:
+    """Reports how a MODEL is loaded, once `after` has been computed."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {}), "after": ("*", {})}}
+
+    def run(self, model, after):
+        state = {"partial": model.model.model_lowvram, "late_patches": model.model.lowvram_patch_counter}
+        return {"ui": {"text": [json.dumps(state)]}}
+
+
+class Tokenize:
+    """The stock CLIP's tokens for a JSON list of prompts."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"clip": ("CLIP", {}), "texts": ("STRING", {})}}
+
+    def run(self, clip, texts):
+        return {"ui": {"text": [json.dumps([clip.tokenize(text) for text in json.loads(texts)])]}}
+
+
+class AttentionPatch:
+    """Adds the kind of patch that control nodes add."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model):
+        patched = model.clone()
+        patched.set_model_attn1_patch(lambda *args, **kwargs: {})
+        return (patched,)
+
+
+NODE_CLASS_MAPPINGS = {
+    f"Probe{node.__name__}": node for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch)
+}
