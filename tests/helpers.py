@@ -59,3 +59,10 @@ def with_depth(tensors, depth):
     rest = {key: tensor for key, tensor in tensors.items() if not re.match(r"net\.blocks\.", key)}
     first = {key.removeprefix("net.blocks.0."): t for key, t in tensors.items() if key.startswith("net.blocks.0.")}
     return rest | {f"net.blocks.{index}.{key}": t.clone() for index in range(depth) for key, t in first.items()}
+
+
+def overflowing(tensors):
+    """Weights that drive the residual stream past fp16's range, as the published ones do."""
+    key = "blocks.0.adaln_modulation_mlp.2.weight"
+    shift, scale, gate = tensors[key].chunk(3)
+    return tensors | {key: torch.cat([shift, scale, gate * 50_000])}

@@ -60,7 +60,7 @@ def draw(prompts: list[str], lora: Path | None = None, seed: int = 1, observer: 
     return [to_image(picture) for picture in pixels]
 
 
-def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
+def demo_run(out: Path, steps: int, memory: MemorySettings) -> Run:
     source = Source(draw_dataset(out / "dataset"), Buckets((SIZE, SIZE)))
     settings = TrainSettings(
         steps=steps,
@@ -68,17 +68,20 @@ def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
         lora=LoraSettings(rank=16, alpha=16),
         optimizer=OptimizerSettings(2e-3, betas=(0.9, 0.99), schedule="cosine", warmup=0.03),
         noise=NoiseSettings("shift", discrete_flow_shift=2.0),
-        memory=MemorySettings("fp32"),
+        memory=memory,
         output=OutputSettings(out, CONCEPT),
     )
-    trained = train_run(Run(miniature.FILES, (source,), settings, out / "cache"), observer)
+    return Run(miniature.FILES, (source,), settings, out / "cache")
+
+
+def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
+    run = demo_run(out, steps, MemorySettings("fp32"))
+    trained, examples = train_run(run, observer), sorted(run.sources[0].folder.glob("*.png"))
     before, after = (draw(PROMPTS, lora, observer=observer) for lora in (None, trained.path))
     shown = len(KNOWN_PROMPTS)
     rows = {
         "What the toy model knows: shapes and colours": draw(KNOWN_PROMPTS, observer=observer),
-        "Some of the dataset": [
-            Image.open(path).convert("RGB") for path in sorted(source.folder.glob("*.png"))[:shown]
-        ],
+        "Some of the dataset": [Image.open(path).convert("RGB") for path in examples[:shown]],
         f'Before: "a {CONCEPT}"': before[:shown],
         "After: the same prompts and seed, with the LoRA": after[:shown],
     }

@@ -54,7 +54,8 @@ def _flattened(document: dict[str, Any]) -> dict[str, Any]:
     for key, value in document.items():
         require(key != "datasets", "this is a dataset file. Name it as dataset_config in a run file.")
         for name, inner in (_flattened(value) if isinstance(value, dict) else {key: value}).items():
-            require(values.setdefault(name, inner) == inner, f"{name} is set twice, to different values.")
+            require(name not in values or values[name] == inner, f"{name} is set twice, to different values.")
+            values[name] = inner
     return values
 
 

@@ -89,7 +89,8 @@ def _inputs(schema: Json) -> list[tuple[str, Any, Json]]:
     found = []
     for part in ("required", "optional"):
         for name in schema["input_order"].get(part, ()):
-            kind, options = [*schema["input"][part][name], {}][:2]
+            kind, *rest = schema["input"][part][name]
+            options = rest[0] if rest else {}
             found.append(
                 (name, "COMBO", {**options, "options": kind}) if isinstance(kind, list) else (name, kind, options)
             )

@@ -37,7 +37,7 @@ def _prompts(graph: Graph, loader: Node, positive: str, negative: str = NEGATIVE
     }
 
 
-def _picture(graph: Graph, loader: Node, name: str, title: str = "Picture", **sampler: Any) -> None:
+def _picture(graph: Graph, loader: Node, name: str, title: str = "Picture", /, **sampler: Any) -> None:
     graph.column(title)
     latent = graph.add("AnimaEulerSampler", **sampler)
     images = graph.add("WanVAEDecode", vae=loader[2], latent=latent[0])

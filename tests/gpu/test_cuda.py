@@ -1,0 +1,83 @@
+"""Parity and a short run on a CUDA card. Nothing here needs a download or a real tokenizer."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from anima_core.demo.drawings import CONCEPT
+from anima_core.demo.recognise import recognise
+from anima_core.demo.run import PROMPTS, demo_run, draw
+from anima_core.families.anima.family import ANIMA
+from anima_core.families.anima.text_encoder import hidden_states, load_qwen3
+from anima_core.formats.tensor_file import open_weights
+from anima_core.formats.weights import Weights
+from anima_core.jobs import train_run
+from anima_core.runtime.precision import DTYPES
+from anima_core.sampling.euler import SampleSettings
+from anima_core.sampling.generate import empty_latents, generate
+from anima_core.training.settings import MemorySettings
+from anima_core.vae.codec import WanCodec
+from anima_core.vae.loading import load_vae
+
+from ..conformance.kit import TOKENS, Case, error, expected
+from ..helpers import overflowing
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
+DEVICE = "cuda"
+TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 4e-3}
+
+
+@pytest.fixture(params=TOLERANCES)
+def precision(request):
+    if request.param == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no bf16")
+    return request.param
+
+
+@pytest.fixture
+def case(stand_in, precision):
+    return Case(stand_in, device=DEVICE, dtype=DTYPES[precision])
+
+
+def test_velocity_and_euler(case, precision):
+    assert error(case.velocity(), case.want["velocity"]) < TOLERANCES[precision]
+    start, settings = empty_latents(ANIMA, 160, 96), SampleSettings(steps=4, seed=42)
+    got = generate(ANIMA, case.model, case.texts[:1], case.texts[1:], start, settings, case.dtype)
+    assert error(got, case.want["euler"]) < 3 * TOLERANCES[precision]
+
+
+def test_gradients_and_losses(case, precision):
+    with case.with_lora() as layers:
+        stepper = case.stepper(layers)
+        stepper.gradients([case.batch])
+        assert max(case.gradient_errors(layers)) < 5 * TOLERANCES[precision]
+        losses = [stepper.step([case.batch], 1e-3).loss for _ in range(3)]
+    assert error(torch.tensor(losses), case.want["losses"]) < TOLERANCES[precision]
+
+
+def test_fp16_with_activations_past_its_range(stand_in, small):
+    weights, half = Weights.of(overflowing(small.model.state_dict())), Case(stand_in, device=DEVICE, dtype=torch.half)
+    got = half.velocity(ANIMA.load(weights.cast(torch.half), DEVICE))
+    assert error(got, small.velocity(ANIMA.load(weights))) < 1e-2
+
+
+def test_qwen3(stand_in, small):
+    got = hidden_states(load_qwen3(stand_in("qwen3_small"), DEVICE)[0], [row["prompt"]["qwen3"] for row in TOKENS[:2]])
+    assert max(error(g, text["qwen_hidden"]) for g, text in zip(got, small.texts, strict=True)) < TOLERANCES["fp32"]
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_vae(stand_in, precision, kind):
+    want, codec = (
+        expected("vae_small"),
+        WanCodec(load_vae(open_weights(stand_in("vae_small")), DEVICE, DTYPES[precision])),
+    )
+    tolerance = max(2 * TOLERANCES[precision], 1e-2)  # cuDNN's fp32 convolutions round to TF32
+    assert error(codec.encode(want[f"{kind}.pixels"]), want[f"{kind}.latents"]) < tolerance
+    assert error(codec.decode(want[f"{kind}.latents"]), want[f"{kind}.decoded"]) < tolerance
+
+
+def test_a_short_run_learns(tmp_path, precision):
+    trained = train_run(demo_run(tmp_path, 400, MemorySettings(precision, gradient_checkpointing=True)))
+    assert len(trained.losses) == 400 and all(tensor.any() for tensor in load_file(trained.path).values())
+    assert sum(recognise(picture).subject == CONCEPT for picture in draw(PROMPTS, trained.path)) >= 20
