@@ -75,7 +75,7 @@ class Host:
             shutil.copytree(ROOT / name, pack / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "__init__.py", pack)
         shutil.copytree(Path(__file__).with_name("probe"), base / "custom_nodes/probe")
-        for name in ("models/loras", "input", "user", "listed"):
+        for name in ("models/loras", "input", "output", "user", "listed"):
             (base / name).mkdir(parents=True)
         (base / "paths.yaml").write_text(f"tests:\n  anima_datasets: {json.dumps(str(base / 'listed'))}\n")
 
@@ -134,7 +134,7 @@ class Host:
         prompt = flow.for_api(self.schemas) if isinstance(flow, Flow) else flow
         start = self.log_file.stat().st_size
         queued = self.call("/prompt", {"prompt": prompt})
-        assert not queued["node_errors"]
+        assert not queued["node_errors"], queued
         if meanwhile:
             meanwhile()
         (history,) = self.wait_for(lambda: self.call(f"/history/{queued['prompt_id']}"), seconds).values()

@@ -39,7 +39,7 @@ def test_sample_train_sample_leaves_the_base_unchanged(host, folder, name):
     training, texts = g.trained(flow, models.model, g.cached(flow, models, name), name), g.prompts(flow, models)
     applied = flow.add("LoraModelLoader", model=models.model, lora=training[1], strength_model=1.0)[0]
     flow.add("LossGraphNode", loss=training[2])
-    flow.add("SaveLoRA", lora=training[1])
+    flow.add("SaveLoRA", lora=training[1], steps=6)
     flow.keep(trained=g.euler(flow, training[0], texts), applied=g.euler(flow, applied, texts))
     got = host.run(flow)
     assert error(got["applied"], got["trained"]) < 1e-6 < 1e-2 < error(got["trained"], before)

@@ -1,0 +1,72 @@
+"""Sets up `.venv` in the checkout, then runs the demo or the tests. It needs nothing but Python 3.10 or later."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+OLDEST_PYTHON = (3, 10)
+
+
+def run(module: str, *arguments: str, cwd: Path | None = ROOT) -> int:
+    return subprocess.call([str(PYTHON), "-m", module, *arguments], cwd=cwd)
+
+
+def install(*arguments: str) -> None:
+    if run("pip", "install", "--disable-pip-version-check", *arguments):
+        sys.exit("pip could not install the requirements; its reason is above. Run this command again to retry.")
+
+
+def create_venv() -> None:
+    """If this Python has PyTorch, the new environment borrows it, and installs nothing into its folder."""
+    try:
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    except (subprocess.CalledProcessError, SystemExit):
+        PYTHON.unlink(missing_ok=True)
+        sys.exit("This Python cannot make a virtual environment. On Debian and Ubuntu, install python3-venv.")
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.origin:
+        packages = next(VENV.glob("[Ll]ib/**/site-packages"))
+        (packages / "borrowed_torch.pth").write_text(f"{Path(torch.origin).parents[1]}\n")
+
+
+def set_up(extras: str, cpu: bool) -> None:
+    if not PYTHON.exists():
+        create_venv()
+    wanted = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "requirements.txt")))
+    done = VENV / f"installed-{wanted.hexdigest()[:16]}{extras}"
+    if not done.exists():
+        if cpu:
+            install("torch", "--index-url", CPU_INDEX)
+        install("--editable", f".{extras}")
+        done.touch()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("job", choices=("demo", "test"), help="further options go to `anima demo` or to pytest")
+    parser.add_argument("--cpu", action="store_true", help="if PyTorch has to be installed, take its small CPU build")
+    args, rest = parser.parse_known_args()
+    if sys.version_info < OLDEST_PYTHON:
+        parser.error(f"Python 3.10 or later is needed, and this is {sys.version.split()[0]}")
+    set_up("[dev]" if args.job == "test" else "", args.cpu)
+    if args.job == "demo":
+        return run("anima_core", "demo", *rest, cwd=None)
+    checks = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("pytest", *rest))
+    failed = [" ".join(check) for check in checks if run(*check)]
+    print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(int(main()))
