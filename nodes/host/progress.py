@@ -23,9 +23,10 @@ class NodeObserver:
         self.notes: list[str] = []
         self._stage: tuple[str, int] | None = None
         self._last_line = time.monotonic()  # quick jobs get a bar and no line
+        self._has_line = False
 
     def _say(self, line: str) -> None:
-        self._last_line = time.monotonic()
+        self._last_line, self._has_line = time.monotonic(), True
         if context := get_executing_context():
             server = PromptServer.instance
             server.send_progress_text("\n".join([*self.notes[-3:], line]).strip(), context.node_id, server.client_id)
@@ -34,7 +35,7 @@ class NodeObserver:
         if self._stage != (stage, total):
             self._stage, self._bar = (stage, total), comfy.utils.ProgressBar(total)
         self._bar.update_absolute(done)
-        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if (done == total and self._has_line) or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._say(f"{stage} {done}/{total} {detail}")
 
     def note(self, message: str) -> None:

@@ -71,7 +71,8 @@ class Graph:
                 drawn[node.id] = _drawn(node, schemas.get(node.kind), drawn, links)
                 drawn[node.id]["pos"] = [x + _MARGIN, y + _TITLE]
                 y += _TITLE + drawn[node.id]["size"][1] + _MARGIN
-            groups.append({"id": index + 1, "title": title, "bounding": [x, 0, _WIDTH + 2 * _MARGIN, y], "flags": {}})
+            bounding = [x, 0, _WIDTH + 2 * _MARGIN, y]
+            groups.append({"id": index + 1, "title": title, "bounding": bounding, "color": "#6fa3c7", "flags": {}})
         return {
             "last_node_id": len(drawn),
             "last_link_id": len(links),

@@ -20,7 +20,7 @@ MODELS_NOTE = "Put these into ComfyUI's `models` folder. They have a non-commerc
 
 def _loader(graph: Graph, note: str, files: list[Path]) -> Node:
     graph.column("Models")
-    loader = graph.add("AnimaLoader", model=files[0].name, text_encoder=files[1].name, vae=files[2].name)
+    loader = graph.add("AnimaLoader", None, 50, model=files[0].name, text_encoder=files[1].name, vae=files[2].name)
     graph.note(note, 230)
     return loader
 
