@@ -56,13 +56,16 @@ def _has_tokenizer(folder: Path) -> bool:
 def _load(kind: str, source: Path | str) -> Tokenizer:
     """`source` is a folder, or the name of a repository on the hub."""
     import transformers
+    from huggingface_hub import hf_hub_download
 
     if isinstance(source, Path):
         require(
             _has_tokenizer(source), f"{source} is not a {kind} tokenizer's folder: it has no {' or '.join(_FILES)}."
         )
     try:
-        if isinstance(source, Path) and (source / "tokenizer.json").is_file():
+        if not isinstance(source, Path):
+            return Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))
+        if (source / "tokenizer.json").is_file():
             return Tokenizer.from_file(str(source / "tokenizer.json"))
         loader = getattr(transformers, "Qwen2TokenizerFast" if kind == "qwen3" else "T5TokenizerFast")
         return loader.from_pretrained(str(source)).backend_tokenizer
