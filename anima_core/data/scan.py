@@ -78,7 +78,7 @@ def _inspect(source: Source, path: Path, caption_file: Path | None) -> tuple[Ite
     named = _REPEATS.fullmatch(path.relative_to(source.folder).parts[0]) if path.parent != source.folder else None
     if named and not int(named[1]):
         return skip("its folder's name asks for 0 repeats")
-    caption = caption.strip()
+    caption = "\n".join(line.strip() for line in caption.replace("\xa0", " ").split("\n")).strip()
     if not caption:
         caption = source.default_caption or (named[2] if named else "")
         problems.append(Problem(path, f"no caption, so it is trained with {repr(caption) if caption else 'no text'}"))

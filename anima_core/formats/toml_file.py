@@ -24,6 +24,17 @@ Parser = Callable[[Any], Any]
 """Checks one value and gives it its type, or raises a ValueError that says what was expected."""
 
 
+def _hint(content: str, complaint: str) -> str:
+    """Quotes the line, since that shows invisible characters."""
+    place = re.search(r"at line (\d+)", complaint)
+    if not place:
+        return ""
+    line = content.split("\n")[int(place[1]) - 1]
+    if re.search(r'"[^"]*\\', line):
+        return " Put Windows paths in 'single quotes'."
+    return f" The line is {line[:80]!r}." + " Retype its no-break spaces." * ("\xa0" in line)
+
+
 def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
     content, guess = read_text(path)
     if guess:
@@ -31,8 +42,7 @@ def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
     try:
         return tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
-        hint = " Put Windows paths in 'single quotes'." if re.search(r'"[^"\n]*\\', content) else ""
-        raise AnimaError(f"{path} is not valid TOML: {error}.{hint}") from error
+        raise AnimaError(f"{path} is not valid TOML: {error}.{_hint(content, str(error))}") from error
 
 
 def toml_lines(values: Mapping[str, object]) -> list[str]:

@@ -54,11 +54,11 @@ def test_an_epoch_shows_every_item_in_batches_of_one_bucket(tmp_path):
 
 
 def test_names_and_captions_as_people_keep_them(tmp_path):
-    put(tmp_path / "初音 🌸/a.PNG", caption="one\r\ntwo \n")
+    put(tmp_path / "初音 🌸/a.PNG", caption="one \r\ntwo \n")
     put(tmp_path / "b/a.png", caption="shared")
     put(tmp_path / "b/a.jpg")
     put(tmp_path / "c.webp")
-    (tmp_path / "C.Caption").write_text("other extension")
+    (tmp_path / "C.Caption").write_text("other\xa0extension", encoding="utf-8")
     put(tmp_path / ".thumbnails/x.png")
     for clutter in ("Thumbs.db", "._c.webp", "c_0064x0064_anima.npz"):
         (tmp_path / clutter).write_bytes(b"\0")

@@ -55,6 +55,8 @@ def test_what_cannot_matter_is_noted(read, observer):
         ("resolution = 1000", "multiples of 16"),
         ("seed = 1\n[other]\nseed = 2", "set twice"),
         ("run_file_version = 99", "newer"),
+        ("seed =\xa01", "no-break spaces"),
+        ("```toml", "The line is '```toml'"),
         ('output_dir = "C:\\Users\\me"', "single quotes"),
         ('output_dir = "C:\\temp\\new"', "single quotes"),
     ],
