@@ -69,6 +69,9 @@ def _fetch(file: Published, part: Path, endpoint: str | None) -> None:
         with part.open("ab") as stream:
             http_get(url, stream, resume_size=have, headers=build_hf_headers(), expected_size=file.size)
     except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
+        if have and part.stat().st_size > file.size:  # a mirror sent the whole file, and an old library appended it
+            part.unlink()
+            return _fetch(file, part, endpoint)
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise AnimaError(f"Cannot download {url} ({reason}). Run the command again to continue.") from error
 

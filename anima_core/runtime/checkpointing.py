@@ -15,10 +15,11 @@ def checkpointed(blocks: Iterable[nn.Module]) -> Iterator[None]:
     """Recompute these blocks in the backward pass.
 
     The re-entrant form would give adapters no gradient at all, since a frozen model's inputs need none.
+    Nothing in a block draws from PyTorch's global generator, so its state need not be saved.
     """
     blocks = list(blocks)
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     try:
         yield
     finally:

@@ -14,6 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# PyTorch 2.5 takes an RMS norm in its input's type, where fp16 gives NaN gradients for the text's zero padding.
+_NORMS_IN_FP32 = torch.__version__ >= "2.7"
+
 
 class _FrozenCastLinear(torch.autograd.Function):
     """Keeps the stored weight for the backward pass. Autograd would keep the cast copy of every layer."""
@@ -39,7 +42,8 @@ class Linear(nn.Linear):
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        wide = x if _NORMS_IN_FP32 else x.float()
+        return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)
 
 
 @dataclass(frozen=True)

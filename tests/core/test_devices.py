@@ -34,7 +34,8 @@ class OneDevice(TorchDispatchMode):
 def test_a_training_step_and_sampling_stay_on_the_device(small, stand_in, dtype):
     model, batch = ANIMA.load(open_model(stand_in("anima_small"))[1].cast(dtype), META), small.batch
     lora = fresh_lora(model, ANIMA.default_targets(model), LoraSettings(), 0)
-    with attached(model, lora) as layers, checkpointed(model.blocks), OneDevice():
+    blocks = model.blocks if torch.__version__ >= "2.7" else []  # older ones cannot recompute on the meta device
+    with attached(model, lora) as layers, checkpointed(blocks), OneDevice():
         item_losses(ANIMA, model, batch, NoiseSettings(weighting_scheme="cosmap"), META, dtype).sum().backward()
         condition = ANIMA.condition(model, batch.texts, META, dtype)
         result = euler(
