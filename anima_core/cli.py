@@ -5,14 +5,19 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from . import __version__
 from .errors import AnimaError, require
 from .terminal import Terminal
+
+if TYPE_CHECKING:
+    from .data.dataset import Source
 
 USER_ERROR, INTERRUPTED = 2, 130
 
@@ -30,40 +35,81 @@ def download(args: argparse.Namespace, terminal: Terminal) -> None:
     print(*download_models(args.models_dir, terminal), sep="\n")
 
 
-def check(args: argparse.Namespace, terminal: Terminal) -> None:
-    from .data.scan import scan
-    from .formats.dataset_file import read_dataset
+def _check_sources(args: argparse.Namespace, terminal: Terminal) -> tuple[Sequence[Source], Path, int | None, int]:
+    """The sources, the cache folder, the batch size and the accumulation."""
+    from .data.index import user_cache_folder
+    from .formats.dataset_file import is_run_file, read_dataset
+    from .formats.paths import as_on_disk
     from .formats.toml_file import clean_path
 
-    path = Path(args.dataset) if Path(args.dataset).exists() else clean_path(args.dataset)
-    dataset = scan(read_dataset(path, terminal.note, {"resolution": args.resolution}), terminal)
+    path = Path(args.dataset) if os.path.exists(args.dataset) else as_on_disk(clean_path(args.dataset))
+    if not is_run_file(path):
+        return read_dataset(path, terminal.note, {"resolution": args.resolution}), user_cache_folder(), None, 1
+    from .formats.run_file import read_run_file
+
+    run = read_run_file(path, terminal.note)
+    return run.sources, run.cache_folder, run.settings.batch_size, run.settings.accumulation
+
+
+def check(args: argparse.Namespace, terminal: Terminal) -> None:
+    from .data.images import png_bytes
+    from .data.report import as_json
+    from .data.scan import scan
+    from .data.sheet import MOST_PICTURES, contact_sheet
+    from .formats.files import write_bytes
+
+    require(args.batch_size is None or args.batch_size > 0, "--batch-size must be at least 1.")
+    require(0 < args.sheet_pictures <= MOST_PICTURES, f"--sheet-pictures must be from 1 to {MOST_PICTURES}.")
+    require(not args.sheet or args.sheet.suffix.lower() == ".png", f"--sheet must name a .png file, not {args.sheet}.")
+    sources, cache_folder, batch_size, accumulation = _check_sources(args, terminal)
+    for folder in (source.folder.resolve() for source in sources if args.sheet and source.subfolders):
+        require(folder not in args.sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
+    dataset = scan(sources, terminal, cache_folder)
     if args.json:
-        items = [
-            {"path": str(i.path), "caption": i.caption, "width": i.size[0], "height": i.size[1]}
-            | {"bucket": i.bucket, "repeats": i.repeats}
-            for i in dataset.items
-        ]
-        problems = [{"path": str(problem.path), "message": problem.message} for problem in dataset.problems]
-        print(json.dumps({"items": items, "problems": problems}, indent=1))
+        print(json.dumps(as_json(dataset), indent=1))
     elif dataset.items:
-        print(dataset.report())
+        print(dataset.report(args.batch_size or batch_size, accumulation))
     dataset.require_items()
+    if args.sheet:
+        write_bytes(args.sheet, png_bytes(contact_sheet(dataset, args.sheet_pictures, terminal)))
+    if not args.json:
+        print(f"The contact sheet is {args.sheet}." if args.sheet else "To see the crops, add --sheet sheet.png.")
 
 
 def cache(args: argparse.Namespace, terminal: Terminal) -> None:
     from .formats.run_file import read_run_file
     from .jobs import cache_run
+    from .torchrun import own_device, own_share
 
-    data = cache_run(read_run_file(args.run_file, terminal.note), terminal)
+    share = own_share()
+    note = terminal.note if share.rank == 0 else lambda message: None
+    run = read_run_file(args.run_file, note)
+    caching = replace(run.caching, sd_scripts=args.sd_scripts or run.caching.sd_scripts)
+    data = cache_run(replace(run, caching=caching, device=own_device(run.device)), terminal, share)
     for warning in data.dataset.warnings():
-        terminal.note(warning)
+        note(warning)
     print(data.report())
+
+
+def prune(args: argparse.Namespace, terminal: Terminal) -> None:
+    from .data.prune import prune as prune_cache
+    from .data.usage import records_of
+    from .formats.run_file import read_run_file
+
+    folder, keep = args.cache, []
+    if args.cache.is_file():
+        run = read_run_file(args.cache, lambda message: None)
+        folder, keep = run.cache_folder, records_of(run.cache_folder, run.sources)
+        require(bool(keep), f"{folder} has no record of this run's dataset. Run `anima cache {args.cache}` first.")
+    print(prune_cache(folder, args.days, keep, args.dry_run, terminal).report())
 
 
 def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from .formats.run_file import read_run_file
     from .jobs import train_run
+    from .torchrun import own_share
 
+    require(own_share().processes == 1, "Training runs in one process. Only `anima cache` splits under torchrun.")
     print(train_run(read_run_file(args.run_file, terminal.note), terminal).path)
 
 
@@ -119,11 +165,22 @@ def _parser() -> argparse.ArgumentParser:
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
 
     option = command(check, "show what would be trained")
-    option("dataset", metavar="DATASET", help="a folder, or a dataset TOML")
+    option("dataset", metavar="DATASET", help="a folder, a dataset TOML, a metadata JSON or JSONL, or a run file")
     option("--resolution", type=int, default=1024, metavar="N", help="unless the TOML has one; default: %(default)s")
     option("--json", action="store_true", help="print every item and problem")
+    option("--batch-size", type=int, metavar="N", help="for counting steps")
+    option("--sheet", type=Path, metavar="X.png", help="draw the pictures as they will be cropped, with their captions")
+    option("--sheet-pictures", type=int, default=48, metavar="N", help="the most to draw; default: %(default)s")
 
-    command(cache, "encode a run's pictures and captions")("run_file", type=Path, metavar="RUN.toml")
+    option = command(cache, "encode a run's pictures and captions; under torchrun, the processes split the work")
+    option("run_file", type=Path, metavar="RUN.toml")
+    option("--sd-scripts", choices=("off", "reuse", "write"), help="its .npz files; replaces sd_scripts_cache")
+
+    option = command(prune, "delete cache entries that no recent dataset and no running job needs")
+    option("cache", type=Path, metavar="CACHE", help="a cache folder, or a run file, whose own dataset then stays")
+    option("--days", type=float, default=30, metavar="N", help="what counts as recent; default: %(default)s")
+    option("--dry-run", action="store_true", help="only say what would be deleted")
+
     command(train, "cache what is missing, and train")("run_file", type=Path, metavar="RUN.toml")
 
     option = command(sample, "make a picture")

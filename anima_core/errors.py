@@ -20,6 +20,12 @@ def some_of(names: Iterable[object], limit: int = 4) -> str:
     return ", ".join(listed[:limit]) + rest
 
 
+def amount_of(size: float) -> str:
+    """A number of bytes, for a message."""
+    unit, name = next((pair for pair in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "KB"))
+    return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise AnimaError(message)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from .datasets import AnimaCacheDataset, AnimaDataset
+from .caching import AnimaCacheDataset, AnimaPruneCache
+from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings
+from .datasets import AnimaDataset, AnimaImageDataset
 from .models import AnimaLoader, AnimaSaveCheckpoint
 from .sampling import AnimaEulerSampler
 from .settings import AnimaAdapterSettings, AnimaMemorySettings, AnimaNoiseSettings, AnimaOptimizerSettings
@@ -24,7 +26,11 @@ class AnimaExtension(ComfyExtension):
             WanVAEEncode,
             WanVAEDecode,
             AnimaDataset,
+            AnimaImageDataset,
+            AnimaCaptionSettings,
+            AnimaPictureSettings,
             AnimaCacheDataset,
+            AnimaPruneCache,
             AnimaTrainLoRA,
             AnimaAdapterSettings,
             AnimaOptimizerSettings,

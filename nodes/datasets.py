@@ -1,38 +1,138 @@
-"""Naming a dataset, and caching it."""
+"""Naming a dataset: by its path, or as pictures from other nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
+from torch import Tensor
 
 from ..anima_core.data.buckets import LONGEST_SIDE, SIZE_MULTIPLE
-from ..anima_core.data.cache import CachedDataset, build_cache
 from ..anima_core.data.dataset import Dataset, Source
-from ..anima_core.data.scan import scan, walk
+from ..anima_core.data.finding import Finder
+from ..anima_core.data.folders import walk
+from ..anima_core.data.given import match_captions, store_pictures
+from ..anima_core.data.scan import scan
 from ..anima_core.errors import AnimaError, require
 from ..anima_core.formats.dataset_file import read_dataset
-from ..anima_core.formats.run_file import ModelFiles
 from ..anima_core.formats.toml_file import clean_path
 from . import sockets
 from .host import fingerprints, paths
-from .host.encoders import codec_of, text_encoder_of
 from .host.progress import NodeObserver
+from .host.sheets import sheet_of
 
-_cached = fingerprints.Ledger()
+Options = tuple[tuple[str, Any], ...]
+"""A settings node's output: pairs of a dataset file's key and its value."""
+
+_stored = fingerprints.Ledger()
 
 
-@dataclass(frozen=True)
-class CacheHandle:
-    data: CachedDataset
-    encoders: ModelFiles
+def _shared_inputs() -> list[Any]:
+    return [
+        io.Int.Input(
+            "resolution",
+            default=1024,
+            min=SIZE_MULTIPLE,
+            max=LONGEST_SIDE,
+            step=SIZE_MULTIPLE,
+            tooltip="Pictures are scaled to about this many pixels squared, and keep their shape.",
+        ),
+        io.Int.Input("repeats", default=1, min=1, max=1000, tooltip="How often an epoch shows each picture."),
+        io.Float.Input(
+            "caption_dropout",
+            default=0.0,
+            min=0,
+            max=1,
+            step=0.01,
+            tooltip="The share of showings that get the empty text in place of their caption.",
+        ),
+        io.Boolean.Input("buckets", default=True, tooltip="Off crops every picture to a square."),
+        io.Boolean.Input("upscale", default=True, tooltip="Off trains small pictures at their own size."),
+        sockets.Dataset.Input("dataset", optional=True, tooltip="Another dataset to add this one to."),
+        sockets.CaptionOptions.Input("captions", optional=True, tooltip="Shuffling, tag dropout, wildcards and more."),
+        sockets.PictureOptions.Input("pictures", optional=True, tooltip="Resolutions, flips, crops and loss masks."),
+        io.String.Input(
+            "trigger_word",
+            default="",
+            optional=True,
+            tooltip="Goes first in every caption that lacks it, and replaces [trigger].",
+        ),
+        io.Boolean.Input(
+            "regularisation",
+            default=False,
+            optional=True,
+            tooltip="These pictures show the general class, to keep the model from forgetting it. An epoch shows "
+            "them as often as all other pictures of the chain together.",
+        ),
+        io.Float.Input(
+            "prior_loss_weight",
+            default=1.0,
+            min=0,
+            max=100,
+            step=0.01,
+            optional=True,
+            tooltip="How much the loss of regularisation pictures counts.",
+        ),
+    ]
+
+
+def _outputs() -> list[Any]:
+    return [
+        sockets.Dataset.Output(display_name="dataset", tooltip="For the cache node, or another dataset node."),
+        io.String.Output(display_name="report", tooltip="What was found, and what was skipped and why."),
+        io.Image.Output(display_name="sheet", tooltip="Pictures as they will be cropped, with their captions."),
+    ]
+
+
+def _options(
+    resolution: int,
+    repeats: int,
+    caption_dropout: float,
+    buckets: bool,
+    upscale: bool,
+    captions: Options = (),
+    pictures: Options = (),
+    trigger_word: str = "",
+    regularisation: bool = False,
+    prior_loss_weight: float = 1.0,
+) -> dict[str, Any]:
+    return {
+        "resolution": resolution,
+        "num_repeats": repeats,
+        "caption_dropout_rate": caption_dropout,
+        "enable_bucket": buckets,
+        "bucket_no_upscale": not upscale,
+        "trigger_word": trigger_word,
+        "is_reg": regularisation,
+        "prior_loss_weight": prior_loss_weight,
+        **dict(captions + pictures),
+    }
 
 
 def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) -> list[Source]:
     require(bool(path.strip()), "Name a dataset: a folder inside ComfyUI's input folder, or a full path.")
     return read_dataset(paths.approved(clean_path(path)), note, options, paths.approved)
+
+
+def _files(source: Source) -> Iterator[Path]:
+    if source.metadata_file:
+        yield source.metadata_file
+        listed = {found.path.parent for found in Finder(source, permit=paths.approved).pictures()}
+        for folder in sorted(listed):
+            yield from (folder / name for _, names in walk(folder, subfolders=False) for name in names)
+    for root in filter(None, (None if source.metadata_file else source.folder, source.pictures.mask_folder)):
+        yield from (folder / name for folder, names in walk(root) for name in names)
+
+
+def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
+    """The chain is scanned as one, since regularisation and duplicates reach across its links."""
+    whole = scan([*(earlier.sources if earlier else ()), *sources], observer, paths.cache_folder(), paths.approved)
+    own = tuple(item for item in whole.items if any(item.source is source for source in sources))
+    Dataset(tuple(sources), own, whole.problems).require_items()
+    (sheet, file), report = sheet_of(whole, observer), whole.report()
+    return io.NodeOutput(whole, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 
 
 class AnimaDataset(io.ComfyNode):
@@ -46,35 +146,13 @@ class AnimaDataset(io.ComfyNode):
             inputs=[
                 io.String.Input(
                     "path",
-                    tooltip="A folder of pictures with .txt captions, or an sd-scripts dataset TOML, whose settings "
-                    "win over the ones below. It must be inside ComfyUI's input folder, or inside a folder that you "
-                    "approved under Settings > Anima Nodes.",
+                    tooltip="A folder of pictures with .txt captions, an sd-scripts metadata JSON or JSONL, or its "
+                    "dataset TOML, whose settings win over the ones here. It must be inside ComfyUI's input folder, "
+                    "or inside a folder that you approved under Settings > Anima Nodes.",
                 ),
-                io.Int.Input(
-                    "resolution",
-                    default=1024,
-                    min=SIZE_MULTIPLE,
-                    max=LONGEST_SIDE,
-                    step=SIZE_MULTIPLE,
-                    tooltip="Pictures are scaled to about this many pixels squared, and keep their shape.",
-                ),
-                io.Int.Input("repeats", default=1, min=1, max=1000, tooltip="How often an epoch shows each picture."),
-                io.Float.Input(
-                    "caption_dropout",
-                    default=0.0,
-                    min=0,
-                    max=1,
-                    step=0.01,
-                    tooltip="The share of showings that get the empty text in place of their caption.",
-                ),
-                io.Boolean.Input("buckets", default=True, tooltip="Off crops every picture to a square."),
-                io.Boolean.Input("upscale", default=True, tooltip="Off trains small pictures at their own size."),
-                sockets.Dataset.Input("dataset", optional=True, tooltip="Another dataset to add this one to."),
+                *_shared_inputs(),
             ],
-            outputs=[
-                sockets.Dataset.Output(display_name="dataset", tooltip="For the cache node, or another dataset node."),
-                io.String.Output(display_name="report", tooltip="What was found, and what was skipped and why."),
-            ],
+            outputs=_outputs(),
             is_output_node=True,
         )
 
@@ -83,63 +161,59 @@ class AnimaDataset(io.ComfyNode):
         """NaN never equals itself, so a path that comes over a link, or that fails, is looked at on every run."""
         try:
             sources = _sources(path or "", lambda note: None, {})
+            files = (file for source in sources for file in _files(source))
+            return fingerprints.of_files([paths.approved(clean_path(path or "")), *files])
         except AnimaError:
             return float("nan")
-        files = (folder / name for source in sources for folder, names in walk(source.folder) for name in names)
-        return fingerprints.of_files([paths.approved(clean_path(path or "")), *files])
 
     @classmethod
-    def execute(
-        cls,
-        path: str,
-        resolution: int,
-        repeats: int,
-        caption_dropout: float,
-        buckets: bool,
-        upscale: bool,
-        dataset: Dataset | None = None,
-    ) -> io.NodeOutput:
+    def execute(cls, path: str, dataset: Dataset | None = None, **widgets: Any) -> io.NodeOutput:
         observer = NodeObserver()
-        options = {
-            "resolution": resolution,
-            "num_repeats": repeats,
-            "caption_dropout_rate": caption_dropout,
-            "enable_bucket": buckets,
-            "bucket_no_upscale": not upscale,
-        }
-        found = scan(_sources(path, observer.note, options), observer)
-        found.require_items()
-        whole = dataset + found if dataset else found
-        return io.NodeOutput(whole, whole.report(), ui=observer.report(whole.report()))
+        return _result(_sources(path, observer.note, _options(**widgets)), dataset, observer)
 
 
-class AnimaCacheDataset(io.ComfyNode):
+class AnimaImageDataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
-            node_id="AnimaCacheDataset",
-            display_name="Cache Anima Dataset",
+            node_id="AnimaImageDataset",
+            display_name="Anima Dataset from Images",
             category="Anima/training",
-            description="Encodes pictures and captions into ComfyUI's user folder. Only what has changed is redone.",
+            description="Makes a dataset of pictures and captions from other nodes.",
+            is_input_list=True,
             inputs=[
-                sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
-                sockets.text_encoder_input(),
-                sockets.vae_input(),
-                sockets.chunk_size_input(),
+                io.Image.Input("images", tooltip="A batch, or a list of batches in any sizes."),
+                io.String.Input(
+                    "texts",
+                    multiline=True,
+                    tooltip="The captions: one line for each picture, or one line for all. A list of texts works too.",
+                ),
+                *_shared_inputs(),
+                io.Mask.Input("masks", optional=True, tooltip="One for each picture, or one for all. 1 is trained."),
             ],
-            outputs=[sockets.Cache.Output(display_name="cache", tooltip="For the training node.")],
+            outputs=_outputs(),
             is_output_node=True,
         )
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> int:
-        return _cached.fingerprint()
+        return _stored.fingerprint()
 
     @classmethod
-    def execute(cls, dataset: Dataset, text_encoder: Any, vae: Any, chunk_size: int) -> io.NodeOutput:
-        observer = NodeObserver()
-        encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer)
-        data = build_cache(dataset, encoder, codec, paths.cache_folder(), observer)
-        _cached.record(data.files())
-        handle = CacheHandle(data, ModelFiles(text_encoder=encoder.path, vae=codec.vae.path))
-        return io.NodeOutput(handle, ui=observer.report(data.report()))
+    def execute(
+        cls, images: list[Tensor], texts: list[Any], masks: list[Tensor] | None = None, **lists: list[Any]
+    ) -> io.NodeOutput:
+        """The host hands every input over as a list."""
+        observer, widgets = NodeObserver(), {name: values[0] for name, values in lists.items()}
+        captions = [str(line) for text in texts for line in (text if isinstance(text, list) else [text])]
+        folder = store_pictures(
+            paths.cache_folder(),
+            [picture for batch in images for picture in batch],
+            match_captions(captions, [len(batch) for batch in images]),
+            [mask for batch in masks or () for mask in batch.reshape(-1, *batch.shape[-2:])],
+            observer,
+        )
+        _stored.record(folder.iterdir())
+        earlier = widgets.pop("dataset", None)
+        options = _options(**widgets) | ({"masked_loss": True} if masks else {})
+        return _result(read_dataset(folder, observer.note, options), earlier, observer)

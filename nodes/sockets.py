@@ -10,6 +10,8 @@ TextEncoder = io.Custom("ANIMA_TEXT_ENCODER")
 Vae = io.Custom("WAN_VAE")
 Dataset = io.Custom("ANIMA_DATASET")
 Cache = io.Custom("ANIMA_CACHE")
+CaptionOptions = io.Custom("ANIMA_CAPTION_SETTINGS")
+PictureOptions = io.Custom("ANIMA_PICTURE_SETTINGS")
 AdapterOptions = io.Custom("ANIMA_ADAPTER_SETTINGS")
 OptimizerOptions = io.Custom("ANIMA_OPTIMIZER_SETTINGS")
 NoiseOptions = io.Custom("ANIMA_NOISE_SETTINGS")
@@ -20,19 +22,19 @@ def model_input() -> Any:
     return io.Model.Input("model", tooltip="An Anima model from either loader, with or without LoRAs.")
 
 
-def text_encoder_input() -> Any:
+def text_encoder_input(optional: bool = False) -> Any:
     tooltip = "The Anima loader's text encoder, or Qwen3 0.6B from the stock CLIP loader."
-    return io.MultiType.Input("text_encoder", [TextEncoder, io.Clip], tooltip=tooltip)
+    return io.MultiType.Input("text_encoder", [TextEncoder, io.Clip], optional=optional, tooltip=tooltip)
 
 
-def vae_input() -> Any:
+def vae_input(optional: bool = False) -> Any:
     tooltip = "The Anima loader's VAE, or the Qwen-Image or Wan 2.1 VAE from the stock loader."
-    return io.MultiType.Input("vae", [Vae, io.Vae], tooltip=tooltip)
+    return io.MultiType.Input("vae", [Vae, io.Vae], optional=optional, tooltip=tooltip)
 
 
-def chunk_size_input() -> Any:
-    tooltip = "To save memory, work on strips of this many pixel rows. They leave no seams. 0 takes whole pictures."
-    return io.Int.Input("chunk_size", default=0, min=0, max=8192, step=64, tooltip=tooltip)
+def chunk_size_input(optional: bool = False) -> Any:
+    tooltip = "Work on strips of this many pixel rows, which leave no seams. 0 does so only when memory is short."
+    return io.Int.Input("chunk_size", default=0, min=0, max=8192, step=64, optional=optional, tooltip=tooltip)
 
 
 def seed_input(tooltip: str, after_run: Any) -> Any:

@@ -15,7 +15,7 @@ from ..anima_core.formats.tensor_file import SUFFIX, open_weights
 from ..anima_core.training.run import train
 from ..anima_core.training.settings import MemorySettings, OutputSettings, TrainSettings
 from . import sockets
-from .datasets import CacheHandle
+from .caching import CacheHandle
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
 from .host.weights import model_weights, source_files, training_device, with_lora

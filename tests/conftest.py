@@ -17,6 +17,11 @@ from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
 
 
+@pytest.fixture(autouse=True)
+def own_user_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ANIMA_INDEX_DIR", str(tmp_path_factory.getbasetemp() / "user_cache"))
+
+
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand_ins")

@@ -14,8 +14,9 @@ from torch import Tensor
 from ..flow import NoiseSettings
 from ..hashing import seed_of
 from ..protocols import EncodedText
-from .cache import LATENTS, CachedDataset, read_entry
+from .cache import CachedDataset
 from .dataset import Item
+from .entries import LATENTS, MASK, read_entry
 
 
 class Visit(NamedTuple):
@@ -31,6 +32,8 @@ class Batch:
     texts: Sequence[EncodedText]
     noise: Tensor
     sigma: Tensor
+    loss_weights: Tensor | None = None
+    """`[B, 1, 1, h, w]`, from loss masks and the prior-loss weight."""
 
 
 def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int) -> list[list[Visit]]:
@@ -52,14 +55,23 @@ def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int)
     return batches
 
 
-def load_batch(data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int) -> Batch:
-    latents, texts, noise, sigma = [], [], [], []
+def load_batch(
+    data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int, epoch: int = 1
+) -> Batch:
+    latents, texts, noise, sigma, weights = [], [], [], [], []
     for visit in visits:
         cached, generator = data.items[visit.item], torch.Generator().manual_seed(visit.seed)
-        dropped = torch.rand((), generator=generator) < cached.item.source.caption_dropout
-        width, height = cached.item.bucket
-        texts.append(read_entry(data.empty_text if dropped else cached.text))
-        latents.append(read_entry(cached.latents)[LATENTS])
+        source, (width, height) = cached.item.source, cached.item.bucket
+        variants = random.Random(visit.seed)  # a stream of its own, so that variants do not change the noise
+        view, text = int(variants.random() * len(cached.all_latents)), variants.choice(cached.all_texts)
+        dropped = torch.rand((), generator=generator) < source.caption_dropout
+        whole_epoch = source.dropout_every_n_epochs and epoch % source.dropout_every_n_epochs == 0
+        texts.append(data.read_text(data.empty_text if dropped or whole_epoch else text))
+        latents.append(read_entry(cached.all_latents[view])[LATENTS])
         sigma.append(settings.draw_sigmas(1, width * height // token_side**2, generator))
         noise.append(torch.randn(latents[-1].shape, generator=generator))
-    return Batch(torch.stack(latents), texts, torch.stack(noise), torch.cat(sigma))
+        mask = read_entry(cached.masks[view])[MASK] if cached.masks else torch.ones(1, 1, *latents[-1].shape[-2:])
+        weights.append(mask * source.loss_weight)
+    loss_weights = torch.stack(weights)
+    plain = bool(loss_weights.eq(1).all())
+    return Batch(torch.stack(latents), texts, torch.stack(noise), torch.cat(sigma), None if plain else loss_weights)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..errors import require
@@ -25,6 +26,8 @@ class Buckets:
     min_side: int | None = None
     max_side: int | None = None
     no_upscale: bool = False
+    left_out: frozenset[str] = field(default=frozenset({"step"}), compare=False, repr=False)
+    """The fields that a file did not set. sd-scripts has other defaults for them, which its caches must follow."""
 
     def __post_init__(self) -> None:
         width, height = self.resolution
@@ -44,6 +47,7 @@ class Buckets:
 
     @cached_property
     def _sizes(self) -> list[Size]:
+        """From the tallest shape to the widest."""
         area = math.prod(self.resolution)
         least = max(self.step, self.min_side or 0)
         most = min(self.max_side or LONGEST_SIDE, LONGEST_SIDE) // self.step * self.step
@@ -53,14 +57,17 @@ class Buckets:
             sizes |= {(short, long), (long, short)}
         if all(least <= side <= most and side % self.step == 0 for side in self.resolution):
             sizes.add(self.resolution)
-        return sorted(sizes)
+        largest = {width / height: (width, height) for width, height in sorted(sizes)}
+        return [largest[aspect] for aspect in sorted(largest)]
 
     def choose(self, size: Size) -> Size:
         """The bucket that crops least."""
         if not self.enabled:
             return self.resolution
         aspect = size[0] / size[1]
-        bucket = min(self._sizes, key=lambda b: (abs(math.log(b[0] / b[1] / aspect)), -b[0] * b[1]))
+        wider = bisect.bisect(self._sizes, aspect, key=lambda b: b[0] / b[1])
+        nearest = self._sizes[max(wider - 1, 0) : wider + 1]
+        bucket = min(nearest, key=lambda b: (abs(math.log(b[0] / b[1] / aspect)), -b[0] * b[1]))
         if self.no_upscale and (bucket[0] > size[0] or bucket[1] > size[1]):
             scale = min(1, math.sqrt(math.prod(bucket) / math.prod(size)))
             width, height = (int(side * scale) for side in size)

@@ -1,34 +1,26 @@
-"""The cache of latents and encoded texts. An entry's name is a hash of all that made it, so none is ever stale."""
+"""The cache of latents, masks and encoded texts. An entry's name is a hash of all that made it, so none is stale."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-import torch
-from torch import Tensor
+from ..errors import amount_of, require, some_of
+from ..formats.tensor_file import open_weights
+from ..protocols import QUIET, EncodedText, ImageCodec, Observer, TextEncoder, stop_if_asked
+from . import encoding
+from .cache_plan import CachedItem, CachePlan, Lender
+from .cache_settings import WHOLE, CacheSettings, Share, TokenLimit
+from .dataset import Dataset
+from .entries import FORMAT_KEY, FORMAT_VERSION, LATENTS, is_whole, read_entry
+from .usage import Stamps, holding, read_record, record_file, stamp_of, write_record
 
-from ..errors import AnimaError, require
-from ..formats.tensor_file import SUFFIX, open_weights, write_weights
-from ..formats.weights import Weights
-from ..hashing import key_of
-from ..protocols import QUIET, ImageCodec, Observer, TextEncoder, stop_if_asked
-from .dataset import Dataset, Item
-from .images import decode_image, fit, to_pixels
-from .threads import in_threads
+__all__ = ["FORMAT_KEY", "FORMAT_VERSION", "LATENTS", "CachedDataset", "CachedItem", "build_cache", "read_entry"]
 
-FORMAT_KEY, FORMAT_VERSION = "anima_cache", "1"
-LATENTS = "latents"
-_TEXT_BATCH = 8
-
-
-@dataclass(frozen=True)
-class CachedItem:
-    item: Item
-    latents: Path
-    text: Path
+Job = TypeVar("Job")
 
 
 @dataclass(frozen=True)
@@ -41,81 +33,105 @@ class CachedDataset:
     empty_text: Path
     encoded: tuple[int, int]
     """How many pictures and texts were not in the cache before."""
+    settings: CacheSettings = field(default_factory=CacheSettings)
+    limits: tuple[TokenLimit, ...] = ()
+    """Those that cut something."""
+    disk_bytes: int = 0
+    share: Share = WHOLE
 
     def files(self) -> set[Path]:
-        return {self.empty_text, *(path for item in self.items for path in (item.latents, item.text))}
+        return {self.empty_text, *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks))}
+
+    def read_text(self, path: Path) -> EncodedText:
+        text = read_entry(path)
+        for limit in self.limits:
+            text = limit.apply(text)
+        return text
+
+    @contextmanager
+    def in_use(self, observer: Observer = QUIET) -> Iterator[None]:
+        """Nothing that it needs is pruned meanwhile."""
+        files = self.files()
+        with holding(self.folder, [*files, *(source.folder for source in self.dataset.sources)], observer):
+            gone = sum(not stamp_of(path) for path in files)
+            require(not gone, f"{gone} entries of the cache in {self.folder} are missing; cache the dataset again.")
+            yield
 
     def report(self) -> str:
-        return "{} pictures are cached. Newly encoded: {} pictures, {} texts.".format(len(self.items), *self.encoded)
+        new = "Newly encoded: {} pictures, {} texts.".format(*self.encoded)
+        if self.share.processes > 1:
+            return f"Process {self.share.rank + 1} of {self.share.processes} has cached its share. {new}"
+        return f"{len(self.items)} pictures are cached, in {amount_of(self.disk_bytes)}. {new}"
 
 
-def read_entry(path: Path) -> dict[str, Tensor]:
-    try:
-        return open_weights(path).tensors()
-    except AnimaError as error:
-        raise AnimaError(f"A cache entry is missing or damaged; cache the dataset again. {error}") from error
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        return open_weights(path).metadata.get(FORMAT_KEY) == FORMAT_VERSION
-    except AnimaError:
-        return False
-
-
-def _write_entry(path: Path, tensors: Mapping[str, Tensor], what: str) -> None:
-    require(all(t.isfinite().all() for t in tensors.values()), f"Encoding {what} gave NaN. Check the encoder's file.")
-    write_weights(path, Weights.of(tensors), {FORMAT_KEY: FORMAT_VERSION})
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """Text states in fp16, which is finer than the bf16 that models read them in, unless they would overflow it."""
-    fits = tensor.ndim > 1 and tensor.is_floating_point() and tensor.abs().max() < torch.finfo(torch.float16).max
-    return tensor.half() if fits else tensor
-
-
-def _pixels(item: Item) -> Tensor:
-    try:
-        data = item.path.read_bytes()
-    except OSError as error:
-        raise AnimaError(f"Cannot read {item.path}: {error.strerror}.") from error
-    require(hashlib.sha256(data).hexdigest() == item.digest, f"{item.path} changed after it was checked. Run again.")
-    return to_pixels(fit(decode_image(data), item.bucket))
-
-
-def _encode_pictures(missing: Mapping[Path, Item], codec: ImageCodec, observer: Observer) -> None:
-    for done, (path, pixels) in enumerate(zip(missing, in_threads(_pixels, missing.values()), strict=True), 1):
+def _stamps(entries: Sequence[Path], remembered: Stamps, observer: Observer) -> Stamps:
+    stamps = {}
+    for path in entries:
         stop_if_asked(observer)
-        _write_entry(path, {LATENTS: codec.encode(pixels[None])[0]}, missing[path].path.name)
-        observer.progress("Caching pictures", done, len(missing))
-
-
-def _encode_texts(missing: Mapping[Path, str], encoder: TextEncoder, observer: Observer) -> None:
-    paths = sorted(missing, key=lambda path: len(missing[path]))  # neighbours in length waste little on padding
-    for start in range(0, len(paths), _TEXT_BATCH):
-        stop_if_asked(observer)
-        batch = paths[start : start + _TEXT_BATCH]
-        for path, text in zip(batch, encoder.encode([missing[path] for path in batch], literal=True), strict=True):
-            _write_entry(path, {key: _compact(tensor) for key, tensor in text.items()}, repr(missing[path][:40]))
-        observer.progress("Caching captions", start + len(batch), len(paths))
+        stamp = stamp_of(path)
+        stamps[path.name] = stamp if stamp and (stamp == remembered.get(path.name) or is_whole(path)) else []
+    return stamps
 
 
 def build_cache(
-    dataset: Dataset, encoder: TextEncoder, codec: ImageCodec, folder: Path, observer: Observer = QUIET
+    dataset: Dataset,
+    encoder: TextEncoder | None,
+    codec: ImageCodec,
+    folder: Path,
+    observer: Observer = QUIET,
+    settings: CacheSettings | None = None,
+    *,
+    lender: Lender | None = None,
+    share: Share = WHOLE,
+    purpose: str = "",
 ) -> CachedDataset:
-    """Encode whatever the cache lacks. What is finished stays, also if the job is stopped."""
+    """Encode whatever the cache lacks. What is finished stays, also if the job is stopped.
+
+    Without an encoder, only pictures are cached. A `purpose` other than training has its own record of use.
+    """
     dataset.require_items()
+    settings = settings or CacheSettings()
+    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender)
+    empty_text, items = plan.add_text(""), []
+    for item in dataset.items:
+        stop_if_asked(observer)
+        items.append(plan.add(item))
+    entries, record = plan.entries(), record_file(folder, dataset.sources, purpose)
+    folders = [source.folder for source in dataset.sources]  # pictures that came as tensors lie in the cache too
 
-    def entry(kind: str, *made_by: object) -> Path:
-        return folder / kind / f"{key_of(FORMAT_VERSION, *made_by)}{SUFFIX}"
+    with holding(folder, [*entries, *folders], observer):
+        stamps = _stamps(entries, read_record(record) or {}, observer)
 
-    texts = {text: entry("text", encoder.identity, text) for text in ("", *(item.caption for item in dataset.items))}
-    items = tuple(
-        CachedItem(item, entry(LATENTS, codec.identity, item.digest, item.bucket), texts[item.caption])
-        for item in dataset.items
-    )
-    new_pictures = {cached.latents: cached.item for cached in items if not _is_whole(cached.latents)}
-    new_texts = {path: text for text, path in texts.items() if not _is_whole(path)}
-    _encode_pictures(new_pictures, codec, observer)
-    _encode_texts(new_texts, encoder, observer)
-    return CachedDataset(dataset, folder, items, texts[""], (len(new_pictures), len(new_texts)))
+        def to_do(jobs: Mapping[Path, Job]) -> dict[Path, Job]:
+            return {path: job for path, job in jobs.items() if not stamps[path.name] and share.has(path.name)}
+
+        try:
+            encoding.copy_entries(to_do(plan.loans), observer)
+            pictures = encoding.encode_pictures(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
+            encoding.encode_masks(to_do(plan.masks), observer)
+            texts = encoding.encode_texts(to_do(plan.texts), encoder, observer) if encoder else 0
+        finally:
+            stamps |= _stamps([path for path in entries if not stamps[path.name]], {}, QUIET)
+            write_record(record, {path.name: list[int]() for path in folders} | stamps)
+
+    dataset = replace(dataset, items=tuple(cached.item for cached in items))
+    size = sum(stamp[0] for stamp in stamps.values() if stamp)
+    return CachedDataset(dataset, folder, tuple(items), empty_text, (pictures, texts), settings, (), size, share)
+
+
+def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Observer = QUIET) -> CachedDataset:
+    """Have texts cut to these limits as they are read, and say which that touches."""
+    cut: dict[TokenLimit, dict[str, None]] = {limit: {} for limit in limits}
+    for cached in data.items if limits else ():
+        stop_if_asked(observer)
+        for shapes in (open_weights(path).entries for path in set(cached.all_texts)):
+            for limit in limits:
+                if shapes[limit.keys[0]].shape[0] > limit.tokens:
+                    cut[limit][str(cached.item.path)] = None
+    for limit, paths in cut.items():
+        if paths:
+            names = some_of(Path(path).name for path in paths)
+            observer.note(
+                f"{len(paths)} captions lose their end to the limit of {limit.tokens} {limit.name} tokens: {names}."
+            )
+    return replace(data, limits=tuple(limit for limit in limits if cut[limit]))

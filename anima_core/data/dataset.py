@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import require, some_of
+from ..formats.text_file import require_encoding
 from .buckets import Buckets, Size
+from .captions import CaptionSettings
+from .views import PictureSettings, View
+
+NO_CAPTION, SKIPPED = "no caption", "skipped"
+"""How the messages of those two kinds of problem begin."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,26 @@ class Source:
     caption_dropout: float = 0.0
     batch_size: int | None = None
     """Replaces the run's batch size for these items."""
+    captions: CaptionSettings = field(default_factory=CaptionSettings)
+    pictures: PictureSettings = field(default_factory=PictureSettings)
+    subfolders: bool = True
+    metadata_file: Path | None = None
+    """Lists the pictures and their captions, in place of the folder's own files."""
+    caption_encoding: str = ""
+    """Replaces the guess for captions that are not Unicode."""
+    dropout_every_n_epochs: int = 0
+    is_reg: bool = False
+    """Regularisation pictures are shown as often as all the others together, and get no trigger word."""
+    prior_loss_weight: float = 1.0
+
+    @property
+    def loss_weight(self) -> float:
+        return self.prior_loss_weight if self.is_reg else 1.0
+
+    @cached_property
+    def wording(self) -> CaptionSettings:
+        """The caption settings that apply."""
+        return replace(self.captions, trigger="" if self.is_reg else self.captions.trigger.strip())
 
     def __post_init__(self) -> None:
         require(self.repeats >= 1, f"Repeats must be at least 1, not {self.repeats}.")
@@ -30,9 +57,19 @@ class Source:
         require(
             self.batch_size is None or self.batch_size >= 1, f"batch_size must be 1 or more, not {self.batch_size}."
         )
+        require(self.prior_loss_weight >= 0, f"prior_loss_weight must be 0 or more, not {self.prior_loss_weight}.")
+        require(self.dropout_every_n_epochs >= 0, "caption_dropout_every_n_epochs must be 0 or more.")
+        if self.caption_encoding:
+            require_encoding(self.caption_encoding)
 
 
-@dataclass(frozen=True)
+class Mask(NamedTuple):
+    path: Path
+    """The picture's own, if the mask is its alpha."""
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
 class Item:
     source: Source
     path: Path
@@ -42,13 +79,32 @@ class Item:
     """The upright original's."""
     bucket: Size
     caption: str
+    """Before any of the caption settings."""
     repeats: int
+    mask: Mask | None = None
+    orientation: int = 1
+    """EXIF's code. From 5 up, the file stores width and height the other way round."""
+
+    @property
+    def masked_by_alpha(self) -> bool:
+        return self.mask is not None and self.mask.path == self.path
+
+    def views(self) -> list[View]:
+        return self.source.pictures.views(self.digest, self.size, self.bucket)
+
+    def texts(self) -> tuple[str, ...]:
+        return self.source.wording.texts(self.caption)
 
 
 @dataclass(frozen=True)
 class Problem:
     path: Path
     message: str
+    same_as: Path | None = None
+    """The first of several exact copies."""
+
+    def in_full(self) -> str:
+        return f"{self.message}: it equals {self.same_as}" if self.same_as else self.message
 
 
 @dataclass(frozen=True)
@@ -67,18 +123,11 @@ class Dataset:
 
     def warnings(self) -> list[str]:
         """What the user should hear before the first step, in a few lines however large the dataset is."""
-        files: dict[str, list[str]] = {}
-        for problem in self.problems:
-            files.setdefault(problem.message, []).append(problem.path.name)
-        return [f"{len(names)} x {message} ({some_of(names, 8)})" for message, names in files.items()]
+        from .report import warning_lines
 
-    def report(self) -> str:
-        buckets = Counter(item.bucket for item in self.items)
-        return "\n".join(
-            [
-                f"{len(self.items)} pictures, {sum(item.repeats for item in self.items)} per epoch with repeats.",
-                *(f"Warning: {warning}" for warning in self.warnings()),
-                "Buckets: " + ", ".join(f"{w}x{h}: {count}" for (w, h), count in buckets.most_common()),
-                *(f"{item.path.name}: {item.caption}" for item in self.items[:3]),
-            ]
-        )
+        return warning_lines(self)
+
+    def report(self, batch_size: int | None = None, accumulation: int = 1) -> str:
+        from .report import dataset_report
+
+        return dataset_report(self, batch_size, accumulation)

@@ -3,18 +3,41 @@
 from __future__ import annotations
 
 import io
-from contextlib import suppress
+import threading
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
+from PIL import Image, ImageChops, ImageOps
 
 from .buckets import Size
+from .image_files import image_suffixes as image_suffixes
+from .image_files import open_image
+from .views import View, show
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_HUGE = 40_000_000
+_one_huge_at_a_time = threading.Lock()
 
 
-def image_suffixes() -> set[str]:
-    return {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+class Layers(NamedTuple):
+    """An upright picture in 8-bit sRGB."""
+
+    colour: Image.Image
+    alpha: Image.Image | None
+    """None if it is opaque everywhere."""
+
+    def on_white(self) -> Image.Image:
+        if self.alpha is None:
+            return self.colour
+        return Image.composite(self.colour, Image.new("RGB", self.colour.size, "white"), self.alpha)
+
+    def as_mask(self) -> Image.Image:
+        """The red channel, as in sd-scripts. What is transparent counts as black."""
+        red = self.colour.getchannel("R")
+        return red if self.alpha is None else ImageChops.multiply(red, self.alpha)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -28,28 +51,36 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return image.convert("RGB")
 
 
+def decode_layers(image: Image.Image) -> Layers:
+    with _one_huge_at_a_time if image.width * image.height > _HUGE else nullcontext():
+        image.load()
+        profile = image.info.get("icc_profile")
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I") or image.mode == "F":
+            values = np.nan_to_num(np.asarray(image))
+            white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
+            image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        if image.mode not in ("RGB", "L", "CMYK"):
+            image = image.convert("L" if image.mode in ("1", "LA") else "RGBA" if alpha else "RGB")
+        colour = _to_srgb(image.convert("RGB") if image.mode == "RGBA" else image, profile)
+        return Layers(colour, alpha if alpha and alpha.getextrema() != (255, 255) else None)
+
+
 def decode_image(data: bytes) -> Image.Image:
     """Upright 8-bit sRGB, with transparency on white."""
-    image: Image.Image = Image.open(io.BytesIO(data))
-    image.load()
-    profile = image.info.get("icc_profile")
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("L" if image.mode in ("1", "LA", "F") else "RGBA" if alpha else "RGB")
-    image = _to_srgb(image.convert("RGB") if image.mode == "RGBA" else image, profile)
-    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return decode_layers(open_image(io.BytesIO(data))).on_white()
 
 
 def fit(image: Image.Image, bucket: Size) -> Image.Image:
     """Scale to cover the bucket, and crop the middle."""
-    return ImageOps.fit(image, bucket, Image.Resampling.LANCZOS)
+    return show(image, bucket, View())
 
 
 def to_pixels(image: Image.Image) -> Tensor:
     """`[3, 1, H, W]` in -1..1."""
+    import torch  # checking a dataset should not wait for it
+
     return (torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1).unsqueeze(1)
 
 

@@ -1,101 +1,152 @@
-"""From a folder to items: finding pictures and their captions, and naming whatever cannot be trained."""
+"""From sources to items, naming whatever cannot be trained or is not as the user would think."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from PIL import UnidentifiedImageError
-
-from ..errors import AnimaError, require
+from ..errors import AnimaError, amount_of, require
+from ..formats.caption_list import Listed, caption_in_json
 from ..formats.text_file import read_text
 from ..protocols import QUIET, Observer, stop_if_asked
-from .dataset import Dataset, Item, Problem, Source
-from .images import decode_image, image_suffixes
+from .captions import TRIGGER_MARK, tidy
+from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
+from .finding import Finder, Found, Permit, guessed
+from .folders import walk as walk
+from .image_files import strict_decoding
+from .index import Facts, index_of
+from .regularisation import balanced
 from .threads import in_threads
 
 SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
-_CAPTION_SUFFIXES = (".txt", ".caption")
-_REPEATS = re.compile(r"(\d{1,3})_(.+)")
+MOST_CAPTION_BYTES = 100_000
+MOST_SHOWINGS = 50_000_000
+
+Known = dict[Path, Facts | str]
+"""For each picture and mask, its facts or what is wrong with it."""
 
 
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+def _joined(listed: Listed, source: Source) -> str:
+    """Tags follow the caption, or each of its wildcard lines."""
+    joiner, caption, tags = source.captions.separator.strip() + " ", tidy(listed.caption), tidy(listed.tags)
+    lines = caption.split("\n") if source.captions.wildcards else [caption]
+    return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its file names, in a fixed order. Links are followed, but no folder comes twice."""
-    seen = {os.path.realpath(root)}
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        real = {os.path.realpath(os.path.join(folder, name)): name for name in sorted(subfolders, reverse=True)}
-        subfolders[:] = sorted(name for path, name in real.items() if path not in seen and not _is_clutter(name))
-        seen.update(real)
-        yield Path(folder), sorted(name for name in names if not _is_clutter(name))
-
-
-def _pictures(source: Source) -> Iterator[tuple[Path, Path | None]]:
-    """Each picture with its caption file, whatever the letter case."""
-    suffixes = (f".{source.caption_extension.lstrip('.')}", *_CAPTION_SUFFIXES)
-    for folder, names in walk(source.folder):
-        exact, by_lower = set(names), {name.lower(): name for name in names}
-        for name in names:
-            stem, suffix = os.path.splitext(name)
-            if suffix.lower() in image_suffixes():
-                wanted = (base + suffix for suffix in suffixes for base in (stem, name))
-                caption = next(filter(None, (w if w in exact else by_lower.get(w.lower()) for w in wanted)), None)
-                yield folder / name, folder / caption if caption else None
-
-
-def _inspect(source: Source, path: Path, caption_file: Path | None) -> tuple[Item | None, list[Problem]]:
-    def skip(reason: str) -> tuple[None, list[Problem]]:
-        return None, [Problem(path, f"skipped: {reason}")]
-
-    try:
-        data = path.read_bytes()
-        size = decode_image(data).size
-    except UnidentifiedImageError:
-        return skip("not a picture that Pillow can open")
-    except Exception as error:  # decoders raise many kinds
-        return skip(f"unreadable or cut off ({getattr(error, 'strerror', None) or error})")
-    if min(size) < SHORTEST_SIDE:
-        return skip(f"a side is under {SHORTEST_SIDE} pixels")
-    if max(size) > LONGEST_ASPECT * min(size):
-        return skip(f"more than {LONGEST_ASPECT} times as long as it is wide")
-
-    problems, caption = [], ""
-    if caption_file:
-        try:
-            caption, guess = read_text(caption_file)
-        except AnimaError as error:
-            return skip(str(error))
-        if guess:
-            problems.append(Problem(caption_file, f"not Unicode, so it was read as {guess}"))
-    # DreamBooth folders are named for their repeats and their subject, as in `10_sks dog`.
-    named = _REPEATS.fullmatch(path.relative_to(source.folder).parts[0]) if path.parent != source.folder else None
-    if named and not int(named[1]):
-        return skip("its folder's name asks for 0 repeats")
-    caption = "\n".join(line.strip() for line in caption.replace("\xa0", " ").split("\n")).strip()
+def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
+    caption, written = "", found.caption
+    if isinstance(written, Path):
+        require(os.path.isfile(written), f"{written} is not a plain file")
+        caption, guess = read_text(written, source.caption_encoding or None, MOST_CAPTION_BYTES)
+        problems += [guessed(written, guess)] if guess else []
+        if caption.strip() and written.name.lower().endswith(".json"):
+            written = caption_in_json(caption, written)
+    if isinstance(written, Listed):
+        caption = _joined(written, source)
+        require(len(caption) <= MOST_CAPTION_BYTES, f"its caption is over {amount_of(MOST_CAPTION_BYTES)}")
+    caption = tidy(caption)
     if not caption:
-        caption = source.default_caption or (named[2] if named else "")
-        problems.append(Problem(path, f"no caption, so it is trained with {repr(caption) if caption else 'no text'}"))
-    repeats = source.repeats * (int(named[1]) if named else 1)
-    digest = hashlib.sha256(data).hexdigest()
-    return Item(source, path, digest, size, source.buckets.choose(size), caption, repeats), problems
+        caption = source.default_caption or (found.named[2] if found.named else "")
+        text = source.wording.plain_text(caption)
+        message = f"{NO_CAPTION}, so it is trained with {repr(text) if text else 'no text'}"
+        problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))
+    elif TRIGGER_MARK in caption and not source.wording.trigger:
+        problems.append(Problem(found.path, f"its caption holds {TRIGGER_MARK}, but it gets no trigger word"))
+    return caption
 
 
-def scan(sources: Iterable[Source], observer: Observer = QUIET) -> Dataset:
+def _mask_file(source: Source, found: Found) -> Path | None:
+    return found.mask if source.pictures.mask_folder or source.pictures.masks_beside else None
+
+
+def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: list[Problem]) -> Mask | None:
+    settings = source.pictures
+    if file := _mask_file(source, found):
+        mask = known[file]
+        if isinstance(mask, str):
+            raise AnimaError(f"its mask {file.name} is unusable: {mask}")
+        stretch = mask.width * facts.height / (mask.height * facts.width)
+        require(0.97 < stretch < 1.03, "its mask has another shape than the picture")
+        require(not mask.empty_as_mask, "its mask is all black, so nothing of it would be trained")
+        require(file != found.path, "it is its own mask. Keep masks in another folder")
+        return Mask(file, mask.digest)
+    if settings.alpha_mask and facts.transparent:
+        return Mask(found.path, facts.digest)
+    if not source.is_reg and (settings.alpha_mask or settings.mask_folder or settings.masks_beside):
+        problems.append(Problem(found.path, "no mask, so all of it is trained"))
+    elif found.mask and not source.is_reg:
+        problems.append(Problem(found.path, "its -masklabel file is not used, because loss masks are off"))
+    return None
+
+
+def _item(source: Source, found: Found, known: Known, problems: list[Problem]) -> Item:
+    """Raises the reason to skip it."""
+    facts = known[found.path]
+    if isinstance(facts, str):
+        raise AnimaError(facts)
+    size, repeats = (facts.width, facts.height), source.repeats * (int(found.named[1]) if found.named else 1)
+    require(min(size) >= SHORTEST_SIDE, f"a side is under {SHORTEST_SIDE} pixels")
+    require(max(size) <= LONGEST_ASPECT * min(size), f"more than {LONGEST_ASPECT} times as long as it is wide")
+    require(not facts.invisible, "it is transparent all over")
+    require(repeats > 0, "its folder's name asks for 0 repeats")
+    caption, mask = _caption(source, found, problems), _mask(source, found, facts, known, problems)
+    if facts.animated:
+        problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
+    bucket = source.buckets.choose(size)
+    return Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
+
+
+def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:
+    files = (file for one in found for file in (one.path, _mask_file(source, one)) if file and file not in known)
+    with index_of(source.folder, cache, observer) as index, strict_decoding():
+        new = []
+        for file in dict.fromkeys(files):
+            if facts := index.recall(file):
+                known[file] = facts
+            else:
+                new.append(file)
+        for done, (file, result) in enumerate(zip(new, in_threads(index.learn, new), strict=True), 1):
+            stop_if_asked(observer)
+            known[file] = result
+            observer.progress("Checking pictures", done, len(new))
+
+
+def _duplicates(items: Iterable[Item]) -> list[Problem]:
+    first: dict[str, Path] = {}
+    copies = (item for item in items if first.setdefault(item.digest, item.path) != item.path)
+    return [Problem(item.path, "an exact duplicate, which is trained too", first[item.digest]) for item in copies]
+
+
+def scan(
+    sources: Iterable[Source], observer: Observer = QUIET, cache: Path | None = None, permit: Permit | None = None
+) -> Dataset:
+    """With a `cache` folder, pictures that were checked before are not opened again.
+
+    A folder that one source names, for pictures or masks, is not also a subfolder of another.
+    """
     sources = tuple(sources)
+    claimed = {folder for source in sources for folder in (source.folder, source.pictures.mask_folder) if folder}
+    items, problems, known = list[Item](), list[Problem](), Known()
     for source in sources:
-        require(source.folder.is_dir(), f"The dataset folder {source.folder} does not exist, or is not a folder.")
-    found = [(source, *pair) for source in sources for pair in _pictures(source)]
-    items, problems = [], []
-    for done, (item, its_problems) in enumerate(in_threads(lambda entry: _inspect(*entry), found), 1):
-        stop_if_asked(observer)
-        items += [item] if item else []
-        problems += its_problems
-        observer.progress("Checking pictures", done, len(found))
-    return Dataset(sources, tuple(items), tuple(problems))
+        above = os.path.join(os.path.abspath(source.folder), "")
+        inner = [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
+        found = Finder(source, inner, permit, problems).pictures()
+        _examine(source, found, known, cache, observer)
+        if not found:
+            problems.append(Problem(source.folder, "this folder has no pictures"))
+        for one in found:
+            stop_if_asked(observer)
+            its_problems: list[Problem] = []
+            try:
+                items.append(_item(source, one, known, its_problems))
+            except AnimaError as error:
+                its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
+            problems += its_problems
+    items, unneeded = balanced(items)
+    showings = sum(item.repeats for item in items)
+    require(
+        showings <= MOST_SHOWINGS, f"With repeats, an epoch has {showings:,} pictures. The limit is {MOST_SHOWINGS:,}."
+    )
+    return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])))

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..data.cache_settings import TokenLimit
+from ..errors import require
 from ..formats.weights import Weights
 from ..protocols import QUIET, EncodedText, Observer, TextEncoder
 
@@ -63,6 +65,11 @@ class Family(ABC, Generic[Model]):
     @abstractmethod
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
         """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+
+    def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
+        """How to cut an encoded text to so many tokens of each named tokenizer."""
+        require(not counts, f"The {self.name} family takes no token limits.")
+        return []
 
     def skeleton(self, weights: Weights) -> Model:
         """The module on the meta device, checked key by key against the result of `own_weights`."""

@@ -2,61 +2,85 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from ..data.buckets import Buckets
+from ..data.captions import CaptionSettings
 from ..data.dataset import Source
+from ..data.finding import REPEATS
+from ..data.image_files import image_suffixes
+from ..data.views import PictureSettings
 from ..errors import require
+from . import caption_list
 from . import toml_file as toml
-from .keys import Field, Keys, gather, spell
+from .dataset_keys import DATASET_KEYS, OUR_KEYS
+from .dataset_keys import SOURCE_FIELDS as SOURCE_FIELDS
+from .dataset_keys import SOURCE_UNSUPPORTED as SOURCE_UNSUPPORTED
+from .keys import gather, spell
+from .paths import as_on_disk
 
 Locate = Callable[[Path, Path], Path]
 """Turns a path that a file names, and that file's path, into the path to use. It may refuse."""
+Groups = Mapping[str, dict[str, Any]]
 
-SOURCE_FIELDS = {
-    "resolution": Field("buckets", "resolution", toml.size),
-    "enable_bucket": Field("buckets", "enabled", toml.flag),
-    "bucket_reso_steps": Field("buckets", "step", toml.integer),
-    "min_bucket_reso": Field("buckets", "min_side", toml.integer),
-    "max_bucket_reso": Field("buckets", "max_side", toml.integer),
-    "bucket_no_upscale": Field("buckets", "no_upscale", toml.flag),
-    "caption_extension": Field("source", "caption_extension", toml.text),
-    "caption_dropout_rate": Field("source", "caption_dropout", toml.number),
-}
-"""The keys that a run file can set as well."""
-
-SOURCE_UNSUPPORTED: dict[str, object] = {
-    **dict.fromkeys(
-        "shuffle_caption keep_tokens keep_tokens_separator secondary_separator enable_wildcard caption_prefix "
-        "caption_suffix caption_tag_dropout_rate caption_dropout_every_n_epochs token_warmup_step color_aug flip_aug "
-        "face_crop_aug_range random_crop alpha_mask conditioning_data_dir resize_interpolation validation_split".split()
-    ),
-    "caption_separator": ",",
-    "token_warmup_min": 1,
-}
-
-_KEYS = Keys(
-    fields={
-        **SOURCE_FIELDS,
-        "image_dir": Field("source", "folder", toml.path),
-        "num_repeats": Field("source", "repeats", toml.integer),
-        "class_tokens": Field("source", "default_caption", toml.text),
-        "batch_size": Field("source", "batch_size", toml.integer),
-    },
-    idle={"cache_info validation_seed": "nothing here reads it"},
-    unsupported={**SOURCE_UNSUPPORTED, "is_reg": None, "metadata_file": None, "network_multiplier": 1},
-)
+_PATHS = (("source", "folder"), ("source", "metadata_file"), ("pictures", "mask_folder"))
 
 
 def beside_or_here(path: Path, file: Path) -> Path:
     """A relative path starts at the working directory, as in sd-scripts, or else beside the file that names it."""
-    return file.parent / path if not path.exists() and (file.parent / path).exists() else path
+    places = (path, file.parent / path)
+    return next(filter(os.path.exists, (*places, *map(as_on_disk, places))), path)
 
 
-def make_source(groups: Mapping[str, dict[str, Any]]) -> Source:
-    return Source(**groups["source"], buckets=Buckets(**groups["buckets"]))
+def make_source(groups: Groups) -> Source:
+    left_out = frozenset(field.name for field in fields(Buckets)) - groups["buckets"].keys()
+    return Source(
+        **groups["source"],
+        buckets=Buckets(**groups["buckets"], left_out=left_out),
+        captions=CaptionSettings(**groups.get("captions", {})),
+        pictures=PictureSettings(**groups.get("pictures", {})),
+    )
+
+
+def at_each_resolution(groups: Groups) -> list[Source]:
+    source = make_source(groups)
+    sizes = dict.fromkeys((source.buckets.resolution, *groups.get("sizes", {}).get("extra", ())))
+    return [replace(source, buckets=replace(source.buckets, resolution=size)) for size in sizes]
+
+
+def _locate_paths(groups: Groups, file: Path, locate: Locate) -> None:
+    for group, name in _PATHS:
+        if name in groups[group]:
+            groups[group][name] = locate(groups[group][name], file)
+    if "metadata_file" in groups["source"]:
+        groups["source"].setdefault("folder", groups["source"]["metadata_file"].parent)
+
+
+def _has_dreambooth_folders(folder: Path) -> bool:
+    return os.path.isdir(folder) and any(REPEATS.fullmatch(inner.name) for inner in folder.glob("*/"))
+
+
+def folder_sources(
+    groups: Groups, file: Path | None, locate: Locate, note: Callable[[str], None], reg_folder: Path | None = None
+) -> list[Source]:
+    """A folder that the user named outside any dataset file, and its regularisation pictures."""
+    if file:
+        _locate_paths(groups, file, locate)
+    sources = at_each_resolution(groups)
+    root = sources[0].folder
+    if sources[0].subfolders and not sources[0].metadata_file and _has_dreambooth_folders(root / "img"):
+        reg_folder = reg_folder or (root / "reg" if _has_dreambooth_folders(root / "reg") else None)
+        note(f"{root.name} is laid out for kohya's trainer, so only its folders img and reg are read.")
+        sources = [replace(source, folder=root / "img") for source in sources]
+    if reg_folder is None:
+        return sources
+    unmasked = replace(sources[0].pictures, mask_folder=None)
+    changes: dict[str, Any] = {"folder": reg_folder, "is_reg": True, "metadata_file": None, "pictures": unmasked}
+    return [*sources, *(replace(source, **changes) for source in sources)]
 
 
 def _tables(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -76,7 +100,7 @@ def read_dataset_file(
 ) -> list[Source]:
     """`defaults` holds this file's keys, for whatever it leaves out."""
     document = toml.read_toml(path, note)
-    sources, notes = [], set[str]()
+    sources, notes = list[Source](), set[str]()
     with toml.blaming(path):
         datasets, general = _tables(document, "datasets"), document.pop("general", {})
         require(isinstance(general, dict), "general must be a [general] table.")
@@ -84,31 +108,53 @@ def read_dataset_file(
             raise toml.unknown_key(key, ("general", "datasets"))
         for dataset in datasets:
             for subset in _tables(dataset, "subsets"):
-                groups = gather({**(defaults or {}), **general, **dataset, **subset}, _KEYS, notes.add)
-                require("folder" in groups["source"], "every subset needs an image_dir.")
-                groups["source"]["folder"] = locate(groups["source"]["folder"], path)
-                sources.append(make_source(groups))
+                groups = gather({**(defaults or {}), **general, **dataset, **subset}, DATASET_KEYS, notes.add)
+                _locate_paths(groups, path, locate)
+                require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
+                if groups["source"].get("repeats") == 0:
+                    notes.add(f"{groups['source']['folder']} is left out, because its num_repeats is 0.")
+                else:
+                    sources += at_each_resolution(groups)
+        require(bool(sources), "every subset has num_repeats = 0.")
     for message in sorted(notes):
         note(message)
     return sources
 
 
+def is_run_file(path: Path) -> bool:
+    """Whether it is a TOML file that names its data as a run file does."""
+    if not os.path.isfile(path) or path.suffix.lower() != ".toml":
+        return False
+    document = toml.read_toml(path, lambda note: None)
+    tables = (document, *(value for value in document.values() if isinstance(value, dict)))
+    return any(table.keys() & {"train_data_dir", "dataset_config", "in_json"} for table in tables)
+
+
 def read_dataset(
     path: Path, note: Callable[[str], None], defaults: Mapping[str, Any], locate: Locate = beside_or_here
 ) -> list[Source]:
-    """A dataset file, or a folder with `defaults` as its settings."""
-    if path.is_file():
+    """A dataset file; or a folder or metadata file, with `defaults` as its settings."""
+    is_list = path.suffix.lower() in caption_list.SUFFIXES and not os.path.isdir(path)
+    if os.path.isfile(path) and not is_list:
+        require(path.suffix.lower() not in image_suffixes(), f"{path} is a picture. Name the folder that it is in.")
         return read_dataset_file(path, note, defaults, locate)
-    groups = gather(defaults, _KEYS, note)
-    groups["source"]["folder"] = path
-    return [make_source(groups)]
+    groups = gather(defaults, DATASET_KEYS, note)
+    groups["source"] |= {"folder": path.parent, "metadata_file": path} if is_list else {"folder": path}
+    return folder_sources(groups, None, locate, note)
+
+
+def source_values(source: Source) -> dict[str, Any]:
+    """A source as this file's keys."""
+    parts = {name: getattr(source, name) for name in ("buckets", "captions", "pictures")}
+    return spell(DATASET_KEYS, {"source": source, **parts})
 
 
 def dataset_file_text(sources: Iterable[Source]) -> str:
-    lines = []
+    """Our own keys are written only where they are in use, because sd-scripts refuses a file that has them."""
+    lines, usual = [], source_values(Source(Path()))
     for source in sources:
-        values = spell(_KEYS, {"source": source, "buckets": source.buckets})
-        shared = [key for key, field in _KEYS.fields.items() if field.group == "buckets" or key == "batch_size"]
+        values = {k: v for k, v in source_values(source).items() if v != "" and not (k in OUR_KEYS and v == usual[k])}
+        shared = [key for key, field in DATASET_KEYS.fields.items() if field.group == "buckets" or key == "batch_size"]
         lines += ["[[datasets]]", *toml.toml_lines({key: values.pop(key) for key in shared}), ""]
         lines += ["[[datasets.subsets]]", *toml.toml_lines(values), ""]
     return "\n".join(lines)

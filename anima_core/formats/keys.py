@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import require
@@ -26,6 +26,8 @@ class Keys:
     """From space-separated keys to the reason that they cannot matter here."""
     unsupported: Mapping[str, object]
     """From a key to a value at which it does nothing. False, 0 and empty values always count as that."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why an unsupported key cannot be honoured."""
 
     def why_idle(self) -> dict[str, str]:
         return {key: reason for keys, reason in self.idle.items() for key in keys.split()}
@@ -43,7 +45,8 @@ def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -
         elif key in why_idle:
             idle[why_idle[key]].append(key)
         elif key in keys.unsupported:
-            require(not value or value == keys.unsupported[key], f"{key} = {value!r} is not supported. Remove it.")
+            why = f": {keys.reasons[key]}" if key in keys.reasons else ""
+            require(not value or value == keys.unsupported[key], f"{key} = {value!r} is not supported{why}. Remove it.")
         else:
             raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
     for reason, names in idle.items():

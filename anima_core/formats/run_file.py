@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..adapters.lora import LoraSettings
 from ..data.cache import CachedDataset
+from ..data.cache_settings import CacheSettings
 from ..data.dataset import Source
 from ..errors import require
 from ..flow import NoiseSettings
 from ..training.optimizer import OptimizerSettings
 from ..training.settings import MemorySettings, OutputSettings, TrainSettings
-from .dataset_file import SOURCE_FIELDS, beside_or_here, dataset_file_text, make_source, read_dataset_file
+from .dataset_file import beside_or_here, dataset_file_text, folder_sources, read_dataset_file
+from .dataset_keys import SOURCE_FIELDS
 from .files import write_bytes
 from .keys import gather, spell
 from .run_keys import RUN_KEYS
@@ -47,6 +49,7 @@ class Run:
     cache_folder: Path
     vae_chunk_size: int = 0
     device: str = "auto"
+    caching: CacheSettings = field(default_factory=CacheSettings)
 
 
 def _flattened(document: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +82,12 @@ def _settings(groups: dict[str, dict[str, Any]], note: Callable[[str], None]) ->
     )
 
 
+def _sources(groups: dict[str, dict[str, Any]], path: Path, note: Callable[[str], None]) -> list[Source]:
+    require(bool(groups["source"].keys() & {"folder", "metadata_file"}), "it needs train_data_dir or dataset_config.")
+    reg_folder = groups["special"].get("reg_folder")
+    return folder_sources(groups, path, beside_or_here, note, reg_folder and beside_or_here(reg_folder, path))
+
+
 def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
     document = read_toml(path, note)
     with blaming(path):
@@ -91,18 +100,16 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         files = ModelFiles(**located)
         require(files.text_encoder is not None, "it needs qwen3, the text encoder's file.")
         require(files.vae is not None, "it needs vae, the VAE's file.")
-        dataset_file = groups["special"].get("dataset_file")
-        if not dataset_file:
-            require("folder" in groups["source"], "it needs train_data_dir or dataset_config.")
-            groups["source"]["folder"] = beside_or_here(groups["source"]["folder"], path)
-            sources = [make_source(groups)]
+        caching, dataset_file = CacheSettings(**groups["cache"]), groups["special"].get("dataset_file")
+        sources = [] if dataset_file else _sources(groups, path, note)
     if dataset_file:
-        if "folder" in groups["source"]:
-            note("No effect from train_data_dir: dataset_config names the folders.")
+        if ignored := [key for key in ("train_data_dir", "reg_data_dir", "in_json") if values.get(key)]:
+            note(f"No effect from {', '.join(ignored)}: dataset_config names the folders.")
         defaults = {key: value for key, value in values.items() if key in SOURCE_FIELDS}
         defaults["num_repeats"] = groups["source"].get("repeats", 1)
         sources = read_dataset_file(beside_or_here(dataset_file, path), note, defaults)
-    return Run(files, tuple(sources), settings, **{"cache_folder": settings.output.folder / "cache", **groups["run"]})
+    places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
+    return Run(files, tuple(sources), settings, **places, caching=caching)
 
 
 def write_run_file(result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings) -> None:
@@ -114,6 +121,7 @@ def write_run_file(result: Path, files: ModelFiles, data: CachedDataset, setting
         **spell(RUN_KEYS, {"files": files}),
         "dataset_config": dataset_file,
         "cache_dir": data.folder,
+        **spell(RUN_KEYS, {"cache": data.settings}),
         **({"network_module": "networks.lora_anima", "network_train_unet_only": True} if settings.lora else {}),
         "optimizer_type": "AdamW",
         "optimizer_args": [

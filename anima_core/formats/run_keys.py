@@ -4,18 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .dataset_file import SOURCE_FIELDS, SOURCE_UNSUPPORTED
+from ..data.cache_settings import SD_SCRIPTS_MODES
+from .dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from .keys import Field, Keys
-from .toml_file import Parser, flag, integer, number, path, text
-
-
-def one_of(meanings: dict[str, str]) -> Parser:
-    def parse(value: Any) -> str:
-        if text(value).lower() not in meanings:
-            raise ValueError(f"one of: {', '.join(meanings)}")
-        return meanings[value.lower()]
-
-    return parse
+from .toml_file import flag, integer, number, one_of, path, text
 
 
 def adamw_arguments(value: Any) -> dict[str, Any]:
@@ -46,10 +38,17 @@ _FIELDS = {
     "t5_tokenizer_path": Field("files", "t5_tokenizer", path),
     "dataset_config": Field("special", "dataset_file", path),
     "train_data_dir": Field("source", "folder", path),
+    "reg_data_dir": Field("special", "reg_folder", path),
+    "in_json": Field("source", "metadata_file", path),
     "dataset_repeats": Field("source", "repeats", integer),
     **SOURCE_FIELDS,
     "cache_dir": Field("run", "cache_folder", path),
     "vae_chunk_size": Field("run", "vae_chunk_size", integer),
+    "vae_batch_size": Field("cache", "vae_batch_size", integer),
+    "no_half_vae": Field("cache", "no_half_vae", flag),
+    "qwen3_max_token_length": Field("cache", "qwen3_tokens", integer),
+    "t5_max_token_length": Field("cache", "t5_tokens", integer),
+    "sd_scripts_cache": Field("cache", "sd_scripts", one_of({mode: mode for mode in SD_SCRIPTS_MODES})),
     "device": Field("run", "device", text),
     "network_module": Field("special", "module", one_of({"networks.lora_anima": "lora"})),
     "network_dim": Field("lora", "rank", integer),
@@ -81,17 +80,17 @@ _FIELDS = {
 _IDLE = {
     "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk cache_info "
     "skip_cache_check skip_latents_validity_check": "training always reads from a cache that is always checked",
-    "max_data_loader_n_workers persistent_data_loader_workers text_encoder_batch_size vae_batch_size lowram highvram "
+    "max_data_loader_n_workers persistent_data_loader_workers text_encoder_batch_size lowram highvram "
     "disable_mmap_load_safetensors vae_disable_cache tokenizer_cache_dir": "loading and encoding manage themselves",
     "sdpa xformers mem_eff_attn attn_mode split_attn": "attention always runs through PyTorch's own kernels",
-    "qwen3_max_token_length t5_max_token_length max_token_length": "captions are never cut",
+    "max_token_length": "it is CLIP's; Anima has qwen3_max_token_length and t5_max_token_length",
     "text_encoder_lr": "Qwen3 stays frozen",
     "clip_skip v2 v_parameterization min_snr_gamma debiased_estimation_loss scale_v_pred_loss_like_noise_pred "
     "v_pred_like_loss zero_terminal_snr noise_offset noise_offset_random_strength adaptive_noise_scale "
     "multires_noise_iterations multires_noise_discount": "it belongs to other models than Anima",
     "console_log_level console_log_file console_log_simple config_file output_config": "it is about sd-scripts itself",
-    "huber_c huber_scale huber_schedule sample_sampler prior_loss_weight dynamo_backend lr_scheduler_num_cycles "
-    "lr_scheduler_power validation_seed zero_stage": "it tunes something that is not in use",
+    "huber_c huber_scale huber_schedule sample_sampler dynamo_backend lr_scheduler_num_cycles "
+    "lr_scheduler_power validation_seed token_warmup_min zero_stage": "it tunes something that is not in use",
 }
 
 _UNSUPPORTED: dict[str, object] = {
@@ -102,12 +101,12 @@ _UNSUPPORTED: dict[str, object] = {
         scale_weight_norms base_weights base_weights_multiplier llm_adapter_lr self_attn_lr cross_attn_lr mlp_lr mod_lr
         use_8bit_adam use_lion_optimizer lr_scheduler_type lr_scheduler_args lr_decay_steps lr_scheduler_timescale
         lr_scheduler_min_lr_ratio fused_backward_pass full_fp16 full_bf16 fp8_base fp8_base_unet blocks_to_swap
-        cpu_offload_checkpointing unsloth_offload_checkpointing torch_compile no_half_vae
+        cpu_offload_checkpointing unsloth_offload_checkpointing torch_compile
         save_every_n_epochs save_every_n_steps save_n_epoch_ratio save_last_n_epochs save_last_n_epochs_state
         save_last_n_steps save_last_n_steps_state save_state save_state_on_train_end resume skip_until_initial_step
         initial_epoch initial_step sample_every_n_steps sample_every_n_epochs sample_at_first sample_prompts
         validate_every_n_steps validate_every_n_epochs max_validation_steps ip_noise_gamma
-        ip_noise_gamma_random_strength min_timestep masked_loss weighted_captions reg_data_dir in_json dataset_class
+        ip_noise_gamma_random_strength min_timestep weighted_captions dataset_class
         debug_dataset logging_dir log_with log_prefix log_tracker_name log_tracker_config log_config wandb_run_name
         wandb_api_key no_metadata training_comment metadata_title metadata_author metadata_description
         metadata_license metadata_tags metadata_usage_hint metadata_thumbnail metadata_merged_from
@@ -123,4 +122,11 @@ _UNSUPPORTED: dict[str, object] = {
     "use_safetensors": True,
 }
 
-RUN_KEYS = Keys(_FIELDS, _IDLE, _UNSUPPORTED)
+_REASONS = {
+    **SOURCE_REASONS,
+    "dataset_class": "a run file may not name Python code to run; use a folder, a dataset TOML or a metadata file",
+    "weighted_captions": "captions are literal, so that brackets in tags stay",
+    "debug_dataset": "`anima check RUN.toml --sheet sheet.png` shows the dataset",
+}
+
+RUN_KEYS = Keys(_FIELDS, _IDLE, _UNSUPPORTED, _REASONS)

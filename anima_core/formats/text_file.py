@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import AnimaError, require
+from ..errors import AnimaError, amount_of, require
+
+MOST_BYTES = 10_000_000
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -60,12 +63,16 @@ def require_encoding(name: str) -> None:
         raise AnimaError(f"{name!r} is not a text encoding. Common ones are cp1252, cp932, gbk and cp949.") from None
 
 
-def read_text(path: Path, fallback: str | None = None) -> Text:
+def read_text(path: Path, fallback: str | None = None, limit: int = MOST_BYTES) -> Text:
     """Read a file with `\\n` line ends. `fallback` replaces the guess for files that are not Unicode."""
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > limit else file.read(size or limit + 1)  # a pipe has no size
     except OSError as error:
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+    if max(size, len(data)) > limit:
+        raise AnimaError(f"{path} is too large: the limit for such a file is {amount_of(limit)}.")
     encoding, guessed = _encoding_of(data, fallback)
     try:
         text = data.decode(encoding).rstrip("\0\x1a").replace("\ufeff", "")

@@ -43,6 +43,8 @@ def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
         return tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
         raise AnimaError(f"{path} is not valid TOML: {error}.{_hint(content, str(error))}") from error
+    except (RecursionError, ValueError):
+        raise AnimaError(f"{path} is nested too deeply, or holds an impossibly long number.") from None
 
 
 def toml_lines(values: Mapping[str, object]) -> list[str]:
@@ -112,6 +114,23 @@ def size(value: Any) -> tuple[int, int]:
     except ValueError:
         raise ValueError('a size such as 1024, "1024,768" or [1024, 768]') from None
     return width, height
+
+
+def sizes(value: Any) -> list[tuple[int, int]]:
+    """Bare numbers are squares here, so `[512, 768]` is two sizes."""
+    try:
+        return [size(one) for one in (value if isinstance(value, list) else text(value).replace(",", " ").split())]
+    except ValueError:
+        raise ValueError('a list of sizes such as [512, 768] or "512, 768x1024"') from None
+
+
+def one_of(meanings: Mapping[str, str]) -> Parser:
+    def parse(value: Any) -> str:
+        if text(value).lower() not in meanings:
+            raise ValueError(f"one of: {', '.join(meanings)}")
+        return meanings[value.lower()]
+
+    return parse
 
 
 def clean_path(written: str) -> Path:

@@ -14,6 +14,7 @@ from torch import nn
 from ..data.batches import Batch, Visit, epoch_batches, load_batch
 from ..data.cache import CachedDataset
 from ..data.dataset import Item
+from ..data.report import steps_per_epoch
 from ..data.threads import in_threads
 from ..errors import require
 from ..families.contract import Family
@@ -24,6 +25,7 @@ from .settings import TrainSettings
 from .step import Stepper
 
 MOST_SKIPS_IN_A_ROW = 10
+_STEPS_AHEAD = 2
 
 
 class StepRecord(NamedTuple):
@@ -49,7 +51,8 @@ class Plan:
         return [batches[start : start + size] for start in range(0, len(batches), size)]
 
     def total_steps(self) -> int:
-        return self.settings.epochs * len(self.epoch(1)) if self.settings.epochs else self.settings.steps
+        s = self.settings
+        return s.epochs * steps_per_epoch(self.items, s.batch_size, s.accumulation) if s.epochs else s.steps
 
     def steps(self) -> Iterator[tuple[int, list[list[Visit]]]]:
         endless = ((epoch, step) for epoch in itertools.count(1) for step in self.epoch(epoch))
@@ -76,10 +79,11 @@ def training_steps(
     total, skips = plan.total_steps(), 0
 
     def load(step: tuple[int, list[list[Visit]]]) -> tuple[int, list[Batch]]:
-        return step[0], [load_batch(data, visits, settings.noise, family.size_multiple) for visits in step[1]]
+        epoch, batches = step
+        return epoch, [load_batch(data, visits, settings.noise, family.size_multiple, epoch) for visits in batches]
 
     with checkpointed(family.blocks(model) if settings.memory.gradient_checkpointing else ()):
-        for index, (epoch, batches) in enumerate(in_threads(load, plan.steps(), ahead=1)):
+        for index, (epoch, batches) in enumerate(in_threads(load, plan.steps(), ahead=_STEPS_AHEAD)):
             rate = settings.optimizer.rate_at(index, total)
             result = stepper.step(batches, rate, observer)
             skips = skips + 1 if result.skipped else 0

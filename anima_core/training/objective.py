@@ -25,4 +25,6 @@ def item_losses(
     condition = family.condition(model, batch.texts, device, dtype)
     velocity = family.velocity(model, flow.noised(latents, noise, sigma).to(dtype), sigma, condition)
     error = (velocity.float() - flow.target(latents, noise)).square()
+    if batch.loss_weights is not None:
+        error = error * batch.loss_weights.to(device)
     return error.flatten(1).mean(1) * settings.loss_weights(sigma)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.cache import CachedDataset
+from ..data.cache import CachedDataset, CachedItem
 from ..errors import AnimaError
 from ..families.contract import Family
 from ..formats.files import unused
@@ -40,12 +40,18 @@ class Trained:
     """The run had been finished before, so nothing was trained."""
 
 
+def _item_identity(cached: CachedItem) -> list[object]:
+    """What an item does not use is left out, so that a new feature changes no earlier run's identity."""
+    source = cached.item.source
+    variants = [[path.stem for path in paths] for paths in (cached.other_latents, cached.other_texts, cached.masks)]
+    extras = [*variants, source.dropout_every_n_epochs, float(source.loss_weight) - 1]
+    plain = [cached.latents.stem, cached.text.stem, cached.item.repeats, source.caption_dropout, source.batch_size]
+    return [*plain, extras] if any(extras) else [*plain]
+
+
 def run_identity(base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype) -> str:
     """The base weights, the data and the settings that change the result; not the length, saving or memory."""
-    items = [
-        (c.latents.stem, c.text.stem, c.item.repeats, c.item.source.caption_dropout, c.item.source.batch_size)
-        for c in data.items
-    ]
+    items = [_item_identity(cached) for cached in data.items] + [list(limit) for limit in data.limits]
     parts = (settings.lora, settings.optimizer, settings.noise)
     recipe = [{key: repr(float(v) if type(v) is int else v) for key, v in asdict(p).items()} for p in parts if p]
     return key_of(base_digest, items, recipe, settings.batch_size, settings.accumulation, settings.seed, str(dtype))
@@ -81,6 +87,19 @@ def train(
 
     No file is ever overwritten. `files` says where the models came from, for the run file beside the result.
     """
+    with data.in_use(observer):
+        return _train(family, base, data, settings, device, observer, files or ModelFiles())
+
+
+def _train(
+    family: Family[Any],
+    base: Weights,
+    data: CachedDataset,
+    settings: TrainSettings,
+    device: torch.device,
+    observer: Observer,
+    files: ModelFiles,
+) -> Trained:
     output, dtype = settings.output, compute_dtype(settings.memory.precision, device)
     total = Plan(data.dataset.items, settings).total_steps()
     model: nn.Module = family.load(base.cast(storage_dtype(dtype) if settings.lora else None), device, observer)
@@ -99,7 +118,7 @@ def train(
         observer.note(warning)
     if idle := settings.noise.idle_settings():
         observer.note(f"With this timestep sampling and weighting, there is no effect from: {', '.join(idle)}.")
-    write_run_file(path, files or ModelFiles(), data, settings)
+    write_run_file(path, files, data, settings)
 
     def save(trainee: Trainee, name: str, at: StepRecord) -> Path:
         weights, own_metadata = trainee.export(output)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import require
+from ..errors import AnimaError, require
 from ..formats.weights import Weights
 from ..hashing import key_of
 from ..protocols import QUIET, Observer, stop_if_asked
+from ..runtime.memory import free_memory, is_out_of_memory
+from ..runtime.precision import free_device_memory
 from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
+
+_CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
+_VALUES_PER_PIXEL_AND_WIDTH = 12
 
 
 def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
@@ -30,13 +36,16 @@ def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
 class WanCodec:
     """The `ImageCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
 
-    `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on, or 0 for whole
-    pictures. Strips overlap by all that those layers can see, so there are no seams.
+    `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on. With 0 they take whole
+    pictures, unless memory is short. Strips overlap by all that those layers can see, so there are no seams.
     """
 
     def __init__(self, network: WanVAE, chunk_size: int = 0, observer: Observer = QUIET) -> None:
         require(chunk_size >= 0, f"The VAE's chunk size must be 0 or more, not {chunk_size}.")
         self.network, self.chunk_size, self.observer = network, chunk_size, observer
+        self._too_much: float = math.inf
+        """The least working memory that has been seen to fail."""
+        self._has_noted = False
 
     @cached_property
     def identity(self) -> str:
@@ -56,12 +65,7 @@ class WanCodec:
             f"The VAE needs sides that are multiples of {SPACE_FACTOR}, not {width}x{height}.",
         )
         require(frames % TIME_FACTOR == 1, f"The VAE needs {TIME_FACTOR}n + 1 frames, not {frames}.")
-        fine, coarse = self.network.encoding_layers()
-        strips = [
-            self._through(fine, pixels[:, :, :, first * SPACE_FACTOR : last * SPACE_FACTOR], TIME_FACTOR)[:, :, :, keep]
-            for first, last, keep in self._strips(height // SPACE_FACTOR, 1)
-        ]
-        return self._through(coarse, torch.cat(strips, dim=3), 1)[:, :LATENT_CHANNELS].float()
+        return self._within_memory(self._encode, pixels, 1)
 
     @torch.no_grad()
     def decode_raw(self, raw: Tensor) -> Tensor:
@@ -69,17 +73,63 @@ class WanCodec:
             raw.ndim == 5 and raw.shape[1] == LATENT_CHANNELS,
             f"This VAE decodes latents of {LATENT_CHANNELS} channels, but these have the shape {list(raw.shape)}.",
         )
+        return self._within_memory(self._decode, raw, SPACE_FACTOR)
+
+    def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int) -> int:
+        """An estimate in bytes, for `count` items of `x`, whose cells are `scale` pixels wide."""
+        rows = x.shape[-2] * scale
+        rows = min(rows, chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if chunk_size else rows
+        weight = self.network.encoder.conv1.weight
+        values = count * rows * x.shape[-1] * scale * len(weight) * _VALUES_PER_PIXEL_AND_WIDTH
+        return values * weight.element_size() * (TIME_FACTOR if x.shape[2] > 1 else 1)
+
+    def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
+        """Take the whole batch, else one item at a time, else ever thinner strips.
+
+        What would not fit is not even tried, because Windows would spill into RAM and Linux would end the process.
+        """
+        thinner = [size for size in _CHUNK_SIZES if size < (self.chunk_size or x.shape[-2] * scale)]
+        ways = list(dict.fromkeys([(len(x), self.chunk_size), *((1, size) for size in (self.chunk_size, *thinner))]))
+        device = self.network.conv1.weight.device
+        for way in ways:
+            need, free = self.working_memory(x, scale, *way), free_memory(device)
+            if way != ways[-1] and (need >= self._too_much or (free is not None and need > free)):
+                continue
+            if way != ways[0] and not self._has_noted:
+                self._has_noted, how = True, f"strips of {way[1]} rows" if way[1] else "one picture at a time"
+                self.observer.note(f"Memory is short, so the VAE works on {how}. The result is the same.")
+            try:
+                return torch.cat([work(part, way[1]) for part in x.split(way[0])])
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._too_much = min(self._too_much, need)
+            free_device_memory()
+        raise AnimaError(
+            f"The device {device} ran out of memory for a picture of {x.shape[-1] * scale}x{x.shape[-2] * scale}, "
+            "even in strips. Close other programs that use it, or lower the resolution."
+        )
+
+    def _encode(self, pixels: Tensor, chunk_size: int) -> Tensor:
+        fine, coarse = self.network.encoding_layers()
+        strips = [
+            self._through(fine, pixels[:, :, :, first * SPACE_FACTOR : last * SPACE_FACTOR], TIME_FACTOR)[:, :, :, keep]
+            for first, last, keep in self._strips(pixels.shape[3] // SPACE_FACTOR, 1, chunk_size)
+        ]
+        return self._through(coarse, torch.cat(strips, dim=3), 1)[:, :LATENT_CHANNELS].float()
+
+    def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
         coarse, fine = self.network.decoding_layers()
         features = self._through(coarse, raw, 1)
         strips = [
             self._through(fine, features[:, :, :, first:last], 1)[:, :, :, keep]
-            for first, last, keep in self._strips(raw.shape[3], SPACE_FACTOR)
+            for first, last, keep in self._strips(raw.shape[3], SPACE_FACTOR, chunk_size)
         ]
         return torch.cat(strips, dim=3).float().clamp_(-1, 1)
 
-    def _strips(self, rows: int, scale: int) -> Iterator[tuple[int, int, slice]]:
+    def _strips(self, rows: int, scale: int, chunk_size: int) -> Iterator[tuple[int, int, slice]]:
         """Each strip's latent rows with their margins, and the part of its result to keep."""
-        step = -(-self.chunk_size // SPACE_FACTOR) or rows
+        step = -(-chunk_size // SPACE_FACTOR) or rows
         for start in range(0, rows, step):
             end = min(start + step, rows)
             first, last = max(start - WanVAE.FINE_REACH, 0), min(end + WanVAE.FINE_REACH, rows)

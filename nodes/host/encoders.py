@@ -18,7 +18,7 @@ from ...anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
 from ...anima_core.families.anima.text_encoder import Qwen3Encoder
 from ...anima_core.formats.weights import Weights
 from ...anima_core.hashing import key_of
-from ...anima_core.protocols import EncodedText, Observer
+from ...anima_core.protocols import QUIET, EncodedText, Observer
 from ...anima_core.vae.codec import WanCodec
 from ...anima_core.vae.loading import load_vae, vae_dtype
 from ...anima_core.vae.network import SPACE_FACTOR, WanVAE
@@ -27,7 +27,6 @@ from .weights import patched_weights, source_files
 
 Conditioning = list[list[Any]]
 HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
-_VAE_VALUES_PER_PIXEL_AND_WIDTH = 12
 
 
 class AnimaEncoder(nn.Module):
@@ -97,11 +96,17 @@ def text_encoder_of(handle: Any) -> OwnTextEncoder | StockTextEncoder:
 
 
 class OwnVae:
-    def __init__(self, weights: Weights, path: Path | None, observer: Observer) -> None:
+    def __init__(
+        self, weights: Weights, path: Path | None, observer: Observer, dtype: torch.dtype | None = None
+    ) -> None:
         device, offload = comfy.model_management.vae_device(), comfy.model_management.vae_offload_device()
-        self.path = path
-        self.network: WanVAE = load_vae(weights, offload, vae_dtype(device), observer)
+        self.weights, self.path = weights, path
+        self.network: WanVAE = load_vae(weights, offload, dtype or vae_dtype(device), observer)
         self.patcher = _managed(self.network, device, offload)
+
+    @cached_property
+    def in_fp32(self) -> OwnVae:
+        return OwnVae(self.weights, self.path, QUIET, torch.float32)
 
 
 class HostedCodec(WanCodec):
@@ -110,11 +115,7 @@ class HostedCodec(WanCodec):
         self.vae = vae
 
     def _make_room(self, x: Tensor, scale: int) -> None:
-        rows = x.shape[-2] * scale
-        rows = min(rows, self.chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if self.chunk_size else rows
-        weight = self.network.encoder.conv1.weight
-        values = len(x) * rows * x.shape[-1] * scale * len(weight) * _VAE_VALUES_PER_PIXEL_AND_WIDTH
-        _make_ready(self.vae.patcher, values * weight.element_size() * (4 if x.shape[2] > 1 else 1))
+        _make_ready(self.vae.patcher, self.working_memory(x, scale, len(x), self.chunk_size))
 
     def encode_raw(self, pixels: Tensor) -> Tensor:
         self._make_room(pixels, 1)
@@ -128,11 +129,12 @@ class HostedCodec(WanCodec):
 _bridged: weakref.WeakKeyDictionary[Any, OwnVae] = weakref.WeakKeyDictionary()
 
 
-def codec_of(handle: Any, chunk_size: int, observer: Observer) -> HostedCodec:
+def codec_of(handle: Any, chunk_size: int, observer: Observer, no_half: bool = False) -> HostedCodec:
     """A stock VAE lends its weights to our network, because its own encoder takes a batch for a clip."""
     if not isinstance(handle, OwnVae):
         if handle not in _bridged:
             weights = patched_weights(handle.patcher, "", "The connected VAE")
             _bridged[handle] = OwnVae(weights, next(iter(source_files(handle.patcher)), None), observer)
         handle = _bridged[handle]
-    return HostedCodec(handle, chunk_size, observer)
+    widen = no_half and handle.network.conv1.weight.dtype != torch.float32
+    return HostedCodec(handle.in_fp32 if widen else handle, chunk_size, observer)

@@ -21,21 +21,28 @@ def of_files(paths: Iterable[Path | str]) -> str:
     return key_of([stamp(path) for path in paths])
 
 
+def _size(path: Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return -1
+
+
 class Ledger:
     """The files that a node class has made. The host would go on handing out its result after they are deleted."""
 
     def __init__(self) -> None:
-        self._files: dict[object, set[Path]] = defaultdict(set)
+        self._sizes: dict[object, dict[Path, int]] = defaultdict(dict)
         self._losses: Counter[object] = Counter()
 
     def record(self, paths: Iterable[Path], name: str | None = None) -> None:
-        paths = set(paths)
+        sizes = {path: _size(path) for path in paths}
         for key in {name, None}:  # a name that comes over a link reaches `fingerprint` as None
-            self._files[key] |= paths
+            self._sizes[key] |= sizes
 
     def fingerprint(self, name: str | None = None) -> int:
-        """Changes once each time that files have gone."""
-        if gone := {path for path in self._files[name] if not path.exists()}:
-            self._files[name] -= gone
-            self._losses[name] += 1
+        """Changes once each time that files have gone, or have been cut off."""
+        whole = {path: size for path, size in self._sizes[name].items() if _size(path) == size}
+        self._losses[name] += len(whole) < len(self._sizes[name])
+        self._sizes[name] = whole
         return self._losses[name]

@@ -15,6 +15,7 @@ from pathlib import Path
 import folder_paths
 
 from ...anima_core.errors import AnimaError
+from ...anima_core.formats.paths import as_on_disk
 from ...anima_core.formats.toml_file import clean_path
 
 SETTING = "AnimaNodes.DatasetFolders"
@@ -65,10 +66,11 @@ def approved(path: Path, named_in: Path | None = None) -> Path:
     roots = _roots()
     starts = [named_in.parent, *roots] if named_in else roots
     candidates = [Path(os.path.abspath(start / path)) for start in starts]
-    allowed = [candidate for candidate in candidates if any(candidate.is_relative_to(root) for root in roots)]
+    allowed = [(candidate, root) for candidate in candidates for root in roots if candidate.is_relative_to(root)]
     if not allowed:
         raise AnimaError(
             f"{path} is outside the folders that workflows may read. Move it into ComfyUI's input folder, or approve "
             f"it under Settings > Anima Nodes > Dataset folders, or as {PATHS_KEY} in extra_model_paths.yaml."
         )
-    return next((candidate for candidate in allowed if candidate.exists()), allowed[0])
+    spellings = (*(candidate for candidate, _ in allowed), *(as_on_disk(*pair) for pair in allowed))
+    return next(filter(os.path.exists, spellings), spellings[0])

@@ -1,6 +1,13 @@
 import { app } from "../../scripts/app.js";
 
-const REPORTING_NODES = new Set(["AnimaDataset", "AnimaCacheDataset", "AnimaTrainLoRA", "AnimaSaveCheckpoint"]);
+const REPORTING_NODES = new Set([
+  "AnimaDataset",
+  "AnimaImageDataset",
+  "AnimaCacheDataset",
+  "AnimaPruneCache",
+  "AnimaTrainLoRA",
+  "AnimaSaveCheckpoint",
+]);
 
 /** A read-only box at the foot of a node, for the text that it reports. It is not saved with the workflow. */
 function addReport(node) {

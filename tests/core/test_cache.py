@@ -43,9 +43,9 @@ def test_a_changed_encoder_has_its_entries_redone(cache_of, pictures, tmp_path):
 
 def test_a_half_written_entry_alone_is_rebuilt(cache_of, pictures):
     entry = cache_of(pictures).items[2].latents
-    whole = entry.read_bytes()
-    entry.write_bytes(whole[:-9])
-    assert cache_of(pictures).encoded == (1, 0) and entry.read_bytes() == whole
+    want = read_entry(entry)["latents"]
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert cache_of(pictures).encoded == (1, 0) and error(read_entry(entry)["latents"], want) < 1e-5
 
 
 def test_a_stopped_job_continues(cache_of, pictures):

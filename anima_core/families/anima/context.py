@@ -6,7 +6,7 @@ Each text must therefore see exactly the padding that it would have alone, whate
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...data.cache_settings import TokenLimit
 from ...errors import require
 from ...protocols import EncodedText
 from .config import CONTEXT_ROWS, AdapterConfig
@@ -26,6 +27,12 @@ HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
 class Context(NamedTuple):
     rows: Tensor
     mask: Tensor | None
+
+
+def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:
+    """Qwen3 is causal, so its first states are those of the shortened text. T5's ids keep their closing one."""
+    kinds = {"qwen3": ("Qwen3", (HIDDEN,), False), "t5": ("T5", (IDS, WEIGHTS), True)}
+    return [TokenLimit(name, counts[kind], keys, last) for kind, (name, keys, last) in kinds.items() if kind in counts]
 
 
 def _within(lengths: Sequence[int], device: torch.device) -> Tensor | None:

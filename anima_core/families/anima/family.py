@@ -11,13 +11,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from ...data.cache_settings import TokenLimit
 from ...errors import require
 from ...formats.metadata import DEPTH_KEY
 from ...formats.weights import Weights
 from ...protocols import EncodedText, Observer
 from ..contract import Family
 from .config import AnimaConfig
-from .context import IDS, Context, adapt, batch_context
+from .context import IDS, Context, adapt, batch_context, token_limits
 from .dit import AnimaDiT
 from .text_encoder import Qwen3Encoder
 
@@ -73,6 +74,9 @@ class Anima(Family[AnimaDiT]):
         self, path: Path, device: torch.device, tokenizers: Mapping[str, Path | None], observer: Observer
     ) -> Qwen3Encoder:
         return Qwen3Encoder.load(path, device, tokenizers, observer=observer)
+
+    def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
+        return token_limits(counts)
 
     def condition(
         self, model: AnimaDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype

@@ -1,0 +1,99 @@
+"""The contact sheet: pictures as they will be cropped, with the text that they are trained with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from ..hashing import key_of
+from ..protocols import QUIET, Observer, stop_if_asked
+from .dataset import Dataset, Item
+from .rendering import render_masks, render_pictures
+from .report import short_name
+from .threads import in_threads
+from .views import crop_loss
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+PICTURES, MOST_PICTURES = 48, 1000
+_SIDE, _GAP, _LINE, _TEXT_LINES = 240, 12, 16, 4
+_BACKGROUND, _FRAME, _TEXT, _DIM, _ALARM = "#202020", "#303030", "#e8e8e8", "#9a9a9a", "#ff8a70"
+_WIDE_FONTS = ("msyh.ttc", "YuGothR.ttc", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "wqy-zenhei.ttc")
+
+
+def _font(text: str) -> Font:
+    """Pillow's own font has little beyond ASCII."""
+    for name in () if text.isascii() else (*_WIDE_FONTS, "DejaVuSans.ttf", "arial.ttf"):
+        with suppress(OSError, ImportError):
+            return ImageFont.truetype(name, 12)
+    return ImageFont.load_default(12)
+
+
+def _wrapped(text: str, font: Font, most: int) -> list[str]:
+    lines, rest = list[str](), text
+    while rest and len(lines) < most:
+        line = rest[:120].partition("\n")[0]
+        while font.getlength(line + ("..." if len(lines) == most - 1 and line != rest else "")) > _SIDE:
+            line = line.rpartition(" ")[0] if " " in line[-16:].strip() and most > 1 else line[:-1]
+        lines.append(line)
+        rest = rest[len(line) :].lstrip()
+    return [*lines[:-1], lines[-1] + "..."] if rest else lines
+
+
+def chosen(items: Sequence[Item], count: int) -> list[Item]:
+    """An even spread, with the pictures that lose most to their crop."""
+    worst = sorted(range(len(items)), key=lambda index: -crop_loss(items[index].size, items[index].bucket))
+    shown = set(worst[: count // 6])
+    others, wanted = sorted(worst[count // 6 :]), count - len(shown)
+    shown.update(others[index * len(others) // wanted] for index in range(wanted if others else 0))
+    return [items[index] for index in sorted(shown)]
+
+
+def _thumbnail(item: Item) -> Image.Image:
+    """What a loss mask leaves out is tinted."""
+    view = item.views()[:1]
+    (picture,) = render_pictures(item, view)
+    if item.mask:
+        tinted = Image.blend(picture, Image.new("RGB", picture.size, "#200040"), 0.75)
+        picture = Image.composite(picture, tinted, render_masks(item, view)[0])
+    return ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.LANCZOS)
+
+
+def _labels(dataset: Dataset, item: Item) -> tuple[str, str, str]:
+    sizes = "{}x{} > {}x{}".format(*item.size, *item.bucket)
+    facts = f"{sizes}, crop {crop_loss(item.size, item.bucket):.0%}" + f", x{item.repeats}" * (item.repeats > 1)
+    name = short_name(dataset, item.path).encode(errors="replace").decode()
+    return name.replace("\n", " "), facts + ", reg" * item.source.is_reg, item.texts()[0]
+
+
+def sheet_key(dataset: Dataset, count: int = PICTURES) -> str:
+    """Changes whenever the sheet would."""
+    shown = chosen(dataset.items, count)
+    parts = [(i.digest, repr(i.mask), i.views(), i.source.pictures.interpolation, _labels(dataset, i)) for i in shown]
+    return key_of(len(dataset.items), parts)
+
+
+def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = QUIET) -> Image.Image:
+    dataset.require_items()
+    items = chosen(dataset.items, count)
+    columns = min(len(items), math.ceil(math.sqrt(len(items) * 1.3)))
+    width, height, top = _SIDE + _GAP, _SIDE + (2 + _TEXT_LINES) * _LINE + 2 * _GAP, _LINE + 2 * _GAP
+    sheet = Image.new("RGB", (_GAP + columns * width, top + -(-len(items) // columns) * height), _BACKGROUND)
+    draw = ImageDraw.Draw(sheet)
+    draw.text((_GAP, _GAP), f"{len(items)} of {len(dataset.items)}, as they are trained", _DIM, _font(""))
+    for index, (item, picture) in enumerate(zip(items, in_threads(_thumbnail, items), strict=True)):
+        stop_if_asked(observer)
+        x, y = _GAP + index % columns * width, top + index // columns * height
+        draw.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), _FRAME)
+        sheet.paste(picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2))
+        name, facts, text = _labels(dataset, item)
+        font, colour = _font(name + text), _TEXT if item.caption else _ALARM
+        lines = [(line, _DIM) for label in (name, facts) for line in _wrapped(label, font, 1)]
+        lines += [(line, colour) for line in _wrapped(text or "no caption", font, _TEXT_LINES)]
+        for row, (line, fill) in enumerate(lines):
+            draw.text((x, y + _SIDE + 4 + row * _LINE), line, fill, font)
+        observer.progress("Drawing the contact sheet", index + 1, len(items))
+    return sheet

@@ -1,0 +1,1 @@
+"""sd-scripts' cache files, which lie beside the pictures."""

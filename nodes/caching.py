@@ -1,0 +1,168 @@
+"""Caching a dataset, and pruning the cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
+
+from ..anima_core.data.cache import CachedDataset
+from ..anima_core.data.cache_settings import SD_SCRIPTS_MODES, CacheSettings
+from ..anima_core.data.dataset import Dataset
+from ..anima_core.data.prune import DAYS, prune
+from ..anima_core.data.usage import records_of
+from ..anima_core.errors import require
+from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.formats.run_file import ModelFiles
+from ..anima_core.formats.sd_scripts.export import write_sd_scripts_cache
+from ..anima_core.formats.sd_scripts.files import SD, SDXL, latents_file, text_file
+from ..anima_core.jobs import cache_dataset
+from . import sockets
+from .host import fingerprints, paths
+from .host.encoders import codec_of, text_encoder_of
+from .host.image_vaes import StockImageCodec, is_image_vae
+from .host.progress import NodeObserver
+
+_WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
+_cached = fingerprints.Ledger()
+
+
+@dataclass(frozen=True)
+class CacheHandle:
+    data: CachedDataset
+    encoders: ModelFiles
+
+
+def _token_limit(name: str, tokenizer: str) -> Any:
+    tooltip = f"Cut captions after so many {tokenizer} tokens, and say so. 0 keeps them whole."
+    return io.Int.Input(name, default=0, min=0, max=100_000, optional=True, tooltip=tooltip)
+
+
+def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -> io.NodeOutput:
+    require(
+        mode in _WRITE_FOR,
+        "This is an SD, SDXL or FLUX VAE. To train Anima, connect the Qwen-Image VAE. To write sd-scripts' latent "
+        "files for that model beside the pictures, set sd_scripts_cache to write.",
+    )
+    observer, codec = NodeObserver(), StockImageCodec(vae, _WRITE_FOR[mode])
+    settings = CacheSettings(vae_batch_size=batch_size)
+    write_sd_scripts_cache(dataset, None, codec, paths.cache_folder(), codec.model, observer, settings)
+    _cached.record(latents_file(item, codec.model) for item in dataset.items)
+    blocker = ExecutionBlocker(f"These latents are for {codec.model}. Anima trains only with the Qwen-Image VAE.")
+    return io.NodeOutput(blocker, ui=observer.report())
+
+
+class AnimaCacheDataset(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaCacheDataset",
+            display_name="Cache Anima Dataset",
+            category="Anima/training",
+            description="Encodes pictures and captions into ComfyUI's user folder. Only what has changed is redone.",
+            inputs=[
+                sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
+                # An SD or FLUX VAE needs no text encoder. Optional inputs are listed last, so to keep the order,
+                # all that follow it are optional too.
+                sockets.text_encoder_input(optional=True),
+                sockets.vae_input(optional=True),
+                sockets.chunk_size_input(optional=True),
+                io.Combo.Input(
+                    "sd_scripts_cache",
+                    list(dict.fromkeys([*SD_SCRIPTS_MODES, *_WRITE_FOR])),
+                    optional=True,
+                    tooltip="reuse trains from sd-scripts' .npz files, which cannot be checked against the pictures. "
+                    "write puts such files beside the pictures, for Anima or for a connected SD, SDXL or FLUX VAE. "
+                    "The last two name the model where the VAE's file does not.",
+                ),
+                _token_limit("qwen3_max_tokens", "Qwen3"),
+                _token_limit("t5_max_tokens", "T5"),
+                io.Int.Input(
+                    "vae_batch_size",
+                    default=0,
+                    min=0,
+                    max=256,
+                    optional=True,
+                    tooltip="Pictures that are encoded at once. 0 chooses by their size.",
+                ),
+                io.Boolean.Input(
+                    "no_half_vae", default=False, optional=True, tooltip="Run Anima's VAE in fp32 on a card too."
+                ),
+            ],
+            outputs=[sockets.Cache.Output(display_name="cache", tooltip="For the training node.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return _cached.fingerprint()
+
+    @classmethod
+    def execute(
+        cls,
+        dataset: Dataset,
+        text_encoder: Any = None,
+        vae: Any = None,
+        chunk_size: int = 0,
+        sd_scripts_cache: str = "off",
+        qwen3_max_tokens: int = 0,
+        t5_max_tokens: int = 0,
+        vae_batch_size: int = 0,
+        no_half_vae: bool = False,
+    ) -> io.NodeOutput:
+        require(vae is not None, "Connect a VAE to the cache node.")
+        if is_image_vae(vae):
+            return _for_another_model(dataset, vae, sd_scripts_cache, vae_batch_size)
+        require(
+            sd_scripts_cache in SD_SCRIPTS_MODES, f"{sd_scripts_cache} needs that model's VAE. For Anima, choose write."
+        )
+        require(text_encoder is not None, "Connect a text encoder to the cache node.")
+        observer = NodeObserver()
+        settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
+        encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
+        data = cache_dataset(ANIMA, dataset, encoder, codec, paths.cache_folder(), settings, observer)
+        _cached.record(data.files())
+        if sd_scripts_cache == "write":
+            _cached.record(file for item in dataset.items for file in (latents_file(item, ANIMA.name), text_file(item)))
+        handle = CacheHandle(data, ModelFiles(text_encoder=encoder.path, vae=codec.vae.path))
+        return io.NodeOutput(handle, ui=observer.report(data.report()))
+
+
+class AnimaPruneCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaPruneCache",
+            display_name="Prune Anima Cache",
+            category="Anima/training",
+            description="Frees disk space by deleting cache entries that no recent dataset and no running job needs.",
+            inputs=[
+                io.Int.Input(
+                    "days",
+                    default=DAYS,
+                    min=0,
+                    max=10_000,
+                    tooltip="Keep what the datasets of so many days need, as they were last cached. 0 keeps none.",
+                ),
+                io.Boolean.Input("dry_run", default=False, tooltip="Only say what would be deleted."),
+                sockets.Cache.Input("keep", optional=True, tooltip="A cached dataset that stays in any case."),
+            ],
+            outputs=[io.String.Output(display_name="report", tooltip="What was deleted, and what stays.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")
+
+    @classmethod
+    def execute(cls, days: int, dry_run: bool, keep: CacheHandle | None = None) -> io.NodeOutput:
+        observer, folder = NodeObserver(), paths.cache_folder()
+        if folder.exists():
+            kept = records_of(folder, keep.data.dataset.sources) if keep else []
+            report = prune(folder, days, kept, dry_run, observer).report()
+        else:
+            report = "The cache is empty."
+        return io.NodeOutput(report, ui=observer.report(report))
