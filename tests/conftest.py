@@ -5,13 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from anima_core.cli import main
 from anima_core.data.buckets import Buckets
-from anima_core.data.cache import build_cache
+from anima_core.data.cache_settings import CacheSettings
 from anima_core.data.dataset import Source
 from anima_core.data.scan import scan
 from anima_core.demo import miniature
+from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
-from anima_core.jobs import load_codec
+from anima_core.jobs import cache_dataset, load_codec
 
 from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
@@ -66,9 +68,39 @@ def pictures(tmp_path):
 
 
 @pytest.fixture
+def anima(capsys, tmp_path, monkeypatch):
+    """The command, run in the test's folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def anima(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return anima
+
+
+@pytest.fixture
+def run_file(tmp_path, pictures):
+    """Writes a short LoRA run on the miniature, with further lines."""
+
+    def write(more=""):
+        (tmp_path / "run.toml").write_text(
+            f"pretrained_model_name_or_path = '{miniature.MODEL}'\nqwen3 = '{miniature.TEXT_ENCODER}'\n"
+            f"vae = '{miniature.VAE}'\ntrain_data_dir = '{pictures}'\nresolution = 64\nnetwork_dim = 4\n"
+            f"learning_rate = 0.01\nmax_train_steps = 3\noutput_dir = '{tmp_path / 'out'}'\n"
+            f"output_name = 'mine'\n{more}",
+            encoding="utf-8",
+        )
+        return tmp_path / "run.toml"
+
+    return write
+
+
+@pytest.fixture
 def cache_of(tmp_path, encoder, codec):
-    def cache(folder, encoder=encoder, codec=codec, observer=None, **options):
+    def cache(folder, encoder=encoder, codec=codec, observer=None, settings=None, **options):
         dataset = scan([Source(folder, **{"buckets": Buckets((64, 64)), **options})])
-        return build_cache(dataset, encoder, codec, tmp_path / "cache", observer or Recorder())
+        settings, observer = CacheSettings(**settings or {}), observer or Recorder()
+        return cache_dataset(ANIMA, dataset, encoder, codec, tmp_path / "cache", settings, observer)
 
     return cache

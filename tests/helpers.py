@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import torch
+from PIL import ExifTags, Image
 
 from anima_core.adapters.lora import LoraSettings, fresh_lora
 from anima_core.demo import drawings
@@ -42,6 +43,24 @@ def draw_pictures(folder, count, size=(64, 64), seed=0):
         scene.draw().resize(size).save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text(f"{scene.caption}, picture {'abcdefghij'[index % 10]}", encoding="utf-8")
     return folder
+
+
+def put(path, size=(64, 64), caption=None, mode="RGB"):
+    """A picture of noise that follows from its path, so that no two are duplicates."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = random.Random(os.fsencode(Path(*path.parts[-3:]))).randbytes(8 * 8 * len(mode))
+    Image.frombytes(mode, (8, 8), noise).resize(size).save(path)
+    if caption is not None:
+        path.with_suffix(".txt").write_text(caption, encoding="utf-8")
+    return path
+
+
+def turned(image, path):
+    """Save as a phone does: on its side, with a note of how to turn it."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=95)
+    return path
 
 
 def random_lora(model_file, style="kohya"):

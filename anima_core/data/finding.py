@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -74,6 +74,9 @@ class Finder:
     def _is_picture(self, name: str) -> bool:
         return os.path.splitext(name)[1].lower() in self._suffixes
 
+    def _is_subject(self, name: str) -> bool:
+        return self._is_picture(name) and not os.path.splitext(name)[0].lower().endswith(_NOT_PICTURES)
+
     def _walk(self, root: Path, leave_out: Collection[Path], subfolders: bool) -> Iterator[tuple[Path, list[str]]]:
         unreadable: list[Path] = []
         yield from walk(root, leave_out, subfolders, unreadable)
@@ -92,10 +95,8 @@ class Finder:
             named = REPEATS.fullmatch(parts[0]) if parts else None
             if not parts and (usual := next(filter(_USUAL_LISTS.fullmatch, listing), None)):
                 hint_of_root = f"If {usual} holds the captions, name that file as the dataset"
-            for name in filter(self._is_picture, listing):
+            for name in filter(self._is_subject, listing):
                 stem = os.path.splitext(name)[0]
-                if stem.lower().endswith(_NOT_PICTURES):
-                    continue
                 caption = next(filter(None, (names.find(base + end) for end in endings for base in (stem, name))), None)
                 mask = names.find(f"{stem}{MASK_ENDING}.png")
                 hint = "" if caption else self._other_ending(names, stem) or hint_of_root
@@ -128,6 +129,7 @@ class Finder:
             mask = match and names.find(f"{os.path.splitext(match)[0]}{MASK_ENDING}.png")
             return Found(folder / match, entry, folder / mask if mask else None) if match else None
 
+        taken: dict[Path, set[str]] = defaultdict(set)
         for entry in entries:
             written = entry.picture.replace("\\", "/")
             found = None if is_from_windows(written) else look_up(written, entry)
@@ -138,9 +140,13 @@ class Finder:
                     message = f"{file.name} lists it under a path that is not there, so it was matched by its name"
                     self.problems.append(Problem(found.path, message))
             if found:
+                taken[found.path.parent].add(found.path.name)
                 yield found
             else:
                 self.problems.append(Problem(root / written, f"{SKIPPED}: {file.name} lists it, but it is not there"))
+        for folder, names in taken.items():
+            unlisted = (name for name in self._below(folder, False) if name not in names and self._is_subject(name))
+            self.problems += [Problem(folder / name, f"{SKIPPED}: {file.name} does not list it") for name in unlisted]
 
 
 def guessed(file: Path, encoding: str) -> Problem:

@@ -10,7 +10,12 @@ from pathlib import Path
 
 
 def folded(name: str) -> str:
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+    """Under a locale that is not UTF-8, the system's names arrive with their bytes escaped."""
+    if name.isascii():
+        return name.lower()
+    return unicodedata.normalize(
+        "NFC", name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    ).casefold()
 
 
 def is_from_windows(path: Path | str) -> bool:

@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file
 
-from anima_core.cli import main
 from anima_core.demo import miniature
 
 from ..conformance.kit import error
@@ -16,24 +15,8 @@ MODELS = ["--model", miniature.MODEL, "--text-encoder", miniature.TEXT_ENCODER, 
 SAMPLE = ["sample", *MODELS, "--prompt", "a red star", "--width", 64, "--height", 48, "--steps", 3]
 
 
-@pytest.fixture
-def anima(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def anima(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return anima
-
-
-def test_cache_train_and_sample(anima, pictures, tmp_path):
-    (tmp_path / "run.toml").write_text(
-        f"pretrained_model_name_or_path = '{miniature.MODEL}'\nqwen3 = '{miniature.TEXT_ENCODER}'\n"
-        f"vae = '{miniature.VAE}'\ntrain_data_dir = 'pictures'\nresolution = 64\nnetwork_dim = 4\n"
-        "learning_rate = 0.01\nmax_train_steps = 3\noutput_dir = 'out'\noutput_name = 'mine'\n",
-        encoding="utf-8",
-    )
+def test_cache_train_and_sample(anima, run_file):
+    run_file()
     assert "4 pictures, 5 texts" in anima("cache", "run.toml").out
     assert anima("train", "run.toml").out.strip().endswith("mine.safetensors")
     assert "already finished" in anima("train", "out/mine.run.toml").err
@@ -66,6 +49,11 @@ def test_check(anima, pictures):
         ([], "required"),
         (["check", "."], "no picture"),
         (["check", "absent"], "absent"),
+        (["check", ".", "--sheet", "a.png"], "would be trained"),
+        (["check", ".", "--sheet", "a.jpg"], ".png"),
+        (["check", ".", "--batch-size", 0], "at least 1"),
+        (["prune", "."], "not a cache folder"),
+        (["prune", ".", "--days", "nan"], "0 or more"),
         (["train", "absent.toml"], "absent.toml"),
         (["demo", "--comfyui", "."], "not a ComfyUI folder"),
         ([*SAMPLE, "--out", "a.jpg"], ".png"),

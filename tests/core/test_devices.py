@@ -1,5 +1,7 @@
 """Mixed-up devices, found without a GPU: the meta device stands in for a card."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +35,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_training_step_and_sampling_stay_on_the_device(small, stand_in, dtype):
     model, batch = ANIMA.load(open_model(stand_in("anima_small"))[1].cast(dtype), META), small.batch
+    batch = replace(batch, loss_weights=torch.rand_like(batch.latents[:, :1]))
     lora = fresh_lora(model, ANIMA.default_targets(model), LoraSettings(), 0)
     blocks = model.blocks if torch.__version__ >= "2.7" else []  # older ones cannot recompute on the meta device
     with attached(model, lora) as layers, checkpointed(blocks), OneDevice():

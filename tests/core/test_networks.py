@@ -84,3 +84,26 @@ def test_a_picture_encodes_as_a_clips_first_frame_without_3d_convolutions(vae, m
     want = WanCodec(vae).encode(clip)[:, :, :1]
     monkeypatch.setattr(torch.nn.functional, "conv3d", pytest.fail)
     assert error(WanCodec(vae).encode(clip[:, :, :1]), want) < 1e-5
+
+
+@pytest.mark.parametrize("warned", [True, False], ids=["foreseen", "met"])
+def test_the_vae_steps_down_to_strips_when_memory_is_short(stand_in, observer, monkeypatch, warned):
+    vae, pixels = load_vae(open_weights(stand_in("vae_small"))), torch.rand(2, 3, 1, 512, 32) * 2 - 1
+    latents = WanCodec(vae).encode(pixels)
+    decoded, codec, failures = WanCodec(vae).decode(latents), WanCodec(vae, observer=observer), []
+    room = [300]
+
+    def within_room(layer, inputs):
+        if len(inputs[0]) * inputs[0].shape[3] > room[0]:
+            failures.append(layer)
+            raise torch.OutOfMemoryError
+
+    for layer in (vae.encoder.conv1, vae.decoder.head[2]):
+        layer.register_forward_pre_hook(within_room)
+    free = codec.working_memory(pixels, 1, 1, 128) if warned else None
+    monkeypatch.setattr("anima_core.vae.codec.free_memory", lambda device: free)
+    assert error(codec.encode(pixels), latents) < 1e-5 and error(codec.decode(latents), decoded) < 1e-5
+    assert len(failures) == (0 if warned else 3) and len(observer.notes) == 1
+    room[0] = 1
+    with pytest.raises(AnimaError, match="32x512, even in strips"):
+        codec.encode(pixels)

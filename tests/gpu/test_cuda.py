@@ -81,3 +81,14 @@ def test_a_short_run_learns(tmp_path, precision):
     trained = train_run(demo_run(tmp_path, 400, MemorySettings(precision, gradient_checkpointing=True)))
     assert len(trained.losses) == 400 and all(tensor.any() for tensor in load_file(trained.path).values())
     assert sum(recognise(picture).subject == CONCEPT for picture in draw(PROMPTS, trained.path)) >= 20
+
+
+def test_the_vae_falls_back_to_strips_on_a_full_card(stand_in, observer):
+    vae, pixels = load_vae(open_weights(stand_in("vae")), DEVICE), torch.rand(2, 3, 1, 1024, 1024) * 2 - 1
+    want = WanCodec(vae).encode(pixels)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(DEVICE).total_memory)
+    try:
+        assert error(WanCodec(vae, observer=observer).encode(pixels), want) < 1e-2 and "short" in observer.text
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

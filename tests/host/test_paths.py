@@ -23,7 +23,7 @@ def outside(host, name):
 
 
 def test_paths_under_the_input_folder(host, folder, name):
-    for path in (name, folder, f'"{folder}"', f".\\{name}\\"):
+    for path in (name, folder, f'"{folder}"', f".\\{name}\\", name.upper()):
         assert "3 pictures" in check(host, path)
 
 
@@ -60,3 +60,15 @@ def test_a_link_that_the_user_made_counts(host, outside, name):
     except OSError:
         pytest.skip("this account may not make links")
     assert "2 pictures" in check(host, name)
+
+
+def test_metadata_and_mask_folders_are_held_to_the_same_rule(host, outside, folder, name):
+    for written in (outside / "0.png", f"../../elsewhere/{name}/0.png"):
+        (folder / "m.json").write_text(json.dumps({str(written): {"caption": "x"}}))
+        assert "outside the folders" in check(host, folder / "m.json", fails=True)
+    for key in ("conditioning_data_dir", "metadata_file"):
+        (folder / "set.toml").write_text(f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = '.'\n{key} = '{outside}'")
+        assert "outside the folders" in check(host, folder / "set.toml", fails=True)
+    flow = Flow()
+    flow.add("AnimaDataset", path=name, pictures=flow.add("AnimaPictureSettings", mask_folder=str(outside))[0])
+    assert "outside the folders" in host.run(flow, fails=True).error

@@ -3,6 +3,7 @@
 import json
 import os
 
+import comfy.sd
 import folder_paths
 import torch
 from safetensors.torch import save_file
@@ -94,6 +95,28 @@ class AttentionPatch:
         return (patched,)
 
 
+class WriteImageVae:
+    """Saves a VAE with the layers of SD's or FLUX's, and random weights, into models/vae."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"channels": ("INT", {}), "file": ("STRING", {})}}
+
+    def run(self, channels, file):
+        hints = {"decoder.conv_in.weight": torch.zeros(512, channels, 3, 3)}
+        hints["encoder.down.2.downsample.conv.weight"] = torch.zeros(512, 512, 3, 3)
+        if channels == 4:
+            hints["post_quant_conv.weight"] = torch.zeros(4, 4, 1, 1)
+        generator, tensors = torch.Generator().manual_seed(channels), {}
+        for key, like in comfy.sd.VAE(sd=hints).first_stage_model.state_dict().items():
+            noise = torch.randn(like.shape, generator=generator) / like[0].numel() ** 0.5
+            tensors[key] = (noise if like.ndim > 1 else noise / 10 + key.endswith("weight")).half()
+        save_file(tensors, os.path.join(folder_paths.get_folder_paths("vae")[0], file))
+        return ()
+
+
 NODE_CLASS_MAPPINGS = {
-    f"Probe{node.__name__}": node for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch)
+    f"Probe{node.__name__}": node for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch, WriteImageVae)
 }
