@@ -2,8 +2,8 @@
 
     python benchmarks/data.py [--sizes 1000 10000] [--json]
 
-It uses the toy model and small generated pictures, since none of these figures depends on a model's or a picture's size,
-except those of the first pass. Memory is measured on Linux only.
+It uses the toy model and small generated pictures: only the first pass depends on a model's or a picture's size.
+Memory is measured on Linux only.
 """
 
 from __future__ import annotations

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from comfy_api.latest import io
-from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..anima_core.data.cache import CachedDataset
 from ..anima_core.data.cache_settings import SD_SCRIPTS_MODES, CacheSettings
 from ..anima_core.data.dataset import Dataset
 from ..anima_core.data.prune import DAYS, prune
 from ..anima_core.data.usage import records_of
-from ..anima_core.errors import require
+from ..anima_core.errors import AnimaError, require
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.run_file import ModelFiles
 from ..anima_core.formats.sd_scripts.export import write_sd_scripts_cache
@@ -35,6 +34,17 @@ class CacheHandle:
     encoders: ModelFiles
 
 
+@dataclass(frozen=True)
+class OtherModelsCache:
+    """Takes a `CacheHandle`'s place on the edge, and fails the node that tries to use it."""
+
+    model: str
+
+    @property
+    def data(self) -> NoReturn:
+        raise AnimaError(f"These latents are for {self.model}. To train Anima, cache with the Qwen-Image VAE.")
+
+
 def _token_limit(name: str, tokenizer: str) -> Any:
     tooltip = f"Cut captions after so many {tokenizer} tokens, and say so. 0 keeps them whole."
     return io.Int.Input(name, default=0, min=0, max=100_000, optional=True, tooltip=tooltip)
@@ -50,8 +60,7 @@ def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -
     settings = CacheSettings(vae_batch_size=batch_size)
     write_sd_scripts_cache(dataset, None, codec, paths.cache_folder(), codec.model, observer, settings)
     _cached.record(latents_file(item, codec.model) for item in dataset.items)
-    blocker = ExecutionBlocker(f"These latents are for {codec.model}. Anima trains only with the Qwen-Image VAE.")
-    return io.NodeOutput(blocker, ui=observer.report())
+    return io.NodeOutput(OtherModelsCache(codec.model), ui=observer.report())
 
 
 class AnimaCacheDataset(io.ComfyNode):

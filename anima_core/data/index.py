@@ -100,7 +100,8 @@ class Index:
         except AnimaError as error:
             return str(error)
         except Exception as error:  # decoders raise many kinds
-            return f"unreadable or cut off ({getattr(error, 'strerror', None) or error})"
+            cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+            return f"unreadable or cut off: {cause}"
         settled = abs(now - max(status.st_mtime_ns, status.st_ctime_ns)) > _CLOCK_GRAIN_NS
         self.files[os.path.abspath(path)] = _stamp(status) if settled else "", facts
         self._by_digest[digest], self.changed = facts, True

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import amount_of, some_of
+from ..formats.paths import readable
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem
 from .views import crop_loss, scale_of
 
@@ -20,7 +21,7 @@ def short_name(dataset: Dataset, path: Path) -> str:
     """The path within its source, after the source's own name if there are several."""
     folders = {source.folder for source in dataset.sources}
     root = next((parent for parent in path.parents if parent in folders), None)
-    return str(path) if root is None else path.relative_to(root.parent if len(folders) > 1 else root).as_posix()
+    return readable(path.relative_to(root.parent if len(folders) > 1 else root).as_posix() if root else path)
 
 
 def _some(names: Iterable[str], count: int, limit: int = _MOST_NAMES) -> str:
@@ -152,8 +153,11 @@ def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation
 
 def as_json(dataset: Dataset) -> dict[str, object]:
     items = [
-        {"path": str(i.path), "caption": i.caption, "width": i.size[0], "height": i.size[1]}
+        {"path": readable(i.path), "caption": i.caption, "width": i.size[0], "height": i.size[1]}
         | {"bucket": i.bucket, "repeats": i.repeats}
         for i in dataset.items
     ]
-    return {"items": items, "problems": [{"path": str(p.path), "message": p.in_full()} for p in dataset.problems]}
+    return {
+        "items": items,
+        "problems": [{"path": readable(p.path), "message": readable(p.in_full())} for p in dataset.problems],
+    }

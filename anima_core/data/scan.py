@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import AnimaError, amount_of, require
 from ..formats.caption_list import Listed, caption_in_json
+from ..formats.paths import readable
 from ..formats.text_file import read_text
 from ..protocols import QUIET, Observer, stop_if_asked
 from .captions import TRIGGER_MARK, tidy
@@ -48,7 +49,7 @@ def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
         require(len(caption) <= MOST_CAPTION_BYTES, f"its caption is over {amount_of(MOST_CAPTION_BYTES)}")
     caption = tidy(caption)
     if not caption:
-        caption = source.default_caption or (found.named[2] if found.named else "")
+        caption = source.default_caption or (readable(found.named[2]) if found.named else "")
         text = source.wording.plain_text(caption)
         message = f"{NO_CAPTION}, so it is trained with {repr(text) if text else 'no text'}"
         problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))

@@ -56,7 +56,7 @@ def _listed(record: Any, where: str, picture: str = "") -> Listed:
     picture = picture or _text(record, _PICTURE_KEYS, where, "").strip()
     require(bool(picture), f"{where} has no image_path.")
     require(
-        picture.isprintable() or not any(c < " " for c in picture),
+        min(picture) >= " ",
         f"the path {picture!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",
     )
     return Listed(picture, _text(record, _CAPTION_KEYS, where, "\n"), _text(record, ("tags",), where, ", "))
@@ -78,7 +78,9 @@ def read_caption_list(path: Path, encoding: str | None = None) -> tuple[list[Lis
     """The entries, and the file's encoding if that is a guess."""
     text, guess = read_text(path, encoding, MOST_BYTES)
     with blaming(path):
-        return list(_records(text, path.suffix.lower() == ".jsonl")), guess
+        entries = sorted(_records(text, path.suffix.lower() == ".jsonl")) if text.strip() else []
+        require(bool(entries), "it lists no picture.")
+    return entries, guess
 
 
 def caption_in_json(text: str, path: Path) -> Listed:

@@ -9,13 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def folded(name: str) -> str:
+def readable(name: Path | str) -> str:
     """Under a locale that is not UTF-8, the system's names arrive with their bytes escaped."""
+    try:
+        return str(name).encode(errors="surrogateescape").decode(errors="replace")
+    except UnicodeError:
+        return str(name).encode(errors="replace").decode()
+
+
+def folded(name: str) -> str:
+    """Equal for names that Windows or macOS would take for the same."""
     if name.isascii():
         return name.lower()
-    return unicodedata.normalize(
-        "NFC", name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    ).casefold()
+    return name if "\ufffd" in (text := readable(name)) else unicodedata.normalize("NFC", text).casefold()
 
 
 def is_from_windows(path: Path | str) -> bool:

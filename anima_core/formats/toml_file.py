@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AnimaError, require
+from .paths import readable
 from .text_file import read_text
 
 if sys.version_info >= (3, 11):
@@ -50,7 +51,7 @@ def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
 def toml_lines(values: Mapping[str, object]) -> list[str]:
     """One line for each value that is not None."""
     return [
-        f"{key} = {json.dumps(value, ensure_ascii=False, default=lambda path: path.absolute().as_posix())}"
+        f"{key} = {json.dumps(value, ensure_ascii=False, default=lambda path: readable(path.absolute().as_posix()))}"
         for key, value in values.items()
         if value is not None
     ]

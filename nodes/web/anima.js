@@ -1,21 +1,22 @@
 import { app } from "../../scripts/app.js";
 
-const REPORTING_NODES = new Set([
-  "AnimaDataset",
-  "AnimaImageDataset",
-  "AnimaCacheDataset",
-  "AnimaPruneCache",
-  "AnimaTrainLoRA",
-  "AnimaSaveCheckpoint",
-]);
+/** The least height of the report, for each node that has one. */
+const REPORT_HEIGHTS = {
+  AnimaDataset: 160,
+  AnimaImageDataset: 160,
+  AnimaCacheDataset: 64,
+  AnimaPruneCache: 64,
+  AnimaTrainLoRA: 64,
+  AnimaSaveCheckpoint: 64,
+};
 
 /** A read-only box at the foot of a node, for the text that it reports. It is not saved with the workflow. */
-function addReport(node) {
+function addReport(node, height) {
   const box = document.createElement("textarea");
   box.className = "comfy-multiline-input anima-report";
   box.readOnly = true;
   box.placeholder = "The report appears here after a run.";
-  const widget = node.addDOMWidget("report", "anima-report", box, { serialize: false, getMinHeight: () => 64 });
+  const widget = node.addDOMWidget("report", "anima-report", box, { serialize: false, getMinHeight: () => height });
   widget.serialize = false;
 
   const onExecuted = node.onExecuted;
@@ -38,6 +39,6 @@ app.registerExtension({
     },
   ],
   nodeCreated(node) {
-    if (REPORTING_NODES.has(node.comfyClass)) addReport(node);
+    if (node.comfyClass in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[node.comfyClass]);
   },
 });

@@ -131,6 +131,7 @@ def test_metadata_in_a_subset_gives_each_wildcard_line_the_tags(read, tmp_path):
         ("m.json", '{"sub\\new.png": {}}', "control character"),
         ("m.json", '{"a": {"caption": 3}}', "caption of 'a' is not text"),
         ("m.json", '{"a": "x", "a": "y"}', "'a' is there twice"),
+        ("m.json", "", "lists no picture"),
         ("m.json", "3", "must hold an object"),
         pytest.param("m.json", "[" * 100_000, "nested too deeply", id="deep"),
         ("m.jsonl", '{"image_path": "a"}\n{"caption": "x"}', "line 2 has no image_path"),

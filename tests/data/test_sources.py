@@ -181,7 +181,7 @@ def test_a_missing_or_empty_folder_is_an_error(tmp_path):
 
 
 def test_a_quoted_japanese_path_in_a_locale_that_is_not_utf_8(tmp_path):
-    put(tmp_path / "初音 🌸/ミク.png", caption="青い髪")
+    picture = put(tmp_path / "初音 🌸/2_青い髪/ミク.png")
     (tmp_path / "set.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = '初音 🌸'", encoding="utf-8")
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
@@ -190,4 +190,5 @@ def test_a_quoted_japanese_path_in_a_locale_that_is_not_utf_8(tmp_path):
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, check=True).stdout
 
     assert b"1 pictures" in check(f'"{tmp_path / "初音 🌸"}"', "--sheet", tmp_path / "sheet.png")
-    assert json.loads(check(tmp_path / "set.toml", "--json"))["items"][0]["caption"] == "青い髪"
+    (item,) = json.loads(check(tmp_path / "set.toml", "--json"))["items"]
+    assert (item["path"], item["caption"]) == (str(picture), "青い髪")

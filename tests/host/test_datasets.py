@@ -215,7 +215,7 @@ def test_a_stock_image_vae_writes_its_models_files(host, folder, name, channels,
     assert sorted(got.files) == [f"{key}{end}" for key in ("crop_ltrb", "latents", "original_size")]
     assert error(torch.tensor(got[f"latents{end}"]), 0.3611 * (raw - 0.1159) if model == "flux" else raw) < 1e-4
     g.trained(flow, g.ours(flow).model, cache, name)
-    assert f"latents are for {model}" in json.dumps(host.run(flow, fails=True).history)
+    assert f"latents are for {model}" in host.run(flow, fails=True).error
 
 
 def test_a_workflow_of_the_first_release_still_runs_and_keeps_its_order(host, folder, name):

@@ -46,7 +46,7 @@ def _picture(graph: Graph, loader: Node, name: str, title: str = "Picture", /, *
 
 def _training(graph: Graph, loader: Node, dataset: dict[str, Any], **training: Any) -> Node:
     graph.column("Dataset")
-    found = graph.add("AnimaDataset", None, 170, **dataset)
+    found = graph.add("AnimaDataset", None, 420, **dataset)
     cache = graph.add("AnimaCacheDataset", None, 110, dataset=found[0], text_encoder=loader[1], vae=loader[2])
     graph.column("Train")
     trained = graph.add("AnimaTrainLoRA", None, 130, model=loader[0], cache=cache[0], **training)
