@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -94,6 +96,14 @@ class Item:
 
     def texts(self) -> tuple[str, ...]:
         return self.source.wording.texts(self.caption)
+
+
+def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1) -> int:
+    showings: Counter[tuple[object, int]] = Counter()
+    for item in items:
+        showings[item.bucket, item.source.batch_size or batch_size] += item.repeats
+    batches = sum(-(-count // size) for (_, size), count in showings.items())
+    return -(-batches // accumulation)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import amount_of, some_of
 from ..formats.paths import readable
-from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem
+from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoch
 from .views import crop_loss, scale_of
 
 _MOST_WARNINGS, _MOST_NAMES, _MOST_BUCKETS, _MOST_TAGS, _MOST_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
@@ -46,14 +46,6 @@ def warning_lines(dataset: Dataset) -> list[str]:
     if len(alike) > _MOST_WARNINGS:
         lines.append(f"{len(alike) - _MOST_WARNINGS} more kinds of problem. `anima check --json` lists them all.")
     return lines
-
-
-def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1) -> int:
-    showings: Counter[tuple[object, int]] = Counter()
-    for item in items:
-        showings[item.bucket, item.source.batch_size or batch_size] += item.repeats
-    batches = sum(-(-count // size) for (_, size), count in showings.items())
-    return -(-batches // accumulation)
 
 
 def estimated_cache_bytes(items: Iterable[Item]) -> int:

@@ -113,7 +113,8 @@ def size(value: Any) -> tuple[int, int]:
     try:
         width, height = map(integer, sides * 2 if len(sides) == 1 else sides)
     except ValueError:
-        raise ValueError('a size such as 1024, "1024,768" or [1024, 768]') from None
+        more = "; further sizes go into extra_resolutions" * (len(sides) > 2)
+        raise ValueError(f'a size such as 1024, "1024,768" or [1024, 768]{more}') from None
     return width, height
 
 

@@ -13,8 +13,7 @@ from torch import nn
 
 from ..data.batches import Batch, Visit, epoch_batches, load_batch
 from ..data.cache import CachedDataset
-from ..data.dataset import Item
-from ..data.report import steps_per_epoch
+from ..data.dataset import Item, steps_per_epoch
 from ..data.threads import in_threads
 from ..errors import require
 from ..families.contract import Family

@@ -6,8 +6,7 @@ import pytest
 
 from anima_core.data.batches import epoch_batches
 from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
-from anima_core.data.report import steps_per_epoch
+from anima_core.data.dataset import Source, steps_per_epoch
 from anima_core.data.scan import scan
 from anima_core.data.views import PictureSettings, crop_loss
 from anima_core.errors import AnimaError
