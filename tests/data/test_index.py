@@ -45,7 +45,7 @@ def test_only_new_content_is_decoded(check, pictures):
     assert check() == (1, 1) and check.dataset.items[0].size == (99, 64)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows reports no time of change")
+@pytest.mark.skipif(os.name == "nt", reason="Python on Windows reports no time of change")
 def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(check, pictures):
     Image.new("RGB", (64, 64), "red").save(path := pictures / "a.bmp")
     check()
