@@ -26,7 +26,8 @@ def shipped(name, **changes):
 
 def pictures(host, outcome, prefix):
     saved = (image for output in outcome.history["outputs"].values() for image in output.get("images", ()))
-    return [Image.open(host.base / "output" / i["filename"]) for i in saved if i["filename"].startswith(prefix)]
+    names = (image["filename"] for image in saved if image["type"] == "output")
+    return [Image.open(host.base / "output" / name) for name in names if name.startswith(prefix)]
 
 
 def test_the_files_match_their_templates_and_todays_nodes(host):
