@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from . import __version__
-from .errors import AnimaError, require
+from . import __version__, lora_cli
+from .errors import AnimaError, Cancelled, require
+from .signals import stopping_on_signals
 from .terminal import Terminal
 
 if TYPE_CHECKING:
@@ -107,13 +108,20 @@ def prune(args: argparse.Namespace, terminal: Terminal) -> None:
 def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from .formats.run_file import read_run_file
     from .jobs import train_run
-    from .torchrun import own_share
+    from .runtime.precision import pick_device
+    from .torchrun import own_device, own_share, own_team
 
-    require(own_share().processes == 1, "Training runs in one process. Only `anima cache` splits under torchrun.")
-    print(train_run(read_run_file(args.run_file, terminal.note), terminal).path)
+    leads = own_share().rank == 0
+    run = read_run_file(args.run_file, terminal.note if leads else lambda message: None)
+    run = replace(run, device=own_device(run.device))
+    with own_team(pick_device(run.device), run.patience_minutes) as team, stopping_on_signals(terminal.ask_to_stop):
+        trained = train_run(run, terminal, team)
+    if leads:
+        print(trained.path)
 
 
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
+    from .adapters.strengths import Strengths
     from .data.images import png_bytes, to_image
     from .formats.files import write_bytes
     from .formats.run_file import ModelFiles
@@ -125,6 +133,8 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     require(args.out.suffix.lower() == ".png", f"--out must name a .png file, not {args.out}.")
     inputs = [path.resolve() for path in (args.model, args.text_encoder, args.vae, args.lora, args.llm_adapter) if path]
     require(not args.save_latents or args.save_latents.resolve() not in inputs, "--save-latents names a model's file.")
+    strengths = Strengths(args.lora_strength, args.lora_blocks)
+    require(args.lora or (strengths == Strengths() and not args.lora_made_for), "The --lora-... options need --lora.")
     latents, pixels = sample_files(
         ModelFiles(args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer),
         [args.prompt],
@@ -132,6 +142,8 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
         (args.width, args.height),
         SampleSettings(args.steps, args.cfg, args.shift, seed=args.seed),
         lora=args.lora,
+        strengths=strengths,
+        made_for=args.lora_made_for,
         precision=args.dtype,
         device=args.device,
         observer=terminal,
@@ -181,14 +193,19 @@ def _parser() -> argparse.ArgumentParser:
     option("--days", type=float, default=30, metavar="N", help="what counts as recent; default: %(default)s")
     option("--dry-run", action="store_true", help="only say what would be deleted")
 
-    command(train, "cache what is missing, and train")("run_file", type=Path, metavar="RUN.toml")
+    option = command(train, "cache what is missing, and train or resume; under torchrun, the processes train together")
+    option("run_file", type=Path, metavar="RUN.toml")
+
+    summary = "inspect, convert, remap, resize, merge or extract a LoRA"
+    lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
 
     option = command(sample, "make a picture")
     for name in ("--model", "--text-encoder", "--vae"):
         option(name, type=Path, required=True, metavar="F")
     option("--prompt", required=True, metavar="P", help="in ComfyUI's syntax")
     option("--negative", default="", metavar="P")
-    option("--lora", type=Path, metavar="F")
+    option("--lora", type=Path, metavar="F", help="of any kind and key style")
+    lora_cli.add_strength_options(option, "lora-")
     option("--llm-adapter", type=Path, metavar="F", help="if it is not in the model's file")
     option("--out", type=Path, required=True, metavar="X.png")
     for name, default in (("width", 1024), ("height", 1024), ("steps", 30), ("cfg", 4.0), ("shift", 3.0), ("seed", 0)):
@@ -204,14 +221,15 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a caption may hold characters that the console lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    terminal = Terminal()
     try:
         args = _parser().parse_args(argv)
-        with Terminal() as terminal:
+        with terminal:
             args.job(args, terminal)
     except (AnimaError, OSError) as error:
         print("anima:", " ".join(str(error).splitlines()), file=sys.stderr)
         return USER_ERROR
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Cancelled):
         print("anima: interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        return 128 + terminal.stop_signal if terminal.stop_signal else INTERRUPTED
     return 0

@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .adapters.lora import attached
+from .adapters.editing import merged
+from .adapters.lora import Lora, attached
+from .adapters.strengths import Strengths
+from .adapters.updates import Adapter, Factors, times
 from .data.cache import CachedDataset, build_cache, with_limits
 from .data.cache_settings import WHOLE, CacheSettings, Share
 from .data.dataset import Dataset
 from .data.scan import scan
-from .errors import AnimaError
+from .errors import AnimaError, Cancelled
 from .families import FAMILIES, open_model
 from .families.contract import Family
-from .formats.lora_keys import read_lora
+from .formats.lora_files import fitted, open_adapter
+from .formats.lora_keys import AdapterFile
 from .formats.run_file import ModelFiles, Run
 from .formats.sd_scripts.export import write_sd_scripts_cache
 from .formats.sd_scripts.reuse import SdScriptsLender
 from .formats.tensor_file import open_weights
-from .protocols import QUIET, ImageCodec, Observer, TextEncoder
+from .lora_jobs import text_with_adapter, with_adapter
+from .protocols import QUIET, ImageCodec, Observer, TextEncoder, stop_if_asked
 from .runtime.precision import compute_dtype, free_device_memory, pick_device, storage_dtype
 from .sampling.euler import SampleSettings
 from .sampling.generate import empty_latents, generate
+from .torchrun import local_share
+from .training.checks import require_libraries
+from .training.first_adapter import first_adapter
+from .training.previews import PreviewKit, encode_prompts
 from .training.run import Trained, train
+from .training.team import ALONE, Team, TeamObserver
 from .vae.codec import WanCodec
 from .vae.loading import load_vae, vae_dtype
 
@@ -70,23 +82,76 @@ def cache_dataset(
     return with_limits(data, limits, observer) if share == WHOLE else data
 
 
-def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
-    """The diffusion model's file is only used to tell the family, and need not be there."""
+def _encoders(run: Run, family: Family[Any], observer: Observer) -> tuple[Dataset, TextEncoder, WanCodec]:
     files, device = run.files, pick_device(run.device)
-    family = open_model(files.model, files.llm_adapter)[0] if files.model and files.model.exists() else FAMILIES[0]
     dataset = scan(run.sources, observer, run.cache_folder)
     dataset.require_items()
     codec = load_codec(_needed(files.vae, "vae"), device, run.vae_chunk_size, observer, run.caching.no_half_vae)
     encoder = family.load_text_encoder(_needed(files.text_encoder, "qwen3"), device, files.tokenizers, observer)
-    return cache_dataset(family, dataset, encoder, codec, run.cache_folder, run.caching, observer, share)
+    for path, strength in files.merged:
+        encoder = _adapted_encoder(family, encoder, open_adapter(path, family), Strengths(strength))
+    return dataset, encoder, codec
 
 
-def train_run(run: Run, observer: Observer = QUIET) -> Trained:
+def _adapted_encoder(family: Family[Any], encoder: TextEncoder, file: AdapterFile, strengths: Strengths) -> TextEncoder:
+    if not (file.text_layers and strengths.for_text):
+        return encoder
+    return family.adapted_text_encoder(encoder, lambda w: text_with_adapter(w, file, strengths, torch.float32))
+
+
+def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
+    """The diffusion model's file is only used to tell the family, and need not be there."""
+    files = run.files
+    family = open_model(files.model, files.llm_adapter)[0] if files.model and files.model.exists() else FAMILIES[0]
+    return cache_dataset(family, *_encoders(run, family, observer), run.cache_folder, run.caching, observer, share)
+
+
+def _decoder(codec: WanCodec) -> Callable[[Tensor], Tensor]:
+    """The VAE is on the device only while it decodes."""
+    device, quiet = codec.network.conv1.weight.device, WanCodec(codec.network.cpu(), codec.chunk_size)
+
+    def decode(latents: Tensor) -> Tensor:
+        try:
+            quiet.network.to(device)
+            return quiet.decode(latents)
+        finally:
+            quiet.network.cpu()
+
+    return decode
+
+
+def _prepared(run: Run, family: Family[Any], observer: Observer, team: Team) -> tuple[CachedDataset, PreviewKit | None]:
+    """Processes split the caching among all, and then on each machine, which may have a disk of its own."""
+    alone = TeamObserver(observer, team).unsynced()
+    dataset, encoder, codec = _encoders(run, family, alone)
+    for share in dict.fromkeys([Share(team.rank, team.processes), local_share()]) if team.processes > 1 else ():
+        with suppress(Cancelled):
+            cache_dataset(family, dataset, encoder, codec, run.cache_folder, run.caching, observer, share)
+        stop_if_asked(TeamObserver(observer, team))
+    data = cache_dataset(family, dataset, encoder, codec, run.cache_folder, run.caching, alone)
+    prompts = run.settings.previews.prompts
+    return data, PreviewKit(encode_prompts(prompts, encoder), _decoder(codec)) if prompts else None
+
+
+def train_run(run: Run, observer: Observer = QUIET, team: Team = ALONE) -> Trained:
+    """What can fail is tried before the caching."""
+    require_libraries(run.settings)
     family, base = open_model(_needed(run.files.model, "pretrained_model_name_or_path"), run.files.llm_adapter)
-    family.skeleton(base)  # a wrong file should fail now, and not after the caching
-    data = cache_run(run, observer)
+    skeleton, note = family.skeleton(base), TeamObserver(observer, team).note
+    for path, strength in run.files.merged:
+        base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
+    if run.settings.lora:
+        first_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
+    data, kit = _prepared(run, family, observer, team)
     _release()
-    return train(family, base, data, run.settings, pick_device(run.device), observer, run.files)
+    return train(family, base, data, run.settings, pick_device(run.device), observer, run.files, kit=kit, team=team)
+
+
+def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]) -> tuple[Lora, Adapter]:
+    """What can stay beside the weights does, because merging into half precision rounds some of it away."""
+    linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    beside = {p: times(u, strength(p)) for p, u in file.layers.items() if p in linear and isinstance(u, Factors)}
+    return beside, {path: update for path, update in file.layers.items() if path not in beside}
 
 
 def sample_files(
@@ -97,6 +162,8 @@ def sample_files(
     settings: SampleSettings,
     *,
     lora: Path | None = None,
+    strengths: Strengths | None = None,
+    made_for: int = 0,
     precision: str = "auto",
     device: str = "auto",
     observer: Observer = QUIET,
@@ -107,16 +174,20 @@ def sample_files(
     family, base = open_model(_needed(files.model, "a model"), files.llm_adapter)
     start = empty_latents(family, *size, len(prompts))
     skeleton = family.skeleton(base)
-    factors = read_lora(open_weights(lora), family, skeleton) if lora else {}
+    file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
+    file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()
+    strength = strengths.for_layers(family, len(family.blocks(skeleton)))
+    beside, rest = _split(file, skeleton, strength)
     codec = load_codec(_needed(files.vae, "a VAE"), where, observer=observer)
 
     encoder = family.load_text_encoder(_needed(files.text_encoder, "a text encoder"), where, files.tokenizers, observer)
+    encoder = _adapted_encoder(family, encoder, file, strengths)
     *positive, unwanted = encoder.encode([*prompts, negative], literal=False)
     del encoder
     _release()
 
-    model = family.load(base.cast(storage_dtype(dtype)), where, observer)
-    with attached(model, factors):
+    model = family.load(merged(base.cast(storage_dtype(dtype)), rest, strength, dtype), where, observer)
+    with attached(model, beside):
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer)
     del model
     _release()

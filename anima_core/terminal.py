@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ class Terminal:
 
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
+        self.stop_signal = 0
 
     def __enter__(self) -> Terminal:
         return self
@@ -29,15 +31,20 @@ class Terminal:
         if self._bar is None or (self._bar.desc, self._bar.total) != (stage, total) or done < self._bar.n:
             self._close()
             pause = 0.2 if sys.stderr.isatty() else 30
-            self._bar = tqdm(desc=stage, total=total, delay=pause, mininterval=pause, unit_scale=total > 1e7)
+            self._bar = tqdm(
+                desc=stage, total=total, initial=done, delay=pause, mininterval=pause, unit_scale=total > 1e7
+            )
         self._bar.set_postfix_str(detail, refresh=False)
         self._bar.update(done - self._bar.n)
         if done == total:
             self._close()
 
     def note(self, message: str) -> None:
-        tqdm.write(f"Note: {message}", sys.stderr)
+        with suppress(OSError):  # a closed terminal must not keep a run from saving itself
+            tqdm.write(f"Note: {message}", sys.stderr)
+
+    def ask_to_stop(self, signal: int) -> None:
+        self.stop_signal = signal
 
     def should_stop(self) -> bool:
-        """Ctrl-C arrives as an exception."""
-        return False
+        return bool(self.stop_signal)

@@ -1,13 +1,22 @@
-"""This process's place among those that `torchrun` has started."""
+"""This process's place among those that `torchrun` has started, and joining them."""
 
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from .data.cache_settings import Share
-from .errors import AnimaError, require
+from .errors import AnimaError, Cancelled, require
+from .training.team import ALONE, Team
+
+_PATIENCE_MINUTES = 120
+"""One process may be caching or drawing previews while the others wait."""
 
 
 def _number(name: str, default: int) -> int:
@@ -29,3 +38,54 @@ def own_device(name: str) -> str:
     if name in ("auto", "cuda") and own_share().processes > 1 and torch.cuda.is_available():
         return f"cuda:{_number('LOCAL_RANK', 0) % torch.cuda.device_count()}"
     return name
+
+
+def local_share() -> Share:
+    """Its place on its own machine."""
+    return Share(_number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)) if own_share().processes > 1 else Share()
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    said = re.search(r"Connection (closed|reset)|Broken pipe|\bgloo\b|NCCL.*(remote|abort)", str(error), re.IGNORECASE)
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and bool(said))
+
+
+@contextmanager
+def own_team(device: torch.device, patience_minutes: float | None = None) -> Iterator[Team]:
+    """Join the other processes, if there are any. A failure is handed to torchrun, which ends the rest and shows it."""
+    share = own_share()
+    if share.processes == 1:
+        yield ALONE
+        return
+    require(dist.is_available(), "This PyTorch was built without torch.distributed, so it trains in one process only.")
+    is_ours = not dist.is_initialized()
+    try:
+        if is_ours:
+            has_nccl = device.type == "cuda" and dist.is_nccl_available()
+            if device.type == "cuda":
+                cards, processes = torch.cuda.device_count(), local_share().processes
+                require(
+                    not has_nccl or processes <= cards, f"This machine has {processes} processes for {cards} cards."
+                )
+                torch.cuda.set_device(device)
+            patience = timedelta(minutes=patience_minutes or _PATIENCE_MINUTES)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=patience)
+        yield Team(*share)
+    except Cancelled:
+        raise
+    except Exception as error:
+        own = f"Process {share.rank + 1} of {share.processes}"
+        if _is_lost_contact(error):
+            cause = str(error).strip().splitlines()[0][:300]
+            raise AnimaError(
+                f"{own} has lost the others. If one has failed, its own error says why. ({cause})"
+            ) from None
+        from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
+        get_error_handler().record_exception(error)
+        if isinstance(error, AnimaError):
+            raise AnimaError(f"{own}: {error}") from error
+        raise
+    if is_ours:  # after a failure this would wait for the others
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,73 +1,117 @@
-"""LoRA: a frozen linear layer plus `alpha / rank * up @ down`."""
+"""Trainable adapters: a frozen linear layer plus a low-rank change."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import require
 from ..hashing import seed_of
+from .dropout import Dropout
+from .settings import LoraSettings as LoraSettings
+from .settings import by_pattern
+from .updates import NORM_EPSILON, Decomposed, Hadamard, Kronecker, LowRank, tensors_of, with_tensors
+from .updates import Factors as Factors
 
-
-@dataclass(frozen=True)
-class LoraSettings:
-    rank: int = 4
-    alpha: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.rank >= 1, f"The rank (network_dim) must be at least 1, not {self.rank}.")
-        require(self.alpha > 0, f"Alpha (network_alpha) must be above 0, not {self.alpha}.")
-
-
-class Factors(NamedTuple):
-    down: Tensor
-    up: Tensor
-    alpha: float
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / len(self.down)
-
-
-Lora = Mapping[str, Factors]
-"""Factors by the path of the layer that they change."""
+Trainable = LowRank | Decomposed
+Lora = Mapping[str, Trainable]
+"""Changes by the path of their layer."""
 
 
 class LoraLinear(nn.Module):
-    def __init__(self, base: nn.Linear, factors: Factors) -> None:
+    """Its fp32 parameters have the names of the update's tensors, such as `down` and `up`."""
+
+    def __init__(self, base: nn.Linear, factors: Trainable, path: str = "", dropout: Dropout | None = None) -> None:
         super().__init__()
-        self.base, self.alpha, self.scale = base, factors.alpha, factors.scale
-        self.down = nn.Parameter(factors.down.to(base.weight.device, torch.float32, copy=True))
-        self.up = nn.Parameter(factors.up.to(base.weight.device, torch.float32, copy=True))
+        inner = factors.inner if isinstance(factors, Decomposed) else factors
+        self.base, self.path, self.dropout = base, path, dropout or Dropout()
+        self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
+
+        def own(tensor: Tensor) -> nn.Parameter:
+            return nn.Parameter(tensor.to(base.weight.device, torch.float32, copy=True).contiguous())
+
+        for name, tensor in tensors_of(inner).items():
+            setattr(self, name, own(tensor))
+        self.inner = with_tensors(inner, dict(self.named_parameters(recurse=False)))
+        self.magnitude = own(factors.magnitude) if isinstance(factors, Decomposed) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        update = F.linear(F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype))
-        return torch.add(self.base(x), update, alpha=self.scale)
+        present = self.dropout.presence(self.path, x)
+        if self.magnitude is not None:  # scaling the weight's columns is scaling the input
+            with torch.no_grad():  # the paper's own saving: the lengths take no gradient
+                lengths = Decomposed(self.inner, self.magnitude).lengths(self.inner.delta().add_(self.base.weight))
+            gain = (self.magnitude / lengths - 1).to(x.dtype)
+            x = torch.addcmul(x, x, gain if present is None else gain * present)
+        update = self.inner.apply(x, partial(self.dropout.thinned, self.path))
+        return torch.add(self.base(x), update if present is None else update * present, alpha=self.scale)
 
-    def factors(self) -> Factors:
-        return Factors(self.down.detach().cpu(), self.up.detach().cpu(), self.alpha)
+    def factors(self, value_of: Callable[[nn.Parameter], Tensor] = Tensor.detach) -> Trainable:
+        values = {name: value_of(parameter).cpu() for name, parameter in self.named_parameters(recurse=False)}
+        magnitude = values.pop("magnitude", None)
+        inner = with_tensors(self.inner, values)
+        return inner if magnitude is None else Decomposed(inner, magnitude)
+
+    @torch.no_grad()
+    def limit_norm(self, most: float, companions: Callable[[Tensor], Iterable[Tensor]] = lambda factor: ()) -> None:
+        """`companions` gives the optimizer's own copies of a factor, which must shrink with it."""
+        factors = tensors_of(self.inner).values()
+        ratio = (most / self.inner.norm()).clamp(max=1) ** (1 / len(factors))
+        for factor in factors:
+            for tensor in (factor, *companions(factor)):
+                tensor.mul_(ratio)
+
+
+def _split(side: int, factor: int) -> tuple[int, int]:
+    """A side as the product of the outer matrix's and the inner one's."""
+    if factor > 0 and side % factor == 0:
+        return factor, side // factor
+    most = math.isqrt(side) if factor < 0 else min(factor, math.isqrt(side))
+    outer = next(divisor for divisor in range(most, 0, -1) if side % divisor == 0)
+    return outer, side // outer
+
+
+def _fresh(shape: torch.Size, rank: int, alpha: float, settings: LoraSettings, generator: torch.Generator) -> LowRank:
+    def like_linear(rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns).uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
+
+    outputs, inputs = shape
+    if settings.kind == "lora":
+        return Factors(like_linear(rank, inputs), torch.zeros(outputs, rank), alpha)
+    if settings.kind == "loha":
+        down, other_down = torch.randn(2, rank, inputs, generator=generator)
+        up = torch.randn(outputs, rank, generator=generator) / 10
+        return Hadamard(down, up, other_down, torch.zeros(outputs, rank), alpha)
+    (outer_rows, rows), (outer_columns, columns) = _split(outputs, settings.factor), _split(inputs, settings.factor)
+    outer = like_linear(outer_rows, outer_columns)
+    if settings.full_matrix or rank >= max(rows, columns) / 2:
+        return Kronecker(outer, torch.zeros(rows, columns), None, 1.0)  # no loader applies an alpha to this form
+    return Kronecker(outer, like_linear(rows, rank), torch.zeros(rank, columns), alpha / rank)
 
 
 def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings, seed: int) -> Lora:
-    """A LoRA that changes nothing yet. `down` starts as `nn.Linear` would, and the same on every device."""
-    lora = {}
+    """An adapter that changes nothing yet, and is the same on every device."""
+    lora: dict[str, Trainable] = {}
     for path in targets:
-        outputs, inputs = model.get_parameter(f"{path}.weight").shape
+        weight, rank = model.get_parameter(f"{path}.weight"), by_pattern(path, settings.targets.ranks, settings.rank)
+        alpha = settings.alpha * rank / settings.rank if settings.alpha_follows_rank else settings.alpha
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
-        down = torch.empty(settings.rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        lora[path] = Factors(down, torch.zeros(outputs, settings.rank), settings.alpha)
+        lora[path] = inner = _fresh(weight.shape, rank, alpha, settings, generator)
+        if settings.dora:
+            lora[path] = Decomposed(inner, torch.linalg.vector_norm(weight.float(), dim=0, keepdim=True) + NORM_EPSILON)
     return lora
 
 
+def can_attach(update: object) -> bool:
+    return isinstance(update, LowRank) or (isinstance(update, Decomposed) and not update.by_rows)
+
+
 @contextmanager
-def attached(model: nn.Module, lora: Lora) -> Iterator[dict[str, LoraLinear]]:
-    """Wrap the model's layers in trainable copies of a LoRA, and put them back afterwards."""
+def attached(model: nn.Module, lora: Lora, dropout: Dropout | None = None) -> Iterator[dict[str, LoraLinear]]:
+    """Wrap the model's layers in trainable copies of an adapter, and put them back afterwards."""
 
     def put(path: str, layer: nn.Module) -> None:
         owner, _, name = path.rpartition(".")
@@ -77,8 +121,8 @@ def attached(model: nn.Module, lora: Lora) -> Iterator[dict[str, LoraLinear]]:
     try:
         for path, factors in lora.items():
             base = model.get_submodule(path)
-            assert isinstance(base, nn.Linear)
-            layers[path] = LoraLinear(base, factors)
+            assert isinstance(base, nn.Linear) and can_attach(factors)
+            layers[path] = LoraLinear(base, factors, path, dropout)
             put(path, layers[path])
         yield layers
     finally:

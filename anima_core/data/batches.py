@@ -34,10 +34,21 @@ class Batch:
     sigma: Tensor
     loss_weights: Tensor | None = None
     """`[B, 1, 1, h, w]`, from loss masks and the prior-loss weight."""
+    input_noise: Tensor | None = None
+    """What the model is shown in place of `noise`, which stays in the target."""
+    seeds: tuple[int, ...] = ()
+    """For each item's dropout."""
+    is_filler: bool = False
+    """It counts for nothing. A process that has no item of a short batch must still take part in the step."""
 
 
-def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int) -> list[list[Visit]]:
-    """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept."""
+def epoch_batches(
+    items: Sequence[Item], batch_size: int, seed: int, epoch: int, processes: int = 1
+) -> list[list[Visit]]:
+    """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept.
+
+    `batch_size` is for each process, and a batch holds the items of all.
+    """
     rng = random.Random(seed_of(seed, "epoch", epoch))
     visits = [Visit(index, rng.getrandbits(63)) for index, item in enumerate(items) for _ in range(item.repeats)]
     visits.sort(key=lambda visit: visit.seed)
@@ -45,7 +56,7 @@ def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int)
     filling: dict[tuple[object, int], list[Visit]] = defaultdict(list)
     for visit in visits:
         item = items[visit.item]
-        size = item.source.batch_size or batch_size
+        size = (item.source.batch_size or batch_size) * processes
         batch = filling[item.bucket, size]
         if not batch:
             batches.append(batch)
@@ -58,7 +69,7 @@ def epoch_batches(items: Sequence[Item], batch_size: int, seed: int, epoch: int)
 def load_batch(
     data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int, epoch: int = 1
 ) -> Batch:
-    latents, texts, noise, sigma, weights = [], [], [], [], []
+    latents, texts, noise, shown, sigma, weights = [], [], [], [], [], []
     for visit in visits:
         cached, generator = data.items[visit.item], torch.Generator().manual_seed(visit.seed)
         source, (width, height) = cached.item.source, cached.item.bucket
@@ -70,8 +81,17 @@ def load_batch(
         latents.append(read_entry(cached.all_latents[view])[LATENTS])
         sigma.append(settings.draw_sigmas(1, width * height // token_side**2, generator))
         noise.append(torch.randn(latents[-1].shape, generator=generator))
+        if settings.ip_noise_gamma:
+            shown.append(settings.perturbed(noise[-1], generator))
         mask = read_entry(cached.masks[view])[MASK] if cached.masks else torch.ones(1, 1, *latents[-1].shape[-2:])
         weights.append(mask * source.loss_weight)
     loss_weights = torch.stack(weights)
-    plain = bool(loss_weights.eq(1).all())
-    return Batch(torch.stack(latents), texts, torch.stack(noise), torch.cat(sigma), None if plain else loss_weights)
+    return Batch(
+        torch.stack(latents),
+        texts,
+        torch.stack(noise),
+        torch.cat(sigma),
+        None if loss_weights.eq(1).all() else loss_weights,
+        torch.stack(shown) if shown else None,
+        tuple(visit.seed for visit in visits),
+    )

@@ -43,6 +43,9 @@ class Source:
     is_reg: bool = False
     """Regularisation pictures are shown as often as all the others together, and get no trigger word."""
     prior_loss_weight: float = 1.0
+    validation_split: float = 0.0
+    """The share of its pictures that is held out for the validation loss."""
+    validation_seed: int = 0
 
     @property
     def loss_weight(self) -> float:
@@ -60,6 +63,7 @@ class Source:
             self.batch_size is None or self.batch_size >= 1, f"batch_size must be 1 or more, not {self.batch_size}."
         )
         require(self.prior_loss_weight >= 0, f"prior_loss_weight must be 0 or more, not {self.prior_loss_weight}.")
+        require(0 <= self.validation_split <= 1, f"validation_split must be from 0 to 1, not {self.validation_split}.")
         require(self.dropout_every_n_epochs >= 0, "caption_dropout_every_n_epochs must be 0 or more.")
         if self.caption_encoding:
             require_encoding(self.caption_encoding)
@@ -88,6 +92,11 @@ class Item:
     """EXIF's code. From 5 up, the file stores width and height the other way round."""
 
     @property
+    def held_out(self) -> bool:
+        """It is cached for the validation loss, and never trained."""
+        return self.repeats == 0
+
+    @property
     def masked_by_alpha(self) -> bool:
         return self.mask is not None and self.mask.path == self.path
 
@@ -98,10 +107,10 @@ class Item:
         return self.source.wording.texts(self.caption)
 
 
-def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1) -> int:
+def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1, processes: int = 1) -> int:
     showings: Counter[tuple[object, int]] = Counter()
     for item in items:
-        showings[item.bucket, item.source.batch_size or batch_size] += item.repeats
+        showings[item.bucket, (item.source.batch_size or batch_size) * processes] += item.repeats
     batches = sum(-(-count // size) for (_, size), count in showings.items())
     return -(-batches // accumulation)
 
@@ -130,6 +139,10 @@ class Dataset:
         why = some_of((f"{problem.path.name}: {problem.message}" for problem in self.problems), 3)
         folders = some_of(source.folder for source in self.sources)
         require(bool(self.items), f"There is no picture to train on in {folders}. {why}".strip())
+        require(
+            any(item.repeats for item in self.items),
+            f"validation_split holds out every picture in {folders}, so none is left to train on.",
+        )
 
     def warnings(self) -> list[str]:
         """What the user should hear before the first step, in a few lines however large the dataset is."""

@@ -16,7 +16,7 @@ def balanced(items: Sequence[Item]) -> tuple[list[Item], list[Problem]]:
     offered: Counter[Size] = Counter()
     for item in items:
         (offered if item.source.is_reg else taught)[item.source.buckets.resolution] += item.repeats
-    if not taught or not offered:
+    if not taught.total() or not offered:
         return list(items), []
     kept, problems, passed = [], [], Counter[Size]()
     for item in items:
@@ -25,7 +25,7 @@ def balanced(items: Sequence[Item]) -> tuple[list[Item], list[Problem]]:
             wanted, before = taught[size] or taught.total(), passed[size]
             passed[size] += item.repeats
             item = replace(item, repeats=passed[size] * wanted // offered[size] - before * wanted // offered[size])
-        if item.repeats:
+        if item.repeats or not item.source.is_reg:
             kept.append(item)
         else:
             problems.append(Problem(item.path, "not needed: regularisation pictures outnumber the others' showings"))

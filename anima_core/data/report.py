@@ -102,6 +102,8 @@ def _picture_lines(dataset: Dataset) -> Iterator[str]:
         if count := sum(value > bar for value, _ in ranked):
             names = (f"{short_name(dataset, item.path)} {form.format(value)}" for value, item in ranked[:count])
             yield f"{title}: {count} ({_some(names, count)})"
+    if held := list({item.path: short_name(dataset, item.path) for item in items if item.held_out}.values()):
+        yield f"Held out for validation: {len(held)} ({_some(iter(held), len(held))})"
     if masked := sum(item.mask is not None for item in items):
         yield f"Loss masks: {masked} of {len(items)}."
 

@@ -15,6 +15,7 @@ from .captions import TRIGGER_MARK, tidy
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
 from .finding import Finder, Found, Permit, guessed
 from .folders import walk as walk
+from .held_out import with_held_out
 from .image_files import strict_decoding
 from .index import Facts, index_of
 from .regularisation import balanced
@@ -145,7 +146,7 @@ def scan(
             except AnimaError as error:
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems
-    items, unneeded = balanced(items)
+    items, unneeded = balanced(with_held_out(items))
     showings = sum(item.repeats for item in items)
     require(
         showings <= MOST_SHOWINGS, f"With repeats, an epoch has {showings:,} pictures. The limit is {MOST_SHOWINGS:,}."

@@ -65,6 +65,7 @@ def _thumbnail(item: Item) -> Image.Image:
 def _labels(dataset: Dataset, item: Item) -> tuple[str, str, str]:
     sizes = "{}x{} > {}x{}".format(*item.size, *item.bucket)
     facts = f"{sizes}, crop {crop_loss(item.size, item.bucket):.0%}" + f", x{item.repeats}" * (item.repeats > 1)
+    facts += ", held out" * item.held_out
     name = short_name(dataset, item.path)
     return name.replace("\n", " "), facts + ", reg" * item.source.is_reg, item.texts()[0]
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ..data.cache_settings import TokenLimit
-from ..errors import require
+from ..errors import AnimaError, require
 from ..formats.weights import Weights
 from ..protocols import QUIET, EncodedText, Observer, TextEncoder
 
 Model = TypeVar("Model", bound=nn.Module)
+GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
+"""The groups of layers that presets, learning rates and strengths can name."""
 
 
 class Family(ABC, Generic[Model]):
@@ -28,6 +31,9 @@ class Family(ABC, Generic[Model]):
     """What full checkpoints put before each parameter's name."""
     adapter_metadata: ClassVar[Mapping[str, str]]
     """What tells LoRA managers which model an adapter is for."""
+    checkpoint_metadata: ClassVar[Mapping[str, str]] = {}
+    text_prefix: ClassVar[str] = "text_encoders."
+    """What ComfyUI's adapter files put before the text encoder's layers."""
 
     @abstractmethod
     def recognises(self, stored: Weights) -> bool:
@@ -65,6 +71,38 @@ class Family(ABC, Generic[Model]):
     @abstractmethod
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
         """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+
+    def group_of(self, path: str) -> str:
+        """Which of `GROUPS` a layer or parameter belongs to."""
+        return "base"
+
+    def block_of(self, path: str) -> int | None:
+        """The index into `blocks`, which must be the first number in the path."""
+        return int(match[1]) if (match := re.match(r"blocks\.(\d+)\.", path)) else None
+
+    def layer_paths(self, depth: int) -> list[str]:
+        """Every layer with a weight in a model of this depth, so that adapter files can be read without a model."""
+        return []
+
+    def text_paths(self, depth: int) -> list[str]:
+        """The same for the text encoder."""
+        return []
+
+    def other_names(self, path: str) -> list[str]:
+        """What other libraries call a layer."""
+        return []
+
+    def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
+        """How many blocks an adapter was made for. `depth` is that of the model at hand, or 0."""
+        return depth
+
+    def block_places(self, made_for: int, depth: int) -> list[int] | None:
+        """Where a shallower model's blocks lie in a deeper one that was grown from it, if that is known."""
+        return None
+
+    def adapted_text_encoder(self, encoder: TextEncoder, change: Callable[[Weights], Weights]) -> TextEncoder:
+        """Another encoder with changed weights, which go by the names of `text_paths`."""
+        raise AnimaError(f"The {self.name} family's text encoder takes no adapters.")
 
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
         """How to cut an encoded text to so many tokens of each named tokenizer."""

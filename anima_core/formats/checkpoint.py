@@ -10,16 +10,25 @@ from torch import Tensor
 
 from ..errors import require
 from ..families.contract import Family
+from .metadata import SPEC_KEY, SPEC_VERSION, today
 from .weights import Weights
+
+
+def finite(weights: Weights) -> Weights:
+    """Reading a weight that is not finite is an error, so no file with one gets written."""
+
+    def read(key: str) -> Tensor:
+        tensor = weights.read(key)
+        require(bool(tensor.isfinite().all()), f"{key} is NaN or too large for {tensor.dtype}, so nothing was saved.")
+        return tensor
+
+    return replace(weights, read=read)
 
 
 def checkpoint_weights(family: Family[Any], weights: Weights, dtype: torch.dtype | None) -> Weights:
     """Name a model's weights for a file. Reading a weight that is not finite in `dtype` is an error."""
-    named = weights.cast(dtype).renamed(lambda key: family.checkpoint_prefix + key)
+    return finite(weights.cast(dtype).renamed(lambda key: family.checkpoint_prefix + key))
 
-    def read(key: str) -> Tensor:
-        tensor = named.read(key)
-        require(bool(tensor.isfinite().all()), f"{key} is NaN or too large for {tensor.dtype}, so nothing was saved.")
-        return tensor
 
-    return replace(named, read=read)
+def checkpoint_metadata(family: Family[Any], title: str) -> dict[str, str]:
+    return {**family.checkpoint_metadata, SPEC_KEY: SPEC_VERSION, "modelspec.title": title, "modelspec.date": today()}

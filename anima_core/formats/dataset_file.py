@@ -149,12 +149,15 @@ def source_values(source: Source) -> dict[str, Any]:
     return spell(DATASET_KEYS, {"source": source, **parts})
 
 
-def dataset_file_text(sources: Iterable[Source]) -> str:
+def dataset_file_text(sources: Iterable[Source], spell_path: toml.Spell = toml.absolute) -> str:
     """Our own keys are written only where they are in use, because sd-scripts refuses a file that has them."""
     lines, usual = [], source_values(Source(Path()))
     for source in sources:
         values = {k: v for k, v in source_values(source).items() if v != "" and not (k in OUR_KEYS and v == usual[k])}
         shared = [key for key, field in DATASET_KEYS.fields.items() if field.group == "buckets" or key == "batch_size"]
+        splitting = {key: values.pop(key) for key in ("validation_split", "validation_seed")}
+        if source.validation_split:
+            values, shared = values | splitting, [*shared, *splitting]
         lines += ["[[datasets]]", *toml.toml_lines({key: values.pop(key) for key in shared}), ""]
-        lines += ["[[datasets.subsets]]", *toml.toml_lines(values), ""]
+        lines += ["[[datasets.subsets]]", *toml.toml_lines(values, spell_path), ""]
     return "\n".join(lines)

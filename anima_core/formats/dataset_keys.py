@@ -46,6 +46,8 @@ SOURCE_FIELDS = {
     "resize_interpolation": Field("pictures", "interpolation", one_of(_FILTER_NAMES | {"lanczos4": "lanczos"})),
     "alpha_mask": Field("pictures", "alpha_mask", flag),
     "conditioning_data_dir": Field("pictures", "mask_folder", path),
+    "validation_split": Field("source", "validation_split", number),
+    "validation_seed": Field("source", "validation_seed", integer),
     **_OURS,
 }
 """The keys that a run file can set as well."""
@@ -54,7 +56,6 @@ SOURCE_REASONS = {
     "color_aug": "it needs the VAE at every step, and we train from cached latents",
     "face_crop_aug_range": "it needs the VAE at every step; random_crop works with the cache",
     "token_warmup_step": "it needs the text encoder at every step, and we train from cached text",
-    "validation_split": "no pictures are held out for a validation loss",
 }
 SOURCE_UNSUPPORTED: dict[str, object] = dict.fromkeys(SOURCE_REASONS)
 
@@ -69,7 +70,7 @@ DATASET_KEYS = Keys(
         "batch_size": Field("source", "batch_size", integer),
     },
     idle={
-        "token_warmup_min validation_seed": "it tunes something that is not in use",
+        "token_warmup_min": "it tunes something that is not in use",
         "cache_info": "what is known about pictures is always remembered, and always checked",
         "custom_attributes": "Anima's trainer reads none, in sd-scripts either",
     },

@@ -13,6 +13,7 @@ from typing import BinaryIO
 from ..errors import AnimaError, require
 
 TEMPORARY_SUFFIX = ".tmp"
+_ABANDONED_SECONDS = 3600
 _RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0)
 _WINDOWS_DEVICES = {"con", "prn", "aux", "nul", *(f"{port}{n}" for port in ("com", "lpt") for n in range(1, 10))}
 
@@ -42,6 +43,14 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def sweep(folder: Path) -> None:
+    """Delete the temporary files of writes that were killed. One that is still being written is never this old."""
+    for path in folder.glob(f".{'[0-9a-f]' * 12}{TEMPORARY_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def write_bytes(path: Path, data: bytes) -> None:

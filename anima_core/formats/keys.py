@@ -46,7 +46,8 @@ def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -
             idle[why_idle[key]].append(key)
         elif key in keys.unsupported:
             why = f": {keys.reasons[key]}" if key in keys.reasons else ""
-            require(not value or value == keys.unsupported[key], f"{key} = {value!r} is not supported{why}. Remove it.")
+            shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
+            require(not value or value == keys.unsupported[key], f"{shown} is not supported{why}. Remove it.")
         else:
             raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
     for reason, names in idle.items():

@@ -9,6 +9,7 @@ from ..errors import some_of
 
 _BY_KEY = (
     (r"lora_(up|down|A|B)\b|lokr_|hada_", "a LoRA"),
+    (r"^weights/", "a run's training state"),
     (r"llm_adapter\.(?=[\s\S]*x_embedder)|x_embedder(?=[\s\S]*llm_adapter\.)", "an Anima diffusion model"),
     (r"x_embedder\.proj\.1\.", "a Cosmos diffusion model, or Anima without its LLM adapter"),
     (r"norm_cross_attn\.", "an LLM adapter on its own"),

@@ -1,15 +1,50 @@
-"""What a trained file says about itself. People publish these files, so it holds no paths and no captions."""
+"""What a trained file says about itself. People publish these files, so it holds no paths."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from ..adapters.lora import LoraSettings
+from ..adapters.settings import LoraSettings
 
-RUN_KEY = "anima_run"
+RUN_KEY, FORM_KEY, RECIPE_KEY = OWN_RUN_KEYS = "anima_run", "anima_form", "anima_recipe"
+"""What makes a file a run's own: the run's identity, how the file was saved, and what the identity was made of."""
 DEPTH_KEY = "anima_blocks"
+VALIDATION_KEY = "anima_validation_loss"
 STEPS_KEY = "ss_steps"
+TAGS_KEY = "ss_tag_frequency"
+HASH_KEY = "sshs_model_hash"
+SPEC_KEY, SPEC_VERSION = "modelspec.sai_model_spec", "1.0.0"
+
+
+@dataclass(frozen=True)
+class About:
+    """What the user wants a result to say. The texts are modelspec's fields."""
+
+    title: str = ""
+    author: str = ""
+    description: str = ""
+    license: str = ""
+    tags: str = ""
+    usage_hint: str = ""
+    merged_from: str = ""
+    trigger_phrase: str = ""
+    """Replaces the dataset's trigger words."""
+    comment: str = ""
+    caption_words: bool = True
+    """Off leaves out the captions' tags, the folders' names and the dataset's trigger words."""
+    minimal: bool = False
+    """Leaves out all but what loaders and resuming need."""
+
+    def metadata(self) -> dict[str, str]:
+        names = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")
+        texts = {f"modelspec.{name}": getattr(self, name) for name in names} | {"ss_training_comment": self.comment}
+        return {key: text for key, text in texts.items() if text}
+
+
+def today() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def run_metadata(
@@ -23,17 +58,24 @@ def run_metadata(
         "ss_sd_model_name": base_name,
         "ss_num_train_images": str(images),
         "ss_resolution": str(resolution),
-        "modelspec.sai_model_spec": "1.0.0",
+        SPEC_KEY: SPEC_VERSION,
         "modelspec.title": name,
         "modelspec.resolution": "{}x{}".format(*resolution),
-        "modelspec.date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "modelspec.date": today(),
     }
 
 
+def network_module(settings: LoraSettings) -> str | None:
+    """What sd-scripts would train this kind with, if not with the family's own module."""
+    return "lycoris.kohya" if settings.kind != "lora" or settings.dora else None
+
+
 def lora_metadata(family_metadata: Mapping[str, str], settings: LoraSettings, payload_hash: str) -> dict[str, str]:
+    module = network_module(settings)
     return {
         **family_metadata,
+        **({"ss_network_module": module} if module else {}),
         "ss_network_dim": str(settings.rank),
         "ss_network_alpha": f"{settings.alpha:g}",
-        "sshs_model_hash": payload_hash,
+        HASH_KEY: payload_hash,
     }

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from ..adapters.lora import LoraSettings
 from ..data.cache import CachedDataset
 from ..data.cache_settings import CacheSettings
 from ..data.dataset import Source
 from ..errors import require
-from ..flow import NoiseSettings
-from ..training.optimizer import OptimizerSettings
-from ..training.settings import MemorySettings, OutputSettings, TrainSettings
+from ..training.settings import TrainSettings
 from .dataset_file import beside_or_here, dataset_file_text, folder_sources, read_dataset_file
 from .dataset_keys import SOURCE_FIELDS
 from .files import write_bytes
 from .keys import gather, spell
+from .prompt_file import prompts_text
 from .run_keys import RUN_KEYS
-from .toml_file import blaming, read_toml, toml_lines
+from .run_settings import read_settings, settings_values
+from .toml_file import Spell, absolute, blaming, read_toml, toml_lines
 
 FORMAT_VERSION = 1
 
@@ -35,6 +35,8 @@ class ModelFiles:
     t5_tokenizer: Path | None = None
     remark: str = ""
     """Whatever about the models a run file has no key for. It is written as a comment."""
+    merged: tuple[tuple[Path, float], ...] = ()
+    """Adapters that are merged into the model before it is trained, with their strengths."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:
@@ -50,6 +52,8 @@ class Run:
     vae_chunk_size: int = 0
     device: str = "auto"
     caching: CacheSettings = field(default_factory=CacheSettings)
+    patience_minutes: float | None = None
+    """How long one of several processes waits for the others."""
 
 
 def _flattened(document: dict[str, Any]) -> dict[str, Any]:
@@ -62,24 +66,15 @@ def _flattened(document: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _settings(groups: dict[str, dict[str, Any]], note: Callable[[str], None]) -> TrainSettings:
-    special = groups["special"]
-    optimizer = groups["optimizer"] | special.get("optimizer_args", {})
-    is_lora = bool(groups["lora"] or special.keys() & {"module", "unet_only", "unet_lr"})
-    if not is_lora:
-        note("The run file has no network_module, so this is a full fine-tune and not a LoRA.")
-    elif not special.get("unet_only"):
-        note("Qwen3 stays frozen, as if network_train_unet_only were set.")
-    if "unet_lr" in special:
-        optimizer["learning_rate"] = special["unet_lr"]
-    return TrainSettings(
-        **groups["train"],
-        lora=LoraSettings(**groups["lora"]) if is_lora else None,
-        optimizer=OptimizerSettings(**optimizer),
-        noise=NoiseSettings(**groups["noise"]),
-        memory=MemorySettings(**groups["memory"]),
-        output=OutputSettings(**groups["output"]),
-    )
+def _files(groups: dict[str, dict[str, Any]], path: Path) -> ModelFiles:
+    located: dict[str, Any] = {name: beside_or_here(file, path) for name, file in groups["files"].items()}
+    loras, multipliers = (groups["special"].get(name, ()) for name in ("base_weights", "multipliers"))
+    require(not loras or len(multipliers) <= len(loras), "base_weights_multiplier has more entries than base_weights.")
+    merged = zip((beside_or_here(lora, path) for lora in loras), chain(multipliers, repeat(1.0)), strict=False)
+    files = ModelFiles(**located, merged=tuple(merged))
+    require(files.text_encoder is not None, "it needs qwen3, the text encoder's file.")
+    require(files.vae is not None, "it needs vae, the VAE's file.")
+    return files
 
 
 def _sources(groups: dict[str, dict[str, Any]], path: Path, note: Callable[[str], None]) -> list[Source]:
@@ -95,11 +90,8 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         version = values.get("run_file_version", FORMAT_VERSION)
         require(version == FORMAT_VERSION, f"run_file_version is {version!r}, which needs a newer Anima Nodes.")
         groups = gather(values, RUN_KEYS, note)
-        settings = _settings(groups, note)
-        located: dict[str, Any] = {name: beside_or_here(file, path) for name, file in groups["files"].items()}
-        files = ModelFiles(**located)
-        require(files.text_encoder is not None, "it needs qwen3, the text encoder's file.")
-        require(files.vae is not None, "it needs vae, the VAE's file.")
+        settings = read_settings(groups, lambda named: beside_or_here(named, path), note)
+        files = _files(groups, path)
         caching, dataset_file = CacheSettings(**groups["cache"]), groups["special"].get("dataset_file")
         sources = [] if dataset_file else _sources(groups, path, note)
     if dataset_file:
@@ -112,25 +104,27 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
     return Run(files, tuple(sources), settings, **places, caching=caching)
 
 
-def write_run_file(result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings) -> None:
-    """Write `<name>.run.toml` and `<name>.dataset.toml` beside a run's result, with no setting left to a default."""
-    dataset_file, optimizer = result.with_suffix(".dataset.toml"), settings.optimizer
-    groups = {name: getattr(settings, name) for name in ("lora", "optimizer", "noise", "memory", "output")}
+def write_run(result: Path, run: Run, spell_path: Spell = absolute) -> Path:
+    """Write `<name>.run.toml`, with its dataset file and its prompts, beside where a result of that name would be."""
+    file, dataset_file, prompts_file = map(result.with_suffix, (".run.toml", ".dataset.toml", ".prompts.json"))
     values = {
         "run_file_version": FORMAT_VERSION,
-        **spell(RUN_KEYS, {"files": files}),
+        **spell(RUN_KEYS, {"files": run.files}),
+        "base_weights": [lora for lora, _ in run.files.merged] or None,
+        "base_weights_multiplier": [strength for _, strength in run.files.merged] or None,
         "dataset_config": dataset_file,
-        "cache_dir": data.folder,
-        **spell(RUN_KEYS, {"cache": data.settings}),
-        **({"network_module": "networks.lora_anima", "network_train_unet_only": True} if settings.lora else {}),
-        "optimizer_type": "AdamW",
-        "optimizer_args": [
-            "betas={},{}".format(*optimizer.betas),
-            f"eps={optimizer.eps}",
-            f"weight_decay={optimizer.weight_decay}",
-        ],
-        **spell(RUN_KEYS, {"train": settings, **groups}),
+        "cache_dir": run.cache_folder,
+        **spell(RUN_KEYS, {"cache": run.caching}),
+        **settings_values(run.settings, prompts_file),
     }
-    lines = [*(f"# {line}" for line in files.remark.splitlines()), *toml_lines(values), ""]
-    write_bytes(dataset_file, dataset_file_text(data.dataset.sources).encode(errors="replace"))
-    write_bytes(result.with_suffix(".run.toml"), "\n".join(lines).encode(errors="replace"))
+    lines = [*(f"# {line}" for line in run.files.remark.splitlines()), *toml_lines(values, spell_path), ""]
+    write_bytes(dataset_file, dataset_file_text(run.sources, spell_path).encode(errors="replace"))
+    if run.settings.previews.prompts:
+        write_bytes(prompts_file, prompts_text(run.settings.previews.prompts).encode(errors="replace"))
+    write_bytes(file, "\n".join(lines).encode(errors="replace"))
+    return file
+
+
+def write_run_file(result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings) -> None:
+    """The run file beside a run's result. No setting that changes the result is left to a default."""
+    write_run(result, Run(files, data.dataset.sources, settings, data.folder, caching=data.settings))

@@ -5,28 +5,37 @@ from __future__ import annotations
 from typing import Any
 
 from ..data.cache_settings import SD_SCRIPTS_MODES
+from ..training.optimizer_kinds import KINDS, NAMES
+from ..training.settings import TRACKERS
+from .arguments import named_values, optimizer_arguments
 from .dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from .keys import Field, Keys
-from .toml_file import flag, integer, number, one_of, path, text
+from .toml_file import Parser, flag, integer, number, one_of, path, text
+
+adamw_arguments = optimizer_arguments
 
 
-def adamw_arguments(value: Any) -> dict[str, Any]:
-    """Strings such as `"weight_decay=0.1"` and `"betas=0.9,0.99"`."""
-    arguments: dict[str, Any] = {}
-    try:
-        for argument in value if isinstance(value, list) else [value]:
-            name, written = (part.strip() for part in text(argument).split("="))
-            numbers = tuple(map(number, written.strip("()[]").split(",")))
-            if len(numbers) != {"betas": 2, "eps": 1, "weight_decay": 1}.get(name):
-                raise ValueError
-            arguments[name] = numbers if name == "betas" else numbers[0]
-    except ValueError:
-        raise ValueError('a list such as ["betas=0.9,0.99", "eps=1e-8", "weight_decay=0.01"]') from None
-    return arguments
+def _or_none(parser: Parser) -> Parser:
+    """Front ends write 0 for an interval or a limit that is not set."""
+    return lambda value: parser(value) or None
+
+
+def _each(parser: Parser) -> Parser:
+    return lambda value: tuple(map(parser, value if isinstance(value, list) else [value]))
+
+
+def _optimizer(value: Any) -> str:
+    if text(value).lower() not in NAMES:
+        raise ValueError(f"one of: {', '.join(kind.title for kind in KINDS.values())}. No other class is imported")
+    return NAMES[value.lower()]
 
 
 _HALVES = {"bf16": "bf16", "fp16": "fp16"}
-_NOISE_NUMBERS = ("sigmoid_scale", "discrete_flow_shift", "logit_mean", "logit_std", "mode_scale")
+_NOISE_NUMBERS = """sigmoid_scale discrete_flow_shift logit_mean logit_std mode_scale min_timestep max_timestep
+ip_noise_gamma huber_c huber_scale""".split()
+_ABOUT = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")
+MODULES = {"networks.lora_anima": "lora", "networks.lokr": "lokr", "networks.loha": "loha", "lycoris.kohya": "lora"}
+_count = _or_none(integer)
 
 _FIELDS = {
     "run_file_version": Field("special", "version", integer),
@@ -36,6 +45,8 @@ _FIELDS = {
     "vae": Field("files", "vae", path),
     "qwen3_tokenizer_path": Field("files", "qwen3_tokenizer", path),
     "t5_tokenizer_path": Field("files", "t5_tokenizer", path),
+    "base_weights": Field("special", "base_weights", _each(path)),
+    "base_weights_multiplier": Field("special", "multipliers", _each(number)),
     "dataset_config": Field("special", "dataset_file", path),
     "train_data_dir": Field("source", "folder", path),
     "reg_data_dir": Field("special", "reg_folder", path),
@@ -50,31 +61,74 @@ _FIELDS = {
     "t5_max_token_length": Field("cache", "t5_tokens", integer),
     "sd_scripts_cache": Field("cache", "sd_scripts", one_of({mode: mode for mode in SD_SCRIPTS_MODES})),
     "device": Field("run", "device", text),
-    "network_module": Field("special", "module", one_of({"networks.lora_anima": "lora"})),
+    "ddp_timeout": Field("run", "patience_minutes", _or_none(number)),
+    "network_module": Field("special", "module", one_of(MODULES)),
     "network_dim": Field("lora", "rank", integer),
     "network_alpha": Field("lora", "alpha", number),
+    "network_args": Field("special", "network_args", named_values),
+    "network_dropout": Field("lora", "dropout", number),
+    "scale_weight_norms": Field("lora", "max_norm", number),
+    "network_weights": Field("lora", "start", path),
+    "dim_from_weights": Field("lora", "shape_from_start", flag),
     "network_train_unet_only": Field("special", "unet_only", flag),
     "unet_lr": Field("special", "unet_lr", number),
+    **{f"{name}_lr": Field("fine_tune", name, number) for name in ("self_attn", "cross_attn", "mlp", "llm_adapter")},
+    "mod_lr": Field("fine_tune", "modulation", number),
+    "full_bf16": Field("fine_tune", "bf16_weights", flag),
+    "stochastic_rounding": Field("fine_tune", "stochastic_rounding", flag),
     "max_train_steps": Field("train", "steps", integer),
     "max_train_epochs": Field("train", "epochs", integer),
     "train_batch_size": Field("train", "batch_size", integer),
     "gradient_accumulation_steps": Field("train", "accumulation", integer),
     "seed": Field("train", "seed", integer),
-    "optimizer_type": Field("special", "optimizer", one_of({"adamw": "adamw"})),
-    "optimizer_args": Field("special", "optimizer_args", adamw_arguments),
+    "optimizer_type": Field("special", "optimizer", _optimizer),
+    "use_8bit_adam": Field("special", "adamw8bit", flag),
+    "use_lion_optimizer": Field("special", "lion", flag),
+    "optimizer_args": Field("special", "optimizer_args", optimizer_arguments),
     "learning_rate": Field("optimizer", "learning_rate", number),
     "max_grad_norm": Field("optimizer", "max_grad_norm", number),
-    "lr_scheduler": Field("optimizer", "schedule", text),
+    "lr_scheduler": Field("optimizer", "schedule", lambda value: "constant" if value == "adafactor" else text(value)),
     "lr_warmup_steps": Field("optimizer", "warmup", number),
-    "timestep_sampling": Field("noise", "timestep_sampling", text),
-    "weighting_scheme": Field("noise", "weighting_scheme", text),
+    "lr_scheduler_num_cycles": Field("optimizer", "cycles", integer),
+    "lr_scheduler_power": Field("optimizer", "power", number),
+    "lr_scheduler_min_lr_ratio": Field("optimizer", "floor", number),
+    "ema_decay": Field("optimizer", "ema_decay", number),
+    **{
+        key: Field("noise", key, text)
+        for key in ("timestep_sampling", "weighting_scheme", "loss_type", "huber_schedule")
+    },
     **{key: Field("noise", key, number) for key in _NOISE_NUMBERS},
+    "ip_noise_gamma_random_strength": Field("noise", "ip_noise_gamma_random_strength", flag),
     "mixed_precision": Field("memory", "precision", one_of({"auto": "auto", "no": "fp32", "fp32": "fp32", **_HALVES})),
     "gradient_checkpointing": Field("memory", "gradient_checkpointing", flag),
     "output_dir": Field("output", "folder", path),
     "output_name": Field("output", "name", text),
     "save_precision": Field("output", "precision", one_of({"float": "fp32", "fp32": "fp32", **_HALVES})),
     "lora_key_style": Field("output", "key_style", text),
+    "save_every_n_steps": Field("saving", "every_steps", _count),
+    "save_every_n_epochs": Field("saving", "every_epochs", _count),
+    "save_last_n_checkpoints": Field("saving", "keep_last", _count),
+    "save_last_n_steps": Field("saving", "keep_steps", _count),
+    "save_last_n_epochs": Field("saving", "keep_epochs", _count),
+    "save_state_every_n_minutes": Field("saving", "state_minutes", _or_none(number)),
+    "keep_state": Field("saving", "keep_state", flag),
+    "sample_prompts": Field("special", "prompts", path),
+    "sample_every_n_steps": Field("previews", "every_steps", _count),
+    "sample_every_n_epochs": Field("previews", "every_epochs", _count),
+    "sample_at_first": Field("previews", "at_start", flag),
+    "validate_every_n_steps": Field("validation", "every_steps", _count),
+    "validate_every_n_epochs": Field("validation", "every_epochs", _count),
+    "max_validation_steps": Field("validation", "most_batches", _count),
+    "log_with": Field("tracking", "trackers", one_of({name: name for name in TRACKERS})),
+    "logging_dir": Field("tracking", "folder", path),
+    "log_prefix": Field("tracking", "prefix", text),
+    "log_tracker_name": Field("tracking", "project", text),
+    "wandb_run_name": Field("tracking", "run_name", text),
+    "wandb_offline": Field("tracking", "offline", flag),
+    **{f"metadata_{name}": Field("about", name, text) for name in _ABOUT},
+    "training_comment": Field("about", "comment", text),
+    "metadata_caption_words": Field("about", "caption_words", flag),
+    "no_metadata": Field("about", "minimal", flag),
 }
 
 _IDLE = {
@@ -88,45 +142,40 @@ _IDLE = {
     "clip_skip v2 v_parameterization min_snr_gamma debiased_estimation_loss scale_v_pred_loss_like_noise_pred "
     "v_pred_like_loss zero_terminal_snr noise_offset noise_offset_random_strength adaptive_noise_scale "
     "multires_noise_iterations multires_noise_discount": "it belongs to other models than Anima",
+    "fp8_base fp8_base_unet": "sd-scripts turns it off for Anima too",
+    "save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state": "the latest state is "
+    "always saved",
+    "sample_sampler": "previews use Euler",
+    "log_config": "Weights & Biases always gets the settings, without paths",
+    "ddp_gradient_as_bucket_view ddp_static_graph": "the engines for several processes are set up for each kind of run",
     "console_log_level console_log_file console_log_simple config_file output_config": "it is about sd-scripts itself",
-    "huber_c huber_scale huber_schedule sample_sampler dynamo_backend lr_scheduler_num_cycles "
-    "lr_scheduler_power validation_seed token_warmup_min zero_stage": "it tunes something that is not in use",
+    "dynamo_backend token_warmup_min zero_stage": "it tunes something that is not in use",
 }
 
-_UNSUPPORTED: dict[str, object] = {
-    **SOURCE_UNSUPPORTED,
-    **dict.fromkeys(
-        """
-        network_weights network_args network_dropout network_train_text_encoder_only dim_from_weights
-        scale_weight_norms base_weights base_weights_multiplier llm_adapter_lr self_attn_lr cross_attn_lr mlp_lr mod_lr
-        use_8bit_adam use_lion_optimizer lr_scheduler_type lr_scheduler_args lr_decay_steps lr_scheduler_timescale
-        lr_scheduler_min_lr_ratio fused_backward_pass full_fp16 full_bf16 fp8_base fp8_base_unet blocks_to_swap
-        cpu_offload_checkpointing unsloth_offload_checkpointing torch_compile
-        save_every_n_epochs save_every_n_steps save_n_epoch_ratio save_last_n_epochs save_last_n_epochs_state
-        save_last_n_steps save_last_n_steps_state save_state save_state_on_train_end resume skip_until_initial_step
-        initial_epoch initial_step sample_every_n_steps sample_every_n_epochs sample_at_first sample_prompts
-        validate_every_n_steps validate_every_n_epochs max_validation_steps ip_noise_gamma
-        ip_noise_gamma_random_strength min_timestep weighted_captions dataset_class
-        debug_dataset logging_dir log_with log_prefix log_tracker_name log_tracker_config log_config wandb_run_name
-        wandb_api_key no_metadata training_comment metadata_title metadata_author metadata_description
-        metadata_license metadata_tags metadata_usage_hint metadata_thumbnail metadata_merged_from
-        metadata_trigger_phrase metadata_preprocessor metadata_is_negative_embedding huggingface_repo_id
-        huggingface_repo_type huggingface_path_in_repo huggingface_token huggingface_repo_visibility async_upload
-        save_state_to_huggingface resume_from_huggingface deepspeed ddp_timeout ddp_gradient_as_bucket_view
-        ddp_static_graph
-        """.split()
-    ),
-    "loss_type": "l2",
-    "max_timestep": 1000,
-    "save_model_as": "safetensors",
-    "use_safetensors": True,
-}
-
-_REASONS = {
-    **SOURCE_REASONS,
+_REFUSED = {
+    "network_train_text_encoder_only": "Qwen3 stays frozen, since we train from cached text",
+    "blocks_to_swap cpu_offload_checkpointing unsloth_offload_checkpointing": "nothing is offloaded to RAM; "
+    "gradient_checkpointing saves the most memory",
+    "fused_backward_pass": "the optimizer steps after the whole backward pass; full_bf16 and Adafactor save memory",
+    "torch_compile": "the model runs eagerly",
+    "full_fp16": "fp16 weights lose small updates; use full_bf16, which does not",
+    "resume initial_epoch initial_step skip_until_initial_step": "the same run file resumes by itself; to go on from "
+    "another trainer's LoRA, name it as network_weights",
+    "save_n_epoch_ratio": "use save_every_n_epochs",
+    "lr_scheduler_type lr_scheduler_args": "a run file may not name Python code to run; use lr_scheduler",
+    "lr_decay_steps lr_scheduler_timescale": "it belongs to a schedule that we do not have",
     "dataset_class": "a run file may not name Python code to run; use a folder, a dataset TOML or a metadata file",
     "weighted_captions": "captions are literal, so that brackets in tags stay",
     "debug_dataset": "`anima check RUN.toml --sheet sheet.png` shows the dataset",
+    "wandb_api_key": "run files get shared; use `wandb login` or WANDB_API_KEY",
+    "log_tracker_config": "use log_tracker_name, wandb_run_name and W&B's environment variables",
+    "metadata_thumbnail metadata_preprocessor metadata_is_negative_embedding": "that field is not written",
+    "huggingface_repo_id huggingface_repo_type huggingface_path_in_repo huggingface_token huggingface_repo_visibility "
+    "async_upload save_state_to_huggingface resume_from_huggingface": "nothing is uploaded",
+    "deepspeed": "torchrun spreads a run with DDP or FSDP2",
+    "save_model_as use_safetensors": "files are always safetensors",
 }
+_REASONS = SOURCE_REASONS | {key: reason for keys, reason in _REFUSED.items() for key in keys.split()}
+_HARMLESS = {"save_model_as": "safetensors", "use_safetensors": True}
 
-RUN_KEYS = Keys(_FIELDS, _IDLE, _UNSUPPORTED, _REASONS)
+RUN_KEYS = Keys(_FIELDS, _IDLE, {**SOURCE_UNSUPPORTED, **dict.fromkeys(_REASONS), **_HARMLESS}, _REASONS)

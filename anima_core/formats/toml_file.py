@@ -48,13 +48,19 @@ def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
         raise AnimaError(f"{path} is nested too deeply, or holds an impossibly long number.") from None
 
 
-def toml_lines(values: Mapping[str, object]) -> list[str]:
+Spell = Callable[[Path], str]
+
+
+def absolute(path: Path) -> str:
+    return readable(path.absolute().as_posix())
+
+
+def toml_lines(values: Mapping[str, object], spell_path: Spell = absolute) -> list[str]:
     """One line for each value that is not None."""
-    return [
-        f"{key} = {json.dumps(value, ensure_ascii=False, default=lambda path: readable(path.absolute().as_posix()))}"
-        for key, value in values.items()
-        if value is not None
-    ]
+    lines = (
+        f"{k} = {json.dumps(v, ensure_ascii=False, default=spell_path)}" for k, v in values.items() if v is not None
+    )
+    return [line.replace("\x7f", "\\u007f") for line in lines]
 
 
 @contextmanager

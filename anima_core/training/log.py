@@ -1,31 +1,67 @@
-"""A run's log: one JSON object for each step."""
+"""A run's log: one JSON object for each step, and one for each validation."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import AnimaError
+from ..formats.files import write_bytes
+from ..protocols import QUIET
 from .loop import StepRecord
+
+LOG_SUFFIX = ".log.jsonl"
+
+
+class ValidationRecord(NamedTuple):
+    step: int
+    epoch: int
+    validation_loss: float | None
+
+
+Record = StepRecord | ValidationRecord
 
 
 @contextmanager
-def step_log(path: Path) -> Iterator[Callable[[StepRecord], object]]:
+def step_log(
+    path: Path, earlier: Iterable[dict[str, Any]] = (), note: Callable[[str], None] = QUIET.note
+) -> Iterator[Callable[[Record], object]]:
+    """It starts with the `earlier` entries. A disk that fills up later ends the log, and not the run."""
+    write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in earlier).encode())
     try:
-        file = path.open("w", encoding="utf-8", buffering=1)
+        file = path.open("ab", buffering=0)
     except OSError as error:
         raise AnimaError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def write(record: Record) -> None:
+        try:
+            if not file.closed:
+                file.write(json.dumps(record._asdict()).encode() + b"\n")
+        except OSError as error:
+            file.close()
+            note(f"The log {path} ends at step {record.step}: {error.strerror}.")
+
     with file:
-        yield lambda record: file.write(json.dumps(record._asdict()) + "\n")
+        yield write
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """As much as can be read: the result does not depend on its log."""
+    entries = []
+    with suppress(OSError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):
+                if isinstance((entry := json.loads(line))["step"], int):
+                    entries.append(entry)
+    return entries
+
+
+def losses_in(entries: Iterable[dict[str, Any]]) -> list[float]:
+    return [entry["loss"] for entry in entries if isinstance(entry.get("loss"), float)]
 
 
 def read_losses(path: Path) -> list[float]:
-    """As much as can be read: the result does not depend on its log."""
-    losses = []
-    with suppress(OSError, ValueError, KeyError, TypeError), path.open(encoding="utf-8") as file:
-        for line in file:
-            if (loss := json.loads(line)["loss"]) is not None:
-                losses.append(loss)
-    return losses
+    return losses_in(read_log(path))

@@ -20,11 +20,12 @@ def item_losses(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The weighted squared error of the predicted velocity, for each item, in fp32."""
+    """The weighted error of the predicted velocity, for each item, in fp32."""
     latents, noise, sigma = (tensor.to(device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma))
     condition = family.condition(model, batch.texts, device, dtype)
-    velocity = family.velocity(model, flow.noised(latents, noise, sigma).to(dtype), sigma, condition)
-    error = (velocity.float() - flow.target(latents, noise)).square()
+    shown = noise if batch.input_noise is None else batch.input_noise.to(device)
+    velocity = family.velocity(model, flow.noised(latents, shown, sigma).to(dtype), sigma, condition)
+    error = settings.penalties(velocity.float() - flow.target(latents, noise), sigma)
     if batch.loss_weights is not None:
         error = error * batch.loss_weights.to(device)
     return error.flatten(1).mean(1) * settings.loss_weights(sigma)

@@ -1,77 +1,53 @@
-"""A whole run: its identity, its files, and what is kept when it stops early."""
+"""A whole run: finding what has been done of it, and setting up the rest."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..data.cache import CachedDataset, CachedItem
-from ..errors import AnimaError
+from ..data.cache import CachedDataset
+from ..data.locks import locked
+from ..errors import AnimaError, require
 from ..families.contract import Family
-from ..formats.files import unused
-from ..formats.metadata import RUN_KEY, STEPS_KEY, run_metadata
+from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
-from ..formats.tensor_file import SUFFIX, open_weights, write_weights
 from ..formats.weights import Weights
-from ..hashing import key_of
 from ..protocols import QUIET, Observer
+from ..runtime.memory import is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype, storage_dtype
-from .log import read_losses, step_log
-from .loop import Plan, StepRecord, make_stepper, training_steps
+from .checks import note_settings, require_libraries
+from .identity import Identity, identify
+from .identity import run_identity as run_identity
+from .log import LOG_SUFFIX as LOG_SUFFIX
+from .log import losses_in, read_log, read_losses, step_log
+from .loop import Plan, trainee_stepper
+from .parallel import Engine, Replicas, Shards
+from .places import Place, find_place
+from .previews import Previewer, PreviewKit, sized
+from .results import Results, form_of
+from .session import Session
 from .settings import TrainSettings
+from .state import Standing, load_state
+from .team import ALONE, Team, TeamObserver
+from .trackers import Watcher, tracking
 from .trainees import Trainee, trainee_for
-
-LOG_SUFFIX = ".log.jsonl"
-_FORM_KEY = "anima_form"
+from .validation import Validator
 
 
 @dataclass(frozen=True)
 class Trained:
     path: Path
     losses: list[float]
+    """Those of the whole run, also if it was resumed. Only the first of several processes has the earlier ones."""
     reused: bool
     """The run had been finished before, so nothing was trained."""
-
-
-def _item_identity(cached: CachedItem) -> list[object]:
-    """What an item does not use is left out, so that a new feature changes no earlier run's identity."""
-    source = cached.item.source
-    variants = [[path.stem for path in paths] for paths in (cached.other_latents, cached.other_texts, cached.masks)]
-    extras = [*variants, source.dropout_every_n_epochs, float(source.loss_weight) - 1]
-    plain = [cached.latents.stem, cached.text.stem, cached.item.repeats, source.caption_dropout, source.batch_size]
-    return [*plain, extras] if any(extras) else [*plain]
-
-
-def run_identity(base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype) -> str:
-    """The base weights, the data and the settings that change the result; not the length, saving or memory."""
-    items = [_item_identity(cached) for cached in data.items] + [list(limit) for limit in data.limits]
-    parts = (settings.lora, settings.optimizer, settings.noise)
-    recipe = [{key: repr(float(v) if type(v) is int else v) for key, v in asdict(p).items()} for p in parts if p]
-    return key_of(base_digest, items, recipe, settings.batch_size, settings.accumulation, settings.seed, str(dtype))
-
-
-def _finished(folder: Path, name: str, marks: dict[str, str]) -> Path | None:
-    pattern = re.compile(re.escape(name) + r"(_\d+)?")
-    for path in sorted(folder.glob(f"*{SUFFIX}")):
-        with suppress(AnimaError):
-            if pattern.fullmatch(path.stem) and marks.items() <= open_weights(path).metadata.items():
-                return path
-    return None
-
-
-def _keep(save: Callable[[], Path], step: int, observer: Observer) -> None:
-    """Save a stopped run without hiding the reason for the stop."""
-    try:
-        observer.note(f"Stopped early. The weights after step {step} are in {save()}.")
-    except (AnimaError, RuntimeError) as error:
-        observer.note(f"Stopped early, and the weights could not be saved: {error}")
 
 
 def train(
@@ -82,85 +58,135 @@ def train(
     device: torch.device,
     observer: Observer = QUIET,
     files: ModelFiles | None = None,
+    *,
+    kit: PreviewKit | None = None,
+    watchers: Sequence[Watcher] = (),
+    team: Team = ALONE,
 ) -> Trained:
     """Train a working copy of `base`, which has the module's own names, and write the result.
 
-    No file is ever overwritten. `files` says where the models came from, for the run file beside the result.
+    It goes on from the run's state, if there is one, and saves that before any exception leaves. No other run's file is
+    ever overwritten. `files` says where the models came from, for the run file beside the result.
     """
-    with data.in_use(observer):
-        return _train(family, base, data, settings, device, observer, files or ModelFiles())
+    require_libraries(settings)
+    require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
+    run = _Run(family, base, data, settings, device, TeamObserver(observer, team), files or ModelFiles(), kit, watchers)
+    try:
+        with data.in_use(observer), torch.enable_grad():
+            return run.train()
+    except BaseException as error:
+        release_frames(error)
+        if is_out_of_memory(error):
+            keeps = "Turn on gradient checkpointing, and" if not settings.memory.gradient_checkpointing else "Free some, and"
+            lighter = "" if settings.lora else ", or choose bf16 weights and Adafactor"
+            raise AnimaError(
+                f"The device {device} ran out of memory. {keeps} the run resumes. Or start a smaller one: lower the "
+                f"batch size or the resolution{lighter}."
+            ) from None
+        raise
 
 
-def _train(
-    family: Family[Any],
-    base: Weights,
-    data: CachedDataset,
-    settings: TrainSettings,
-    device: torch.device,
-    observer: Observer,
-    files: ModelFiles,
-) -> Trained:
-    output, dtype = settings.output, compute_dtype(settings.memory.precision, device)
-    total = Plan(data.dataset.items, settings).total_steps()
-    model: nn.Module = family.load(base.cast(storage_dtype(dtype) if settings.lora else None), device, observer)
-    marks = {
-        RUN_KEY: run_identity(Weights.of(model.state_dict()).digest(observer), data, settings, dtype),
-        _FORM_KEY: f"{output.key_style} {output.precision}",
-    }
-    if path := _finished(output.folder, output.name, marks | {STEPS_KEY: str(total)}):
-        observer.note(f"This run is already finished: {path}")
-        return Trained(path, read_losses(path.with_suffix(LOG_SUFFIX)), reused=True)
+@dataclass(frozen=True)
+class _Run:
+    """It keeps no tensors, so they all go when a call ends."""
 
-    path = unused(output.folder, output.name, SUFFIX)
-    if path.stem != output.name:
-        observer.note(f"{output.name}{SUFFIX} is another run's result, so this one will be {path.name}.")
-    for warning in data.dataset.warnings():
-        observer.note(warning)
-    if idle := settings.noise.idle_settings():
-        observer.note(f"With this timestep sampling and weighting, there is no effect from: {', '.join(idle)}.")
-    write_run_file(path, files, data, settings)
+    family: Family[Any]
+    base: Weights
+    data: CachedDataset
+    settings: TrainSettings
+    device: torch.device
+    observer: TeamObserver
+    files: ModelFiles
+    kit: PreviewKit | None
+    watchers: Sequence[Watcher]
 
-    def save(trainee: Trainee, name: str, at: StepRecord) -> Path:
-        weights, own_metadata = trainee.export(output)
-        metadata = run_metadata(
-            name=name,
-            base_name=base.name,
-            depth=len(family.blocks(model)),
-            images=sum(item.repeats for item in data.dataset.items),
-            resolution=data.dataset.sources[0].buckets.resolution,
-            steps=at.step,
-            epoch=at.epoch,
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.settings.memory.precision, self.device)
+
+    def train(self) -> Trained:
+        settings, team, output, alone = (
+            self.settings,
+            self.observer.team,
+            self.settings.output,
+            self.observer.unsynced(),
         )
-        target = unused(output.folder, name, SUFFIX)
-        write_weights(target, weights, metadata | own_metadata | marks)
-        return target
+        plan = Plan(self.data.dataset.items, settings, team.processes)
+        weights = self.base.cast(storage_dtype(self.dtype) if settings.lora else None)
+        model = self.family.load(weights, self.device if settings.lora or team.processes == 1 else "cpu", alone)
+        identity = identify(
+            Weights.of(model.state_dict()).digest(alone), self.data, settings, self.dtype, team.processes
+        )
+        leaders = team.leaders(lambda: identity)
+        require(leaders == identity, f"Its run is not the first process's: {identity.differences(leaders.recipe)}.")
 
-    losses: list[float] = []
-    with torch.enable_grad(), trainee_for(family, model, settings) as trainee:
-        stepper = make_stepper(family, model, trainee.parameters(), settings, dtype)
-        steps: Any = training_steps(family, model, stepper, data, settings, observer)
-        observer.progress("Training", 0, total)
-        try:
-            with closing(steps), step_log(path.with_suffix(LOG_SUFFIX)) as log:
-                for record in steps:
-                    if record.loss is not None:
-                        last_good = record
-                        losses.append(record.loss)
-                    log(record)
-                    recent = losses[-50:]
-                    detail = f"loss {sum(recent) / len(recent):.4f}" if record.loss is not None else "skipped: NaN"
-                    observer.progress("Training", record.step, total, detail)
-        except BaseException as error:
-            if losses:
-                _keep(
-                    lambda: save(trainee, f"{path.stem}-step{last_good.step:06}", last_good), last_good.step, observer
-                )
-            if isinstance(error, torch.OutOfMemoryError):
-                raise AnimaError(
-                    f"The device {device} ran out of memory. Turn on gradient checkpointing, or lower the batch size "
-                    "or the resolution."
-                ) from None
-            raise
-        if len(losses) < total:
-            observer.note(f"{total - len(losses)} of {total} steps were skipped, because their loss was not finite.")
-        return Trained(save(trainee, path.stem, record), losses, reused=False)
+        with ExitStack() as stack:
+            if team.leads:
+                lock = output.folder / f".{output.name}.lock"
+                stack.enter_context(locked(lock, alone, f"training under the name {output.name}"))
+            form, total = form_of(output), plan.total_steps()
+            place = team.leaders(lambda: find_place(output.folder, output.name, identity, form, total))
+            if place.message:
+                self.observer.note(place.message)
+            if place.is_finished:
+                return Trained(place.result, read_losses(place.result.with_suffix(LOG_SUFFIX)), reused=True)
+            note_settings(settings, self.data.dataset, self.observer.note)
+            trainee = stack.enter_context(trainee_for(self.family, model, settings, alone))
+            session = self._session(model, trainee, plan, identity, place, stack)
+            return Trained(session.run(), session.losses, reused=False)
+
+    def _engine(self, model: nn.Module, trainee: Trainee) -> Engine:
+        processes = self.observer.team.processes
+        if processes == 1:
+            return Engine()
+        if self.settings.lora:
+            return Replicas(trainee.parameters())
+        return Shards(model, self.family.blocks(model), self.device, processes)
+
+    def _session(
+        self, model: nn.Module, trainee: Trainee, plan: Plan, identity: Identity, place: Place, stack: ExitStack
+    ) -> Session:
+        family, settings, dataset, team, note = (
+            self.family,
+            self.settings,
+            self.data.dataset,
+            self.observer.team,
+            self.observer.note,
+        )
+        engine = self._engine(model, trainee)
+        stepper = trainee_stepper(family, model, trainee, settings, self.dtype, engine, team)
+        standing, earlier = Standing(), []
+        if place.state:
+            standing = load_state(place.state, stepper, dict(zip(trainee.rates, trainee.parameters(), strict=True)))
+            entries = read_log(place.state.with_suffix(LOG_SUFFIX))
+            earlier = [e for e in entries if e["step"] <= (stepper.steps if "loss" in e else standing.last_step)]
+
+        marks = {RUN_KEY: identity.key, FORM_KEY: form_of(settings.output), RECIPE_KEY: json.dumps(identity.recipe)}
+        results = Results(
+            place.result, trainee, stepper, dataset, plan, self.base.name, len(family.blocks(model)), marks
+        )
+        prompts = sized(settings.previews.prompts, dataset.sources[0].buckets.resolution, family.size_multiple, note)
+        previewer = None
+        if self.kit and prompts:
+            previewer = Previewer(family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads)
+        log, watchers = None, []
+        if team.leads:
+            write_run_file(place.result, self.files, self.data, settings)
+            log = stack.enter_context(step_log(place.result.with_suffix(LOG_SUFFIX), earlier, note))
+            trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))
+            watchers = [trackers, *self.watchers]
+        validator, losses = Validator(self.data, settings, team), losses_in(earlier)
+        return Session(
+            family,
+            model,
+            self.dtype,
+            self.data,
+            results,
+            validator,
+            previewer,
+            standing,
+            losses,
+            log,
+            watchers,
+            self.observer,
+        )

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
-from ..adapters.lora import LoraSettings
+from ..adapters.settings import LoraSettings
 from ..errors import require, require_choice
 from ..flow import NoiseSettings
 from ..formats.files import require_file_name
 from ..formats.lora_keys import KEY_STYLES
+from ..formats.metadata import About
+from ..formats.prompt_file import Prompt
 from ..runtime.precision import DTYPES, PRECISIONS
 from .optimizer import OptimizerSettings
+
+TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class OutputSettings:
     name: str = "last"
     key_style: str = "comfyui"
     precision: str = "fp32"
+    about: About = field(default_factory=About)
 
     def __post_init__(self) -> None:
         require_file_name("The output name", self.name)
@@ -37,11 +43,99 @@ class OutputSettings:
 
 
 @dataclass(frozen=True)
+class FineTuneSettings:
+    """A learning rate for each group of layers. None is the base rate, and 0 freezes the group."""
+
+    self_attn: float | None = None
+    cross_attn: float | None = None
+    mlp: float | None = None
+    modulation: float | None = None
+    llm_adapter: float | None = None
+    bf16_weights: bool = False
+    """The bits that bf16 lacks are kept beside it, so no update is lost."""
+    stochastic_rounding: bool = False
+    """In place of those bits: two bytes less for each weight, and updates that are right on average."""
+
+    @property
+    def rates(self) -> dict[str, float]:
+        names = ("self_attn", "cross_attn", "mlp", "modulation", "llm_adapter")
+        return {name: rate for name in names if (rate := getattr(self, name)) is not None}
+
+    def __post_init__(self) -> None:
+        for name, rate in self.rates.items():
+            require(rate >= 0, f"The learning rate for {name} must be 0 or more, not {rate}.")
+        require(self.bf16_weights or not self.stochastic_rounding, "stochastic_rounding needs full_bf16.")
+
+
+@dataclass(frozen=True)
+class Every:
+    """None is never."""
+
+    every_steps: int | None = None
+    every_epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in ((f.name, getattr(self, f.name)) for f in fields(self)):
+            if type(value) in (int, float):
+                require(value > 0, f"{name.replace('_', ' ')} must be above 0, not {value}.")
+
+    def is_due(self, step: int, per_epoch: int) -> bool:
+        intervals = (self.every_steps, (self.every_epochs or 0) * per_epoch)
+        return step > 0 and any(step % interval == 0 for interval in intervals if interval)
+
+
+@dataclass(frozen=True)
+class SaveSettings(Every):
+    keep_last: int | None = None
+    """So many checkpoints in all."""
+    keep_steps: int | None = None
+    """Of those by steps, the ones that are no older than this."""
+    keep_epochs: int | None = None
+    """Of those by epochs, so many."""
+    state_minutes: float | None = None
+    """None is every five minutes, or less often where saving is slow."""
+    keep_state: bool = True
+    """Also when the run is finished, so that it can be extended."""
+
+
+@dataclass(frozen=True)
+class PreviewSettings(Every):
+    prompts: tuple[Prompt, ...] = ()
+    at_start: bool = True
+
+
+@dataclass(frozen=True)
+class ValidationSettings(Every):
+    """With no interval, it is each epoch."""
+
+    most_batches: int | None = None
+
+    def is_due(self, step: int, per_epoch: int) -> bool:
+        return super().is_due(step, per_epoch) if self.every_steps or self.every_epochs else step % per_epoch == 0
+
+
+@dataclass(frozen=True)
+class TrackerSettings:
+    trackers: str = "none"
+    folder: Path | None = None
+    """None is `logs` in the output folder."""
+    prefix: str = ""
+    project: str = "anima"
+    run_name: str = ""
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("log_with", self.trackers, TRACKERS)
+        require_file_name("log_prefix", f"{self.prefix}run")
+
+
+@dataclass(frozen=True)
 class TrainSettings:
     steps: int = 1600
     epochs: int | None = None
     """Replaces `steps`."""
     batch_size: int = 1
+    """For each process."""
     accumulation: int = 1
     seed: int = 0
     lora: LoraSettings | None = field(default_factory=LoraSettings)
@@ -50,6 +144,11 @@ class TrainSettings:
     noise: NoiseSettings = field(default_factory=NoiseSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     output: OutputSettings = field(default_factory=OutputSettings)
+    fine_tune: FineTuneSettings = field(default_factory=FineTuneSettings)
+    saving: SaveSettings = field(default_factory=SaveSettings)
+    previews: PreviewSettings = field(default_factory=PreviewSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    tracking: TrackerSettings = field(default_factory=TrackerSettings)
 
     def __post_init__(self) -> None:
         counts = {
@@ -60,3 +159,17 @@ class TrainSettings:
         }
         for name, count in counts.items():
             require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
+        require(
+            not self.lora or self.fine_tune == FineTuneSettings(),
+            "Learning rates by group and bf16 weights are for full fine-tunes, and this run trains an adapter.",
+        )
+        own: Any = dict(self.lora.targets.rates) if self.lora else self.fine_tune.rates
+        require(
+            self.optimizer.learning_rate > 0 or any(own.values()) or self.optimizer.sets_own_rate,
+            "The learning rate must be above 0, for some layers at least.",
+        )
+
+    @property
+    def base_rate(self) -> float:
+        """That of layers with none of their own. Where the optimizer sets the rate, 0 does not freeze them."""
+        return self.optimizer.learning_rate or float(self.optimizer.sets_own_rate)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,10 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..protocols import QUIET, Observer, stop_if_asked
 from .optimizer import OptimizerSettings
+from .parallel import Engine
+from .shards import local
+from .team import ALONE, Team
+from .updater import Updater
 
 _FIRST_SCALE = 2.0**16
 _STEPS_TO_GROW = 1000
@@ -36,40 +42,76 @@ class Stepper:
         parameters: Sequence[nn.Parameter],
         settings: OptimizerSettings,
         scale_loss: bool = False,
+        *,
+        updater: Updater | None = None,
+        constrain: Callable[[Updater], None] = lambda updater: None,
+        engine: Engine | None = None,
+        team: Team = ALONE,
     ) -> None:
         self.losses, self.parameters, self.settings = losses, parameters, settings
-        self.optimizer = settings.build(parameters)
+        self.updater, self.constrain = updater or Updater(parameters, settings), constrain
+        self.engine, self.team = engine or Engine(), team
         self.scale_loss = scale_loss
         self.scale = _FIRST_SCALE if scale_loss else 1.0
         self.steps_at_scale = 0
+        self.steps = 0
+        """Skipped ones count."""
+        self.is_torn = False
+        """An update was broken off, so the weights are those of no step."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The only one, unless the weights are bf16 or sharded."""
+        return self.updater.runs[0][0]
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _clip(self) -> float:
+        most = self.settings.max_grad_norm or math.inf
+        if all(master.is_direct for master in self.updater.masters.values()):
+            return float(nn.utils.clip_grad_norm_(self.parameters, most))
+        grads = [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+        squares = float(torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]).square().sum())
+        norm = math.sqrt(self.team.total(squares) if self.engine.shards else squares)
+        if most < norm < math.inf:
+            torch._foreach_mul_(grads, most / (norm + 1e-6))
+        return norm
 
     def gradients(self, batches: Sequence[Batch], observer: Observer = QUIET) -> StepResult:
-        """Leave the clipped gradient of the mean loss in the parameters. Every item counts the same."""
-        self.optimizer.zero_grad()
-        count = sum(len(batch.latents) for batch in batches)
+        """Leave the clipped gradient of the mean loss in the parameters. Items of all processes count alike."""
+        self.clear()
+        count = self.team.total(sum(len(batch.latents) for batch in batches if not batch.is_filler))
         shares = []
-        for batch in batches:
+        for number, batch in enumerate(batches, 1):
             stop_if_asked(observer)
-            share = self.losses(batch).sum() / count
-            (share * self.scale).backward()
+            with self.engine.accumulating() if number < len(batches) else nullcontext():
+                share = self.engine.forward(partial(self.losses, batch)).sum() / (
+                    math.inf if batch.is_filler else count
+                )
+                (share * (self.scale * self.team.processes)).backward()  # the engines average over the processes
             shares.append(share.detach())
         if self.scale != 1:
-            torch._foreach_div_([p.grad for p in self.parameters if p.grad is not None], self.scale)
-        norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm or math.inf)
-        return StepResult(float(torch.stack(shares).sum()), float(norm))
+            torch._foreach_div_([local(p.grad) for p in self.parameters if p.grad is not None], self.scale)
+        norm = self._clip()
+        return StepResult(self.team.total(float(torch.stack(shares).sum())), norm)
 
     def step(self, batches: Sequence[Batch], learning_rate: float, observer: Observer = QUIET) -> StepResult:
-        """A skipped step changes neither the weights nor the optimizer."""
+        """A skipped step changes neither the weights nor the optimizer, nor does one that fails before its update."""
         result = self.gradients(batches, observer)
         while result.skipped and math.isfinite(result.loss) and self.scale > 1:
             self.scale, self.steps_at_scale = self.scale / 2, 0
             result = self.gradients(batches, observer)
+        self.is_torn = True
         if not result.skipped:
-            for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate
-            self.optimizer.step()
+            self.updater.step(learning_rate)
+            self.constrain(self.updater)
+            self.updater.average()
             self.steps_at_scale += 1
             if self.scale_loss and self.steps_at_scale == _STEPS_TO_GROW:
                 self.scale, self.steps_at_scale = self.scale * 2, 0
-        self.optimizer.zero_grad()
+        self.steps += 1
+        self.is_torn = False
+        self.clear()
         return result

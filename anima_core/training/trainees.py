@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..adapters.lora import LoraLinear, LoraSettings, attached, fresh_lora
+from ..adapters.dropout import Dropout
+from ..adapters.lora import LoraLinear, attached
+from ..adapters.settings import LoraSettings, by_pattern
+from ..errors import require
 from ..families.contract import Family
-from ..formats.checkpoint import checkpoint_weights
+from ..formats.checkpoint import checkpoint_weights, finite
 from ..formats.lora_keys import lora_tensors
 from ..formats.metadata import lora_metadata
+from ..formats.network_args import network_args
 from ..formats.tensor_file import payload_hash
 from ..formats.weights import Weights
+from ..protocols import QUIET, Observer
 from ..runtime.precision import DTYPES
+from .first_adapter import first_adapter
 from .settings import OutputSettings, TrainSettings
+from .shards import gathered, local
+from .updater import Updater
+
+ValueOf = Callable[[nn.Parameter], Tensor]
 
 
 class Trainee(Protocol):
-    def parameters(self) -> list[nn.Parameter]: ...
+    @property
+    def rates(self) -> dict[str, float]:
+        """The learning rate of each trained parameter, by a name that stays the same."""
 
-    def export(self, output: OutputSettings) -> tuple[Weights, dict[str, str]]:
+    def parameters(self) -> list[nn.Parameter]:
+        """In the order of `rates`."""
+
+    def begin(self, seeds: tuple[int, ...]) -> None:
+        """Called before a batch, with the seeds for its dropout, or with none."""
+
+    def constrain(self, updater: Updater) -> None:
+        """Called after an update."""
+
+    def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
         """A file's tensors, and the metadata that only this kind of file has."""
 
 
@@ -32,35 +55,90 @@ class LoraTrainee:
     family: Family[Any]
     layers: dict[str, LoraLinear]
     settings: LoraSettings
+    layer_rates: dict[str, float] = field(default_factory=dict)
+    dropout: Dropout = field(default_factory=Dropout)
+
+    def _trained(self) -> Iterator[tuple[str, nn.Parameter, float]]:
+        for path, layer in self.layers.items():
+            for name, parameter in layer.named_parameters(recurse=False):
+                faster = self.settings.plus_ratio if name == layer.inner.zeroed else 1
+                if parameter.requires_grad:
+                    yield f"{path}.{name}", parameter, self.layer_rates.get(path, 1) * faster
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {name: rate for name, _, rate in self._trained()}
 
     def parameters(self) -> list[nn.Parameter]:
-        return [parameter for layer in self.layers.values() for parameter in (layer.down, layer.up)]
+        return [parameter for _, parameter, _ in self._trained()]
 
-    def export(self, output: OutputSettings) -> tuple[Weights, dict[str, str]]:
-        lora = {path: layer.factors() for path, layer in self.layers.items()}
+    def begin(self, seeds: tuple[int, ...]) -> None:
+        self.dropout.seeds = seeds
+
+    def constrain(self, updater: Updater) -> None:
+        for layer in self.layers.values() if self.settings.max_norm else ():
+            if layer.inner.up.requires_grad:
+                layer.limit_norm(self.settings.max_norm, updater.companions)
+
+    def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
+        lora = {path: layer.factors(value_of) for path, layer in self.layers.items()}
         weights = Weights.of(lora_tensors(lora, output.key_style, DTYPES[output.precision]))
-        return weights, lora_metadata(self.family.adapter_metadata, self.settings, payload_hash(weights))
+        metadata = lora_metadata(self.family.adapter_metadata, self.settings, payload_hash(weights))
+        return finite(weights), metadata | {"ss_network_args": json.dumps(network_args(self.settings))}
 
 
 @dataclass
 class FullTrainee:
     family: Family[Any]
     model: nn.Module
+    rates: dict[str, float] = field(default_factory=dict)
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(self.model.parameters())
+        """Looked up each time, because sharding replaces them."""
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
-    def export(self, output: OutputSettings) -> tuple[Weights, dict[str, str]]:
-        return checkpoint_weights(self.family, Weights.of(self.model.state_dict()), DTYPES[output.precision]), {}
+    def begin(self, seeds: tuple[int, ...]) -> None:
+        """The model has no dropout."""
+
+    def constrain(self, updater: Updater) -> None:
+        """Full weights are free."""
+
+    def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
+        named = dict(self.model.named_parameters())
+        weights = replace(Weights.of(named), read=lambda key: gathered(value_of(named[key]), named[key]))
+        return checkpoint_weights(self.family, weights, DTYPES[output.precision]), {**self.family.checkpoint_metadata}
 
 
 @contextmanager
-def trainee_for(family: Family[Any], model: nn.Module, settings: TrainSettings) -> Iterator[Trainee]:
+def _adapter(
+    family: Family[Any], model: nn.Module, settings: TrainSettings, lora: LoraSettings, observer: Observer
+) -> Iterator[Trainee]:
+    first = first_adapter(family, model, lora, settings.seed, observer.note)
+    rates = {path: by_pattern(path, lora.targets.rates, settings.base_rate) for path in first.trained}
+    rates = {path: rate for path, rate in rates.items() if rate}
+    require(bool(rates), "No layer is left to train. Check the preset, the blocks, the patterns and their rates.")
+    dropout = Dropout(lora.dropout, lora.rank_dropout, lora.module_dropout)
+    needed = {path: factors for path, factors in first.layers.items() if path in rates or path in first.from_file}
+    with attached(model, needed, dropout) as layers:
+        for path, layer in layers.items():
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(path in rates)
+        yield LoraTrainee(family, layers, first.settings, rates, dropout)
+
+
+@contextmanager
+def trainee_for(
+    family: Family[Any], model: nn.Module, settings: TrainSettings, observer: Observer = QUIET
+) -> Iterator[Trainee]:
     if settings.lora:
-        with attached(model, fresh_lora(model, family.default_targets(model), settings.lora, settings.seed)) as layers:
-            yield LoraTrainee(family, layers, settings.lora)
+        with _adapter(family, model, settings, settings.lora, observer) as trainee:
+            yield trainee
         return
-    for parameter in model.parameters():  # fp32 keeps small updates, and a copy leaves the caller's weights alone
-        parameter.data = parameter.data.float() if parameter.element_size() != 4 else parameter.data.clone()
-        parameter.requires_grad_()
-    yield FullTrainee(family, model)
+    dtype, rates = torch.bfloat16 if settings.fine_tune.bf16_weights else torch.float32, {}
+    for name, parameter in model.named_parameters():
+        if rate := settings.fine_tune.rates.get(family.group_of(name), settings.base_rate):
+            parameter.data = parameter.data.to(dtype, copy=True)  # a copy leaves the caller's weights alone
+            parameter.requires_grad_()
+            rates[name] = rate
+    require(bool(rates), "No layer is left to train: every group that this model has is frozen.")
+    yield FullTrainee(family, model, rates)

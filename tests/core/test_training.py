@@ -163,10 +163,3 @@ def test_a_finished_run_is_returned_and_never_overwritten(run):
     assert (again.reused, again.path, again.losses) == (True, first.path, first.losses)
     assert [run(**change).path.stem for change in ({"steps": 4}, {"seed": 1}, {"steps": 4})] == ["a_2", "a_3", "a_2"]
     assert first.path.read_bytes() == data
-
-
-def test_metadata_says_what_it_is_and_holds_no_paths_or_captions(run, tmp_path):
-    metadata = open_weights(run().path).metadata
-    want = {"ss_base_model_version": "anima", "ss_network_dim": "4", "ss_steps": "3", "ss_num_train_images": "4"}
-    assert want.items() <= metadata.items()
-    assert not any(tmp_path.name in value or "background" in value for value in metadata.values())

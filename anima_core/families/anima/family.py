@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -15,14 +15,15 @@ from ...data.cache_settings import TokenLimit
 from ...errors import require
 from ...formats.metadata import DEPTH_KEY
 from ...formats.weights import Weights
-from ...protocols import EncodedText, Observer
+from ...protocols import EncodedText, Observer, TextEncoder
 from ..contract import Family
+from . import names
 from .config import AnimaConfig
 from .context import IDS, Context, adapt, batch_context, token_limits
 from .dit import AnimaDiT
+from .names import PUBLISHED_DEPTHS
 from .text_encoder import Qwen3Encoder
 
-PUBLISHED_DEPTHS = (28, 40, 52)
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
 _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
@@ -40,12 +41,17 @@ class Anima(Family[AnimaDiT]):
     name = "anima"
     size_multiple = 16
     checkpoint_prefix = "net."
-    adapter_metadata: ClassVar[Mapping[str, str]] = {
+    checkpoint_metadata: ClassVar[Mapping[str, str]] = {
         "ss_base_model_version": "anima",
-        "ss_network_module": "networks.lora_anima",
-        "modelspec.architecture": "anima-preview/lora",
+        "modelspec.architecture": "anima-preview",
         "modelspec.implementation": "https://huggingface.co/circlestone-labs/Anima",
     }
+    adapter_metadata: ClassVar[Mapping[str, str]] = {
+        **checkpoint_metadata,
+        "ss_network_module": "networks.lora_anima",
+        "modelspec.architecture": "anima-preview/lora",
+    }
+    text_prefix = names.TEXT_PREFIX
 
     def recognises(self, stored: Weights) -> bool:
         return any(stored.prefix_of(key) is not None for key in (_ANCHOR, "t_embedder.1.linear_1.weight"))
@@ -92,22 +98,44 @@ class Anima(Family[AnimaDiT]):
     def default_targets(self, model: AnimaDiT) -> list[str]:
         return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear) and _TARGET.match(path)]
 
-    def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
-        """The deeper models were made by inserting blocks, so equal block numbers are different layers.
+    def group_of(self, path: str) -> str:
+        return names.group_of(path)
 
-        Without our metadata, a LoRA is taken to be for the shallowest published model that has its highest block.
-        """
-        reach = 1 + max((int(m[1]) for path in paths if (m := re.match(r"blocks\.(\d+)\.", path))), default=-1)
+    def layer_paths(self, depth: int) -> list[str]:
+        with torch.device("meta"):
+            keys = AnimaDiT(AnimaConfig(depth=1)).state_dict()
+        paths = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
+        return list({re.sub(r"^blocks\.0", f"blocks.{index}", path): None for index in range(depth) for path in paths})
+
+    def text_paths(self, depth: int) -> list[str]:
+        return names.qwen3_paths(depth)
+
+    def other_names(self, path: str) -> list[str]:
+        return [name] if (name := names.diffusers_name(path)) else []
+
+    def block_places(self, made_for: int, depth: int) -> list[int] | None:
+        return names.block_places(made_for, depth)
+
+    def adapted_text_encoder(self, encoder: TextEncoder, change: Callable[[Weights], Weights]) -> Qwen3Encoder:
+        assert isinstance(encoder, Qwen3Encoder)
+        return encoder.changed(change)
+
+    def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
+        """Without our metadata, it is taken to be for the shallowest published model that has its highest block."""
+        reach = 1 + max((block for path in paths if (block := self.block_of(path)) is not None), default=-1)
         if not reach:
-            return
-        stated = metadata.get(DEPTH_KEY, "")
-        made_for = (
-            int(stated) if stated.isdecimal() else min(d for d in (*PUBLISHED_DEPTHS, max(depth, reach)) if d >= reach)
-        )
+            return depth
+        if re.fullmatch(r"[0-9]{1,3}", stated := metadata.get(DEPTH_KEY, "")):
+            return int(stated)
+        return min((known for known in (*PUBLISHED_DEPTHS, depth) if known >= reach), default=reach)
+
+    def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
+        made_for = self.adapter_depth(paths, metadata, depth)
+        remedy = "Remap it, or use" if self.block_places(made_for, depth) else "Use"
         require(
             made_for == depth,
             f"{name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
-            "layers. Use it with the model that it was trained on.",
+            f"layers. {remedy} it with the model that it was trained on.",
         )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -117,6 +118,16 @@ class Qwen3Encoder:
         model, weights = load_qwen3(path, device, observer)
         rows = model.config.vocab_size
         return cls(model, find_tokenizers(path, weights.metadata, rows, tokenizers or {}, fallbacks or {}))
+
+    def changed(self, change: Callable[[Weights], Weights]) -> Qwen3Encoder:
+        """Another encoder, which shares with this one the weights that stay as they are."""
+        parameters = dict(self.model.named_parameters())
+        model = copy.deepcopy(self.model, {id(parameter): parameter for parameter in parameters.values()})
+        weights = Weights(
+            "The text encoder", Weights.of(parameters).entries, lambda key: parameters[key].detach().cpu()
+        )
+        change(weights).fill(model, self.model.embed_tokens.weight.device)
+        return Qwen3Encoder(model, self.tokenizers)
 
     @cached_property
     def identity(self) -> str:

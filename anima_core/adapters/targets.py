@@ -1,0 +1,45 @@
+"""Choosing the layers that an adapter trains."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..errors import require, some_of
+from ..families.contract import Family
+from .settings import PRESETS, Targets, block_numbers, by_pattern
+
+
+def _any_of(patterns: Sequence[str], path: str) -> bool:
+    return any(re.fullmatch(pattern, path) for pattern in patterns)
+
+
+def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: Callable[[str], None]) -> list[str]:
+    """In the model's own order."""
+    depth, blocks, usual = len(family.blocks(model)), block_numbers(targets.blocks), set(family.default_targets(model))
+    beyond = sorted(number for number in blocks if number >= depth)
+    require(not beyond, f"The model's blocks are 0 to {depth - 1}, so there is no block {some_of(beyond, 1)}.")
+
+    def is_chosen(path: str) -> bool:
+        group, block = family.group_of(path), family.block_of(path)
+        if group == "llm_adapter":
+            return ".blocks." in path
+        if blocks and block not in blocks:
+            return False
+        if path in usual:
+            return targets.preset == Targets.preset or group in PRESETS[targets.preset]
+        return targets.modulation and group == "modulation" and block is not None
+
+    linear = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    open_to = [path for path in linear if targets.llm_adapter or family.group_of(path) != "llm_adapter"]
+    paths = [p for p in open_to if _any_of(targets.include, p) or (is_chosen(p) and not _any_of(targets.exclude, p))]
+    for patterns, among in ((targets.exclude + targets.include, open_to), (dict(targets.ranks + targets.rates), paths)):
+        if idle := [pattern for pattern in patterns if not any(re.fullmatch(pattern, path) for path in among)]:
+            note(
+                f"No layer that could be trained matches {some_of(idle)}. A pattern must match a whole path, "
+                f"such as {min(usual)}."
+            )
+    return [path for path in paths if by_pattern(path, targets.ranks, 1)]

@@ -1,0 +1,109 @@
+"""A run in one folder, with relative paths, to take to another machine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ..data.dataset import Dataset, Source
+from ..data.folders import walk
+from ..data.scan import scan
+from ..errors import AnimaError, amount_of, require
+from ..protocols import QUIET, Observer, stop_if_asked
+from .paths import readable
+from .run_file import Run, read_run_file, write_run
+from .tensor_file import SUFFIX
+
+_MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
+_LEFT_BEHIND = (".npz", SUFFIX, ".state", ".pt", ".ckpt", ".zip", ".mp4")
+
+
+def _places(source: Source) -> list[Path]:
+    listing = source.metadata_file and source.metadata_file.parent
+    return [Path(os.path.abspath(p)) for p in (source.folder, source.pictures.mask_folder, listing) if p]
+
+
+def _roots(sources: Iterable[Source]) -> list[Path]:
+    """Folders that lie within each other are copied as one, because that decides whose pictures they are."""
+    places = dict.fromkeys(place for source in sources for place in _places(source))
+    return [place for place in places if not any(parent in places for parent in place.parents)]
+
+
+def _copy(files: dict[Path, Path], observer: Observer) -> int:
+    size = 0
+    for done, (source, target) in enumerate(files.items(), 1):
+        stop_if_asked(observer)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            size += Path(shutil.copyfile(source, target)).stat().st_size
+        except OSError as error:
+            raise AnimaError(f"Cannot copy {source} to {target.parent}: {error.strerror}.") from error
+        observer.progress("Copying", done, len(files))
+    return size
+
+
+def _contents(dataset: Dataset) -> list[object]:
+    return [(i.digest, i.caption, i.bucket, i.repeats, i.mask and i.mask.digest) for i in dataset.items]
+
+
+def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer) -> tuple[Path, int]:
+    moved = {root: folder / "data" / str(number) / root.name for number, root in enumerate(_roots(run.sources), 1)}
+
+    def inside(path: Path) -> Path:
+        path = Path(os.path.abspath(path))
+        return next(place / path.relative_to(root) for root, place in moved.items() if path.is_relative_to(root))
+
+    def source_inside(source: Source) -> Source:
+        masks, listing = (path and inside(path) for path in (source.pictures.mask_folder, source.metadata_file))
+        pictures = replace(source.pictures, mask_folder=masks)
+        return replace(source, folder=inside(source.folder), pictures=pictures, metadata_file=listing)
+
+    found = (inner / name for root in moved if with_data for inner, names in walk(root, [folder]) for name in names)
+    files = {path: inside(path) for path in found if path.suffix.lower() not in _LEFT_BEHIND and path.is_file()}
+    settings, models = run.settings, run.files
+    if settings.lora and settings.lora.start:
+        files[settings.lora.start] = folder / settings.lora.start.name
+        settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
+    output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
+    for name, kind in (_MODEL_FOLDERS | {"vae": "vae"}).items():
+        if path := getattr(models, name):
+            models = replace(models, **{name: folder / "models" / kind / path.name})
+    sources = tuple(map(source_inside, run.sources))
+    portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
+    size = _copy(files, observer)
+    portable = replace(portable, caching=run.caching if not with_data else replace(run.caching, sd_scripts="off"))
+    file = write_run(folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()))
+    if with_data:
+        copied = scan(read_run_file(file, lambda note: None).sources, observer)
+        require(
+            _contents(copied) == _contents(dataset) and all(i.path.is_relative_to(folder) for i in copied.items),
+            "The dataset's copy would train other pictures than the dataset does, as when a metadata file has full "
+            "paths. Export without the dataset, and bring it over yourself.",
+        )
+    else:
+        for root, place in moved.items():
+            observer.note(f"Put the folder {root.name} at {place.relative_to(folder).as_posix()}.")
+    return file, size
+
+
+def write_bundle(folder: Path, run: Run, dataset: Dataset, with_data: bool = True, observer: Observer = QUIET) -> str:
+    """`folder` must be new. The models stay out, and are looked for where `anima download models` puts them."""
+    folder = Path(os.path.abspath(folder))
+    require(not folder.exists(), f"{folder} exists already.")
+    require(not run.files.remark, run.files.remark)
+    named = {"diffusion model": run.files.model, "text encoder": run.files.text_encoder, "VAE": run.files.vae}
+    for what, path in named.items():
+        require(path is not None, f"The {what} did not come straight from a file, so a run file cannot name it.")
+    try:
+        file, size = _write(folder, run, dataset, with_data, observer)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter) if path)
+    return (
+        f"Copy this folder ({amount_of(size)}) to the other machine, and run in it:\n"
+        f'anima download models\nanima train "{file.name}"\nIt looks under models/ for {models}.'
+    )

@@ -1,0 +1,140 @@
+"""Prompts for previews, in sd-scripts' three forms: lines with options, TOML and JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import AnimaError, require
+from .keys import Field, Keys, gather
+from .text_file import read_text
+from .toml_file import blaming, integer, number, read_toml, text
+
+MOST_PROMPTS, LONGEST_SIDE, MOST_STEPS = 200, 8192, 1000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prompt: str
+    negative_prompt: str = ""
+    width: int = 0
+    """0 is the dataset's."""
+    height: int = 0
+    seed: int = 0
+    sample_steps: int = 30
+    scale: float = 4.0
+    flow_shift: float = 3.0
+
+    def __post_init__(self) -> None:
+        for side in (self.width, self.height):
+            require(0 <= side <= LONGEST_SIDE, f"A preview's sides must be from 1 to {LONGEST_SIDE}, not {side}.")
+        require(0 <= self.seed < 2**64, f"A preview's seed must be from 0 to 2**64 - 1, not {self.seed}.")
+        steps = self.sample_steps
+        require(1 <= steps <= MOST_STEPS, f"A preview's steps must be from 1 to {MOST_STEPS}, not {steps}.")
+        require(self.scale >= 0 and self.flow_shift > 0, "A preview's CFG must be 0 or more, and its shift above 0.")
+
+
+_PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number}
+_KEYS = Keys(
+    {name: Field("prompt", name, _PARSERS.get(name, integer)) for name in asdict(Prompt(""))},
+    {
+        "sample_sampler": "previews use Euler",
+        "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it belongs to other models than Anima",
+    },
+    {},
+)
+_OPTIONS = {
+    "w": "width",
+    "h": "height",
+    "d": "seed",
+    "s": "sample_steps",
+    "l": "scale",
+    "n": "negative_prompt",
+    "fs": "flow_shift",
+    "ss": "sample_sampler",
+    "g": "guidance_scale",
+    "cn": "controlnet_image",
+    "ctr": "cfg_trunc_ratio",
+    "rcfg": "renorm_cfg",
+}
+
+
+def _line_values(line: str) -> dict[str, Any]:
+    prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=[\s=\d]|$)=?", line.replace("\xa0", " "))
+    values = {"prompt": prompt.strip()}
+    for option, value in zip(rest[::2], rest[1::2], strict=True):
+        require(option.lower() in _OPTIONS, f"--{option} is no option. There are --w --h --d --s --l --n and --fs.")
+        name, value = _OPTIONS[option.lower()], value.strip()
+        require(bool(value) or name == "negative_prompt", f"--{option} needs a value.")
+        values[name] = int(value) if name == "seed" and re.fullmatch("[0-9]{1,30}", value) else value  # type: ignore[assignment]
+    return values
+
+
+def _prompts(
+    entries: Iterable[tuple[str, object]], defaults: Mapping[str, Any], note: Callable[[str], None]
+) -> tuple[Prompt, ...]:
+    prompts, notes = [], dict[str, None]()
+    for where, entry in entries:
+        try:
+            values = _line_values(entry) if isinstance(entry, str) else entry
+            if not isinstance(values, dict):
+                raise AnimaError("it must be a line of text, or a table with a prompt.")
+            given = {key: value for key, value in (dict(defaults) | values).items() if value is not None}
+            require("prompt" in given, "it has no prompt.")
+            settings = gather(given, _KEYS, lambda message: notes.setdefault(message))["prompt"]
+            if settings.get("seed") == -1:
+                notes["A preview's seed of -1 is taken as 0, so that previews can be compared."] = None
+                del settings["seed"]
+            prompts.append(Prompt(**{"prompt": "", **settings}))
+        except AnimaError as error:
+            raise AnimaError(f"{where}: {error}") from None
+    require(0 < len(prompts) <= MOST_PROMPTS, f"Previews need from 1 to {MOST_PROMPTS} prompts, not {len(prompts)}.")
+    for message in notes:
+        note(message)
+    return tuple(prompts)
+
+
+def parse_prompts(
+    lines: str, note: Callable[[str], None], defaults: Mapping[str, Any] | None = None
+) -> tuple[Prompt, ...]:
+    """One prompt on each line that is not empty or a `#` comment. `defaults` has `Prompt`'s fields."""
+    numbered = enumerate(map(str.strip, lines.split("\n")), 1)
+    entries = ((f"Line {index}", line) for index, line in numbered if line and not line.startswith("#"))
+    return _prompts(entries, defaults or {}, note)
+
+
+def _listed(
+    entries: object, defaults: Mapping[str, Any], note: Callable[[str], None], wanted: str
+) -> tuple[Prompt, ...]:
+    if not isinstance(entries, list):
+        raise AnimaError(f"it must hold {wanted}.")
+    return _prompts(((f"Prompt {index}", entry) for index, entry in enumerate(entries, 1)), defaults, note)
+
+
+def read_prompts(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
+    if path.suffix.lower() == ".toml":
+        table = read_toml(path, note).get("prompt")
+        shared = dict(table) if isinstance(table, dict) else {}
+        with blaming(path):
+            return _listed(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
+    content, guess = read_text(path)
+    if guess:
+        note(f"{path.name} is not UTF-8, and was read as {guess}.")
+    with blaming(path):
+        if path.suffix.lower() != ".json":
+            return parse_prompts(content, note)
+        try:
+            entries = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise AnimaError(f"it is not valid JSON: {error}.") from None
+        return _listed(entries, {}, note, "a list of prompts")
+
+
+def prompts_text(prompts: Iterable[Prompt]) -> str:
+    """As JSON, which can hold any prompt."""
+    entries = [{k: v for k, v in asdict(p).items() if v or k not in ("width", "height")} for p in prompts]
+    return json.dumps(entries, indent=1, ensure_ascii=False) + "\n"

@@ -1,0 +1,49 @@
+"""What a user should hear about a run's settings before its first step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..data.dataset import Dataset
+from .optimizer_kinds import KINDS
+from .settings import SaveSettings, TrainSettings, ValidationSettings
+from .trackers import require_trackers
+
+LEAST_PRODIGY_RATE = 0.1
+
+
+def require_libraries(settings: TrainSettings) -> None:
+    KINDS[settings.optimizer.kind].load()
+    require_trackers(settings.tracking)
+
+
+def _idle_keeping(saving: SaveSettings) -> list[str]:
+    pairs = {
+        "save_last_n_steps": (saving.keep_steps, saving.every_steps),
+        "save_last_n_epochs": (saving.keep_epochs, saving.every_epochs),
+    }
+    return [name for name, (keep, every) in pairs.items() if keep and not every]
+
+
+def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str], None]) -> None:
+    for warning in dataset.warnings():
+        note(warning)
+    optimizer, previews = settings.optimizer, settings.previews
+    title = KINDS[optimizer.kind].title + " at relative_step=True" * optimizer.sets_own_rate
+    idle = {
+        "this timestep sampling, weighting and loss": settings.noise.idle_settings(),
+        f"{title} and this schedule": optimizer.idle_settings(),
+        "this kind of adapter": settings.lora.idle_settings() if settings.lora else [],
+        "no such checkpoints": _idle_keeping(settings.saving),
+    }
+    for cause, names in idle.items():
+        if names:
+            note(f"With {cause}, there is no effect from: {', '.join(names)}.")
+    if optimizer.kind == "prodigy" and optimizer.learning_rate < LEAST_PRODIGY_RATE:
+        note(
+            f"Prodigy multiplies its estimate by the learning rate, which should be 1, not {optimizer.learning_rate:g}."
+        )
+    if settings.validation != ValidationSettings() and not any(item.held_out for item in dataset.items):
+        note("No picture is held out, so there is no validation loss. Set the dataset's validation_split.")
+    if (previews.every_steps or previews.every_epochs) and not previews.prompts:
+        note("There are no previews, because there are no prompts for them (sample_prompts).")

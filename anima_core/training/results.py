@@ -1,0 +1,134 @@
+"""The files that a run is for: its checkpoints, the best of them, and its result."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..data.dataset import Dataset
+from ..formats.files import unused
+from ..formats.metadata import DEPTH_KEY, RECIPE_KEY, RUN_KEY, STEPS_KEY, TAGS_KEY, About, run_metadata
+from ..formats.paths import readable
+from ..formats.tensor_file import SUFFIX, write_weights
+from ..formats.weights import Weights
+from ..hashing import key_of
+from .loop import Plan
+from .optimizer_kinds import KINDS
+from .places import checkpoints_of, metadata_of
+from .settings import OutputSettings, SaveSettings, TrainSettings
+from .step import Stepper
+from .team import Team
+from .trainees import Trainee
+
+_MOST_TAGS, _MOST_FOLDERS = 1000, 100
+_MINIMAL = (DEPTH_KEY, STEPS_KEY, "ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
+_NOISE_KEYS = """timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale
+loss_type ip_noise_gamma""".split()
+
+
+def form_of(output: OutputSettings) -> str:
+    """The same weights in another form are another result."""
+    told = {name: value for name, value in asdict(output.about).items() if value != getattr(About, name)}
+    return " ".join([output.key_style, output.precision, *([key_of(told)[:8]] if told else [])])
+
+
+def caption_metadata(dataset: Dataset) -> dict[str, str]:
+    """Tags are counted by the name of their folder, without its path."""
+    tags: dict[str, Counter[str]] = defaultdict(Counter)
+    for item in {item.path: item for item in dataset.items if not item.held_out}.values():
+        wording = item.source.wording
+        own = dict.fromkeys(filter(None, (wording.trigger, *wording.caption_tags(item.caption))))
+        tags[readable(os.path.basename(os.path.dirname(item.path)))].update(own.keys())
+    largest = sorted(tags, key=lambda folder: -tags[folder].total())[:_MOST_FOLDERS]
+    metadata = {TAGS_KEY: json.dumps({folder: dict(tags[folder].most_common(_MOST_TAGS)) for folder in largest})}
+    triggers = ", ".join(dict.fromkeys(filter(None, (source.wording.trigger for source in dataset.sources))))
+    return metadata | ({"modelspec.trigger_phrase": triggers} if triggers else {})
+
+
+def settings_metadata(settings: TrainSettings, plan: Plan) -> dict[str, str]:
+    optimizer = settings.optimizer
+    values = {
+        "learning_rate": optimizer.learning_rate,
+        "optimizer": KINDS[optimizer.kind].title,
+        "lr_scheduler": optimizer.schedule,
+        "max_train_steps": plan.total_steps(),
+        "batch_size_per_device": settings.batch_size,
+        "total_batch_size": settings.batch_size * settings.accumulation * plan.processes,
+        "gradient_accumulation_steps": settings.accumulation,
+        "seed": settings.seed,
+        **{name: getattr(settings.noise, name) for name in _NOISE_KEYS},
+    }
+    return {f"ss_{name}": str(value) for name, value in values.items()}
+
+
+def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bool:
+    """Every rule that made it must let it go."""
+    by_epochs = (saving.every_epochs or 0) * per_epoch
+    rules = [
+        (saving.every_steps, saving.keep_steps and step < now - saving.keep_steps),
+        (by_epochs, saving.keep_epochs and step <= now - saving.keep_epochs * by_epochs),
+    ]
+    verdicts = [is_old for interval, is_old in rules if interval and step % interval == 0]
+    return bool(verdicts) and all(verdicts)
+
+
+@dataclass
+class Results:
+    result: Path
+    trainee: Trainee
+    stepper: Stepper
+    dataset: Dataset
+    plan: Plan
+    base_name: str
+    depth: int
+    marks: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        settings = self.plan.settings
+        words = caption_metadata(self.dataset) if settings.output.about.caption_words else {}
+        self._told = settings_metadata(settings, self.plan) | words | settings.output.about.metadata()
+
+    def is_own(self, path: Path) -> bool:
+        return metadata_of(path).get(RUN_KEY) == self.marks[RUN_KEY]
+
+    def save(self, path: Path, team: Team, more: Mapping[str, str] | None = None) -> Path:
+        """The weights as they are now. Only this run's own checkpoints are ever replaced."""
+        output, step = self.plan.settings.output, self.stepper.steps
+        weights, own = self.trainee.export(output, self.stepper.updater.result)
+        metadata = run_metadata(
+            name=path.stem,
+            base_name=self.base_name,
+            depth=self.depth,
+            images=sum(item.repeats for item in self.dataset.items),
+            resolution=self.dataset.sources[0].buckets.resolution,
+            steps=step,
+            epoch=self.plan.epoch_of(step),
+        )
+        metadata |= {**own, **self._told, **(more or {})}
+        if output.about.minimal:
+            metadata = {key: value for key, value in metadata.items() if key in _MINIMAL}
+        marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
+
+        def write(whole: Weights) -> Path:
+            target = path if path != self.result and self.is_own(path) else unused(path.parent, path.stem, SUFFIX)
+            write_weights(target, whole, metadata | marks)
+            return target
+
+        return team.write(weights, write)
+
+    def prune(self) -> None:
+        """Checkpoints ahead of the run, which a kill has left, are about to be written again."""
+        saving, now = self.plan.settings.saving, self.stepper.steps
+        if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
+            return
+        own = {step: path for step, path in checkpoints_of(self.result).items() if step <= now and self.is_own(path)}
+        recent = list(own)[-(saving.keep_last or len(own)) :]
+        for step, path in own.items():
+            if step not in recent or _is_expired(step, now, saving, self.plan.per_epoch):
+                with suppress(OSError):  # Windows refuses while it is in use, and the next time tries again
+                    path.unlink()

@@ -1,0 +1,232 @@
+"""One stretch of a run, from its state to its result or to a stop, with all that happens between the steps."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..data.cache import CachedDataset
+from ..errors import AnimaError, Cancelled
+from ..families.contract import Family
+from ..formats.files import sweep
+from ..formats.metadata import VALIDATION_KEY
+from ..protocols import Observer
+from ..runtime.memory import release_frames
+from .log import Record, ValidationRecord
+from .loop import Diverged, training_steps
+from .places import STATE_SUFFIX, best_path, checkpoint_path
+from .previews import Previewer
+from .results import Results
+from .state import Standing, save_state
+from .team import ALONE, Team, TeamObserver
+from .trackers import Watcher
+from .validation import Validator
+
+_STATE_SECONDS, _TRAINING_PER_SAVING = 300, 20
+_SMOOTHED_STEPS = 50
+
+
+@dataclass(frozen=True)
+class _Aside:
+    """Shows the work between two steps on the training's own bar."""
+
+    observer: Observer
+    step: int
+    total: int
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self.observer.progress("Training", self.step, self.total, f"{stage.lower()} {done}/{total}")
+
+    def note(self, message: str) -> None:
+        self.observer.note(message)
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()
+
+
+@dataclass
+class Session:
+    family: Family[Any]
+    model: nn.Module
+    dtype: torch.dtype
+    data: CachedDataset
+    results: Results
+    validator: Validator
+    previewer: Previewer | None
+    standing: Standing
+    losses: list[float]
+    log: Callable[[Record], object] | None
+    watchers: Sequence[Watcher]
+    observer: TeamObserver
+    _complaints: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.stepper, self.plan, self.team = self.results.stepper, self.results.plan, self.observer.team
+        self.settings, self.total = self.plan.settings, self.plan.total_steps()
+        self.state_path = self.results.result.with_suffix(STATE_SUFFIX)
+        self.saved_step, self.save_seconds, self.saved_at = self.stepper.steps, 0.0, time.monotonic()
+        if self.standing.pictures != self.validator.key:
+            self.standing = Standing(self.validator.key)
+
+    def run(self) -> Path:
+        start = self.stepper.steps
+        steps: Any = training_steps(
+            self.family, self.model, self.stepper, self.data, self.settings, self.observer, start
+        )
+        try:
+            self.observer.progress("Training", start, self.total)
+            self._between_steps(is_first=True)
+            with closing(steps):
+                for record in steps:
+                    self.losses += [] if record.loss is None else [record.loss]
+                    self._record(record)
+                    self.observer.progress("Training", record.step, self.total, self._status(record.loss is None))
+                    self._between_steps()
+            if self.settings.saving.keep_state:
+                with self._not_fatal():
+                    self._save_state(self.team)
+            result = self.results.save(self.results.result, self.team, self._validated())
+        except BaseException as error:
+            self._keep(error)
+            raise
+        self._finish()
+        return result
+
+    def _status(self, is_skipped: bool) -> str:
+        recent = self.losses[-_SMOOTHED_STEPS:]
+        return "skipped: NaN" if is_skipped else f"loss {sum(recent) / len(recent):.4f}"
+
+    def _record(self, record: Record) -> None:
+        if self.log:
+            self.log(record)
+        values = {k: v for k, v in record._asdict().items() if k not in ("step", "epoch") and v is not None}
+        for watcher in self.watchers:
+            watcher.numbers(record.step, values)
+
+    @contextmanager
+    def _not_fatal(self) -> Iterator[None]:
+        """A full disk may have room again by the morning, and a stopped run would have lost the night."""
+        try:
+            yield
+        except AnimaError as error:
+            if str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                self.observer.note(f"Saving failed at step {self.stepper.steps}, and the run goes on. {error}")
+
+    def _between_steps(self, is_first: bool = False) -> None:
+        """A resumed run makes up here for what its stop cut short. The last step's files are `run`'s."""
+        step, per_epoch, settings = self.stepper.steps, self.plan.per_epoch, self.settings
+        is_checkpoint = step < self.total and settings.saving.is_due(step, per_epoch)
+        if is_checkpoint or step in (0, self.total) or settings.validation.is_due(step, per_epoch):
+            self._validate()
+        if step == self.total:
+            return
+        if is_checkpoint:
+            with self._not_fatal():
+                self._checkpoint(self.team, is_first)
+        minutes = settings.saving.state_minutes
+        wait = minutes * 60 if minutes else max(_STATE_SECONDS, _TRAINING_PER_SAVING * self.save_seconds)
+        if self.team.any(is_checkpoint or time.monotonic() - self.saved_at >= wait):
+            with self._not_fatal():
+                self._save_state(self.team)
+        if settings.previews.is_due(step, per_epoch) or (step == 0 and settings.previews.at_start):
+            self._preview(is_first and step > 0)
+
+    @contextmanager
+    def _showing_result(self) -> Iterator[None]:
+        self.results.trainee.begin(())
+        with self.stepper.updater.showing_result():
+            yield
+
+    def _validate(self) -> None:
+        step, standing = self.stepper.steps, self.standing
+        if not self.validator.batches or standing.last_step >= step:
+            return
+        device, aside = self.stepper.parameters[0].device, _Aside(self.observer, step, self.total)
+        with self._showing_result():
+            loss = self.validator.loss(self.family, self.model, self.stepper.engine, device, self.dtype, aside)
+        if step and math.isfinite(loss) and (standing.best_loss is None or loss < standing.best_loss):
+            with self._not_fatal():
+                path = self.results.save(best_path(self.results.result), self.team, {VALIDATION_KEY: repr(loss)})
+                standing.best_step, standing.best_loss, standing.best_file = step, loss, path.name
+        standing.last_step, standing.last_loss = step, loss if math.isfinite(loss) else None
+        self._record(ValidationRecord(step, self.plan.epoch_of(step), standing.last_loss))
+
+    def _validated(self) -> dict[str, str]:
+        is_current = self.standing.last_step == self.stepper.steps and self.standing.last_loss is not None
+        return {VALIDATION_KEY: repr(self.standing.last_loss)} if is_current else {}
+
+    def _checkpoint(self, team: Team, only_if_missing: bool = False) -> Path:
+        path = checkpoint_path(self.results.result, self.stepper.steps)
+        if not (only_if_missing and team.leaders(path.exists)):
+            path = self.results.save(path, team, self._validated())
+        if team.leads:
+            self.results.prune()
+        return path
+
+    def _save_state(self, team: Team) -> None:
+        if self.stepper.steps == self.saved_step or not self.stepper.updater.updates:
+            return
+        started, trainee = time.monotonic(), self.results.trainee
+        named = dict(zip(trainee.rates, trainee.parameters(), strict=True))
+        try:
+            if team.leads:
+                sweep(self.state_path.parent)
+            save_state(self.state_path, self.stepper, named, self.standing, self.results.marks, team)
+            self.saved_step = self.stepper.steps
+        finally:
+            self.saved_at, self.save_seconds = time.monotonic(), time.monotonic() - started
+
+    def _preview(self, only_if_missing: bool = False) -> None:
+        previewer, step = self.previewer, self.stepper.steps
+        if not previewer or (
+            only_if_missing and self.team.leaders(lambda: all(map(Path.exists, previewer.paths(step))))
+        ):
+            return
+        if self.team.leads or self.stepper.engine.shards:
+            with self._showing_result():
+                aside = _Aside(self.observer.unsynced(), step, self.total)
+                for index, path in previewer.draw(step, aside):
+                    for watcher in self.watchers:
+                        watcher.picture(step, index, path)
+
+    def _finish(self) -> None:
+        standing, skipped = self.standing, self.total - self.stepper.updater.updates
+        if self.team.leads and not self.settings.saving.keep_state:
+            with suppress(OSError):
+                self.state_path.unlink()
+        if skipped:
+            self.observer.note(f"{skipped} of {self.total} steps were skipped, because their loss was not finite.")
+        if standing.best_loss is not None:
+            self.observer.note(
+                f"The validation loss was lowest at step {standing.best_step}, with {standing.best_loss:.5f}. "
+                f"That checkpoint is {standing.best_file}."
+            )
+        self._preview()
+
+    def _keep(self, error: BaseException) -> None:
+        """Save a stopped run, without hiding the reason for the stop."""
+        release_frames(error)
+        self.stepper.clear()
+        step, is_agreed = self.stepper.steps, isinstance(error, Cancelled | Diverged)
+        team = self.team if is_agreed else ALONE
+        if not (self.team.leads or is_agreed) or not (self.stepper.updater.updates or self.saved_step):
+            return
+        fallback = f"It goes on from step {self.saved_step}." if self.saved_step else "It starts from the beginning."
+        if self.stepper.is_torn or (self.stepper.engine.shards and not is_agreed):
+            self.observer.note(f"Stopped in the middle of step {step + 1}, where no state can be saved. {fallback}")
+            return
+        try:
+            self._save_state(team)
+            fallback = f"Start the same run again to resume it from step {step}."
+            self.observer.note(f"Stopped early. {fallback} The weights so far are in {self._checkpoint(team)}.")
+        except (AnimaError, RuntimeError, MemoryError) as failure:
+            self.observer.note(f"Stopped early, and saving failed: {failure} {fallback}")
