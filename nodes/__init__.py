@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
 from .caching import AnimaCacheDataset, AnimaPruneCache
 from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings
 from .datasets import AnimaDataset, AnimaImageDataset
+from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
+from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .models import AnimaLoader, AnimaSaveCheckpoint
+from .run_settings import (
+    AnimaExportRun,
+    AnimaPreviewSettings,
+    AnimaSaveSettings,
+    AnimaTrackerSettings,
+    AnimaValidationSettings,
+)
 from .sampling import AnimaEulerSampler
-from .settings import AnimaAdapterSettings, AnimaMemorySettings, AnimaNoiseSettings, AnimaOptimizerSettings
+from .settings import AnimaMemorySettings, AnimaNoiseSettings, AnimaOptimizerSettings
 from .text import AnimaLLMAdapter, Qwen3T5Encode
-from .training import AnimaTrainLoRA
+from .training import AnimaFineTune, AnimaTrainLoRA
 from .vae import WanVAEDecode, WanVAEEncode
 
 
@@ -32,8 +42,22 @@ class AnimaExtension(ComfyExtension):
             AnimaCacheDataset,
             AnimaPruneCache,
             AnimaTrainLoRA,
+            AnimaFineTune,
+            AnimaExportRun,
             AnimaAdapterSettings,
+            AnimaLayerSettings,
             AnimaOptimizerSettings,
             AnimaNoiseSettings,
             AnimaMemorySettings,
+            AnimaSaveSettings,
+            AnimaPreviewSettings,
+            AnimaValidationSettings,
+            AnimaTrackerSettings,
+            AnimaInspectLoRA,
+            AnimaApplyLoRA,
+            AnimaConvertLoRA,
+            AnimaRemapLoRA,
+            AnimaResizeLoRA,
+            AnimaMergeLoRA,
+            AnimaExtractLoRA,
         ]

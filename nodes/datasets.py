@@ -22,6 +22,7 @@ from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
 from .host.sheets import sheet_of
+from .widgets import added, number, whole
 
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
@@ -78,6 +79,14 @@ def _shared_inputs() -> list[Any]:
     ]
 
 
+def _validation_inputs() -> list[Any]:
+    split = "The share of these pictures that is never trained, and gives a validation loss. 1 holds out all of them."
+    return added(
+        number("validation_split", 0, 0, 1, split),
+        whole("validation_seed", 0, 0, 2**31 - 1, "Another number holds out other pictures."),
+    )
+
+
 def _outputs() -> list[Any]:
     return [
         sockets.Dataset.Output(display_name="dataset", tooltip="For the cache node, or another dataset node."),
@@ -97,6 +106,7 @@ def _options(
     trigger_word: str = "",
     regularisation: bool = False,
     prior_loss_weight: float = 1.0,
+    **validation: float,
 ) -> dict[str, Any]:
     return {
         "resolution": resolution,
@@ -107,6 +117,7 @@ def _options(
         "trigger_word": trigger_word,
         "is_reg": regularisation,
         "prior_loss_weight": prior_loss_weight,
+        **validation,
         **dict(captions + pictures),
     }
 
@@ -128,11 +139,11 @@ def _files(source: Source) -> Iterator[Path]:
 
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
     """The chain is scanned as one, since regularisation and duplicates reach across its links."""
-    whole = scan([*(earlier.sources if earlier else ()), *sources], observer, paths.cache_folder(), paths.approved)
-    own = tuple(item for item in whole.items if any(item.source is source for source in sources))
-    Dataset(tuple(sources), own, whole.problems).require_items()
-    (sheet, file), report = sheet_of(whole, observer), whole.report()
-    return io.NodeOutput(whole, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
+    chain = scan([*(earlier.sources if earlier else ()), *sources], observer, paths.cache_folder(), paths.approved)
+    own = tuple(item for item in chain.items if any(item.source is source for source in sources))
+    Dataset(tuple(sources), own, chain.problems).require_pictures()
+    (sheet, file), report = sheet_of(chain, observer), chain.report()
+    return io.NodeOutput(chain, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 
 
 class AnimaDataset(io.ComfyNode):
@@ -151,6 +162,7 @@ class AnimaDataset(io.ComfyNode):
                     "or inside a folder that you approved under Settings > Anima Nodes.",
                 ),
                 *_shared_inputs(),
+                *_validation_inputs(),
             ],
             outputs=_outputs(),
             is_output_node=True,
@@ -190,6 +202,7 @@ class AnimaImageDataset(io.ComfyNode):
                 ),
                 *_shared_inputs(),
                 io.Mask.Input("masks", optional=True, tooltip="One for each picture, or one for all. 1 is trained."),
+                *_validation_inputs(),
             ],
             outputs=_outputs(),
             is_output_node=True,

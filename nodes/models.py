@@ -7,7 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.families.anima.family import ANIMA
-from ..anima_core.formats.checkpoint import checkpoint_weights
+from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
 from ..anima_core.runtime.precision import DTYPES, PRECISIONS
@@ -17,8 +17,8 @@ from .host.encoders import OwnTextEncoder, OwnVae
 from .host.model import load_model
 from .host.progress import NodeObserver
 from .host.weights import model_weights
+from .widgets import NONE
 
-_NONE = "none"
 _KINDS = {"model": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae", "llm_adapter": "diffusion_models"}
 _saved = fingerprints.Ledger()
 
@@ -38,8 +38,8 @@ class AnimaLoader(io.ComfyNode):
                 io.Combo.Input("vae", names["vae"], tooltip="The Qwen-Image or Wan 2.1 VAE, in models/vae."),
                 io.Combo.Input(
                     "llm_adapter",
-                    [_NONE, *names["llm_adapter"]],
-                    default=_NONE,
+                    [NONE, *names["llm_adapter"]],
+                    default=NONE,
                     optional=True,
                     tooltip="Only for a model whose LLM adapter is a separate file, in models/diffusion_models.",
                 ),
@@ -61,14 +61,14 @@ class AnimaLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         named = ((kind, inputs.get(name)) for name, kind in _KINDS.items())
-        return fingerprints.of_files(paths.model_path(kind, name) for kind, name in named if name not in (None, _NONE))
+        return fingerprints.of_files(paths.model_path(kind, name) for kind, name in named if name not in (None, NONE))
 
     @classmethod
     def execute(
-        cls, model: str, text_encoder: str, vae: str, llm_adapter: str = _NONE, precision: str = "auto"
+        cls, model: str, text_encoder: str, vae: str, llm_adapter: str = NONE, precision: str = "auto"
     ) -> io.NodeOutput:
         observer, vae_path = NodeObserver(), paths.model_path("vae", vae)
-        adapter = None if llm_adapter == _NONE else paths.model_path("diffusion_models", llm_adapter)
+        adapter = None if llm_adapter == NONE else paths.model_path("diffusion_models", llm_adapter)
         own_vae = OwnVae(open_weights(vae_path), vae_path, observer)
         encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer)
         patcher = load_model(paths.model_path("diffusion_models", model), adapter, precision, observer)
@@ -106,6 +106,6 @@ class AnimaSaveCheckpoint(io.ComfyNode):
         observer, weights = NodeObserver(), model_weights(model, DTYPES[precision])
         ANIMA.skeleton(weights)
         path = unused(paths.output_folder("diffusion_models"), name.removesuffix(SUFFIX), SUFFIX)
-        write_weights(path, checkpoint_weights(ANIMA, weights, None), {}, observer)
+        write_weights(path, checkpoint_weights(ANIMA, weights, None), checkpoint_metadata(ANIMA, path.stem), observer)
         _saved.record([path], name)
         return io.NodeOutput(path.name, ui=observer.report(f"Saved output/diffusion_models/{path.name}"))

@@ -1,4 +1,4 @@
-"""Optional nodes for the training settings that few people change. The defaults are the model author's recipe."""
+"""Optional nodes for the optimizer, the loss and memory. The defaults are the model author's recipe."""
 
 from __future__ import annotations
 
@@ -7,23 +7,26 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.flow import TIMESTEP_SAMPLINGS, WEIGHTING_SCHEMES, NoiseSettings
-from ..anima_core.formats.lora_keys import KEY_STYLES
-from ..anima_core.runtime.precision import DTYPES, PRECISIONS
-from ..anima_core.training.optimizer import OptimizerSettings
+from ..anima_core.flow import (
+    HUBER_SCHEDULES,
+    LOSS_TYPES,
+    TIMESTEP_SAMPLINGS,
+    TIMESTEPS,
+    WEIGHTING_SCHEMES,
+    NoiseSettings,
+)
+from ..anima_core.formats.arguments import optimizer_arguments
+from ..anima_core.formats.toml_file import parsed
+from ..anima_core.runtime.precision import PRECISIONS
+from ..anima_core.training.optimizer import SCHEDULES, OptimizerSettings
+from ..anima_core.training.optimizer_kinds import KINDS, NAMES
 from ..anima_core.training.settings import MemorySettings
 from . import sockets
+from .widgets import added, choice, number, settings_schema, switch, whole, words
 
 DEFAULT_MEMORY = MemorySettings(gradient_checkpointing=True)
 _RECIPE = OptimizerSettings(betas=(0.9, 0.99))
-
-
-@dataclass(frozen=True)
-class AdapterOptions:
-    alpha: float = 0.0
-    """0 stands for the rank."""
-    key_style: str = "comfyui"
-    save_precision: str = "bf16"
+_AT_THE_NODES_RATE = {"adafactor": {"relative_step": False, "scale_parameter": False}}
 
 
 @dataclass(frozen=True)
@@ -32,63 +35,56 @@ class OptimizerOptions:
     accumulation: int = 1
 
 
-def _schema(name: str, description: str, socket: Any, inputs: list[Any]) -> io.Schema:
-    return io.Schema(
-        node_id=f"Anima{name}Settings",
-        display_name=f"Anima {name} Settings",
-        category="Anima/training/settings",
-        description=description,
-        inputs=inputs,
-        outputs=[socket.Output(display_name=name.lower(), tooltip="For the training node's input of the same name.")],
-    )
-
-
-def _number(name: str, default: float, least: float, most: float, tooltip: str, step: float = 0.01) -> Any:
-    return io.Float.Input(name, default=default, min=least, max=most, step=step, tooltip=tooltip)
-
-
-class AnimaAdapterSettings(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        inputs = [
-            _number("alpha", AdapterOptions.alpha, 0, 1024, "The update is scaled by alpha / rank. 0 means the rank."),
-            io.Combo.Input(
-                "key_style", list(KEY_STYLES), tooltip="ComfyUI loads both. Some other programs need kohya."
-            ),
-            io.Combo.Input(
-                "save_precision", list(DTYPES), default=AdapterOptions.save_precision, tooltip="fp32 doubles the file."
-            ),
-        ]
-        return _schema("Adapter", "The LoRA's scale, and the form of its file.", sockets.AdapterOptions, inputs)
-
-    @classmethod
-    def execute(cls, **options: Any) -> io.NodeOutput:
-        return io.NodeOutput(AdapterOptions(**options))
-
-
 class AnimaOptimizerSettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
-            io.Combo.Input("schedule", ["constant", "linear", "cosine"], tooltip="linear and cosine fall towards 0."),
-            io.Int.Input("warmup_steps", default=0, min=0, max=100_000, tooltip="The rate rises over these steps."),
-            io.Int.Input(
-                "accumulation",
-                default=1,
-                min=1,
-                max=1024,
-                tooltip="Batches per step: a larger batch in no more memory.",
+            choice(
+                "schedule",
+                [schedule for schedule in SCHEDULES if schedule != "constant_with_warmup"],
+                "All but constant fall towards 0, or to min_rate. Any of them can have a warm-up.",
             ),
-            _number("max_grad_norm", _RECIPE.max_grad_norm, 0, 1000, "Larger gradients are scaled down. 0 is off."),
-            _number("weight_decay", _RECIPE.weight_decay, 0, 10, "Pulls the trained weights towards 0.", 0.001),
-            _number("beta1", _RECIPE.betas[0], 0, 0.9999, "How long AdamW remembers a gradient's direction.", 0.0001),
-            _number("beta2", _RECIPE.betas[1], 0, 0.9999, "How long AdamW remembers a gradient's size.", 0.0001),
+            whole("warmup_steps", 0, 0, 100_000, "The rate rises over these steps."),
+            whole("accumulation", 1, 1, 1024, "Batches per step: a larger batch in no more memory."),
+            number("max_grad_norm", _RECIPE.max_grad_norm, 0, 1000, "Larger gradients are scaled down. 0 is off."),
+            number("weight_decay", _RECIPE.weight_decay, 0, 10, "Pulls the trained weights towards 0.", 0.001),
+            number("beta1", _RECIPE.betas[0], 0, 0.9999, "How long a gradient's direction is remembered.", 0.0001),
+            number("beta2", _RECIPE.betas[1], 0, 0.9999, "How long a gradient's size is remembered.", 0.0001),
+            *added(
+                choice(
+                    "optimizer",
+                    [kind.title for kind in KINDS.values()],
+                    "All but AdamW and Adafactor need their own package. Adafactor takes the least memory and has no "
+                    "betas. Prodigy wants a learning rate of 1, and Lion a fifth of AdamW's.",
+                ),
+                words("arguments", "Further ones for that optimizer, such as d_coef=2 safeguard_warmup=True"),
+                number("ema_decay", 0, 0, 0.9999, "Save a moving average of the weights. Try 0.99. 0 is off.", 0.0001),
+                whole("cycles", 1, 1, 1000, "For cosine_with_restarts: how often the rate falls."),
+                number("min_rate", 0, 0, 1, "For cosine_with_min_lr: the share of the rate that it falls to."),
+                number("power", 1, 0.01, 100, "For polynomial. 1 is linear."),
+            ),
         ]
-        return _schema("Optimizer", "AdamW and its learning-rate schedule.", sockets.OptimizerOptions, inputs)
+        return settings_schema("Optimizer", "The optimizer and its schedule.", sockets.OptimizerOptions, inputs)
 
     @classmethod
-    def execute(cls, warmup_steps: int, accumulation: int, beta1: float, beta2: float, **rest: Any) -> io.NodeOutput:
-        settings = OptimizerSettings(betas=(beta1, beta2), warmup=warmup_steps, **rest)
+    def execute(
+        cls,
+        warmup_steps: int,
+        accumulation: int,
+        beta1: float,
+        beta2: float,
+        optimizer: str = "AdamW",
+        arguments: str = "",
+        min_rate: float = 0.0,
+        **rest: Any,
+    ) -> io.NodeOutput:
+        kind, written = NAMES[optimizer.lower()], parsed("arguments", arguments, optimizer_arguments)
+        usual = KINDS[kind].betas
+        further = _AT_THE_NODES_RATE.get(kind, {}) | dict(written.pop("arguments", ()))
+        values = rest | {"betas": usual and (beta1, beta2, *usual[2:])} | written
+        settings = OptimizerSettings(
+            kind=kind, arguments=tuple(further.items()), warmup=warmup_steps, floor=min_rate, **values
+        )
         return io.NodeOutput(OptimizerOptions(settings, accumulation))
 
 
@@ -96,26 +92,35 @@ class AnimaNoiseSettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
-            io.Combo.Input(
+            choice(
                 "timestep_sampling",
-                list(TIMESTEP_SAMPLINGS),
-                tooltip="sigmoid favours middling noise. shift leans that towards high noise, and flux_shift does so "
+                TIMESTEP_SAMPLINGS,
+                "sigmoid favours middling noise. shift leans that towards high noise, and flux_shift does so "
                 "by picture size. uniform favours none. sigma follows the weighting scheme's density.",
             ),
-            _number("sigmoid_scale", 1.0, 0.01, 10, "Above 1 spreads sigmoid, shift and flux_shift towards the ends."),
-            _number("discrete_flow_shift", 1.0, 0.01, 100, "For shift and sigma. Above 1 favours high noise."),
-            io.Combo.Input(
+            number("sigmoid_scale", 1.0, 0.01, 10, "Above 1 spreads sigmoid, shift and flux_shift towards the ends."),
+            number("discrete_flow_shift", 1.0, 0.01, 100, "For shift and sigma. Above 1 favours high noise."),
+            choice(
                 "weighting_scheme",
                 [scheme for scheme in WEIGHTING_SCHEMES if scheme != "none"],
-                tooltip="sigma_sqrt and cosmap weigh the loss. logit_normal and mode shape the sampling called sigma.",
+                "sigma_sqrt and cosmap weigh the loss. logit_normal and mode shape the sampling called sigma.",
             ),
-            _number("logit_mean", 0.0, -10, 10, "For logit_normal. Above 0 favours low noise."),
-            _number("logit_std", 1.0, 0.01, 10, "For logit_normal: its spread."),
-            _number("mode_scale", NoiseSettings.mode_scale, -1, 1.75, "For mode: how strongly it favours the middle."),
+            number("logit_mean", 0.0, -10, 10, "For logit_normal. Above 0 favours low noise."),
+            number("logit_std", 1.0, 0.01, 10, "For logit_normal: its spread."),
+            number("mode_scale", NoiseSettings.mode_scale, -1, 1.75, "For mode: how strongly it favours the middle."),
+            *added(
+                whole("min_timestep", 0, 0, TIMESTEPS - 1, "The least noise that is trained. Low noise is detail."),
+                whole("max_timestep", TIMESTEPS, 1, TIMESTEPS, "The most noise. High noise is composition."),
+                number("ip_noise_gamma", 0, 0, 10, "Input perturbation: further noise in the input alone. Try 0.1."),
+                switch("ip_noise_gamma_random_strength", False, "Give each picture a random share of that noise."),
+                choice("loss_type", LOSS_TYPES, "l1, huber and smooth_l1 give large errors less weight than l2."),
+                choice("huber_schedule", HUBER_SCHEDULES, "All but constant are nearer to l2 at low noise."),
+                number("huber_c", NoiseSettings.huber_c, 0.001, 10, "The error above which it acts like l1.", 0.001),
+                number("huber_scale", 1, 0.01, 100, "Multiplies that, except with the snr schedule."),
+            ),
         ]
-        return _schema(
-            "Noise", "Which noise levels are trained, and how much each counts.", sockets.NoiseOptions, inputs
-        )
+        description = "Which noise levels are trained, and how an error at each counts."
+        return settings_schema("Noise", description, sockets.NoiseOptions, inputs)
 
     @classmethod
     def execute(cls, **settings: Any) -> io.NodeOutput:
@@ -126,16 +131,14 @@ class AnimaMemorySettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
-            io.Combo.Input(
+            choice(
                 "precision",
-                list(PRECISIONS),
-                tooltip="For training. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
+                PRECISIONS,
+                "For training. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
             ),
-            io.Combo.Input(
-                "gradient_checkpointing", ["on", "off"], tooltip="off is faster, and needs several times the memory."
-            ),
+            choice("gradient_checkpointing", ("on", "off"), "off is faster, and needs several times the memory."),
         ]
-        return _schema("Memory", "Trades speed for memory.", sockets.MemoryOptions, inputs)
+        return settings_schema("Memory", "Trades speed for memory.", sockets.MemoryOptions, inputs)
 
     @classmethod
     def execute(cls, precision: str, gradient_checkpointing: str) -> io.NodeOutput:

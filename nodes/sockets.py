@@ -16,6 +16,12 @@ AdapterOptions = io.Custom("ANIMA_ADAPTER_SETTINGS")
 OptimizerOptions = io.Custom("ANIMA_OPTIMIZER_SETTINGS")
 NoiseOptions = io.Custom("ANIMA_NOISE_SETTINGS")
 MemoryOptions = io.Custom("ANIMA_MEMORY_SETTINGS")
+LayerOptions = io.Custom("ANIMA_LAYER_SETTINGS")
+SaveOptions = io.Custom("ANIMA_SAVE_SETTINGS")
+PreviewOptions = io.Custom("ANIMA_PREVIEW_SETTINGS")
+ValidationOptions = io.Custom("ANIMA_VALIDATION_SETTINGS")
+TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
+ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
 
 
 def model_input() -> Any:

@@ -2,26 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.adapters.lora import LoraSettings
+from ..anima_core.errors import require
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.flow import NoiseSettings
-from ..anima_core.formats.run_file import ModelFiles
+from ..anima_core.formats.bundle import write_bundle
+from ..anima_core.formats.files import unused
+from ..anima_core.formats.run_file import ModelFiles, Run
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights
-from ..anima_core.training.run import train
-from ..anima_core.training.settings import MemorySettings, OutputSettings, TrainSettings
+from ..anima_core.runtime.precision import DTYPES
+from ..anima_core.training.checks import LEAST_PRODIGY_RATE
+from ..anima_core.training.run import Trained, train
+from ..anima_core.training.settings import (
+    FineTuneSettings,
+    MemorySettings,
+    OutputSettings,
+    TrackerSettings,
+    TrainSettings,
+    ValidationSettings,
+)
 from . import sockets
+from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
 from .host import fingerprints, paths
-from .host.progress import NodeObserver
-from .host.weights import model_weights, source_files, training_device, with_lora
-from .settings import DEFAULT_MEMORY, AdapterOptions, OptimizerOptions
+from .host.model import load_model
+from .host.previews import NodeWatcher
+from .host.progress import NodeObserver, nothing_further
+from .host.weights import model_weights, require_anima, source_files, training_device, with_lora
+from .run_settings import ExportOptions, PreviewOptions, SaveOptions
+from .settings import DEFAULT_MEMORY, OptimizerOptions
+from .widgets import added, choice, rate, whole, words
 
 _trained = fingerprints.Ledger()
+_GROUP_RATES = {
+    "self_attn": "self-attention",
+    "cross_attn": "cross-attention",
+    "mlp": "the MLPs",
+    "modulation": "the modulation layers",
+    "llm_adapter": "the LLM adapter, which Anima's author advises to leave frozen",
+}
+_WEIGHTS = {"bf16": (True, False), "bf16_stochastic": (True, True), "fp32": (False, False)}
+
+
+def _first_inputs(name: str, folder: str) -> list[Any]:
+    return [
+        sockets.model_input(),
+        sockets.Cache.Input("cache", tooltip="From Cache Anima Dataset."),
+        words("name", f"The file's name in output/{folder}. A different run under a used name gets a number.", name),
+        whole("steps", 1500, 1, 10_000_000, "The number of optimizer steps. Raising it later extends the run."),
+    ]
+
+
+def _batch_inputs() -> list[Any]:
+    return [
+        whole("batch_size", 1, 1, 1024, "Pictures that are trained at once."),
+        sockets.seed_input("Fixes the whole run. Changing it trains again.", io.ControlAfterGenerate.fixed),
+    ]
+
+
+def _last_inputs() -> list[Any]:
+    return added(
+        sockets.OptimizerOptions.Input("optimizer", tooltip="The optimizer, its schedule, accumulation and EMA."),
+        sockets.NoiseOptions.Input("noise", tooltip="Timestep sampling and the loss."),
+        sockets.MemoryOptions.Input("memory", tooltip="Precision and gradient checkpointing."),
+        sockets.SaveOptions.Input("saving", tooltip="Checkpoints and metadata."),
+        sockets.PreviewOptions.Input("previews", tooltip="Pictures during the run."),
+        sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out pictures."),
+        sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
+        sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
+        whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
+    )
 
 
 def _files(model: Any, cache: CacheHandle) -> ModelFiles:
@@ -30,39 +85,93 @@ def _files(model: Any, cache: CacheHandle) -> ModelFiles:
     return replace(cache.encoders, model=file, llm_adapter=adapter, remark=remark if model.patches else "")
 
 
-class AnimaTrainLoRA(io.ComfyNode):
+def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: ExportOptions, observer: NodeObserver) -> str:
+    require_anima(model)
+    data, folder = cache.data, unused(paths.output_folder("anima_runs"), settings.output.name, "")
+    run = Run(_files(model, cache), data.dataset.sources, settings, data.folder, caching=data.settings)
+    advice = write_bundle(folder, run, data.dataset, how.with_dataset, observer)
+    _trained.record(folder.glob("*.toml"), settings.output.name)
+    return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
+
+
+def _run(
+    outputs: Callable[[Trained], tuple[Any, ...]],
+    output_count: int,
+    output: OutputSettings,
+    trainee: dict[str, Any],
+    *,
+    model: Any,
+    cache: CacheHandle,
+    learning_rate: float,
+    epochs: int = 0,
+    optimizer: OptimizerOptions | None = None,
+    noise: NoiseSettings | None = None,
+    memory: MemorySettings | None = None,
+    saving: SaveOptions | None = None,
+    previews: PreviewOptions | None = None,
+    validation: ValidationSettings | None = None,
+    tracking: TrackerSettings | None = None,
+    export: ExportOptions | None = None,
+    **counts: Any,
+) -> io.NodeOutput:
+    """`trainee` has the settings that say what is trained, and `outputs` makes the node's own from the result."""
+    optimizer, saving, previews = optimizer or OptimizerOptions(), saving or SaveOptions(), previews or PreviewOptions()
+    require(
+        optimizer.settings.kind != "prodigy" or learning_rate >= LEAST_PRODIGY_RATE,
+        f"Prodigy finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
+    )
+    settings = TrainSettings(
+        **counts,
+        **trainee,
+        epochs=epochs or None,
+        accumulation=optimizer.accumulation,
+        optimizer=replace(optimizer.settings, learning_rate=learning_rate),
+        noise=noise or NoiseSettings(),
+        memory=memory or DEFAULT_MEMORY,
+        output=replace(output, about=saving.about),
+        saving=saving.settings,
+        previews=previews.settings,
+        validation=validation or ValidationSettings(),
+        tracking=tracking or TrackerSettings(),
+    )
+    observer = NodeObserver()
+    for note in previews.notes:
+        observer.note(note)
+    lines, watcher = [_export(model, cache, settings, export, observer)] if export else [], NodeWatcher(observer)
+    if export and not export.train_here_too:
+        return io.NodeOutput(*nothing_further(output_count), ui=observer.report(*lines))
+    with training_device() as device:
+        base, files = model_weights(model), _files(model, cache)
+        trained = train(
+            ANIMA, base, cache.data, settings, device, observer, files, kit=previews.kit, watchers=[watcher]
+        )
+    _trained.record([trained.path], output.name)
+    result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
+    report = observer.report(result, *lines).as_dict()
+    return io.NodeOutput(*outputs(trained), ui=report | ({"images": watcher.images()} if watcher.latest else {}))
+
+
+class _Training(io.ComfyNode):
+    @classmethod
+    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
+        return _trained.fingerprint(name and name.removesuffix(SUFFIX))
+
+
+class AnimaTrainLoRA(_Training):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="AnimaTrainLoRA",
             display_name="Train Anima LoRA",
             category="Anima/training",
-            description="Trains a LoRA and saves it in output/loras. Cancel saves what has been learned so far.",
+            description="Trains a LoRA and saves it in output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
-                sockets.model_input(),
-                sockets.Cache.Input("cache", tooltip="From Cache Anima Dataset."),
-                io.String.Input(
-                    "name",
-                    default="my_lora",
-                    tooltip="The file's name in output/loras. A different run under a used name gets a number.",
-                ),
-                io.Int.Input("steps", default=1500, min=1, max=10_000_000, tooltip="The number of optimizer steps."),
-                io.Float.Input(
-                    "learning_rate",
-                    default=2e-5,
-                    min=1e-8,
-                    max=1,
-                    step=1e-6,
-                    round=1e-8,
-                    tooltip="Anima's author advises 0.00002 at rank 32.",
-                ),
-                io.Int.Input("rank", default=32, min=1, max=1024, tooltip="More can learn more, in a larger file."),
-                io.Int.Input("batch_size", default=1, min=1, max=1024, tooltip="Pictures that are trained at once."),
-                sockets.seed_input("Fixes the whole run. Changing it trains again.", io.ControlAfterGenerate.fixed),
-                sockets.AdapterOptions.Input("adapter", optional=True, tooltip="Alpha, key style and file precision."),
-                sockets.OptimizerOptions.Input("optimizer", optional=True, tooltip="Schedule, accumulation and AdamW."),
-                sockets.NoiseOptions.Input("noise", optional=True, tooltip="Timestep sampling and loss weighting."),
-                sockets.MemoryOptions.Input("memory", optional=True, tooltip="Precision and gradient checkpointing."),
+                *_first_inputs("my_lora", "loras"),
+                rate("learning_rate", 2e-5, 1e-8, "Anima's author advises 0.00002 at rank 32."),
+                whole("rank", 32, 1, 1024, "More can learn more, in a larger file."),
+                *_batch_inputs(),
+                sockets.AdapterOptions.Input("adapter", optional=True, tooltip="Its kind, layers, alpha and file."),
+                *_last_inputs(),
             ],
             outputs=[
                 io.Model.Output(display_name="model", tooltip="The model with the new LoRA. The input is unchanged."),
@@ -74,41 +183,62 @@ class AnimaTrainLoRA(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
-        return _trained.fingerprint(name)
+    def execute(cls, name: str, rank: int, adapter: AdapterOptions | None = None, **inputs: Any) -> io.NodeOutput:
+        def outputs(trained: Trained) -> tuple[Any, ...]:
+            lora = open_weights(trained.path)
+            tensors = lora.tensors()
+            return with_lora(inputs["model"], lora, tensors), tensors, {"loss": trained.losses}, lora.name
+
+        adapter, folder = adapter or AdapterOptions(), paths.output_folder("loras")
+        output = OutputSettings(folder, name.removesuffix(SUFFIX), adapter.key_style, adapter.save_precision)
+        return _run(outputs, 4, output, {"lora": adapter.at_rank(rank)}, **inputs)
+
+
+class AnimaFineTune(_Training):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        rates = (
+            rate(
+                f"{name}_lr", -1 if name != "llm_adapter" else 0, -1, f"For {what}. -1 is learning_rate, and 0 freezes."
+            )
+            for name, what in _GROUP_RATES.items()
+        )
+        return io.Schema(
+            node_id="AnimaFineTune",
+            display_name="Fine-tune Anima",
+            category="Anima/training",
+            description="Trains the model's own weights, and saves a checkpoint in output/diffusion_models. After "
+            "Cancel or a crash, Run resumes it. On a card of 24 GB or less, choose Adafactor as the optimizer.",
+            inputs=[
+                *_first_inputs("my_model", "diffusion_models"),
+                rate("learning_rate", 5e-6, 0, "For all layers that have no rate of their own below. 0 freezes them."),
+                *_batch_inputs(),
+                *rates,
+                choice(
+                    "weights",
+                    _WEIGHTS,
+                    "bf16 keeps the bits that it lacks aside, so it loses no update. bf16_stochastic saves that "
+                    "memory, and rounds at random. fp32 takes the most.",
+                ),
+                choice("save_precision", DTYPES, "The published models are bf16.", "bf16"),
+                *_last_inputs(),
+            ],
+            outputs=[
+                io.Model.Output(display_name="model", tooltip="The new checkpoint. The input is unchanged."),
+                io.LossMap.Output(display_name="loss", tooltip="For the stock Plot Loss Graph."),
+                io.String.Output(display_name="file_name", tooltip="The name that the loaders list."),
+            ],
+            is_output_node=True,
+        )
 
     @classmethod
-    def execute(
-        cls,
-        model: Any,
-        cache: CacheHandle,
-        name: str,
-        steps: int,
-        learning_rate: float,
-        rank: int,
-        batch_size: int,
-        seed: int,
-        adapter: AdapterOptions | None = None,
-        optimizer: OptimizerOptions | None = None,
-        noise: NoiseSettings | None = None,
-        memory: MemorySettings | None = None,
-    ) -> io.NodeOutput:
-        adapter, optimizer, observer = adapter or AdapterOptions(), optimizer or OptimizerOptions(), NodeObserver()
-        folder = paths.output_folder("loras")
-        settings = TrainSettings(
-            steps=steps,
-            batch_size=batch_size,
-            accumulation=optimizer.accumulation,
-            seed=seed,
-            lora=LoraSettings(rank, adapter.alpha or rank),
-            optimizer=replace(optimizer.settings, learning_rate=learning_rate),
-            noise=noise or NoiseSettings(),
-            memory=memory or DEFAULT_MEMORY,
-            output=OutputSettings(folder, name.removesuffix(SUFFIX), adapter.key_style, adapter.save_precision),
-        )
-        with training_device() as device:
-            trained = train(ANIMA, model_weights(model), cache.data, settings, device, observer, _files(model, cache))
-        _trained.record([trained.path], name)
-        lora = open_weights(trained.path)
-        tensors, report = lora.tensors(), observer.report(f"The LoRA is output/loras/{lora.name}")
-        return io.NodeOutput(with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name, ui=report)
+    def execute(cls, name: str, weights: str, save_precision: str, **inputs: Any) -> io.NodeOutput:
+        def outputs(trained: Trained) -> tuple[Any, ...]:
+            return load_model(trained.path, None, "auto", NodeObserver()), {"loss": trained.losses}, trained.path.name
+
+        rates = {group: value for group in _GROUP_RATES if (value := inputs.pop(f"{group}_lr")) >= 0}
+        narrow, stochastic = _WEIGHTS[weights]
+        tuning = FineTuneSettings(**rates, bf16_weights=narrow, stochastic_rounding=stochastic)
+        folder = paths.output_folder("diffusion_models")
+        output = OutputSettings(folder, name.removesuffix(SUFFIX), precision=save_precision)
+        return _run(outputs, 3, output, {"lora": None, "fine_tune": tuning}, **inputs)

@@ -135,10 +135,14 @@ class Dataset:
     def __add__(self, other: Dataset) -> Dataset:
         return Dataset(self.sources + other.sources, self.items + other.items, self.problems + other.problems)
 
-    def require_items(self) -> None:
+    def require_pictures(self) -> None:
         why = some_of((f"{problem.path.name}: {problem.message}" for problem in self.problems), 3)
         folders = some_of(source.folder for source in self.sources)
         require(bool(self.items), f"There is no picture to train on in {folders}. {why}".strip())
+
+    def require_items(self) -> None:
+        self.require_pictures()
+        folders = some_of(source.folder for source in self.sources)
         require(
             any(item.repeats for item in self.items),
             f"validation_split holds out every picture in {folders}, so none is left to train on.",

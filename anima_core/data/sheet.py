@@ -78,7 +78,7 @@ def sheet_key(dataset: Dataset, count: int = PICTURES) -> str:
 
 
 def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = QUIET) -> Image.Image:
-    dataset.require_items()
+    dataset.require_pictures()
     items = chosen(dataset.items, count)
     columns = min(len(items), math.ceil(math.sqrt(len(items) * 1.3)))
     width, height, top = _SIDE + _GAP, _SIDE + (2 + _TEXT_LINES) * _LINE + 2 * _GAP, _LINE + 2 * _GAP

@@ -77,7 +77,11 @@ def train(
     except BaseException as error:
         release_frames(error)
         if is_out_of_memory(error):
-            keeps = "Turn on gradient checkpointing, and" if not settings.memory.gradient_checkpointing else "Free some, and"
+            keeps = (
+                "Turn on gradient checkpointing, and"
+                if not settings.memory.gradient_checkpointing
+                else "Free some, and"
+            )
             lighter = "" if settings.lora else ", or choose bf16 weights and Adafactor"
             raise AnimaError(
                 f"The device {device} ran out of memory. {keeps} the run resumes. Or start a smaller one: lower the "

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,13 @@ class OwnTextEncoder:
     def identity(self) -> str:
         return self.core.identity
 
+    def changed(self, change: Callable[[Weights], Weights]) -> OwnTextEncoder:
+        """Another one, which no file holds."""
+        other, offload = copy.copy(self), self.patcher.offload_device
+        other.path, other.core = None, self.core.changed(change)
+        other.patcher = _managed(other.core.model.to(offload), self.patcher.load_device, offload)
+        return other
+
     def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
         _make_ready(self.patcher)
         return self.core.encode(texts, literal=literal)
@@ -73,7 +81,7 @@ class StockTextEncoder:
             f"This CLIP is not Anima's text encoder, but a {type(clip.cond_stage_model).__name__}. Load Qwen3 0.6B.",
         )
         self.clip = clip
-        self.path = next(iter(source_files(clip.patcher)), None)
+        self.path = None if clip.patcher.patches else next(iter(source_files(clip.patcher)), None)
 
     @cached_property
     def identity(self) -> str:

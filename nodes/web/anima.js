@@ -7,7 +7,15 @@ const REPORT_HEIGHTS = {
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
   AnimaTrainLoRA: 64,
+  AnimaFineTune: 64,
   AnimaSaveCheckpoint: 64,
+  AnimaInspectLoRA: 200,
+  AnimaApplyLoRA: 48,
+  AnimaConvertLoRA: 64,
+  AnimaRemapLoRA: 64,
+  AnimaResizeLoRA: 64,
+  AnimaMergeLoRA: 64,
+  AnimaExtractLoRA: 64,
 };
 
 /** A read-only box at the foot of a node, for the text that it reports. It is not saved with the workflow. */

@@ -12,7 +12,6 @@ from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA, Anima
 from anima_core.flow import TIMESTEP_SAMPLINGS, NoiseSettings
-from anima_core.formats.tensor_file import open_weights
 from anima_core.formats.weights import Weights
 from anima_core.training.optimizer import OptimizerSettings
 from anima_core.training.run import train

@@ -44,12 +44,16 @@ def _picture(graph: Graph, loader: Node, name: str, title: str = "Picture", /, *
     graph.add("SaveImage", None, 300, images=images[0], filename_prefix=name)
 
 
-def _training(graph: Graph, loader: Node, dataset: dict[str, Any], **training: Any) -> Node:
+def _training(graph: Graph, loader: Node, dataset: dict[str, Any], previews: dict[str, Any], **training: Any) -> Node:
     graph.column("Dataset")
     found = graph.add("AnimaDataset", None, 420, **dataset)
     cache = graph.add("AnimaCacheDataset", None, 110, dataset=found[0], text_encoder=loader[1], vae=loader[2])
+    graph.column("Previews")
+    training["previews"] = graph.add(
+        "AnimaPreviewSettings", None, 90, text_encoder=loader[1], vae=loader[2], **previews
+    )[0]
     graph.column("Train")
-    trained = graph.add("AnimaTrainLoRA", None, 130, model=loader[0], cache=cache[0], **training)
+    trained = graph.add("AnimaTrainLoRA", None, 330, model=loader[0], cache=cache[0], **training)
     graph.add("LossGraphNode", None, 230, loss=trained[2], filename_prefix="loss")
     return trained
 
@@ -78,10 +82,13 @@ def train_lora() -> Graph:
     loader = _published(
         graph,
         "Put pictures, each with a `.txt` caption of the same name, into a folder in ComfyUI's `input` folder. "
-        "Set the dataset's **path** and the LoRA's **name**, and press Run. The LoRA lands in `output/loras`.",
+        "Set the dataset's **path** and the LoRA's **name**, and press Run. The LoRA lands in `output/loras`. "
+        "After Cancel or a crash, Run resumes it, and more **steps** extend it.",
     )
-    trained = _training(graph, loader, {"path": "my_character"}, name="my_character")
-    prompts = _prompts(graph, loader, "masterpiece, best quality, my_character, smiling, outdoors")
+    prompt = "masterpiece, best quality, my_character, smiling, outdoors"
+    previews = {"prompts": prompt, "negative": NEGATIVE}
+    trained = _training(graph, loader, {"path": "my_character"}, previews, name="my_character")
+    prompts = _prompts(graph, loader, prompt)
     latent = graph.add("EmptyLatentImage", width=1024, height=1024)
     _picture(graph, loader, "anima_lora", "Picture with the LoRA", model=trained[0], latent=latent[0], **prompts)
     return graph
@@ -97,7 +104,10 @@ def demo() -> Graph:
         [miniature.MODEL, miniature.TEXT_ENCODER, miniature.VAE],
     )
     dataset = {"path": DATASET_NAME, "resolution": 64}
-    trained = _training(graph, loader, dataset, name="toadstool", steps=600, learning_rate=0.001, rank=16, batch_size=8)
+    previews = {"prompts": "a toadstool on a white background", "every": 50, "steps": 20, "cfg": 2.0}
+    trained = _training(
+        graph, loader, dataset, previews, name="toadstool", steps=600, learning_rate=0.001, rank=16, batch_size=8
+    )
     shared: dict[str, Any] = _prompts(graph, loader, "a toadstool on a white background", "")
     shared |= {"latent": graph.add("EmptyLatentImage", width=64, height=64, batch_size=4)[0], "steps": 20, "cfg": 2.0}
     _picture(graph, loader, "demo_before", "Before", model=loader[0], **shared)

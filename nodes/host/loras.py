@@ -1,0 +1,65 @@
+"""Putting an adapter file of any style on a MODEL or a text encoder, as patches that the host applies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import comfy.lora
+import comfy.sd
+import torch
+
+from ...anima_core.adapters.strengths import Strengths
+from ...anima_core.adapters.updates import Adapter, Decomposed, Update, parameter_name
+from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.formats.lora_files import fitted
+from ...anima_core.formats.lora_keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
+from ...anima_core.formats.weights import Weights
+from ...anima_core.lora_jobs import text_with_adapter
+from .encoders import OwnTextEncoder, StockTextEncoder
+from .model import PREFIX
+from .weights import model_weights, patched_weights
+
+
+def _for_the_host(adapter: Adapter, weights: Weights) -> Adapter:
+    """The host divides a DoRA over rows by the lengths of the unchanged weight, so its magnitudes make up for that."""
+
+    def corrected(path: str, update: Update) -> Update:
+        if not (isinstance(update, Decomposed) and update.by_rows):
+            return update
+        weight = weights.read(parameter_name(path)).float()
+        ratio = update.lengths(weight) / update.lengths(weight + update.inner.delta())
+        return update._replace(magnitude=update.magnitude * ratio)
+
+    return {path: corrected(path, update) for path, update in adapter.items()}
+
+
+def model_with_adapter(
+    model: Any, file: AdapterFile, strengths: Strengths, note: Callable[[str], None], made_for: int = 0
+) -> Any:
+    weights = model_weights(model)
+    skeleton = ANIMA.skeleton(weights)
+    file, strength = fitted(file, ANIMA, skeleton, note, made_for), strengths.for_layers(ANIMA, len(skeleton.blocks))
+    tensors = lora_tensors(_for_the_host(file.layers, weights), "comfyui", torch.float32)
+    names = {PREFIX + path.removesuffix(".bias") for path in file.layers}
+    by_strength: dict[float, dict[str, Any]] = defaultdict(dict)
+    for key, patch in comfy.lora.load_lora(tensors, {name: f"{name}.weight" for name in names}).items():
+        by_strength[strength(key.removeprefix(PREFIX))][key] = patch
+    patched = model.clone()
+    for value in filter(None, by_strength):
+        patched.add_patches(by_strength[value], value)
+        patched.set_attachments("lora_metadata", dict(file.metadata))
+    return patched
+
+
+def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengths) -> Any:
+    if not (file.text_layers and strengths.for_text):
+        return handle
+    if isinstance(handle, OwnTextEncoder):
+        return handle.changed(lambda weights: text_with_adapter(weights, file, strengths, torch.float32))
+    clip = StockTextEncoder(handle).clip
+    weights = patched_weights(clip.patcher, ANIMA.text_prefix.removeprefix("text_encoders."), "The text encoder")
+    require_shapes(file.text_layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
+    tensors = text_lora_tensors(_for_the_host(file.text_layers, weights), ANIMA, "comfyui", torch.float32)
+    return comfy.sd.load_lora_for_models(None, clip, tensors, 0, strengths.for_text)[1]

@@ -1,0 +1,168 @@
+"""Making new files from adapters and fine-tunes. None is ever overwritten."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core import lora_jobs
+from ..anima_core.adapters.editing import Budget
+from ..anima_core.adapters.strengths import Strengths
+from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.formats.files import require_file_name, unused
+from ..anima_core.formats.lora_keys import KEY_STYLES
+from ..anima_core.formats.tensor_file import SUFFIX, open_weights
+from ..anima_core.runtime.precision import DTYPES
+from . import sockets
+from .host import fingerprints, paths
+from .host.progress import NodeObserver
+from .host.weights import model_weights, training_device
+from .loras import CATEGORY, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
+from .widgets import choice, number, whole, words
+
+_made = fingerprints.Ledger()
+
+
+def _new_path(kind: str, name: str, otherwise: str) -> Path:
+    name = name.removesuffix(SUFFIX) or otherwise
+    require_file_name("The name", name)
+    return unused(paths.output_folder(kind), name, SUFFIX)
+
+
+def _stem(lora_name: str) -> str:
+    return paths.model_path("loras", lora_name).stem
+
+
+def _name_input(folder: str) -> Any:
+    return words("name", f"The new file's, in output/{folder}. Empty derives it, and one that is taken gets a number.")
+
+
+def _budget_inputs(rank: int) -> list[Any]:
+    keep = "Give a layer a lower rank where that keeps this share of its change. 1 gives all the same rank."
+    return [whole("rank", rank, 1, 1024, "The highest rank."), number("keep", 1, 0.01, 1, keep, 0.001)]
+
+
+def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
+    return io.Schema(
+        node_id=f"Anima{verb}LoRA",
+        display_name=f"{verb} Anima LoRA",
+        category=CATEGORY,
+        description=description,
+        inputs=[
+            *inputs,
+            _name_input("loras"),
+            choice("key_style", KEY_STYLES, "ComfyUI loads both. Some other programs need kohya."),
+            choice("precision", DTYPES, "fp32 doubles the file.", "bf16"),
+        ],
+        outputs=[
+            io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),
+            io.String.Output(display_name="file_name", tooltip="The name that LoRA loaders list."),
+        ],
+        is_output_node=True,
+    )
+
+
+def _target(otherwise: str, name: str, key_style: str, precision: str) -> lora_jobs.Target:
+    return lora_jobs.Target(_new_path("loras", name, otherwise), key_style, precision)
+
+
+def _output(target: lora_jobs.Target, name: str, report: str, observer: NodeObserver) -> io.NodeOutput:
+    _made.record([target.path], name)
+    return io.NodeOutput(open_weights(target.path).tensors(), target.path.name, ui=observer.report(report))
+
+
+class _MakesFiles(io.ComfyNode):
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: str | None = None, name: str | None = None, **_: Any) -> str:
+        return f"{lora_fingerprint(lora_name)} {_made.fingerprint(name)}"
+
+
+class AnimaConvertLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema("Convert", "Writes a LoRA of any key style with keys that ComfyUI loads.", [lora_input()])
+
+    @classmethod
+    def execute(cls, lora_name: str, **file: str) -> io.NodeOutput:
+        target = _target(f"{_stem(lora_name)}_{file['key_style']}", **file)
+        return _output(target, file["name"], lora_jobs.convert(opened(lora_name), ANIMA, target), NodeObserver())
+
+
+class AnimaRemapLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            lora_input(),
+            whole("to_blocks", 40, 1, 999, "The deeper model's number of blocks."),
+            made_for_input(),
+        ]
+        return _schema("Remap", "Moves a LoRA for 28 blocks onto the same layers of the 40-block model.", inputs)
+
+    @classmethod
+    def execute(cls, lora_name: str, to_blocks: int, made_for: int, **file: str) -> io.NodeOutput:
+        target = _target(f"{_stem(lora_name)}_{to_blocks}_blocks", **file)
+        report = lora_jobs.remap(opened(lora_name), ANIMA, target, to_blocks, made_for)
+        return _output(target, file["name"], report, NodeObserver())
+
+
+class AnimaResizeLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        description = "Reduces a LoRA's rank, and says how much of its change is left."
+        return _schema("Resize", description, [lora_input(), *_budget_inputs(16)])
+
+    @classmethod
+    def execute(cls, lora_name: str, rank: int, keep: float, **file: str) -> io.NodeOutput:
+        observer, target = NodeObserver(), _target(f"{_stem(lora_name)}_rank{rank}", **file)
+        report = lora_jobs.resize(opened(lora_name), ANIMA, target, Budget(rank, keep), observer)
+        return _output(target, file["name"], report, observer)
+
+
+class AnimaExtractLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        models = [
+            io.Model.Input("base", tooltip="The model that the LoRA will be for."),
+            io.Model.Input("tuned", tooltip="A fine-tune of it, or it with LoRAs applied."),
+        ]
+        return _schema("Extract", "Makes a LoRA of the difference between two models.", [*models, *_budget_inputs(32)])
+
+    @classmethod
+    def execute(cls, base: Any, tuned: Any, rank: int, keep: float, **file: str) -> io.NodeOutput:
+        observer, target = NodeObserver(), _target("extracted", **file)
+        with training_device() as device:
+            before, after = (model_weights(model, DTYPES["fp32"] if model.patches else None) for model in (base, tuned))
+            report = lora_jobs.extract(ANIMA, before, after, target, Budget(rank, keep), device, observer)
+        return _output(target, file["name"], report, observer)
+
+
+class AnimaMergeLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaMergeLoRA",
+            display_name="Merge Anima LoRA",
+            category=CATEGORY,
+            description="Saves a checkpoint with a LoRA merged in, as a file that either loader takes.",
+            inputs=[
+                sockets.model_input(),
+                lora_input(),
+                *strength_inputs(),
+                _name_input("diffusion_models"),
+                choice("precision", DTYPES, "The published models are bf16.", "bf16"),
+            ],
+            outputs=[io.String.Output(display_name="file_name", tooltip="The name that the loaders list.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, name: str, precision: str
+    ) -> io.NodeOutput:
+        observer, path = NodeObserver(), _new_path("diffusion_models", name, f"{_stem(lora_name)}_merged")
+        base, strengths = model_weights(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
+        report = lora_jobs.merge(ANIMA, base, opened(lora_name), strengths, path, precision, observer, made_for)
+        _made.record([path], name)
+        return io.NodeOutput(path.name, ui=observer.report(report))

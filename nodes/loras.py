@@ -1,0 +1,103 @@
+"""Inspecting and applying adapter files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.adapters.strengths import Strengths
+from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.formats.lora_files import open_adapter
+from ..anima_core.formats.lora_keys import AdapterFile
+from ..anima_core.formats.lora_report import adapter_report
+from . import sockets
+from .host import fingerprints, paths
+from .host.loras import model_with_adapter, text_encoder_with_adapter
+from .host.progress import NodeObserver
+from .widgets import choice, number, whole, words
+
+CATEGORY = "Anima/LoRA"
+
+
+def lora_input() -> Any:
+    return choice("lora_name", paths.model_names("loras"), "A LoRA, LoKr, LoHa or DoRA, with keys of any style.")
+
+
+def made_for_input() -> Any:
+    return whole("made_for", 0, 0, 999, "The number of blocks that it was trained on. 0 judges that from the file.")
+
+
+def strength_inputs() -> list[Any]:
+    rules = "Further factors for blocks and groups of layers, such as 0-13=0.5, 20=0, mlp=0.8, text_encoder=0"
+    return [number("strength", 1, -100, 100, "For the whole LoRA."), words("block_strengths", rules), made_for_input()]
+
+
+def opened(lora_name: str) -> AdapterFile:
+    return open_adapter(paths.model_path("loras", lora_name), ANIMA)
+
+
+def lora_fingerprint(lora_name: str | None) -> str:
+    return fingerprints.of_files([paths.model_path("loras", lora_name)] if lora_name else [])
+
+
+class AnimaInspectLoRA(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaInspectLoRA",
+            display_name="Inspect Anima LoRA",
+            category=CATEGORY,
+            description="Says what a LoRA holds, what it was trained on, and whether the stock loader applies it.",
+            inputs=[lora_input()],
+            outputs=[io.String.Output(display_name="report", tooltip="Its kind, layers, ranks, blocks and tags.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: str | None = None, **_: Any) -> str:
+        return lora_fingerprint(lora_name)
+
+    @classmethod
+    def execute(cls, lora_name: str) -> io.NodeOutput:
+        report = adapter_report(opened(lora_name), ANIMA)
+        return io.NodeOutput(report, ui=NodeObserver().report(report))
+
+
+class AnimaApplyLoRA(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        either = io.MatchType.Template("text_encoder", [sockets.TextEncoder, io.Clip])
+        return io.Schema(
+            node_id="AnimaApplyLoRA",
+            display_name="Apply Anima LoRA",
+            category=CATEGORY,
+            description="Applies a LoRA of any key style, with a strength for each block. One for 28 blocks is "
+            "remapped on the 40-block model, and one that does not fit is refused.",
+            inputs=[
+                sockets.model_input(),
+                lora_input(),
+                *strength_inputs(),
+                io.MatchType.Input("text_encoder", either, optional=True, tooltip="For a LoRA with Qwen3 layers."),
+            ],
+            outputs=[
+                io.Model.Output(display_name="model", tooltip="The model with the LoRA. The input is unchanged."),
+                io.MatchType.Output(either, display_name="text_encoder", tooltip="With the LoRA's Qwen3 layers."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: str | None = None, **_: Any) -> str:
+        return lora_fingerprint(lora_name)
+
+    @classmethod
+    def execute(
+        cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, text_encoder: Any = None
+    ) -> io.NodeOutput:
+        observer, file, strengths = NodeObserver(), opened(lora_name), Strengths(strength, block_strengths)
+        patched = model_with_adapter(model, file, strengths, observer.note, made_for)
+        if text_encoder is not None:
+            text_encoder = text_encoder_with_adapter(text_encoder, file, strengths)
+        elif file.text_layers and strengths.for_text:
+            observer.note(f"{len(file.text_layers)} Qwen3 layers are not applied. Connect the text encoder for them.")
+        return io.NodeOutput(patched, text_encoder, ui=observer.report())

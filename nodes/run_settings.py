@@ -1,0 +1,176 @@
+"""Optional nodes for what happens around the training. None of them changes the weights, or starts a new run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.formats.metadata import About
+from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, parse_prompts
+from ..anima_core.training.previews import PreviewKit, encode_prompts
+from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
+from ..anima_core.training.trackers import require_trackers
+from . import sockets
+from .host.encoders import text_encoder_of
+from .host.previews import preview_decoder
+from .host.progress import NodeObserver
+from .widgets import choice, every_of, interval, number, settings_schema, switch, whole, words
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    settings: SaveSettings = field(default_factory=SaveSettings)
+    about: About = field(default_factory=About)
+
+
+@dataclass(frozen=True)
+class PreviewOptions:
+    settings: PreviewSettings = field(default_factory=PreviewSettings)
+    kit: PreviewKit | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    with_dataset: bool
+    train_here_too: bool
+
+
+class AnimaSaveSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            *interval(250, "steps", "Save a checkpoint beside the result this often. 0 saves none."),
+            whole("keep_last", 0, 0, 10_000, "Delete all but so many of this run's checkpoints. 0 keeps them all."),
+            number(
+                "state_minutes", 0, 0, 1440, "Save what resuming needs this often. 0 is about every 5 minutes.", 0.1
+            ),
+            switch("keep_state", True, "Keep the .state file of a finished run, so that more steps can extend it."),
+            switch("caption_words", True, "Off leaves your tags, folder names and trigger word out of the file."),
+            words("title", "For LoRA managers. Empty is the file's name."),
+            words("author", "For LoRA managers."),
+            words("description", "For LoRA managers."),
+            words("license", "For LoRA managers."),
+        ]
+        description = "Checkpoints, the state for resuming, and what the files say about themselves."
+        return settings_schema("Save", description, sockets.SaveOptions, inputs, "saving")
+
+    @classmethod
+    def execute(
+        cls, every: int, unit: str, keep_last: int, state_minutes: float, keep_state: bool, **about: Any
+    ) -> io.NodeOutput:
+        settings = SaveSettings(
+            **every_of(every, unit),
+            keep_last=keep_last or None,
+            state_minutes=state_minutes or None,
+            keep_state=keep_state,
+        )
+        return io.NodeOutput(SaveOptions(settings, About(**about)))
+
+
+class AnimaPreviewSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        def side(name: str) -> Any:
+            return io.Int.Input(name, default=0, min=0, max=LONGEST_SIDE, step=16, tooltip="0 is the dataset's.")
+
+        inputs = [
+            sockets.text_encoder_input(),
+            sockets.vae_input(),
+            words(
+                "prompts",
+                "One on each line. A line can set its own --w width, --h height, --d seed, --s steps, --l CFG, "
+                "--fs shift and --n negative prompt.",
+                multiline=True,
+            ),
+            words("negative", "For lines without --n."),
+            *interval(250, "steps", "Draw them this often, and at the end. 0 is only at the start and the end."),
+            switch("at_start", True, "Also draw them before the first step."),
+            side("width"),
+            side("height"),
+            whole("steps", Prompt.sample_steps, 1, MOST_STEPS, "For lines without --s."),
+            number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
+            sockets.seed_input(
+                "For lines without --d. KSampler draws the same with it.", io.ControlAfterGenerate.fixed
+            ),
+        ]
+        description = "Pictures of how the training is going. They are saved in the folder sample, beside the result."
+        return settings_schema("Preview", description, sockets.PreviewOptions, inputs, "previews")
+
+    @classmethod
+    def execute(
+        cls,
+        text_encoder: Any,
+        vae: Any,
+        prompts: str,
+        negative: str,
+        every: int,
+        unit: str,
+        at_start: bool,
+        steps: int,
+        cfg: float,
+        **defaults: int,
+    ) -> io.NodeOutput:
+        notes: list[str] = []
+        usual = {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **defaults}
+        parsed = parse_prompts(prompts, notes.append, usual)
+        with NodeObserver().one_step("Encoding"):
+            kit = PreviewKit(encode_prompts(parsed, text_encoder_of(text_encoder)), preview_decoder(vae))
+        settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)
+        return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes)))
+
+
+class AnimaValidationSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            *interval(1, "epochs", "Take it this often, as well as at the start, each checkpoint and the end."),
+            whole("max_batches", 0, 0, 100_000, "Use no more of the held-out pictures than these hold. 0 uses all."),
+        ]
+        description = "When to take the loss on the pictures that a dataset's validation_split holds out."
+        return settings_schema("Validation", description, sockets.ValidationOptions, inputs)
+
+    @classmethod
+    def execute(cls, every: int, unit: str, max_batches: int) -> io.NodeOutput:
+        return io.NodeOutput(ValidationSettings(**every_of(every, unit), most_batches=max_batches or None))
+
+
+class AnimaTrackerSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            choice("log_with", TRACKERS, "Each needs its package. Their files go into the folder logs.", "tensorboard"),
+            words("project", "For Weights & Biases.", TrackerSettings.project),
+            switch("offline", True, "Off uploads the numbers and previews to your Weights & Biases account."),
+        ]
+        description = "Sends the loss, the learning rate and the previews to TensorBoard or Weights & Biases."
+        return settings_schema("Tracker", description, sockets.TrackerOptions, inputs, "tracking")
+
+    @classmethod
+    def execute(cls, log_with: str, project: str, offline: bool) -> io.NodeOutput:
+        settings = TrackerSettings(log_with, project=project or TrackerSettings.project, offline=offline)
+        require_trackers(settings)
+        return io.NodeOutput(settings)
+
+
+class AnimaExportRun(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaExportRun",
+            display_name="Export Anima Run",
+            category="Anima/training",
+            description="Has a training node write its run into output/anima_runs, as a folder that `anima train` "
+            "runs on another machine.",
+            inputs=[
+                switch("with_dataset", True, "Copy the pictures, captions and masks into the folder."),
+                switch("train_here_too", False, "Off only exports, and the nodes after the training do not run."),
+            ],
+            outputs=[sockets.ExportOptions.Output(display_name="export", tooltip="For the input of the same name.")],
+        )
+
+    @classmethod
+    def execute(cls, with_dataset: bool, train_here_too: bool) -> io.NodeOutput:
+        return io.NodeOutput(ExportOptions(with_dataset, train_here_too))
