@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 from anima_core.adapters.lora import LoraSettings, fresh_lora
 from anima_core.demo import drawings
 from anima_core.families import open_model
+from anima_core.families.anima.family import ANIMA
 from anima_core.formats.lora_keys import lora_tensors
 
 ROOT = Path(__file__).parents[1]
@@ -71,6 +72,20 @@ def random_lora(model_file, style="kohya"):
     for factors in lora.values():
         factors.up.normal_(std=0.2, generator=generator)
     return lora_tensors(lora, style, torch.float32)
+
+
+def random_adapter(model, settings, paths=None):
+    """An adapter of any kind that clearly changes a model's output."""
+    lora, generator = (
+        fresh_lora(model, paths or ANIMA.default_targets(model), settings, 0),
+        torch.Generator().manual_seed(0),
+    )
+    for update in lora.values():
+        inner = getattr(update, "inner", update)
+        getattr(inner, inner.zeroed).normal_(std=0.1, generator=generator)
+        if inner is not update:
+            update.magnitude.mul_(1 + torch.rand(update.magnitude.shape, generator=generator) / 5)
+    return lora
 
 
 def with_depth(tensors, depth):

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..data.cache import CachedDataset
 from ..data.locks import locked
-from ..errors import AnimaError, require
+from ..errors import AnimaError, Cancelled, require
 from ..families.contract import Family
 from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
@@ -75,19 +75,23 @@ def train(
         with data.in_use(observer), torch.enable_grad():
             return run.train()
     except BaseException as error:
-        release_frames(error)
-        if is_out_of_memory(error):
-            keeps = (
-                "Turn on gradient checkpointing, and"
-                if not settings.memory.gradient_checkpointing
-                else "Free some, and"
-            )
-            lighter = "" if settings.lora else ", or choose bf16 weights and Adafactor"
-            raise AnimaError(
-                f"The device {device} ran out of memory. {keeps} the run resumes. Or start a smaller one: lower the "
-                f"batch size or the resolution{lighter}."
-            ) from None
-        raise
+        failure = _out_of_memory(settings, device) if is_out_of_memory(error) else error
+        if isinstance(failure, Exception) and not isinstance(failure, AnimaError | Cancelled):
+            release_frames(error)
+            raise
+    # A traceback keeps its functions' closures, and with them the model. A stop or a user's error needs none.
+    failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+    release_frames(failure)
+    raise failure
+
+
+def _out_of_memory(settings: TrainSettings, device: torch.device) -> AnimaError:
+    remedy = "Free some" if settings.memory.gradient_checkpointing else "Turn on gradient checkpointing"
+    lighter = "" if settings.lora else ", or choose bf16 weights and Adafactor"
+    return AnimaError(
+        f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
+        f"batch size or the resolution{lighter}."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,56 +1,21 @@
-import json
-import math
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.lora import LoraSettings
 from anima_core.demo import miniature
 from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
-from anima_core.families.anima.family import ANIMA, Anima
+from anima_core.families.anima.family import ANIMA
 from anima_core.flow import TIMESTEP_SAMPLINGS, NoiseSettings
 from anima_core.formats.weights import Weights
 from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.run import train
-from anima_core.training.settings import MemorySettings, OutputSettings, TrainSettings
+from anima_core.training.settings import MemorySettings
 
 from ..conformance.kit import Case, error
 from ..helpers import Recorder, with_depth
-
-
-@pytest.fixture
-def run(tmp_path, pictures, cache_of, observer):
-    def run(name="a", family=ANIMA, base=None, data=None, observer=observer, **changes):
-        settings = TrainSettings(
-            steps=3, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
-        )
-        base, data = base or open_model(miniature.MODEL)[1], data or cache_of(pictures)
-        return train(family, base, data, replace(settings, **changes), torch.device("cpu"), observer)
-
-    return run
-
-
-def flat(trained):
-    return torch.cat([t.flatten() for key, t in sorted(load_file(trained.path).items()) if "lora_A" not in key])
-
-
-def logged(trained):
-    return [json.loads(line) for line in trained.path.with_suffix(".log.jsonl").read_text().splitlines()]
-
-
-class Failing(Anima):
-    """Anima, with a fault in some of its forward passes."""
-
-    def __init__(self, passes, fault=lambda velocity: velocity * math.nan):
-        self.passes, self.fault, self.count = passes, fault, 0
-
-    def velocity(self, *args):
-        self.count += 1
-        velocity = super().velocity(*args)
-        return self.fault(velocity) if self.count in self.passes else velocity
+from .kit import Failing, flat, logged, out_of_memory
 
 
 def test_the_seed_fixes_the_whole_run_and_the_global_generator_is_left_alone(run, cache_of, pictures):
@@ -147,9 +112,6 @@ def test_a_stop_takes_effect_within_a_step_and_keeps_the_work(run, tmp_path):
 
 
 def test_running_out_of_memory_keeps_the_work_and_says_what_to_do(run, tmp_path):
-    def out_of_memory(velocity):
-        raise torch.OutOfMemoryError
-
     with pytest.raises(AnimaError, match=r"out of memory.*resolution"):
         run(family=Failing({2}, out_of_memory))
     assert (tmp_path / "a-step000001.safetensors").exists()

@@ -1,0 +1,42 @@
+"""Under torchrun: trains several run files in one launch. `FILE@N` has the last process ask to stop after step N."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from anima_core.errors import Cancelled
+from anima_core.formats.run_file import read_run_file
+from anima_core.jobs import train_run
+from anima_core.torchrun import own_team
+from anima_core.training.step import Stepper
+
+from ..helpers import Recorder
+
+
+class Stopper(Recorder):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.taken = step, 0
+
+    def should_stop(self):
+        return self.step is not None and self.taken >= self.step
+
+
+def counted(stepper, *args, step=Stepper.step):
+    result = step(stepper, *args)
+    observer.taken = stepper.steps
+    return result
+
+
+if __name__ == "__main__":
+    Stepper.step = counted
+    with own_team(torch.device("cpu"), 2) as team:
+        for file, _, stop in (argument.partition("@") for argument in sys.argv[1:]):
+            observer = Stopper(int(stop) if stop and team.rank == team.processes - 1 else None)
+            try:
+                train_run(read_run_file(Path(file), lambda note: None), observer, team)
+                assert not stop
+            except Cancelled:
+                assert stop
+            print(observer.text, flush=True)
