@@ -11,6 +11,7 @@ from anima_core.demo import drawings
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.formats.lora_keys import lora_tensors
+from anima_core.formats.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]
 HOST_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy/ComfyUI")
@@ -86,6 +87,14 @@ def random_adapter(model, settings, paths=None):
         if inner is not update:
             update.magnitude.mul_(1 + torch.rand(update.magnitude.shape, generator=generator) / 5)
     return lora
+
+
+def qwen3_lora(encoder_file):
+    """The tensors of a LoRA on a text encoder's first MLP, as sd-scripts names them."""
+    stored, generator = open_weights(encoder_file), torch.Generator().manual_seed(0)
+    rows, columns = stored.shape(next(key for key in stored.entries if key.endswith("layers.0.mlp.down_proj.weight")))
+    factors = {"lora_down.weight": (2, columns), "lora_up.weight": (rows, 2)}
+    return {f"lora_te_layers_0_mlp_down_proj.{k}": torch.randn(s, generator=generator) / 2 for k, s in factors.items()}
 
 
 def with_depth(tensors, depth):

@@ -1,10 +1,23 @@
+import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
 from anima_core.adapters.lora import LoraSettings
+from anima_core.adapters.settings import Targets
+from anima_core.data.scan import scan
+from anima_core.demo import miniature
 from anima_core.errors import AnimaError
+from anima_core.formats.bundle import write_bundle
+from anima_core.formats.network_args import NETWORK_KEYS
 from anima_core.formats.run_file import read_run_file, write_run_file
+from anima_core.formats.run_keys import RUN_KEYS
+
+from ..helpers import ROOT, draw_pictures, put, random_lora
+from ..training.kit import same
 
 LEAST = "qwen3 = 'q'\nvae = 'v'\ntrain_data_dir = 'pictures'\n"
 LORA = "network_module = 'networks.lora_anima'\nnetwork_train_unet_only = true\n"
@@ -51,6 +64,25 @@ def test_what_cannot_matter_is_noted(read, observer):
         ("network_dim = 1.5", "a whole number"),
         ("timestep_sampling = 'odd'", "one of: sigmoid"),
         ("dataset_class = 'os.system'", "dataset_class = 'os.system' is not supported"),
+        ("optimizer_type = 'os.system'", "No other class is imported"),
+        ("lr_scheduler_type = 'os.system'", "may not name Python code"),
+        ("network_module = 'os'", "one of: networks.lora_anima"),
+        ("optimizer_args = ['amsgrad=__import__(\"os\")']", "amsgrad must be True or False"),
+        ("optimizer_args = ['d_coef=2']", "AdamW has no argument 'd_coef'"),
+        ("optimizer_args = ['betas=0.9']", "betas=0.9,0.99"),
+        ("optimizer_type = 'CAME'\noptimizer_args = ['betas=0.9,0.99']", "betas of 3 numbers"),
+        ("optimizer_type = 'Lion'\nuse_8bit_adam = true", "different optimizers"),
+        ("network_args = ['rank_droput=0.1']", "in network_args, unknown key.*Did you mean 'rank_dropout'"),
+        ("network_args = ['algo=dylora']", "one of: lora, lokr, loha"),
+        ("network_args = ['network_reg_dims=.*mlp.*']", "patterns with their values"),
+        ("network_args = ['exclude_patterns=[.*mlp.*]']", "in quotes"),
+        ("network_args = ['verbose']", "name=value"),
+        ("dim_from_weights = true", "needs network_weights"),
+        ("learning_rate = 0", "above 0"),
+        ("min_timestep = 800\nmax_timestep = 200", "below max_timestep"),
+        ("save_every_n_steps = -1", "above 0"),
+        ("resume = 'out/last-state'", "resumes by itself"),
+        ("wandb_api_key = 'secret'", "wandb_api_key is not supported"),
         ("output_name = '../x'", "cannot be a file name"),
         ("resolution = 1000", "multiples of 16"),
         ("seed = 1\n[other]\nseed = 2", "set twice"),
@@ -87,3 +119,138 @@ def test_a_written_run_file_reads_back_as_the_same_run(read, cache_of, pictures,
     write_run_file(tmp_path / "v1.5 初音.safetensors", run.files, data, run.settings)
     again = read_run_file(tmp_path / "v1.5 初音.run.toml", pytest.fail)
     assert (again.settings, again.sources, again.cache_folder) == (run.settings, data.dataset.sources, data.folder)
+
+
+BUSY = r"""
+network_module = 'lycoris.kohya'
+network_dropout = 0.1
+scale_weight_norms = 2
+network_weights = '/a/start.safetensors'
+base_weights = ['/a/one.safetensors', '/a/two.safetensors']
+base_weights_multiplier = [0.5]
+network_args = [
+  'algo=lokr', 'factor=8', 'dora_wd=true', 'rank_dropout=0.2', 'loraplus_unet_lr_ratio=4', 'loraplus_lr_ratio=2',
+  'train_llm_adapter=True', 'blocks=3, 5', "exclude_patterns=['.*\\.mlp\\..*', 'a b']", 'include_patterns=.*final.*',
+  'network_reg_dims=blocks.\d{1,2}.self.*=8, .*(?=mlp).*=2', 'network_reg_lrs=.*llm_adapter.*=5e-5',
+]
+optimizer_type = 'prodigyopt.Prodigy'
+optimizer_args = ['decouple=True weight_decay=0.01 betas=(0.9, 0.99)', 'd_coef=2', 'growth_rate=inf']
+lr_scheduler = 'cosine_with_restarts'
+lr_scheduler_num_cycles = 3
+ema_decay = 0.99
+loss_type = 'huber'
+max_timestep = 900
+save_every_n_epochs = 2
+save_every_n_steps = 0
+sample_prompts = 'prompts.txt'
+sample_every_n_steps = 5
+validate_every_n_steps = 7
+logging_dir = '/a/logs'
+metadata_author = 'me "too"'
+metadata_caption_words = false
+"""
+
+
+def test_sd_scripts_keys_reach_the_settings(read, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a cat --d 3")
+    run = read(LEAST + BUSY)
+    s = run.settings
+    targets = Targets(
+        blocks="3, 5",
+        llm_adapter=True,
+        exclude=(r".*\.mlp\..*", "a b"),
+        include=(".*final.*",),
+        ranks=((r"blocks.\d{1,2}.self.*", 8), (".*(?=mlp).*", 2)),
+        rates=((".*llm_adapter.*", 5e-5),),
+    )
+    want = LoraSettings(4, 1, "lokr", True, 8, dropout=0.1, rank_dropout=0.2, plus_ratio=4, max_norm=2, targets=targets)
+    assert s.lora == replace(want, start=Path("/a/start.safetensors"))
+    assert (s.optimizer.kind, s.optimizer.betas, s.optimizer.weight_decay) == ("prodigy", (0.9, 0.99), 0.01)
+    assert dict(s.optimizer.arguments) == {"d_coef": 2, "decouple": True, "growth_rate": float("inf")}
+    assert (s.saving.every_steps, s.saving.every_epochs, s.tracking.trackers) == (None, 2, "tensorboard")
+    assert [strength for _, strength in run.files.merged] == [0.5, 1] and s.previews.prompts[0].seed == 3
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        BUSY,
+        "network_module = 'networks.loha'\noptimizer_type = 'CAME'\nnetwork_args = ['preset=attn-only', 'blocks=4']",
+        "learning_rate = 0\nmlp_lr = 1e-5\nfull_bf16 = true\noptimizer_type = 'adafactor'\nlog_with = 'all'",
+    ],
+)
+def test_every_setting_survives_being_written(read, cache_of, pictures, tmp_path, lines):
+    (tmp_path / "prompts.txt").write_text("a cat --d 3")
+    run, data = (
+        read(f"{LEAST}output_dir = '{tmp_path}'\n{lines}"),
+        cache_of(pictures, validation_split=0.25, validation_seed=3),
+    )
+    write_run_file(tmp_path / "a.safetensors", run.files, data, run.settings)
+    again = read_run_file(tmp_path / "a.run.toml", print)
+    assert (again.settings, again.files.merged, again.sources) == (run.settings, run.files.merged, data.dataset.sources)
+
+
+def test_settings_that_nothing_reads_do_not_make_another_run(anima, run_file):
+    anima("train", run_file())
+    idle = "huber_c = 0.3\nlr_scheduler_num_cycles = 4\nvalidation_seed = 1\nmlp_lr = 0\nfull_bf16 = true"
+    said = anima("train", run_file(idle)).err
+    assert "already finished" in said and "No effect from mlp_lr, full_bf16" in said
+
+
+def test_base_weights_are_merged_before_training(anima, run_file, tmp_path):
+    save_file(random_lora(miniature.MODEL), "style.safetensors")
+    anima("train", run_file("base_weights = 'style.safetensors'\nbase_weights_multiplier = 0.5"))
+    options = ["--strength", 0.5, "--precision", "fp16", "--out", "m.safetensors"]
+    anima("lora", "merge", "style.safetensors", "--model", miniature.MODEL, *options)
+    (file := run_file()).write_text(file.read_text().replace(str(miniature.MODEL), "m.safetensors"))
+    assert "already finished" in anima("train", file).err
+    assert "the base model changed" in anima("train", run_file()).err
+
+
+def test_the_manuals_table_has_every_key_under_its_fate():
+    rows = re.findall(r"^\| (.+?) \| (Honoured|Noted|Refused)", (ROOT / "docs/sd-scripts.md").read_text("utf-8"), re.M)
+    listed = {(key, fate) for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
+    fates = (
+        (key, fate)
+        for keys in (RUN_KEYS, NETWORK_KEYS)
+        for fate, names in (("Honoured", keys.fields), ("Noted", keys.why_idle()), ("Refused", keys.unsupported))
+        for key in names
+    )
+    assert listed == set(fates)
+
+
+def test_an_exported_folder_trains_the_same_run_elsewhere(anima, run_file, pictures, tmp_path, monkeypatch):
+    draw_pictures(pictures / "3_inner thing", 2, seed=5)
+    for index in range(4):
+        put(tmp_path / f"masks/{index}.png")
+    (pictures / "0_0064x0064_anima.npz").write_bytes(b"large")
+    (tmp_path / "prompts.txt").write_text("a star --s 1")
+    save_file(random_lora(miniature.MODEL), "start.safetensors")
+    more = "conditioning_data_dir = 'masks'\nsample_prompts = 'prompts.txt'\nnetwork_weights = 'start.safetensors'\n"
+    run = read_run_file(run_file(f"{more}validation_split = 0.2"), print)
+    anima("train", "run.toml")
+    assert 'anima train "mine.run.toml"' in write_bundle(tmp_path / "bundle", run, scan(run.sources))
+
+    rented = (tmp_path / "bundle").rename(tmp_path / "rented")
+    pictures.rename(tmp_path / "gone")
+    assert not any(str(tmp_path) in file.read_text() for file in rented.glob("*.toml")) and not list(
+        rented.rglob("*.npz")
+    )
+    for kind, file in (
+        ("diffusion_models", miniature.MODEL),
+        ("text_encoders", miniature.TEXT_ENCODER),
+        ("vae", miniature.VAE),
+    ):
+        (rented / "models" / kind).mkdir(parents=True)
+        (rented / "models" / kind / file.name).write_bytes(file.read_bytes())
+    monkeypatch.chdir(rented)
+    anima("train", "mine.run.toml")
+    assert same(rented / "output/mine.safetensors", tmp_path / "out/mine.safetensors")
+
+
+def test_an_export_that_would_differ_is_refused_and_leaves_nothing(run_file, pictures, tmp_path):
+    (listing := pictures / "list.json").write_text(json.dumps({str(pictures / "0.png"): {"caption": "a"}}))
+    run = read_run_file(run_file(f"in_json = '{listing}'"), print)
+    with pytest.raises(AnimaError, match="full paths"):
+        write_bundle(tmp_path / "bundle", run, scan(run.sources))
+    assert not (tmp_path / "bundle").exists()
