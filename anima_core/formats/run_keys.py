@@ -150,7 +150,8 @@ _IDLE = {
     "ddp_gradient_as_bucket_view ddp_static_graph": "the engines for several processes are set up for each kind of run",
     "console_log_level console_log_file console_log_simple config_file output_config": "it is about sd-scripts itself",
     "dynamo_backend token_warmup_min zero_stage zero3_init_flag zero3_save_16bit_model offload_optimizer_device "
-    "offload_optimizer_nvme_path offload_param_device offload_param_nvme_path fp16_master_weights_and_gradients": "it tunes something that is not in use",
+    "offload_optimizer_nvme_path offload_param_device offload_param_nvme_path "
+    "fp16_master_weights_and_gradients": "it tunes something that is not in use",
 }
 
 _REFUSED = {

@@ -28,6 +28,7 @@ from .trainees import Trainee
 from .updater import Updater
 
 MOST_SKIPS_IN_A_ROW = 10
+_MOST_SKIPS_AT_THE_END = 3
 _STEPS_AHEAD = 2
 
 
@@ -137,7 +138,7 @@ def training_steps(
             skips = skips + 1 if result.skipped else 0
             loss, norm = (None, None) if skips else result
             yield StepRecord(index + 1, epoch, loss, stepper.updater.effective_rate(rate), norm)
-            if skips >= min(MOST_SKIPS_IN_A_ROW, total):
+            if skips >= min(MOST_SKIPS_IN_A_ROW if index + 1 < total else _MOST_SKIPS_AT_THE_END, total):
                 stepper.steps -= skips  # they changed nothing, and a resumed run should not pass over their data
                 raise Diverged(
                     f"The loss or its gradient was NaN or infinite for {skips} steps in a row, up to step {index + 1}. "

@@ -16,9 +16,15 @@ from anima_core.formats.tensor_file import open_weights
 from anima_core.runtime.checkpointing import checkpointed
 from anima_core.runtime.precision import compute_dtype, pick_device
 from anima_core.sampling.euler import SampleSettings, euler
+from anima_core.training.loop import trainee_stepper
 from anima_core.training.objective import item_losses
+from anima_core.training.optimizer import OptimizerSettings
+from anima_core.training.settings import FineTuneSettings, TrainSettings
+from anima_core.training.trainees import trainee_for
 from anima_core.vae.loading import load_vae
 from anima_core.vae.network import run
+
+from ..training.kit import ADAPTERS, DROPOUTS
 
 META = torch.device("meta")
 
@@ -48,6 +54,26 @@ def test_a_training_step_and_sampling_stay_on_the_device(small, stand_in, dtype)
         )
     assert result.is_meta and result.shape == batch.noise.shape
     assert all(layer.up.grad.is_meta and layer.up.grad.dtype == torch.float32 for layer in layers.values())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older versions cannot recompute on the meta device")
+@pytest.mark.parametrize("kind", [*ADAPTERS, "full"])
+def test_every_trainee_and_its_update_stay_on_the_device(small, stand_in, kind):
+    model, batch = ANIMA.load(open_model(stand_in("anima_small"))[1], META), small.batch
+    settings = TrainSettings(
+        lora=None if kind == "full" else replace(ADAPTERS[kind], max_norm=1, **DROPOUTS),
+        fine_tune=FineTuneSettings(bf16_weights=kind == "full"),
+        optimizer=OptimizerSettings(ema_decay=0.9),
+        noise=NoiseSettings(loss_type="huber"),
+    )
+    with trainee_for(ANIMA, model, settings) as trainee:
+        stepper = trainee_stepper(ANIMA, model, trainee, settings, torch.bfloat16)
+        with OneDevice():
+            stepper.losses(replace(batch, seeds=(1, 2), input_noise=batch.noise)).sum().backward()
+            stepper.updater.step(1e-3)
+            stepper.constrain(stepper.updater)
+            stepper.updater.average()
+    assert all(stepper.updater.result(p).is_meta and stepper.updater.state_of(p) for p in stepper.parameters)
 
 
 @pytest.mark.parametrize("frames", [1, 5])

@@ -1,5 +1,7 @@
 """Parity and a short run on a CUDA card. Nothing here needs a download or a real tokenizer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,20 +9,24 @@ from safetensors.torch import load_file
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
 from anima_core.demo.run import PROMPTS, demo_run, draw
+from anima_core.errors import Cancelled
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import hidden_states, load_qwen3
+from anima_core.formats.prompt_file import Prompt
 from anima_core.formats.tensor_file import open_weights
 from anima_core.formats.weights import Weights
 from anima_core.jobs import train_run
 from anima_core.runtime.precision import DTYPES
 from anima_core.sampling.euler import SampleSettings
 from anima_core.sampling.generate import empty_latents, generate
-from anima_core.training.settings import MemorySettings
+from anima_core.training.optimizer_kinds import KINDS
+from anima_core.training.settings import FineTuneSettings, MemorySettings, PreviewSettings
 from anima_core.vae.codec import WanCodec
 from anima_core.vae.loading import load_vae
 
 from ..conformance.kit import TOKENS, Case, error, expected
-from ..helpers import overflowing
+from ..helpers import Recorder, overflowing
+from ..training.kit import ADAPTERS, DROPOUTS, flat, optimizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
 DEVICE = "cuda"
@@ -92,3 +98,21 @@ def test_the_vae_falls_back_to_strips_on_a_full_card(stand_in, observer):
         assert error(WanCodec(vae, observer=observer).encode(pixels), want) < 1e-2 and "short" in observer.text
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("kind", [*ADAPTERS, *KINDS, "bf16", "stochastic"])
+def test_a_stopped_run_gives_the_card_back_and_resumes(tmp_path, kind):
+    changes = {"optimizer": optimizer(kind if kind in KINDS else "adamw", ema_decay=0.9)}
+    changes["lora"] = replace(ADAPTERS.get(kind, ADAPTERS["lora"]), **DROPOUTS)
+    if kind in ("bf16", "stochastic"):
+        changes |= {"lora": None, "fine_tune": FineTuneSettings(bf16_weights=True, stochastic_rounding=kind != "bf16")}
+    changes["previews"] = PreviewSettings(2, prompts=(Prompt("a star", sample_steps=2),))
+    whole, parts = (demo_run(tmp_path / name, 6, MemorySettings()) for name in ("whole", "parts"))
+    whole, parts = (replace(run, settings=replace(run.settings, **changes)) for run in (whole, parts))
+    want, allocated = train_run(whole), torch.cuda.memory_allocated()
+    with pytest.raises(Cancelled):
+        train_run(parts, Recorder(("Training", 3)))
+    assert torch.cuda.memory_allocated() <= allocated
+    got = train_run(parts)
+    assert got.losses == pytest.approx(want.losses, rel=2e-2) and error(flat(got), flat(want)) < 0.1
+    assert len(list((tmp_path / "parts/sample").iterdir())) == 4

@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 from anima_core.demo import miniature
+from anima_core.families.anima.family import ANIMA
+from anima_core.sampling.euler import SampleSettings
+from anima_core.sampling.generate import empty_latents, generate
 from tools.workflows.graph import Link
+
+from ..conformance.kit import encoded
+from .server import Flow
 
 MINIATURE = {"model": miniature.MODEL.name, "text_encoder": miniature.TEXT_ENCODER.name, "vae": miniature.VAE.name}
 PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
@@ -61,3 +67,21 @@ def cached(flow, models, path, **options):
 def trained(flow, model, cache, name, **settings):
     settings = {"steps": 6, "learning_rate": 0.003, "rank": 4, **settings}
     return flow.add("AnimaTrainLoRA", model=model, cache=cache[0], name=name, **settings)
+
+
+def base_sample(host, nudge):
+    """`nudge` makes the host compute it again, and changes nothing."""
+    flow = Flow()
+    models = ours(flow)
+    latent = flow.add("LatentMultiply", samples=empty(flow), multiplier=nudge)[0]
+    flow.keep(base=euler(flow, models.model, prompts(flow, models), latent))
+    return host.run(flow)["base"]
+
+
+def core_latents(model, outcome, steps=4):
+    """The trainer's own forward pass, on the conditioning that a run has kept."""
+    positive, negative = (
+        [encoded(t["rows"][0], {"t5": t["t5xxl_ids"].tolist(), "t5_weights": t["t5xxl_weights"].tolist()})]
+        for t in (outcome["positive"], outcome["negative"])
+    )
+    return generate(ANIMA, model, positive, negative, empty_latents(ANIMA, 64, 64), SampleSettings(steps, seed=7))

@@ -13,11 +13,9 @@ from anima_core.families import open_model
 from anima_core.families.anima.tokenizers import find_tokenizers
 from anima_core.formats.lora_keys import read_lora
 from anima_core.formats.tensor_file import open_weights
-from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
 from anima_core.vae.latents import normalise
 
-from ..conformance.kit import encoded, error
+from ..conformance.kit import error
 from ..helpers import random_lora, with_depth
 from . import graphs as g
 from .server import Flow
@@ -53,16 +51,11 @@ def test_both_loaders_give_the_same_text_latents_and_pictures(host, stock_files)
     assert error(got["encoded"], got["stock_encoded"]) < 1e-4
 
 
-def core_sample(host, files, texts, lora=None):
-    """The trainer's own forward pass, on conditioning that the host made."""
+def core_sample(host, files, outcome, lora=None):
     family, weights = open_model(host.base / "models/diffusion_models" / files["model"])
     model = family.load(weights)
-    positive, negative = (
-        [encoded(t["rows"][0], {"t5": t["t5xxl_ids"].tolist(), "t5_weights": t["t5xxl_weights"].tolist()})]
-        for t in texts
-    )
     with attached(model, read_lora(open_weights(lora), family, model) if lora else {}):
-        return generate(family, model, positive, negative, empty_latents(family, 64, 64), SampleSettings(4, seed=7))
+        return g.core_latents(model, outcome)
 
 
 def test_a_prompt_over_512_tokens_gives_the_hosts_result(host, stock_files):
@@ -73,7 +66,7 @@ def test_a_prompt_over_512_tokens_gives_the_hosts_result(host, stock_files):
     flow.keep(latent=g.ksampler(flow, stock.model, texts), **texts)
     got = host.run(flow)
     assert len(got["positive"]["t5xxl_ids"]) > 512
-    assert error(core_sample(host, stock_files, (got["positive"], got["negative"])), normalise(got["latent"])) < 1e-4
+    assert error(core_sample(host, stock_files, got), normalise(got["latent"])) < 1e-4
 
 
 @pytest.mark.parametrize("style", ["comfyui", "kohya"])
@@ -96,7 +89,7 @@ def test_the_stock_loader_applies_our_lora_as_the_trainer_did(host, stock_files,
 
     assert "not loaded" not in (first.log + got.log).lower()
     file = host.base / f"output/loras/{name}.safetensors"
-    want = core_sample(host, stock_files, (got["positive"], got["negative"]), file)
+    want = core_sample(host, stock_files, got, file)
     assert error(normalise(got["loaded"]), want) < 1e-4 < 1e-2 < error(normalise(got["base"]), want)
     assert error(first["from_node"], got["loaded"]) < 1e-6
 

@@ -23,17 +23,8 @@ def training_flow(name, **settings):
     return flow, cache, g.trained(flow, models.model, cache, name, **settings)
 
 
-def base_sample(host, nudge):
-    """`nudge` makes the host compute it again, and changes nothing."""
-    flow = Flow()
-    models = g.ours(flow)
-    latent = flow.add("LatentMultiply", samples=g.empty(flow), multiplier=nudge)[0]
-    flow.keep(base=g.euler(flow, models.model, g.prompts(flow, models), latent))
-    return host.run(flow)["base"]
-
-
 def test_sample_train_sample_leaves_the_base_unchanged(host, folder, name):
-    before = base_sample(host, 1)
+    before = g.base_sample(host, 1)
     flow = Flow()
     models = g.ours(flow)
     training, texts = g.trained(flow, models.model, g.cached(flow, models, name), name), g.prompts(flow, models)
@@ -43,7 +34,7 @@ def test_sample_train_sample_leaves_the_base_unchanged(host, folder, name):
     flow.keep(trained=g.euler(flow, training[0], texts), applied=g.euler(flow, applied, texts))
     got = host.run(flow)
     assert error(got["applied"], got["trained"]) < 1e-6 < 1e-2 < error(got["trained"], before)
-    assert torch.equal(base_sample(host, 2), before)
+    assert torch.equal(g.base_sample(host, 2), before)
 
 
 def test_training_starts_from_the_loras_on_its_input(host, folder, name):
@@ -84,6 +75,7 @@ def test_settings_nodes_reach_the_run_file_which_repeats_the_run(host, folder, n
     assert (s.noise.discrete_flow_shift, s.memory.gradient_checkpointing, run.sources[0].repeats) == (3, False, 2)
 
     want = load_file(result.rename(result.with_name(f"{name}_graph.safetensors")))
+    result.with_suffix(".state").unlink()
     assert main(["train", str(result.with_suffix(".run.toml"))]) == 0
     got = load_file(result)
     assert max(error(got[key], want[key]) for key in want) < 1e-2
@@ -107,22 +99,6 @@ def test_queueing_again_redoes_only_what_changed(host, folder, name):
     shutil.rmtree(host.base / "user/__anima/cache")
     rebuilt = host.run(flow)
     assert "3 pictures, 4 texts" in rebuilt.text(cache) and "already finished" in rebuilt.text(training)
-
-
-def test_cancel_keeps_the_work_and_is_not_taken_for_a_result(host, folder, name):
-    before = base_sample(host, 3)
-    flow, _, _ = training_flow(name, steps=1_000_000)
-    log = host.base / f"output/loras/{name}.log.jsonl"
-
-    def cancel():
-        host.wait_for(lambda: log.exists() and log.read_text().count("\n") >= 3)
-        host.call("/interrupt", {})
-
-    assert host.run(flow, fails=True, meanwhile=cancel).interrupted
-    (kept,) = log.parent.glob(f"{name}*.safetensors")
-    assert "-step" in kept.name
-    assert all(tensor.any() for tensor in load_file(kept).values())
-    assert torch.equal(base_sample(host, 4), before)
 
 
 def test_cancel_stops_the_sampler(host):

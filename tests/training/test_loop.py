@@ -105,6 +105,12 @@ def test_lasting_nan_stops_the_run_and_keeps_the_last_good_weights(run, tmp_path
     assert all(torch.equal(kept[key], want[key]) for key in want)
 
 
+def test_a_run_that_ends_in_nan_is_no_success(run, tmp_path):
+    with pytest.raises(AnimaError, match="3 steps in a row, up to step 5"):
+        run(family=Failing(range(3, 99)), steps=5)
+    assert not (tmp_path / "a.safetensors").exists() and len(run(steps=5).losses) == 5
+
+
 def test_a_stop_takes_effect_within_a_step_and_keeps_the_work(run, tmp_path):
     with pytest.raises(Cancelled):
         run(steps=50, observer=Recorder(stop_at=("Training", 2)))

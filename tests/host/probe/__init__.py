@@ -1,5 +1,6 @@
 """A node pack that only the tests install, to look at what travels over a graph's edges."""
 
+import gc
 import json
 import os
 
@@ -95,6 +96,20 @@ class AttentionPatch:
         return (patched,)
 
 
+class TrainedTensors:
+    """Counts what a training has left alive in the whole process."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"nonce": ("STRING", {})}}
+
+    def run(self, nonce):
+        layers = (thing for thing in gc.get_objects() if type(thing).__name__ in ("LoraLinear", "Master", "AnimaDiT"))
+        return {"ui": {"text": [str(sum(1 for _ in layers))]}}
+
+
 class WriteImageVae:
     """Saves a VAE with the layers of SD's or FLUX's, and random weights, into models/vae."""
 
@@ -118,5 +133,6 @@ class WriteImageVae:
 
 
 NODE_CLASS_MAPPINGS = {
-    f"Probe{node.__name__}": node for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch, WriteImageVae)
+    f"Probe{node.__name__}": node
+    for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch, TrainedTensors, WriteImageVae)
 }
