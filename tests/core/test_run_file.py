@@ -254,3 +254,10 @@ def test_an_export_that_would_differ_is_refused_and_leaves_nothing(run_file, pic
     with pytest.raises(AnimaError, match="full paths"):
         write_bundle(tmp_path / "bundle", run, scan(run.sources))
     assert not (tmp_path / "bundle").exists()
+
+
+def test_the_manuals_recipes_are_run_files(read, observer, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a prompt")
+    shared, *recipes = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.S)
+    assert [read(shared + recipe).settings.output.name for recipe in recipes] == ["my_character", "my_style"]
+    assert not observer.notes
