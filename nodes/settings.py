@@ -75,16 +75,13 @@ class AnimaOptimizerSettings(io.ComfyNode):
         beta2: float,
         optimizer: str = "AdamW",
         arguments: str = "",
-        min_rate: float = 0.0,
         **rest: Any,
     ) -> io.NodeOutput:
         kind, written = NAMES[optimizer.lower()], parsed("arguments", arguments, optimizer_arguments)
         usual = KINDS[kind].betas
         further = _AT_THE_NODES_RATE.get(kind, {}) | dict(written.pop("arguments", ()))
         values = rest | {"betas": usual and (beta1, beta2, *usual[2:])} | written
-        settings = OptimizerSettings(
-            kind=kind, arguments=tuple(further.items()), warmup=warmup_steps, floor=min_rate, **values
-        )
+        settings = OptimizerSettings(kind=kind, arguments=tuple(further.items()), warmup=warmup_steps, **values)
         return io.NodeOutput(OptimizerOptions(settings, accumulation))
 
 

@@ -91,7 +91,7 @@ _FIELDS = {
     "lr_warmup_steps": Field("optimizer", "warmup", number),
     "lr_scheduler_num_cycles": Field("optimizer", "cycles", integer),
     "lr_scheduler_power": Field("optimizer", "power", number),
-    "lr_scheduler_min_lr_ratio": Field("optimizer", "floor", number),
+    "lr_scheduler_min_lr_ratio": Field("optimizer", "min_rate", number),
     "ema_decay": Field("optimizer", "ema_decay", number),
     **{
         key: Field("noise", key, text)

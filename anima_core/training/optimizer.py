@@ -24,7 +24,7 @@ SCHEDULES = (
 )
 _READ_BY = {
     "cycles": ("cosine_with_restarts", "cosine_with_min_lr"),
-    "floor": ("cosine_with_min_lr",),
+    "min_rate": ("cosine_with_min_lr",),
     "power": ("polynomial",),
 }
 
@@ -50,7 +50,7 @@ class OptimizerSettings:
     arguments: tuple[tuple[str, float], ...] = ()
     """Those that only this kind has."""
     cycles: int = 1
-    floor: float = 0.0
+    min_rate: float = 0.0
     """The share of the rate that `cosine_with_min_lr` falls to."""
     power: float = 1.0
     ema_decay: float = 0.0
@@ -81,7 +81,7 @@ class OptimizerSettings:
         unread = self.idle_settings()
         require(self.cycles >= 1 or "cycles" in unread, f"The number of cycles must be at least 1, not {self.cycles}.")
         require(self.power > 0 or "power" in unread, f"The schedule's power must be above 0, not {self.power}.")
-        require(0 <= self.floor <= 1, f"lr_scheduler_min_lr_ratio must be from 0 to 1, not {self.floor}.")
+        require(0 <= self.min_rate <= 1, f"lr_scheduler_min_lr_ratio must be from 0 to 1, not {self.min_rate}.")
         require(0 <= self.ema_decay < 1, f"ema_decay must be from 0 to below 1, not {self.ema_decay}.")
         require(not self.is_schedule_free or self.betas[0] > 0, f"{kind.title} needs a first beta above 0.")
 
@@ -115,8 +115,8 @@ class OptimizerSettings:
             return self.learning_rate * (1 - done / length) ** (self.power if self.schedule == "polynomial" else 1)
         turns = {"cosine_with_restarts": done * self.cycles % length, "cosine_with_min_lr": done * self.cycles}
         wave = (1 + math.cos(math.pi * (turns.get(self.schedule, done) / length))) / 2
-        floor = self.floor if self.schedule == "cosine_with_min_lr" else 0
-        return self.learning_rate * (floor + (1 - floor) * wave)
+        min_rate = self.min_rate if self.schedule == "cosine_with_min_lr" else 0
+        return self.learning_rate * (min_rate + (1 - min_rate) * wave)
 
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Takes parameters or groups of them."""

@@ -121,14 +121,14 @@ class Results:
 
         return team.write(weights, write)
 
-    def prune(self) -> None:
+    def prune(self, up_to: int) -> None:
         """Checkpoints ahead of the run, which a kill has left, are about to be written again."""
-        saving, now = self.plan.settings.saving, self.stepper.steps
+        saving = self.plan.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return
-        own = {step: path for step, path in checkpoints_of(self.result).items() if step <= now and self.is_own(path)}
+        own = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to and self.is_own(path)}
         recent = list(own)[-(saving.keep_last or len(own)) :]
         for step, path in own.items():
-            if step not in recent or _is_expired(step, now, saving, self.plan.per_epoch):
+            if step not in recent or _is_expired(step, max(own), saving, self.plan.per_epoch):
                 with suppress(OSError):  # Windows refuses while it is in use, and the next time tries again
                     path.unlink()

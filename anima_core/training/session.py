@@ -73,6 +73,7 @@ class Session:
         self.settings, self.total = self.plan.settings, self.plan.total_steps()
         self.state_path = self.results.result.with_suffix(STATE_SUFFIX)
         self.saved_step, self.save_seconds, self.saved_at = self.stepper.steps, 0.0, time.monotonic()
+        self.good_step, self.is_pruned = self.stepper.steps, False
         if self.standing.pictures != self.validator.key:
             self.standing = Standing(self.validator.key)
 
@@ -86,7 +87,8 @@ class Session:
             self._between_steps(is_first=True)
             with closing(steps):
                 for record in steps:
-                    self.losses += [] if record.loss is None else [record.loss]
+                    if record.loss is not None:
+                        self._after_good_step(record.loss)
                     self._record(record)
                     self.observer.progress("Training", record.step, self.total, self._status(record.loss is None))
                     self._between_steps()
@@ -99,6 +101,13 @@ class Session:
             raise
         self._finish()
         return result
+
+    def _after_good_step(self, loss: float) -> None:
+        """Only now is it known that the last checkpoint's weights work, so only now may older ones go."""
+        self.losses.append(loss)
+        if self.team.leads and not self.is_pruned:
+            self.results.prune(self.stepper.steps - 1)
+        self.good_step, self.is_pruned = self.stepper.steps, True
 
     def _status(self, is_skipped: bool) -> str:
         recent = self.losses[-_SMOOTHED_STEPS:]
@@ -124,6 +133,8 @@ class Session:
     def _between_steps(self, is_first: bool = False) -> None:
         """A resumed run makes up here for what its stop cut short. The last step's files are `run`'s."""
         step, per_epoch, settings = self.stepper.steps, self.plan.per_epoch, self.settings
+        if step > self.good_step + 1 and step < self.total:  # the weights may be ruined, and the files are not
+            return
         is_checkpoint = step < self.total and settings.saving.is_due(step, per_epoch)
         if is_checkpoint or step in (0, self.total) or settings.validation.is_due(step, per_epoch):
             self._validate()
@@ -134,7 +145,7 @@ class Session:
                 self._checkpoint(self.team, is_first)
         minutes = settings.saving.state_minutes
         wait = minutes * 60 if minutes else max(_STATE_SECONDS, _TRAINING_PER_SAVING * self.save_seconds)
-        if self.team.any(is_checkpoint or time.monotonic() - self.saved_at >= wait):
+        if step == self.good_step and self.team.any(is_checkpoint or time.monotonic() - self.saved_at >= wait):
             with self._not_fatal():
                 self._save_state(self.team)
         if settings.previews.is_due(step, per_epoch) or (step == 0 and settings.previews.at_start):
@@ -168,8 +179,7 @@ class Session:
         path = checkpoint_path(self.results.result, self.stepper.steps)
         if not (only_if_missing and team.leaders(path.exists)):
             path = self.results.save(path, team, self._validated())
-        if team.leads:
-            self.results.prune()
+        self.is_pruned = False
         return path
 
     def _save_state(self, team: Team) -> None:
@@ -200,6 +210,8 @@ class Session:
 
     def _finish(self) -> None:
         standing, skipped = self.standing, self.total - self.stepper.updater.updates
+        if self.team.leads and not self.is_pruned:
+            self.results.prune(self.total)
         if self.team.leads and not self.settings.saving.keep_state:
             with suppress(OSError):
                 self.state_path.unlink()
@@ -220,13 +232,16 @@ class Session:
         team = self.team if is_agreed else ALONE
         if not (self.team.leads or is_agreed) or not (self.stepper.updater.updates or self.saved_step):
             return
-        fallback = f"It goes on from step {self.saved_step}." if self.saved_step else "It starts from the beginning."
+        fallback = (
+            f"Started again, it goes on from {f'step {self.saved_step}' if self.saved_step else 'the beginning'}."
+        )
         if self.stepper.is_torn or (self.stepper.engine.shards and not is_agreed):
             self.observer.note(f"Stopped in the middle of step {step + 1}, where no state can be saved. {fallback}")
             return
         try:
-            self._save_state(team)
-            fallback = f"Start the same run again to resume it from step {step}."
+            if not isinstance(error, Diverged):
+                self._save_state(team)
+                fallback = f"Start the same run again to resume it from step {step}."
             self.observer.note(f"Stopped early. {fallback} The weights so far are in {self._checkpoint(team)}.")
         except (AnimaError, RuntimeError, MemoryError) as failure:
             self.observer.note(f"Stopped early, and saving failed: {failure} {fallback}")

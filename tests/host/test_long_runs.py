@@ -37,8 +37,9 @@ def levels_apart(path, image):
     return float(np.abs(np.asarray(Image.open(path), float) - image[0].numpy() * 255).max())
 
 
-def test_five_cancels_resume_to_the_uninterrupted_result_and_leave_the_base_alone(host, folder, name):
-    def flow_for(name, steps, nudge=None):
+@pytest.mark.parametrize("cause", ["cancel", "memory"])
+def test_five_stops_resume_to_the_uninterrupted_result_and_leave_the_base_alone(host, folder, name, cause):
+    def flow_for(name, steps, failure=None):
         flow = Flow()
         models = g.ours(flow)
         options = {
@@ -46,7 +47,8 @@ def test_five_cancels_resume_to_the_uninterrupted_result_and_leave_the_base_alon
             "optimizer": flow.add("AnimaOptimizerSettings", ema_decay=0.9)[0],
             "previews": previews(flow, models, every=4),
         }
-        return flow, g.trained(flow, models.model, g.cached(flow, models, folder), name, steps=steps, **options)
+        model = flow.add("ProbeRunsOutOfMemory", model=models.model, nonce=failure)[0] if failure else models.model
+        return flow, g.trained(flow, model, g.cached(flow, models, folder), name, steps=steps, **options)
 
     def cancel():
         reached = len(logged(result))
@@ -55,8 +57,11 @@ def test_five_cancels_resume_to_the_uninterrupted_result_and_leave_the_base_alon
 
     before, result = g.base_sample(host, 3), host.base / f"output/loras/{name}.safetensors"
     for stop in range(5):
-        stopped = host.run(flow_for(name, 1_000_000)[0], fails=True, meanwhile=cancel)
-        assert stopped.interrupted and (f"Resuming {name}" in stopped.log) == (stop > 0) and not result.exists()
+        if cause == "cancel":
+            assert (stopped := host.run(flow_for(name, 1_000_000)[0], fails=True, meanwhile=cancel)).interrupted
+        else:
+            assert "out of memory" in (stopped := host.run(flow_for(name, 1_000_000, stop + 1)[0], fails=True)).error
+        assert (f"Resuming {name}" in stopped.log) == (stop > 0) and not result.exists()
     assert len(list(result.parent.glob(f"{name}-step*"))) == 5 and torch.equal(g.base_sample(host, 4), before)
     flow = Flow()
     counter = flow.add("ProbeTrainedTensors", nonce=name)

@@ -101,7 +101,7 @@ def test_the_result_is_the_moving_average(run):
         ({"schedule": "cosine"}, "cosine", {}),
         ({"schedule": "cosine_with_restarts", "cycles": 3}, "cosine_with_hard_restarts", {"num_cycles": 3}),
         ({"schedule": "polynomial", "power": 2}, "polynomial_decay", {"power": 2}),
-        ({"schedule": "cosine_with_min_lr", "floor": 0.1}, "cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        ({"schedule": "cosine_with_min_lr", "min_rate": 0.1}, "cosine_with_min_lr", {"min_lr_rate": 0.1}),
     ],
 )
 def test_schedules_are_those_of_transformers_after_the_warm_up(changes, theirs, arguments):

@@ -205,7 +205,7 @@ def test_an_update_that_is_broken_off_is_never_saved(run, tmp_path, monkeypatch,
     with monkeypatch.context() as patch, pytest.raises(AnimaError, match="out of memory"):
         patch.setattr(Updater, "average", lambda self: out_of_memory() if self.updates == 4 else average(self))
         run(steps=5, saving=SaveSettings(every_steps=2))
-    assert state_step(tmp_path) == 2 and "It goes on from step 2" in observer.text
+    assert state_step(tmp_path) == 2 and "it goes on from step 2" in observer.text
     assert same(run(steps=5), run("whole", steps=5))
 
 
@@ -220,6 +220,12 @@ def test_weights_that_turn_nan_replace_no_good_file(run, tmp_path):
         run(steps=50, family=Poisoned(), saving=SaveSettings(every_steps=2))
     assert steps_in(tmp_path) == [2] and state_step(tmp_path) == 2
     assert flat(tmp_path / "a-step000002.safetensors").isfinite().all() and same(run(), run("whole"))
+
+
+def test_an_update_that_ruins_the_weights_prunes_no_good_checkpoint(run, tmp_path):
+    with pytest.raises(AnimaError, match="NaN or infinite for 10 steps"):
+        run(steps=50, family=Failing(range(5, 99)), saving=SaveSettings(every_steps=2, keep_last=1))
+    assert steps_in(tmp_path) == [2, 4] and state_step(tmp_path) == 4
 
 
 def test_a_disk_that_is_full_for_a_while_does_not_end_the_run(run, tmp_path, monkeypatch, observer, cache_of, pictures):

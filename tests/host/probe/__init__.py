@@ -1,8 +1,10 @@
 """A node pack that only the tests install, to look at what travels over a graph's edges."""
 
 import gc
+import itertools
 import json
 import os
+import sys
 
 import comfy.sd
 import folder_paths
@@ -110,6 +112,29 @@ class TrainedTensors:
         return {"ui": {"text": [str(sum(1 for _ in layers))]}}
 
 
+class RunsOutOfMemory:
+    """Passes a MODEL on, and makes our trainer's third forward pass from now fail as on a full card."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {}), "nonce": ("INT", {})}}
+
+    def run(self, model, nonce):
+        family = next(module for name, module in sys.modules.items() if name.endswith("families.anima.family")).ANIMA
+        passes = itertools.count(1)
+
+        def velocity(*args):
+            if torch.is_grad_enabled() and next(passes) == 3:
+                del family.velocity
+                raise torch.OutOfMemoryError
+            return type(family).velocity(family, *args)
+
+        family.velocity = velocity
+        return (model,)
+
+
 class WriteImageVae:
     """Saves a VAE with the layers of SD's or FLUX's, and random weights, into models/vae."""
 
@@ -134,5 +159,14 @@ class WriteImageVae:
 
 NODE_CLASS_MAPPINGS = {
     f"Probe{node.__name__}": node
-    for node in (Keep, ShortOfMemory, LoadState, Tokenize, AttentionPatch, TrainedTensors, WriteImageVae)
+    for node in (
+        Keep,
+        ShortOfMemory,
+        LoadState,
+        Tokenize,
+        AttentionPatch,
+        TrainedTensors,
+        RunsOutOfMemory,
+        WriteImageVae,
+    )
 }
