@@ -64,6 +64,7 @@ _OPTIONS = {
 
 
 def _line_values(line: str) -> dict[str, Any]:
+    line = re.sub(r"(?<=\s)[–—](?=([whdsln]|fs)\s)", "--", line)  # as autocorrection leaves it
     prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=[\s=\d]|$)=?", line.replace("\xa0", " "))
     values = {"prompt": prompt.strip()}
     for option, value in zip(rest[::2], rest[1::2], strict=True):

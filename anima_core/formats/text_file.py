@@ -40,11 +40,16 @@ def _likelihood(data: bytes, encoding: str) -> float:
     return sum(everyday) / sum(not c.isascii() for c in text)
 
 
+def _has_stray_zeros(data: bytes) -> bool:
+    """UTF-16 has many zeros if it is mostly Latin, and is otherwise hardly ever valid UTF-8."""
+    return data.count(0) < len(data) / 20 and "\ufffd" not in data.decode(errors="replace")
+
+
 def _encoding_of(data: bytes, fallback: str | None) -> tuple[str, bool]:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding, False
-    if b"\0" in data.rstrip(b"\0") and len(data) % 2 == 0:
+    if b"\0" in data.rstrip(b"\0") and len(data) % 2 == 0 and not _has_stray_zeros(data):
         return ("utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"), False
     try:
         data.decode("utf-8")

@@ -9,7 +9,7 @@ WANT = (Prompt("a cat, well--fed", "blurry, (bad:1.2)", 768, 512, 2**64 - 1, 20,
 LINES = f"""# mine
 
 a cat, well--fed --w 768 --H 512 --n blurry, (bad:1.2) --d {2**64 - 1} --s 20 --l 3.5 --fs 2
- 初音 #1 --w 768
+ 初音 #1 —w 768
 """
 TOML = f"""[prompt]
 width = 768
@@ -53,6 +53,7 @@ def test_a_line_wins_over_the_defaults_and_other_models_options_are_noted(observ
         ("txt", "a --w", "needs a value"),
         ("txt", "a --w 99999", "from 1 to 8192"),
         ("txt", "a --s 0", "steps must be"),
+        ("txt", "a prompt with a stray zero\0 in it.", "binary data"),
         ("txt", "# nothing", "from 1 to 200 prompts"),
         ("json", '{"prompt": "a"}', "a list of prompts"),
         ("json", '[{"prompt": "a", "sede": 1}]', "Prompt 1: unknown key 'sede'. Did you mean 'seed'"),
