@@ -66,9 +66,9 @@ class LoraLinear(nn.Module):
 
 
 def _split(side: int, factor: int) -> tuple[int, int]:
-    """A side as the product of the outer matrix's and the inner one's."""
+    """A side as the product of the outer matrix's and the inner one's, which is never the shorter. LyCORIS's rule."""
     if factor > 0 and side % factor == 0:
-        return factor, side // factor
+        factor = min(factor, side // factor)
     most = math.isqrt(side) if factor < 0 else min(factor, math.isqrt(side))
     outer = next(divisor for divisor in range(most, 0, -1) if side % divisor == 0)
     return outer, side // outer

@@ -61,6 +61,13 @@ def test_every_factor_moves_the_same_in_every_memory_mode(run, kind):
     assert same(plain, lean) and all(tensor.any() for tensor in load_file(lean.path).values())
 
 
+@pytest.mark.parametrize(("factor", "outer"), [(-1, (64, 32)), (8, (8, 8)), (12, (8, 8)), (128, (64, 16))])
+def test_lokr_splits_a_layer_as_lycoris_does(factor, outer):
+    model = torch.nn.Sequential(torch.nn.Linear(2048, 8192, device="meta"))
+    (update,) = fresh_lora(model, ["0"], LoraSettings(kind="lokr", factor=factor), 0).values()
+    assert update.outer.shape == outer and update.shape == (8192, 2048)
+
+
 def test_dropout_follows_each_items_seed_and_keeps_the_mean():
     x, seeds = torch.ones(200, 50, 8), range(200)
     values, channels = (Dropout(**{name: 0.25}, seeds=seeds).thinned("a", x) for name in ("values", "channels"))
