@@ -40,6 +40,8 @@ class Terminal:
             self._close()
 
     def note(self, message: str) -> None:
+        if self._bar is not None:
+            self._bar.delay = 0  # writing draws the bar, so closing it must end its line
         with suppress(OSError):  # a closed terminal must not keep a run from saving itself
             tqdm.write(f"Note: {message}", sys.stderr)
 

@@ -134,7 +134,7 @@ def _run(
         validation=validation or ValidationSettings(),
         tracking=tracking or TrackerSettings(),
     )
-    observer = NodeObserver()
+    observer, data = NodeObserver(), cache.data
     for note in previews.notes:
         observer.note(note)
     lines, watcher = [_export(model, cache, settings, export, observer)] if export else [], NodeWatcher(observer)
@@ -142,9 +142,7 @@ def _run(
         return io.NodeOutput(*nothing_further(output_count), ui=observer.report(*lines))
     with training_device() as device:
         base, files = model_weights(model), _files(model, cache)
-        trained = train(
-            ANIMA, base, cache.data, settings, device, observer, files, kit=previews.kit, watchers=[watcher]
-        )
+        trained = train(ANIMA, base, data, settings, device, observer, files, kit=previews.kit, watchers=[watcher])
     _trained.record([trained.path], output.name)
     result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
     report = observer.report(result, *lines).as_dict()

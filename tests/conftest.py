@@ -19,6 +19,15 @@ from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("host") or item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("host"))
+        elif "trained" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("processes"))
+
+
 @pytest.fixture(autouse=True)
 def own_user_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("ANIMA_INDEX_DIR", str(tmp_path_factory.getbasetemp() / "user_cache"))

@@ -62,6 +62,9 @@ def main() -> int:
     set_up("[dev]" if args.job == "test" else "", args.cpu)
     if args.job == "demo":
         return run("anima_core", "demo", *rest, cwd=None)
+    if not rest and (cores := os.cpu_count() or 1) > 1:  # the models are too small to keep several threads busy
+        rest = ["--numprocesses", "2", "--dist", "loadgroup"]
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(cores // 2, 4)))
     checks = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("pytest", *rest))
     failed = [" ".join(check) for check in checks if run(*check)]
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")

@@ -88,7 +88,7 @@ class Host:
         command += ["--base-directory", self.base, "--extra-model-paths-config", self.base / "paths.yaml"]
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
         with self.log_file.open("ab") as log:
-            env = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+            env = {**os.environ, "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false", "PYTHONUNBUFFERED": "1"}
             self.process = subprocess.Popen(command, cwd=HOST_DIR, stdout=log, stderr=log, env=env)
         self.wait_for(self._answers, 300)
         self.schemas = self.call("/object_info")

@@ -19,7 +19,7 @@ from ..conformance.kit import error
 from ..helpers import ROOT, draw_pictures
 from ..training.kit import flat, logged, same
 from . import graphs as g
-from .server import Flow
+from .server import Flow, host_python
 
 pytestmark = pytest.mark.host
 
@@ -261,6 +261,28 @@ def test_a_failure_is_shown_and_never_taken_for_success(host, folder, name, node
     for _ in range(2):
         assert message in host.run(flow, fails=True).error
     assert not (host.base / f"output/loras/{name}.safetensors").exists()
+
+
+@pytest.mark.parametrize("package", ["tensorboard", "wandb", "prodigyopt"])
+def test_another_package_is_used_or_asked_for(host, folder, name, package):
+    is_there = subprocess.run([host_python(), "-c", f"import {package}"], capture_output=True).returncode == 0
+    flow = Flow()
+    models = g.ours(flow)
+    if package == "prodigyopt":
+        options = {"optimizer": flow.add("AnimaOptimizerSettings", optimizer="Prodigy")[0], "learning_rate": 1.0}
+    else:
+        options = {
+            "tracking": flow.add("AnimaTrackerSettings", log_with=package)[0],
+            "previews": previews(flow, models),
+        }
+    training = g.trained(flow, models.model, g.cached(flow, models, name), name, **options)
+    got = host.run(flow, fails=not is_there)
+    if is_there:
+        made = {"tensorboard": f"logs/{name}/events.*", "wandb": "logs/wandb/offline-run-*/**/*.png"}
+        assert any((host.base / "output/loras").glob(made.get(package, f"{name}.safetensors")))
+        assert "has failed" not in got.text(training)
+    else:
+        assert f"pip install {package}" in got.error
 
 
 def test_a_workflow_cannot_name_a_class(host):
