@@ -100,6 +100,7 @@ def test_train_lora_at_full_size_on_photographs(new_host, stand_in):
         AnimaLoader=files,
         AnimaDataset={"resolution": 256},
         AnimaTrainLoRA={"steps": 4},
+        AnimaPreviewSettings={"steps": 1, "at_start": False},
         EmptyLatentImage={"width": 256, "height": 256},
         AnimaEulerSampler={"steps": 4},
     )
