@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from anima_core.signals import stopping_on_signals
 from anima_core.training.step import Stepper
 
 from ..helpers import ROOT
@@ -56,3 +57,15 @@ def test_a_signal_in_the_middle_of_an_update_saves_first(anima, run_file, tmp_pa
     (tmp_path / "out").rename(tmp_path / "parts")
     anima("train", "run.toml")
     assert same(tmp_path / "parts/mine.safetensors", tmp_path / "out/mine.safetensors")
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    earlier, asked = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    try:
+        with stopping_on_signals(asked.append):
+            signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert asked == [signal.SIGINT]
