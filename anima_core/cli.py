@@ -135,8 +135,9 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     require(not args.save_latents or args.save_latents.resolve() not in inputs, "--save-latents names a model's file.")
     strengths = Strengths(args.lora_strength, args.lora_blocks)
     require(args.lora or (strengths == Strengths() and not args.lora_made_for), "The --lora-... options need --lora.")
+    paths = args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer
     latents, pixels = sample_files(
-        ModelFiles(args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer),
+        ModelFiles(*paths, text_quantization=args.quantize_text_encoder),
         [args.prompt],
         args.negative,
         (args.width, args.height),
@@ -147,6 +148,8 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
         precision=args.dtype,
         device=args.device,
         observer=terminal,
+        attention=args.attention,
+        quantize=args.quantize,
     )
     if args.save_latents:
         write_weights(args.save_latents, Weights.of({"latents": latents}), {})
@@ -212,6 +215,11 @@ def _parser() -> argparse.ArgumentParser:
         option(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     option("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
     option("--device", default="auto", help="such as cpu, cuda:1 or mps")
+    option(
+        "--attention", default="auto", metavar="K", help="flash, cudnn, efficient, flash_attn, xformers, sage or math"
+    )
+    for name, what in (("--quantize", "the model"), ("--quantize-text-encoder", "the text encoder")):
+        option(name, choices=("off", "int8", "fp8"), default="off", help=f"hold {what} in 8 bits")
     for name in ("--qwen3-tokenizer", "--t5-tokenizer"):
         option(name, type=Path, metavar="DIR", help="default: the text encoder's own, or else the hub's")
     option("--save-latents", type=Path, metavar="X.safetensors", help="also write the normalised latents")

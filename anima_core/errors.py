@@ -26,6 +26,11 @@ def amount_of(size: float) -> str:
     return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
 
 
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception, for a message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise AnimaError(message)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,14 @@ from .formats.sd_scripts.reuse import SdScriptsLender
 from .formats.tensor_file import open_weights
 from .lora_jobs import text_with_adapter, with_adapter
 from .protocols import QUIET, ImageCodec, Observer, TextEncoder, stop_if_asked
+from .runtime.attention import choose_kernel, use_kernel
+from .runtime.memory import capped
 from .runtime.precision import compute_dtype, free_device_memory, pick_device, storage_dtype
+from .runtime.quantizing import OFF, require_quantization
 from .sampling.euler import SampleSettings
 from .sampling.generate import empty_latents, generate
 from .torchrun import local_share
-from .training.checks import require_libraries
+from .training.checks import require_device, require_libraries
 from .training.first_adapter import first_adapter
 from .training.previews import PreviewKit, encode_prompts
 from .training.run import Trained, train
@@ -87,23 +91,35 @@ def _encoders(run: Run, family: Family[Any], observer: Observer) -> tuple[Datase
     dataset = scan(run.sources, observer, run.cache_folder)
     dataset.require_items()
     codec = load_codec(_needed(files.vae, "vae"), device, run.vae_chunk_size, observer, run.caching.no_half_vae)
-    encoder = family.load_text_encoder(_needed(files.text_encoder, "qwen3"), device, files.tokenizers, observer)
-    for path, strength in files.merged:
-        encoder = _adapted_encoder(family, encoder, open_adapter(path, family), Strengths(strength))
-    return dataset, encoder, codec
+    adapters = [(open_adapter(path, family), Strengths(strength)) for path, strength in files.merged]
+    return dataset, _text_encoder(family, files, adapters, device, observer), codec
 
 
-def _adapted_encoder(family: Family[Any], encoder: TextEncoder, file: AdapterFile, strengths: Strengths) -> TextEncoder:
-    if not (file.text_layers and strengths.for_text):
-        return encoder
-    return family.adapted_text_encoder(encoder, lambda w: text_with_adapter(w, file, strengths, torch.float32))
+def _text_encoder(
+    family: Family[Any],
+    files: ModelFiles,
+    adapters: Sequence[tuple[AdapterFile, Strengths]],
+    device: torch.device,
+    observer: Observer,
+) -> TextEncoder:
+    """One that is to be quantized is never whole on the device."""
+    kind = files.text_quantization or OFF
+    require_quantization(kind, device)
+    home = device if kind == OFF else torch.device("cpu")
+    encoder = family.load_text_encoder(_needed(files.text_encoder, "qwen3"), home, files.tokenizers, observer)
+    for file, strengths in adapters:
+        if file.text_layers and strengths.for_text:
+            change = partial(text_with_adapter, file=file, strengths=strengths, dtype=torch.float32)
+            encoder = family.adapted_text_encoder(encoder, change)
+    return encoder if kind == OFF else family.quantized_text_encoder(encoder, kind, device, observer)
 
 
 def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
     """The diffusion model's file is only used to tell the family, and need not be there."""
     files = run.files
     family = open_model(files.model, files.llm_adapter)[0] if files.model and files.model.exists() else FAMILIES[0]
-    return cache_dataset(family, *_encoders(run, family, observer), run.cache_folder, run.caching, observer, share)
+    with capped(pick_device(run.device), run.settings.memory.limit):
+        return cache_dataset(family, *_encoders(run, family, observer), run.cache_folder, run.caching, observer, share)
 
 
 def _decoder(codec: WanCodec) -> Callable[[Tensor], Tensor]:
@@ -135,16 +151,20 @@ def _prepared(run: Run, family: Family[Any], observer: Observer, team: Team) -> 
 
 def train_run(run: Run, observer: Observer = QUIET, team: Team = ALONE) -> Trained:
     """What can fail is tried before the caching."""
+    device = pick_device(run.device)
     require_libraries(run.settings)
+    require_device(run.settings, device, team.processes)
     family, base = open_model(_needed(run.files.model, "pretrained_model_name_or_path"), run.files.llm_adapter)
     skeleton, note = family.skeleton(base), TeamObserver(observer, team).note
     for path, strength in run.files.merged:
         base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
     if run.settings.lora:
         first_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
-    data, kit = _prepared(run, family, observer, team)
+    run.settings.memory.require_depth(len(family.blocks(skeleton)))
+    with capped(device, run.settings.memory.limit):
+        data, kit = _prepared(run, family, observer, team)
     _release()
-    return train(family, base, data, run.settings, pick_device(run.device), observer, run.files, kit=kit, team=team)
+    return train(family, base, data, run.settings, device, observer, run.files, kit=kit, team=team)
 
 
 def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]) -> tuple[Lora, Adapter]:
@@ -167,6 +187,8 @@ def sample_files(
     precision: str = "auto",
     device: str = "auto",
     observer: Observer = QUIET,
+    attention: str = "auto",
+    quantize: str = OFF,
 ) -> tuple[Tensor, Tensor]:
     """One picture for each prompt: the normalised latents, and their pixels."""
     where = pick_device(device)
@@ -180,13 +202,14 @@ def sample_files(
     beside, rest = _split(file, skeleton, strength)
     codec = load_codec(_needed(files.vae, "a VAE"), where, observer=observer)
 
-    encoder = family.load_text_encoder(_needed(files.text_encoder, "a text encoder"), where, files.tokenizers, observer)
-    encoder = _adapted_encoder(family, encoder, file, strengths)
+    _needed(files.text_encoder, "a text encoder")
+    encoder = _text_encoder(family, files, [(file, strengths)], where, observer)
     *positive, unwanted = encoder.encode([*prompts, negative], literal=False)
     del encoder
     _release()
 
-    model = family.load(merged(base.cast(storage_dtype(dtype)), rest, strength, dtype), where, observer)
+    model = family.load(merged(base.cast(storage_dtype(dtype)), rest, strength, dtype), where, observer, quantize)
+    use_kernel(family.blocks(model), choose_kernel(attention, where, dtype, False, observer.note))
     with attached(model, beside):
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer)
     del model

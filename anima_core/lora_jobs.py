@@ -19,6 +19,7 @@ from .formats.lora_files import fitted, low_rank_part, remapped, save_adapter
 from .formats.lora_keys import KEY_STYLES, AdapterFile, require_shapes
 from .formats.lora_report import ROW_DORA_WARNING, has_row_dora
 from .formats.metadata import DEPTH_KEY
+from .formats.scaled import unpacked
 from .formats.tensor_file import SUFFIX, write_weights
 from .formats.weights import Weights
 from .protocols import QUIET, Observer
@@ -140,6 +141,7 @@ def merge_text(
 ) -> str:
     require_new(path)
     require(bool(file.text_layers), f"{file.name} has no text encoder layers.")
+    encoder = unpacked(encoder)
     weights = finite(text_with_adapter(encoder, file, strengths, None))
     write_weights(path, weights, dict(encoder.metadata), observer)
     return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."

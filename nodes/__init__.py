@@ -10,6 +10,7 @@ from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings
 from .datasets import AnimaDataset, AnimaImageDataset
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
+from .memory_settings import AnimaMemorySettings
 from .models import AnimaLoader, AnimaSaveCheckpoint
 from .run_settings import (
     AnimaExportRun,
@@ -19,7 +20,7 @@ from .run_settings import (
     AnimaValidationSettings,
 )
 from .sampling import AnimaEulerSampler
-from .settings import AnimaMemorySettings, AnimaNoiseSettings, AnimaOptimizerSettings
+from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
 from .text import AnimaLLMAdapter, Qwen3T5Encode
 from .training import AnimaFineTune, AnimaTrainLoRA
 from .vae import WanVAEDecode, WanVAEEncode

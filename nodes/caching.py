@@ -135,7 +135,9 @@ class AnimaCacheDataset(io.ComfyNode):
         _cached.record(data.files())
         if sd_scripts_cache == "write":
             _cached.record(file for item in dataset.items for file in (latents_file(item, ANIMA.name), text_file(item)))
-        handle = CacheHandle(data, ModelFiles(text_encoder=encoder.path, vae=codec.vae.path))
+        handle = CacheHandle(
+            data, ModelFiles(text_encoder=encoder.path, vae=codec.vae.path, text_quantization=encoder.quantization)
+        )
         return io.NodeOutput(handle, ui=observer.report(data.report()))
 
 

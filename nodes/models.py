@@ -10,14 +10,16 @@ from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
+from ..anima_core.runtime.attention import KERNELS
 from ..anima_core.runtime.precision import DTYPES, PRECISIONS
+from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, OwnVae
 from .host.model import load_model
 from .host.progress import NodeObserver
 from .host.weights import model_weights
-from .widgets import NONE
+from .widgets import NONE, added, choice
 
 _KINDS = {"model": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae", "llm_adapter": "diffusion_models"}
 _saved = fingerprints.Ledger()
@@ -50,6 +52,19 @@ class AnimaLoader(io.ComfyNode):
                     optional=True,
                     tooltip="For sampling. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
                 ),
+                *added(
+                    choice(
+                        "attention",
+                        KERNELS,
+                        "For sampling. auto takes the first that works of flash, cudnn and efficient. flash_attn, "
+                        "xformers and sage need their packages, and sage is not exact.",
+                    ),
+                    choice(
+                        "quantize_text_encoder",
+                        QUANTIZATIONS,
+                        "Hold it in 8 bits, which saves 0.4 GB and changes its results a little. int8 is the closer.",
+                    ),
+                ),
             ],
             outputs=[
                 io.Model.Output(display_name="model", tooltip="Works with stock samplers and LoRA loaders too."),
@@ -65,14 +80,21 @@ class AnimaLoader(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: str, text_encoder: str, vae: str, llm_adapter: str = NONE, precision: str = "auto"
+        cls,
+        model: str,
+        text_encoder: str,
+        vae: str,
+        llm_adapter: str = NONE,
+        precision: str = "auto",
+        attention: str = "auto",
+        quantize_text_encoder: str = OFF,
     ) -> io.NodeOutput:
         observer, vae_path = NodeObserver(), paths.model_path("vae", vae)
         adapter = None if llm_adapter == NONE else paths.model_path("diffusion_models", llm_adapter)
         own_vae = OwnVae(open_weights(vae_path), vae_path, observer)
-        encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer)
-        patcher = load_model(paths.model_path("diffusion_models", model), adapter, precision, observer)
-        return io.NodeOutput(patcher, encoder, own_vae)
+        encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer, quantize_text_encoder)
+        patcher = load_model(paths.model_path("diffusion_models", model), adapter, precision, observer, attention)
+        return io.NodeOutput(patcher, encoder, own_vae, ui=observer.report() if observer.notes else None)
 
 
 class AnimaSaveCheckpoint(io.ComfyNode):

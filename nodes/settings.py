@@ -1,4 +1,4 @@
-"""Optional nodes for the optimizer, the loss and memory. The defaults are the model author's recipe."""
+"""Optional nodes for the optimizer and the loss. The defaults are the model author's recipe."""
 
 from __future__ import annotations
 
@@ -17,14 +17,11 @@ from ..anima_core.flow import (
 )
 from ..anima_core.formats.arguments import optimizer_arguments
 from ..anima_core.formats.toml_file import parsed
-from ..anima_core.runtime.precision import PRECISIONS
 from ..anima_core.training.optimizer import SCHEDULES, OptimizerSettings
 from ..anima_core.training.optimizer_kinds import KINDS, NAMES
-from ..anima_core.training.settings import MemorySettings
 from . import sockets
 from .widgets import added, choice, number, settings_schema, switch, whole, words
 
-DEFAULT_MEMORY = MemorySettings(gradient_checkpointing=True)
 _RECIPE = OptimizerSettings(betas=(0.9, 0.99))
 _AT_THE_NODES_RATE = {"adafactor": {"relative_step": False, "scale_parameter": False}}
 
@@ -122,21 +119,3 @@ class AnimaNoiseSettings(io.ComfyNode):
     @classmethod
     def execute(cls, **settings: Any) -> io.NodeOutput:
         return io.NodeOutput(NoiseSettings(**settings))
-
-
-class AnimaMemorySettings(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        inputs = [
-            choice(
-                "precision",
-                PRECISIONS,
-                "For training. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
-            ),
-            choice("gradient_checkpointing", ("on", "off"), "off is faster, and needs several times the memory."),
-        ]
-        return settings_schema("Memory", "Trades speed for memory.", sockets.MemoryOptions, inputs)
-
-    @classmethod
-    def execute(cls, precision: str, gradient_checkpointing: str) -> io.NodeOutput:
-        return io.NodeOutput(MemorySettings(precision, gradient_checkpointing == "on"))

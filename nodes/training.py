@@ -35,7 +35,7 @@ from .host.previews import NodeWatcher
 from .host.progress import NodeObserver, nothing_further
 from .host.weights import model_weights, require_anima, source_files, training_device, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
-from .settings import DEFAULT_MEMORY, OptimizerOptions
+from .settings import OptimizerOptions
 from .widgets import added, choice, rate, whole, words
 
 _trained = fingerprints.Ledger()
@@ -69,7 +69,9 @@ def _last_inputs() -> list[Any]:
     return added(
         sockets.OptimizerOptions.Input("optimizer", tooltip="The optimizer, its schedule, accumulation and EMA."),
         sockets.NoiseOptions.Input("noise", tooltip="Timestep sampling and the loss."),
-        sockets.MemoryOptions.Input("memory", tooltip="Precision and gradient checkpointing."),
+        sockets.MemoryOptions.Input(
+            "memory", tooltip="Precision, compiling, 8-bit weights, and a memory plan set by hand."
+        ),
         sockets.SaveOptions.Input("saving", tooltip="Checkpoints and metadata."),
         sockets.PreviewOptions.Input("previews", tooltip="Pictures during the run."),
         sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out pictures."),
@@ -127,7 +129,7 @@ def _run(
         accumulation=optimizer.accumulation,
         optimizer=replace(optimizer.settings, learning_rate=learning_rate),
         noise=noise or NoiseSettings(),
-        memory=memory or DEFAULT_MEMORY,
+        memory=memory or MemorySettings(),
         output=replace(output, about=saving.about),
         saving=saving.settings,
         previews=previews.settings,

@@ -11,15 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from ..hashing import seed_of
-from .dropout import Dropout
+from ..runtime.layers import stored
+from ..runtime.products import add_frozen, dense, product, tapped
+from ..runtime.replay import cheap
+from .dropout import Dropout, salts_of
 from .settings import LoraSettings as LoraSettings
 from .settings import by_pattern
-from .updates import NORM_EPSILON, Decomposed, Hadamard, Kronecker, LowRank, tensors_of, with_tensors
+from .updates import Decomposed, Hadamard, Kronecker, LowRank, column_lengths, tensors_of, with_tensors
 from .updates import Factors as Factors
 
 Trainable = LowRank | Decomposed
 Lora = Mapping[str, Trainable]
 """Changes by the path of their layer."""
+
+
+def _gained(x: Tensor, gain: Tensor) -> Tensor:
+    return torch.addcmul(x, x, gain)
 
 
 class LoraLinear(nn.Module):
@@ -29,6 +36,7 @@ class LoraLinear(nn.Module):
         super().__init__()
         inner = factors.inner if isinstance(factors, Decomposed) else factors
         self.base, self.path, self.dropout = base, path, dropout or Dropout()
+        self.salts = salts_of(path)
         self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
 
         def own(tensor: Tensor) -> nn.Parameter:
@@ -40,14 +48,24 @@ class LoraLinear(nn.Module):
         self.magnitude = own(factors.magnitude) if isinstance(factors, Decomposed) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        present = self.dropout.presence(self.path, x)
+        inner, present = self.inner, self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
             with torch.no_grad():  # the paper's own saving: the lengths take no gradient
-                lengths = Decomposed(self.inner, self.magnitude).lengths(self.inner.delta().add_(self.base.weight))
+                lengths = column_lengths(inner.delta().add_(dense(*stored(self.base), torch.float32)))
             gain = (self.magnitude / lengths - 1).to(x.dtype)
-            x = torch.addcmul(x, x, gain if present is None else gain * present)
-        update = self.inner.apply(x, partial(self.dropout.thinned, self.path))
-        return torch.add(self.base(x), update if present is None else update * present, alpha=self.scale)
+            x = cheap(_gained, x, gain if present is None else gain * present)
+
+        def weighed(part: Tensor) -> Tensor:
+            part = part if present is None else part * present
+            return part if self.scale == 1 else part * self.scale
+
+        if isinstance(inner, Factors):
+            x, narrow = tapped(x, inner.down)
+            update = product(weighed(self.dropout.thinned(self.salts, narrow)), inner.up)
+        else:
+            update = weighed(inner.apply(x, partial(self.dropout.thinned, self.salts)))
+        result = add_frozen(update, x, *stored(self.base))
+        return result if self.base.bias is None else result + self.base.bias.to(x.dtype)
 
     def factors(self, value_of: Callable[[nn.Parameter], Tensor] = Tensor.detach) -> Trainable:
         values = {name: value_of(parameter).cpu() for name, parameter in self.named_parameters(recurse=False)}
@@ -101,7 +119,7 @@ def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings,
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
         lora[path] = inner = _fresh(weight.shape, rank, alpha, settings, generator)
         if settings.dora:
-            lora[path] = Decomposed(inner, torch.linalg.vector_norm(weight.float(), dim=0, keepdim=True) + NORM_EPSILON)
+            lora[path] = Decomposed(inner, column_lengths(dense(*stored(model.get_submodule(path)), torch.float32)))
     return lora
 
 

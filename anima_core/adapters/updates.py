@@ -135,6 +135,10 @@ class Hadamard(NamedTuple):
 LowRank = Factors | Kronecker | Hadamard
 
 
+def column_lengths(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight, dim=0, keepdim=True) + NORM_EPSILON
+
+
 class Decomposed(NamedTuple):
     """DoRA: the changed weight keeps its directions, and takes its lengths from `magnitude`."""
 

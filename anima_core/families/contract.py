@@ -15,6 +15,7 @@ from ..data.cache_settings import TokenLimit
 from ..errors import AnimaError, require
 from ..formats.weights import Weights
 from ..protocols import QUIET, EncodedText, Observer, TextEncoder
+from ..runtime.quantizing import OFF, fill_quantized
 
 Model = TypeVar("Model", bound=nn.Module)
 GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
@@ -62,7 +63,7 @@ class Family(ABC, Generic[Model]):
 
     @abstractmethod
     def blocks(self, model: Model) -> Sequence[nn.Module]:
-        """The repeated units, which memory savings are applied to."""
+        """The repeated units, which memory plans are applied to. Each takes the tokens first, and returns them."""
 
     @abstractmethod
     def default_targets(self, model: Model) -> list[str]:
@@ -71,6 +72,34 @@ class Family(ABC, Generic[Model]):
     @abstractmethod
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
         """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+
+    def text_parts(self, model: Model) -> Sequence[nn.Module]:
+        """The modules that only `condition` runs."""
+        return []
+
+    def prepare_text(self, model: Model, text: EncodedText, device: torch.device, dtype: torch.dtype) -> EncodedText:
+        """Run `text_parts` on one text. `condition` takes the result in its place, from any device."""
+        return text
+
+    def reused(self, condition: Any) -> Any:
+        """A condition for many passes with unchanged weights, which may remember what it costs to work out."""
+        return condition
+
+    def sampling_memory(self, model: Model, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+        """Bytes for one item: what a pass without gradients works in, and what its `reused` condition holds."""
+        widest = max((layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)), default=0)
+        return 4 * tokens * widest * dtype.itemsize, 0
+
+    def quantizable(self, model: Model) -> list[str]:
+        """The linear layers that bear 8-bit weights. What the first and the last block get wrong weighs the most."""
+        inner = range(1, len(self.blocks(model)) - 1)
+        return [path for path in self.default_targets(model) if self.block_of(path) in inner]
+
+    def quantized_text_encoder(
+        self, encoder: TextEncoder, kind: str, device: torch.device, observer: Observer
+    ) -> TextEncoder:
+        """Another encoder, on `device`, with 8-bit weights."""
+        raise AnimaError(f"The {self.name} family's text encoder has no 8-bit form.")
 
     def group_of(self, path: str) -> str:
         """Which of `GROUPS` a layer or parameter belongs to."""
@@ -116,8 +145,10 @@ class Family(ABC, Generic[Model]):
         weights.require_fit(model)
         return model
 
-    def load(self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET) -> Model:
+    def load(
+        self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET, quantize: str = OFF
+    ) -> Model:
         """A frozen model. Tensors that are already on the device are shared with `weights`, not copied."""
         model = self.skeleton(weights)
-        weights.fill(model, device, observer)
+        fill_quantized(model, weights, self.quantizable(model), quantize, device, observer)
         return model

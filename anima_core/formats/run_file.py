@@ -37,6 +37,8 @@ class ModelFiles:
     """Whatever about the models a run file has no key for. It is written as a comment."""
     merged: tuple[tuple[Path, float], ...] = ()
     """Adapters that are merged into the model before it is trained, with their strengths."""
+    text_quantization: str | None = None
+    """The 8-bit form that the text encoder is held in."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:
@@ -67,7 +69,9 @@ def _flattened(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _files(groups: dict[str, dict[str, Any]], path: Path) -> ModelFiles:
-    located: dict[str, Any] = {name: beside_or_here(file, path) for name, file in groups["files"].items()}
+    located: dict[str, Any] = {
+        name: beside_or_here(v, path) if isinstance(v, Path) else v for name, v in groups["files"].items()
+    }
     loras, multipliers = (groups["special"].get(name, ()) for name in ("base_weights", "multipliers"))
     require(not loras or len(multipliers) <= len(loras), "base_weights_multiplier has more entries than base_weights.")
     merged = zip((beside_or_here(lora, path) for lora in loras), chain(multipliers, repeat(1.0)), strict=False)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..data.cache_settings import SD_SCRIPTS_MODES
+from ..runtime.attention import KERNELS
+from ..runtime.quantizing import QUANTIZATIONS
 from ..training.optimizer_kinds import KINDS, NAMES
 from ..training.settings import TRACKERS
 from .arguments import named_values, optimizer_arguments
@@ -35,7 +37,9 @@ _NOISE_NUMBERS = """sigmoid_scale discrete_flow_shift logit_mean logit_std mode_
 ip_noise_gamma huber_c huber_scale""".split()
 _ABOUT = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")
 MODULES = {"networks.lora_anima": "lora", "networks.lokr": "lokr", "networks.loha": "loha", "lycoris.kohya": "lora"}
+_ATTENTION_MODES = {"torch": "auto", "sdpa": "auto", "flash": "flash_attn", "xformers": "xformers", "sageattn": "sage"}
 _count = _or_none(integer)
+_quantization = one_of({name: name for name in QUANTIZATIONS})
 
 _FIELDS = {
     "run_file_version": Field("special", "version", integer),
@@ -56,6 +60,7 @@ _FIELDS = {
     "cache_dir": Field("run", "cache_folder", path),
     "vae_chunk_size": Field("run", "vae_chunk_size", integer),
     "vae_batch_size": Field("cache", "vae_batch_size", integer),
+    "quantize_text_encoder": Field("files", "text_quantization", _quantization),
     "no_half_vae": Field("cache", "no_half_vae", flag),
     "qwen3_max_token_length": Field("cache", "qwen3_tokens", integer),
     "t5_max_token_length": Field("cache", "t5_tokens", integer),
@@ -101,6 +106,21 @@ _FIELDS = {
     "ip_noise_gamma_random_strength": Field("noise", "ip_noise_gamma_random_strength", flag),
     "mixed_precision": Field("memory", "precision", one_of({"auto": "auto", "no": "fp32", "fp32": "fp32", **_HALVES})),
     "gradient_checkpointing": Field("memory", "gradient_checkpointing", flag),
+    "blocks_to_checkpoint": Field("memory", "checkpointed_blocks", integer),
+    "lean_activations": Field("memory", "lean_activations", flag),
+    "cpu_offload_checkpointing": Field("memory", "offload_activations", flag),
+    "unsloth_offload_checkpointing": Field("memory_alias", "offload_activations", lambda value: flag(value) or None),
+    "blocks_to_swap": Field("memory", "streamed_blocks", integer),
+    "memory_limit_gb": Field("memory", "limit_gb", _or_none(number)),
+    "retry_out_of_memory": Field("memory", "retry", flag),
+    "fused_backward_pass": Field("memory", "fused_backward", flag),
+    "torch_compile": Field("memory", "compile", flag),
+    "attention": Field("memory", "attention", one_of({name: name for name in KERNELS})),
+    "attn_mode": Field("memory_alias", "attention", one_of(_ATTENTION_MODES)),
+    "xformers": Field("special", "xformers", flag),
+    "split_attn": Field("memory", "split_attention", flag),
+    "quantize": Field("memory", "quantize", _quantization),
+    "fp8_scaled": Field("memory_alias", "quantize", lambda value: "fp8" if flag(value) else None),
     "output_dir": Field("output", "folder", path),
     "output_name": Field("output", "name", text),
     "save_precision": Field("output", "precision", one_of({"float": "fp32", "fp32": "fp32", **_HALVES})),
@@ -136,30 +156,27 @@ _IDLE = {
     "skip_cache_check skip_latents_validity_check": "training always reads from a cache that is always checked",
     "max_data_loader_n_workers persistent_data_loader_workers text_encoder_batch_size lowram highvram "
     "disable_mmap_load_safetensors vae_disable_cache tokenizer_cache_dir": "loading and encoding manage themselves",
-    "sdpa xformers mem_eff_attn attn_mode split_attn": "attention always runs through PyTorch's own kernels",
+    "sdpa mem_eff_attn": "PyTorch's fastest kernel is used, unless `attention` names another",
+    "dynamo_backend": "torch_compile always uses inductor",
     "max_token_length": "it is CLIP's; Anima has qwen3_max_token_length and t5_max_token_length",
     "text_encoder_lr": "Qwen3 stays frozen",
     "clip_skip v2 v_parameterization min_snr_gamma debiased_estimation_loss scale_v_pred_loss_like_noise_pred "
     "v_pred_like_loss zero_terminal_snr noise_offset noise_offset_random_strength adaptive_noise_scale "
     "multires_noise_iterations multires_noise_discount": "it belongs to other models than Anima",
-    "fp8_base fp8_base_unet": "sd-scripts turns it off for Anima too",
+    "fp8_base fp8_base_unet": "sd-scripts turns it off for Anima too; ours is `quantize`",
     "save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state": "the latest state is "
     "always saved",
     "sample_sampler": "previews use Euler",
     "log_config": "Weights & Biases always gets the settings, without paths",
     "ddp_gradient_as_bucket_view ddp_static_graph": "the engines for several processes are set up for each kind of run",
     "console_log_level console_log_file console_log_simple config_file output_config": "it is about sd-scripts itself",
-    "dynamo_backend token_warmup_min zero_stage zero3_init_flag zero3_save_16bit_model offload_optimizer_device "
+    "token_warmup_min zero_stage zero3_init_flag zero3_save_16bit_model offload_optimizer_device "
     "offload_optimizer_nvme_path offload_param_device offload_param_nvme_path "
     "fp16_master_weights_and_gradients": "it tunes something that is not in use",
 }
 
 _REFUSED = {
     "network_train_text_encoder_only": "Qwen3 stays frozen, since we train from cached text",
-    "blocks_to_swap cpu_offload_checkpointing unsloth_offload_checkpointing": "nothing is offloaded to RAM; "
-    "gradient_checkpointing saves the most memory",
-    "fused_backward_pass": "the optimizer steps after the whole backward pass; full_bf16 and Adafactor save memory",
-    "torch_compile": "the model runs eagerly",
     "full_fp16": "fp16 weights lose small updates; use full_bf16, which does not",
     "resume initial_epoch initial_step skip_until_initial_step": "the same run file resumes by itself; to go on from "
     "another trainer's LoRA, name it as network_weights",

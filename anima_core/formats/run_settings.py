@@ -64,6 +64,18 @@ def _optimizer(groups: Groups) -> OptimizerSettings:
     )
 
 
+def _memory(groups: Groups, is_adapter: bool, note: Note) -> MemorySettings:
+    """sd-scripts has several keys for some settings. Ours win."""
+    aliases = {name: value for name, value in groups["memory_alias"].items() if value is not None}
+    values: dict[str, Any] = {"attention": "xformers"} if groups["special"].get("xformers") else {}
+    values |= aliases | groups["memory"]
+    if aliases.get("offload_activations"):
+        values["offload_activations"] = True
+    if is_adapter and values.pop("fused_backward", False):
+        note("No effect from fused_backward_pass: it is for full fine-tunes.")
+    return MemorySettings(**values)
+
+
 def read_settings(groups: Groups, locate: Callable[[Path], Path], note: Note) -> TrainSettings:
     lora, prompts, tracking = _adapter(groups, locate, note), groups["special"].get("prompts"), groups["tracking"]
     return TrainSettings(
@@ -71,7 +83,7 @@ def read_settings(groups: Groups, locate: Callable[[Path], Path], note: Note) ->
         lora=lora,
         optimizer=_optimizer(groups),
         noise=NoiseSettings(**groups["noise"]),
-        memory=MemorySettings(**groups["memory"]),
+        memory=_memory(groups, lora is not None, note),
         output=OutputSettings(**groups["output"], about=About(**groups["about"])),
         fine_tune=FineTuneSettings(**{} if lora else groups["fine_tune"]),
         saving=SaveSettings(**groups["saving"]),

@@ -88,7 +88,7 @@ class Weights:
 
     def _require_plain(self) -> None:
         packed = [key for key, entry in self.entries.items() if entry.dtype not in PLAIN_DTYPES]
-        require(not packed, f"{self.name} is quantised ({some_of(packed, 1)}). Use a bf16, fp16 or fp32 file.")
+        require(not packed, f"{self.name} is quantised ({some_of(packed, 1)}). Use a bf16, fp16, fp32 or fp8 file.")
 
     def require_fit(self, module: nn.Module) -> None:
         """Raise unless these are exactly the module's parameters."""

@@ -1,27 +1,38 @@
-"""Gradient checkpointing, applied from outside the model."""
+"""Putting a block's forward pass under another function, from outside the model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+import torch
+from torch import Tensor, nn
+
+from .replay import Work, replayed
 
 
 @contextmanager
-def checkpointed(blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Recompute these blocks in the backward pass.
-
-    The re-entrant form would give adapters no gradient at all, since a frozen model's inputs need none.
-    Nothing in a block draws from PyTorch's global generator, so its state need not be saved.
-    """
-    blocks = list(blocks)
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+def wrapped(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile a module's forward pass is `call(index, forward, *args)`."""
+    earlier = [(module, vars(module).get("forward")) for module in modules]
+    for index, (module, _) in enumerate(earlier):
+        module.forward = partial(call, index, module.forward)
     try:
         yield
     finally:
-        for block in blocks:
-            del block.forward
+        for module, forward in earlier:
+            del module.forward
+            if forward:
+                module.forward = forward
+
+
+def checkpointed(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Recompute these blocks in the backward pass."""
+
+    def call(index: int, forward: Work, *args: Any, **named: Any) -> Tensor:
+        work = partial(forward, **named)
+        return replayed(work, args) if torch.is_grad_enabled() else work(*args)
+
+    return wrapped(blocks, call)

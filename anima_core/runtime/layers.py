@@ -14,30 +14,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .products import product
+
 # PyTorch 2.5 takes an RMS norm in its input's type, where fp16 gives NaN gradients for the text's zero padding.
 _NORMS_IN_FP32 = torch.__version__ >= "2.7"
 
 
-class _FrozenCastLinear(torch.autograd.Function):
-    """Keeps the stored weight for the backward pass. Autograd would keep the cast copy of every layer."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        return F.linear(x, weight.to(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.saved_tensors[0].to(grad.dtype), None
-
-
 class Linear(nn.Linear):
+    weight_scale: Tensor | None
+    """With 8-bit weights, each row's factor."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.register_parameter("weight_scale", None)
+
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        if x.dtype == self.weight.dtype or self.weight.requires_grad or not x.requires_grad:
-            return F.linear(x, self.weight.to(x.dtype), bias)
-        y: Tensor = _FrozenCastLinear.apply(x, self.weight)
+        if x.dtype == self.weight.dtype:
+            return F.linear(x, self.weight, bias)
+        y = product(x, self.weight, self.weight_scale)
         return y if bias is None else y + bias
+
+
+def stored(layer: nn.Module) -> tuple[Any, Tensor | None]:
+    """Any linear layer's weight and scale."""
+    return layer.weight, getattr(layer, "weight_scale", None)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -46,6 +46,16 @@ def guided(positive: Velocity, negative: Velocity, cfg: float) -> Velocity:
     return lambda x, sigma: torch.lerp(negative(x, sigma), positive(x, sigma), cfg)
 
 
+def guided_together(both: Velocity, cfg: float) -> Velocity:
+    """`both` takes the batch twice, for the positive and then the negative texts."""
+
+    def velocity(x: Tensor, sigma: Tensor) -> Tensor:
+        positive, negative = both(torch.cat([x, x]), torch.cat([sigma, sigma])).chunk(2)
+        return torch.lerp(negative, positive, cfg)
+
+    return velocity
+
+
 def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:
     """Carry `x` from the first sigma to the last."""
     sigmas, steps = sigmas.to(x.device), len(sigmas) - 1

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
+
 from ..data.dataset import Dataset
+from ..errors import require
+from ..runtime.precision import compute_dtype
+from ..runtime.quantizing import require_quantization
 from .optimizer_kinds import KINDS
 from .settings import SaveSettings, TrainSettings, ValidationSettings
 from .trackers import require_trackers
@@ -15,6 +20,18 @@ LEAST_PRODIGY_RATE = 0.1
 def require_libraries(settings: TrainSettings) -> None:
     KINDS[settings.optimizer.kind].load()
     require_trackers(settings.tracking)
+
+
+def require_device(settings: TrainSettings, device: torch.device, processes: int) -> None:
+    memory = settings.memory
+    require_quantization(memory.quantize, device)
+    require(processes == 1 or not memory.retry, "retry_out_of_memory is for one process: others would be left waiting.")
+    if memory.fused_backward:
+        require(processes == 1, "fused_backward_pass is for one process. Several share the gradients among them.")
+        require(
+            compute_dtype(memory.precision, device) != torch.float16,
+            "fused_backward_pass cannot repeat a step whose gradients overflow, which fp16 needs. Use bf16 or fp32.",
+        )
 
 
 def _idle_keeping(saving: SaveSettings) -> list[str]:

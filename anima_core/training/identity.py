@@ -1,6 +1,6 @@
 """What makes a run that run: its base weights, its data and the settings that change the result.
 
-Its length, previews, validation, saving and memory settings are no part of it. Nor is a setting that is at its default
+Its length, previews, validation, saving and memory plan are no part of it. Nor is a setting that is at its default
 or is never read, so that a new feature changes no earlier run's identity.
 """
 
@@ -17,6 +17,7 @@ from ..data.cache import CachedDataset, CachedItem
 from ..errors import some_of
 from ..formats.tensor_file import open_weights
 from ..hashing import key_of
+from ..runtime.quantizing import OFF
 from .settings import TrainSettings
 
 _ALWAYS = frozenset(
@@ -90,6 +91,7 @@ def identify(
     parts = {"adapter ": settings.lora, "optimizer ": settings.optimizer, "": settings.noise}
     values = {title: _values(part) for title, part in parts.items() if part}
     values |= {"fine-tune ": tuning} if (tuning := _values(settings.fine_tune)) else {}
+    values |= {"frozen weights' ": {"quantization": kind}} if (kind := settings.memory.quantize) != OFF else {}
     whole = {
         "batch size": settings.batch_size * processes,
         "accumulation": settings.accumulation,

@@ -19,8 +19,10 @@ from ..errors import AnimaError
 from ..families.contract import Family
 from ..protocols import Observer
 from ..runtime.checkpointing import checkpointed
+from .fused import FusedStepper
 from .objective import item_losses
 from .parallel import Engine
+from .planner import Planner
 from .settings import TrainSettings
 from .step import Stepper
 from .team import ALONE, Team
@@ -81,7 +83,7 @@ def make_stepper(
 ) -> Stepper:
     """For any parameters, at one learning rate and in one process."""
     losses = partial(item_losses, family, model, settings=settings.noise, device=parameters[0].device, dtype=dtype)
-    return Stepper(losses, parameters, settings.optimizer, scale_loss=dtype == torch.float16)
+    return Stepper(losses, parameters, settings.optimizer, scale_loss=dtype == torch.float16, dtype=dtype)
 
 
 def trainee_stepper(
@@ -96,15 +98,24 @@ def trainee_stepper(
     parameters, rates = trainee.parameters(), list(trainee.rates.values())
     optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
     shares = [rate / optimizer.learning_rate for rate in rates]
-    updater = Updater(parameters, optimizer, shares, settings.fine_tune.stochastic_rounding)
+    is_fused = settings.memory.fused_backward
+    updater = Updater(parameters, optimizer, shares, settings.fine_tune.stochastic_rounding, is_fused)
 
     def losses(batch: Batch) -> Tensor:
         trainee.begin(batch.seeds)
         return item_losses(family, model, batch, settings.noise, parameters[0].device, dtype)
 
     is_half = dtype == torch.float16
-    return Stepper(
-        losses, parameters, optimizer, is_half, updater=updater, constrain=trainee.constrain, engine=engine, team=team
+    return (FusedStepper if is_fused else Stepper)(
+        losses,
+        parameters,
+        optimizer,
+        is_half,
+        updater=updater,
+        constrain=trainee.constrain,
+        engine=engine,
+        team=team,
+        dtype=dtype,
     )
 
 
@@ -116,8 +127,10 @@ def training_steps(
     settings: TrainSettings,
     observer: Observer,
     start: int = 0,
+    planner: Planner | None = None,
 ) -> Iterator[StepRecord]:
-    """Train from step `start` on, yielding after each step."""
+    """Train from step `start` on, yielding after each step. Without a planner, checkpointing is all or nothing."""
+    take_step = partial(planner.step, stepper) if planner else stepper.step
     team = stepper.team
     plan = Plan(data.dataset.items, settings, team.processes)
     total, skips = plan.total_steps(), 0
@@ -131,10 +144,10 @@ def training_steps(
         epoch, batches = step
         return epoch, [own_part(visits, epoch) for visits in batches]
 
-    with checkpointed(family.blocks(model) if settings.memory.gradient_checkpointing else ()):
+    with checkpointed(family.blocks(model) if settings.memory.gradient_checkpointing and not planner else ()):
         for index, (epoch, batches) in enumerate(in_threads(load, plan.steps(start), ahead=_STEPS_AHEAD), start):
             rate = stepper.settings.rate_at(index, total)
-            result = stepper.step(batches, rate, observer)
+            result = take_step(batches, rate, observer)
             skips = skips + 1 if result.skipped else 0
             loss, norm = (None, None) if skips else result
             yield StepRecord(index + 1, epoch, loss, stepper.updater.effective_rate(rate), norm)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import flow
 from ..data.batches import Batch
 from ..families.contract import Family
+from ..runtime.transfer import send
 
 
 def item_losses(
@@ -21,11 +22,13 @@ def item_losses(
     dtype: torch.dtype,
 ) -> Tensor:
     """The weighted error of the predicted velocity, for each item, in fp32."""
-    latents, noise, sigma = (tensor.to(device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma))
+    latents, noise, sigma = (
+        send(tensor, device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma)
+    )
     condition = family.condition(model, batch.texts, device, dtype)
-    shown = noise if batch.input_noise is None else batch.input_noise.to(device)
+    shown = noise if batch.input_noise is None else send(batch.input_noise, device)
     velocity = family.velocity(model, flow.noised(latents, shown, sigma).to(dtype), sigma, condition)
     error = settings.penalties(velocity.float() - flow.target(latents, noise), sigma)
     if batch.loss_weights is not None:
-        error = error * batch.loss_weights.to(device)
+        error = error * send(batch.loss_weights, device)
     return error.flatten(1).mean(1) * settings.loss_weights(sigma)

@@ -27,6 +27,8 @@ class Kind:
     """Each value's step depends on that value alone, so a shard can be stepped on its own."""
     all_at_once: bool = False
     """Its step looks at all parameters together."""
+    state_bytes: int = 8
+    """What it keeps for each value."""
 
     def load(self) -> Any:
         try:
@@ -52,7 +54,16 @@ _SCHEDULE_FREE = {"warmup_steps": int, "r": float, "weight_lr_power": float}
 KINDS = {
     "adamw": Kind("AdamW", "torch.optim", "AdamW", "torch", (0.9, 0.999), 1e-8, 0.01, {"amsgrad": bool}),
     "adafactor": Kind(
-        "Adafactor", "transformers.optimization", "Adafactor", "transformers", (), (1e-30, 1e-3), 0, _ADAFACTOR, False
+        "Adafactor",
+        "transformers.optimization",
+        "Adafactor",
+        "transformers",
+        (),
+        (1e-30, 1e-3),
+        0,
+        _ADAFACTOR,
+        False,
+        state_bytes=0,
     ),
     "adamw8bit": Kind(
         "AdamW8bit",
@@ -64,12 +75,23 @@ KINDS = {
         0.01,
         {"min_8bit_size": int},
         False,
+        state_bytes=2,
     ),
-    "prodigy": Kind("Prodigy", "prodigyopt", "Prodigy", "prodigyopt", (0.9, 0.999), 1e-8, 0, _PRODIGY, False, True),
+    "prodigy": Kind("Prodigy", "prodigyopt", "Prodigy", "prodigyopt", (0.9, 0.999), 1e-8, 0, _PRODIGY, False, True, 16),
     "adamwschedulefree": Kind(
         "AdamWScheduleFree", "schedulefree", "AdamWScheduleFree", "schedulefree", (0.9, 0.999), 1e-8, 0, _SCHEDULE_FREE
     ),
-    "lion": Kind("Lion", "lion_pytorch", "Lion", "lion-pytorch", (0.9, 0.99), (), 0, {"decoupled_weight_decay": bool}),
+    "lion": Kind(
+        "Lion",
+        "lion_pytorch",
+        "Lion",
+        "lion-pytorch",
+        (0.9, 0.99),
+        (),
+        0,
+        {"decoupled_weight_decay": bool},
+        state_bytes=4,
+    ),
     "came": Kind(
         "CAME",
         "came_pytorch",
@@ -80,6 +102,7 @@ KINDS = {
         0,
         {"clip_threshold": float},
         False,
+        state_bytes=4,
     ),
 }
 

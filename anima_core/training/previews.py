@@ -74,7 +74,10 @@ class Previewer:
         settings = SampleSettings(prompt.sample_steps, prompt.scale, prompt.flow_shift, seed=prompt.seed)
         start = empty_latents(self.family, prompt.width, prompt.height)
         try:
-            return generate(self.family, self.model, positive, negative, start, settings, self.dtype, observer)
+            together = False if self.engine.shards else None  # all processes must make the same calls
+            return generate(
+                self.family, self.model, positive, negative, start, settings, self.dtype, observer, together
+            )
         except AnimaError as error:
             return error
 

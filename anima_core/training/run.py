@@ -20,9 +20,10 @@ from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
-from ..runtime.memory import is_out_of_memory, release_frames
+from ..runtime.memory import capped, has_own_memory, is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype, storage_dtype
-from .checks import note_settings, require_libraries
+from ..runtime.quantizing import OFF
+from .checks import note_settings, require_device, require_libraries
 from .identity import Identity, identify
 from .identity import run_identity as run_identity
 from .log import LOG_SUFFIX as LOG_SUFFIX
@@ -30,11 +31,13 @@ from .log import losses_in, read_log, read_losses, step_log
 from .loop import Plan, trainee_stepper
 from .parallel import Engine, Replicas, Shards
 from .places import Place, find_place
+from .planner import Planner, retries
 from .previews import Previewer, PreviewKit, sized
 from .results import Results, form_of
 from .session import Session
 from .settings import TrainSettings
 from .state import Standing, load_state
+from .survey import largest_batch
 from .team import ALONE, Team, TeamObserver
 from .trackers import Watcher, tracking
 from .trainees import Trainee, trainee_for
@@ -69,13 +72,14 @@ def train(
     ever overwritten. `files` says where the models came from, for the run file beside the result.
     """
     require_libraries(settings)
+    require_device(settings, device, team.processes)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
     run = _Run(family, base, data, settings, device, TeamObserver(observer, team), files or ModelFiles(), kit, watchers)
     try:
-        with data.in_use(observer), torch.enable_grad():
+        with data.in_use(observer), torch.enable_grad(), capped(device, settings.memory.limit):
             return run.train()
     except BaseException as error:
-        failure = _out_of_memory(settings, device) if is_out_of_memory(error) else error
+        failure = _out_of_memory(settings, device, team) if is_out_of_memory(error) else error
         if isinstance(failure, Exception) and not isinstance(failure, AnimaError | Cancelled):
             release_frames(error)
             raise
@@ -85,9 +89,15 @@ def train(
     raise failure
 
 
-def _out_of_memory(settings: TrainSettings, device: torch.device) -> AnimaError:
-    remedy = "Free some" if settings.memory.gradient_checkpointing else "Turn on gradient checkpointing"
-    lighter = "" if settings.lora else ", or choose bf16 weights and Adafactor"
+def _out_of_memory(settings: TrainSettings, device: torch.device, team: Team) -> AnimaError:
+    memory, remedy = settings.memory, "Free some"
+    if memory.gradient_checkpointing is False or memory.checkpointed_blocks is not None:
+        remedy = "Leave gradient checkpointing to the planner"
+    elif memory.streamed_blocks is not None and settings.lora and has_own_memory(device):
+        remedy = "Leave blocks_to_swap to the planner"
+    elif not (memory.gradient_checkpointing or retries(memory, team)):
+        remedy = "Turn on gradient checkpointing"
+    lighter = "" if settings.lora else ", or choose bf16 weights, Adafactor and the fused backward pass"
     return AnimaError(
         f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
         f"batch size or the resolution{lighter}."
@@ -121,10 +131,10 @@ class _Run:
         )
         plan = Plan(self.data.dataset.items, settings, team.processes)
         weights = self.base.cast(storage_dtype(self.dtype) if settings.lora else None)
-        model = self.family.load(weights, self.device if settings.lora or team.processes == 1 else "cpu", alone)
-        identity = identify(
-            Weights.of(model.state_dict()).digest(alone), self.data, settings, self.dtype, team.processes
-        )
+        home = "cpu" if settings.lora or team.processes > 1 else self.device  # a plan or an engine moves it from there
+        model = self.family.load(weights, home, alone, settings.memory.quantize)
+        unchanged = Weights.of(model.state_dict()) if settings.memory.quantize == OFF else weights
+        identity = identify(unchanged.digest(alone), self.data, settings, self.dtype, team.processes)
         leaders = team.leaders(lambda: identity)
         require(leaders == identity, f"Its run is not the first process's: {identity.differences(leaders.recipe)}.")
 
@@ -161,6 +171,11 @@ class _Run:
             self.observer.team,
             self.observer.note,
         )
+        prompts = sized(settings.previews.prompts, dataset.sources[0].buckets.resolution, family.size_multiple, note)
+        planner = Planner(family, model, settings, self.device, self.dtype, team, note)
+        batch = largest_batch(self.data, settings, family.size_multiple)
+        trainee.begin(batch.seeds)
+        stack.enter_context(planner.planned(batch, prompts))
         engine = self._engine(model, trainee)
         stepper = trainee_stepper(family, model, trainee, settings, self.dtype, engine, team)
         standing, earlier = Standing(), []
@@ -173,7 +188,6 @@ class _Run:
         results = Results(
             place.result, trainee, stepper, dataset, plan, self.base.name, len(family.blocks(model)), marks
         )
-        prompts = sized(settings.previews.prompts, dataset.sources[0].buckets.resolution, family.size_multiple, note)
         previewer = None
         if self.kit and prompts:
             previewer = Previewer(family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads)
@@ -197,4 +211,5 @@ class _Run:
             log,
             watchers,
             self.observer,
+            planner,
         )

@@ -20,9 +20,11 @@ from ..formats.files import sweep
 from ..formats.metadata import VALIDATION_KEY
 from ..protocols import Observer
 from ..runtime.memory import release_frames
+from ..runtime.widening import widened
 from .log import Record, ValidationRecord
 from .loop import Diverged, training_steps
 from .places import STATE_SUFFIX, best_path, checkpoint_path
+from .planner import Planner
 from .previews import Previewer
 from .results import Results
 from .state import Standing, save_state
@@ -66,6 +68,7 @@ class Session:
     log: Callable[[Record], object] | None
     watchers: Sequence[Watcher]
     observer: TeamObserver
+    planner: Planner | None = None
     _complaints: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -80,7 +83,7 @@ class Session:
     def run(self) -> Path:
         start = self.stepper.steps
         steps: Any = training_steps(
-            self.family, self.model, self.stepper, self.data, self.settings, self.observer, start
+            self.family, self.model, self.stepper, self.data, self.settings, self.observer, start, self.planner
         )
         try:
             self.observer.progress("Training", start, self.total)
@@ -162,7 +165,7 @@ class Session:
         if not self.validator.batches or standing.last_step >= step:
             return
         device, aside = self.stepper.parameters[0].device, _Aside(self.observer, step, self.total)
-        with self._showing_result():
+        with self._showing_result(), widened(device, self.dtype):
             loss = self.validator.loss(self.family, self.model, self.stepper.engine, device, self.dtype, aside)
         if step and math.isfinite(loss) and (standing.best_loss is None or loss < standing.best_loss):
             with self._not_fatal():

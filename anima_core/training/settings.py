@@ -7,25 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.settings import LoraSettings
-from ..errors import require, require_choice
+from ..errors import AnimaError, require, require_choice
 from ..flow import NoiseSettings
 from ..formats.files import require_file_name
 from ..formats.lora_keys import KEY_STYLES
 from ..formats.metadata import About
 from ..formats.prompt_file import Prompt
-from ..runtime.precision import DTYPES, PRECISIONS
+from ..runtime.precision import DTYPES
+from ..runtime.quantizing import OFF
+from .memory_settings import MemorySettings as MemorySettings
 from .optimizer import OptimizerSettings
+from .optimizer_kinds import KINDS
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
-
-
-@dataclass(frozen=True)
-class MemorySettings:
-    precision: str = "auto"
-    gradient_checkpointing: bool = False
-
-    def __post_init__(self) -> None:
-        require_choice("The precision", self.precision, PRECISIONS)
 
 
 @dataclass(frozen=True)
@@ -168,6 +162,25 @@ class TrainSettings:
             self.optimizer.learning_rate > 0 or any(own.values()) or self.optimizer.sets_own_rate,
             "The learning rate must be above 0, for some layers at least.",
         )
+        require(
+            bool(self.lora) or not (self.memory.streamed_blocks or self.memory.quantize != OFF),
+            "Only frozen weights can be streamed (blocks_to_swap) or quantized, and a full fine-tune trains them. "
+            "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
+        )
+        if self.memory.fused_backward:
+            self._require_fusable()
+
+    def _require_fusable(self) -> None:
+        require(not self.lora, "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.")
+        kind = KINDS[self.optimizer.kind]
+        clashes = {
+            "add up several batches. Set the accumulation to 1": self.accumulation > 1,
+            "clip by the norm of all gradients. Set max_grad_norm to 0": self.optimizer.max_grad_norm,
+            "repeat a step that ran out of memory. Turn retry_out_of_memory off": self.memory.retry,
+            f"serve {kind.title}, which looks at all layers together. Choose another optimizer": kind.all_at_once,
+        }
+        for clash in (text for text, applies in clashes.items() if applies):
+            raise AnimaError(f"fused_backward_pass changes weights before the step is over, so it cannot {clash}.")
 
     @property
     def base_rate(self) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch
 from ..protocols import QUIET, Observer, stop_if_asked
+from ..runtime.widening import widened
 from .optimizer import OptimizerSettings
 from .parallel import Engine
 from .shards import local
@@ -47,7 +48,10 @@ class Stepper:
         constrain: Callable[[Updater], None] = lambda updater: None,
         engine: Engine | None = None,
         team: Team = ALONE,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """`dtype` is what `losses` computes in."""
+        self.dtype = dtype
         self.losses, self.parameters, self.settings = losses, parameters, settings
         self.updater, self.constrain = updater or Updater(parameters, settings), constrain
         self.engine, self.team = engine or Engine(), team
@@ -68,25 +72,25 @@ class Stepper:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _clip(self) -> float:
+    def _clip(self) -> Tensor:
         most = self.settings.max_grad_norm or math.inf
         if all(master.is_direct for master in self.updater.masters.values()):
-            return float(nn.utils.clip_grad_norm_(self.parameters, most))
+            return nn.utils.clip_grad_norm_(self.parameters, most)
         grads = [local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
-        squares = float(torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]).square().sum())
-        norm = math.sqrt(self.team.total(squares) if self.engine.shards else squares)
+        squares = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]).square().sum()
+        norm = math.sqrt(self.team.total(float(squares)) if self.engine.shards else squares)
         if most < norm < math.inf:
             torch._foreach_mul_(grads, most / (norm + 1e-6))
-        return norm
+        return squares.new_full((), norm)
 
-    def gradients(self, batches: Sequence[Batch], observer: Observer = QUIET) -> StepResult:
-        """Leave the clipped gradient of the mean loss in the parameters. Items of all processes count alike."""
+    def _queue_gradients(self, batches: Sequence[Batch], observer: Observer) -> Tensor:
+        """This process's share of the loss, and the norm, which are still on the device."""
         self.clear()
         count = self.team.total(sum(len(batch.latents) for batch in batches if not batch.is_filler))
-        shares = []
+        shares, device = [], self.parameters[0].device
         for number, batch in enumerate(batches, 1):
             stop_if_asked(observer)
-            with self.engine.accumulating() if number < len(batches) else nullcontext():
+            with self.engine.accumulating() if number < len(batches) else nullcontext(), widened(device, self.dtype):
                 share = self.engine.forward(partial(self.losses, batch)).sum() / (
                     math.inf if batch.is_filler else count
                 )
@@ -94,18 +98,37 @@ class Stepper:
             shares.append(share.detach())
         if self.scale != 1:
             torch._foreach_div_([local(p.grad) for p in self.parameters if p.grad is not None], self.scale)
-        norm = self._clip()
-        return StepResult(self.team.total(float(torch.stack(shares).sum())), norm)
+        return torch.stack([torch.stack(shares).sum(), self._clip().to(device)])
+
+    def _read(self, outcome: Tensor) -> StepResult:
+        loss, norm = outcome.tolist()
+        return StepResult(self.team.total(loss), norm)
+
+    def gradients(self, batches: Sequence[Batch], observer: Observer = QUIET) -> StepResult:
+        """Leave the clipped gradient of the mean loss in the parameters. Items of all processes count alike."""
+        return self._read(self._queue_gradients(batches, observer))
+
+    def _attempt(self, batches: Sequence[Batch], learning_rate: float, observer: Observer) -> StepResult:
+        """Update the weights, unless the result says that it was skipped."""
+        outcome = self._queue_gradients(batches, observer)
+        if self.updater.can_skip_on_device and self.team.processes == 1:
+            self.is_torn = True
+            self.updater.step_unless(learning_rate, ~outcome.isfinite().all())
+            result = self._read(outcome)
+            self.updater.updates -= result.skipped
+        elif not (result := self._read(outcome)).skipped:
+            self.is_torn = True
+            self.updater.step(learning_rate)
+        self.is_torn = not result.skipped
+        return result
 
     def step(self, batches: Sequence[Batch], learning_rate: float, observer: Observer = QUIET) -> StepResult:
         """A skipped step changes neither the weights nor the optimizer, nor does one that fails before its update."""
-        result = self.gradients(batches, observer)
+        result = self._attempt(batches, learning_rate, observer)
         while result.skipped and math.isfinite(result.loss) and self.scale > 1:
             self.scale, self.steps_at_scale = self.scale / 2, 0
-            result = self.gradients(batches, observer)
-        self.is_torn = True
+            result = self._attempt(batches, learning_rate, observer)
         if not result.skipped:
-            self.updater.step(learning_rate)
             self.constrain(self.updater)
             self.updater.average()
             self.steps_at_scale += 1

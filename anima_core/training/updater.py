@@ -18,13 +18,13 @@ from .shards import local
 
 SHARE = "anima_share"
 """In an optimizer's group: its learning rate over the schedule's."""
-_VALUES_AT_ONCE = 1 << 26
+VALUES_AT_ONCE = 1 << 26
 
 
 def _in_runs(masters: Sequence[Master]) -> Iterator[list[Master]]:
     run, size = list[Master](), 0
     for master in masters:
-        if run and size + master.parameter.numel() > _VALUES_AT_ONCE:
+        if run and size + master.parameter.numel() > VALUES_AT_ONCE:
             yield run
             run, size = [], 0
         run.append(master)
@@ -41,7 +41,9 @@ class Updater:
         settings: OptimizerSettings,
         shares: Sequence[float] | None = None,
         stochastic: bool = False,
+        in_runs: bool = False,
     ) -> None:
+        """`in_runs` takes a few at a time whatever they are, for a caller of `step_run`."""
         kind, shares = KINDS[settings.kind], shares or [1.0] * len(parameters)
         require(
             len(set(shares)) == 1 or not (kind.all_at_once or settings.sets_own_rate),
@@ -51,7 +53,7 @@ class Updater:
         self.masters = {parameter: Master(parameter, not kind.elementwise, stochastic) for parameter in parameters}
         self.shares = dict(zip(parameters, shares, strict=True))
         masters = list(self.masters.values())
-        together = kind.all_at_once or all(master.is_direct for master in masters)
+        together = kind.all_at_once or (not in_runs and all(master.is_direct for master in masters))
         self.runs = [(settings.build(self._groups(run)), run) for run in ([masters] if together else _in_runs(masters))]
         self._optimizer_of = {master.parameter: optimizer for optimizer, run in self.runs for master in run}
         self._built = [(group, dict(group)) for optimizer, _ in self.runs for group in optimizer.param_groups]
@@ -89,19 +91,40 @@ class Updater:
             return min(1e-6 * steps if group["warmup_init"] else 1e-2, steps**-0.5)
         return rate * group.get("d", 1)
 
-    @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def begin(self, rate: float) -> None:
         if not self.settings.sets_own_rate:
             for group, _ in self._built:
                 group["lr"] = rate * group[SHARE]
         self.updates += 1
-        for number, (optimizer, run) in enumerate(self.runs):
-            for master in run:
-                master.open()
-            optimizer.step()
-            for index, master in enumerate(run):
-                if not master.is_direct:
-                    master.close(seed_of("rounding", self.updates, number, index))
+
+    @torch.no_grad()
+    def step_run(self, number: int) -> None:
+        optimizer, run = self.runs[number]
+        for master in run:
+            master.open()
+        optimizer.step()
+        for index, master in enumerate(run):
+            if not master.is_direct:
+                master.close(seed_of("rounding", self.updates, number, index))
+
+    def step(self, rate: float) -> None:
+        self.begin(rate)
+        for number in range(len(self.runs)):
+            self.step_run(number)
+
+    @property
+    def can_skip_on_device(self) -> bool:
+        """Fused AdamW can, so that its step need not wait for the loss to be read."""
+        return bool(self.runs[0][0].defaults.get("fused")) and all(m.is_direct for m in self.masters.values())
+
+    def step_unless(self, rate: float, is_bad: Tensor) -> None:
+        """If `is_bad` turns out true, nothing but `updates` has changed."""
+        optimizer: Any = self.runs[0][0]
+        optimizer.grad_scale, optimizer.found_inf = None, is_bad.float()
+        try:
+            self.step(rate)
+        finally:
+            del optimizer.grad_scale, optimizer.found_inf
 
     @torch.no_grad()
     def average(self) -> None:

@@ -20,6 +20,7 @@ from ...anima_core.families.anima.text_encoder import Qwen3Encoder
 from ...anima_core.formats.weights import Weights
 from ...anima_core.hashing import key_of
 from ...anima_core.protocols import QUIET, EncodedText, Observer
+from ...anima_core.runtime.quantizing import OFF, require_quantization
 from ...anima_core.vae.codec import WanCodec
 from ...anima_core.vae.loading import load_vae, vae_dtype
 from ...anima_core.vae.network import SPACE_FACTOR, WanVAE
@@ -48,15 +49,22 @@ def _make_ready(patcher: Any, working_memory: int = 0) -> None:
 
 
 class OwnTextEncoder:
-    def __init__(self, path: Path, observer: Observer) -> None:
+    def __init__(self, path: Path, observer: Observer, quantize: str = OFF) -> None:
         offload = comfy.model_management.text_encoder_offload_device()
+        require_quantization(quantize, comfy.model_management.text_encoder_device())
         self.path: Path | None = path
         self.core = Qwen3Encoder.load(path, offload, fallbacks=tokenizer_folders(), observer=observer)
+        if quantize != OFF:
+            self.core = self.core.quantized(quantize, offload, observer)
         self.patcher = _managed(self.core.model, comfy.model_management.text_encoder_device(), offload)
 
     @property
     def identity(self) -> str:
         return self.core.identity
+
+    @property
+    def quantization(self) -> str | None:
+        return None if self.core.quantization == OFF else self.core.quantization
 
     def changed(self, change: Callable[[Weights], Weights]) -> OwnTextEncoder:
         """Another one, which no file holds."""
@@ -75,6 +83,8 @@ class OwnTextEncoder:
 
 
 class StockTextEncoder:
+    quantization = None
+
     def __init__(self, clip: Any) -> None:
         require(
             clip.tokenize("").keys() == {"qwen3_06b", "t5xxl"},

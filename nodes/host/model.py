@@ -20,21 +20,39 @@ from ...anima_core.errors import require, some_of
 from ...anima_core.families import open_model
 from ...anima_core.families.anima.config import PATCH
 from ...anima_core.families.anima.context import padded, require_matching
-from ...anima_core.families.anima.dit import AnimaDiT
+from ...anima_core.families.anima.dit import AnimaDiT, Memos
 from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.formats.weights import Weights
 from ...anima_core.protocols import QUIET, Observer
+from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.layers import Layers
 from ...anima_core.runtime.precision import compute_dtype, storage_dtype
 
 PREFIX = "diffusion_model."
 _LORAS, _LORA_METADATA = "anima_loras", "lora_metadata"
 _FOREIGN_OPTIONS = ("patches", "patches_replace", "optimized_attention_override")
+_MOST_KNOWN = 4
+"""Prompts, at 118 MB each. The host leaves that much room beside a model."""
 
 
 class HostedDiT(AnimaDiT):
     """The same parameters, behind the interface of the host's own Anima module."""
 
     dtype: torch.dtype
+    known: list[tuple[Tensor, Memos]] | None = None
+    """During one sampling, the contexts that it has shown so far, with their keys and values."""
+
+    def _memos(self, context: Tensor) -> Memos | None:
+        """The host joins its contexts anew for each step, so they are known by their values."""
+        if self.known is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        for earlier, memos in self.known:
+            if (earlier.device, earlier.dtype) == (context.device, context.dtype) and torch.equal(earlier, context):
+                return memos
+        if sum(len(earlier) for earlier, _ in self.known) + len(context) > _MOST_KNOWN:
+            return None
+        self.known.append((context.clone(), {}))
+        return self.known[-1][1]
 
     def preprocess_text_embeds(self, embeds: Tensor, ids: Tensor | None, t5xxl_weights: Tensor | None = None) -> Tensor:
         if ids is None:
@@ -64,7 +82,7 @@ class HostedDiT(AnimaDiT):
         )
         height, width = x.shape[-2:]
         whole_patches = comfy.ldm.common_dit.pad_to_patch_size(x, (1, PATCH, PATCH))
-        return super().forward(whole_patches, timesteps, context)[..., :height, :width]
+        return super().forward(whole_patches, timesteps, context, None, self._memos(context))[..., :height, :width]
 
 
 def _adapted_paths(patches: dict[Any, Any]) -> list[str]:
@@ -98,15 +116,30 @@ class AnimaPatcher(comfy.model_patcher.ModelPatcher):
 
     def pre_run(self) -> None:
         require_fitting_loras(self)
+        self.model.diffusion_model.known = None if self.hook_patches else []  # hooks change weights between passes
         super().pre_run()
+
+    def cleanup(self) -> None:
+        self.model.diffusion_model.known = None
+        super().cleanup()
 
 
 def load_model(
-    path: Path, adapter: Path | None, precision: str, observer: Observer = QUIET, disable_dynamic: bool = False
+    path: Path,
+    adapter: Path | None,
+    precision: str,
+    observer: Observer = QUIET,
+    attention: str = "auto",
+    disable_dynamic: bool = False,
 ) -> Any:
     """`disable_dynamic` is passed by the host when it reloads a model. Ours is never dynamic."""
+    patcher = hosted(open_model(path, adapter)[1], precision, observer, attention)
+    patcher.cached_patcher_init = (load_model, (path, adapter, precision, QUIET, attention))
+    return patcher
+
+
+def hosted(weights: Weights, precision: str, observer: Observer = QUIET, attention: str = "auto") -> Any:
     device, offload = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    weights = open_model(path, adapter)[1]
     config = ANIMA.skeleton(weights).config
     compute = compute_dtype(precision, device)
     stored = compute if precision == "fp32" else storage_dtype(compute)
@@ -117,6 +150,7 @@ def load_model(
         dit = HostedDiT(config, Layers(ops.Linear, ops.RMSNorm, ops.Embedding))
     weights.cast(stored).fill(dit, offload, observer)
     dit.dtype = dit.get_parameter("blocks.0.mlp.layer1.weight").dtype
+    use_kernel(dit.blocks, choose_kernel(attention, device, compute, False, observer.note))
 
     host_config = comfy.supported_models.Anima(
         {"image_model": "anima", "disable_unet_model_creation": True, "model_channels": config.width}
@@ -124,6 +158,4 @@ def load_model(
     host_config.set_inference_dtype(dit.dtype, None if compute == dit.dtype else compute)
     base = comfy.model_base.Anima(host_config)
     base.diffusion_model = dit
-    patcher = AnimaPatcher(base, load_device=device, offload_device=offload)
-    patcher.cached_patcher_init = (load_model, (path, adapter, precision))
-    return patcher
+    return AnimaPatcher(base, load_device=device, offload_device=offload)

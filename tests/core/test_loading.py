@@ -86,7 +86,7 @@ def test_extra_keys_wrong_shapes_and_quantised_weights_are_named(bare, saved):
     for change, message in (
         ({"blocks.0.stray": torch.zeros(1)}, "unexpected blocks.0.stray"),
         ({key: torch.zeros(3, 3)}, f"wrong shape for {key}"),
-        ({key: bare[key].to(torch.float8_e4m3fn)}, "is quantised"),
+        ({key: bare[key].to(torch.int8)}, "is quantised"),
     ):
         with pytest.raises(AnimaError, match=message):
             load(saved(bare | change))

@@ -44,8 +44,8 @@ def test_keys_may_be_in_any_section_and_the_file_in_any_encoding(read):
 
 
 def test_what_cannot_matter_is_noted(read, observer):
-    assert read(LEAST + "xformers = true\nflip_aug = false\n").settings.lora is None
-    assert "No effect from xformers" in observer.text and "full fine-tune" in observer.text
+    assert read(LEAST + "sdpa = true\nflip_aug = false\n").settings.lora is None
+    assert "No effect from sdpa" in observer.text and "full fine-tune" in observer.text
     read(LEAST + "network_dim = 8\n")
     assert "Qwen3 stays frozen" in observer.text
 

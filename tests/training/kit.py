@@ -55,6 +55,8 @@ class Failing(Anima):
         self.passes, self.fault, self.count = passes, fault, 0
 
     def velocity(self, *args):
-        self.count += 1
         velocity = super().velocity(*args)
+        if velocity.is_meta:
+            return velocity
+        self.count += 1
         return self.fault(velocity) if self.count in self.passes else velocity

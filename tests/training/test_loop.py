@@ -119,7 +119,7 @@ def test_a_stop_takes_effect_within_a_step_and_keeps_the_work(run, tmp_path):
 
 def test_running_out_of_memory_keeps_the_work_and_says_what_to_do(run, tmp_path):
     with pytest.raises(AnimaError, match=r"out of memory.*resolution"):
-        run(family=Failing({2}, out_of_memory))
+        run(family=Failing(range(2, 99), out_of_memory))
     assert (tmp_path / "a-step000001.safetensors").exists()
 
 

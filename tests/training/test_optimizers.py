@@ -42,7 +42,7 @@ def stepped(settings, dtype, steps=5, stochastic=False):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_bf16_weights_take_the_steps_of_fp32_ones(kind, monkeypatch):
-    monkeypatch.setattr(updater, "_VALUES_AT_ONCE", 100)
+    monkeypatch.setattr(updater, "VALUES_AT_ONCE", 100)
     results = [stepped(optimizer(kind), dtype) for dtype in (torch.float32, torch.bfloat16)]
     want, got = (torch.cat([moving.result(p).flatten() for p in parameters]) for moving, parameters in results)
     assert torch.allclose(got, want, rtol=3e-7, atol=0) and results[1][1][0].dtype == torch.bfloat16

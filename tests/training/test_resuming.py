@@ -192,7 +192,7 @@ def test_five_stops_keep_the_work_and_give_the_memory_back(run, tmp_path, fault)
     try:
         for stop in range(1, 6):
             with pytest.raises((Cancelled, AnimaError)) as caught:
-                run(steps=6, family=Watched({2}, fail))
+                run(steps=6, family=Watched(range(2, 99), fail))
             errors.append(caught)
             assert state_step(tmp_path) == stop and not any(reference() is not None for reference in held)
     finally:

@@ -7,6 +7,7 @@ Each text must therefore see exactly the padding that it would have alone, whate
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -17,16 +18,27 @@ from torch.nn.utils.rnn import pad_sequence
 from ...data.cache_settings import TokenLimit
 from ...errors import require
 from ...protocols import EncodedText
+from ...runtime.transfer import send
 from .config import CONTEXT_ROWS, AdapterConfig
 from .llm_adapter import LLMAdapter
 
 HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
 """The keys of an `EncodedText`."""
+ROWS = "adapted_rows"
+"""The only key of a text that has been through the adapter."""
 
 
 class Context(NamedTuple):
     rows: Tensor
     mask: Tensor | None
+
+
+class ReusedContext(Context):
+    """For many passes with the same weights."""
+
+    @cached_property
+    def memos(self) -> dict[int, list[Tensor]]:
+        return {}
 
 
 def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:
@@ -38,7 +50,7 @@ def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:
 def _within(lengths: Sequence[int], device: torch.device) -> Tensor | None:
     if len(set(lengths)) == 1:
         return None
-    return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
+    return send(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], device)
 
 
 def require_matching(config: AdapterConfig, hidden: Tensor, ids: Tensor) -> None:
@@ -59,7 +71,15 @@ def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.devic
     hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
     require_matching(adapter.config, hidden, ids)
     masks = [_within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
-    return adapter(ids.to(device, torch.long), hidden.to(device, dtype), *masks) * weights.to(device, dtype)[..., None]
+    rows = adapter(send(ids, device, torch.long), send(hidden, device, dtype), *masks)
+    return rows * send(weights, device, dtype)[..., None]
+
+
+def context_of(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Context:
+    if ROWS not in texts[0]:
+        return batch_context(adapt(adapter, texts, device, dtype), [len(text[IDS]) for text in texts])
+    rows = [send(text[ROWS], device, dtype) for text in texts]
+    return batch_context(pad_sequence(rows, batch_first=True), [len(one) for one in rows])
 
 
 def padded(rows: Tensor) -> Tensor:
@@ -68,10 +88,11 @@ def padded(rows: Tensor) -> Tensor:
 
 def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
     """Give each text of `adapt`'s result its own padding."""
-    if rows.device.type != "cpu" or rows.dtype != torch.float32:
+    if rows.device.type != "cpu" or rows.dtype not in (torch.float32, torch.bfloat16):
         return Context(padded(rows), _within([max(length, CONTEXT_ROWS) for length in lengths], rows.device))
     # Zero rows have equal keys and values, so n of them are one with log(n) added to its score. A GPU
     # would lose more than this saves, because the added score rules out its fastest attention kernels.
+    # In fp16 that one row's gradient would overflow.
     length, position = torch.tensor(lengths)[:, None], torch.arange(rows.shape[1] + 1)
     counts = (position < length) + (position == length) * (CONTEXT_ROWS - length).clamp(min=0)
     return Context(F.pad(rows, (0, 0, 0, 1)), counts.float().log())

@@ -11,9 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...runtime.layers import PLAIN, Layers
+from ...runtime.replay import cheap
 from .attention import Attention, Rotation, angles, rotation
 from .config import EPSILON, PATCH, AnimaConfig
 from .llm_adapter import LLMAdapter
+
+Memos = dict[int, list[Tensor]]
+"""Each block's keys and values of one context. It starts empty, and holds for as long as the weights do."""
 
 
 def time_features(sigma: Tensor, width: int) -> Tensor:
@@ -33,8 +37,10 @@ def grid_rotation(frames: int, rows: int, columns: int, head_width: int, device:
     return rotation(torch.cat([axis.expand(frames, rows, columns, -1) for axis in axes], dim=-1).flatten(0, 2))
 
 
-def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale)
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if len(x) == 1:  # the norm can do it all in one pass
+        return F.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale).to(dtype or x.dtype)
 
 
 def modulation(c: AnimaConfig, parts: int, layers: Layers) -> nn.Module:
@@ -62,7 +68,7 @@ class MLP(nn.Module):
         self.layer2 = layers.linear(c.mlp_width, c.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer2(F.gelu(self.layer1(x)))
+        return self.layer2(cheap(F.gelu, self.layer1(x)))
 
 
 class Block(nn.Module):
@@ -76,17 +82,26 @@ class Block(nn.Module):
         self.adaln_modulation_mlp = modulation(c, 3, layers)
 
     def forward(
-        self, x: Tensor, time: Tensor, shared: Tensor, grid: Rotation, context: Tensor, mask: Tensor | None
+        self,
+        x: Tensor,
+        time: Tensor,
+        shared: Tensor,
+        grid: Rotation,
+        context: Tensor,
+        mask: Tensor | None,
+        memo: list[Tensor] | None = None,
     ) -> Tensor:
         shift, scale, gate = (self.adaln_modulation_self_attn(time) + shared).chunk(3, dim=-1)
-        h = modulate(x, shift, scale).to(context.dtype)
-        x = x + gate * self.self_attn(h, h, None, grid, grid)
+        h = cheap(modulate, x, shift, scale, context.dtype)
+        x = torch.addcmul(x, gate, self.self_attn(h, h, None, grid, grid))
 
         shift, scale, gate = (self.adaln_modulation_cross_attn(time) + shared).chunk(3, dim=-1)
-        x = x + gate * self.cross_attn(modulate(x, shift, scale).to(context.dtype), context, mask)
+        h = cheap(modulate, x, shift, scale, context.dtype)
+        x = torch.addcmul(x, gate, self.cross_attn(h, context, mask, memo=memo))
 
         shift, scale, gate = (self.adaln_modulation_mlp(time) + shared).chunk(3, dim=-1)
-        return x + gate * self.mlp(modulate(x, shift, scale).to(context.dtype))
+        h = cheap(modulate, x, shift, scale, context.dtype)
+        return torch.addcmul(x, gate, self.mlp(h))
 
 
 class FinalLayer(nn.Module):
@@ -122,7 +137,9 @@ class AnimaDiT(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layers) for _ in range(config.depth))
         self.final_layer = FinalLayer(config, layers)
 
-    def forward(self, latents: Tensor, sigma: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, latents: Tensor, sigma: Tensor, context: Tensor, mask: Tensor | None = None, memos: Memos | None = None
+    ) -> Tensor:
         """The velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding."""
         batch, _, frames, height, width = latents.shape
         rows, columns = height // PATCH, width // PATCH
@@ -132,8 +149,8 @@ class AnimaDiT(nn.Module):
         time, shared = self.t_embedding_norm(features), self.t_embedder(features)
         grid = grid_rotation(frames, rows, columns, self.config.head_width, latents.device)
         x = self.x_embedder(latents.to(stream))
-        for block in self.blocks:
-            x = block(x, time, shared, grid, context, mask)
+        for index, block in enumerate(self.blocks):
+            x = block(x, time, shared, grid, context, mask, None if memos is None else memos.setdefault(index, []))
 
         # Unlike the input, an output patch is ordered (row, column, channel).
         patches = self.final_layer(x, time, shared).view(batch, frames, rows, columns, PATCH, PATCH, -1)

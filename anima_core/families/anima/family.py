@@ -18,8 +18,8 @@ from ...formats.weights import Weights
 from ...protocols import EncodedText, Observer, TextEncoder
 from ..contract import Family
 from . import names
-from .config import AnimaConfig
-from .context import IDS, Context, adapt, batch_context, token_limits
+from .config import CONTEXT_ROWS, AnimaConfig
+from .context import ROWS, Context, ReusedContext, adapt, context_of, token_limits
 from .dit import AnimaDiT
 from .names import PUBLISHED_DEPTHS
 from .text_encoder import Qwen3Encoder
@@ -81,16 +81,37 @@ class Anima(Family[AnimaDiT]):
     ) -> Qwen3Encoder:
         return Qwen3Encoder.load(path, device, tokenizers, observer=observer)
 
+    def quantized_text_encoder(
+        self, encoder: TextEncoder, kind: str, device: torch.device, observer: Observer
+    ) -> Qwen3Encoder:
+        assert isinstance(encoder, Qwen3Encoder)
+        return encoder.quantized(kind, device, observer)
+
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
         return token_limits(counts)
 
     def condition(
         self, model: AnimaDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype
     ) -> Context:
-        return batch_context(adapt(model.llm_adapter, texts, device, dtype), [len(text[IDS]) for text in texts])
+        return context_of(model.llm_adapter, texts, device, dtype)
+
+    def text_parts(self, model: AnimaDiT) -> Sequence[nn.Module]:
+        return [model.llm_adapter]
+
+    def prepare_text(self, model: AnimaDiT, text: EncodedText, device: torch.device, dtype: torch.dtype) -> EncodedText:
+        return {ROWS: adapt(model.llm_adapter, [text], device, dtype)[0]}
+
+    def reused(self, condition: Context) -> Context:
+        return ReusedContext(*condition)
 
     def velocity(self, model: AnimaDiT, noisy: Tensor, sigma: Tensor, condition: Context) -> Tensor:
-        return model(noisy, sigma, condition.rows, condition.mask)
+        memos = condition.memos if isinstance(condition, ReusedContext) else None
+        return model(noisy, sigma, condition.rows, condition.mask, memos)
+
+    def sampling_memory(self, model: AnimaDiT, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+        c, stream = model.config, 4 if dtype == torch.float16 else dtype.itemsize
+        at_the_mlp = tokens * ((2 * c.mlp_width + c.width) * dtype.itemsize + 2 * c.width * stream)
+        return at_the_mlp, CONTEXT_ROWS * (2 * c.depth * c.width + c.context_width) * dtype.itemsize
 
     def blocks(self, model: AnimaDiT) -> Sequence[nn.Module]:
         return list(model.blocks)

@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import AnimaError, require
+from ...formats.scaled import unpacked
 from ...formats.tensor_file import SUFFIX, open_weights
 from ...formats.text_file import read_text
 from ...formats.weights import Weights
 from ...hashing import key_of
 from ...protocols import QUIET, EncodedText, Observer
 from ...runtime.layers import Linear
+from ...runtime.quantizing import OFF, fill_quantized
 from .config import EPSILON
 from .context import HIDDEN, IDS, WEIGHTS
 from .tokenizers import Tokenizers, find_tokenizers
@@ -66,6 +68,7 @@ def _open(path: Path) -> tuple[Weights, float, float]:
 
 def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIET) -> tuple[Any, Weights]:
     stored, theta, epsilon = _open(path)
+    stored = unpacked(stored)
     prefix = stored.prefix_of("layers.0.self_attn.q_norm.weight")
     if prefix is None:
         stored.refuse("a Qwen3 text encoder")
@@ -89,6 +92,12 @@ def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIE
     return model.to(device), weights
 
 
+def quantizable(qwen3: Any) -> list[str]:
+    """All linear layers but those of the first and the last block. The embedding and the norms stay too."""
+    inner = list(enumerate(qwen3.layers))[1:-1]
+    return [f"layers.{n}.{path}" for n, block in inner for path, m in block.named_modules() if isinstance(m, Linear)]
+
+
 def hidden_states(qwen3: Any, rows: Sequence[Sequence[int]]) -> list[Tensor]:
     """The last hidden state of each row of ids, computed in fp32.
 
@@ -102,8 +111,8 @@ def hidden_states(qwen3: Any, rows: Sequence[Sequence[int]]) -> list[Tensor]:
 class Qwen3Encoder:
     """Anima's `TextEncoder`. Its results come before the LLM adapter, which is part of the DiT."""
 
-    def __init__(self, model: Any, tokenizers: Tokenizers) -> None:
-        self.model, self.tokenizers = model, tokenizers
+    def __init__(self, model: Any, tokenizers: Tokenizers, quantization: str = OFF) -> None:
+        self.model, self.tokenizers, self.quantization = model, tokenizers, quantization
 
     @classmethod
     def load(
@@ -119,15 +128,23 @@ class Qwen3Encoder:
         rows = model.config.vocab_size
         return cls(model, find_tokenizers(path, weights.metadata, rows, tokenizers or {}, fallbacks or {}))
 
-    def changed(self, change: Callable[[Weights], Weights]) -> Qwen3Encoder:
-        """Another encoder, which shares with this one the weights that stay as they are."""
+    def _remade(
+        self, change: Callable[[Weights], Weights], kind: str, device: torch.device | str, observer: Observer
+    ) -> Qwen3Encoder:
         parameters = dict(self.model.named_parameters())
         model = copy.deepcopy(self.model, {id(parameter): parameter for parameter in parameters.values()})
-        weights = Weights(
-            "The text encoder", Weights.of(parameters).entries, lambda key: parameters[key].detach().cpu()
-        )
-        change(weights).fill(model, self.model.embed_tokens.weight.device)
-        return Qwen3Encoder(model, self.tokenizers)
+        stored = Weights("The text encoder", Weights.of(parameters).entries, lambda key: parameters[key].detach().cpu())
+        for layer in (layer for layer in model.modules() if isinstance(layer, Linear)):
+            layer.weight_scale = None
+        fill_quantized(model, change(unpacked(stored)), quantizable(model), kind, device, observer)
+        return Qwen3Encoder(model.to(device), self.tokenizers, kind)
+
+    def changed(self, change: Callable[[Weights], Weights]) -> Qwen3Encoder:
+        """Another encoder, which shares with this one the plain weights that stay as they are."""
+        return self._remade(change, self.quantization, self.model.embed_tokens.weight.device, QUIET)
+
+    def quantized(self, kind: str, device: torch.device | str, observer: Observer = QUIET) -> Qwen3Encoder:
+        return self._remade(lambda weights: weights, kind, device, observer)
 
     @cached_property
     def identity(self) -> str:

@@ -1,0 +1,97 @@
+"""A model under a memory plan, which can be changed between two steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .checkpointing import wrapped
+from .compiling import Compiler
+from .memory import is_out_of_memory
+from .offloading import Offloader
+from .plans import LEAN, OFFLOADED, WHOLE, MemoryPlan
+from .replay import Work, as_it_is, lean, replayed
+from .streaming import Streamer, spread, streamable
+
+
+def keeping(how: str, work: Work, args: Sequence[Any], offloader: Offloader | None = None) -> Tensor:
+    if how == WHOLE:
+        return work(*args)
+    if how == LEAN:
+        return lean(work, args)
+    return replayed(work, args, offloader.keep if offloader and how == OFFLOADED else as_it_is)
+
+
+class Arrangement:
+    """A block takes the stream of tokens as its first argument, and returns it.
+
+    `text_parts` are frozen modules that run seldom, and never with gradients.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        text_parts: Sequence[nn.Module] = (),
+        compiler: Compiler | None = None,
+    ) -> None:
+        self.model, self.blocks, self.text_parts, self.device = model, blocks, text_parts, device
+        self.plan, self.compiler = MemoryPlan(), compiler
+        self._trains = [any(parameter.requires_grad for parameter in block.parameters()) for block in blocks]
+        self._streamer, self._text_streamer = Streamer(blocks, device), Streamer(text_parts, device)
+        self._offloader = Offloader(device)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        try:
+            with wrapped(self.blocks, self._block), wrapped(self.text_parts, self._text_part):
+                yield
+        finally:
+            self._streamer.choose(())
+            self._text_streamer.choose(())
+
+    def follow(self, plan: MemoryPlan, moving: bool = True) -> None:
+        """Move to the device all that the plan does not stream, unless an engine will. What leaves it goes first."""
+        streamed, texts = spread(plan.streamed, len(self.blocks)), range(len(self.text_parts) * plan.is_thrifty)
+        self.plan = plan
+        self._streamer.choose(streamed)
+        self._text_streamer.choose(texts)
+        away = [*(self.blocks[index] for index in streamed), *(self.text_parts[index] for index in texts)]
+        placed = {parameter for module in away for parameter in streamable(module)}
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if moving and tensor not in placed and tensor.device != self.device:
+                tensor.data = tensor.data.to(self.device)
+
+    def _text_part(self, index: int, forward: Work, *args: Any, **named: Any) -> Any:
+        try:
+            self._text_streamer.before(index)
+            return forward(*args, **named)
+        finally:
+            self._text_streamer.release()
+
+    def _block(self, index: int, forward: Work, *args: Any, **named: Any) -> Tensor:
+        self._streamer.before(index)
+        needs_grad = self._trains[index] or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        if not (needs_grad and torch.is_grad_enabled()):
+            return forward(*args, **named)
+        result = self._trained(index, partial(forward, **named) if named else forward, args)
+        self._streamer.after(index, result)
+        return result
+
+    def _trained(self, index: int, forward: Work, args: Sequence[Any]) -> Tensor:
+        how = self.plan.keeping(index)
+        if self.compiler and self.compiler.is_on:
+            try:
+                work = self.compiler.work_for(self.blocks[index], forward)
+                return keeping(WHOLE if how == LEAN else how, work, args, self._offloader)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self.compiler.give_up(error)
+        return keeping(how, forward, args, self._offloader)

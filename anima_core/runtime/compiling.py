@@ -1,0 +1,56 @@
+"""`torch.compile` for one block at a time. Equal blocks share a graph, which serves every bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import first_line
+from .replay import Work
+
+_MOST_GRAPHS = 64
+"""For all runs of a process. Each kind of block takes one for single pictures, and one for batches."""
+
+
+def _free_sizes(value: object) -> None:
+    """Every axis but the last may change between batches. PyTorch treats a size of 1 as fixed."""
+    if isinstance(value, Tensor):
+        for axis in range(value.ndim - 1):
+            if value.shape[axis] > 1:
+                torch._dynamo.maybe_mark_dynamic(value, axis)
+    elif isinstance(value, tuple):
+        for part in value:
+            _free_sizes(part)
+
+
+class Compiler:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.is_on, self._note = True, note
+        self._compiled: dict[nn.Module, Work] = {}
+
+    def give_up(self, error: BaseException) -> None:
+        self.is_on = False
+        cause = first_line(getattr(error, "inner_exception", error))
+        self._note(
+            f"Compiling failed, so the run goes on without it: {cause}. It needs Triton on a card (on Windows the "
+            "package triton-windows), and a C++ compiler on a CPU."
+        )
+
+    def work_for(self, block: nn.Module, forward: Work) -> Work:
+        """The compiled block keeps what a lean one keeps."""
+        if block not in self._compiled:
+            self._compiled[block] = torch.compile(forward, fullgraph=True)
+        compiled = self._compiled[block]
+        from torch._functorch import config
+
+        def work(x: Tensor, *rest: Any) -> Tensor:
+            if not x.requires_grad:  # a little needless work in the first block is cheaper than a graph of its own
+                x = x.detach().requires_grad_()
+            _free_sizes((x, *rest))
+            with config.patch(aggressive_recomputation=True), torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):
+                return compiled(x, *rest)
+
+        return work

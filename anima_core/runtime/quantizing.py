@@ -1,0 +1,89 @@
+"""Frozen weights in 8 bits, with a scale for each row. They are widened for each matmul, so any card can use them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import amount_of, require, require_choice
+from ..formats.weights import Weights
+from ..protocols import QUIET, Observer
+from .layers import Linear
+from .products import dense
+
+OFF = "off"
+FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+QUANTIZATIONS = (OFF, *FORMATS)
+_LARGEST = {"int8": 127, "fp8": 448}
+_SAMPLE_ROWS = 4
+
+
+def _fp8_scale(weight: Tensor, peaks: Tensor) -> Tensor:
+    """Rows differ by powers of two alone, so that weights which come from an fp8 file are not rounded again."""
+    sample = weight[:_SAMPLE_ROWS]
+    was_unscaled = torch.equal(sample, sample.to(FORMATS["fp8"]).float())
+    unit = torch.ones(()) if was_unscaled else peaks.max() / _LARGEST["fp8"]
+    fraction, exponent = torch.frexp(peaks / _LARGEST["fp8"] / unit)
+    return torch.ldexp(unit.expand_as(peaks), exponent - (fraction <= 0.51).int())
+
+
+def quantized(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """The 8-bit values, and the fp32 scale of each row."""
+    weight, largest = weight.float(), _LARGEST[kind]
+    peaks = weight.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20)
+    scale = peaks / largest if kind == "int8" else _fp8_scale(weight, peaks)
+    values = (weight / scale).clamp_(-largest, largest)
+    return (values.round_() if kind == "int8" else values).to(FORMATS[kind]), scale
+
+
+@dataclass
+class _Tally:
+    errors: dict[str, float] = field(default_factory=dict)
+    saved: int = 0
+
+    def report(self, name: str, kind: str) -> str:
+        worst = max(self.errors, key=self.errors.__getitem__)
+        typical = math.sqrt(sum(error**2 for error in self.errors.values()) / len(self.errors))
+        return (
+            f"{name}: {len(self.errors)} layers are held in {kind}, which saves {amount_of(self.saved)}. Their "
+            f"weights are off by {typical:.2%}, and at most by {self.errors[worst]:.2%} in {worst}."
+        )
+
+
+def require_quantization(kind: str, device: torch.device | str) -> None:
+    require_choice("The quantization", kind, QUANTIZATIONS)
+    require(kind != "fp8" or torch.device(device).type != "mps", "Apple's GPUs cannot hold fp8. Choose int8.")
+
+
+def fill_quantized(
+    module: nn.Module,
+    weights: Weights,
+    paths: Collection[str],
+    kind: str,
+    device: torch.device | str = "cpu",
+    observer: Observer = QUIET,
+) -> None:
+    """`weights.fill`, with the layers at `paths` made 8-bit as they are read, and a note of the error."""
+    require_quantization(kind, device)
+    chosen, tally = {f"{path}.weight" for path in paths if kind != OFF}, _Tally()
+
+    def read(key: str) -> Tensor:
+        weight, path = weights.read(key), key.removesuffix(".weight")
+        if key not in chosen:
+            return weight
+        layer, wide = module.get_submodule(path), weight.float()
+        assert isinstance(layer, Linear)
+        values, scale = quantized(wide, kind)
+        error = float(dense(values, scale, torch.float32).sub_(wide).norm() / wide.norm().clamp(min=1e-20))
+        require(math.isfinite(error), f"{weights.name} has NaN or infinite values in {key}.")
+        layer.weight_scale = nn.Parameter(scale.to(device), requires_grad=False)
+        tally.errors[path], tally.saved = error, tally.saved + weight.nbytes - values.nbytes - scale.nbytes
+        return values
+
+    replace(weights, read=read).fill(module, device, observer)
+    if tally.errors:
+        observer.note(tally.report(weights.name, kind))

@@ -1,0 +1,113 @@
+"""Our jobs, through the code that a run uses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from anima_core.adapters.settings import LoraSettings
+from anima_core.data.batches import Batch
+from anima_core.families.anima.config import AdapterConfig, AnimaConfig
+from anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
+from anima_core.families.anima.dit import AnimaDiT
+from anima_core.families.anima.family import ANIMA
+from anima_core.families.anima.text_encoder import build_qwen3, hidden_states
+from anima_core.protocols import QUIET, EncodedText
+from anima_core.runtime.attention import choose_kernel, use_kernel
+from anima_core.sampling.euler import SampleSettings
+from anima_core.sampling.generate import generate
+from anima_core.training.loop import trainee_stepper
+from anima_core.training.planner import Planner
+from anima_core.training.settings import MemorySettings, TrainSettings
+from anima_core.training.step import Stepper
+from anima_core.training.team import ALONE
+from anima_core.training.trainees import trainee_for
+from anima_core.vae.codec import WanCodec
+from anima_core.vae.network import WanVAE
+
+from .setup import CAPTION_TOKENS, CAPTIONS, CFG, QWEN3, RANK, Job, Setup, state_of
+
+_RESIDENT = partial(MemorySettings, offload_activations=False, streamed_blocks=0, retry=False)
+PLANS = {
+    "whole": _RESIDENT(gradient_checkpointing=False, lean_activations=False),
+    "lean": _RESIDENT(gradient_checkpointing=False, lean_activations=True),
+    "compiled": _RESIDENT(gradient_checkpointing=False, compile=True),
+    "checkpointed": _RESIDENT(gradient_checkpointing=True),
+}
+
+
+def dit(setup: Setup, adapter_blocks: int | None = None) -> AnimaDiT:
+    adapter = AdapterConfig(depth=setup.adapter_blocks if adapter_blocks is None else adapter_blocks)
+    with torch.device("meta"):
+        model = AnimaDiT(AnimaConfig(depth=setup.blocks, adapter=adapter))
+    return setup.filled(model)
+
+
+def caption() -> EncodedText:
+    ids = torch.randint(32000, [CAPTION_TOKENS])
+    return {HIDDEN: torch.randn(CAPTION_TOKENS, 1024), IDS: ids, WEIGHTS: torch.ones(CAPTION_TOKENS)}
+
+
+def batch(setup: Setup) -> Batch:
+    return Batch(setup.latents(), [caption()], setup.latents(), torch.tensor([0.5]), seeds=(0,))
+
+
+@contextmanager
+def training(
+    model: AnimaDiT, example: Batch, settings: TrainSettings, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[Planner, Stepper]]:
+    with trainee_for(ANIMA, model, settings) as trainee:
+        planner = Planner(ANIMA, model, settings, device, dtype, ALONE, partial(print, file=sys.stderr))
+        trainee.begin(example.seeds)
+        with planner.planned(example):
+            yield planner, trainee_stepper(ANIMA, model, trainee, settings, dtype)
+
+
+@contextmanager
+def step(setup: Setup, way: str) -> Iterator[Job]:
+    model, example = dit(setup), batch(setup)
+    settings = TrainSettings(lora=LoraSettings(RANK, RANK), memory=PLANS[way])
+    with training(model, example, settings, setup.where, setup.dtype) as (planner, stepper):
+
+        def run() -> None:
+            result, compiler = planner.step(stepper, [example], 1e-4, QUIET), planner.arrangement.compiler
+            if result.skipped or (compiler and not compiler.is_on):
+                raise RuntimeError("the step was not finite" if result.skipped else "no working compiler")
+
+        yield Job(run, lambda: [*model.parameters(), *state_of(stepper.optimizer)], list(model.blocks))
+
+
+@contextmanager
+def sample(setup: Setup, way: str) -> Iterator[Job]:
+    model, settings = dit(setup), SampleSettings(setup.sampling_steps, CFG)
+    use_kernel(model.blocks, choose_kernel("auto", setup.where, setup.dtype, False, QUIET.note))
+    run = partial(generate, ANIMA, model, [caption()], [caption()], setup.latents(), settings, setup.dtype)
+    yield Job(run, model.parameters)
+
+
+def codec(setup: Setup) -> WanCodec:
+    return WanCodec(setup.filled(WanVAE(96)))
+
+
+@contextmanager
+def encode(setup: Setup, way: str) -> Iterator[Job]:
+    vae = codec(setup)
+    yield Job(partial(vae.encode, setup.picture()), vae.network.parameters)
+
+
+@contextmanager
+def decode(setup: Setup, way: str) -> Iterator[Job]:
+    vae = codec(setup)
+    yield Job(partial(vae.decode, setup.latents()), vae.network.parameters)
+
+
+@contextmanager
+def text(setup: Setup, way: str) -> Iterator[Job]:
+    with torch.device("meta"):
+        model = build_qwen3(**QWEN3, num_hidden_layers=setup.blocks)
+    rows = torch.randint(QWEN3["vocab_size"], [CAPTIONS, CAPTION_TOKENS]).tolist()
+    yield Job(torch.no_grad()(partial(hidden_states, setup.filled(model), rows)), model.parameters)
