@@ -96,7 +96,9 @@ class NoiseSettings:
         if self.huber_schedule == "snr":
             width = self.huber_c + (1 - self.huber_c) * (1 - sigma) ** 2
         else:
-            width = self.huber_scale * self.huber_c ** (sigma if self.huber_schedule == "exponential" else sigma**0)
+            width = self.huber_scale * torch.pow(
+                self.huber_c, sigma if self.huber_schedule == "exponential" else sigma**0
+            )
         beyond = 2 * error.square() / ((error.square() + width**2).sqrt() + width)
         return beyond * width if self.loss_type == "huber" else beyond
 

@@ -146,7 +146,9 @@ def _prepared(run: Run, family: Family[Any], observer: Observer, team: Team) -> 
         stop_if_asked(TeamObserver(observer, team))
     data = cache_dataset(family, dataset, encoder, codec, run.cache_folder, run.caching, alone)
     prompts = run.settings.previews.prompts
-    return data, PreviewKit(encode_prompts(prompts, encoder), _decoder(codec)) if prompts else None
+    if not prompts:
+        return data, None
+    return data, PreviewKit(encode_prompts(prompts, encoder), _decoder(codec), codec.least_decoding_memory)
 
 
 def train_run(run: Run, observer: Observer = QUIET, team: Team = ALONE) -> Trained:

@@ -14,7 +14,7 @@ from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettin
 from ..anima_core.training.trackers import require_trackers
 from . import sockets
 from .host.encoders import text_encoder_of
-from .host.previews import preview_decoder
+from .host.previews import preview_kit
 from .host.progress import NodeObserver
 from .widgets import choice, every_of, interval, number, settings_schema, switch, whole, words
 
@@ -117,7 +117,7 @@ class AnimaPreviewSettings(io.ComfyNode):
         usual = {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **defaults}
         parsed = parse_prompts(prompts, notes.append, usual)
         with NodeObserver().one_step("Encoding"):
-            kit = PreviewKit(encode_prompts(parsed, text_encoder_of(text_encoder)), preview_decoder(vae))
+            kit = preview_kit(encode_prompts(parsed, text_encoder_of(text_encoder)), vae)
         settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)
         return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes)))
 

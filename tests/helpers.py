@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import shutil
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from anima_core.formats.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]
 HOST_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy/ComfyUI")
+HAS_COMPILER = any(map(shutil.which, ("g++", "clang++", "cl")))
 
 
 class Recorder:

@@ -13,12 +13,14 @@ from .replay import Work
 
 _MOST_GRAPHS = 64
 """For all runs of a process. Each kind of block takes one for single pictures, and one for batches."""
+_LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
+"""Recompute all cheap operations. `aggressive_recomputation` would repeat some attention kernels too."""
 
 
 def _free_sizes(value: object) -> None:
-    """Every axis but the last may change between batches. PyTorch treats a size of 1 as fixed."""
+    """All axes may change between batches but a width, which a mask lacks. PyTorch treats a size of 1 as fixed."""
     if isinstance(value, Tensor):
-        for axis in range(value.ndim - 1):
+        for axis in range(value.ndim - (value.ndim > 2)):
             if value.shape[axis] > 1:
                 torch._dynamo.maybe_mark_dynamic(value, axis)
     elif isinstance(value, tuple):
@@ -50,7 +52,7 @@ class Compiler:
             if not x.requires_grad:  # a little needless work in the first block is cheaper than a graph of its own
                 x = x.detach().requires_grad_()
             _free_sizes((x, *rest))
-            with config.patch(aggressive_recomputation=True), torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):
+            with config.patch(_LEAN), torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):
                 return compiled(x, *rest)
 
         return work

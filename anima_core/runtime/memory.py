@@ -19,7 +19,7 @@ _LEFT_FREE = 200e6
 
 def has_own_memory(device: torch.device) -> bool:
     """Whether moving a tensor to RAM frees anything."""
-    return device.type not in ("cpu", "mps")
+    return device.type not in ("cpu", "mps", "meta")
 
 
 def _allowed_share(device: torch.device) -> float:

@@ -37,9 +37,11 @@ class Streamed:
         self._copies: list[tuple[Tensor, Tensor]] = []
         for parameter in self._parameters:
             parameter.data = source = transfer.in_ram(parameter.data, lane.device)
-            parameter.data = torch.empty(source.shape, dtype=source.dtype, device=lane.device)
-            parameter.untyped_storage().resize_(0)
-            self._copies.append((parameter.data, source))
+            target = torch.empty(source.shape, dtype=source.dtype, device=lane.device)
+            target.untyped_storage().resize_(0)
+            self._copies.append((target, source))
+        for parameter, (target, _) in zip(self._parameters, self._copies, strict=True):  # now nothing can fail
+            parameter.data = target
 
     def fetch(self) -> None:
         if not self._is_here:

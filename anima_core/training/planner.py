@@ -15,7 +15,6 @@ from torch import nn
 from ..data.batches import Batch
 from ..errors import AnimaError, Cancelled, amount_of, first_line
 from ..families.contract import Family
-from ..formats.prompt_file import Prompt
 from ..protocols import Observer
 from ..runtime import memory
 from ..runtime.arrangement import Arrangement
@@ -24,7 +23,6 @@ from ..runtime.compiling import Compiler
 from ..runtime.counting import bytes_of
 from ..runtime.plans import Costs, MemoryPlan
 from ..runtime.widening import widened
-from ..sampling.generate import empty_latents, sampling_memory
 from .memory_settings import MemorySettings
 from .pace import Pace
 from .settings import TrainSettings
@@ -56,6 +54,7 @@ class Planner:
         team: Team,
         note: Callable[[str], None],
     ) -> None:
+        device = torch.empty(0, device=device).device  # with its index
         self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
         self.team, self.note, self.pace = team, note, Pace(note)
         self.shards = 1 if settings.lora else team.processes
@@ -85,9 +84,7 @@ class Planner:
         free += bytes_of(p for p in self.model.parameters() if p.device == self.device)
         return min(free, limit or free)
 
-    def _survey(self, batch: Batch, prompts: Sequence[Prompt]) -> Costs | None:
-        shapes = (empty_latents(self.family, prompt.width, prompt.height).shape for prompt in prompts)
-        previews = [sampling_memory(self.family, self.model, shape, self.dtype, together=False) for shape in shapes]
+    def _survey(self, batch: Batch, for_previews: int) -> Costs | None:
         try:
             parts = self.arrangement.text_parts
             costs = survey(self.family, self.model, batch, self.settings, self.dtype, parts, self.shards)
@@ -95,7 +92,7 @@ class Planner:
         except (RuntimeError, TypeError, NotImplementedError) as error:
             self.note(f"This model's memory cannot be counted in advance ({first_line(error)}).")
             return None
-        return replace(costs, between_steps=max([costs.between_steps, *previews]))
+        return replace(costs, between_steps=max(costs.between_steps, for_previews))
 
     def _first_within(self, plans: Sequence[MemoryPlan], most: float | None) -> MemoryPlan:
         """With nothing to go by, the safe choice is all the checkpointing that is allowed."""
@@ -118,14 +115,14 @@ class Planner:
         own = self._first_within(left_alone, free * _USABLE)
         if self.costs.peak(plan) > free * _USABLE:
             remedy = "Leave the memory settings to the planner" if own not in self.plans else "Close other programs"
-            self.note(f"That may not fit. {remedy}, or lower the batch size or the resolution.")
+            self.note(f"That may not fit. {remedy}, or use smaller batches, pictures or previews.")
         elif own.checkpointed < plan.checkpointed or own.streamed < plan.streamed:
             self.note(f"Left to the planner, the same run would be faster, with {own.describe(depth)}.")
 
     @contextmanager
-    def planned(self, batch: Batch, prompts: Sequence[Prompt] = ()) -> Iterator[None]:
-        """Put the model on the device, under the plan for this batch and these previews."""
-        self.costs, free = self._survey(batch, prompts), self._free()
+    def planned(self, batch: Batch, for_previews: int = 0) -> Iterator[None]:
+        """Put the model on the device, under the plan for this batch, with so many bytes left between steps."""
+        self.costs, free = self._survey(batch, for_previews), self._free()
         plan = self._first_within(self.plans, free and free * _USABLE)
         self._announce(plan, free)
         use_kernel(self.arrangement.blocks, self.kernel)

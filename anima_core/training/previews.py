@@ -19,7 +19,7 @@ from ..protocols import EncodedText, Observer, TextEncoder
 from ..runtime.memory import is_out_of_memory
 from ..runtime.precision import free_device_memory
 from ..sampling.euler import SampleSettings
-from ..sampling.generate import empty_latents, generate
+from ..sampling.generate import empty_latents, generate, sampling_memory
 from .parallel import Engine
 
 FOLDER = "sample"
@@ -31,6 +31,13 @@ class PreviewKit:
 
     texts: Mapping[str, EncodedText]
     decode: Callable[[Tensor], Tensor]
+    decoding_memory: Callable[[Tensor], int] = lambda latents: 0
+    """The least that `decode` can do with, in bytes on the device."""
+
+    def least_memory(self, family: Family[Any], model: nn.Module, prompts: Iterable[Prompt], dtype: torch.dtype) -> int:
+        sizes = [empty_latents(family, prompt.width, prompt.height) for prompt in prompts]
+        sampling = (sampling_memory(family, model, latents.shape, dtype, together=False) for latents in sizes)
+        return max([0, *sampling, *map(self.decoding_memory, sizes)])
 
 
 def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str, EncodedText]:

@@ -175,7 +175,8 @@ class _Run:
         planner = Planner(family, model, settings, self.device, self.dtype, team, note)
         batch = largest_batch(self.data, settings, family.size_multiple)
         trainee.begin(batch.seeds)
-        stack.enter_context(planner.planned(batch, prompts))
+        for_previews = self.kit.least_memory(family, model, prompts, self.dtype) if self.kit else 0
+        stack.enter_context(planner.planned(batch, for_previews))
         engine = self._engine(model, trainee)
         stepper = trainee_stepper(family, model, trainee, settings, self.dtype, engine, team)
         standing, earlier = Standing(), []

@@ -13,13 +13,15 @@ from ..errors import AnimaError, require
 from ..formats.weights import Weights
 from ..hashing import key_of
 from ..protocols import QUIET, Observer, stop_if_asked
+from ..runtime.counting import bytes_of
 from ..runtime.memory import free_memory, is_out_of_memory
 from ..runtime.precision import free_device_memory
 from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
 _CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
-_VALUES_PER_PIXEL_AND_WIDTH = 12
+_PICTURE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
+"""For each pixel, in widths of the network: tensors at their peak, and what convolution kernels may add."""
 
 
 def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
@@ -75,13 +77,17 @@ class WanCodec:
         )
         return self._within_memory(self._decode, raw, SPACE_FACTOR)
 
-    def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int) -> int:
+    def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int, scratch: bool = True) -> int:
         """An estimate in bytes, for `count` items of `x`, whose cells are `scale` pixels wide."""
         rows = x.shape[-2] * scale
         rows = min(rows, chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if chunk_size else rows
         weight = self.network.encoder.conv1.weight
-        values = count * rows * x.shape[-1] * scale * len(weight) * _VALUES_PER_PIXEL_AND_WIDTH
-        return values * weight.element_size() * (TIME_FACTOR if x.shape[2] > 1 else 1)
+        each = (_CLIP_VALUES if x.shape[2] > 1 else _PICTURE_VALUES) + _SCRATCH_VALUES * scratch
+        return count * rows * x.shape[-1] * scale * len(weight) * each * weight.element_size()
+
+    def least_decoding_memory(self, latents: Tensor) -> int:
+        """With the network's weights, and in the thinnest strips."""
+        return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
 
     def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
         """Take the whole batch, else one item at a time, else ever thinner strips.
@@ -139,8 +145,10 @@ class WanCodec:
         weight = self.network.conv1.weight
         later = x.shape[2] - 1
         history: History | None = {} if later else None
-        results = []
+        # Convolution kernels want a pixel's channels side by side, and would reorder a picture for every layer.
+        results, order = [], torch.contiguous_format if later or weight.is_mps else torch.channels_last_3d
         for piece in x.split([1, *[piece_frames] * (later // piece_frames)], dim=2):
             stop_if_asked(self.observer)
-            results.append(run(layers, piece.to(weight.device, weight.dtype), history).cpu())
+            piece = piece.to(weight.device, weight.dtype, memory_format=order)
+            results.append(run(layers, piece, history).contiguous().cpu())
         return torch.cat(results, dim=2)

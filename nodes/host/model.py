@@ -19,7 +19,7 @@ from torch import Tensor
 from ...anima_core.errors import require, some_of
 from ...anima_core.families import open_model
 from ...anima_core.families.anima.config import PATCH
-from ...anima_core.families.anima.context import padded, require_matching
+from ...anima_core.families.anima.context import padded, padded_context, require_matching
 from ...anima_core.families.anima.dit import AnimaDiT, Memos
 from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.formats.weights import Weights
@@ -82,7 +82,9 @@ class HostedDiT(AnimaDiT):
         )
         height, width = x.shape[-2:]
         whole_patches = comfy.ldm.common_dit.pad_to_patch_size(x, (1, PATCH, PATCH))
-        return super().forward(whole_patches, timesteps, context, None, self._memos(context))[..., :height, :width]
+        return super().forward(whole_patches, timesteps, *padded_context(context), self._memos(context))[
+            ..., :height, :width
+        ]
 
 
 def _adapted_paths(patches: dict[Any, Any]) -> list[str]:

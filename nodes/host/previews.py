@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from comfy_api.latest import io, ui
 from PIL import Image
 from torch import Tensor
 
-from ...anima_core.protocols import QUIET
+from ...anima_core.protocols import QUIET, EncodedText
+from ...anima_core.training.previews import PreviewKit
 from .encoders import codec_of
 from .progress import NodeObserver
 
 
-def preview_decoder(vae: Any) -> Callable[[Tensor], Tensor]:
+def preview_kit(texts: Mapping[str, EncodedText], vae: Any) -> PreviewKit:
     """The VAE was made in inference mode, which the training has left. It gives the card back after each picture."""
     codec = codec_of(vae, 0, QUIET)
 
@@ -29,7 +30,7 @@ def preview_decoder(vae: Any) -> Callable[[Tensor], Tensor]:
         finally:
             comfy.model_management.unload_all_models()
 
-    return decode
+    return PreviewKit(texts, decode, codec.least_decoding_memory)
 
 
 class NodeWatcher:

@@ -62,6 +62,19 @@ def _shared(weight: Tensor) -> Tensor:
     return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
 
 
+class _ParametersOnly:
+    """A patcher without the scales of fp8 layers, on which its own `get_key_patches` fails."""
+
+    def __init__(self, patcher: Any) -> None:
+        self._patcher = patcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._patcher, name)
+
+    def model_state_dict(self, *args: Any) -> dict[str, Any]:
+        return {key: value for key, value in self._patcher.model_state_dict(*args).items() if _PARAMETER.fullmatch(key)}
+
+
 def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | None = None) -> Weights:
     """Each tensor is made when it is read. Unpatched ones share the host's memory, and must not be written to.
 
@@ -71,7 +84,7 @@ def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | N
         not patcher.injections and not patcher.hook_patches,
         f"{name} carries a bypass LoRA or a hook, which is not part of its weights. Use the plain LoRA loader.",
     )
-    layers = {key: layer for key, layer in patcher.get_key_patches(prefix).items() if _PARAMETER.fullmatch(key)}
+    layers = type(patcher).get_key_patches(_ParametersOnly(patcher), prefix)
     entries = {}
     for key, ((weight, _), *_) in layers.items():
         entries[key] = Entry(

@@ -19,13 +19,32 @@ from anima_core.formats.tensor_file import open_weights
 from anima_core.runtime.precision import storage_dtype
 from anima_core.training.loop import make_stepper
 from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.settings import TrainSettings
+from anima_core.training.planner import Planner
+from anima_core.training.settings import MemorySettings, TrainSettings
+from anima_core.training.team import ALONE
 
 from . import synth
 
 HERE = Path(__file__).parent
 TOKENS = json.loads((HERE / "expected/tokens.json").read_text(encoding="utf-8"))
 RECORDED_OPTIMIZER = OptimizerSettings(1e-3, (0.9, 0.999), 1e-8, 0.01, max_grad_norm=0)
+
+
+PLANS = {
+    "whole": ({"gradient_checkpointing": False, "lean_activations": False}, "all activations kept."),
+    "lean": ({"gradient_checkpointing": False, "lean_activations": True}, "lean activations."),
+    "partly_checkpointed": ({"checkpointed_blocks": 1, "lean_activations": True}, "lean activations, 1 of"),
+    "checkpointed": ({"gradient_checkpointing": True}, "blocks recomputed."),
+    "offloaded": ({"offload_activations": True}, "their inputs in RAM."),
+    "lean_streamed": ({"gradient_checkpointing": False, "lean_activations": True}, "lean activations, all"),
+    "smallest": ({"offload_activations": True}, "their inputs in RAM, all"),
+}
+"""The settings that fix each kind of plan, and what a run then says of it."""
+
+
+def plan(name, depth, **more):
+    streamed = depth if name in ("lean_streamed", "smallest") else 0
+    return MemorySettings(**PLANS[name][0], streamed_blocks=streamed, **more)
 
 
 def layout(name):
@@ -102,6 +121,16 @@ class Case:
     def stepper(self, layers):
         parameters = [parameter for layer in layers.values() for parameter in (layer.down, layer.up)]
         return make_stepper(ANIMA, self.model, parameters, TrainSettings(optimizer=RECORDED_OPTIMIZER), self.dtype)
+
+    def planned_errors(self, memory, note):
+        """The errors of the LoRA's gradients, under the plan that these settings fix."""
+        settings, device = TrainSettings(memory=memory), torch.zeros(1, device=self.device).device
+        with self.with_lora() as layers:
+            planner = Planner(ANIMA, self.model, settings, device, self.dtype, ALONE, note)
+            with planner.planned(self.batch):
+                stepper = self.stepper(layers)
+                stepper.gradients([self.batch])
+            return self.gradient_errors(layers)
 
     def gradient_errors(self, layers):
         got = {

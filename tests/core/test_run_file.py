@@ -12,6 +12,7 @@ from anima_core.errors import AnimaError
 from anima_core.formats.network_args import NETWORK_KEYS
 from anima_core.formats.run_file import read_run_file, write_run_file
 from anima_core.formats.run_keys import RUN_KEYS
+from anima_core.training.settings import MemorySettings
 
 from ..helpers import ROOT, random_lora
 
@@ -220,3 +221,20 @@ def test_the_manuals_recipes_are_run_files(read, observer, tmp_path):
     shared, *recipes = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.S)
     assert [read(shared + recipe).settings.output.name for recipe in recipes] == ["my_character", "my_style"]
     assert not observer.notes
+
+
+@pytest.mark.parametrize(
+    ("lines", "want"),
+    [
+        ("", {}),
+        ("xformers = true\nsplit_attn = true", {"attention": "xformers", "split_attention": True}),
+        ("xformers = true\nattn_mode = 'flash'", {"attention": "flash_attn"}),
+        ("attn_mode = 'torch'\nattention = 'cudnn'\nfp8_base = true", {"attention": "cudnn"}),
+        ("unsloth_offload_checkpointing = true\ncpu_offload_checkpointing = false", {"offload_activations": True}),
+        ("blocks_to_swap = 0\ngradient_checkpointing = false", {"streamed_blocks": 0, "gradient_checkpointing": False}),
+        ("fp8_scaled = true\ntorch_compile = true\nmemory_limit_gb = 0", {"quantize": "fp8", "compile": True}),
+        ("fused_backward_pass = true\nfp8_scaled = false\nblocks_to_checkpoint = 3", {"checkpointed_blocks": 3}),
+    ],
+)
+def test_memory_keys_mean_what_they_do_in_sd_scripts(read, lines, want):
+    assert read(f"{LEAST}network_dim = 4\n{lines}\n").settings.memory == MemorySettings(**want)

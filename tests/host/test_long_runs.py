@@ -46,6 +46,7 @@ def test_five_stops_resume_to_the_uninterrupted_result_and_leave_the_base_alone(
             "adapter": flow.add("AnimaAdapterSettings", dropout=0.1, save_precision="fp32")[0],
             "optimizer": flow.add("AnimaOptimizerSettings", ema_decay=0.9)[0],
             "previews": previews(flow, models, every=4),
+            "memory": flow.add("AnimaMemorySettings", retry_out_of_memory="off")[0],
         }
         model = flow.add("ProbeRunsOutOfMemory", model=models.model, nonce=failure)[0] if failure else models.model
         return flow, g.trained(flow, model, g.cached(flow, models, folder), name, steps=steps, **options)

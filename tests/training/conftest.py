@@ -8,10 +8,12 @@ from anima_core.demo import miniature
 from anima_core.errors import Cancelled
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.runtime import transfer
 from anima_core.training.optimizer import OptimizerSettings
 from anima_core.training.previews import PreviewKit, encode_prompts
 from anima_core.training.run import train
 from anima_core.training.settings import OutputSettings, TrainSettings
+from benchmarks.rig.counted import as_a_card
 
 from ..helpers import Recorder
 
@@ -38,3 +40,26 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
         return stopper
 
     return run
+
+
+class LateLane(transfer.Lane):
+    """A side stream at its slowest: until a copy is waited for, its target holds rubbish."""
+
+    def start(self, copies):
+        copies = list(copies)
+        for target, _ in copies:
+            target.fill_(float("nan") if target.is_floating_point() else 99)
+        self.queue = [*getattr(self, "queue", []), copies]
+        return copies
+
+    def wait(self, ticket):
+        while any(ticket is queued for queued in getattr(self, "queue", [])):
+            for target, source in self.queue.pop(0):
+                target.copy_(source)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.setattr(transfer, "Lane", LateLane)
+    with as_a_card():
+        yield

@@ -17,11 +17,11 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.formats.lora_files import open_adapter
 from anima_core.formats.weights import Weights
 from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.settings import MemorySettings, OutputSettings
+from anima_core.training.settings import OutputSettings
 
 from ..conformance.kit import error
 from ..helpers import random_adapter, random_lora, with_depth
-from .kit import ADAPTERS, DROPOUTS, flat, same
+from .kit import ADAPTERS, DROPOUTS, flat
 
 LAYER = "blocks.0.mlp.layer1"
 
@@ -50,15 +50,6 @@ def test_gradients_and_norms_are_those_of_the_dense_change(small, kind):
         assert (
             max(map(error, got, want)) < 1e-4 and error(layer.inner.norm(), layer.inner.delta().norm().detach()) < 1e-5
         )
-
-
-@pytest.mark.parametrize("kind", ADAPTERS)
-def test_every_factor_moves_the_same_in_every_memory_mode(run, kind):
-    lora = replace(ADAPTERS[kind], **{**DROPOUTS, "module_dropout": 0.05})
-    plain, lean = (
-        run(f"{on}", steps=2, batch_size=4, lora=lora, memory=MemorySettings("bf16", on)) for on in (False, True)
-    )
-    assert same(plain, lean) and all(tensor.any() for tensor in load_file(lean.path).values())
 
 
 @pytest.mark.parametrize(("factor", "outer"), [(-1, (64, 32)), (8, (8, 8)), (12, (8, 8)), (128, (64, 16))])

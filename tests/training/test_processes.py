@@ -31,11 +31,14 @@ RUNS = {
         "optimizer_args": ["eps=1e-6"],
         "learning_rate": 1e-3,
         "gradient_accumulation_steps": 2,
+        "blocks_to_checkpoint": 2,
+        "blocks_to_swap": 4,
     },
     "full": FULL | {"gradient_checkpointing": True, "llm_adapter_lr": 1e-5, "gradient_accumulation_steps": 2},
     "full_bf16": FULL
     | {
         "full_bf16": True,
+        "lean_activations": True,
         "optimizer_type": "Adafactor",
         "optimizer_args": ["relative_step=False", "scale_parameter=False"],
     },

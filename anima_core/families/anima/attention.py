@@ -17,8 +17,8 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def angles(length: int, dims: int, theta: float, device: torch.device) -> Tensor:
-    """`[length, dims / 2]`: each position times each frequency."""
-    frequencies = 1 / theta ** (torch.arange(0, dims, 2, device=device, dtype=torch.float32) / dims)
+    """`[length, dims / 2]`: each position times each frequency. With `**`, older PyTorch would wait for a card."""
+    frequencies = 1 / torch.pow(theta, torch.arange(0, dims, 2, device=device, dtype=torch.float32) / dims)
     return torch.outer(torch.arange(length, device=device, dtype=torch.float32), frequencies)
 
 
@@ -55,8 +55,8 @@ def rotate(x: Tensor, by: Rotation | None) -> Tensor:
         return x
     if not (torch.compiler.is_compiling() or x.is_mps):  # Metal mishandles results that are not contiguous
         return _Rotate.apply(x, *by)
-    (cos, sin), (a, b) = by, x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    (cos, sin), (a, b) = by, x.unsqueeze(-2).chunk(2, dim=-1)  # a compiler would keep the result of a `cat`
+    return (a * torch.stack([cos, sin], dim=-2) + b * torch.stack([-sin, cos], dim=-2)).flatten(-2).to(x.dtype)
 
 
 def _placed(x: Tensor, norm: nn.Module, by: Rotation | None) -> Tensor:

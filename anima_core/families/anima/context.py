@@ -86,6 +86,19 @@ def padded(rows: Tensor) -> Tensor:
     return F.pad(rows, (0, 0, 0, max(CONTEXT_ROWS - rows.shape[1], 0)))
 
 
+def padded_context(rows: Tensor) -> Context:
+    """For rows that come with their padding. Only a CPU gains from knowing where that starts."""
+    if (
+        rows.device.type != "cpu"
+        or rows.shape[1] != CONTEXT_ROWS
+        or rows.requires_grad
+        or torch.compiler.is_compiling()
+    ):
+        return Context(rows, None)
+    lengths = (rows.any(dim=-1) * torch.arange(1, CONTEXT_ROWS + 1)).amax(dim=1).tolist()
+    return batch_context(rows[:, : max(lengths)], lengths)
+
+
 def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
     """Give each text of `adapt`'s result its own padding."""
     if rows.device.type != "cpu" or rows.dtype not in (torch.float32, torch.bfloat16):

@@ -21,7 +21,7 @@ Memos = dict[int, list[Tensor]]
 
 
 def time_features(sigma: Tensor, width: int) -> Tensor:
-    frequencies = 10000 ** -(torch.arange(width // 2, device=sigma.device, dtype=torch.float32) / (width // 2))
+    frequencies = torch.pow(10000, torch.arange(width // 2, device=sigma.device, dtype=torch.float32) / -(width // 2))
     turns = sigma.float().view(-1, 1, 1) * frequencies
     return torch.cat([turns.cos(), turns.sin()], dim=-1)
 

@@ -113,21 +113,22 @@ class TrainedTensors:
 
 
 class RunsOutOfMemory:
-    """Passes a MODEL on, and makes our trainer's third forward pass from now fail as on a full card."""
+    """Passes a MODEL on, and makes our trainer's forward passes fail as on a full card, from the third on."""
 
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL", {}), "nonce": ("INT", {})}}
+        return {"required": {"model": ("MODEL", {}), "nonce": ("INT", {}), "times": ("INT", {"default": 1})}}
 
-    def run(self, model, nonce):
+    def run(self, model, nonce, times):
         family = next(module for name, module in sys.modules.items() if name.endswith("families.anima.family")).ANIMA
         passes = itertools.count(1)
 
         def velocity(*args):
-            if torch.is_grad_enabled() and next(passes) == 3:
-                del family.velocity
+            if torch.is_grad_enabled() and not args[1].is_meta and (number := next(passes)) >= 3:
+                if number == 2 + times:
+                    del family.velocity
                 raise torch.OutOfMemoryError
             return type(family).velocity(family, *args)
 

@@ -1,0 +1,107 @@
+"""What only a card can show of the memory plans: streams, pinned RAM, kernels, the cap, and never waiting."""
+
+import importlib.util
+from dataclasses import replace
+
+import pytest
+import torch
+
+from anima_core.adapters.settings import LoraSettings
+from anima_core.demo.run import demo_run
+from anima_core.formats.prompt_file import Prompt
+from anima_core.jobs import train_run
+from anima_core.protocols import QUIET
+from anima_core.runtime.attention import KERNELS
+from anima_core.runtime.memory import capped, free_memory
+from anima_core.runtime.precision import compute_dtype
+from anima_core.runtime.quantizing import FORMATS
+from anima_core.training.settings import MemorySettings, PreviewSettings, TrainSettings
+from benchmarks.rig import ours
+from benchmarks.rig.counted import counted_peak
+from benchmarks.rig.setup import Setup
+
+from ..conformance.kit import PLANS, Case, error, plan
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
+DEVICE, DEPTH = "cuda:0", 6
+
+
+@pytest.fixture
+def setup():
+    return Setup(
+        DEPTH, 1024, DEVICE, "bf16" if compute_dtype("auto", torch.device(DEVICE)) == torch.bfloat16 else "fp16"
+    )
+
+
+def training(setup, memory):
+    torch.manual_seed(0)
+    model, batch = ours.dit(setup).cpu(), ours.batch(setup)
+    return (
+        model,
+        batch,
+        ours.training(model, batch, TrainSettings(lora=LoraSettings(32, 32), memory=memory), setup.where, setup.dtype),
+    )
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("name", PLANS)
+def test_conformance_gradients(stand_in, observer, name, compile):
+    if compile and not importlib.util.find_spec("triton"):
+        pytest.skip("torch.compile needs Triton")
+    errors = Case(stand_in, device=DEVICE).planned_errors(plan(name, 2, compile=compile), observer.note)
+    assert max(errors) < 5e-3 and "failed" not in observer.text
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kernel_that_the_card_has(stand_in, setup, observer, name):
+    case = Case(stand_in, device=DEVICE, dtype=setup.dtype)
+    errors = case.planned_errors(MemorySettings(attention=name, lean_activations=True), observer.note)
+    if "in place of" in observer.text:
+        pytest.skip(observer.notes[0])
+    assert max(errors) < 0.15
+
+
+def test_streams_change_no_gradient_at_the_real_width(setup):
+    def gradients(name):
+        _, batch, context = training(setup, plan(name, DEPTH))
+        with context as (_, stepper):
+            for _ in range(3):
+                stepper.gradients([batch])
+            return torch.cat([parameter.grad.flatten() for parameter in stepper.parameters]).cpu()
+
+    want = gradients("whole")
+    assert max(error(gradients(name), want) for name in ("lean_streamed", "smallest")) < 2e-2
+
+
+@pytest.mark.parametrize("name", ["lean", "checkpointed", "smallest"])
+def test_the_estimate_holds_and_a_step_never_waits(setup, name):
+    others = torch.cuda.memory_allocated(DEVICE)
+    model, batch, context = training(setup, plan(name, DEPTH))
+    with context as (planner, stepper):
+        planner.step(stepper, [batch], 1e-4, QUIET)
+        peak = counted_peak(lambda: planner.step(stepper, [batch], 1e-4, QUIET), model, setup.where, setup.dtype)
+        assert planner.costs.peak(planner.plan) == pytest.approx(peak - others, rel=0.15)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            stepper.updater.step_unless(1e-4, ~stepper._queue_gradients([batch], QUIET).isfinite().all())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_card_that_fills_up_makes_the_run_step_down(setup):
+    _, batch, context = training(setup, MemorySettings())
+    with context as (planner, stepper):
+        before = free_memory(setup.where)
+        torch.cuda.empty_cache()
+        with capped(setup.where, torch.cuda.memory_reserved(DEVICE) + 0.7e9):
+            assert free_memory(setup.where) < 1e9
+            assert not planner.step(stepper, [batch], 1e-4, QUIET).skipped and planner.plan.checkpointed
+        assert free_memory(setup.where) > before - 0.7e9
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_streamed_8_bit_run_with_previews(tmp_path, kind):
+    previews = PreviewSettings(2, prompts=(Prompt("a star", sample_steps=2),))
+    plain, narrow = (demo_run(tmp_path, 4, m) for m in (MemorySettings(), plan("smallest", DEPTH, quantize=kind)))
+    got = train_run(replace(narrow, settings=replace(narrow.settings, previews=previews)))
+    assert got.losses == pytest.approx(train_run(plain).losses, rel=0.1) and len(list(tmp_path.glob("sample/*"))) == 3

@@ -1,0 +1,155 @@
+"""Work that a step does not do, and compiling. Nothing here is timed."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from anima_core.adapters.settings import LoraSettings, Targets
+from anima_core.data.buckets import Buckets
+from anima_core.families.anima.family import Anima
+from anima_core.protocols import QUIET
+from anima_core.runtime.counting import ByteCounter
+from anima_core.training import texts
+from anima_core.training.settings import MemorySettings, TrainSettings
+from benchmarks.rig import ours
+from benchmarks.rig.setup import Setup
+
+from ..conformance.kit import error, plan
+from ..helpers import put
+from .kit import ADAPTERS, DROPOUTS, flat, same
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def test_a_lean_block_keeps_at_most_60_kib_for_each_token_at_the_real_width():
+    setup = Setup(2, 512, "meta")
+    model, batch = ours.dit(setup), ours.batch(setup)
+    settings, levels = TrainSettings(lora=LoraSettings(32, 32), memory=plan("lean", 2)), []
+    with ours.training(model, batch, settings, META, setup.dtype) as (_, stepper), ByteCounter() as counter:
+        for block in model.blocks:
+            block.register_forward_hook(lambda *unused: levels.append(counter.live))
+        stepper.losses(batch)
+    assert 52 < (levels[1] - levels[0]) / 1024 / setup.tokens <= 60
+
+
+def matmul_flops(small, name):
+    settings = TrainSettings(lora=LoraSettings(4, 4), memory=plan(name, 2))
+    with ours.training(small.model, small.batch, settings, CPU, torch.float32) as (_, stepper):
+        with FlopCounterMode(display=False) as counter:
+            stepper.gradients([small.batch])
+        return counter.get_total_flops()
+
+
+def test_a_lean_block_repeats_no_matmul(small):
+    assert matmul_flops(small, "whole") == matmul_flops(small, "lean") < matmul_flops(small, "checkpointed")
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.seen.append((operation.overloadpacket.__name__, args))
+        return operation(*args, **(kwargs or {}))
+
+
+def test_a_checkpointed_block_does_not_repeat_its_last_matmul():
+    setup = Setup(1, 512, "meta")
+    model, batch = ours.dit(setup), ours.batch(setup)
+    settings = TrainSettings(lora=LoraSettings(32, 32), memory=plan("checkpointed", 1))
+    with ours.training(model, batch, settings, META, setup.dtype) as (_, stepper), Operations() as operations:
+        stepper.losses(batch).sum().backward()
+    weights = [args[2].shape for name, args in operations.seen if name == "addmm_"]
+    assert (weights.count((2048, 8192)), weights.count((8192, 2048))) == (2, 1)
+
+
+def test_no_value_is_read_before_the_update_is_queued(small, monkeypatch):
+    with ours.training(small.model, small.batch, TrainSettings(), CPU, torch.float32) as (planner, stepper):
+        planner.step(stepper, [small.batch], 1e-3, QUIET)
+        tolist = torch.Tensor.tolist
+        with Operations() as operations:
+            monkeypatch.setattr(torch.Tensor, "tolist", lambda x: operations.seen.append(("tolist", ())) or tolist(x))
+            planner.step(stepper, [small.batch] * 2, 1e-3, QUIET)
+    waits = ("_local_scalar_dense", "tolist", "nonzero", "equal", "_fused_adamw_")
+    assert [name for name, _ in operations.seen if name in waits] == ["_fused_adamw_", "tolist"]
+
+
+class Counting(Anima):
+    def __init__(self):
+        self.adapted, self.given_gradients = 0, set()
+
+    def load(self, *args):
+        def count(adapter, inputs):
+            self.adapted += not inputs[0].is_meta
+
+        def look(block, inputs):
+            self.given_gradients |= {x.requires_grad for x in inputs if torch.is_tensor(x)}
+
+        model = super().load(*args)
+        model.llm_adapter.register_forward_pre_hook(count)
+        model.blocks[0].register_forward_pre_hook(look)
+        return model
+
+
+def test_a_frozen_llm_adapter_runs_once_for_each_caption_and_frozen_inputs_take_no_gradient(run, monkeypatch):
+    families = [Counting() for _ in range(3)]
+    remembered = run("a", families[0], steps=12, memory=MemorySettings(gradient_checkpointing=True))
+    run("b", families[1], steps=12, lora=LoraSettings(4, 4, targets=Targets(llm_adapter=True)))
+    monkeypatch.setattr(texts, "MOST_BYTES", 0)
+    assert same(remembered, run("c", families[2], steps=12))
+    assert [family.adapted for family in families] == [4, 12, 12] and families[0].given_gradients == {False}
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Traces and splits the graphs as inductor would get them, without the minutes that making kernels takes."""
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    return counter
+
+
+def test_one_graph_serves_all_blocks_buckets_and_captions(run, cache_of, tmp_path, graphs, observer, card):
+    for number, size in enumerate([(64, 64), (96, 64), (64, 128), (128, 128)]):
+        put(tmp_path / f"mixed/{number}.png", size, "a star" + ", red" * number)
+    data = cache_of(tmp_path / "mixed", buckets=Buckets((128, 128), enabled=True, no_upscale=True, step=32))
+    memory = MemorySettings(checkpointed_blocks=2, offload_activations=True, streamed_blocks=5, attention="flash")
+    compiled = run(data=data, steps=4, memory=replace(memory, compile=True))
+    assert graphs.frame_count == 1 and "failed" not in observer.text
+    assert error(flat(compiled), flat(run("b", data=data, steps=4))) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr_dora", "loha", "full"])
+def test_every_kind_compiles_to_one_graph_with_its_dropout(run, graphs, observer, kind):
+    settings = {"batch_size": 2, "lora": replace(ADAPTERS[kind], **DROPOUTS) if kind in ADAPTERS else None}
+    compiled, eager = run(memory=MemorySettings(compile=True), **settings), run("b", **settings)
+    assert graphs.frame_count == 1 and "failed" not in observer.text
+    assert compiled.losses == pytest.approx(eager.losses, rel=1e-4)
+
+
+def test_without_a_compiler_the_run_is_eager_and_says_so(run, observer):
+    torch._dynamo.reset()
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        assert same(run(memory=MemorySettings(compile=True)), run("b"))
+    assert observer.text.count("Compiling failed, so the run goes on without it") == 1
+
+
+def test_a_backward_graph_that_fails_falls_back_too(run, observer, monkeypatch):
+    def compile_badly(forward, **options):
+        def fail(grad):
+            raise RuntimeError("no kernel image")
+
+        def compiled(*args):
+            (result := forward(*args)).register_hook(fail)
+            return result
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile_badly)
+    assert same(run(memory=MemorySettings(compile=True)), run("b")) and "no kernel image" in observer.text
