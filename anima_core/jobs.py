@@ -210,7 +210,9 @@ def sample_files(
     del encoder
     _release()
 
-    model = family.load(merged(base.cast(storage_dtype(dtype)), rest, strength, dtype), where, observer, quantize)
+    model = family.load_quantized(
+        merged(base.cast(storage_dtype(dtype)), rest, strength, dtype), quantize, where, observer
+    )
     use_kernel(family.blocks(model), choose_kernel(attention, where, dtype, False, observer.note))
     with attached(model, beside):
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer)

@@ -145,10 +145,18 @@ class Family(ABC, Generic[Model]):
         weights.require_fit(model)
         return model
 
-    def load(
-        self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET, quantize: str = OFF
-    ) -> Model:
+    def load(self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET) -> Model:
         """A frozen model. Tensors that are already on the device are shared with `weights`, not copied."""
         model = self.skeleton(weights)
-        fill_quantized(model, weights, self.quantizable(model), quantize, device, observer)
+        weights.fill(model, device, observer)
+        return model
+
+    def load_quantized(
+        self, weights: Weights, kind: str, device: torch.device | str = "cpu", observer: Observer = QUIET
+    ) -> Model:
+        """The same, with the `quantizable` layers in 8 bits unless `kind` is off."""
+        if kind == OFF:
+            return self.load(weights, device, observer)
+        model = self.skeleton(weights)
+        fill_quantized(model, weights, self.quantizable(model), kind, device, observer)
         return model

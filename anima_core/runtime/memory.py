@@ -13,7 +13,7 @@ import torch
 
 from .precision import free_device_memory
 
-_LEFT_FREE = 200e6
+_LEFT_FREE = 400e6
 """For what CUDA's libraries and the desktop take outside PyTorch's allocator."""
 
 

@@ -106,3 +106,7 @@ class Costs:
         ]
         others = before[-1] + self.around.peak, self.text * plan.is_thrifty, self.between_steps
         return self.held(plan) + max(*moments, *others)
+
+    def first_within(self, plans: Sequence[MemoryPlan], most: float) -> MemoryPlan:
+        """Or else the last."""
+        return next((plan for plan in plans if self.peak(plan) <= most), plans[-1])

@@ -31,7 +31,7 @@ from .survey import survey
 from .team import Team
 from .texts import TextMemo
 
-_USABLE = 0.93
+USABLE = 0.93
 """The share of the free memory that tensors can fill. The rest goes to gaps between them and to kernels' scratch."""
 _STEP_DOWN = 0.85
 """After running out, the next plan takes at most this share of the last."""
@@ -63,10 +63,10 @@ class Planner:
         self.texts = (
             TextMemo(partial(family.prepare_text, model, device=device, dtype=dtype)) if parts and is_frozen else None
         )
-        has_ram = memory.has_own_memory(device)
-        self.can = has_ram, has_ram and bool(settings.lora)
-        self.plans = wishes.plans(len(blocks), *self.can)
-        streamed = parts if is_frozen and all(self.can) else ()
+        self.can_offload = memory.has_own_memory(device)
+        self.can_stream = self.can_offload and bool(settings.lora)
+        self.plans = wishes.plans(len(blocks), self.can_offload, self.can_stream)
+        streamed = parts if is_frozen and self.can_stream else ()
         self.arrangement = Arrangement(model, blocks, device, streamed, Compiler(note) if wishes.compile else None)
         self.kernel = choose_kernel(wishes.attention, device, dtype, True, note, wishes.split_attention)
         self.costs: Costs | None = None
@@ -98,7 +98,7 @@ class Planner:
         """With nothing to go by, the safe choice is all the checkpointing that is allowed."""
         if self.costs is None or most is None:
             return next(plan for plan in plans if plan.checkpointed == plans[-1].checkpointed)
-        return next((plan for plan in plans if self.costs.peak(plan) <= most), plans[-1])
+        return self.costs.first_within(plans, most)
 
     def _described(self, plan: MemoryPlan) -> str:
         about = f". It takes about {amount_of(self.costs.peak(plan))}" if self.costs else ""
@@ -111,9 +111,9 @@ class Planner:
         self.note(f"Memory plan: {self._described(plan)}{of_free}. {speed}.")
         if free is None or not self.costs:
             return
-        left_alone = MemorySettings(compile=wishes.compile).plans(depth, *self.can)
-        own = self._first_within(left_alone, free * _USABLE)
-        if self.costs.peak(plan) > free * _USABLE:
+        left_alone = MemorySettings(compile=wishes.compile).plans(depth, self.can_offload, self.can_stream)
+        own = self._first_within(left_alone, free * USABLE)
+        if self.costs.peak(plan) > free * USABLE:
             remedy = "Leave the memory settings to the planner" if own not in self.plans else "Close other programs"
             self.note(f"That may not fit. {remedy}, or use smaller batches, pictures or previews.")
         elif own.checkpointed < plan.checkpointed or own.streamed < plan.streamed:
@@ -123,7 +123,7 @@ class Planner:
     def planned(self, batch: Batch, for_previews: int = 0) -> Iterator[None]:
         """Put the model on the device, under the plan for this batch, with so many bytes left between steps."""
         self.costs, free = self._survey(batch, for_previews), self._free()
-        plan = self._first_within(self.plans, free and free * _USABLE)
+        plan = self._first_within(self.plans, free and free * USABLE)
         self._announce(plan, free)
         use_kernel(self.arrangement.blocks, self.kernel)
         with self.arrangement.entered():

@@ -132,7 +132,7 @@ class _Run:
         plan = Plan(self.data.dataset.items, settings, team.processes)
         weights = self.base.cast(storage_dtype(self.dtype) if settings.lora else None)
         home = "cpu" if settings.lora or team.processes > 1 else self.device  # a plan or an engine moves it from there
-        model = self.family.load(weights, home, alone, settings.memory.quantize)
+        model = self.family.load_quantized(weights, settings.memory.quantize, home, alone)
         unchanged = Weights.of(model.state_dict()) if settings.memory.quantize == OFF else weights
         identity = identify(unchanged.digest(alone), self.data, settings, self.dtype, team.processes)
         leaders = team.leaders(lambda: identity)

@@ -144,8 +144,9 @@ def survey(
     resident = (bytes_of(twin.parameters()) + state) // shards
     resident += 2 * max(bytes_of(one.parameters()) for one in blocks) * (shards > 1)
     left = [bytes_of(_trained(one)) // shards for one in blocks]
-    if settings.memory.fused_backward:
-        resident, left, gradients = resident + stepping + VALUES_AT_ONCE * parameters[0].element_size(), [], 0
+    if settings.memory.fused_backward:  # its steps come in the middle of the backward pass
+        resident += stepping + min(gradients, VALUES_AT_ONCE * parameters[0].element_size())
+        left, gradients, stepping = [], 0, 0
     elif settings.accumulation > 1:
         resident, left, gradients = resident + gradients, [], 0
     return Costs(
@@ -155,5 +156,5 @@ def survey(
         left,
         block,
         Passes(kept, counter.peak),
-        gradients + stepping * (not settings.memory.fused_backward),
+        gradients + stepping,
     )

@@ -56,7 +56,7 @@ def test_the_backward_pass_is_right_and_keeps_no_wide_weight(kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_model_keeps_its_sensitive_layers_and_reports_its_error(small, observer, kind):
     weights = ANIMA.own_weights(Weights.of(with_depth(tensors_of("anima_small"), 4)))
-    model = ANIMA.load(weights, observer=observer, quantize=kind)
+    model = ANIMA.load_quantized(weights, kind, observer=observer)
     narrow = [name for name, parameter in model.named_parameters() if parameter.dtype == FORMATS[kind]]
     assert len(narrow) == 20 and {name.split(".")[1] for name in narrow} == {"1", "2"}
     assert {name.split(".")[2] for name in narrow} == {"self_attn", "cross_attn", "mlp"}

@@ -63,8 +63,10 @@ def test_every_widget_reaches_the_run_file(host, train):
 
 
 @pytest.mark.skipif(not HAS_COMPILER, reason="torch.compile needs a C++ compiler")
-def test_compiling_works_inside_the_host(train):
-    told, compiled = train("a", compile=True)
+def test_compiling_works_inside_the_host_and_holds_on_to_nothing(host, train, name):
+    (told, compiled), flow = train("a", compile=True), Flow()
+    counter = flow.add("ProbeTrainedTensors", nonce=name)
+    assert host.run(flow).text(counter) == "0"
     assert "blocks are compiled" in told and "failed" not in told
     assert error(flat(compiled), flat(train("b")[1])) < 1e-2
 
