@@ -38,7 +38,7 @@ class AnimaMemorySettings(io.ComfyNode):
                 choice(
                     "quantize",
                     QUANTIZATIONS,
-                    "Hold the model under a LoRA in 8 bits. It saves 1.5 GB, and changes the result a little. int8 is "
+                    "Hold the model under a LoRA in 8 bits. It saves 1.6 GB, and changes the result a little. int8 is "
                     "the closer.",
                 ),
                 choice(

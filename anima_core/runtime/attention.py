@@ -53,8 +53,8 @@ def _only(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _preferring(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The others are for odd shapes that it refuses."""
-    if not _HAS_PRIORITY:
-        return _only(backend, q, k, v)
+    if not _HAS_PRIORITY:  # PyTorch 2.5, which cannot compile a choice of kernel either
+        return _usual(q, k, v) if torch.compiler.is_compiling() else _only(backend, q, k, v)
     with sdpa_kernel([backend, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True):
         return _usual(q, k, v)
 
