@@ -44,6 +44,8 @@ def stored(layer: nn.Module) -> tuple[Any, Tensor | None]:
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         wide = x if _NORMS_IN_FP32 else x.float()
+        if not _NORMS_IN_FP32 and torch.compiler.is_compiling():  # there, its own would fix the number of tokens too
+            return (wide * wide.square().mean(-1, keepdim=True).add(self.eps or 0).rsqrt() * self.weight).to(x.dtype)
         return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)
 
 
