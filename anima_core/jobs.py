@@ -42,7 +42,9 @@ from .training.checks import require_device, require_libraries
 from .training.first_adapter import first_adapter
 from .training.previews import PreviewKit, encode_prompts
 from .training.run import Trained, train
+from .training.steering import Steering
 from .training.team import ALONE, Team, TeamObserver
+from .training.trackers import Watcher
 from .vae.codec import WanCodec
 from .vae.loading import load_vae, vae_dtype
 
@@ -151,7 +153,14 @@ def _prepared(run: Run, family: Family[Any], observer: Observer, team: Team) -> 
     return data, PreviewKit(encode_prompts(prompts, encoder), _decoder(codec), codec.least_decoding_memory)
 
 
-def train_run(run: Run, observer: Observer = QUIET, team: Team = ALONE) -> Trained:
+def train_run(
+    run: Run,
+    observer: Observer = QUIET,
+    team: Team = ALONE,
+    *,
+    watchers: Sequence[Watcher] = (),
+    steering: Steering | None = None,
+) -> Trained:
     """What can fail is tried before the caching."""
     device = pick_device(run.device)
     require_libraries(run.settings)
@@ -166,7 +175,19 @@ def train_run(run: Run, observer: Observer = QUIET, team: Team = ALONE) -> Train
     with capped(device, run.settings.memory.limit):
         data, kit = _prepared(run, family, observer, team)
     _release()
-    return train(family, base, data, run.settings, device, observer, run.files, kit=kit, team=team)
+    return train(
+        family,
+        base,
+        data,
+        run.settings,
+        device,
+        observer,
+        run.files,
+        kit=kit,
+        watchers=watchers,
+        team=team,
+        steering=steering,
+    )
 
 
 def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]) -> tuple[Lora, Adapter]:

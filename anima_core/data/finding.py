@@ -25,7 +25,7 @@ REPEATS = re.compile(r"(\d{1,3})_(.+)")
 """DreamBooth folders are named for their repeats and their subject, as in `10_sks dog`."""
 
 _NOT_PICTURES = (MASK_ENDING, "-condlabel")  # OneTrainer's
-_CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap", ".tags", ".tag", ".text", ".wd14")
+CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap", ".tags", ".tag", ".text", ".wd14")
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
 
@@ -58,6 +58,11 @@ class Finder:
             self._add_masks(source.pictures.mask_folder, found)
         return found
 
+    def has_pictures(self) -> bool:
+        """Looks no further into the folders than the first."""
+        _require_folder("dataset", self.source.folder)
+        return any(self._in_folders())
+
     def _add_masks(self, folder: Path, found: list[Found]) -> None:
         """A mask has its picture's path, with any suffix; or just its name, if no other picture has that."""
         _require_folder("mask", folder)
@@ -89,7 +94,7 @@ class Finder:
 
     def _in_folders(self) -> Iterator[Found]:
         source, hint_of_root = self.source, ""
-        endings = dict.fromkeys((f".{source.caption_extension.lstrip('.')}", *_CAPTION_SUFFIXES))
+        endings = dict.fromkeys((f".{source.caption_extension.lstrip('.')}", *CAPTION_SUFFIXES))
         for folder, listing in self._walk(source.folder, self.leave_out, source.subfolders):
             names, parts = Names(listing), folder.relative_to(source.folder).parts
             named = REPEATS.fullmatch(parts[0]) if parts else None

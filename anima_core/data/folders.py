@@ -17,7 +17,7 @@ _CLUTTER = {
 }
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
@@ -32,7 +32,7 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
     """The names of its folders, and of its files."""
     try:
         with os.scandir(folder) as entries:
-            found = sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_clutter(entry.name))
+            found = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_clutter(entry.name))
     except OSError as error:
         raise AnimaError(f"Cannot list the folder {folder}: {error.strerror}.") from error
     return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from ..hashing import key_of
+from ..lettering import ALARM, BACKGROUND, DIM, FRAME, TEXT, font_for, wrapped
+from ..lettering import Font as Font
 from ..protocols import QUIET, Observer, stop_if_asked
 from .dataset import Dataset, Item
 from .rendering import render_masks, render_pictures
@@ -16,31 +17,8 @@ from .report import short_name
 from .threads import in_threads
 from .views import crop_loss
 
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
-
 PICTURES, MOST_PICTURES = 48, 1000
 _SIDE, _GAP, _LINE, _TEXT_LINES = 240, 12, 16, 4
-_BACKGROUND, _FRAME, _TEXT, _DIM, _ALARM = "#202020", "#303030", "#e8e8e8", "#9a9a9a", "#ff8a70"
-_WIDE_FONTS = ("msyh.ttc", "YuGothR.ttc", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "wqy-zenhei.ttc")
-
-
-def _font(text: str) -> Font:
-    """Pillow's own font has little beyond ASCII."""
-    for name in () if text.isascii() else (*_WIDE_FONTS, "DejaVuSans.ttf", "arial.ttf"):
-        with suppress(OSError, ImportError):
-            return ImageFont.truetype(name, 12)
-    return ImageFont.load_default(12)
-
-
-def _wrapped(text: str, font: Font, most: int) -> list[str]:
-    lines, rest = list[str](), text
-    while rest and len(lines) < most:
-        line = rest[:120].partition("\n")[0]
-        while font.getlength(line + ("..." if len(lines) == most - 1 and line != rest else "")) > _SIDE:
-            line = line.rpartition(" ")[0] if " " in line[-16:].strip() and most > 1 else line[:-1]
-        lines.append(line)
-        rest = rest[len(line) :].lstrip()
-    return [*lines[:-1], lines[-1] + "..."] if rest else lines
 
 
 def chosen(items: Sequence[Item], count: int) -> list[Item]:
@@ -82,18 +60,18 @@ def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = 
     items = chosen(dataset.items, count)
     columns = min(len(items), math.ceil(math.sqrt(len(items) * 1.3)))
     width, height, top = _SIDE + _GAP, _SIDE + (2 + _TEXT_LINES) * _LINE + 2 * _GAP, _LINE + 2 * _GAP
-    sheet = Image.new("RGB", (_GAP + columns * width, top + -(-len(items) // columns) * height), _BACKGROUND)
+    sheet = Image.new("RGB", (_GAP + columns * width, top + -(-len(items) // columns) * height), BACKGROUND)
     draw = ImageDraw.Draw(sheet)
-    draw.text((_GAP, _GAP), f"{len(items)} of {len(dataset.items)}, as they are trained", _DIM, _font(""))
+    draw.text((_GAP, _GAP), f"{len(items)} of {len(dataset.items)}, as they are trained", DIM, font_for(""))
     for index, (item, picture) in enumerate(zip(items, in_threads(_thumbnail, items), strict=True)):
         stop_if_asked(observer)
         x, y = _GAP + index % columns * width, top + index // columns * height
-        draw.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), _FRAME)
+        draw.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), FRAME)
         sheet.paste(picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2))
         name, facts, text = _labels(dataset, item)
-        font, colour = _font(name + text), _TEXT if item.caption else _ALARM
-        lines = [(line, _DIM) for label in (name, facts) for line in _wrapped(label, font, 1)]
-        lines += [(line, colour) for line in _wrapped(text or "no caption", font, _TEXT_LINES)]
+        font, colour = font_for(name + text), TEXT if item.caption else ALARM
+        lines = [(line, DIM) for label in (name, facts) for line in wrapped(label, font, _SIDE, 1)]
+        lines += [(line, colour) for line in wrapped(text or "no caption", font, _SIDE, _TEXT_LINES)]
         for row, (line, fill) in enumerate(lines):
             draw.text((x, y + _SIDE + 4 + row * _LINE), line, fill, font)
         observer.progress("Drawing the contact sheet", index + 1, len(items))

@@ -1,4 +1,4 @@
-"""Puts the miniature and the demo's dataset where the `demo` workflow looks for them."""
+"""Puts the miniature and the demo's dataset among a ComfyUI's own files, so that any workflow can be tried on them."""
 
 from __future__ import annotations
 
@@ -19,4 +19,7 @@ def install_demo(comfyui: Path) -> str:
     for kind, file in _PLACES.items():
         write_bytes(comfyui / "models" / kind / file.name, file.read_bytes())
     draw_dataset(comfyui / "input" / DATASET_NAME)
-    return f"The toy model and its dataset are in {comfyui}. Reload ComfyUI's page, and open workflows/demo.json."
+    return (
+        f"The toy model is in {comfyui}. Reload ComfyUI's page, choose the anima_miniature files in a workflow's "
+        f"loader, and set its dataset to {DATASET_NAME} at a resolution of 64."
+    )

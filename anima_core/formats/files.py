@@ -29,7 +29,7 @@ def replace(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
+def atomic(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     temporary = path.with_name(f".{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +37,8 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if not overwrite:
+            path.open("xb").close()
         replace(temporary, path)
     except OSError as error:
         raise AnimaError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -45,7 +45,8 @@ def _has_stray_zeros(data: bytes) -> bool:
     return data.count(0) < len(data) / 20 and "\ufffd" not in data.decode(errors="replace")
 
 
-def _encoding_of(data: bytes, fallback: str | None) -> tuple[str, bool]:
+def encoding_of(data: bytes, fallback: str | None = None) -> tuple[str, bool]:
+    """The encoding, and whether that is a guess."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding, False
@@ -78,7 +79,7 @@ def read_text(path: Path, fallback: str | None = None, limit: int = MOST_BYTES) 
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
     if max(size, len(data)) > limit:
         raise AnimaError(f"{path} is too large: the limit for such a file is {amount_of(limit)}.")
-    encoding, guessed = _encoding_of(data, fallback)
+    encoding, guessed = encoding_of(data, fallback)
     try:
         text = data.decode(encoding).rstrip("\0\x1a").replace("\ufeff", "")
     except UnicodeError as error:

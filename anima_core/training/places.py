@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from ..errors import AnimaError
 from ..formats.files import numbered
-from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY, STEPS_KEY
+from ..formats.metadata import FORM_KEY, PLANNED_KEY, RECIPE_KEY, RUN_KEY, STEPS_KEY
 from ..formats.tensor_file import SUFFIX, open_weights
 from .identity import Identity
 
 STATE_SUFFIX = ".state"
 """It is a safetensors file, under a name that ComfyUI's loaders do not list."""
+TO_GO_ON = "To train it further, set another number of steps."
 _MOST_NUMBERS = 100_000
 
 
@@ -27,6 +28,8 @@ class Place(NamedTuple):
     state: Path | None = None
     """What to go on from. It is another result's, if that one is being extended."""
     message: str = ""
+    ends_at: int | None = None
+    """Where the run was finished early, if it is only saved anew."""
 
 
 def metadata_of(path: Path) -> Mapping[str, str]:
@@ -36,7 +39,7 @@ def metadata_of(path: Path) -> Mapping[str, str]:
         return {}
 
 
-def _steps(metadata: Mapping[str, str]) -> int:
+def steps_in(metadata: Mapping[str, str]) -> int:
     written = metadata.get(STEPS_KEY, "")
     return int(written) if written.isdecimal() else 0
 
@@ -78,7 +81,7 @@ def _why_anew(used: list[Path], identity: Identity, total: int) -> str:
         if path.suffix == STATE_SUFFIX and not metadata:
             return f"{path.name} cannot be read"
         if metadata.get(RUN_KEY) == identity.key:
-            if _steps(metadata) > total:
+            if steps_in(metadata) > total:
                 return f"{path.name} is past step {total} already, and a run cannot go back"
             return f"{path.name} has no {path.stem}{STATE_SUFFIX} to go on from"
     for path in sorted(files, key=lambda path: -path.stat().st_mtime_ns):
@@ -90,13 +93,18 @@ def _why_anew(used: list[Path], identity: Identity, total: int) -> str:
 def find_place(folder: Path, name: str, identity: Identity, form: str, total: int) -> Place:
     """`form` stands for how the result is saved. No file of another run is ever touched."""
     used = _used(folder, name)
-    for result in used:
-        if {RUN_KEY: identity.key, FORM_KEY: form, STEPS_KEY: str(total)}.items() <= metadata_of(result).items():
-            return Place(result, True, None, f"This run is already finished: {result}")
+    own = {result: m for result in used if (m := metadata_of(result)).get(RUN_KEY) == identity.key}
+    done = {result: steps_in(m) for result, m in own.items() if str(total) in (m.get(STEPS_KEY), m.get(PLANNED_KEY))}
+    for result in sorted(done, key=lambda result: -done[result]):
+        if own[result].get(FORM_KEY) == form:
+            early = f"This run was finished early, at step {done[result]} of {total}: {result}. {TO_GO_ON}"
+            return Place(
+                result, True, None, early if done[result] < total else f"This run is already finished: {result}"
+            )
 
     free = next(path for path in islice(numbered(folder, name, SUFFIX), _MOST_NUMBERS) if _is_free(path, identity.key))
     states = {result: metadata_of(result.with_suffix(STATE_SUFFIX)) for result in used}
-    usable = {r: _steps(m) for r, m in states.items() if m.get(RUN_KEY) == identity.key and _steps(m) <= total}
+    usable = {r: steps_in(m) for r, m in states.items() if m.get(RUN_KEY) == identity.key and steps_in(m) <= total}
     if not usable:
         anew = f"This starts as a new run, {free.stem}: {_why_anew(used, identity, total)}."
         return Place(free, message=anew if used or free.stem != name else "")
@@ -104,5 +112,7 @@ def find_place(folder: Path, name: str, identity: Identity, form: str, total: in
     state, step = earlier.with_suffix(STATE_SUFFIX), usable[earlier]
     if not earlier.exists():
         return Place(earlier, False, state, f"Resuming {earlier.stem} from step {step} of {total}.")
+    if step < total and done.get(earlier) == step:
+        return Place(free, False, state, f"Saving {earlier.name} anew, as {free.name}.", ends_at=step)
     doing = f"Extending {earlier.name} from step {step} to {total}" if step < total else f"Saving {earlier.name} anew"
     return Place(free, False, state, f"{doing}, as {free.name}.")

@@ -53,10 +53,11 @@ class Planner:
         dtype: torch.dtype,
         team: Team,
         note: Callable[[str], None],
+        shown: Callable[[str], None] = lambda description: None,
     ) -> None:
         device = torch.empty(0, device=device).device  # with its index
         self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
-        self.team, self.note, self.pace = team, note, Pace(note)
+        self.team, self.note, self.shown, self.pace = team, note, shown, Pace(note)
         self.shards = 1 if settings.lora else team.processes
         blocks, parts, wishes = family.blocks(model), family.text_parts(model), settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
@@ -108,7 +109,9 @@ class Planner:
         wishes, depth = self.settings.memory, len(self.arrangement.blocks)
         of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
         speed = f"Attention is {self.kernel.name}" + ", and blocks are compiled" * wishes.compile
-        self.note(f"Memory plan: {self._described(plan)}{of_free}. {speed}.")
+        description = f"{self._described(plan)}{of_free}. {speed}."
+        self.shown(description)
+        self.note(f"Memory plan: {description}")
         if free is None or not self.costs:
             return
         left_alone = MemorySettings(compile=wishes.compile).plans(depth, self.can_offload, self.can_stream)
@@ -142,6 +145,7 @@ class Planner:
             raise error
         memory.release_frames(error)
         plan = self._first_within(later, self.costs.peak(self.plan) * _STEP_DOWN) if self.costs else later[0]
+        self.shown(f"{self._described(plan)}.")
         self.note(f"The device ran out of memory, so the run goes on with {self._described(plan)}.")
         return plan
 

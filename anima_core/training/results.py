@@ -12,7 +12,17 @@ from pathlib import Path
 
 from ..data.dataset import Dataset
 from ..formats.files import unused
-from ..formats.metadata import DEPTH_KEY, RECIPE_KEY, RUN_KEY, STEPS_KEY, TAGS_KEY, About, run_metadata
+from ..formats.metadata import (
+    ASKED_KEY,
+    DEPTH_KEY,
+    PLANNED_KEY,
+    RECIPE_KEY,
+    RUN_KEY,
+    STEPS_KEY,
+    TAGS_KEY,
+    About,
+    run_metadata,
+)
 from ..formats.paths import readable
 from ..formats.tensor_file import SUFFIX, write_weights
 from ..formats.weights import Weights
@@ -26,7 +36,8 @@ from .team import Team
 from .trainees import Trainee
 
 _MOST_TAGS, _MOST_FOLDERS = 1000, 100
-_MINIMAL = (DEPTH_KEY, STEPS_KEY, "ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
+_NETWORK_KEYS = ("ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
+_MINIMAL = (DEPTH_KEY, STEPS_KEY, PLANNED_KEY, ASKED_KEY, *_NETWORK_KEYS)
 _NOISE_KEYS = """timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale
 loss_type ip_noise_gamma""".split()
 
@@ -122,11 +133,12 @@ class Results:
         return team.write(weights, write)
 
     def prune(self, up_to: int) -> None:
-        """Checkpoints ahead of the run, which a kill has left, are about to be written again."""
+        """Checkpoints ahead of the run, which a kill has left, are about to be written again. Those asked for stay."""
         saving = self.plan.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return
         own = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to and self.is_own(path)}
+        own = {step: path for step, path in own.items() if ASKED_KEY not in metadata_of(path)}
         recent = list(own)[-(saving.keep_last or len(own)) :]
         for step, path in own.items():
             if step not in recent or _is_expired(step, max(own), saving, self.plan.per_epoch):

@@ -37,6 +37,7 @@ from .results import Results, form_of
 from .session import Session
 from .settings import TrainSettings
 from .state import Standing, load_state
+from .steering import Outset, Steering
 from .survey import largest_batch
 from .team import ALONE, Team, TeamObserver
 from .trackers import Watcher, tracking
@@ -65,6 +66,7 @@ def train(
     kit: PreviewKit | None = None,
     watchers: Sequence[Watcher] = (),
     team: Team = ALONE,
+    steering: Steering | None = None,
 ) -> Trained:
     """Train a working copy of `base`, which has the module's own names, and write the result.
 
@@ -74,7 +76,8 @@ def train(
     require_libraries(settings)
     require_device(settings, device, team.processes)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
-    run = _Run(family, base, data, settings, device, TeamObserver(observer, team), files or ModelFiles(), kit, watchers)
+    shared = TeamObserver(observer, team)
+    run = _Run(family, base, data, settings, device, shared, files or ModelFiles(), kit, watchers, steering)
     try:
         with data.in_use(observer), torch.enable_grad(), capped(device, settings.memory.limit):
             return run.train()
@@ -117,6 +120,7 @@ class _Run:
     files: ModelFiles
     kit: PreviewKit | None
     watchers: Sequence[Watcher]
+    steering: Steering | None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -172,7 +176,9 @@ class _Run:
             self.observer.note,
         )
         prompts = sized(settings.previews.prompts, dataset.sources[0].buckets.resolution, family.size_multiple, note)
-        planner = Planner(family, model, settings, self.device, self.dtype, team, note)
+        steering = self.steering if team.leads else None
+        shown = steering.planned if steering else lambda description: None
+        planner = Planner(family, model, settings, self.device, self.dtype, team, note, shown)
         batch = largest_batch(self.data, settings, family.size_multiple)
         trainee.begin(batch.seeds)
         for_previews = self.kit.least_memory(family, model, prompts, self.dtype) if self.kit else 0
@@ -198,6 +204,10 @@ class _Run:
             log = stack.enter_context(step_log(place.result.with_suffix(LOG_SUFFIX), earlier, note))
             trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))
             watchers = [trackers, *self.watchers]
+        if steering:
+            steering.begun(
+                Outset(place.result, stepper.steps, plan.total_steps(), plan.per_epoch, prompts, identity.key)
+            )
         validator, losses = Validator(self.data, settings, team), losses_in(earlier)
         return Session(
             family,
@@ -213,4 +223,6 @@ class _Run:
             watchers,
             self.observer,
             planner,
+            steering=self.steering,
+            ends_at=place.ends_at,
         )

@@ -17,17 +17,18 @@ from ..data.cache import CachedDataset
 from ..errors import AnimaError, Cancelled
 from ..families.contract import Family
 from ..formats.files import sweep
-from ..formats.metadata import VALIDATION_KEY
+from ..formats.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
 from ..protocols import Observer
 from ..runtime.memory import release_frames
 from ..runtime.widening import widened
 from .log import Record, ValidationRecord
 from .loop import Diverged, training_steps
-from .places import STATE_SUFFIX, best_path, checkpoint_path
+from .places import STATE_SUFFIX, TO_GO_ON, best_path, checkpoint_path
 from .planner import Planner
 from .previews import Previewer
 from .results import Results
 from .state import Standing, save_state
+from .steering import FINISH, PREVIEW, SAVE, Steering
 from .team import ALONE, Team, TeamObserver
 from .trackers import Watcher
 from .validation import Validator
@@ -70,6 +71,9 @@ class Session:
     observer: TeamObserver
     planner: Planner | None = None
     _complaints: set[str] = field(default_factory=set)
+    steering: Steering | None = None
+    ends_at: int | None = None
+    """The step at which it is finished early."""
 
     def __post_init__(self) -> None:
         self.stepper, self.plan, self.team = self.results.stepper, self.results.plan, self.observer.team
@@ -77,6 +81,7 @@ class Session:
         self.state_path = self.results.result.with_suffix(STATE_SUFFIX)
         self.saved_step, self.save_seconds, self.saved_at = self.stepper.steps, 0.0, time.monotonic()
         self.good_step, self.is_pruned = self.stepper.steps, False
+        self.asked_step, self.previewed_step = -1, -1
         if self.standing.pictures != self.validator.key:
             self.standing = Standing(self.validator.key)
 
@@ -89,16 +94,18 @@ class Session:
             self.observer.progress("Training", start, self.total)
             self._between_steps(is_first=True)
             with closing(steps):
-                for record in steps:
+                while self.stepper.steps != self.ends_at and (record := next(steps, None)):
                     if record.loss is not None:
                         self._after_good_step(record.loss)
                     self._record(record)
                     self.observer.progress("Training", record.step, self.total, self._status(record.loss is None))
                     self._between_steps()
+                    self._meet_requests()
             if self.settings.saving.keep_state:
                 with self._not_fatal():
                     self._save_state(self.team)
-            result = self.results.save(self.results.result, self.team, self._validated())
+            early = {PLANNED_KEY: str(self.total)} if self.ends_at else {}
+            result = self.results.save(self.results.result, self.team, self._validated() | early)
         except BaseException as error:
             self._keep(error)
             raise
@@ -141,7 +148,7 @@ class Session:
         is_checkpoint = step < self.total and settings.saving.is_due(step, per_epoch)
         if is_checkpoint or step in (0, self.total) or settings.validation.is_due(step, per_epoch):
             self._validate()
-        if step == self.total:
+        if step in (self.total, self.ends_at):
             return
         if is_checkpoint:
             with self._not_fatal():
@@ -153,6 +160,27 @@ class Session:
                 self._save_state(self.team)
         if settings.previews.is_due(step, per_epoch) or (step == 0 and settings.previews.at_start):
             self._preview(is_first and step > 0)
+
+    def _meet_requests(self) -> None:
+        """Only after a step that worked, so that nothing is saved of weights that may be ruined."""
+        step, steering = self.stepper.steps, self.steering
+        if not steering or step != self.good_step or step == self.total:
+            return
+        requests, met = self.team.leaders(steering.requests), steering.met if self.team.leads else lambda *_: None
+        if SAVE in requests:
+            self._validate()
+            self.asked_step, path = step, None
+            self._complaints.clear()  # whoever asks must hear of a failure again
+            with self._not_fatal():
+                path = self._checkpoint(self.team)
+                self._save_state(self.team)
+            met(SAVE, path)
+        if PREVIEW in requests:
+            self._preview()
+            met(PREVIEW, None)
+        if FINISH in requests:
+            self._validate()
+            self.ends_at = step
 
     @contextmanager
     def _showing_result(self) -> Iterator[None]:
@@ -181,7 +209,8 @@ class Session:
     def _checkpoint(self, team: Team, only_if_missing: bool = False) -> Path:
         path = checkpoint_path(self.results.result, self.stepper.steps)
         if not (only_if_missing and team.leaders(path.exists)):
-            path = self.results.save(path, team, self._validated())
+            asked = {ASKED_KEY: "true"} if self.asked_step == self.stepper.steps else {}
+            path = self.results.save(path, team, self._validated() | asked)
         self.is_pruned = False
         return path
 
@@ -200,10 +229,11 @@ class Session:
 
     def _preview(self, only_if_missing: bool = False) -> None:
         previewer, step = self.previewer, self.stepper.steps
-        if not previewer or (
-            only_if_missing and self.team.leaders(lambda: all(map(Path.exists, previewer.paths(step))))
-        ):
+        if not previewer or self.previewed_step == step:
             return
+        if only_if_missing and self.team.leaders(lambda: all(map(Path.exists, previewer.paths(step)))):
+            return
+        self.previewed_step = step
         if self.team.leads or self.stepper.engine.shards:
             with self._showing_result():
                 aside = _Aside(self.observer.unsynced(), step, self.total)
@@ -212,14 +242,18 @@ class Session:
                         watcher.picture(step, index, path)
 
     def _finish(self) -> None:
-        standing, skipped = self.standing, self.total - self.stepper.updater.updates
+        standing, steps = self.standing, self.stepper.steps
+        skipped = steps - self.stepper.updater.updates
         if self.team.leads and not self.is_pruned:
-            self.results.prune(self.total)
+            self.results.prune(steps)
         if self.team.leads and not self.settings.saving.keep_state:
             with suppress(OSError):
                 self.state_path.unlink()
+        if self.ends_at:
+            further = f" {TO_GO_ON}" * self.settings.saving.keep_state
+            self.observer.note(f"Finished early, at step {steps} of {self.total}.{further}")
         if skipped:
-            self.observer.note(f"{skipped} of {self.total} steps were skipped, because their loss was not finite.")
+            self.observer.note(f"{skipped} of {steps} steps were skipped, because their loss was not finite.")
         if standing.best_loss is not None:
             self.observer.note(
                 f"The validation loss was lowest at step {standing.best_step}, with {standing.best_loss:.5f}. "

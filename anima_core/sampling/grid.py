@@ -1,0 +1,90 @@
+"""A labelled grid of pictures, for comparing them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageOps
+
+from ..errors import AnimaError, require
+from ..lettering import BACKGROUND, DIM, TEXT, font_for, wrapped
+
+LEAST_CELL, MOST_PIXELS = 160, 100_000_000
+_ROW_LINES = 2
+
+
+class Heading(NamedTuple):
+    title: str
+    detail: str = ""
+
+
+class Row(NamedTuple):
+    label: str
+    pictures: Sequence[Image.Image]
+
+
+def parse_strengths(written: str) -> list[float]:
+    """Such as `0.5, 0.75, 1`. Empty is 1."""
+    advice = "Write strengths with decimal points, like 0.5, 0.75, 1"
+    require(not re.search(r"(?<![\d.])0,\d", written), f"{written.strip()!r} has a decimal comma. {advice}")
+    strengths = []
+    for part in filter(None, re.split(r"[\s,;，、]+", written)):
+        try:
+            strengths.append(float(part))
+        except ValueError:
+            raise AnimaError(f"{part!r} is not a number. {advice}") from None
+        require(math.isfinite(strengths[-1]), f"{part!r} is not a strength. {advice}")
+    return list(dict.fromkeys(strengths)) or [1.0]
+
+
+def cell_of(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    """The size at which a picture is shown. A tiny one is enlarged, to leave room for its label."""
+    side = max(min(longest or max(size), max(size)), LEAST_CELL)
+    return max(round(size[0] * side / max(size)), 1), max(round(size[1] * side / max(size)), 1)
+
+
+def require_room(cells: Sequence[tuple[int, int]], columns: int) -> None:
+    """`cells` has one size for each row."""
+    pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells)
+    require(
+        pixels <= MOST_PIXELS,
+        f"A grid of {columns} by {len(cells)} pictures would have {pixels // 10**6} megapixels, and the limit is "
+        f"{MOST_PIXELS // 10**6}. Lower cell_size, or compare fewer checkpoints, prompts or strengths.",
+    )
+
+
+def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], longest: int = 0) -> Image.Image:
+    """Each row has one picture for each heading, under a label of its own."""
+    cells = [cell_of(row.pictures[0].size, longest) for row in rows]
+    require_room(cells, len(headings))
+    side = max(LEAST_CELL, *(width for width, _ in cells))
+    size = max(14, side // 20)
+    line, gap = size * 4 // 3, size // 2
+    width = gap + len(headings) * (side + gap)
+    fonts = [font_for(row.label, size) for row in rows]
+    labels = [wrapped(row.label, font, width - 2 * gap, _ROW_LINES) for row, font in zip(rows, fonts, strict=True)]
+    top = 3 * gap + line * (2 + any(heading.detail for heading in headings))
+    height = top + sum(len(lines) * line + cell[1] + 2 * gap for lines, cell in zip(labels, cells, strict=True))
+    grid = Image.new("RGB", (width, height), BACKGROUND)
+    pen = ImageDraw.Draw(grid)
+
+    def write(text: str, x: int, y: int, room: int, colour: str) -> None:
+        font = font_for(text, size)
+        pen.text((x, y), "".join(wrapped(text, font, room, 1)), colour, font)
+
+    write(title, gap, gap, width - 2 * gap, DIM)
+    lefts = [gap + column * (side + gap) for column in range(len(headings))]
+    for x, heading in zip(lefts, headings, strict=True):
+        write(heading.title, x, 2 * gap + line, side, TEXT)
+        write(heading.detail, x, 2 * gap + 2 * line, side, DIM)
+    for row, font, lines, cell in zip(rows, fonts, labels, cells, strict=True):
+        for text in lines:
+            pen.text((gap, top), text, DIM, font)
+            top += line
+        for x, picture in zip(lefts, row.pictures, strict=True):
+            grid.paste(ImageOps.contain(picture, cell, Image.Resampling.LANCZOS), (x, top + gap // 2))
+        top += cell[1] + 2 * gap
+    return grid

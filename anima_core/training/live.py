@@ -1,0 +1,178 @@
+"""A run as a screen shows it. The training thread writes, and any other thread reads and asks."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..errors import require, require_choice
+from .curve import MOST_POINTS, Curve
+from .log import LOG_SUFFIX, read_log
+from .saved import previews_of_run
+from .steering import PREVIEW, REQUESTS, Outset
+
+PAUSE = "pause"
+PREPARING, TRAINING, FINISHED, PAUSED, STOPPED, FAILED = (
+    "preparing",
+    "training",
+    "finished",
+    "paused",
+    "stopped",
+    "failed",
+)
+_GAPS_FOR_SPEED, _GAPS_FOR_TIME_LEFT, _MOST_NOTES = 50, 1000, 50
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+class LiveRun:
+    """An `Observer`, a `Watcher` and a `Steering` in one. `changed` is called from whichever thread made the change."""
+
+    def __init__(self, changed: Callable[[], None] = lambda: None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._changed, self._clock, self._lock = changed, clock, threading.RLock()
+        self.state, self.outset = PREPARING, Outset(Path(), 0, 0, 0, ())
+        self._curve, self._validation = Curve(), dict[int, float]()
+        self._previews: dict[int, dict[int, Path]] = {}
+        self._drawn, self._step, self._plan, self._doing = 0, 0, "", ""
+        self._rate: float | None = None
+        self._notes: deque[str] = deque(maxlen=_MOST_NOTES)
+        self._gaps: deque[float] = deque(maxlen=_GAPS_FOR_TIME_LEFT)
+        self._last_step_at: float | None = None
+        self._asked, self._taken = set[str](), set[str]()
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in (PREPARING, TRAINING)
+
+    def recall(self, result: Path, identity: str | None = None) -> None:
+        """Take up what the run's log and its previews on disk say."""
+        entries, previews = read_log(result.with_suffix(LOG_SUFFIX)), list(previews_of_run(result, identity))
+        with self._lock:
+            for entry in entries:
+                self._add(entry["step"], entry)
+            for step, index, path in previews:
+                if entries and step <= self._step:  # others are left from a run that was deleted or killed
+                    self._previews.setdefault(step, {})[index] = path
+            self._drawn += 1
+            self.outset = self.outset._replace(result=result)
+
+    def _add(self, step: int, values: Mapping[str, Any]) -> None:
+        self._step, self._rate = max(self._step, step), values.get("learning_rate", self._rate)
+        if isinstance(values.get("loss"), float):
+            self._curve.add(step, values["loss"])
+        if isinstance(values.get("validation_loss"), float):
+            self._validation[step] = values["validation_loss"]
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        is_a_step = stage == "Training" and (not detail or detail.startswith("loss"))
+        self._doing = "" if is_a_step else detail if stage == "Training" else f"{stage} {done}/{total}"
+        self._changed()
+
+    def note(self, message: str) -> None:
+        with self._lock:
+            self._notes.append(message)
+        self._changed()
+
+    def should_stop(self) -> bool:
+        return PAUSE in self._asked
+
+    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+        with self._lock:
+            self._add(step, values)
+            if "learning_rate" in values:
+                before, self._last_step_at = self._last_step_at, self._clock()
+                if before is not None:
+                    self._gaps.append(self._last_step_at - before)
+        self._changed()
+
+    def picture(self, step: int, index: int, path: Path) -> None:
+        with self._lock:
+            self._previews.setdefault(step, {})[index] = path
+            self._drawn += 1
+        self._changed()
+
+    def planned(self, description: str) -> None:
+        self._plan = description
+
+    def begun(self, outset: Outset) -> None:
+        self.recall(outset.result, identity=outset.identity)
+        with self._lock:
+            self.state, self.outset, self._step = TRAINING, outset, outset.step
+        self._changed()
+
+    def requests(self) -> Collection[str]:
+        with self._lock:
+            new = (self._asked - self._taken) & set(REQUESTS)
+            self._taken |= new
+            return new
+
+    def met(self, request: str, path: Path | None) -> None:
+        with self._lock:
+            self._asked.discard(request)
+            self._taken.discard(request)
+            if path:
+                self._notes.append(f"Saved {path.name}.")
+        self._changed()
+
+    def ask(self, request: str) -> None:
+        """Asking twice for the same before it is met counts once."""
+        require_choice("The request", request, (*REQUESTS, PAUSE))
+        with self._lock:
+            require(self.is_running, "This run is not training now. Press Run to start it.")
+            require(request == PAUSE or self.state == TRAINING, "This run has not reached its first step yet.")
+            require(request != PREVIEW or bool(self.outset.prompts), "This run has no prompts for previews.")
+            self._asked.add(request)
+        self._changed()
+
+    def end(self, state: str) -> None:
+        with self._lock:
+            self.state, self._doing = state, ""
+            self._asked.clear()
+        self._changed()
+
+    def previews(self) -> dict[int, dict[int, Path]]:
+        """By step, and then by the prompt's index."""
+        with self._lock:
+            return {step: dict(sorted(self._previews[step].items())) for step in sorted(self._previews)}
+
+    def _pace(self) -> dict[str, float | None]:
+        """The speed leaves out what happens between steps, and the time left includes it."""
+        if self.state != TRAINING or not self._gaps:
+            return {"seconds_per_step": None, "seconds_left": None}
+        return {
+            "seconds_per_step": statistics.median(islice(reversed(self._gaps), _GAPS_FOR_SPEED)),
+            "seconds_left": statistics.fmean(self._gaps) * (self.outset.total - self._step),
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        """As JSON, of a size that does not grow with the run. `drawn` changes whenever `previews` does."""
+        with self._lock:
+            outset, validation = self.outset, list(self._validation.items())
+            best = min((pair for pair in validation if pair[0]), key=lambda pair: pair[1], default=None)
+            shown = {*validation[:: len(validation) // MOST_POINTS + 1], *validation[-1:], *filter(None, [best])}
+            return {
+                "state": self.state,
+                "name": outset.result.stem,
+                "step": self._step,
+                "total": outset.total,
+                "steps_per_epoch": outset.steps_per_epoch,
+                "learning_rate": self._rate,
+                **self._pace(),
+                "doing": self._doing,
+                "plan": self._plan,
+                "loss": [[step, _short(loss), _short(smoothed)] for step, loss, smoothed in self._curve.points()],
+                "validation": [[step, _short(loss)] for step, loss in sorted(shown)],
+                "best_step": best and best[0],
+                "prompts": [prompt.prompt for prompt in outset.prompts],
+                "drawn": self._drawn,
+                "asked": sorted(self._asked),
+                "notes": list(self._notes),
+            }
