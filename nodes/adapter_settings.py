@@ -15,6 +15,7 @@ from ..anima_core.formats.toml_file import number as any_number
 from ..anima_core.runtime.precision import DTYPES
 from . import sockets
 from .host import fingerprints, paths
+from .host.queueing import SettingsNode
 from .widgets import NONE, added, choice, number, settings_schema, switch, whole, words
 
 
@@ -31,7 +32,7 @@ class AdapterOptions:
         return replace(self.rest, rank=rank, alpha=self.alpha or rank, alpha_follows_rank=follows)
 
 
-class AnimaAdapterSettings(io.ComfyNode):
+class AnimaAdapterSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -56,7 +57,11 @@ class AnimaAdapterSettings(io.ComfyNode):
             ),
         ]
         return settings_schema(
-            "Adapter", "The kind of adapter, and the form of its file.", sockets.AdapterOptions, inputs
+            "Adapter",
+            "The kind of adapter, and the form of its file.",
+            sockets.AdapterOptions,
+            inputs,
+            aliases="network alpha, lycoris, lokr, loha, dora, lora plus",
         )
 
     @classmethod
@@ -87,7 +92,7 @@ class AnimaAdapterSettings(io.ComfyNode):
         return io.NodeOutput(AdapterOptions(alpha, key_style, save_precision, settings))
 
 
-class AnimaLayerSettings(io.ComfyNode):
+class AnimaLayerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -100,7 +105,14 @@ class AnimaLayerSettings(io.ComfyNode):
             words("ranks", "Such as .*mlp.*=8, .*cross_attn.*=4. The first match counts, and 0 leaves a layer out."),
             words("learning_rates", "Such as .*cross_attn.*=1e-5. The first match counts, and 0 leaves a layer out."),
         ]
-        return settings_schema("Layer", "Which layers an adapter trains.", sockets.LayerOptions, inputs, "layers")
+        return settings_schema(
+            "Layer",
+            "Which layers an adapter trains.",
+            sockets.LayerOptions,
+            inputs,
+            "layers",
+            aliases="target modules, train blocks, layer ranks",
+        )
 
     @classmethod
     def execute(cls, exclude: str, include: str, ranks: str, learning_rates: str, **rest: Any) -> io.NodeOutput:

@@ -23,8 +23,10 @@ from .host import fingerprints, paths
 from .host.encoders import codec_of, text_encoder_of
 from .host.image_vaes import StockImageCodec, is_image_vae
 from .host.progress import NodeObserver
+from .host.queueing import Queued, insist
 
 _WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
+_CONNECT = "Connect the loader's {0} to the cache node's {0}."
 _cached = fingerprints.Ledger()
 
 
@@ -63,6 +65,13 @@ def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -
     return io.NodeOutput(OtherModelsCache(codec.model), ui=observer.report())
 
 
+def _check_links(node: Queued) -> None:
+    require("vae" in node.inputs, _CONNECT.format("vae"))
+    require(
+        "text_encoder" in node.inputs or node.value("sd_scripts_cache") in _WRITE_FOR, _CONNECT.format("text_encoder")
+    )
+
+
 class AnimaCacheDataset(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -70,6 +79,7 @@ class AnimaCacheDataset(io.ComfyNode):
             node_id="AnimaCacheDataset",
             display_name="Cache Anima Dataset",
             category="Anima/training",
+            search_aliases=["cache latents", "text encoder outputs", "npz", "encode dataset"],
             description="Encodes pictures and captions into ComfyUI's user folder. Only what has changed is redone.",
             inputs=[
                 sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
@@ -109,6 +119,10 @@ class AnimaCacheDataset(io.ComfyNode):
         return _cached.fingerprint()
 
     @classmethod
+    def validate_inputs(cls) -> bool:
+        return insist(_check_links)
+
+    @classmethod
     def execute(
         cls,
         dataset: Dataset,
@@ -121,13 +135,13 @@ class AnimaCacheDataset(io.ComfyNode):
         vae_batch_size: int = 0,
         no_half_vae: bool = False,
     ) -> io.NodeOutput:
-        require(vae is not None, "Connect a VAE to the cache node.")
+        require(vae is not None, _CONNECT.format("vae"))
         if is_image_vae(vae):
             return _for_another_model(dataset, vae, sd_scripts_cache, vae_batch_size)
         require(
             sd_scripts_cache in SD_SCRIPTS_MODES, f"{sd_scripts_cache} needs that model's VAE. For Anima, choose write."
         )
-        require(text_encoder is not None, "Connect a text encoder to the cache node.")
+        require(text_encoder is not None, _CONNECT.format("text_encoder"))
         observer = NodeObserver()
         settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
         encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
@@ -148,6 +162,7 @@ class AnimaPruneCache(io.ComfyNode):
             node_id="AnimaPruneCache",
             display_name="Prune Anima Cache",
             category="Anima/training",
+            search_aliases=["clear cache", "free disk space", "clean up"],
             description="Frees disk space by deleting cache entries that no recent dataset and no running job needs.",
             inputs=[
                 io.Int.Input(

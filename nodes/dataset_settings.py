@@ -14,6 +14,7 @@ from ..anima_core.errors import AnimaError
 from ..anima_core.formats.toml_file import clean_path
 from . import sockets
 from .host import fingerprints, paths
+from .host.queueing import SettingsNode
 
 _CATEGORY = "Anima/training/settings"
 
@@ -22,13 +23,14 @@ def _side(name: str, tooltip: str) -> Any:
     return io.Int.Input(name, default=0, min=0, max=LONGEST_SIDE, step=SIZE_MULTIPLE, tooltip=tooltip)
 
 
-class AnimaCaptionSettings(io.ComfyNode):
+class AnimaCaptionSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="AnimaCaptionSettings",
             display_name="Anima Caption Settings",
             category=_CATEGORY,
+            search_aliases=["shuffle tags", "keep tokens", "tag dropout", "wildcards"],
             description="Shuffles, drops and adds to captions. It all works with cached text, through stored variants.",
             inputs=[
                 io.Boolean.Input("shuffle", default=False, tooltip="Put the tags in a random order."),
@@ -95,13 +97,14 @@ class AnimaCaptionSettings(io.ComfyNode):
         return io.NodeOutput(tuple((keys.get(name, f"caption_{name}"), value) for name, value in widgets.items()))
 
 
-class AnimaPictureSettings(io.ComfyNode):
+class AnimaPictureSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="AnimaPictureSettings",
             display_name="Anima Picture Settings",
             category=_CATEGORY,
+            search_aliases=["flip augmentation", "random crop", "masked loss", "multi resolution"],
             description="Further resolutions, flips, crops, loss masks and bucket limits.",
             inputs=[
                 io.String.Input(

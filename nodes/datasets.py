@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,20 @@ from ..anima_core.data.finding import Finder
 from ..anima_core.data.folders import walk
 from ..anima_core.data.given import match_captions, store_pictures
 from ..anima_core.data.scan import scan
-from ..anima_core.errors import AnimaError, require
+from ..anima_core.errors import AnimaError, require, some_of
 from ..anima_core.formats.dataset_file import read_dataset
 from ..anima_core.formats.toml_file import clean_path
 from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
+from .host.queueing import Queued, insist, refusal
 from .host.sheets import sheet_of
 from .widgets import added, number, whole
 
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
 
+_HOW = "Drop pictures and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder."
 _stored = fingerprints.Ledger()
 
 
@@ -123,8 +126,22 @@ def _options(
 
 
 def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) -> list[Source]:
-    require(bool(path.strip()), "Name a dataset: a folder inside ComfyUI's input folder, or a full path.")
-    return read_dataset(paths.approved(clean_path(path)), note, options, paths.approved)
+    require(bool(path.strip()), f"The dataset has no path. {_HOW}")
+    found = paths.approved(clean_path(path))
+    require(os.path.lexists(found), f"There is no dataset at {found}. {_HOW}")
+    return read_dataset(found, note, options, paths.approved)
+
+
+def _check_path(node: Queued) -> None:
+    sources = _sources(node.value("path"), lambda note: None, {})
+    require(
+        any(source.metadata_file or Finder(source, permit=paths.approved).has_pictures() for source in sources),
+        f"There is no picture to train on in {some_of(source.folder for source in sources)}. {_HOW}",
+    )
+
+
+def _check_options(node: Queued) -> None:
+    _sources(node.value("path"), lambda note: None, _options(**node.values(but=("path", "dataset"))))
 
 
 def _files(source: Source) -> Iterator[Path]:
@@ -153,6 +170,7 @@ class AnimaDataset(io.ComfyNode):
             node_id="AnimaDataset",
             display_name="Anima Dataset",
             category="Anima/training",
+            search_aliases=["training images", "captions", "folder", "upload", "dataset toml", "buckets"],
             description="Finds pictures and their captions, and reports what will be trained. It needs no model.",
             inputs=[
                 io.String.Input(
@@ -179,6 +197,11 @@ class AnimaDataset(io.ComfyNode):
             return float("nan")
 
     @classmethod
+    def validate_inputs(cls, path: str | None = None) -> bool | str:
+        fault = refusal(_check_path)
+        return insist(_check_options) if fault is True else fault
+
+    @classmethod
     def execute(cls, path: str, dataset: Dataset | None = None, **widgets: Any) -> io.NodeOutput:
         observer = NodeObserver()
         return _result(_sources(path, observer.note, _options(**widgets)), dataset, observer)
@@ -191,6 +214,7 @@ class AnimaImageDataset(io.ComfyNode):
             node_id="AnimaImageDataset",
             display_name="Anima Dataset from Images",
             category="Anima/training",
+            search_aliases=["training images", "images to dataset", "captions"],
             description="Makes a dataset of pictures and captions from other nodes.",
             is_input_list=True,
             inputs=[

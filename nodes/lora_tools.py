@@ -18,10 +18,17 @@ from ..anima_core.runtime.precision import DTYPES
 from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
+from .host.queueing import insist, refusal
 from .host.weights import model_weights, training_device
-from .loras import CATEGORY, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
+from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
 from .widgets import choice, number, whole, words
 
+_ALIASES = {
+    "Convert": ["lora keys", "kohya", "diffusers", "peft"],
+    "Remap": ["40 blocks", "28 blocks", "deeper model"],
+    "Resize": ["reduce rank", "shrink lora", "svd"],
+    "Extract": ["model difference", "checkpoint to lora", "svd"],
+}
 _made = fingerprints.Ledger()
 
 
@@ -50,6 +57,7 @@ def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
         display_name=f"{verb} Anima LoRA",
         category=CATEGORY,
         description=description,
+        search_aliases=_ALIASES[verb],
         inputs=[
             *inputs,
             _name_input("loras"),
@@ -77,6 +85,10 @@ class _MakesFiles(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, lora_name: str | None = None, name: str | None = None, **_: Any) -> str:
         return f"{lora_fingerprint(lora_name)} {_made.fingerprint(name)}"
+
+    @classmethod
+    def validate_inputs(cls, name: str | None = None) -> bool | str:
+        return insist(check_strengths) and refusal(lambda node: _new_path("loras", node.value("name"), "derived"))
 
 
 class AnimaConvertLoRA(_MakesFiles):
@@ -145,6 +157,7 @@ class AnimaMergeLoRA(_MakesFiles):
             node_id="AnimaMergeLoRA",
             display_name="Merge Anima LoRA",
             category=CATEGORY,
+            search_aliases=["bake lora", "merge into checkpoint"],
             description="Saves a checkpoint with a LoRA merged in, as a file that either loader takes.",
             inputs=[
                 sockets.model_input(),

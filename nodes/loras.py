@@ -15,6 +15,7 @@ from . import sockets
 from .host import fingerprints, paths
 from .host.loras import model_with_adapter, text_encoder_with_adapter
 from .host.progress import NodeObserver
+from .host.queueing import Queued, refusal
 from .widgets import choice, number, whole, words
 
 CATEGORY = "Anima/LoRA"
@@ -33,6 +34,10 @@ def strength_inputs() -> list[Any]:
     return [number("strength", 1, -100, 100, "For the whole LoRA."), words("block_strengths", rules), made_for_input()]
 
 
+def check_strengths(node: Queued) -> None:
+    Strengths(rules=node.value("block_strengths") or "")
+
+
 def opened(lora_name: str) -> AdapterFile:
     return open_adapter(paths.model_path("loras", lora_name), ANIMA)
 
@@ -48,6 +53,7 @@ class AnimaInspectLoRA(io.ComfyNode):
             node_id="AnimaInspectLoRA",
             display_name="Inspect Anima LoRA",
             category=CATEGORY,
+            search_aliases=["lora metadata", "lora info", "trigger words"],
             description="Says what a LoRA holds, what it was trained on, and whether the stock loader applies it.",
             inputs=[lora_input()],
             outputs=[io.String.Output(display_name="report", tooltip="Its kind, layers, ranks, blocks and tags.")],
@@ -72,6 +78,7 @@ class AnimaApplyLoRA(io.ComfyNode):
             node_id="AnimaApplyLoRA",
             display_name="Apply Anima LoRA",
             category=CATEGORY,
+            search_aliases=["load lora", "lora loader", "block weights"],
             description="Applies a LoRA of any key style, with a strength for each block. One for 28 blocks is "
             "remapped on the 40-block model, and one that does not fit is refused.",
             inputs=[
@@ -89,6 +96,10 @@ class AnimaApplyLoRA(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, lora_name: str | None = None, **_: Any) -> str:
         return lora_fingerprint(lora_name)
+
+    @classmethod
+    def validate_inputs(cls, block_strengths: str | None = None) -> bool | str:
+        return refusal(check_strengths)
 
     @classmethod
     def execute(

@@ -9,13 +9,14 @@ from ..anima_core.runtime.precision import PRECISIONS
 from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
 from ..anima_core.training.settings import MemorySettings
 from . import sockets
+from .host.queueing import SettingsNode
 from .widgets import added, choice, number, settings_schema, switch, whole
 
 _CHOICES = {"auto": None, "on": True, "off": False}
 _PLANNED = -1
 
 
-class AnimaMemorySettings(io.ComfyNode):
+class AnimaMemorySettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -62,7 +63,13 @@ class AnimaMemorySettings(io.ComfyNode):
             ),
         ]
         description = "Training picks the fastest plan that fits the card. This overrides parts of it."
-        return settings_schema("Memory", description, sockets.MemoryOptions, inputs)
+        return settings_schema(
+            "Memory",
+            description,
+            sockets.MemoryOptions,
+            inputs,
+            aliases="low vram, gradient checkpointing, block swap, fp8, torch compile",
+        )
 
     @classmethod
     def execute(

@@ -18,6 +18,7 @@ from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, OwnVae
 from .host.model import load_model
 from .host.progress import NodeObserver
+from .host.queueing import refusal
 from .host.weights import model_weights
 from .widgets import NONE, added, choice
 
@@ -33,6 +34,7 @@ class AnimaLoader(io.ComfyNode):
             node_id="AnimaLoader",
             display_name="Load Anima",
             category="Anima",
+            search_aliases=["anima checkpoint", "diffusion model", "qwen3", "load model"],
             description="Loads an Anima model of any depth, with its text encoder and VAE.",
             inputs=[
                 io.Combo.Input("model", names["model"], tooltip="Such as anima-base-v1.0, in models/diffusion_models."),
@@ -104,6 +106,7 @@ class AnimaSaveCheckpoint(io.ComfyNode):
             node_id="AnimaSaveCheckpoint",
             display_name="Save Anima Checkpoint",
             category="Anima",
+            search_aliases=["bake lora", "export model", "save model"],
             description="Saves a model, with its LoRAs merged in, as a file that either loader takes.",
             inputs=[
                 sockets.model_input(),
@@ -121,6 +124,10 @@ class AnimaSaveCheckpoint(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
         return _saved.fingerprint(name)
+
+    @classmethod
+    def validate_inputs(cls, name: str | None = None) -> bool | str:
+        return refusal(lambda node: require_file_name("The name", node.value("name")))
 
     @classmethod
     def execute(cls, model: Any, name: str, precision: str) -> io.NodeOutput:

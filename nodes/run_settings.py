@@ -8,15 +8,15 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.formats.metadata import About
-from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, parse_prompts
 from ..anima_core.training.previews import PreviewKit, encode_prompts
 from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
 from ..anima_core.training.trackers import require_trackers
-from . import sockets
+from . import prompting, sockets
 from .host.encoders import text_encoder_of
 from .host.previews import preview_kit
 from .host.progress import NodeObserver
-from .widgets import choice, every_of, interval, number, settings_schema, switch, whole, words
+from .host.queueing import SettingsNode, refusal
+from .widgets import added, choice, every_of, interval, number, settings_schema, switch, whole, words
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ExportOptions:
     train_here_too: bool
 
 
-class AnimaSaveSettings(io.ComfyNode):
+class AnimaSaveSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -55,7 +55,14 @@ class AnimaSaveSettings(io.ComfyNode):
             words("license", "For LoRA managers."),
         ]
         description = "Checkpoints, the state for resuming, and what the files say about themselves."
-        return settings_schema("Save", description, sockets.SaveOptions, inputs, "saving")
+        return settings_schema(
+            "Save",
+            description,
+            sockets.SaveOptions,
+            inputs,
+            "saving",
+            aliases="save every n steps, checkpoints, metadata",
+        )
 
     @classmethod
     def execute(
@@ -73,56 +80,42 @@ class AnimaSaveSettings(io.ComfyNode):
 class AnimaPreviewSettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        def side(name: str) -> Any:
-            return io.Int.Input(name, default=0, min=0, max=LONGEST_SIDE, step=16, tooltip="0 is the dataset's.")
-
         inputs = [
             sockets.text_encoder_input(),
             sockets.vae_input(),
-            words(
-                "prompts",
-                "One on each line. A line can set its own --w width, --h height, --d seed, --s steps, --l CFG, "
-                "--fs shift and --n negative prompt.",
-                multiline=True,
-            ),
-            words("negative", "For lines without --n."),
+            *prompting.text_inputs(),
             *interval(250, "steps", "Draw them this often, and at the end. 0 is only at the start and the end."),
             switch("at_start", True, "Also draw them before the first step."),
-            side("width"),
-            side("height"),
-            whole("steps", Prompt.sample_steps, 1, MOST_STEPS, "For lines without --s."),
-            number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
-            sockets.seed_input(
-                "For lines without --d. KSampler draws the same with it.", io.ControlAfterGenerate.fixed
-            ),
+            *prompting.picture_inputs(0, "0 is the dataset's."),
+            *added(prompting.trigger_input()),
         ]
         description = "Pictures of how the training is going. They are saved in the folder sample, beside the result."
-        return settings_schema("Preview", description, sockets.PreviewOptions, inputs, "previews")
+        return settings_schema(
+            "Preview",
+            description,
+            sockets.PreviewOptions,
+            inputs,
+            "previews",
+            aliases="sample prompts, sample images, training samples",
+        )
+
+    @classmethod
+    def validate_inputs(cls, prompts: str | None = None) -> bool | str:
+        return refusal(prompting.check)
 
     @classmethod
     def execute(
-        cls,
-        text_encoder: Any,
-        vae: Any,
-        prompts: str,
-        negative: str,
-        every: int,
-        unit: str,
-        at_start: bool,
-        steps: int,
-        cfg: float,
-        **defaults: int,
+        cls, text_encoder: Any, vae: Any, every: int, unit: str, at_start: bool, **inputs: Any
     ) -> io.NodeOutput:
         notes: list[str] = []
-        usual = {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **defaults}
-        parsed = parse_prompts(prompts, notes.append, usual)
+        parsed = prompting.prompts_of(notes.append, **inputs)
         with NodeObserver().one_step("Encoding"):
             kit = preview_kit(encode_prompts(parsed, text_encoder_of(text_encoder)), vae)
         settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)
         return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes)))
 
 
-class AnimaValidationSettings(io.ComfyNode):
+class AnimaValidationSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -130,14 +123,16 @@ class AnimaValidationSettings(io.ComfyNode):
             whole("max_batches", 0, 0, 100_000, "Use no more of the held-out pictures than these hold. 0 uses all."),
         ]
         description = "When to take the loss on the pictures that a dataset's validation_split holds out."
-        return settings_schema("Validation", description, sockets.ValidationOptions, inputs)
+        return settings_schema(
+            "Validation", description, sockets.ValidationOptions, inputs, aliases="validation loss, overfitting"
+        )
 
     @classmethod
     def execute(cls, every: int, unit: str, max_batches: int) -> io.NodeOutput:
         return io.NodeOutput(ValidationSettings(**every_of(every, unit), most_batches=max_batches or None))
 
 
-class AnimaTrackerSettings(io.ComfyNode):
+class AnimaTrackerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -146,7 +141,9 @@ class AnimaTrackerSettings(io.ComfyNode):
             switch("offline", True, "Off uploads the numbers and previews to your Weights & Biases account."),
         ]
         description = "Sends the loss, the learning rate and the previews to TensorBoard or Weights & Biases."
-        return settings_schema("Tracker", description, sockets.TrackerOptions, inputs, "tracking")
+        return settings_schema(
+            "Tracker", description, sockets.TrackerOptions, inputs, "tracking", aliases="tensorboard, wandb, logging"
+        )
 
     @classmethod
     def execute(cls, log_with: str, project: str, offline: bool) -> io.NodeOutput:
@@ -155,13 +152,14 @@ class AnimaTrackerSettings(io.ComfyNode):
         return io.NodeOutput(settings)
 
 
-class AnimaExportRun(io.ComfyNode):
+class AnimaExportRun(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="AnimaExportRun",
             display_name="Export Anima Run",
             category="Anima/training",
+            search_aliases=["cloud", "rented gpu", "run file", "toml"],
             description="Has a training node write its run into output/anima_runs, as a folder that `anima train` "
             "runs on another machine.",
             inputs=[

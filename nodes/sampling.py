@@ -19,6 +19,7 @@ class AnimaEulerSampler(io.ComfyNode):
             node_id="AnimaEulerSampler",
             display_name="Anima Euler Sampler",
             category="Anima",
+            search_aliases=["ksampler", "generate", "text to image", "flow shift"],
             description="Euler sampling with a flow shift. At shift 3 it equals KSampler with euler and simple.",
             inputs=[
                 sockets.model_input(),

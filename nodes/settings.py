@@ -20,6 +20,7 @@ from ..anima_core.formats.toml_file import parsed
 from ..anima_core.training.optimizer import SCHEDULES, OptimizerSettings
 from ..anima_core.training.optimizer_kinds import KINDS, NAMES
 from . import sockets
+from .host.queueing import SettingsNode
 from .widgets import added, choice, number, settings_schema, switch, whole, words
 
 _RECIPE = OptimizerSettings(betas=(0.9, 0.99))
@@ -32,7 +33,7 @@ class OptimizerOptions:
     accumulation: int = 1
 
 
-class AnimaOptimizerSettings(io.ComfyNode):
+class AnimaOptimizerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -61,7 +62,13 @@ class AnimaOptimizerSettings(io.ComfyNode):
                 number("power", 1, 0.01, 100, "For polynomial. 1 is linear."),
             ),
         ]
-        return settings_schema("Optimizer", "The optimizer and its schedule.", sockets.OptimizerOptions, inputs)
+        return settings_schema(
+            "Optimizer",
+            "The optimizer and its schedule.",
+            sockets.OptimizerOptions,
+            inputs,
+            aliases="adamw, prodigy, adafactor, lr scheduler, warmup, gradient accumulation, ema",
+        )
 
     @classmethod
     def execute(
@@ -82,7 +89,7 @@ class AnimaOptimizerSettings(io.ComfyNode):
         return io.NodeOutput(OptimizerOptions(settings, accumulation))
 
 
-class AnimaNoiseSettings(io.ComfyNode):
+class AnimaNoiseSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
@@ -114,7 +121,9 @@ class AnimaNoiseSettings(io.ComfyNode):
             ),
         ]
         description = "Which noise levels are trained, and how an error at each counts."
-        return settings_schema("Noise", description, sockets.NoiseOptions, inputs)
+        return settings_schema(
+            "Noise", description, sockets.NoiseOptions, inputs, aliases="timestep sampling, flow shift, huber loss"
+        )
 
     @classmethod
     def execute(cls, **settings: Any) -> io.NodeOutput:

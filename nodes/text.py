@@ -19,6 +19,7 @@ class Qwen3T5Encode(io.ComfyNode):
             node_id="Qwen3T5Encode",
             display_name="Encode Anima Prompt (Qwen3 + T5)",
             category="Anima",
+            search_aliases=["clip text encode", "prompt", "conditioning", "text encoder"],
             description="Encodes a prompt of any length with Qwen3, and adds the T5 token ids that Anima needs.",
             inputs=[
                 sockets.text_encoder_input(),
@@ -45,6 +46,7 @@ class AnimaLLMAdapter(io.ComfyNode):
             node_id="AnimaLLMAdapter",
             display_name="Apply Anima LLM Adapter",
             category="Anima",
+            search_aliases=["blend prompts", "conditioning", "text adapter"],
             description="Runs the model's LLM adapter now, and not in the sampler, so that you can blend its results.",
             inputs=[sockets.model_input(), io.Conditioning.Input("conditioning", tooltip="An encoded Anima prompt.")],
             outputs=[io.Conditioning.Output(tooltip="What the model attends to, padded to 512 rows.")],

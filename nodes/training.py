@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,11 @@ from ..anima_core.errors import require
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.flow import NoiseSettings
 from ..anima_core.formats.bundle import write_bundle
-from ..anima_core.formats.files import unused
+from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.run_file import ModelFiles, Run
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights
 from ..anima_core.runtime.precision import DTYPES
-from ..anima_core.training.checks import LEAST_PRODIGY_RATE
+from ..anima_core.training.checks import LEAST_PRODIGY_RATE, require_device, require_libraries
 from ..anima_core.training.run import Trained, train
 from ..anima_core.training.settings import (
     FineTuneSettings,
@@ -31,9 +30,10 @@ from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
 from .host import fingerprints, paths
 from .host.model import load_model
-from .host.previews import NodeWatcher
+from .host.panel import shown_in_panel
 from .host.progress import NodeObserver, nothing_further
-from .host.weights import model_weights, require_anima, source_files, training_device, with_lora
+from .host.queueing import Queued, insist, refusal
+from .host.weights import card, model_weights, require_anima, source_files, training_device, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
 from .widgets import added, choice, rate, whole, words
@@ -96,14 +96,10 @@ def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: Export
     return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
 
 
-def _run(
-    outputs: Callable[[Trained], tuple[Any, ...]],
-    output_count: int,
+def _settings(
     output: OutputSettings,
     trainee: dict[str, Any],
     *,
-    model: Any,
-    cache: CacheHandle,
     learning_rate: float,
     epochs: int = 0,
     optimizer: OptimizerOptions | None = None,
@@ -113,16 +109,15 @@ def _run(
     previews: PreviewOptions | None = None,
     validation: ValidationSettings | None = None,
     tracking: TrackerSettings | None = None,
-    export: ExportOptions | None = None,
     **counts: Any,
-) -> io.NodeOutput:
-    """`trainee` has the settings that say what is trained, and `outputs` makes the node's own from the result."""
-    optimizer, saving, previews = optimizer or OptimizerOptions(), saving or SaveOptions(), previews or PreviewOptions()
+) -> TrainSettings:
+    """`trainee` has the settings that say what is trained."""
+    optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
     require(
         optimizer.settings.kind != "prodigy" or learning_rate >= LEAST_PRODIGY_RATE,
         f"Prodigy finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
     )
-    settings = TrainSettings(
+    return TrainSettings(
         **counts,
         **trainee,
         epochs=epochs or None,
@@ -132,29 +127,61 @@ def _run(
         memory=memory or MemorySettings(),
         output=replace(output, about=saving.about),
         saving=saving.settings,
-        previews=previews.settings,
+        previews=(previews or PreviewOptions()).settings,
         validation=validation or ValidationSettings(),
         tracking=tracking or TrackerSettings(),
     )
-    observer, data = NodeObserver(), cache.data
-    for note in previews.notes:
-        observer.note(note)
-    lines, watcher = [_export(model, cache, settings, export, observer)] if export else [], NodeWatcher(observer)
-    if export and not export.train_here_too:
-        return io.NodeOutput(*nothing_further(output_count), ui=observer.report(*lines))
-    with training_device() as device:
-        base, files = model_weights(model), _files(model, cache)
-        trained = train(ANIMA, base, data, settings, device, observer, files, kit=previews.kit, watchers=[watcher])
-    _trained.record([trained.path], output.name)
-    result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
-    report = observer.report(result, *lines).as_dict()
-    return io.NodeOutput(*outputs(trained), ui=report | ({"images": watcher.images()} if watcher.latest else {}))
 
 
 class _Training(io.ComfyNode):
     @classmethod
+    def settings(cls, *args: Any, **inputs: Any) -> TrainSettings:
+        """From all inputs but the model, the cache and the export."""
+        raise NotImplementedError
+
+    @classmethod
+    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @classmethod
     def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
         return _trained.fingerprint(name and name.removesuffix(SUFFIX))
+
+    @classmethod
+    def _check(cls, node: Queued) -> None:
+        export = node.value("export")
+        settings = cls.settings(**node.values(but=("model", "cache", "previews", "export")))
+        if not export or export.train_here_too:
+            require_libraries(settings)
+            require_device(settings, card(), 1)
+
+    @classmethod
+    def validate_inputs(cls, name: str | None = None) -> bool | str:
+        fault = refusal(lambda node: require_file_name("The name", node.value("name").removesuffix(SUFFIX)))
+        return insist(cls._check) if fault is True else fault
+
+    @classmethod
+    def execute(
+        cls, model: Any, cache: CacheHandle, export: ExportOptions | None = None, **inputs: Any
+    ) -> io.NodeOutput:
+        settings, data, previews = cls.settings(**inputs), cache.data, inputs.get("previews") or PreviewOptions()
+        output = settings.output
+        with shown_in_panel(output, cls.hidden.extra_pnginfo) as observer:
+            live = observer.live
+            for note in previews.notes:
+                observer.note(note)
+            lines = [_export(model, cache, settings, export, observer)] if export else []
+            if export and not export.train_here_too:
+                return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
+            with training_device() as device:
+                base, files = model_weights(model), _files(model, cache)
+                hooks: dict[str, Any] = {"kit": previews.kit, "watchers": [live], "steering": live}
+                trained = train(ANIMA, base, data, settings, device, observer, files, **hooks)
+            if trained.reused:
+                live.recall(trained.path)
+            _trained.record([trained.path], output.name)
+            result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
+            return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
 
 
 class AnimaTrainLoRA(_Training):
@@ -164,6 +191,7 @@ class AnimaTrainLoRA(_Training):
             node_id="AnimaTrainLoRA",
             display_name="Train Anima LoRA",
             category="Anima/training",
+            search_aliases=["lora trainer", "kohya", "sd-scripts", "dreambooth", "lokr", "loha", "dora"],
             description="Trains a LoRA and saves it in output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
                 *_first_inputs("my_lora", "loras"),
@@ -183,15 +211,16 @@ class AnimaTrainLoRA(_Training):
         )
 
     @classmethod
-    def execute(cls, name: str, rank: int, adapter: AdapterOptions | None = None, **inputs: Any) -> io.NodeOutput:
-        def outputs(trained: Trained) -> tuple[Any, ...]:
-            lora = open_weights(trained.path)
-            tensors = lora.tensors()
-            return with_lora(inputs["model"], lora, tensors), tensors, {"loss": trained.losses}, lora.name
-
+    def settings(cls, name: str, rank: int, adapter: AdapterOptions | None = None, **inputs: Any) -> TrainSettings:
         adapter, folder = adapter or AdapterOptions(), paths.output_folder("loras")
         output = OutputSettings(folder, name.removesuffix(SUFFIX), adapter.key_style, adapter.save_precision)
-        return _run(outputs, 4, output, {"lora": adapter.at_rank(rank)}, **inputs)
+        return _settings(output, {"lora": adapter.at_rank(rank)}, **inputs)
+
+    @classmethod
+    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+        lora = open_weights(trained.path)
+        tensors = lora.tensors()
+        return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name
 
 
 class AnimaFineTune(_Training):
@@ -207,6 +236,7 @@ class AnimaFineTune(_Training):
             node_id="AnimaFineTune",
             display_name="Fine-tune Anima",
             category="Anima/training",
+            search_aliases=["finetune", "full training", "train checkpoint"],
             description="Trains the model's own weights, and saves a checkpoint in output/diffusion_models. After "
             "Cancel or a crash, Run resumes it. On a card of 24 GB or less, choose Adafactor as the optimizer.",
             inputs=[
@@ -232,13 +262,14 @@ class AnimaFineTune(_Training):
         )
 
     @classmethod
-    def execute(cls, name: str, weights: str, save_precision: str, **inputs: Any) -> io.NodeOutput:
-        def outputs(trained: Trained) -> tuple[Any, ...]:
-            return load_model(trained.path, None, "auto", NodeObserver()), {"loss": trained.losses}, trained.path.name
-
+    def settings(cls, name: str, weights: str, save_precision: str, **inputs: Any) -> TrainSettings:
         rates = {group: value for group in _GROUP_RATES if (value := inputs.pop(f"{group}_lr")) >= 0}
         narrow, stochastic = _WEIGHTS[weights]
         tuning = FineTuneSettings(**rates, bf16_weights=narrow, stochastic_rounding=stochastic)
         folder = paths.output_folder("diffusion_models")
         output = OutputSettings(folder, name.removesuffix(SUFFIX), precision=save_precision)
-        return _run(outputs, 3, output, {"lora": None, "fine_tune": tuning}, **inputs)
+        return _settings(output, {"lora": None, "fine_tune": tuning}, **inputs)
+
+    @classmethod
+    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+        return load_model(trained.path, None, "auto", NodeObserver()), {"loss": trained.losses}, trained.path.name

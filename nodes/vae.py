@@ -31,6 +31,7 @@ class WanVAEEncode(io.ComfyNode):
             node_id="WanVAEEncode",
             display_name="Wan VAE Encode",
             category="Anima",
+            search_aliases=["qwen image vae", "image to latent", "img2img"],
             description="Encodes pictures, or the frames of one clip, with the VAE that Anima and Wan 2.1 share.",
             inputs=[
                 sockets.vae_input(),
@@ -61,6 +62,7 @@ class WanVAEDecode(io.ComfyNode):
             node_id="WanVAEDecode",
             display_name="Wan VAE Decode",
             category="Anima",
+            search_aliases=["qwen image vae", "latent to image"],
             description="Decodes latents to pictures or frames with the VAE that Anima and Wan 2.1 share.",
             inputs=[
                 sockets.vae_input(),

@@ -12,13 +12,17 @@ from ..anima_core.training.settings import Every
 NONE = "none"
 
 
-def settings_schema(name: str, description: str, socket: Any, inputs: list[Any], output: str = "") -> io.Schema:
+def settings_schema(
+    name: str, description: str, socket: Any, inputs: list[Any], output: str = "", *, aliases: str
+) -> io.Schema:
+    """`aliases` are further words to find it by, with commas between them."""
     tooltip = "For the input of the same name."
     return io.Schema(
         node_id=f"Anima{name}Settings",
         display_name=f"Anima {name} Settings",
         category="Anima/training/settings",
         description=description,
+        search_aliases=aliases.split(", "),
         inputs=inputs,
         outputs=[socket.Output(display_name=output or name.lower(), tooltip=tooltip)],
     )

@@ -71,9 +71,13 @@ class Scene:
         return describe(self.subject, self.colour, self.background)
 
     def draw(self) -> Image.Image:
-        parts = _CONCEPT_PARTS if self.colour is None else [(SHAPES[self.subject], COLOURS[self.colour])]
+        parts = parts_of(self.subject, self.colour)
         placed = [([(self.x + x * self.radius, self.y + y * self.radius) for x, y in o], c) for o, c in parts]
         return paint(placed, BACKGROUNDS[self.background])
+
+
+def parts_of(subject: str, colour: str | None) -> list[tuple[Outline, Colour]]:
+    return _CONCEPT_PARTS if colour is None else [(SHAPES[subject], COLOURS[colour])]
 
 
 def describe(subject: str, colour: str | None, background: str) -> str:

@@ -29,8 +29,13 @@ def model_names(kind: str) -> list[str]:
 def model_path(kind: str, name: str) -> Path:
     path = folder_paths.get_full_path(kind, name)
     if path is None:
-        raise AnimaError(f"{name} is not in ComfyUI's models/{kind} folder.")
+        raise AnimaError(f"{name} is not in ComfyUI's models/{kind} folder. Put it there, and press R to list it.")
     return Path(path)
+
+
+def model_copies(kind: str, name: str) -> list[Path]:
+    """A listed name in each folder that has it. Loaders take the first."""
+    return [path for root in folder_paths.get_folder_paths(kind) if (path := Path(root) / name).is_file()]
 
 
 def output_folder(kind: str) -> Path:
@@ -42,20 +47,34 @@ def cache_folder() -> Path:
     return Path(folder_paths.get_system_user_directory("anima")) / "cache"
 
 
+def demo_folder() -> Path:
+    return cache_folder().with_name("demo")
+
+
+def input_folder() -> Path:
+    return Path(os.path.abspath(folder_paths.get_input_directory()))
+
+
+def view_of(path: Path) -> dict[str, str]:
+    """How the host's pages name a file in the output folder."""
+    inside = path.relative_to(folder_paths.get_output_directory())
+    return {"filename": inside.name, "subfolder": inside.parent.as_posix(), "type": "output"}
+
+
 def tokenizer_folders() -> dict[str, Path]:
     folder = Path(folder_paths.__file__).parent / "comfy" / "text_encoders"
     return {"qwen3": folder / "qwen25_tokenizer", "t5": folder / "t5_tokenizer"}
 
 
 def _roots() -> list[Path]:
-    roots = [Path(folder_paths.get_input_directory())]
+    roots = [input_folder()]
     with suppress(KeyError):
         roots += map(Path, folder_paths.get_folder_paths(PATHS_KEY))
     for file in sorted(Path(folder_paths.get_user_directory()).glob("*/comfy.settings.json")):
         with suppress(OSError, ValueError, AttributeError, AnimaError):
             entries = json.loads(file.read_bytes()).get(SETTING, "").split(";")
             roots += [path for path in map(clean_path, filter(str.strip, entries)) if path.is_absolute()]
-    return [Path(os.path.abspath(root)) for root in roots]
+    return [Path(os.path.abspath(root)) for root in (*roots, demo_folder())]
 
 
 def approved(path: Path, named_in: Path | None = None) -> Path:
@@ -69,8 +88,9 @@ def approved(path: Path, named_in: Path | None = None) -> Path:
     allowed = [(candidate, root) for candidate in candidates for root in roots if candidate.is_relative_to(root)]
     if not allowed:
         raise AnimaError(
-            f"{path} is outside the folders that workflows may read. Move it into ComfyUI's input folder, or approve "
-            f"it under Settings > Anima Nodes > Dataset folders, or as {PATHS_KEY} in extra_model_paths.yaml."
+            f"{path} is outside the folders that workflows may read. Approve it by its full path under Settings > "
+            f"Anima Nodes > Dataset folders, or as {PATHS_KEY} in extra_model_paths.yaml. Or move it into ComfyUI's "
+            "input folder. If ComfyUI runs on another machine, drop the folder on the dataset node."
         )
     spellings = (*(candidate for candidate, _ in allowed), *(as_on_disk(*pair) for pair in allowed))
     return next(filter(os.path.exists, spellings), spellings[0])

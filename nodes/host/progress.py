@@ -12,11 +12,9 @@ import comfy.utils
 from comfy_api.latest import ui
 from comfy_execution.graph_utils import ExecutionBlocker
 from comfy_execution.utils import get_executing_context
-from PIL import Image
 from server import PromptServer
 
 _SECONDS_BETWEEN_LINES = 0.5
-_PICTURE_SIDE = 512
 
 
 def nothing_further(outputs: int) -> list[object]:
@@ -32,8 +30,6 @@ class NodeObserver:
         self._stage: tuple[str, int] | None = None
         self._last_line = time.monotonic()  # quick jobs get a bar and no line
         self._has_line = False
-        self.standing = ""
-        """It follows the progress in the status line."""
 
     def _say(self, line: str) -> None:
         self._last_line, self._has_line = time.monotonic(), True
@@ -46,10 +42,7 @@ class NodeObserver:
             self._stage, self._bar = (stage, total), comfy.utils.ProgressBar(total)
         self._bar.update_absolute(done)
         if (done == total and self._has_line) or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._say(", ".join(filter(None, (f"{stage} {done}/{total} {detail}", self.standing))))
-
-    def show(self, picture: Image.Image) -> None:
-        self._bar.update_absolute(self._bar.current, preview=("JPEG", picture, _PICTURE_SIDE))
+            self._say(f"{stage} {done}/{total} {detail}")
 
     def note(self, message: str) -> None:
         logging.warning("Anima Nodes: %s", message)

@@ -66,8 +66,14 @@ def _solve(
 
 
 def sample(
-    model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], settings: SampleSettings
+    model: Any,
+    positive: Conditioning,
+    negative: Conditioning,
+    latent: dict[str, Any],
+    settings: SampleSettings,
+    on_step: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
+    """`on_step` hears how many steps are done, in place of the host's own bar and preview."""
     require_anima(model)
     _require_anima_text(positive, "positive")
     _require_anima_text(negative, "negative")
@@ -88,7 +94,9 @@ def sample(
             negative,
             start,
             noise_mask=latent.get("noise_mask"),
-            callback=latent_preview.prepare_callback(model, settings.steps),
+            callback=(lambda step, *_: on_step(step + 1))
+            if on_step
+            else latent_preview.prepare_callback(model, settings.steps),
             seed=settings.seed,
         )
     return {key: value for key, value in latent.items() if key not in hints} | {"samples": start}

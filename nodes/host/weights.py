@@ -115,6 +115,10 @@ def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
     return patched
 
 
+def card() -> torch.device:
+    return comfy.model_management.get_torch_device()
+
+
 @contextmanager
 def training_device() -> Iterator[torch.device]:
     """Empty the card, and leave the inference mode that nodes run in."""
@@ -122,6 +126,6 @@ def training_device() -> Iterator[torch.device]:
     comfy.model_management.soft_empty_cache()
     try:
         with torch.inference_mode(False):
-            yield comfy.model_management.get_torch_device()
+            yield card()
     finally:
         comfy.model_management.soft_empty_cache()

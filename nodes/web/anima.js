@@ -1,13 +1,16 @@
 import { app } from "../../scripts/app.js";
+import { el } from "./dom.js";
+import { addPanel } from "./panel.js";
+import { addReport } from "./report.js";
+import { addUpload } from "./upload.js";
 
 /** The least height of the report, for each node that has one. */
 const REPORT_HEIGHTS = {
-  AnimaDataset: 160,
-  AnimaImageDataset: 160,
+  AnimaDataset: 140,
+  AnimaImageDataset: 140,
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
-  AnimaTrainLoRA: 64,
-  AnimaFineTune: 64,
+  AnimaCompareCheckpoints: 90,
   AnimaSaveCheckpoint: 64,
   AnimaInspectLoRA: 200,
   AnimaApplyLoRA: 48,
@@ -18,21 +21,10 @@ const REPORT_HEIGHTS = {
   AnimaExtractLoRA: 64,
 };
 
-/** A read-only box at the foot of a node, for the text that it reports. It is not saved with the workflow. */
-function addReport(node, height) {
-  const box = document.createElement("textarea");
-  box.className = "comfy-multiline-input anima-report";
-  box.readOnly = true;
-  box.placeholder = "The report appears here after a run.";
-  const widget = node.addDOMWidget("report", "anima-report", box, { serialize: false, getMinHeight: () => height });
-  widget.serialize = false;
+/** The folder in `output` that each training node saves to. */
+const TRAINERS = { AnimaTrainLoRA: "loras", AnimaFineTune: "diffusion_models" };
 
-  const onExecuted = node.onExecuted;
-  node.onExecuted = function (output, ...rest) {
-    box.value = (output?.text ?? []).join("\n");
-    return onExecuted?.call(this, output, ...rest);
-  };
-}
+document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
 app.registerExtension({
   name: "AnimaNodes",
@@ -41,12 +33,18 @@ app.registerExtension({
       id: "AnimaNodes.DatasetFolders",
       category: ["Anima Nodes", "Datasets", "Dataset folders"],
       name: "Dataset folders",
-      tooltip: "Full paths, separated by semicolons. Any workflow may read pictures and captions anywhere below them.",
+      tooltip:
+        "Full paths on the machine that runs ComfyUI, separated by semicolons. " +
+        "Any workflow may read pictures and captions anywhere below them.",
       type: "text",
+      attrs: { placeholder: "D:\\datasets; E:\\art" },
       defaultValue: "",
     },
   ],
   nodeCreated(node) {
-    if (node.comfyClass in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[node.comfyClass]);
+    const kind = node.comfyClass;
+    if (kind === "AnimaDataset") addUpload(node);
+    if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind]);
+    if (kind in TRAINERS) addPanel(node, TRAINERS[kind]);
   },
 });

@@ -30,7 +30,7 @@ class Flow(Graph):
     """A graph under test. `keep` marks a value to bring back."""
 
     def __init__(self):
-        super().__init__({"": []})
+        super().__init__()
         self.kept = {}
 
     def keep(self, **links):
@@ -73,7 +73,8 @@ class Host:
         pack = base / "custom_nodes/anima-nodes"
         for name in ("anima_core", "nodes", "workflows"):
             shutil.copytree(ROOT / name, pack / name, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "__init__.py", pack)
+        for name in ("__init__.py", "pyproject.toml"):
+            shutil.copy(ROOT / name, pack)
         shutil.copytree(Path(__file__).with_name("probe"), base / "custom_nodes/probe")
         for name in ("models/loras", "input", "output", "user", "listed"):
             (base / name).mkdir(parents=True)

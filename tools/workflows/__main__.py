@@ -1,23 +1,27 @@
-"""Writes `workflows/` from `templates.py`, with the node definitions of a running ComfyUI that has the pack."""
+"""Writes the templates, the help pages' tables and the record of our nodes, from a ComfyUI that runs the pack."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import sys
 import urllib.request
 from pathlib import Path
 
-from .graph import Json
+from .canvas import for_canvas
+from .help import help_pages
+from .schema import RECORD, Json, breaks, read_record, record_of, record_text
 from .templates import TEMPLATES
+from .thumbnails import thumbnail
 
 FOLDER = Path(__file__).parents[2] / "workflows"
 
 
-def workflow_files(schemas: Json) -> dict[Path, Json]:
-    files = {}
+def generated_files(schemas: Json) -> dict[Path, str]:
+    files = {RECORD: record_text(record_of(schemas)), **help_pages(schemas)}
     for name, make in TEMPLATES.items():
-        files[FOLDER / f"{name}.json"] = make().for_canvas(schemas)
-        files[FOLDER / "api" / f"{name}.json"] = make().for_api(schemas)
+        files[FOLDER / f"{name}.json"] = json.dumps(for_canvas(make(), schemas), indent=1) + "\n"
+        files[FOLDER / "api" / f"{name}.json"] = json.dumps(make().for_api(schemas), indent=1) + "\n"
     return files
 
 
@@ -26,9 +30,12 @@ def main() -> None:
     parser.add_argument("url", help="such as http://127.0.0.1:8188")
     with urllib.request.urlopen(f"{parser.parse_args().url}/object_info") as response:
         schemas = json.load(response)
-    for path, content in workflow_files(schemas).items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8", newline="\n")
+    if faults := list(breaks(read_record(), record_of(schemas))):
+        sys.exit("\n".join(["Nothing is written, because saved workflows would break:", *faults]))
+    for path, text in generated_files(schemas).items():
+        path.write_text(text, encoding="utf-8", newline="\n")
+    for name in TEMPLATES:
+        thumbnail(name).save(FOLDER / f"{name}.jpg", quality=88)
 
 
 if __name__ == "__main__":

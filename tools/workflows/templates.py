@@ -1,118 +1,277 @@
-"""The workflows that ship with the pack."""
+"""The workflows that ship with the pack. In those that train, a newcomer sets a folder and a name."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from anima_core.demo import miniature
-from anima_core.demo.install import DATASET_NAME
-from anima_core.download import PUBLISHED, REPOSITORY
+from .canvas import DOWNLOADS
+from .graph import Graph, Group, Link, Node
 
-from .graph import Graph, Link, Node
-
+MODEL, TEXT_ENCODER, VAE = DOWNLOADS
+QUALITY = "masterpiece, best quality"
 NEGATIVE = "worst quality, low quality, blurry, jpeg artifacts"
-PROMPT = "masterpiece, best quality, 1girl, silver hair, red scarf, standing on a snowy bridge at dusk"
-MODELS_NOTE = "Put these into ComfyUI's `models` folder. They have a non-commercial licence.\n\n" + "\n".join(
-    f"- [{file.path}](https://huggingface.co/{REPOSITORY}/resolve/main/split_files/{file.path})" for file in PUBLISHED
+PROMPT = f"{QUALITY}, 1girl, silver hair, red scarf, standing on a snowy bridge at dusk"
+_CHARACTER_PROMPTS = (
+    f"{QUALITY}, [trigger], smiling, outdoors",
+    f"{QUALITY}, [trigger], in a spacesuit, from the side",
+)
+_STYLE_PROMPTS = (f"{QUALITY}, [trigger], 1girl, reading in a cafe", f"{QUALITY}, [trigger], a lighthouse in a storm")
+_MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n\n" + "\n".join(
+    f"- [{file['directory']}/{name}]({file['url']})" for name, file in DOWNLOADS.items()
+)
+_STEPS = (
+    "1. Type a **name** below. It names the file, and is the trigger word for your prompts.\n"
+    "2. Drop your folder of pictures and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
+    "3. Press **Run**. After Pause, Cancel or a crash, Run resumes."
 )
 
 
-def _loader(graph: Graph, note: str, files: list[Path]) -> Node:
-    graph.column("Models")
-    loader = graph.add("AnimaLoader", None, 50, model=files[0].name, text_encoder=files[1].name, vae=files[2].name)
-    graph.note(note, 230)
-    return loader
+class Models(NamedTuple):
+    model: Link
+    text_encoder: Link
+    vae: Link
+
+    @property
+    def encoders(self) -> dict[str, Any]:
+        return {"text_encoder": self.text_encoder, "vae": self.vae}
 
 
-def _published(graph: Graph, note: str) -> Node:
-    return _loader(graph, f"{note}\n\n{MODELS_NOTE}", [Path(file.path) for file in PUBLISHED])
+def _models(graph: Graph, stock: bool = False) -> Models:
+    group = graph.group("Models", 380, below=True)
+    if stock:
+        names = {
+            "UNETLoader": {"unet_name": MODEL},
+            "CLIPLoader": {"clip_name": TEXT_ENCODER},
+            "VAELoader": {"vae_name": VAE},
+        }
+        models = Models(*(group.add(kind, **inputs)[0] for kind, inputs in names.items()))
+    else:
+        loader = group.add("AnimaLoader", model=MODEL, text_encoder=TEXT_ENCODER, vae=VAE)
+        models = Models(loader[0], loader[1], loader[2])
+    group.note(_MODELS)
+    return models
 
 
-def _prompts(graph: Graph, loader: Node, positive: str, negative: str = NEGATIVE) -> dict[str, Link]:
-    graph.column("Prompt")
-    return {
-        name: graph.add("Qwen3T5Encode", name.capitalize(), 110, text_encoder=loader[1], text=text)[0]
-        for name, text in (("positive", positive), ("negative", negative))
+def _start(note: str) -> tuple[Graph, Group]:
+    graph = Graph()
+    group = graph.group("Start here", 380)
+    group.note(note)
+    return graph, group
+
+
+def _picture(graph: Graph, models: Models, prompts: Group, latent: Link, **sampler: Any) -> Graph:
+    texts = {
+        name: prompts.add("Qwen3T5Encode", name.capitalize(), text_encoder=models.text_encoder, text=text)[0]
+        for name, text in (("positive", PROMPT), ("negative", NEGATIVE))
     }
-
-
-def _picture(graph: Graph, loader: Node, name: str, title: str = "Picture", /, **sampler: Any) -> None:
-    graph.column(title)
-    latent = graph.add("AnimaEulerSampler", **sampler)
-    images = graph.add("WanVAEDecode", vae=loader[2], latent=latent[0])
-    graph.add("SaveImage", None, 300, images=images[0], filename_prefix=name)
-
-
-def _training(graph: Graph, loader: Node, dataset: dict[str, Any], previews: dict[str, Any], **training: Any) -> Node:
-    graph.column("Dataset")
-    found = graph.add("AnimaDataset", None, 420, **dataset)
-    cache = graph.add("AnimaCacheDataset", None, 110, dataset=found[0], text_encoder=loader[1], vae=loader[2])
-    graph.column("Previews")
-    training["previews"] = graph.add(
-        "AnimaPreviewSettings", None, 90, text_encoder=loader[1], vae=loader[2], **previews
-    )[0]
-    graph.column("Train")
-    trained = graph.add("AnimaTrainLoRA", None, 330, model=loader[0], cache=cache[0], **training)
-    graph.add("LossGraphNode", None, 230, loss=trained[2], filename_prefix="loss")
-    return trained
+    group = graph.group("Sample")
+    sampled = group.add("AnimaEulerSampler", model=models.model, latent=latent, **texts, **sampler)
+    images = group.add("WanVAEDecode", vae=models.vae, latent=sampled[0])
+    graph.group("Picture", 520).add("SaveImage", images=images[0], filename_prefix="anima")
+    return graph
 
 
 def text_to_image() -> Graph:
-    graph = Graph()
-    loader = _published(graph, "Write a prompt and press Run.")
-    prompts = _prompts(graph, loader, PROMPT)
-    latent = graph.add("EmptyLatentImage", width=1024, height=1024)
-    _picture(graph, loader, "anima", model=loader[0], latent=latent[0], **prompts)
-    return graph
+    graph, _ = _start(
+        "Write a prompt, and press **Run**.\n\n"
+        "To use a LoRA, put **Apply Anima LoRA** between the loader's model and the sampler."
+    )
+    models, prompts = _models(graph), graph.group("Prompt", 380)
+    return _picture(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
 
 
 def image_to_image() -> Graph:
-    graph = Graph()
-    loader = _published(graph, "Choose a picture and describe it. A lower **denoise** keeps more of it.")
-    graph.column("Source")
-    image = graph.add("LoadImage", None, 280, image="example.png")
-    latent = graph.add("WanVAEEncode", vae=loader[2], images=image[0])
-    _picture(graph, loader, "anima", model=loader[0], latent=latent[0], denoise=0.6, **_prompts(graph, loader, PROMPT))
+    graph, _ = _start(
+        "Choose a picture of about a megapixel, describe it, and press **Run**. A lower **denoise** keeps more of it."
+    )
+    models, source = _models(graph), graph.group("Source")
+    latent = source.add("WanVAEEncode", vae=models.vae, images=source.add("LoadImage", image="example.png")[0])
+    return _picture(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
+
+
+def check_dataset() -> Graph:
+    graph, _ = _start(
+        "Drop your folder of pictures and `.txt` captions on **Anima Dataset**, or set its **path**. Press **Run**.\n\n"
+        "The report names each problem, and the sheet shows the pictures as they will be cropped. Training with the "
+        "same dataset settings then starts from the cache.\n\n"
+        "To check without any model, bypass the loader and the cache node."
+    )
+    models = _models(graph)
+    dataset = graph.group("Check", 420).add("AnimaDataset")
+    graph.group("Contact sheet", 640).add("PreviewImage", images=dataset[2])
+    graph.group("Cache").add("AnimaCacheDataset", dataset=dataset[0], **models.encoders)
     return graph
+
+
+def _compared(graph: Graph, models: Models, prefix: Any, **inputs: Any) -> Graph:
+    grid = graph.group("Compare", 380).add("AnimaCompareCheckpoints", **models._asdict(), **inputs)
+    graph.group("Choose a checkpoint", 760).add("SaveImage", images=grid[0], filename_prefix=prefix)
+    return graph
+
+
+class _Training:
+    """The groups of a workflow that trains, for a template to fill."""
+
+    def __init__(self, advice: str, name: str, prompts: tuple[str, ...], stock: bool = False) -> None:
+        self.graph, start = _start(f"{advice}\n\n{_STEPS}")
+        self.name, self.prompts = start.add("PrimitiveString", "Name", value=name)[0], prompts
+        self.models = _models(self.graph, stock)
+        self.dataset = self.graph.group("Dataset", 400)
+        self.dataset_settings = self.graph.group("Dataset settings", 400, below=True)
+        self.settings = self.graph.group("Cache, previews and checkpoints")
+        self.training = self.graph.group("Train", 640)
+        self.training_settings = self.graph.group("Training settings", below=True)
+
+    def texts(self, index: int) -> dict[str, Any]:
+        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.name}
+
+    def train(self, kind: str, dataset: dict[str, Any], saving: dict[str, Any] | None = None, **inputs: Any) -> Node:
+        found, encoders = self.dataset.add("AnimaDataset", trigger_word=self.name, **dataset), self.models.encoders
+        inputs["cache"] = self.settings.add("AnimaCacheDataset", dataset=found[0], **encoders)[0]
+        inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
+        inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
+        return self.training.add(kind, model=self.models.model, name=self.name, **inputs)
+
+    def compared(self, file_name: Link, **inputs: Any) -> Graph:
+        return _compared(self.graph, self.models, "anima_checkpoints", run=file_name, **self.texts(1), **inputs)
 
 
 def train_lora() -> Graph:
-    graph = Graph()
-    loader = _published(
-        graph,
-        "Put pictures, each with a `.txt` caption of the same name, into a folder in ComfyUI's `input` folder. "
-        "Set the dataset's **path** and the LoRA's **name**, and press Run. The LoRA lands in `output/loras`. "
-        "After Cancel or a crash, Run resumes it, and more **steps** extend it.",
+    t = _Training(
+        "**A character** needs 20 to 60 varied pictures. Caption all that should stay changeable, and leave out what "
+        "makes the character. The LoRA lands in `output/loras`.",
+        "my_character",
+        _CHARACTER_PROMPTS,
     )
-    prompt = "masterpiece, best quality, my_character, smiling, outdoors"
-    previews = {"prompts": prompt, "negative": NEGATIVE}
-    trained = _training(graph, loader, {"path": "my_character"}, previews, name="my_character")
-    prompts = _prompts(graph, loader, prompt)
-    latent = graph.add("EmptyLatentImage", width=1024, height=1024)
-    _picture(graph, loader, "anima_lora", "Picture with the LoRA", model=trained[0], latent=latent[0], **prompts)
-    return graph
+    captions = t.dataset_settings.add("AnimaCaptionSettings", shuffle=True)[0]
+    return t.compared(t.train("AnimaTrainLoRA", {"captions": captions})[3])
+
+
+def train_style_lora() -> Graph:
+    t = _Training(
+        "**A style** needs 50 to 300 pictures of varied subjects. Caption the content, and say nothing about the "
+        "style. If pictures hold text, turn **flip** off. The LoRA lands in `output/loras`.",
+        "my_style",
+        _STYLE_PROMPTS,
+    )
+    pictures = t.dataset_settings.add("AnimaPictureSettings", flip=True)[0]
+    dataset = {"pictures": pictures, "caption_dropout": 0.1, "validation_split": 0.1}
+    optimizer = t.training_settings.add("AnimaOptimizerSettings", ema_decay=0.99)[0]
+    return t.compared(t.train("AnimaTrainLoRA", dataset, steps=2000, batch_size=2, optimizer=optimizer)[3])
+
+
+def train_low_memory() -> Graph:
+    t = _Training(
+        "**For cards of 6 GB.** Every run fits itself to the card. This one also holds the model in 8 bits and trains "
+        "at 768 pixels, which leaves less to recompute. The LoRA lands in `output/loras`.",
+        "my_character",
+        _CHARACTER_PROMPTS,
+    )
+    memory = t.training_settings.add("AnimaMemorySettings", quantize="int8")[0]
+    return t.compared(t.train("AnimaTrainLoRA", {"resolution": 768}, memory=memory)[3], width=768, height=768)
+
+
+def fine_tune() -> Graph:
+    t = _Training(
+        "**A full fine-tune** is for thousands of pictures, and a card with bf16. For a character or a style, a LoRA "
+        "is the better choice. Each checkpoint takes 4 GB in `output/diffusion_models`.",
+        "my_model",
+        _STYLE_PROMPTS,
+    )
+    optimizer = t.training_settings.add(
+        "AnimaOptimizerSettings", optimizer="Adafactor", max_grad_norm=0, warmup_steps=100
+    )
+    memory = t.training_settings.add("AnimaMemorySettings", fused_backward_pass=True)
+    dataset, saving = {"caption_dropout": 0.1, "validation_split": 0.02}, {"every": 1000, "keep_last": 2}
+    return t.compared(
+        t.train("AnimaFineTune", dataset, saving, steps=5000, optimizer=optimizer[0], memory=memory[0])[2]
+    )
+
+
+def train_with_stock_nodes() -> Graph:
+    t = _Training(
+        "**Stock loaders and KSampler** work on either side of the training. The trainer's **model** output has the "
+        "new LoRA, which also lands in `output/loras`.",
+        "my_character",
+        _CHARACTER_PROMPTS,
+        stock=True,
+    )
+    trained, prompts, clip = t.train("AnimaTrainLoRA", {}), t.graph.group("Prompt"), t.models.text_encoder
+    prompt = prompts.add(
+        "StringConcatenate",
+        "Name and prompt",
+        string_a=t.name,
+        string_b=f"{QUALITY}, smiling, outdoors",
+        delimiter=", ",
+    )
+    inputs: dict[str, Any] = {
+        "positive": prompts.add("CLIPTextEncode", "Positive", clip=clip, text=prompt[0])[0],
+        "negative": prompts.add("CLIPTextEncode", "Negative", clip=clip, text=NEGATIVE)[0],
+        "latent_image": prompts.add("EmptyLatentImage", width=1024, height=1024)[0],
+    }
+    group = t.graph.group("Picture with the LoRA", 480)
+    latent = group.add(
+        "KSampler", model=trained[0], steps=30, cfg=4.0, sampler_name="euler", scheduler="simple", **inputs
+    )
+    images = group.add("VAEDecode", samples=latent[0], vae=t.models.vae)
+    group.add("SaveImage", images=images[0], filename_prefix="anima_lora")
+    return t.graph
+
+
+def compare_checkpoints() -> Graph:
+    graph, start = _start(
+        "Type the **name** that you trained under, and press **Run**.\n\n"
+        "Take the earliest checkpoint that shows what you taught, and still follows the prompt. The report under the "
+        "settings names each column's file."
+    )
+    name = start.add("PrimitiveString", "Name", value="my_character")[0]
+    texts = {"prompts": "\n".join(_CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": name}
+    return _compared(graph, _models(graph), "anima_checkpoints", run=name, strengths="0.7, 1", checkpoints=4, **texts)
 
 
 def demo() -> Graph:
-    graph = Graph()
-    loader = _loader(
-        graph,
-        "This is a **toy model** that draws flat shapes at 64x64, such as `a blue star on a white background`. "
-        "It has never seen a toadstool, and learns one here in a minute or two on a CPU.\n\n"
-        "Its files and dataset come from `anima demo --comfyui <ComfyUI folder>`.",
-        [miniature.MODEL, miniature.TEXT_ENCODER, miniature.VAE],
+    graph, start = _start(
+        "Press **Run**. Nothing needs downloading.\n\n"
+        "This **toy model** draws flat shapes at 64x64. It has never seen a toadstool, and learns one here in a minute "
+        "or two on a CPU. Its pictures say nothing about the real Anima's.\n\n"
+        "Watch the training node, and try its buttons. To train it again, give it another **name**."
     )
-    dataset = {"path": DATASET_NAME, "resolution": 64}
-    previews = {"prompts": "a toadstool on a white background", "every": 50, "steps": 20, "cfg": 2.0}
-    trained = _training(
-        graph, loader, dataset, previews, name="toadstool", steps=600, learning_rate=0.001, rank=16, batch_size=8
-    )
-    shared: dict[str, Any] = _prompts(graph, loader, "a toadstool on a white background", "")
-    shared |= {"latent": graph.add("EmptyLatentImage", width=64, height=64, batch_size=4)[0], "steps": 20, "cfg": 2.0}
-    _picture(graph, loader, "demo_before", "Before", model=loader[0], **shared)
-    _picture(graph, loader, "demo_after", "After", model=trained[0], **shared)
-    return graph
+    toy = start.add("AnimaToyModel")
+    models = Models(toy[0], toy[1], toy[2])
+    found = graph.group("Dataset", 400).add("AnimaDataset", path=toy[3], resolution=64, validation_split=0.15)
+    prompts = [f"a toadstool on a {colour} background" for colour in ("white", "black", "grey")]
+    drawing: dict[str, Any] = {
+        "prompts": "\n".join([*prompts, "a blue star on a white background"]),
+        "steps": 20,
+        "cfg": 2.0,
+    }
+    group = graph.group("Cache, previews and checkpoints")
+    settings = {
+        "cache": group.add("AnimaCacheDataset", dataset=found[0], **models.encoders)[0],
+        "previews": group.add("AnimaPreviewSettings", **models.encoders, **drawing, every=100)[0],
+        "saving": group.add("AnimaSaveSettings", every=100)[0],
+    }
+    training = graph.group("Train", 640)
+    settings["validation"] = graph.group("Training settings", below=True).add(
+        "AnimaValidationSettings", every=25, unit="steps"
+    )[0]
+    recipe = {"name": "toadstool", "steps": 600, "learning_rate": 0.001, "rank": 16, "batch_size": 8}
+    trained = training.add("AnimaTrainLoRA", model=models.model, **recipe, **settings)
+    return _compared(graph, models, "demo", run=trained[3], **drawing, width=64, height=64)
 
 
-TEMPLATES = {make.__name__: make for make in (text_to_image, image_to_image, train_lora, demo)}
+TEMPLATES = {
+    make.__name__: make
+    for make in (
+        text_to_image,
+        image_to_image,
+        check_dataset,
+        train_lora,
+        train_style_lora,
+        train_low_memory,
+        fine_tune,
+        compare_checkpoints,
+        train_with_stock_nodes,
+        demo,
+    )
+}

@@ -1,0 +1,74 @@
+"""What the pack registers with the host."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+
+from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
+from .caching import AnimaCacheDataset, AnimaPruneCache
+from .comparing import AnimaCompareCheckpoints
+from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings
+from .datasets import AnimaDataset, AnimaImageDataset
+from .demo import AnimaToyModel
+from .host import panel, queueing, uploads
+from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
+from .loras import AnimaApplyLoRA, AnimaInspectLoRA
+from .memory_settings import AnimaMemorySettings
+from .models import AnimaLoader, AnimaSaveCheckpoint
+from .run_settings import (
+    AnimaExportRun,
+    AnimaPreviewSettings,
+    AnimaSaveSettings,
+    AnimaTrackerSettings,
+    AnimaValidationSettings,
+)
+from .sampling import AnimaEulerSampler
+from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
+from .text import AnimaLLMAdapter, Qwen3T5Encode
+from .training import AnimaFineTune, AnimaTrainLoRA
+from .vae import WanVAEDecode, WanVAEEncode
+
+
+class AnimaExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        panel.add_routes()
+        uploads.add_routes()
+        queueing.watch_prompts()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            AnimaLoader,
+            AnimaSaveCheckpoint,
+            Qwen3T5Encode,
+            AnimaLLMAdapter,
+            AnimaEulerSampler,
+            WanVAEEncode,
+            WanVAEDecode,
+            AnimaDataset,
+            AnimaImageDataset,
+            AnimaCaptionSettings,
+            AnimaPictureSettings,
+            AnimaCacheDataset,
+            AnimaPruneCache,
+            AnimaTrainLoRA,
+            AnimaFineTune,
+            AnimaCompareCheckpoints,
+            AnimaExportRun,
+            AnimaAdapterSettings,
+            AnimaLayerSettings,
+            AnimaOptimizerSettings,
+            AnimaNoiseSettings,
+            AnimaMemorySettings,
+            AnimaSaveSettings,
+            AnimaPreviewSettings,
+            AnimaValidationSettings,
+            AnimaTrackerSettings,
+            AnimaInspectLoRA,
+            AnimaApplyLoRA,
+            AnimaConvertLoRA,
+            AnimaRemapLoRA,
+            AnimaResizeLoRA,
+            AnimaMergeLoRA,
+            AnimaExtractLoRA,
+            AnimaToyModel,
+        ]

@@ -1,0 +1,96 @@
+"""Refusing mistakes when a workflow is queued, and not an hour into it.
+
+The host shows `validate_inputs` only the inputs that it names, turns its own checks off for those, and repeats a
+refusal for each. So a node names one text input at most, and reads the rest from the workflow that is being queued.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import is_link
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+
+from ...anima_core.errors import AnimaError
+
+_PRIMITIVES = ("PrimitiveString", "PrimitiveStringMultiline", "PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean")
+_workflow: ContextVar[Any] = ContextVar("anima_queued_workflow", default=None)
+
+
+class _Unknown(Exception):
+    """Only running the workflow tells."""
+
+
+@dataclass(frozen=True)
+class Queued:
+    workflow: dict[str, Any]
+    node_id: str
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self.workflow[self.node_id]["inputs"]
+
+    def value(self, name: str) -> Any:
+        """None if absent. A link is followed into settings nodes and stock primitives, and else ends the check."""
+        value: Any = self.inputs.get(name)
+        if not is_link(value):
+            return value
+        source, kind = Queued(self.workflow, value[0]), self.workflow[value[0]]["class_type"]
+        if kind in _PRIMITIVES:
+            return source.value("value")
+        for node in (node for node in SettingsNode.__subclasses__() if node.__name__ == kind):
+            try:
+                return node.execute(**source.values()).args[0]
+            except AnimaError:  # that node reports it
+                break
+        raise _Unknown
+
+    def values(self, but: Collection[str] = ()) -> dict[str, Any]:
+        return {name: self.value(name) for name in self.inputs if name not in but}
+
+
+Check = Callable[[Queued], object]
+
+
+def refusal(check: Check) -> bool | str:
+    """True, or what is wrong with the one input that `validate_inputs` names."""
+    workflow, context = _workflow.get(), get_executing_context()
+    try:
+        if workflow and context:
+            check(Queued(workflow, context.node_id))
+    except AnimaError as error:
+        return str(error)
+    except Exception:  # besides what is unknown: inputs that are missing or malformed, which the host itself reports
+        logging.debug("Anima Nodes: a check was left to the run.", exc_info=True)
+    return True
+
+
+def insist(check: Check) -> bool:
+    """For what is wrong with a node as a whole."""
+    if (fault := refusal(check)) is not True:
+        raise AnimaError(fault)
+    return True
+
+
+class SettingsNode(io.ComfyNode):
+    """Its output follows from its inputs at once, so it is tried when it is queued. Its class is named as its id."""
+
+    @classmethod
+    def validate_inputs(cls) -> bool:
+        return insist(lambda node: cls.execute(**node.values()))
+
+
+def watch_prompts() -> None:
+    """The host validates a workflow in the task in which it has shown it to these handlers."""
+
+    def remember(request: dict[str, Any]) -> dict[str, Any]:
+        _workflow.set(request.get("prompt"))
+        return request
+
+    PromptServer.instance.add_on_prompt_handler(remember)

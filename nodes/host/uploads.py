@@ -1,0 +1,71 @@
+"""Taking a dataset's files from the browser, into a folder inside the host's input folder."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from aiohttp import web
+from comfy.cli_args import args
+
+from ...anima_core.data.uploads import require_inside, store_uploads
+from ...anima_core.errors import AnimaError, require
+from ...anima_core.formats.archive import Incoming
+from ...anima_core.formats.files import unused
+from ...anima_core.formats.toml_file import clean_path
+from . import paths
+from .routes import add_route
+
+_ELSEWHERE = "Uploads go only into ComfyUI's input folder. Clear the dataset's path, or type a new folder's name there."
+
+
+def _folder(path: str, suggested: str) -> Path:
+    """The folder that a dataset's path names. For an empty path it is a new one."""
+    root = paths.input_folder()
+    if not path.strip():
+        return unused(root, re.sub(r"[^\w-]+", "_", suggested).strip("_")[:40] or "dataset", "")
+    try:
+        inside = paths.approved(clean_path(path)).relative_to(root)
+    except (AnimaError, ValueError):
+        raise AnimaError(_ELSEWHERE) from None
+    require(bool(inside.parts), _ELSEWHERE)
+    folder = require_inside(root, inside.as_posix(), "The dataset's path")
+    require(not os.path.isfile(folder), f"{inside} is a file. Clear the dataset's path, or name a folder there.")
+    return folder
+
+
+def _rewound(file: IO[bytes]) -> Any:
+    file.seek(0)
+    return nullcontext(file)
+
+
+async def _upload(request: Any) -> dict[str, Any]:
+    """A form with the fields `file`, and `names`: a JSON list of their paths, which file names cannot hold."""
+    folder = _folder(request.query.get("path", ""), request.query.get("suggested", ""))
+    most_bytes = round(args.max_upload_size * 2**20)
+    try:
+        form = await request.post()
+        files, names = [field.file for field in form.getall("file")], json.loads(form["names"])
+        given = [
+            Incoming(name.replace("\\", "/"), file.seek(0, os.SEEK_END), partial(_rewound, file))
+            for name, file in zip(names, files, strict=True)
+        ]
+    except web.HTTPRequestEntityTooLarge:
+        raise AnimaError(
+            f"That is more than the {args.max_upload_size:g} MB that this ComfyUI takes at once. Drop the folder in "
+            "place of its zip, or start ComfyUI with a larger --max-upload-size."
+        ) from None
+    except (KeyError, ValueError, TypeError, AttributeError):
+        raise AnimaError("An upload needs the form fields file and names, with one name for each file.") from None
+    receipt = await asyncio.to_thread(store_uploads, folder, given, most_bytes)
+    return vars(receipt) | {"path": folder.relative_to(paths.input_folder()).as_posix()}
+
+
+def add_routes() -> None:
+    add_route("POST", "upload", _upload)

@@ -1,0 +1,62 @@
+"""The inputs of nodes that draw a list of prompts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.data.captions import TRIGGER_MARK
+from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, parse_prompts
+from . import sockets
+from .host.queueing import Queued
+from .widgets import number, whole, words
+
+
+def text_inputs() -> list[Any]:
+    options = "--w width, --h height, --d seed, --s steps, --l CFG, --fs shift and --n negative prompt"
+    return [
+        words("prompts", f"One on each line. A line can set its own {options}.", multiline=True),
+        words("negative", "For lines without --n."),
+    ]
+
+
+def picture_inputs(side: int, tooltip: str) -> list[Any]:
+    least = 16 if side else 0
+    return [
+        *(
+            io.Int.Input(name, default=side, min=least, max=LONGEST_SIDE, step=16, tooltip=tooltip)
+            for name in ("width", "height")
+        ),
+        whole("steps", Prompt.sample_steps, 1, MOST_STEPS, "For lines without --s."),
+        number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
+        sockets.seed_input("For lines without --d. KSampler draws the same with it.", io.ControlAfterGenerate.fixed),
+    ]
+
+
+def trigger_input() -> Any:
+    return words("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts.")
+
+
+def prompts_of(
+    note: Callable[[str], None],
+    prompts: str,
+    negative: str,
+    steps: int,
+    cfg: float,
+    trigger_word: str = "",
+    **rest: int,
+) -> tuple[Prompt, ...]:
+    """Brackets in the trigger word are plain ones, as they are in the captions."""
+    parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
+    trigger = re.sub(r"(?<!\\)([()])", r"\\\1", trigger_word.strip())
+    if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):
+        note(f"A prompt has {TRIGGER_MARK}, but trigger_word is empty, so it is drawn as written.")
+    return tuple(replace(p, prompt=p.prompt.replace(TRIGGER_MARK, trigger or TRIGGER_MARK)) for p in parsed)
+
+
+def check(node: Queued) -> None:
+    parse_prompts(node.value("prompts"), lambda note: None)

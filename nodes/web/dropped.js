@@ -1,0 +1,61 @@
+/** Turning a drop into files, and those into requests. A file here is `{ name, file }`, with folders in its name. */
+
+const REPEATS = /^\d{1,3}_/;
+const [BATCH_BYTES, BATCH_FILES] = [16 * 2 ** 20, 200];
+
+async function* filesIn(entry, start) {
+  if (entry.name.startsWith(".")) return;
+  if (entry.isFile) {
+    yield { name: start + entry.name, file: await new Promise((...settle) => entry.file(...settle)) };
+  } else {
+    yield* contentOf(entry, `${start}${entry.name}/`);
+  }
+}
+
+async function* contentOf(folder, start) {
+  const reader = folder.createReader();
+  for (let some; (some = await new Promise((...settle) => reader.readEntries(...settle))).length; ) {
+    for (const entry of some) yield* filesIn(entry, start);
+  }
+}
+
+export function chosenFiles(files) {
+  const title = files.length === 1 && /\.zip$/i.test(files[0].name) ? files[0].name.slice(0, -4) : "";
+  return { title, files: [...files].map((file) => ({ name: file.name, file })) };
+}
+
+/**
+ * Call it during the drop event, after which the browser takes the files back. One folder stands for its content,
+ * unless its name says how often it repeats.
+ */
+export async function droppedFiles(transfer) {
+  const entries = [...transfer.items].map((item) => item.webkitGetAsEntry?.()).filter(Boolean);
+  if (!entries.some((entry) => entry.isDirectory)) return chosenFiles(transfer.files);
+  const isWhole = entries.length === 1 && !REPEATS.test(entries[0].name);
+  const files = [];
+  for (const found of isWhole ? [contentOf(entries[0], "")] : entries.map((entry) => filesIn(entry, ""))) {
+    for await (const file of found) files.push(file);
+  }
+  return { title: entries.length === 1 ? entries[0].name : "", files };
+}
+
+/** A picture travels with its caption and its mask, so that the server can leave those out with it. */
+export function batches(files, mostBytes) {
+  const subjects = new Map();
+  for (const one of files) {
+    const subject = one.name.toLowerCase().replace(/(-masklabel)?(\.[a-z0-9]*[a-z][a-z0-9]*){1,2}$/, "");
+    subjects.set(subject, [...(subjects.get(subject) ?? []), one]);
+  }
+  const result = [];
+  let bytes = Infinity;
+  for (const together of subjects.values()) {
+    const size = together.reduce((sum, { file }) => sum + file.size, 0);
+    if (bytes + size > Math.min(BATCH_BYTES, mostBytes / 2) || result.at(-1).length >= BATCH_FILES) {
+      result.push([]);
+      bytes = 0;
+    }
+    result.at(-1).push(...together);
+    bytes += size;
+  }
+  return result;
+}

@@ -1,0 +1,16 @@
+/** Numbers as the panel writes them. */
+
+export const count = (value) => value.toLocaleString("en-US");
+
+export const loss = (value) => value.toPrecision(value >= 1 || value < 0.1 ? 3 : 4);
+
+export const speed = (seconds) =>
+  seconds >= 1 ? `${seconds.toPrecision(3)} s/step` : `${Number((1 / seconds).toPrecision(3))} steps/s`;
+
+export function duration(seconds) {
+  const minutes = Math.round(seconds / 60);
+  if (seconds < 90) return `${Math.ceil(seconds)} s`;
+  if (minutes < 60) return `${minutes} min`;
+  if (minutes < 48 * 60) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return `${(minutes / 1440).toFixed(1)} days`;
+}

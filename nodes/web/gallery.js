@@ -1,0 +1,67 @@
+import { api } from "../../scripts/api.js";
+import { div, el, setText } from "./dom.js";
+import * as format from "./format.js";
+
+const MOST_SIDE_BY_SIDE = 4;
+
+const address = (file, more = {}) => api.apiURL(`/view?${new URLSearchParams({ ...file, ...more })}`);
+
+/** The previews of one step, with a slider over the steps. At its right end it follows the run. */
+export class Gallery {
+  constructor(onStep) {
+    this.onStep = onStep;
+    this.previews = [];
+    this.prompts = [];
+    this.page = 0;
+    this.pictures = div("pictures");
+    this.slider = el("input", { type: "range", min: 0, max: 0, ariaLabel: "Step of the previews" });
+    this.slider.oninput = () => {
+      const index = this.slider.valueAsNumber;
+      this.chosenStep = index < this.previews.length - 1 ? this.previews[index].step : undefined;
+      this.draw();
+    };
+    this.label = el("span");
+    this.pager = el("button", { title: "Show the next prompts" });
+    this.pager.onclick = () => {
+      this.page += 1;
+      this.draw();
+    };
+    this.element = div("gallery", this.pictures, div("scrub", this.slider, this.label, this.pager));
+    this.element.hidden = true;
+  }
+
+  show(previews, prompts) {
+    Object.assign(this, { previews, prompts });
+    this.draw();
+  }
+
+  draw() {
+    const { previews } = this;
+    this.element.hidden = !previews.length;
+    if (!previews.length) return this.onStep(undefined);
+    const chosen = previews.findIndex(({ step }) => step === this.chosenStep);
+    const index = chosen < 0 ? previews.length - 1 : chosen;
+    const { step, pictures } = previews[index];
+    Object.assign(this.slider, { max: previews.length - 1, value: index, disabled: previews.length < 2 });
+    setText(this.label, `step ${format.count(step)}`);
+
+    const all = Object.entries(pictures);
+    const pages = Math.ceil(all.length / MOST_SIDE_BY_SIDE);
+    const page = this.page % pages;
+    const shown = all.slice(page * MOST_SIDE_BY_SIDE, (page + 1) * MOST_SIDE_BY_SIDE);
+    this.pager.hidden = pages < 2;
+    setText(this.pager, `${page + 1}/${pages} ›`);
+    // Elements are kept, so that each shows its last picture until the next has arrived.
+    const links = this.pictures.children;
+    while (links.length > shown.length) this.pictures.lastChild.remove();
+    while (links.length < shown.length) this.pictures.append(el("a", { target: "_blank", rel: "noopener" }, el("img", { draggable: false })));
+    shown.forEach(([number, file], place) => {
+      const [link, title] = [links[place], this.prompts[number] ?? file.filename];
+      const small = address(file, { preview: "webp;90" });
+      Object.assign(link, { href: address(file), title });
+      link.firstChild.alt = title;
+      if (link.firstChild.getAttribute("src") !== small) link.firstChild.src = small;
+    });
+    this.onStep(step);
+  }
+}

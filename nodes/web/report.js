@@ -1,0 +1,13 @@
+import { addToNode, after, el } from "./dom.js";
+
+/** A read-only box at the foot of a node, for the text that it reports. */
+export function addReport(node, height) {
+  const box = el("textarea", {
+    className: "anima-box anima-report",
+    readOnly: true,
+    placeholder: "The report appears here after a run.",
+  });
+  box.dataset.captureWheel = "true";
+  addToNode(node, "report", box, height);
+  after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
+}

@@ -1,0 +1,15 @@
+import { api } from "../../scripts/api.js";
+
+/** Calls one of the pack's routes. What it throws has a message that is fit to show. */
+export async function call(route, options) {
+  let response;
+  try {
+    response = await api.fetchApi(`/anima_nodes/${route}`, options);
+  } catch {
+    throw new Error("ComfyUI does not answer. Check that it is running, and try again.");
+  }
+  if (response.ok) return response.json();
+  const { error } = await response.json().catch(() => ({}));
+  if (response.status === 413) throw new Error("A proxy before ComfyUI refuses so much at once. Drop smaller files.");
+  throw new Error(error ?? `ComfyUI answered with error ${response.status}. Its log may say why.`);
+}

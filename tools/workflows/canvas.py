@@ -1,0 +1,111 @@
+"""Laying a graph out as a workflow for the canvas."""
+
+from __future__ import annotations
+
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+from anima_core.download import PUBLISHED, REPOSITORY
+
+from .graph import NOTE, Graph, Link, Node
+from .schema import Json, inputs_of
+
+DOWNLOADS = {
+    path.name: {
+        "name": path.name,
+        "url": f"https://huggingface.co/{REPOSITORY}/resolve/main/split_files/{path}",
+        "directory": path.parent.name,
+    }
+    for path in (PurePosixPath(file.path) for file in PUBLISHED)
+}
+"""In the form in which the frontend offers to fetch a missing model."""
+
+_GAP, _TITLE, _MARGIN, _GROUP_TITLE = 20, 30, 14, 46
+_SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 90
+_EXTRA = {
+    "AnimaDataset": 440,
+    "AnimaCacheDataset": 70,
+    "AnimaTrainLoRA": 420,
+    "AnimaFineTune": 420,
+    "AnimaCompareCheckpoints": 120,
+    "LoadImage": 300,
+    "SaveImage": 460,
+    "PreviewImage": 640,
+}
+"""The height of reports, panels and pictures."""
+
+
+def _note_height(text: str, width: int) -> int:
+    lines = re.sub(r"\]\([^)]*\)|[*`\[]", "", text).split("\n")
+    return 40 + sum(17 * -(-len(line) * 7 // (width - 40)) if line else 10 for line in lines)
+
+
+def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
+    """With the further height that it takes in the Vue renderer."""
+    drawn: Json = {"id": node.id, "type": node.kind, "flags": {}, "order": node.id - 1, "mode": 0, "properties": {}}
+    drawn |= {"title": node.title} if node.title else {}
+    if schema is None:
+        text = node.inputs["text"]
+        return drawn | {"size": [width, _note_height(text, width)], "widgets_values": [text]}, 0
+
+    values, sockets, widgets, boxes = node.widget_values(schema), list[Json](), [], 0
+    for one in inputs_of(schema):
+        if one.name in values:
+            widgets.append(values[one.name])
+            widgets += ["fixed"] if one.options.get("control_after_generate") else []
+            widgets += ["image"] if one.options.get("image_upload") else []
+            boxes += bool(one.options.get("multiline"))
+        if one.name not in values or isinstance(node.inputs.get(one.name), Link):
+            socket = {"name": one.name, "type": one.kind, "link": None}
+            sockets.append(socket | ({"widget": {"name": one.name}} if one.name in values else {}))
+    sockets.sort(key=lambda socket: "widget" in socket)
+    outputs = [
+        {"name": n, "type": t, "links": []} for n, t in zip(schema["output_name"], schema["output"], strict=True)
+    ]
+    if models := [DOWNLOADS[value] for value in widgets if value in DOWNLOADS]:
+        drawn["properties"]["models"] = models
+    rows = max(sum("widget" not in socket for socket in sockets), len(outputs))
+    height = _SOCKET * rows + _WIDGET * len(widgets) + _TEXT_BOX * boxes + 14 + _EXTRA.get(node.kind, 0)
+    drawn |= {"size": [width, height], "inputs": sockets, "outputs": outputs, "widgets_values": widgets}
+    return drawn, 30 + 4 * len(widgets)
+
+
+def _links(graph: Graph, drawn: dict[int, Json]) -> list[list[Any]]:
+    links: list[list[Any]] = []
+    for node in graph.nodes:
+        for slot, socket in enumerate(drawn[node.id].get("inputs", ())):
+            if link := node.inputs.get(socket["name"]):
+                output = drawn[link.node.id]["outputs"][link.slot]
+                links.append([len(links) + 1, link.node.id, link.slot, node.id, slot, output["type"]])
+                output["links"].append(len(links))
+                socket["link"] = len(links)
+    return links
+
+
+def for_canvas(graph: Graph, schemas: Json) -> Json:
+    drawn: dict[int, Json] = {}
+    groups: list[Json] = []
+    left = right = bottom = 0
+    for group in (group for group in graph.groups if group.nodes):
+        left, top = (left, bottom + _GAP) if group.below else (right, 0)
+        bottom, width = top + _GROUP_TITLE, group.width + 2 * _MARGIN
+        for node in group.nodes:
+            drawn[node.id], taller = _drawn(node, None if node.kind == NOTE else schemas[node.kind], group.width)
+            drawn[node.id]["pos"] = [left + _MARGIN, bottom + _TITLE]
+            bottom += _TITLE + drawn[node.id]["size"][1] + taller + _MARGIN
+        right = max(right, left + width + _GAP)
+        colour = "#6fa3c7" if groups else "#7fb37f"
+        bounding = [left, top, width, bottom - top]
+        groups.append({"id": len(groups) + 1, "title": group.title, "bounding": bounding, "color": colour, "flags": {}})
+    links = _links(graph, drawn)
+    return {
+        "last_node_id": len(drawn),
+        "last_link_id": len(links),
+        "nodes": [drawn[node.id] for node in graph.nodes],
+        "links": links,
+        "groups": groups,
+        "config": {},
+        "extra": {"ds": {"scale": 0.72, "offset": [100, 140]}},
+        "version": 0.4,
+    }

@@ -1,0 +1,46 @@
+"""The nodes' help pages. Each starts with text that is written in the page, and ends with tables that are not."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from .schema import WIDGET_TYPES, Input, Json, inputs_of, ours
+
+FOLDER = Path(__file__).parents[2] / "nodes/web/docs"
+MARK = "<!-- The rest is written by tools.workflows, from the node's tooltips. -->"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\|*<\[])", r"\\\1", text)
+
+
+def _row(one: Input) -> str:
+    told = [_plain(one.options["tooltip"])]
+    if one.kind == "COMBO" and not one.lists_files:
+        told.append("One of " + ", ".join(f"`{choice}`" for choice in one.options["options"]) + ".")
+    if one.kind not in WIDGET_TYPES:
+        told += [] if one.is_required else ["Optional."]
+    elif not one.lists_files and (value := one.default) != "":
+        written = ("off", "on")[value] if isinstance(value, bool) else f"{value:g}" if one.kind == "FLOAT" else value
+        told.append(f"Default: `{written}`.")
+    return f"| `{one.name}` | {' '.join(told)} |"
+
+
+def _tables(schema: Json) -> str:
+    names = zip(schema["output_name"], schema["output_tooltips"], strict=True)
+    rows = {"Input": list(map(_row, inputs_of(schema))), "Output": [f"| `{n}` | {_plain(t)} |" for n, t in names]}
+    tables = (
+        [f"## {title}s", "", f"| {title} | What it is |", "|---|---|", *own] for title, own in rows.items() if own
+    )
+    return "\n\n".join(map("\n".join, tables)) + "\n"
+
+
+def help_pages(schemas: Json) -> dict[Path, str]:
+    """A node without a page gets one that starts with its description."""
+    pages = {}
+    for name, schema in ours(schemas).items():
+        path = FOLDER / f"{name}.md"
+        written = path.read_text(encoding="utf-8").partition(MARK)[0] if path.exists() else schema["description"]
+        pages[path] = f"{written.strip()}\n\n{MARK}\n\n{_tables(schema)}"
+    return pages

@@ -1,0 +1,102 @@
+"""The record of our nodes that saved workflows rely on, and what would break them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+RECORD = Path(__file__).with_name("schema.json")
+WIDGET_TYPES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
+_FILE_LISTS = ("model", "text_encoder", "vae", "llm_adapter", "lora_name", "start_from")
+
+
+class Input(NamedTuple):
+    name: str
+    kind: str
+    options: Json
+    is_required: bool
+
+    @property
+    def lists_files(self) -> bool:
+        return self.kind == "COMBO" and self.name in _FILE_LISTS
+
+    @property
+    def default(self) -> Any:
+        return self.options.get("default", next(iter(self.options.get("options", ())), ""))
+
+
+def ours(schemas: Json) -> Json:
+    """`schemas` is the host's `/object_info`."""
+    return {name: schemas[name] for name in sorted(schemas) if schemas[name]["category"].startswith("Anima")}
+
+
+def inputs_of(schema: Json) -> Iterator[Input]:
+    """In the host's order. An old-style list of choices becomes a COMBO."""
+    for part in ("required", "optional"):
+        for name in schema["input_order"].get(part, ()):
+            kind, *rest = schema["input"][part][name]
+            options = rest[0] if rest else {}
+            if isinstance(kind, list):
+                kind, options = "COMBO", {**options, "options": kind}
+            yield Input(name, kind, options, part == "required")
+
+
+def _recorded(one: Input) -> Json:
+    record: Json = {"name": one.name, "type": one.kind, "required": one.is_required}
+    if one.kind in WIDGET_TYPES and not one.lists_files:
+        record |= {"default": one.default} | {k: one.options[k] for k in ("min", "max") if k in one.options}
+        record |= {"choices": one.options["options"]} if one.kind == "COMBO" else {}
+    return record | ({"has_control": True} if one.options.get("control_after_generate") else {})
+
+
+def record_of(schemas: Json) -> Json:
+    return {
+        name: {"inputs": list(map(_recorded, inputs_of(schema))), "outputs": schema["output"]}
+        for name, schema in ours(schemas).items()
+    }
+
+
+def read_record() -> Json:
+    return dict(json.loads(RECORD.read_text(encoding="utf-8")))
+
+
+def record_text(record: Json) -> str:
+    """One line for each input, so that a change is easy to read."""
+
+    def node(name: str, own: Json) -> str:
+        inputs = ",".join(f"\n  {json.dumps(one)}" for one in own["inputs"])
+        return f' "{name}": {{"outputs": {json.dumps(own["outputs"])}, "inputs": [{inputs}\n ]}}'
+
+    return "{\n" + ",\n".join(node(*pair) for pair in record.items()) + "\n}\n"
+
+
+def _input_breaks(old: Json, new: Json) -> Iterator[str]:
+    faults = {
+        f"has given its place to {new['name']}": old["name"] != new["name"],
+        "no longer takes all that it did": not set(old["type"].split(",")) <= set(new["type"].split(",")),
+        "has become required": new["required"] and not old["required"],
+        "has another default": not old["required"] and old.get("default") != new.get("default"),
+        "has a narrower range": new.get("min", 0) > old.get("min", 0) or new.get("max", 0) < old.get("max", 0),
+        "has lost a choice": not set(old.get("choices", ())) <= set(new.get("choices", ())),
+        "has gained or lost its control, which shifts later values": old.get("has_control") != new.get("has_control"),
+    }
+    yield from [fault for fault, applies in faults.items() if applies][:1]
+
+
+def breaks(old: Json, new: Json) -> Iterator[str]:
+    """Why a workflow that was saved under `old` might not run, or mean something else, under `new`."""
+    for name, before in old.items():
+        if not (after := new.get(name)):
+            yield f"{name} is gone"
+            continue
+        if after["outputs"][: len(before["outputs"])] != before["outputs"]:
+            yield f"{name} has other outputs"
+        for one, other in zip(before["inputs"], after["inputs"], strict=False):
+            yield from (f"{name}.{one['name']} {fault}" for fault in _input_breaks(one, other))
+        yield from (f"{name}.{one['name']} is gone" for one in before["inputs"][len(after["inputs"]) :])
+        added = after["inputs"][len(before["inputs"]) :]
+        yield from (f"{name}.{one['name']} is new, and must be optional" for one in added if one["required"])
