@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 MOST_POINTS = 512
-_SMOOTHED_SHARE, _LEAST_SMOOTHED = 1 / 25, 5
+_SMOOTHED_SHARE, _LEAST_SMOOTHED = 1 / 40, 3
 
 
 class Point(NamedTuple):
@@ -14,6 +14,16 @@ class Point(NamedTuple):
     loss: float
     """The mean of the steps since the point before."""
     smoothed: float
+
+
+def _fading_sums(bins: list[tuple[int, float, int]], reach: float) -> list[tuple[float, float]]:
+    """For each bin, the losses and the steps of those before it, which count for less the further away they are."""
+    sums, losses, steps = [], 0.0, 0.0
+    for _, total, count in bins:
+        sums.append((losses, steps))
+        kept = math.exp(-count / reach)
+        losses, steps = (losses + total) * kept, (steps + count) * kept
+    return sums
 
 
 class Curve:
@@ -36,11 +46,11 @@ class Curve:
         bins.append((step, loss, 1))
 
     def points(self) -> list[Point]:
-        """The smoothing is a moving average that forgets over a share of the curve, and is unbiased at its start."""
-        window = max(sum(count for _, _, count in self._bins) * _SMOOTHED_SHARE, _LEAST_SMOOTHED)
-        points, weighted, weight = [], 0.0, 0.0
-        for step, total, count in self._bins:
-            kept = math.exp(-count / window)
-            weighted, weight = weighted * kept + total, weight * kept + count
-            points.append(Point(step, total / count, weighted / weight))
-        return points
+        """The smoothing weighs both sides of a point alike, so that it does not lag behind a fall."""
+        bins = self._bins
+        reach = max(sum(count for _, _, count in bins) * _SMOOTHED_SHARE, _LEAST_SMOOTHED)
+        before, after = _fading_sums(bins, reach), _fading_sums(bins[::-1], reach)[::-1]
+        return [
+            Point(step, total / count, (left[0] + total + right[0]) / (left[1] + count + right[1]))
+            for (step, total, count), left, right in zip(bins, before, after, strict=True)
+        ]

@@ -14,6 +14,7 @@ from typing import Any
 from ..errors import require, require_choice
 from .curve import MOST_POINTS, Curve
 from .log import LOG_SUFFIX, read_log
+from .planner import HEADING
 from .saved import previews_of_run
 from .steering import PREVIEW, REQUESTS, Outset
 
@@ -78,7 +79,8 @@ class LiveRun:
 
     def note(self, message: str) -> None:
         with self._lock:
-            self._notes.append(message)
+            if message != f"{HEADING}{self._plan}":
+                self._notes.append(message)
         self._changed()
 
     def should_stop(self) -> bool:

@@ -31,6 +31,7 @@ from .survey import survey
 from .team import Team
 from .texts import TextMemo
 
+HEADING = "Memory plan: "
 USABLE = 0.93
 """The share of the free memory that tensors can fill. The rest goes to gaps between them and to kernels' scratch."""
 _STEP_DOWN = 0.85
@@ -111,7 +112,7 @@ class Planner:
         speed = f"Attention is {self.kernel.name}" + ", and blocks are compiled" * wishes.compile
         description = f"{self._described(plan)}{of_free}. {speed}."
         self.shown(description)
-        self.note(f"Memory plan: {description}")
+        self.note(HEADING + description)
         if free is None or not self.costs:
             return
         left_alone = MemorySettings(compile=wishes.compile).plans(depth, self.can_offload, self.can_stream)

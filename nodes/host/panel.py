@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import logging
 import uuid
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -130,20 +130,20 @@ def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObser
         observer.live.end(state)
 
 
+@lru_cache(maxsize=_MOST_RUNS)
+def _recalled(result: Path, files: str) -> _Shown:
+    shown = _Shown(LiveRun(), (result.parent.name, result.stem), files=files)
+    shown.live.recall(result)
+    shown.live.end(FINISHED if result.exists() else STOPPED)
+    return shown
+
+
 def _from_disk(kind: str, name: str) -> _Shown | None:
     """A run from before the host was started."""
-    try:
-        results = runs_named(paths.output_folder(kind), name) if kind in _KINDS else []
-        if not results:
-            return None
-        shown = _Shown(LiveRun(), (kind, name), files=_files(results[-1]))
-        shown.live.recall(results[-1])
-    except OSError as error:
-        logging.debug("Anima Nodes: the run %s cannot be read: %s", name, error)
-        return None
-    shown.live.end(FINISHED if results[-1].exists() else STOPPED)
-    _runs.append(shown)
-    return shown
+    with suppress(OSError):  # its files are being deleted
+        for result in runs_named(paths.output_folder(kind), name)[-1:] if kind in _KINDS else ():
+            return _recalled(result, _files(result))
+    return None
 
 
 def _find(kind: str, name: str | None, place: tuple[str, str]) -> _Shown | None:

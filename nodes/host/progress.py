@@ -41,7 +41,10 @@ class NodeObserver:
         if self._stage != (stage, total):
             self._stage, self._bar = (stage, total), comfy.utils.ProgressBar(total)
         self._bar.update_absolute(done)
-        if (done == total and self._has_line) or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if done == total:
+            if self._has_line:
+                self._say("")
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._say(f"{stage} {done}/{total} {detail}")
 
     def note(self, message: str) -> None:

@@ -19,8 +19,9 @@ from server import PromptServer
 
 from ...anima_core.errors import AnimaError
 
+EVENT = "anima_nodes.refused"
 _PRIMITIVES = ("PrimitiveString", "PrimitiveStringMultiline", "PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean")
-_workflow: ContextVar[Any] = ContextVar("anima_queued_workflow", default=None)
+_request: ContextVar[Any] = ContextVar("anima_queue_request", default=None)
 
 
 class _Unknown(Exception):
@@ -60,11 +61,15 @@ Check = Callable[[Queued], object]
 
 def refusal(check: Check) -> bool | str:
     """True, or what is wrong with the one input that `validate_inputs` names."""
-    workflow, context = _workflow.get(), get_executing_context()
+    request, context = _request.get(), get_executing_context()
+    if not (request and context):
+        return True
     try:
-        if workflow and context:
-            check(Queued(workflow, context.node_id))
+        check(Queued(request["prompt"], context.node_id))
     except AnimaError as error:
+        if client := request.get("client_id"):  # the host's page folds the message away, and ours shows it
+            title = request["prompt"][context.node_id].get("_meta", {}).get("title", "")
+            PromptServer.instance.send_sync(EVENT, {"title": title, "message": str(error)}, client)
         return str(error)
     except Exception:  # besides what is unknown: inputs that are missing or malformed, which the host itself reports
         logging.debug("Anima Nodes: a check was left to the run.", exc_info=True)
@@ -90,7 +95,7 @@ def watch_prompts() -> None:
     """The host validates a workflow in the task in which it has shown it to these handlers."""
 
     def remember(request: dict[str, Any]) -> dict[str, Any]:
-        _workflow.set(request.get("prompt"))
+        _request.set(request)
         return request
 
     PromptServer.instance.add_on_prompt_handler(remember)

@@ -1,7 +1,10 @@
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel } from "./panel.js";
 import { addReport } from "./report.js";
+import { warn } from "./server.js";
+import { tidyStatus } from "./status.js";
 import { addUpload } from "./upload.js";
 
 /** The least height of the report, for each node that has one. */
@@ -26,6 +29,13 @@ const TRAINERS = { AnimaTrainLoRA: "loras", AnimaFineTune: "diffusion_models" };
 
 document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
+api.addEventListener("anima_nodes.refused", ({ detail }) => warn(detail.title, detail.message));
+
+/** The host rounds a typed number to the digits of its step, which would turn a rate of 2.5e-6 into 3e-6. */
+function keepDigits({ options }) {
+  if (options?.round) options.precision = Math.max(options.precision ?? 0, Math.round(-Math.log10(options.round)));
+}
+
 app.registerExtension({
   name: "AnimaNodes",
   settings: [
@@ -42,9 +52,14 @@ app.registerExtension({
     },
   ],
   nodeCreated(node) {
+    if (!/^Anima(\/|$)/.test(node.constructor.nodeData?.category ?? "")) return;
     const kind = node.comfyClass;
+    tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind]);
-    if (kind in TRAINERS) addPanel(node, TRAINERS[kind]);
+    if (kind in TRAINERS) {
+      node.widgets.forEach(keepDigits);
+      addPanel(node, TRAINERS[kind]);
+    }
   },
 });

@@ -35,8 +35,8 @@ export function after(node, event, callback) {
 }
 
 /** Puts an element below the node's widgets. It is neither saved with the workflow nor sent with it. */
-export function addToNode(node, name, element, least, most) {
+export function addToNode(node, name, element, least) {
   element.style.minHeight = `${least - 20}px`; // the Vue renderer goes by this, and the canvas adds margins
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least, getMaxHeight: () => most };
-  node.addDOMWidget(name, `anima-${name}`, element, options).serialize = false;
+  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least };
+  return Object.assign(node.addDOMWidget(name, `anima-${name}`, element, options), { serialize: false });
 }

@@ -104,8 +104,7 @@ class Panel {
   }
 
   say(lines) {
-    const own = lines.filter((line) => !line.startsWith("Memory plan: "));
-    if (setText(this.notes, own.join("\n"))) this.notes.scrollTop = this.notes.scrollHeight;
+    if (setText(this.notes, lines.join("\n"))) this.notes.scrollTop = this.notes.scrollHeight;
   }
 
   show(run) {

@@ -1,4 +1,9 @@
 import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+export function warn(summary, detail) {
+  app.extensionManager.toast.add({ severity: "warn", summary, detail, life: 20_000 });
+}
 
 /** Calls one of the pack's routes. What it throws has a message that is fit to show. */
 export async function call(route, options) {

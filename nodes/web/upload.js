@@ -2,9 +2,9 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addToNode, div, el, setText } from "./dom.js";
 import { batches, chosenFiles, droppedFiles } from "./dropped.js";
-import { call } from "./server.js";
+import { call, warn } from "./server.js";
 
-const HEIGHT = 76;
+const HEIGHT = 68;
 const HINT = "Drop a folder, a zip, or pictures and captions here.";
 
 const several = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
@@ -64,7 +64,7 @@ export function addUpload(node) {
     setText(status, detail);
     status.title = detail;
     zone.classList.toggle("anima-trouble", isTrouble);
-    if (isTrouble) app.extensionManager?.toast?.add({ severity: "warn", summary: "Dataset upload", detail, life: 15_000 });
+    if (isTrouble) warn(node.title, detail);
   }
 
   function take(found) {
@@ -81,7 +81,8 @@ export function addUpload(node) {
   };
   node.onDragOver = (event) => event.dataTransfer?.types.includes("Files") ?? false;
   node.onDragDrop = (event) => node.onDragOver(event) && take(droppedFiles(event.dataTransfer));
-  addToNode(node, "upload", zone, HEIGHT, HEIGHT);
+  // Without a layout size, neither renderer stretches it.
+  Object.assign(addToNode(node, "upload", zone, HEIGHT), { computeLayoutSize: undefined, computeSize: () => [0, HEIGHT] });
 
   // On the classic canvas the node's boxes lie above it, so the host does not see a drop on them as the node's.
   queueMicrotask(() => {

@@ -3,18 +3,21 @@
 import os
 import shutil
 
+from tools.workflows.canvas import DOWNLOADS
+
 CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
+MODEL_LINKS = {file["url"] for file in DOWNLOADS.values()}
+"""The host's page asks for their sizes when it offers them."""
 QUIET = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
-    "Comfy.Workflow.ShowMissingModelsWarning": False,
 }
 _NODE = "app.graph.nodes.find((node) => node.type === kind || node.title === kind)"
 
 
 class Canvas:
-    def __init__(self, browser, host, size=(1600, 1000), **settings):
+    def __init__(self, browser, host, size=(1400, 900), **settings):
         self.host, self.errors, self.requests = host, [], []
         usual = {"Comfy.VueNodes.Enabled": False, "Comfy.ColorPalette": "dark"}
         host.call("/settings", QUIET | usual | settings)
@@ -89,6 +92,25 @@ class Canvas:
     @property
     def step(self):
         return int(self.panel.locator(".anima-facts").inner_text().split()[1].replace(",", ""))
+
+    def points(self, curve):
+        return len(self.panel.locator(f"polyline.anima-{curve}").get_attribute("points").split())
+
+    def point_in(self, kind, widget=None):
+        """Where a widget is on the screen, or else the node's title."""
+        y = "(value ? node.widgets.find((w) => w.name === value).y + 10 : -15)"
+        return self.with_node(
+            kind, f"app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + {y}])", widget
+        )
+
+    def type_into(self, kind, widget, text, vue):
+        if vue:
+            field = self.page.get_by_label(widget, exact=True).locator("input")
+        else:
+            self.page.mouse.click(*self.point_in(kind, widget))
+            field = self.page.locator(".graphdialog input")
+        field.fill(text)
+        field.press("Enter")
 
     def drop(self, point, *paths):
         """Files and folders from the disk, as from a file manager."""

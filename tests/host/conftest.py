@@ -11,6 +11,7 @@ from anima_core.families.anima.dit import AnimaDiT
 
 from ..conformance import synth
 from ..helpers import HOST_DIR, draw_pictures
+from .browser import CHROMIUM, FLAGS, MODEL_LINKS, Canvas
 from .server import Host, host_python
 
 
@@ -60,3 +61,26 @@ def stock_files(host, stand_in):
         "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
         "vae": host.add_model("vae", stand_in("vae_small")),
     }
+
+
+@pytest.fixture
+def canvas(host):
+    """Opens ComfyUI's page with some settings. No script of ours may fail there, or ask another server for anything."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not CHROMIUM:
+        pytest.skip("no Chromium; put it on the PATH, or set CHROMIUM")
+    opened = []
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+        def open_page(vue=False, theme="dark"):
+            opened.append(Canvas(browser, host, **{"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme}))
+            return opened[-1]
+
+        yield open_page
+        browser.close()
+    host.call("/interrupt", {})
+    host.wait_until_idle()
+    for page in opened:
+        assert not page.our_errors
+        assert all(url.startswith((host.url, "data:", "blob:")) or url in MODEL_LINKS for url in page.requests)

@@ -1,12 +1,13 @@
 """Pieces that the host tests build their graphs from."""
 
-from typing import NamedTuple
+import json
 
 from anima_core.demo import miniature
 from anima_core.families.anima.family import ANIMA
 from anima_core.sampling.euler import SampleSettings
 from anima_core.sampling.generate import empty_latents, generate
-from tools.workflows.graph import Link
+from tools.workflows.__main__ import FOLDER
+from tools.workflows.templates import Models
 
 from ..conformance.kit import encoded
 from .server import Flow
@@ -15,10 +16,12 @@ MINIATURE = {"model": miniature.MODEL.name, "text_encoder": miniature.TEXT_ENCOD
 PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
 
 
-class Models(NamedTuple):
-    model: Link
-    text_encoder: Link
-    vae: Link
+def shipped(name, **changes):
+    """A workflow's API copy, with some inputs of some kinds of node replaced."""
+    prompt = json.loads((FOLDER / f"api/{name}.json").read_text(encoding="utf-8"))
+    for node in prompt.values():
+        node["inputs"] |= changes.get(node["class_type"], {})
+    return prompt
 
 
 def ours(flow, files=MINIATURE, precision="fp32", **inputs):
@@ -67,6 +70,11 @@ def cached(flow, models, path, **options):
 def trained(flow, model, cache, name, **settings):
     settings = {"steps": 6, "learning_rate": 0.003, "rank": 4, **settings}
     return flow.add("AnimaTrainLoRA", model=model, cache=cache[0], name=name, **settings)
+
+
+def previews(flow, models, **settings):
+    settings = {"prompts": PROMPT, "negative": NEGATIVE, "steps": 4, "seed": 7, "every": 0, **settings}
+    return flow.add("AnimaPreviewSettings", text_encoder=models.text_encoder, vae=models.vae, **settings)[0]
 
 
 def base_sample(host, nudge):

@@ -9,7 +9,7 @@ import time
 import urllib.error
 import urllib.request
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -44,13 +44,17 @@ class Outcome:
     history: dict
     kept: dict
     log: str
+    refusals: list = field(default_factory=list)
+    """Each with its node's class, its input and its message, if the workflow was refused when it was queued."""
 
     def _event(self, name):
         return next((data for kind, data in self.history["status"]["messages"] if kind == name), None)
 
     @property
     def error(self):
-        return (self._event("execution_error") or {}).get("exception_message")
+        return "\n".join(m for _, _, m in self.refusals) or (self._event("execution_error") or {}).get(
+            "exception_message"
+        )
 
     @property
     def interrupted(self):
@@ -68,6 +72,8 @@ class Outcome:
 
 
 class Host:
+    MOST_UPLOAD_MB = 5
+
     def __init__(self, base):
         self.base, self.log_file = base, base / "host.log"
         pack = base / "custom_nodes/anima-nodes"
@@ -88,6 +94,7 @@ class Host:
         command = [host_python(), "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port)]
         command += ["--base-directory", self.base, "--extra-model-paths-config", self.base / "paths.yaml"]
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
+        command += ["--max-upload-size", str(self.MOST_UPLOAD_MB)]
         with self.log_file.open("ab") as log:
             env = {**os.environ, "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false", "PYTHONUNBUFFERED": "1"}
             self.process = subprocess.Popen(command, cwd=HOST_DIR, stdout=log, stderr=log, env=env)
@@ -115,13 +122,22 @@ class Host:
             time.sleep(0.05)
         return result
 
-    def call(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
+    def send(self, path, data=None, content_type="application/json"):
+        """The status, and the JSON of the answer."""
         try:
-            with _direct.open(urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})) as r:
-                return json.loads(r.read() or "null")
+            with _direct.open(urllib.request.Request(self.url + path, data, {"Content-Type": content_type})) as answer:
+                return answer.status, json.loads(answer.read() or "null")
         except urllib.error.HTTPError as error:
-            raise AssertionError(f"{path}: {error.read().decode()}") from None
+            text = error.read().decode()
+            return error.code, json.loads(text) if text.startswith("{") else text
+
+    def call(self, path, body=None):
+        status, answer = self.send(path, None if body is None else json.dumps(body).encode())
+        assert status == 200, (path, answer)
+        return answer
+
+    def wait_until_idle(self):
+        self.wait_for(lambda: not self.call("/prompt")["exec_info"]["queue_remaining"])
 
     def add_model(self, kind, path):
         target = self.base / "models" / kind / path.name
@@ -130,12 +146,18 @@ class Host:
             os.link(path, target)
         return path.name
 
-    def run(self, flow, *, fails=False, meanwhile=None, seconds=300):
+    def run(self, flow, *, fails=False, meanwhile=None, seconds=300, extra=None):
         """Run a `Flow` or an API-format workflow. `meanwhile` is called once it is queued."""
         prompt = flow.for_api(self.schemas) if isinstance(flow, Flow) else flow
         start = self.log_file.stat().st_size
-        queued = self.call("/prompt", {"prompt": prompt})
-        assert not queued["node_errors"], queued
+        status, queued = self.send("/prompt", json.dumps({"prompt": prompt, "extra_data": extra or {}}).encode())
+        if status != 200 or queued["node_errors"]:
+            assert fails and queued["node_errors"], queued
+            self.wait_until_idle()  # the host runs the outputs that have no fault
+            faults = ((node, error) for node in queued["node_errors"].values() for error in node["errors"])
+            return Outcome(
+                {}, {}, "", [(n["class_type"], e["extra_info"].get("input_name"), e["details"]) for n, e in faults]
+            )
         if meanwhile:
             meanwhile()
         (history,) = self.wait_for(lambda: self.call(f"/history/{queued['prompt_id']}"), seconds).values()

@@ -24,11 +24,6 @@ from .server import Flow, host_python
 pytestmark = pytest.mark.host
 
 
-def previews(flow, models, **settings):
-    settings = {"prompts": g.PROMPT, "negative": g.NEGATIVE, "steps": 4, "seed": 7, "every": 0, **settings}
-    return flow.add("AnimaPreviewSettings", text_encoder=models.text_encoder, vae=models.vae, **settings)[0]
-
-
 def picture(flow, models, model):
     return flow.add("WanVAEDecode", vae=models.vae, latent=g.ksampler(flow, model, g.prompts(flow, models)))[0]
 
@@ -45,7 +40,7 @@ def test_five_stops_resume_to_the_uninterrupted_result_and_leave_the_base_alone(
         options = {
             "adapter": flow.add("AnimaAdapterSettings", dropout=0.1, save_precision="fp32")[0],
             "optimizer": flow.add("AnimaOptimizerSettings", ema_decay=0.9)[0],
-            "previews": previews(flow, models, every=4),
+            "previews": g.previews(flow, models, every=4),
             "memory": flow.add("AnimaMemorySettings", retry_out_of_memory="off")[0],
         }
         model = flow.add("ProbeRunsOutOfMemory", model=models.model, nonce=failure)[0] if failure else models.model
@@ -93,7 +88,7 @@ def test_the_last_preview_is_ksamplers_picture_with_the_stock_loader(host, folde
     layers = flow.add("AnimaLayerSettings", modulation=True, llm_adapter=True, ranks=".*mlp.*=2, .*v_proj=64")[0]
     options = flow.add("AnimaAdapterSettings", alpha=3.0, save_precision="fp32", layers=layers, **adapter)[0]
     cache = g.cached(flow, models, name)
-    training = g.trained(flow, models.model, cache, name, adapter=options, previews=previews(flow, models), steps=4)
+    training = g.trained(flow, models.model, cache, name, adapter=options, previews=g.previews(flow, models), steps=4)
     flow.keep(from_node=picture(flow, models, training[0]))
     first = host.run(flow)
 
@@ -117,7 +112,9 @@ def test_the_last_preview_is_ksamplers_picture_with_the_stock_loader(host, folde
 def test_previews_with_the_stock_text_encoder_and_vae(host, stock_files, folder, name):
     flow = Flow()
     stock = g.stock(flow, stock_files)
-    training = g.trained(flow, stock.model, g.cached(flow, stock, name), name, previews=previews(flow, stock), steps=1)
+    training = g.trained(
+        flow, stock.model, g.cached(flow, stock, name), name, previews=g.previews(flow, stock), steps=1
+    )
     flow.keep(
         trained=flow.add("VAEDecode", vae=stock.vae, samples=g.ksampler(flow, training[0], g.prompts(flow, stock)))[0]
     )
@@ -156,7 +153,7 @@ def test_every_setting_reaches_the_run_and_an_export_repeats_it(host, name):
             g.cached(flow, models, name, validation_split=0.25),
             {key: node[0] for key, node in options.items()},
         )
-        training = g.trained(flow, models.model, cache, name_, epochs=3, previews=previews(flow, models), **options)
+        training = g.trained(flow, models.model, cache, name_, epochs=3, previews=g.previews(flow, models), **options)
         flow.add("LossGraphNode", loss=training[2])
         return flow, training
 
@@ -206,7 +203,7 @@ def test_a_fine_tune_is_handed_on_and_leaves_its_input_alone(host, folder, name)
         "learning_rate": 0.001,
         "mlp_lr": 0.0,
         "save_precision": "fp32",
-        "previews": previews(flow, models),
+        "previews": g.previews(flow, models),
     }
     tuning = flow.add(
         "AnimaFineTune", model=models.model, cache=g.cached(flow, models, name)[0], name=name, weights="fp32", **inputs
@@ -274,7 +271,7 @@ def test_another_package_is_used_or_asked_for(host, folder, name, package):
     else:
         options = {
             "tracking": flow.add("AnimaTrackerSettings", log_with=package)[0],
-            "previews": previews(flow, models),
+            "previews": g.previews(flow, models),
         }
     training = g.trained(flow, models.model, g.cached(flow, models, name), name, **options)
     got = host.run(flow, fails=not is_there)
@@ -289,8 +286,7 @@ def test_another_package_is_used_or_asked_for(host, folder, name, package):
 def test_a_workflow_cannot_name_a_class(host):
     flow = Flow()
     flow.keep(x=flow.add("AnimaOptimizerSettings", optimizer="os.system")[0])
-    with pytest.raises(AssertionError, match="value_not_in_list"):
-        host.run(flow)
+    assert "'os.system' not in" in host.run(flow, fails=True).error
 
 
 def test_a_workflow_of_the_first_release_still_runs(host, folder, name):

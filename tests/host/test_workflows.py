@@ -1,5 +1,3 @@
-import itertools
-import json
 import sys
 import time
 
@@ -8,20 +6,14 @@ from PIL import Image
 
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
-from tools.workflows.__main__ import FOLDER, workflow_files
+from anima_core.formats.tensor_file import open_weights
+from tools.workflows.__main__ import FOLDER, generated_files
+from tools.workflows.schema import breaks, inputs_of, ours, read_record, record_of
 from tools.workflows.templates import TEMPLATES
 
-from .graphs import MINIATURE
+from .graphs import MINIATURE, shipped
 
 pytestmark = pytest.mark.host
-
-
-def shipped(name, **changes):
-    """A workflow's API copy, with some inputs of some kinds of node replaced."""
-    prompt = json.loads((FOLDER / f"api/{name}.json").read_text(encoding="utf-8"))
-    for node in prompt.values():
-        node["inputs"] |= changes.get(node["class_type"], {})
-    return prompt
 
 
 def pictures(host, outcome, prefix):
@@ -30,55 +22,71 @@ def pictures(host, outcome, prefix):
     return [Image.open(host.base / "output" / name) for name in names if name.startswith(prefix)]
 
 
-def test_the_files_match_their_templates_and_todays_nodes(host):
-    files = workflow_files(host.schemas)
-    assert set(FOLDER.rglob("*.json")) == set(files)
-    for path, content in files.items():
-        assert json.loads(path.read_text(encoding="utf-8")) == content, "run python -m tools.workflows"
+def test_todays_nodes_keep_to_their_record(host):
+    assert not list(breaks(read_record(), record_of(host.schemas)))
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_no_nodes_overlap(template):
-    nodes = json.loads((FOLDER / f"{template}.json").read_text(encoding="utf-8"))["nodes"]
-    for a, b in itertools.combinations(nodes, 2):
-        first, second = (sorted((a, b), key=lambda node: node["pos"][axis]) for axis in (0, 1))
-        apart = first[0]["pos"][0] + first[0]["size"][0] < first[1]["pos"][0]
-        assert apart or second[0]["pos"][1] + second[0]["size"][1] + 30 < second[1]["pos"][1]
+def test_the_record_templates_and_help_pages_match_todays_nodes(host):
+    files = generated_files(host.schemas)
+    assert set(FOLDER.rglob("*.json")) <= set(files)
+    for path, text in files.items():
+        assert path.read_text(encoding="utf-8") == text, "run python -m tools.workflows"
 
 
-@pytest.mark.parametrize("template", ["text_to_image", "image_to_image", "train_lora"])
-def test_it_runs_on_the_miniature(host, folder, name, template):
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name not in ("demo", "compare_checkpoints")])
+def test_it_runs_on_small_models(host, folder, name, template, request):
     Image.open(folder / "0.png").save(host.base / "input/example.png")
+    small, is_stock = {"width": 64, "height": 64}, "stock" in template
+    files = request.getfixturevalue("stock_files") if is_stock else MINIATURE
+    short = {"steps": 2, "rank": 2}
     prompt = shipped(
         template,
-        AnimaLoader=MINIATURE,
-        EmptyLatentImage={"width": 64, "height": 64},
+        AnimaLoader=files,
+        UNETLoader={"unet_name": files["model"]},
+        CLIPLoader={"clip_name": files["text_encoder"]},
+        VAELoader={"vae_name": files["vae"]},
+        PrimitiveString={"value": name},
         AnimaDataset={"path": name, "resolution": 64},
-        AnimaTrainLoRA={"steps": 4, "name": name},
+        AnimaTrainLoRA=short,
+        AnimaFineTune={"steps": 2},
+        AnimaPreviewSettings={"steps": 1, "at_start": False},
+        AnimaCompareCheckpoints=small | {"steps": 2},
+        AnimaEulerSampler={"steps": 4},
+        KSampler={"steps": 1},
+        EmptyLatentImage=small,
     )
-    (picture,) = pictures(host, host.run(prompt), "anima")
-    assert picture.size == (64, 64) and len(set(picture.tobytes())) > 20
-    assert (host.base / f"output/loras/{name}.safetensors").exists() == (template == "train_lora")
+    outcome = host.run(prompt)
+    if template == "check_dataset":
+        assert any("3 pictures are cached" in "".join(o.get("text", ())) for o in outcome.history["outputs"].values())
+        return
+    (picture,) = pictures(host, outcome, "anima")
+    assert len(set(picture.tobytes())) > 20 and "no effect" not in outcome.log
+    results = list(host.base.glob(f"output/*/{name}.safetensors"))
+    assert len(results) == ("_to_" not in template)
+    for result in results:
+        assert open_weights(result).metadata["modelspec.trigger_phrase"] == name
+        assert f", {name}, " in result.with_suffix(".prompts.json").read_text()
 
 
 def test_the_demo_runs_as_shipped_and_learns(host):
     outcome = host.run(shipped("demo"), seconds=900)
+    assert len(pictures(host, outcome, "demo")) == 1
+    folder = host.base / "output/loras/sample"
     before, after = (
-        [recognise(picture).subject == CONCEPT for picture in pictures(host, outcome, prefix)]
-        for prefix in ("demo_before", "demo_after")
+        [recognise(Image.open(path)).subject for path in sorted(folder.glob(f"toadstool-step{step:06}-*"))]
+        for step in (0, 400)
     )
-    assert (len(before), sum(before)) == (4, 0) and sum(after) >= 3
+    assert len(before) == 4 and CONCEPT not in before and after[:3] == [CONCEPT] * 3
 
 
 def test_every_node_explains_itself(host):
-    ours = {name: s for name, s in host.schemas.items() if s["category"].startswith("Anima")}
-    assert len(ours) >= 10
-    for name, schema in ours.items():
-        assert schema["description"] and all(schema["output_tooltips"]), name
-        for part in ("required", "optional"):
-            for key, (kind, options) in schema["input"].get(part, {}).items():
-                assert options.get("tooltip") and (kind != "FLOAT" or options.get("step")), (name, key)
-    assert ours["AnimaTrainLoRA"]["input"]["required"]["seed"][1]["control_after_generate"] == "fixed"
+    schemas = ours(host.schemas)
+    assert len(schemas) >= 10
+    for name, schema in schemas.items():
+        assert schema["description"] and schema["search_aliases"] and all(schema["output_tooltips"]), name
+        for one in inputs_of(schema):
+            assert one.options.get("tooltip") and (one.kind != "FLOAT" or one.options.get("step")), (name, one.name)
+    assert schemas["AnimaTrainLoRA"]["input"]["required"]["seed"][1]["control_after_generate"] == "fixed"
 
 
 @pytest.mark.full_size
@@ -98,11 +106,10 @@ def test_train_lora_at_full_size_on_photographs(new_host, stand_in):
     prompt = shipped(
         "train_lora",
         AnimaLoader=files,
-        AnimaDataset={"resolution": 256},
+        AnimaDataset={"path": "my_character", "resolution": 256},
         AnimaTrainLoRA={"steps": 4},
         AnimaPreviewSettings={"steps": 1, "at_start": False},
-        EmptyLatentImage={"width": 256, "height": 256},
-        AnimaEulerSampler={"steps": 4},
+        AnimaCompareCheckpoints={"width": 256, "height": 256, "steps": 2},
     )
     start = time.monotonic()
     outcome = host.run(prompt, seconds=3600)
@@ -110,6 +117,6 @@ def test_train_lora_at_full_size_on_photographs(new_host, stand_in):
     if sys.platform == "linux":
         with open(f"/proc/{host.process.pid}/status") as status:
             print(next(line for line in status if line.startswith("VmHWM")))
-    assert pictures(host, outcome, "anima")[0].size == (256, 256)
+    assert pictures(host, outcome, "anima")[0].width > 2 * 256
     assert "not loaded" not in outcome.log.lower()
     assert (host.base / "output/loras/my_character.safetensors").exists()

@@ -22,7 +22,9 @@ from ..helpers import Recorder
 def run(tmp_path, pictures, cache_of, observer, encoder, codec):
     """A short run on the miniature. With `stop_at`, it is cancelled after that step."""
 
-    def run(name="a", family=ANIMA, base=None, data=None, observer=observer, stop_at=None, decode=None, **changes):
+    def run(
+        name="a", family=ANIMA, base=None, data=None, observer=observer, stop_at=None, decode=None, live=None, **changes
+    ):
         usual = TrainSettings(
             steps=3, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
         )
@@ -32,6 +34,10 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
             data or cache_of(pictures),
         )
         kit = PreviewKit(encode_prompts(settings.previews.prompts, encoder), decode or codec.decode)
+        if live:
+            return train(
+                family, base, data, settings, torch.device("cpu"), live, kit=kit, watchers=[live], steering=live
+            )
         if stop_at is None:
             return train(family, base, data, settings, torch.device("cpu"), observer, kit=kit)
         stopper = Recorder(("Training", stop_at))

@@ -22,12 +22,13 @@ DOWNLOADS = {
 """In the form in which the frontend offers to fetch a missing model."""
 
 _GAP, _TITLE, _MARGIN, _GROUP_TITLE = 20, 30, 14, 46
-_SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 90
+_SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 120
+_ERROR_FOOT = 20
 _EXTRA = {
-    "AnimaDataset": 440,
+    "AnimaDataset": 560,
     "AnimaCacheDataset": 70,
-    "AnimaTrainLoRA": 420,
-    "AnimaFineTune": 420,
+    "AnimaTrainLoRA": 430,
+    "AnimaFineTune": 450,
     "AnimaCompareCheckpoints": 120,
     "LoadImage": 300,
     "SaveImage": 460,
@@ -38,7 +39,7 @@ _EXTRA = {
 
 def _note_height(text: str, width: int) -> int:
     lines = re.sub(r"\]\([^)]*\)|[*`\[]", "", text).split("\n")
-    return 40 + sum(17 * -(-len(line) * 7 // (width - 40)) if line else 10 for line in lines)
+    return 36 + sum(17 * -(-len(line) * 6 // (width - 50)) if line else 10 for line in lines)
 
 
 def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
@@ -52,7 +53,9 @@ def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
     values, sockets, widgets, boxes = node.widget_values(schema), list[Json](), [], 0
     for one in inputs_of(schema):
         if one.name in values:
-            widgets.append(values[one.name])
+            link = node.inputs.get(one.name)
+            is_named = isinstance(link, Link) and link.node.kind == "PrimitiveString"
+            widgets.append("" if is_named else values[one.name])  # the Vue renderer would show the default
             widgets += ["fixed"] if one.options.get("control_after_generate") else []
             widgets += ["image"] if one.options.get("image_upload") else []
             boxes += bool(one.options.get("multiline"))
@@ -68,7 +71,9 @@ def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
     rows = max(sum("widget" not in socket for socket in sockets), len(outputs))
     height = _SOCKET * rows + _WIDGET * len(widgets) + _TEXT_BOX * boxes + 14 + _EXTRA.get(node.kind, 0)
     drawn |= {"size": [width, height], "inputs": sockets, "outputs": outputs, "widgets_values": widgets}
-    return drawn, 30 + 4 * len(widgets)
+    slack = 60 * boxes + _EXTRA.get(node.kind, 0) // 4
+    texts = sum(one.kind == "STRING" for one in inputs_of(schema))
+    return drawn, max(24 + 4 * len(widgets) + 8 * texts - slack, 0) + _ERROR_FOOT
 
 
 def _links(graph: Graph, drawn: dict[int, Json]) -> list[list[Any]]:

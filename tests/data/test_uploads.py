@@ -1,0 +1,147 @@
+"""Files from a browser stay in their folder, within limits, and overwrite nothing."""
+
+import io
+import shutil
+import stat
+import zipfile
+
+import pytest
+
+from anima_core.data import uploads
+from anima_core.data.uploads import store_uploads
+from anima_core.errors import AnimaError
+from anima_core.formats.archive import Incoming
+from anima_core.formats.files import atomic
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", method) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "input/set"
+
+
+@pytest.fixture
+def upload(folder):
+    def upload(files, most=10_000):
+        given = [Incoming(name, len(data), lambda data=data: io.BytesIO(data)) for name, data in files.items()]
+        return store_uploads(folder, given, most)
+
+    return upload
+
+
+def stored(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_datasets_files_are_stored_and_others_are_named(upload, folder):
+    wanted = {"猫 1.PNG": b"p", "猫 1.txt": b"c", "more/2.jpg": b"q", "meta.jsonl": b"{}"}
+    receipt = upload(wanted | {"run.py": b"x", "a.safetensors": b"x", ".DS_Store": b"x", "__MACOSX/._1.png": b"x"})
+    assert stored(folder) == wanted and (receipt.pictures, receipt.others) == (2, 2)
+    assert list(receipt.left_out.values()) == [["run.py", "a.safetensors"]]
+
+
+@pytest.mark.parametrize("as_zip", [False, True])
+def test_no_name_leaves_the_folder(upload, folder, tmp_path, as_zip):
+    names = [
+        "../a.png",
+        "x/../../b.png",
+        "..\\c.png",
+        f"{tmp_path}/d.png",
+        "C:/e.png",
+        "f.png:g.png",
+        "nul.png",
+        "x /h.png",
+    ]
+    files = dict.fromkeys([*names, "ok.png"], b"x")
+    receipt = upload({"a.zip": zipped(files)} if as_zip else files)
+    assert stored(tmp_path) == {"input/set/ok.png": b"x"}
+    assert sum(map(len, receipt.left_out.values())) == len(names)
+
+
+def test_links_are_neither_followed_nor_made(upload, folder, tmp_path):
+    (tmp_path / "outside").mkdir()
+    folder.mkdir(parents=True)
+    try:
+        (folder / "out").symlink_to(tmp_path / "outside", target_is_directory=True)
+        (folder / "dangling.png").symlink_to(tmp_path / "outside/new.png")
+    except OSError:
+        pytest.skip("this account may not make links")
+    link = zipfile.ZipInfo("link.png")
+    link.external_attr = (stat.S_IFLNK | 0o777) << 16
+    receipt = upload({"out/a.png": b"x", "dangling.png": b"x", "a.zip": zipped({link: "../../outside"})})
+    assert not stored(tmp_path) and not receipt.pictures and len(list(folder.iterdir())) == 2
+
+
+def test_nothing_is_overwritten_and_no_caption_lands_on_another_picture(upload, folder):
+    first = {"1.png": b"old", "2.png": b"same", "3.png": b"p", "3.txt": b"edited since"}
+    upload(first)
+    others = {"1.txt": b"new", "1.png.caption": b"new", "1-masklabel.png": b"m", "1.PNG": b"new"}
+    receipt = upload(others | {"2.png": b"same", "2.txt": b"added", "3.png": b"p", "3.txt": b"as it was"})
+    assert stored(folder) == first | {"2.txt": b"added"} and receipt.known == 2
+    assert sorted(name for names in receipt.left_out.values() for name in names) == sorted([*others, "3.txt"])
+
+
+def test_a_file_that_appears_during_the_write_is_kept(tmp_path):
+    with pytest.raises(AnimaError, match="exists"), atomic(tmp_path / "a.png", overwrite=False) as file:
+        file.write(b"late")
+        (tmp_path / "a.png").write_bytes(b"first")
+    assert stored(tmp_path) == {"a.png": b"first"}
+
+
+@pytest.mark.parametrize(
+    ("top", "kept"), [("my set/", ""), ("10_cat/", "10_cat/"), ("img/10_cat/", "10_cat/"), ("./", "")]
+)
+def test_a_zip_of_one_folder_is_its_content_but_repeats_are_kept(upload, folder, top, kept):
+    upload({"a.ZIP": zipped({top: "", f"{top}1.png": "p", f"{top}1.txt": "c", "__MACOSX/._1.png": "x"})})
+    assert set(stored(folder)) == {f"{kept}1.png", f"{kept}1.txt"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932"])
+def test_names_in_a_zip_that_does_not_say_their_encoding(upload, folder, encoding):
+    raw = "ソファの写真".encode(encoding)
+    upload({"a.zip": zipped({"Z" * len(raw) + ".png": "p"}).replace(b"Z" * len(raw), raw)})
+    assert set(stored(folder)) == {"ソファの写真.png"}
+
+
+def test_limits(upload, folder, monkeypatch):
+    assert list(upload({"big.png": bytes(101), "big.txt": b"c"}, most=100).left_out.values()) == [
+        ["big.png"],
+        ["big.txt"],
+    ]
+    with pytest.raises(AnimaError, match="unpacks to 1 MB"):
+        upload({"a.zip": zipped({f"{n}.png": bytes(10_000) for n in range(101)})})
+    monkeypatch.setattr(uploads, "MOST_FILES", 2)
+    with pytest.raises(AnimaError, match="holds 3 files"):
+        upload({"a.zip": zipped(dict.fromkeys(("1.png", "2.png", "3.png"), "p"))})
+    usage = shutil.disk_usage(folder.anchor)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(AnimaError, match="Make room"):
+        upload({"1.png": b"p"})
+    assert not folder.exists()
+
+
+def test_a_zip_that_understates_a_size_stores_nothing_of_that_file(upload, folder):
+    data = zipped({"1.png": bytes(1_000_000), "2.png": "p"}).replace((1_000_000).to_bytes(4, "little"), b"\5\0\0\0")
+    assert upload({"a.zip": data}).left_out == {"damaged in the zip": ["1.png"]} and stored(folder) == {"2.png": b"p"}
+
+
+def test_zips_that_cannot_be_read_say_why(upload, folder):
+    whole = zipped({"1.png": "p"})
+    locked = bytearray(whole)
+    locked[whole.index(b"PK\1\2") + 8] |= 1
+    cases = {
+        "not a whole zip": whole[:-30],
+        "password": bytes(locked),
+        "Deflate": zipped({"1.png": "p"}, zipfile.ZIP_BZIP2),
+    }
+    for message, data in cases.items():
+        with pytest.raises(AnimaError, match=message):
+            upload({"a.zip": data})
+    assert not folder.exists()

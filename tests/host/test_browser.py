@@ -1,0 +1,234 @@
+"""The pack in ComfyUI's own page, in both of its renderers."""
+
+import itertools
+import json
+import re
+import shutil
+
+import pytest
+from PIL import Image
+
+from tools.workflows.canvas import DOWNLOADS
+from tools.workflows.templates import TEMPLATES
+
+from ..data.test_uploads import stored
+from ..helpers import ROOT, draw_pictures
+from ..training.kit import logged
+from .graphs import shipped
+
+pytestmark = [pytest.mark.host, pytest.mark.browser]
+expect = pytest.importorskip("playwright.sync_api").expect
+expect.set_options(timeout=120_000)
+in_both_renderers = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+TRAINER, DATASET = "AnimaTrainLoRA", "AnimaDataset"
+
+
+def inputs_of(prompt):
+    return {key: (node["class_type"], node["inputs"]) for key, node in prompt.items()}
+
+
+def boxes(page, vue):
+    if vue:
+        script = "[...document.querySelectorAll('[data-node-id]')].map((e) => e.getBoundingClientRect())"
+        return page.page.evaluate(script + ".map((box) => [box.x, box.y, box.width, box.height])")
+    return page.page.evaluate("app.graph.nodes.map((node) => [...node.getBounding()])")
+
+
+def assert_apart(page, vue):
+    found = boxes(page, vue)
+    assert len(found) == page.page.evaluate("app.graph.nodes.length")
+    for a, b in itertools.combinations(found, 2):
+        assert any(a[i] + a[i + 2] <= b[i] or b[i] + b[i + 2] <= a[i] for i in (0, 1)), (a, b)
+
+
+@in_both_renderers
+def test_each_template_opens_whole_and_keeps_its_values(canvas, vue):
+    page = canvas(vue)
+    for template in TEMPLATES:
+        page.open(template)
+        assert page.page.evaluate("app.graph.nodes.every((node) => node.type in LiteGraph.registered_node_types)")
+        assert inputs_of(page.prompt()) == inputs_of(shipped(template)), template
+        assert_apart(page, vue)
+        page.load(page.page.evaluate("app.graph.serialize()"), template)
+        assert inputs_of(page.prompt()) == inputs_of(shipped(template)), template
+
+    page.open("train_lora")
+    assert page.get(TRAINER, "learning_rate") == 2e-5
+    page.look_at(TRAINER, 0.8)
+    page.type_into(TRAINER, "learning_rate", "0.0000025", vue)
+    assert page.get(TRAINER, "learning_rate") == 2.5e-6
+
+
+def test_a_workflow_that_an_earlier_release_saved_keeps_its_values(canvas):
+    page = canvas()
+    page.load(json.loads((ROOT / "tests/host/saved_on_the_canvas.json").read_text()))
+    by_kind = {node["class_type"]: node["inputs"] for node in page.prompt().values()}
+    assert (by_kind[TRAINER]["learning_rate"], by_kind[TRAINER]["name"]) == (2e-5, "my_character")
+    assert (by_kind["AnimaPreviewSettings"]["cfg"], by_kind["AnimaPreviewSettings"]["trigger_word"]) == (4, "")
+
+
+def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
+    page = canvas()
+    screen = page.page
+    screen.get_by_role("button", name="Templates").first.click()
+    screen.get_by_text("anima-nodes", exact=True).click()
+    thumbnail = screen.locator("img[src*='train_lora.jpg']")
+    thumbnail.scroll_into_view_if_needed()
+    expect(thumbnail).to_have_js_property("naturalWidth", 400)
+    thumbnail.click()
+    screen.get_by_text("View details").click()
+    for name in DOWNLOADS:
+        expect(screen.get_by_role("button", name=f"Download {name}")).to_be_visible()
+
+    page.run()
+    expect(screen.get_by_role("alert").filter(has_text="Drop pictures and their captions")).to_be_visible()
+
+    page.with_node(TRAINER, "app.canvas.selectNode(node)")
+    screen.get_by_role("tab", name="Info").click()
+    expect(screen.get_by_role("cell", name="Makes this step the result")).to_be_visible()
+
+
+def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, host):
+    for path in (host.base / "output/loras").rglob("toadstool*"):
+        path.unlink()
+    page, result = canvas(), host.base / "output/loras/toadstool.safetensors"
+    panel, pictures = page.panel, page.panel.locator(".anima-pictures img")
+    page.open("demo")
+    page.look_at(TRAINER, 0.8)
+    page.run()
+    page.wait_for_step(30)
+    expect(panel).to_contain_text(re.compile(r"of 400.*(steps/s|s/step).* left.*validation.*Memory plan", re.DOTALL))
+    assert page.points("smoothed") >= 30 and page.points("validation") >= 2
+    expect(pictures).to_have_count(4)
+    expect(pictures.first).to_have_js_property("naturalWidth", 64)
+
+    page.page.get_by_role("button", name="Cancel current run").first.click()
+    page.wait_for_state("stopped")
+    stopped = page.step
+    assert stopped == logged(result)[-1]["step"] < 400 and not result.exists()
+    page.run()
+    expect(panel).to_contain_text(f"Resuming toadstool from step {stopped} of 400")
+
+    page.reload()
+    page.wait_for_step(stopped + 5)
+    assert page.points("smoothed") >= stopped + 5
+    page.page.goto("about:blank")  # drawing the page takes a core from the training
+    host.wait_until_idle()
+    page.page.goto(host.url)
+    page.wait_for_state("finished")
+    assert [entry["step"] for entry in logged(result) if "loss" in entry] == list(range(1, 401))
+    expect(pictures.first).to_have_attribute("src", re.compile("step000400-01"))
+    panel.get_by_role("slider").fill("1")
+    expect(pictures.first).to_have_attribute("src", re.compile("step000100-01"))
+
+
+@in_both_renderers
+def test_the_buttons_and_users_text(canvas, host, name, vue):
+    page, markup = canvas(vue), "<img src=x onerror=window.wasRun=1>[[a|http://127.0.0.1/]]"
+    name, folder = f"{name} &amp; co", host.base / "output/loras"
+    page.open("demo")
+    page.set(TRAINER, name=name, steps=1_000_000, batch_size=1)
+    page.set("AnimaPreviewSettings", prompts=f'"{markup}', steps=1, every=0, at_start=False)
+    page.set("AnimaCompareCheckpoints", prompts="a star", steps=1, checkpoints=1)
+    page.set("AnimaSaveSettings", every=0)
+    page.look_at(TRAINER, 0.8)
+    page.run()
+    page.wait_for_step(1)
+    expect(page.panel.locator(".anima-title")).to_have_text(name)
+
+    page.press("Save now")
+    expect(page.panel).to_contain_text(f"Saved {name}-step")
+    assert len(list(folder.glob(f"{name}-step*"))) == 1
+    page.press("Preview now")
+    expect(page.panel.locator("img")).to_have_attribute("alt", f'"{markup}')
+    expect(page.panel.locator("img")).to_have_js_property("naturalWidth", 64)
+
+    page.press("Pause")
+    page.wait_for_state("paused")
+    host.wait_until_idle()
+    page.press("Resume")
+    page.wait_for_step(page.step + 1)
+    page.press("Finish early")
+    page.wait_for_state("finished")
+    host.wait_until_idle()
+    page.page.wait_for_function("Object.values(app.nodeOutputs).some((o) => o.images?.[0].filename.startsWith('demo'))")
+    assert (folder / f"{name}.safetensors").exists() and "Finished early" in page.panel.inner_text()
+    page.settle()
+    assert_apart(page, vue)
+
+    page.set(TRAINER, name=f"{name} 2")
+    page.wait_for_state("idle")
+    assert page.page.evaluate("window.wasRun") is None
+
+
+def test_the_panel_follows_the_theme_and_stays_small_at_100_000_steps(canvas, host, name):
+    folder = host.base / "output/loras"
+    (folder / "sample").mkdir(parents=True, exist_ok=True)
+    entries = ({"step": step, "loss": 0.1 + 1 / step + step % 7 / 100} for step in range(1, 100_001))
+    (folder / f"{name}.log.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    for step, number in itertools.product(range(250, 100_001, 250), range(1, 6)):
+        Image.new("RGB", (8, 8)).save(folder / f"sample/{name}-step{step:06}-{number:02}-seed0.png")
+    page = canvas()
+    page.open("train_lora")
+    page.set("Name", value=name)
+    page.look_at(TRAINER, 0.8)
+    page.wait_for_step(100_000)
+    assert page.points("smoothed") <= 512 and page.panel.locator("*").count() < 100
+    page.press("1/2")
+    expect(page.panel.locator("img")).to_have_attribute("src", re.compile("step100000-05"))
+    assert sum("/view?" in url for url in page.requests) <= 5
+    page.panel.locator(".anima-plot").hover()
+    expect(page.panel.locator(".anima-legend")).to_contain_text(re.compile(r"step 4\d,\d{3}"))
+
+    def is_dark():
+        text = page.panel.evaluate("(panel) => getComputedStyle(panel).color")
+        return int(re.search(r"\d+", text)[0]) > 128
+
+    assert is_dark()
+    page.page.evaluate("app.extensionManager.setting.set('Comfy.ColorPalette', 'light')")
+    host.wait_for(lambda: not is_dark())
+
+
+@in_both_renderers
+def test_dropping_a_dataset_on_its_node(canvas, host, name, tmp_path, vue):
+    page, source = canvas(vue), draw_pictures(tmp_path / name, 2)
+    draw_pictures(source / "more", 1, seed=1)
+    status, target = page.page.locator(".anima-status"), host.base / "input" / name
+    page.open("check_dataset")
+    page.look_at(DATASET, 0.7)
+    page.drop(page.point_in(DATASET), source)
+    expect(status).to_contain_text(f"3 pictures and 3 other files added to input/{name}.")
+    assert stored(target) == stored(source) and page.get(DATASET, "path") == name
+
+    other = draw_pictures(tmp_path / "other", 3, seed=2)
+    (other / "big.png").write_bytes(bytes(2**20 * host.MOST_UPLOAD_MB + 1))
+    box = page.page.locator(".anima-report").first.bounding_box()
+    page.drop((box["x"] + 20, box["y"] + 20), *other.iterdir())
+    expect(status).to_contain_text(re.compile("1 picture and 1 other file.*never overwritten", re.DOTALL))
+    assert (
+        "--max-upload-size" in status.inner_text()
+        and (target / "0.png").read_bytes() == (source / "0.png").read_bytes()
+    )
+
+    page.set(DATASET, path="")
+    archive = shutil.make_archive(str(tmp_path / f"{name} zip"), "zip", tmp_path, name)
+    page.page.locator(".anima-drop input").set_input_files(archive)
+    expect(status).to_contain_text(f"added to input/{name}_zip.")
+    assert stored(target.with_name(f"{name}_zip")) == stored(source)
+    assert page.page.evaluate("app.graph.nodes.length") == len(TEMPLATES["check_dataset"]().nodes)
+
+
+def test_approving_a_folder_in_settings(canvas, host, tmp_path):
+    page, folder = canvas(), draw_pictures(tmp_path / "mine", 2)
+    screen = page.page
+    node = {
+        "class_type": DATASET,
+        "inputs": shipped("check_dataset", AnimaDataset={"path": str(folder)})["4"]["inputs"],
+    }
+    assert "Settings > Anima Nodes > Dataset folders" in host.run({"1": node}, fails=True).error
+    screen.get_by_role("button", name="Settings").first.click()
+    screen.get_by_role("dialog").get_by_text("Anima Nodes").click()
+    screen.get_by_role("textbox", name="Dataset folders").fill(str(tmp_path))
+    host.wait_for(lambda: host.call("/settings").get("AnimaNodes.DatasetFolders") == str(tmp_path))
+    assert "2 pictures" in host.run({"1": node}).history["outputs"]["1"]["text"][0]
+    host.call("/settings", {"AnimaNodes.DatasetFolders": ""})

@@ -1,0 +1,115 @@
+"""The routes behind the live panel and the uploads."""
+
+import json
+import urllib.parse
+
+import pytest
+
+from ..data.test_uploads import stored, zipped
+from ..training.kit import logged, same
+from . import graphs as g
+from .server import Flow
+
+pytestmark = pytest.mark.host
+
+
+def view(host, **query):
+    return host.call("/anima_nodes/run?" + urllib.parse.urlencode({"kind": "loras", **query}))
+
+
+def training(name, dataset, steps=1_000_000):
+    flow = Flow()
+    models = g.ours(flow)
+    return flow, g.trained(flow, models.model, g.cached(flow, models, dataset), name, steps=steps)
+
+
+def pressing(host, request, **query):
+    def press():
+        start = host.wait_for(lambda: (run := view(host, **query)) and run["state"] == "training" and run)
+        host.wait_for(lambda: view(host, **query)["step"] > start["step"])
+        host.call(f"/anima_nodes/run/{start['id']}/{request}", {})
+
+    return press
+
+
+def test_pause_frees_all_and_finish_early_goes_on_with_the_workflow(host, folder, name):
+    flow, node = training(name, folder)
+    flow.keep(lora=node[1])
+    result, place = host.base / f"output/loras/{name}.safetensors", {"workflow": name, "node": node.id}
+    extra = {"extra_pnginfo": {"workflow": {"id": name}}}
+    paused = host.run(flow, fails=True, extra=extra, meanwhile=pressing(host, "pause", name="renamed", **place))
+    run = view(host, name=name)
+    assert paused.interrupted and run["state"] == "paused" and run["step"] == len(logged(result))
+    assert view(host, **place)["id"] == run["id"] and view(host, name="renamed", **place) is None
+    status, answer = host.send(f"/anima_nodes/run/{run['id']}/save", b"")
+    assert status == 400 and "Press Run" in answer["error"]
+    probe = Flow()
+    counter = probe.add("ProbeTrainedTensors", nonce=name)
+    assert host.run(probe).text(counter) == "0"
+
+    finished = host.run(flow, meanwhile=pressing(host, "finish", name=name))
+    assert f"Resuming {name} from step {run['step']}" in finished.text(node) and finished["lora"]
+    steps = view(host, name=name)["step"]
+    host.run(training(f"{name}_whole", folder, steps)[0])
+    assert same(result, result.with_stem(f"{name}_whole"))
+
+    for path in result.parent.glob(f"{name}.*"):
+        path.unlink()
+    assert view(host, name=name) is None
+
+
+def test_a_failure_shows_in_the_panel(host, folder, name):
+    flow, node = training(name, folder, 20)
+    node.inputs["optimizer"] = flow.add("AnimaOptimizerSettings", arguments="eps=1e-45 weight_decay=1e38")[0]
+    host.run(flow, fails=True)
+    run = view(host, name=name)
+    assert run["state"] == "failed" and "Lower the learning rate" in run["notes"][-1]
+
+
+def test_a_run_from_before_the_start_is_read_from_disk_and_only_from_the_output_folder(host, name):
+    lines = [json.dumps({"step": step, "loss": 0.5}) for step in (1, 2)] + ['{"step": 3, "lo']
+    (host.base / "output/loras/sample").mkdir(parents=True, exist_ok=True)
+    for place in (f"output/loras/{name}_2", f"output/{name}"):
+        (host.base / f"{place}.log.jsonl").write_text("\n".join(lines))
+    (host.base / f"output/loras/sample/{name}_2-step000002-01-seed0.png").touch()
+    run = view(host, name=name)
+    assert (run["state"], run["name"], run["step"], len(run["previews"])) == ("stopped", f"{name}_2", 2, 1)
+    assert "previews" not in view(host, name=name, drawn=run["drawn"])
+    assert view(host, name=f"../{name}") is None and view(host, name=name, kind="") is None
+
+
+def upload(host, files, **query):
+    parts = [b'name="names"\r\n\r\n' + json.dumps(list(files)).encode()]
+    parts += [b'name="file"; filename="file"\r\n\r\n' + data for data in files.values()]
+    body = b"".join(b"--edge\r\nContent-Disposition: form-data; " + part + b"\r\n" for part in parts) + b"--edge--\r\n"
+    route = "/anima_nodes/upload?" + urllib.parse.urlencode(query)
+    return host.send(route, body, "multipart/form-data; boundary=edge")
+
+
+def test_uploads_go_to_the_named_folder_or_to_a_new_one(host, name):
+    archive = {"a.zip": zipped({"top/1.png": "p", "top/1.txt": "c"})}
+    paths = [upload(host, archive, path=path, suggested=f"../{name}")[1]["path"] for path in ("", "", f"{name}\\more")]
+    assert paths == [name, f"{name}_2", f"{name}/more"]
+    assert set(stored(host.base / "input" / name)) == {"1.png", "1.txt", "more/1.png", "more/1.txt"}
+
+
+def test_uploads_cannot_leave_the_input_folder(host, name):
+    approved = host.base / "listed" / name
+    approved.mkdir()
+    paths = [name, approved, f"../{name}", f"../output/{name}", host.base / "custom_nodes", "."]
+    try:
+        (host.base / "input" / f"{name}_link").symlink_to(approved, target_is_directory=True)
+        paths.append(f"{name}_link/inside")
+    except OSError:
+        pass
+    for path in paths:
+        status, answer = upload(host, {f"{name}.png": b"p"}, path=path)
+        assert status == 400 and answer["error"], path
+    assert not list(host.base.rglob(f"{name}.png"))
+
+
+def test_an_upload_is_held_to_the_hosts_limit_and_to_its_form(host, name):
+    status, answer = upload(host, {"1.png": bytes(2**20 * host.MOST_UPLOAD_MB + 1)}, path=name)
+    assert status == 400 and "--max-upload-size" in answer["error"]
+    assert host.send(f"/anima_nodes/upload?path={name}", b"{}")[0] == 400
+    assert not (host.base / "input" / name).exists()
