@@ -105,7 +105,7 @@ def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> R
     kinds = {*pictures, *CAPTION_SUFFIXES, *LIST_SUFFIXES, ".toml"}
     with ExitStack() as stack:
         files = []
-        for file in filter(_is_wanted, given):
+        for file in filter(_is_wanted, (file._replace(name=file.name.replace("\\", "/")) for file in given)):
             if file.name.lower().endswith(".zip"):
                 members = stack.enter_context(unpacked(file, MOST_FILES, most_bytes * UNPACKED_TIMES))
                 files += _without_top(list(filter(_is_wanted, members)))

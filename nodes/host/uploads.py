@@ -53,7 +53,7 @@ async def _upload(request: Any) -> dict[str, Any]:
         form = await request.post()
         files, names = [field.file for field in form.getall("file")], json.loads(form["names"])
         given = [
-            Incoming(name.replace("\\", "/"), file.seek(0, os.SEEK_END), partial(_rewound, file))
+            Incoming(str(name), file.seek(0, os.SEEK_END), partial(_rewound, file))
             for name, file in zip(names, files, strict=True)
         ]
     except web.HTTPRequestEntityTooLarge:

@@ -2,7 +2,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel } from "./panel.js";
-import { addReport } from "./report.js";
+import { addReport, restoreReports } from "./report.js";
 import { warn } from "./server.js";
 import { tidyStatus } from "./status.js";
 import { addUpload } from "./upload.js";
@@ -51,6 +51,9 @@ app.registerExtension({
       defaultValue: "",
     },
   ],
+  onNodeOutputsUpdated(outputs) {
+    if (Object.keys(outputs).length) restoreReports(app.graph, outputs);
+  },
   nodeCreated(node) {
     if (!/^Anima(\/|$)/.test(node.constructor.nodeData?.category ?? "")) return;
     const kind = node.comfyClass;

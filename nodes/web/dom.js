@@ -1,5 +1,7 @@
 /** Building elements and putting them in nodes. Text only ever becomes text nodes, never markup. */
 
+import { app } from "../../scripts/app.js";
+
 export function el(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children);
@@ -37,6 +39,14 @@ export function after(node, event, callback) {
 /** Puts an element below the node's widgets. It is neither saved with the workflow nor sent with it. */
 export function addToNode(node, name, element, least) {
   element.style.minHeight = `${least - 20}px`; // the Vue renderer goes by this, and the canvas adds margins
+  element.dataset.animaWidget = name;
+  // After an undo, the Vue renderer goes on showing the element of the node that this one replaces.
+  after(node, "onAdded", () =>
+    requestAnimationFrame(() => {
+      const shown = document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] [data-anima-widget="${name}"]`);
+      if (shown && shown !== element && node.graph === app.canvas.graph) shown.replaceWith(element);
+    }),
+  );
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least };
   return Object.assign(node.addDOMWidget(name, `anima-${name}`, element, options), { serialize: false });
 }

@@ -38,7 +38,11 @@ export class Gallery {
   draw() {
     const { previews } = this;
     this.element.hidden = !previews.length;
-    if (!previews.length) return this.onStep(undefined);
+    if (!previews.length) {
+      this.pictures.replaceChildren();
+      this.chosenStep = undefined;
+      return this.onStep(undefined);
+    }
     const chosen = previews.findIndex(({ step }) => step === this.chosenStep);
     const index = chosen < 0 ? previews.length - 1 : chosen;
     const { step, pictures } = previews[index];

@@ -11,3 +11,11 @@ export function addReport(node, height) {
   addToNode(node, "report", box, height);
   after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
 }
+
+/** The host keeps each node's output over an undo or a change of tabs, but makes the node anew. */
+export function restoreReports(graph, outputs) {
+  for (const node of graph?.nodes ?? []) {
+    const box = node.widgets?.find(({ type }) => type === "anima-report")?.element;
+    if (box && outputs[node.id]?.text) box.value = outputs[node.id].text.join("\n");
+  }
+}

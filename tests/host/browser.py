@@ -3,12 +3,8 @@
 import os
 import shutil
 
-from tools.workflows.canvas import DOWNLOADS
-
 CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
-MODEL_LINKS = {file["url"] for file in DOWNLOADS.values()}
-"""The host's page asks for their sizes when it offers them."""
 QUIET = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
@@ -71,6 +67,14 @@ class Canvas:
     def look_at(self, kind, scale=1):
         script = "(app.canvas.ds.scale = value, app.canvas.centerOnNode(node), app.canvas.setDirty(true, true))"
         self.with_node(kind, script, scale)
+        self.settle()
+
+    def change_and_undo(self, kind):
+        """The page makes all nodes anew for that."""
+        track = "app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()"
+        self.with_node(kind, f"({track}, node.pos = [node.pos[0] + 10, node.pos[1]], {track}, node.isOld = true)")
+        self.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+        self.page.wait_for_function("!app.graph.nodes.some((node) => node.isOld)")
         self.settle()
 
     def prompt(self):

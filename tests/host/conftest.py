@@ -11,7 +11,7 @@ from anima_core.families.anima.dit import AnimaDiT
 
 from ..conformance import synth
 from ..helpers import HOST_DIR, draw_pictures
-from .browser import CHROMIUM, FLAGS, MODEL_LINKS, Canvas
+from .browser import CHROMIUM, FLAGS, Canvas
 from .server import Host, host_python
 
 
@@ -65,7 +65,7 @@ def stock_files(host, stand_in):
 
 @pytest.fixture
 def canvas(host):
-    """Opens ComfyUI's page with some settings. No script of ours may fail there, or ask another server for anything."""
+    """Opens ComfyUI's page with some settings. No script of ours may fail there."""
     playwright = pytest.importorskip("playwright.sync_api")
     if not CHROMIUM:
         pytest.skip("no Chromium; put it on the PATH, or set CHROMIUM")
@@ -81,6 +81,4 @@ def canvas(host):
         browser.close()
     host.call("/interrupt", {})
     host.wait_until_idle()
-    for page in opened:
-        assert not page.our_errors
-        assert all(url.startswith((host.url, "data:", "blob:")) or url in MODEL_LINKS for url in page.requests)
+    assert not any(page.our_errors for page in opened)

@@ -72,8 +72,8 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     screen = page.page
     screen.get_by_role("button", name="Templates").first.click()
     screen.get_by_text("anima-nodes", exact=True).click()
-    thumbnail = screen.locator("img[src*='train_lora.jpg']")
-    thumbnail.scroll_into_view_if_needed()
+    thumbnail = screen.get_by_role("img", name="train_lora", exact=True)
+    screen.get_by_role("dialog").get_by_text("train_lora", exact=True).scroll_into_view_if_needed()
     expect(thumbnail).to_have_js_property("naturalWidth", 400)
     thumbnail.click()
     screen.get_by_text("View details").click()
@@ -136,6 +136,10 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     page.wait_for_step(1)
     expect(page.panel.locator(".anima-title")).to_have_text(name)
 
+    page.change_and_undo(TRAINER)
+    expect(page.page.locator(".anima-report").first).to_have_value(re.compile("24 pictures"))
+    page.wait_for_step(1)
+    page.wait_for_step(page.step + 1)
     page.press("Save now")
     expect(page.panel).to_contain_text(f"Saved {name}-step")
     assert len(list(folder.glob(f"{name}-step*"))) == 1
@@ -159,6 +163,7 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     page.set(TRAINER, name=f"{name} 2")
     page.wait_for_state("idle")
     assert page.page.evaluate("window.wasRun") is None
+    assert all(url.startswith((host.url, "data:", "blob:")) for url in page.requests)
 
 
 def test_the_panel_follows_the_theme_and_stays_small_at_100_000_steps(canvas, host, name):

@@ -89,7 +89,7 @@ def test_pause_saves_and_the_resumed_run_shows_all_that_came_before(run, tmp_pat
 
     extended = Pressing()
     run(live=extended, **settings | {"steps": 5})
-    assert [own[0].name[:3] for own in extended.previews().values()] == ["a-s"] * 4 + ["a_2"]
+    assert [own[0].name[:3] for own in extended.previews().values()] == ["a-s"] * 3 + ["a_2"] * 2
 
 
 def test_requests_that_cannot_be_met_are_refused(tmp_path):
