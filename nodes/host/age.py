@@ -13,7 +13,7 @@ _NEEDS = {
     "comfy.supported_models": "Anima",
     "comfy.weight_adapter": "WeightAdapterBase",
     "comfy.model_patcher": "ModelPatcher.set_attachments",
-    "comfy_api.latest": "ComfyExtension.on_load io.MatchType io.LoraModel io.LossMap io.Schema.search_aliases",
+    "comfy_api.latest": "ComfyExtension.on_load io.ControlAfterGenerate io.MatchType io.Schema.search_aliases",
     "comfy_execution.utils": "get_executing_context",
     "folder_paths": "get_system_user_directory",
 }
