@@ -26,7 +26,11 @@ from .host.progress import NodeObserver
 from .host.queueing import Queued, insist
 
 _WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
-_CONNECT = "Connect the loader's {0} to the cache node's {0}."
+_NO_VAE = "Connect the loader's vae to the cache node."
+_NO_TEXT_ENCODER = (
+    "Connect the loader's text_encoder to the cache node. Or, if you only want the latent files of an SD, SDXL or "
+    "FLUX VAE, set sd_scripts_cache to write."
+)
 _cached = fingerprints.Ledger()
 
 
@@ -66,10 +70,8 @@ def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -
 
 
 def _check_links(node: Queued) -> None:
-    require("vae" in node.inputs, _CONNECT.format("vae"))
-    require(
-        "text_encoder" in node.inputs or node.value("sd_scripts_cache") in _WRITE_FOR, _CONNECT.format("text_encoder")
-    )
+    require("vae" in node.inputs, _NO_VAE)
+    require("text_encoder" in node.inputs or node.value("sd_scripts_cache") in _WRITE_FOR, _NO_TEXT_ENCODER)
 
 
 class AnimaCacheDataset(io.ComfyNode):
@@ -135,13 +137,13 @@ class AnimaCacheDataset(io.ComfyNode):
         vae_batch_size: int = 0,
         no_half_vae: bool = False,
     ) -> io.NodeOutput:
-        require(vae is not None, _CONNECT.format("vae"))
+        require(vae is not None, _NO_VAE)
         if is_image_vae(vae):
             return _for_another_model(dataset, vae, sd_scripts_cache, vae_batch_size)
         require(
             sd_scripts_cache in SD_SCRIPTS_MODES, f"{sd_scripts_cache} needs that model's VAE. For Anima, choose write."
         )
-        require(text_encoder is not None, _CONNECT.format("text_encoder"))
+        require(text_encoder is not None, _NO_TEXT_ENCODER)
         observer = NodeObserver()
         settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
         encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)

@@ -12,6 +12,7 @@ import torch
 
 from ...anima_core.adapters.strengths import Strengths
 from ...anima_core.adapters.updates import Adapter, Decomposed, Update, parameter_name
+from ...anima_core.errors import require
 from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.formats.lora_files import fitted
 from ...anima_core.formats.lora_keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
@@ -62,4 +63,7 @@ def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengt
     weights = patched_weights(clip.patcher, ANIMA.text_prefix.removeprefix("text_encoders."), "The text encoder")
     require_shapes(file.text_layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
     tensors = text_lora_tensors(_for_the_host(file.text_layers, weights), ANIMA, "comfyui", torch.float32)
-    return comfy.sd.load_lora_for_models(None, clip, tensors, 0, strengths.for_text)[1]
+    patched = comfy.sd.load_lora_for_models(None, clip, tensors, 0, strengths.for_text)[1]
+    before, after = (sum(map(len, one.patcher.patches.values())) for one in (clip, patched))
+    require(after > before, "This ComfyUI cannot put Qwen3 layers on its CLIP. Update it, or use the Anima loader.")
+    return patched
