@@ -27,9 +27,10 @@ class Checkpoint(NamedTuple):
     is_best: bool = False
 
 
-def run_name(stem: str) -> str:
-    """The result's name, from that of any of a run's files. sd-scripts' names are understood too."""
-    return match["run"] if (match := _PART.fullmatch(stem)) else stem
+def result_of(path: Path) -> Path:
+    """From any of a run's files, also sd-scripts'. A file with a log is a result, whatever its name ends in."""
+    match = _PART.fullmatch(path.stem)
+    return path.with_stem(match["run"]) if match and not path.with_suffix(LOG_SUFFIX).exists() else path
 
 
 def runs_named(folder: Path, name: str) -> list[Path]:
@@ -40,9 +41,7 @@ def runs_named(folder: Path, name: str) -> list[Path]:
 
 
 def _own_files(result: Path) -> list[Path]:
-    return [
-        path for path in sorted(result.parent.glob(f"*{SUFFIX}")) if result.stem in (path.stem, run_name(path.stem))
-    ]
+    return [path for path in sorted(result.parent.glob(f"*{SUFFIX}")) if result in (path, result_of(path))]
 
 
 def _identity(result: Path) -> str | None:

@@ -35,7 +35,8 @@ class NodeObserver:
         self._last_line, self._has_line = time.monotonic(), True
         if context := get_executing_context():
             server = PromptServer.instance
-            server.send_progress_text("\n".join([*self.notes[-3:], line]).strip(), context.node_id, server.client_id)
+            text = "\n".join([*self.notes[-3:], line]).strip() or " "  # the host's page ignores an empty one
+            server.send_progress_text(text, context.node_id, server.client_id)
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         if self._stage != (stage, total):

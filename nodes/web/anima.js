@@ -6,6 +6,7 @@ import { addReport, restoreReports } from "./report.js";
 import { warn } from "./server.js";
 import { tidyStatus } from "./status.js";
 import { addUpload } from "./upload.js";
+import { showStart } from "./view.js";
 
 /** The least height of the report, for each node that has one. */
 const REPORT_HEIGHTS = {
@@ -51,6 +52,7 @@ app.registerExtension({
       defaultValue: "",
     },
   ],
+  afterConfigureGraph: showStart,
   onNodeOutputsUpdated(outputs) {
     if (Object.keys(outputs).length) restoreReports(app.graph, outputs);
   },

@@ -19,7 +19,10 @@ function range(values) {
   return [Math.max(low - room, 0), high + room];
 }
 
-const scale = ([low, high], from, to) => (value) => from + ((value - low) / (high - low)) * (to - from);
+const scale =
+  ([low, high], from, to) =>
+  (value) =>
+    from + ((value - low) / (high - low)) * (to - from);
 
 const nearest = (points, step) =>
   points.reduce((best, point) => (Math.abs(point[0] - step) < Math.abs(best[0] - step) ? point : best), points[0]);
@@ -75,7 +78,10 @@ export class Chart {
     const y = scale(losses, bottom, top);
     const line = (name, points, place, column) => {
       const inside = (value) => Math.min(Math.max(place(value), top), bottom).toFixed(1);
-      return svg("polyline", { class: name, points: points.map((p) => `${x(p[0]).toFixed(1)},${inside(p[column])}`).join(" ") });
+      return svg("polyline", {
+        class: name,
+        points: points.map((p) => `${x(p[0]).toFixed(1)},${inside(p[column])}`).join(" "),
+      });
     };
     const upright = (name, at) => svg("line", { class: name, x1: x(at), x2: x(at), y1: top, y2: bottom });
     const rows = (bottom - top) / 30;
@@ -108,7 +114,10 @@ export class Chart {
     if (isPointing) parts.push(upright("anima-pointer", point[0]));
     setText(this.legend[0], isPointing ? `step ${format.count(point[0])}` : "");
     setText(this.legend[1], `loss ${format.loss(point[2])}`);
-    setText(this.legend[2], checked ? `validation ${format.loss(checked[1])}${checked[0] === bestStep ? ", best" : ""}` : "");
+    setText(
+      this.legend[2],
+      checked ? `validation ${format.loss(checked[1])}${checked[0] === bestStep ? ", best" : ""}` : "",
+    );
     this.image.replaceChildren(...parts);
   }
 }

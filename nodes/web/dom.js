@@ -47,6 +47,6 @@ export function addToNode(node, name, element, least) {
       if (shown && shown !== element && node.graph === app.canvas.graph) shown.replaceWith(element);
     }),
   );
-  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => least };
+  const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => least };
   return Object.assign(node.addDOMWidget(name, `anima-${name}`, element, options), { serialize: false });
 }

@@ -1,6 +1,7 @@
 /** Turning a drop into files, and those into requests. A file here is `{ name, file }`, with folders in its name. */
 
 const REPEATS = /^\d{1,3}_/;
+const ENDINGS = /(-masklabel)?(\.(png|jpe?g|webp|avif|bmp|tiff?|gif|heic|jxl))?\.\w+$/;
 const [BATCH_BYTES, BATCH_FILES] = [16 * 2 ** 20, 200];
 
 async function* filesIn(entry, start) {
@@ -14,7 +15,7 @@ async function* filesIn(entry, start) {
 
 async function* contentOf(folder, start) {
   const reader = folder.createReader();
-  for (let some; (some = await new Promise((...settle) => reader.readEntries(...settle))).length; ) {
+  for (let some; (some = await new Promise((...settle) => reader.readEntries(...settle))).length;) {
     for (const entry of some) yield* filesIn(entry, start);
   }
 }
@@ -43,7 +44,7 @@ export async function droppedFiles(transfer) {
 export function batches(files, mostBytes) {
   const subjects = new Map();
   for (const one of files) {
-    const subject = one.name.toLowerCase().replace(/(-masklabel)?(\.[a-z0-9]*[a-z][a-z0-9]*){1,2}$/, "");
+    const subject = one.name.toLowerCase().replace(ENDINGS, "");
     subjects.set(subject, [...(subjects.get(subject) ?? []), one]);
   }
   const result = [];

@@ -58,7 +58,8 @@ export class Gallery {
     // Elements are kept, so that each shows its last picture until the next has arrived.
     const links = this.pictures.children;
     while (links.length > shown.length) this.pictures.lastChild.remove();
-    while (links.length < shown.length) this.pictures.append(el("a", { target: "_blank", rel: "noopener" }, el("img", { draggable: false })));
+    while (links.length < shown.length)
+      this.pictures.append(el("a", { target: "_blank", rel: "noopener" }, el("img", { draggable: false })));
     shown.forEach(([number, file], place) => {
       const [link, title] = [links[place], this.prompts[number] ?? file.filename];
       const small = address(file, { preview: "webp;90" });

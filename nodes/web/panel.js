@@ -48,7 +48,10 @@ class Panel {
     this.notes.tabIndex = 0;
     this.notes.dataset.captureWheel = "true";
     this.buttons = Object.fromEntries(
-      Object.entries(REQUESTS).map(([name, [, , title]]) => [name, el("button", { title, onclick: () => this.ask(name) })]),
+      Object.entries(REQUESTS).map(([name, [, , title]]) => [
+        name,
+        el("button", { title, onclick: () => this.ask(name) }),
+      ]),
     );
     this.resume = el("button", { title: "Queue this workflow. The run goes on where it was." }, "Resume");
     this.resume.onclick = () => app.queuePrompt(0);

@@ -8,7 +8,7 @@ const nodes = new Set();
 /** The host leaves a node's last status line standing, and the node enlarged. One that holds notes stays. */
 function tidy(node, height) {
   const status = node.widgets?.find(({ type }) => type === "progressText");
-  if (!status || (status.value && !node.widgets.some(({ name }) => name === "report"))) return;
+  if (!status || (status.value.trim() && !node.widgets.some(({ name }) => name === "report"))) return;
   node.removeWidget(status);
   node.setSize([node.size[0], Math.max(height, node.computeSize()[1])]);
 }

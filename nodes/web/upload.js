@@ -34,13 +34,19 @@ async function upload(node, { title, files }, say) {
     sent += batch.length;
     if (batch.reduce((sum, { file }) => sum + file.size, 0) > mostBytes) {
       const reason = `over this ComfyUI's ${Math.round(mostBytes / 2 ** 20)} MB (--max-upload-size). For a zip, drop its folder`;
-      leaveOut(reason, batch.map(({ name }) => name));
+      leaveOut(
+        reason,
+        batch.map(({ name }) => name),
+      );
       continue;
     }
     const body = new FormData();
     body.append("names", JSON.stringify(batch.map(({ name }) => name)));
     for (const { file } of batch) body.append("file", file, "file");
-    const receipt = await call(`upload?${new URLSearchParams({ path: total.path, suggested: title })}`, { method: "POST", body });
+    const receipt = await call(`upload?${new URLSearchParams({ path: total.path, suggested: title })}`, {
+      method: "POST",
+      body,
+    });
     for (const key of ["pictures", "others", "known"]) total[key] += receipt[key];
     for (const [reason, names] of Object.entries(receipt.left_out)) leaveOut(reason, names);
     total.path = receipt.path;
@@ -82,7 +88,10 @@ export function addUpload(node) {
   node.onDragOver = (event) => event.dataTransfer?.types.includes("Files") ?? false;
   node.onDragDrop = (event) => node.onDragOver(event) && take(droppedFiles(event.dataTransfer));
   // Without a layout size, neither renderer stretches it.
-  Object.assign(addToNode(node, "upload", zone, HEIGHT), { computeLayoutSize: undefined, computeSize: () => [0, HEIGHT] });
+  Object.assign(addToNode(node, "upload", zone, HEIGHT), {
+    computeLayoutSize: undefined,
+    computeSize: () => [0, HEIGHT],
+  });
 
   // On the classic canvas the node's boxes lie above it, so the host does not see a drop on them as the node's.
   queueMicrotask(() => {

@@ -77,6 +77,7 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     expect(thumbnail).to_have_js_property("naturalWidth", 400)
     thumbnail.click()
     screen.get_by_text("View details").click()
+    assert not screen.evaluate("app.canvas.low_quality || 'anima_first_width' in app.graph.serialize().extra")
     for name in DOWNLOADS:
         expect(screen.get_by_role("button", name=f"Download {name}")).to_be_visible()
 
@@ -84,6 +85,9 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     expect(screen.get_by_role("alert").filter(has_text="Drop pictures and their captions")).to_be_visible()
 
     page.with_node(TRAINER, "app.canvas.selectNode(node)")
+    screen.get_by_role("tab", name="Parameters").click()
+    expect(screen.get_by_text("learning_rate", exact=True)).to_be_visible()
+    assert page.panel.evaluate("(panel) => panel.offsetWidth") > 600
     screen.get_by_role("tab", name="Info").click()
     expect(screen.get_by_role("cell", name="Makes this step the result")).to_be_visible()
 
@@ -97,7 +101,7 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     page.look_at(TRAINER, 0.8)
     page.run()
     page.wait_for_step(30)
-    expect(panel).to_contain_text(re.compile(r"of 400.*(steps/s|s/step).* left.*validation.*Memory plan", re.DOTALL))
+    expect(panel).to_contain_text(re.compile(r"of 600.*(steps/s|s/step).* left.*validation.*Memory plan", re.DOTALL))
     assert page.points("smoothed") >= 30 and page.points("validation") >= 2
     expect(pictures).to_have_count(4)
     expect(pictures.first).to_have_js_property("naturalWidth", 64)
@@ -105,9 +109,9 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     page.page.get_by_role("button", name="Cancel current run").first.click()
     page.wait_for_state("stopped")
     stopped = page.step
-    assert stopped == logged(result)[-1]["step"] < 400 and not result.exists()
+    assert stopped == logged(result)[-1]["step"] < 600 and not result.exists()
     page.run()
-    expect(panel).to_contain_text(f"Resuming toadstool from step {stopped} of 400")
+    expect(panel).to_contain_text(f"Resuming toadstool from step {stopped} of 600")
 
     page.reload()
     page.wait_for_step(stopped + 5)
@@ -116,10 +120,10 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     host.wait_until_idle()
     page.page.goto(host.url)
     page.wait_for_state("finished")
-    assert [entry["step"] for entry in logged(result) if "loss" in entry] == list(range(1, 401))
-    expect(pictures.first).to_have_attribute("src", re.compile("step000400-01"))
+    assert [entry["step"] for entry in logged(result) if "loss" in entry] == list(range(1, 601))
+    expect(pictures.first).to_have_attribute("src", re.compile("step000600-01"))
     panel.get_by_role("slider").fill("1")
-    expect(pictures.first).to_have_attribute("src", re.compile("step000100-01"))
+    expect(pictures.first).to_have_attribute("src", re.compile("step000150-01"))
 
 
 @in_both_renderers
@@ -159,6 +163,7 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     assert (folder / f"{name}.safetensors").exists() and "Finished early" in page.panel.inner_text()
     page.settle()
     assert_apart(page, vue)
+    assert not page.page.evaluate("app.graph.nodes.some((n) => n.widgets?.some((w) => w.type === 'progressText'))")
 
     page.set(TRAINER, name=f"{name} 2")
     page.wait_for_state("idle")

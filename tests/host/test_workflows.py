@@ -74,7 +74,7 @@ def test_the_demo_runs_as_shipped_and_learns(host):
     folder = host.base / "output/loras/sample"
     before, after = (
         [recognise(Image.open(path)).subject for path in sorted(folder.glob(f"toadstool-step{step:06}-*"))]
-        for step in (0, 400)
+        for step in (0, 600)
     )
     assert len(before) == 4 and CONCEPT not in before and after[:3] == [CONCEPT] * 3
 

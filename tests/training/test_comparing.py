@@ -43,6 +43,12 @@ def test_sd_scripts_names_and_files_without_metadata(tmp_path):
     assert [label for label, _ in labels(tmp_path / "s.safetensors")] == ["step 20", "step 100"]
 
 
+def test_a_name_that_ends_like_a_checkpoints_is_a_run_of_its_own(run):
+    plain, dated = run("mia"), run("mia-202612", saving=SaveSettings(2))
+    assert labels(plain.path) == [("step 3, final", "mia")]
+    assert labels(dated.path) == [("step 2", "mia-202612-step000002"), ("step 3, final", "mia-202612")]
+
+
 def test_a_choice_always_has_the_last_and_the_best():
     for count in range(1, 14):
         for most in range(2, 8):

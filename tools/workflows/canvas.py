@@ -24,6 +24,8 @@ DOWNLOADS = {
 _GAP, _TITLE, _MARGIN, _GROUP_TITLE = 20, 30, 14, 46
 _SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 120
 _ERROR_FOOT = 20
+_FIRST_WIDTH = 2200
+"""The groups that end within this are shown when a template is opened."""
 _EXTRA = {
     "AnimaDataset": 560,
     "AnimaCacheDataset": 70,
@@ -104,6 +106,7 @@ def for_canvas(graph: Graph, schemas: Json) -> Json:
         bounding = [left, top, width, bottom - top]
         groups.append({"id": len(groups) + 1, "title": group.title, "bounding": bounding, "color": colour, "flags": {}})
     links = _links(graph, drawn)
+    first_width = max(end for group in groups if (end := sum(group["bounding"][::2])) <= _FIRST_WIDTH)
     return {
         "last_node_id": len(drawn),
         "last_link_id": len(links),
@@ -111,6 +114,6 @@ def for_canvas(graph: Graph, schemas: Json) -> Json:
         "links": links,
         "groups": groups,
         "config": {},
-        "extra": {"ds": {"scale": 0.72, "offset": [100, 140]}},
+        "extra": {"ds": {"scale": 0.72, "offset": [100, 140]}, "anima_first_width": first_width},
         "version": 0.4,
     }

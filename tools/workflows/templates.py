@@ -248,14 +248,14 @@ def demo() -> Graph:
     group = graph.group("Cache, previews and checkpoints")
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=found[0], **models.encoders)[0],
-        "previews": group.add("AnimaPreviewSettings", **models.encoders, **drawing, every=100)[0],
-        "saving": group.add("AnimaSaveSettings", every=100)[0],
+        "previews": group.add("AnimaPreviewSettings", **models.encoders, **drawing, every=150)[0],
+        "saving": group.add("AnimaSaveSettings", every=150)[0],
     }
     training = graph.group("Train", 640)
     group = graph.group("Training settings", below=True)
     settings["validation"] = group.add("AnimaValidationSettings", every=25, unit="steps")[0]
     settings["optimizer"] = group.add("AnimaOptimizerSettings", schedule="cosine", warmup_steps=20)[0]
-    recipe = {"name": "toadstool", "steps": 400, "learning_rate": 0.004, "rank": 16, "batch_size": 8}
+    recipe = {"name": "toadstool", "steps": 600, "learning_rate": 0.004, "rank": 16, "batch_size": 8}
     trained = training.add("AnimaTrainLoRA", model=models.model, **recipe, **settings)
     return _compared(graph, models, "demo", run=trained[3], **drawing, width=64, height=64, checkpoints=4)
 

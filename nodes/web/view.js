@@ -1,0 +1,21 @@
+import { app } from "../../scripts/app.js";
+
+const [LEAST_SCALE, MOST_SCALE] = [0.62, 0.9];
+const [LEFT, TOP, RIGHT, BOTTOM] = [76, 100, 16, 70];
+const TRAINER_HEIGHT = 950;
+
+/**
+ * The host opens a template zoomed out to show all of it, where the classic canvas draws no text. Ours say how much of
+ * their width to show at first. That is then taken out, so a saved copy opens where its user left it.
+ */
+export function showStart() {
+  const { extra } = app.graph;
+  if (!extra?.anima_first_width) return;
+  const { clientWidth, clientHeight } = app.canvas.canvas;
+  const [width, height] = [clientWidth - LEFT - RIGHT, clientHeight - TOP - BOTTOM];
+  const fitting = Math.min(width / extra.anima_first_width, height / TRAINER_HEIGHT);
+  const scale = Math.min(Math.max(fitting, LEAST_SCALE), MOST_SCALE);
+  delete extra.anima_first_width;
+  Object.assign(app.canvas.ds, { scale, offset: [LEFT / scale, TOP / scale] });
+  app.canvas.setDirty(true, true);
+}
