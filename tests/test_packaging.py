@@ -47,7 +47,7 @@ def test_the_wheel_holds_the_library_alone_and_works_outside_the_checkout(tmp_pa
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
+    python("-m", "pip", "--isolated", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
