@@ -28,8 +28,9 @@ class Row(NamedTuple):
 
 def parse_strengths(written: str) -> list[float]:
     """Such as `0.5, 0.75, 1`. Empty is 1."""
-    advice = "Write strengths with decimal points, like 0.5, 0.75, 1"
-    require(not re.search(r"(?<![\d.])0,\d", written), f"{written.strip()!r} has a decimal comma. {advice}")
+    advice = "Write strengths with decimal points and spaces, like 0.5, 0.75, 1"
+    is_unclear = re.search(r"(?<![\d.])0,\d+(?![\d.])" if "." in written else r"\d,\d", written)
+    require(not is_unclear, f"{written.strip()!r} may have a decimal comma. {advice}")
     strengths = []
     for part in filter(None, re.split(r"[\s,;，、]+", written)):
         try:

@@ -158,7 +158,7 @@ def _find(kind: str, name: str | None, place: tuple[str, str]) -> _Shown | None:
     return _from_disk(kind, name)
 
 
-def _picture(path: Path) -> dict[str, Any] | None:
+def _file(path: Path) -> dict[str, Any] | None:
     try:
         return paths.view_of(path) | {"t": path.stat().st_mtime_ns // 10**6}
     except OSError:
@@ -171,11 +171,13 @@ def _view(query: Any) -> dict[str, Any] | None:
         return None
     view = shown.live.snapshot()
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
+    if view["state"] == FINISHED and view["name"]:
+        view["result"] = _file(shown.live.outset.result)
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones
         view["previews"] = [
             {"step": step, "pictures": pictures}
             for step, own in shown.live.previews().items()
-            if (pictures := {index: found for index, path in own.items() if (found := _picture(path))})
+            if (pictures := {index: found for index, path in own.items() if (found := _file(path))})
         ]
     return view
 

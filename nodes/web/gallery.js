@@ -1,10 +1,8 @@
-import { api } from "../../scripts/api.js";
 import { div, el, setText } from "./dom.js";
 import * as format from "./format.js";
+import { address } from "./server.js";
 
 const MOST_SIDE_BY_SIDE = 4;
-
-const address = (file, more = {}) => api.apiURL(`/view?${new URLSearchParams({ ...file, ...more })}`);
 
 /** The previews of one step, with a slider over the steps. At its right end it follows the run. */
 export class Gallery {

@@ -4,7 +4,7 @@ import { Chart } from "./chart.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
-import { call } from "./server.js";
+import { address, call } from "./server.js";
 
 const [WIDTH, HEIGHT] = [620, 380];
 
@@ -55,9 +55,10 @@ class Panel {
     );
     this.resume = el("button", { title: "Queue this workflow. The run goes on where it was." }, "Resume");
     this.resume.onclick = () => app.queuePrompt(0);
+    this.download = el("a", { title: "Save the result on this computer." }, "Download");
     const content = div(
       "content",
-      div("head", this.state, this.title, this.doing),
+      div("head", this.state, this.title, this.doing, this.download),
       div("bar", this.done),
       this.facts,
       div("views", this.chart.element, this.gallery.element),
@@ -122,6 +123,8 @@ class Panel {
     this.done.style.width = `${run.total ? (100 * run.step) / run.total : run.state === "finished" ? 100 : 0}%`;
     setText(this.plan, run.plan ? `Memory plan: ${run.plan}` : "");
     this.plan.title = this.plan.textContent;
+    this.download.hidden = !run.result;
+    if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
     this.say(run.notes);
     this.chart.show(run);
     if (run.previews) this.gallery.show(run.previews, run.prompts);

@@ -1,6 +1,9 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
+/** Where the host serves a file from its output folder. */
+export const address = (file, more = {}) => api.apiURL(`/view?${new URLSearchParams({ ...file, ...more })}`);
+
 export function warn(summary, detail) {
   app.extensionManager.toast.add({ severity: "warn", summary, detail, life: 20_000 });
 }

@@ -91,6 +91,10 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     screen.get_by_role("tab", name="Info").click()
     expect(screen.get_by_role("cell", name="Makes this step the result")).to_be_visible()
 
+    screen.mouse.dblclick(400, 70)
+    screen.get_by_role("dialog").get_by_role("combobox").fill("xy plot")
+    expect(screen.get_by_role("dialog").get_by_text("Compare Anima Checkpoints").first).to_be_visible()
+
 
 def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, host):
     for path in (host.base / "output/loras").rglob("toadstool*"):
@@ -160,7 +164,10 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     page.wait_for_state("finished")
     host.wait_until_idle()
     page.page.wait_for_function("Object.values(app.nodeOutputs).some((o) => o.images?.[0].filename.startsWith('demo'))")
-    assert (folder / f"{name}.safetensors").exists() and "Finished early" in page.panel.inner_text()
+    with page.page.expect_download() as download:
+        page.panel.get_by_role("link", name="Download").click()
+    assert download.value.path().read_bytes() == (folder / f"{name}.safetensors").read_bytes()
+    assert "Finished early" in page.panel.inner_text()
     page.settle()
     assert_apart(page, vue)
     assert not page.page.evaluate("app.graph.nodes.some((n) => n.widgets?.some((w) => w.type === 'progressText'))")

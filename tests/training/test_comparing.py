@@ -65,14 +65,14 @@ def test_a_choice_always_has_the_last_and_the_best():
         ("0.5,0.75 1;1", [0.5, 0.75, 1]),
         ("０.５，１", [0.5, 1]),
         ("-1, 0, .5,", [-1, 0, 0.5]),
-        ("1.0,2", [1, 2]),
+        ("0,0.5,1,2", [0, 0.5, 1, 2]),
     ],
 )
 def test_strengths_as_people_type_them(written, meant):
     assert parse_strengths(written) == meant
 
 
-@pytest.mark.parametrize("written", ["0,5", "0,5; 0,8", "half", "nan", "0.5-1"])
+@pytest.mark.parametrize("written", ["0,5", "1,5", "0.2, 0,5", "0,5; 0,8", "half", "nan", "0.5-1"])
 def test_strengths_that_could_be_misread_are_refused(written):
     with pytest.raises(AnimaError, match="decimal points"):
         parse_strengths(written)
