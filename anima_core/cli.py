@@ -45,7 +45,8 @@ def _check_sources(args: argparse.Namespace, terminal: Terminal) -> tuple[Sequen
 
     path = Path(args.dataset) if os.path.exists(args.dataset) else as_on_disk(clean_path(args.dataset))
     if not is_run_file(path):
-        return read_dataset(path, terminal.note, {"resolution": args.resolution}), user_cache_folder(), None, 1
+        defaults = {"resolution": args.resolution} | ({"target_frames": args.frames} if args.frames else {})
+        return read_dataset(path, terminal.note, defaults), user_cache_folder(), None, 1
     from .formats.run_file import read_run_file
 
     run = read_run_file(path, terminal.note)
@@ -53,9 +54,10 @@ def _check_sources(args: argparse.Namespace, terminal: Terminal) -> tuple[Sequen
 
 
 def check(args: argparse.Namespace, terminal: Terminal) -> None:
+    from .data.clips import USUAL_FRAMES, ClipSettings
     from .data.images import png_bytes
     from .data.report import as_json
-    from .data.scan import scan
+    from .data.scan import NO_CLIPS, scan
     from .data.sheet import MOST_PICTURES, contact_sheet
     from .formats.files import write_bytes
 
@@ -66,6 +68,9 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
     for folder in (source.folder.resolve() for source in sources if args.sheet and source.subfolders):
         require(folder not in args.sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
     dataset = scan(sources, terminal, cache_folder)
+    if not dataset.items and os.path.isdir(args.dataset) and any(p.message == NO_CLIPS for p in dataset.problems):
+        terminal.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
+        dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], terminal, cache_folder)
     if args.json:
         print(json.dumps(as_json(dataset), indent=1))
     elif dataset.items:
@@ -122,26 +127,33 @@ def train(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     from .adapters.strengths import Strengths
-    from .data.images import png_bytes, to_image
-    from .formats.files import write_bytes
+    from .families import open_model
     from .formats.run_file import ModelFiles
     from .formats.tensor_file import write_weights
+    from .formats.video import PICTURE_SUFFIX, VIDEO_SUFFIX, write_sample
     from .formats.weights import Weights
-    from .jobs import sample_files
-    from .sampling.euler import SampleSettings
+    from .sample_jobs import sample_files
 
-    require(args.out.suffix.lower() == ".png", f"--out must name a .png file, not {args.out}.")
-    inputs = [path.resolve() for path in (args.model, args.text_encoder, args.vae, args.lora, args.llm_adapter) if path]
+    suffix = args.out.suffix.lower()
+    require(suffix in (PICTURE_SUFFIX, VIDEO_SUFFIX), f"--out must name a .png file, or an .mp4, not {args.out}.")
+    named = args.model, args.text_encoder, args.vae, args.lora, args.llm_adapter, args.clip
+    inputs = [path.resolve() for path in named if path]
     require(not args.save_latents or args.save_latents.resolve() not in inputs, "--save-latents names a model's file.")
+    require(not args.image or args.image.resolve() != args.out.resolve(), "--out names the start image.")
     strengths = Strengths(args.lora_strength, args.lora_blocks)
     require(args.lora or (strengths == Strengths() and not args.lora_made_for), "The --lora-... options need --lora.")
+    family = open_model(args.model, args.llm_adapter)[0]
+    sampler, given = family.sampler, {name: value for name, value in vars(args).items() if value is not None}
+    require(suffix == PICTURE_SUFFIX or bool(family.frame_rate), f"--out must name a .png file, not {args.out}.")
+    frames = given.get("frames", sampler.frames if suffix == VIDEO_SUFFIX else 1)
+    require(frames == 1 or suffix == VIDEO_SUFFIX, f"{frames} frames need a video model, and an .mp4 file as --out.")
     paths = args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer
     latents, pixels = sample_files(
-        ModelFiles(*paths, text_quantization=args.quantize_text_encoder),
+        ModelFiles(*paths, text_quantization=args.quantize_text_encoder, image_encoder=args.clip),
         [args.prompt],
-        args.negative,
-        (args.width, args.height),
-        SampleSettings(args.steps, args.cfg, args.shift, seed=args.seed),
+        given.get("negative", sampler.negative),
+        (given.get("width", sampler.size[0]), given.get("height", sampler.size[1])),
+        replace(sampler.usual, **{name: given[name] for name in ("steps", "cfg", "shift", "seed") if name in given}),
         lora=args.lora,
         strengths=strengths,
         made_for=args.lora_made_for,
@@ -150,10 +162,12 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
         observer=terminal,
         attention=args.attention,
         quantize=args.quantize,
+        frames=frames,
+        image=args.image,
     )
     if args.save_latents:
         write_weights(args.save_latents, Weights.of({"latents": latents}), {})
-    write_bytes(args.out, png_bytes(to_image(pixels[0])))
+    write_sample(args.out, pixels[0], family.frame_rate)
     print(args.out)
 
 
@@ -163,7 +177,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="anima", description="Cache, train and sample Anima models.")
+    parser = _Parser(prog="anima", description="Cache, train and sample Anima and Wan 2.1 models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -182,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
     option = command(check, "show what would be trained")
     option("dataset", metavar="DATASET", help="a folder, a dataset TOML, a metadata JSON or JSONL, or a run file")
     option("--resolution", type=int, default=1024, metavar="N", help="unless the TOML has one; default: %(default)s")
+    option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless the TOML has its own")
     option("--json", action="store_true", help="print every item and problem")
     option("--batch-size", type=int, metavar="N", help="for counting steps")
     option("--sheet", type=Path, metavar="X.png", help="draw the pictures as they will be cropped, with their captions")
@@ -202,17 +217,27 @@ def _parser() -> argparse.ArgumentParser:
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
 
-    option = command(sample, "make a picture")
+    option = command(sample, "make a picture or a video")
     for name in ("--model", "--text-encoder", "--vae"):
         option(name, type=Path, required=True, metavar="F")
     option("--prompt", required=True, metavar="P", help="in ComfyUI's syntax")
-    option("--negative", default="", metavar="P")
+    option("--negative", metavar="P", help="default: none for Anima, and a list of common faults for Wan")
     option("--lora", type=Path, metavar="F", help="of any kind and key style")
     lora_cli.add_strength_options(option, "lora-")
     option("--llm-adapter", type=Path, metavar="F", help="if it is not in the model's file")
-    option("--out", type=Path, required=True, metavar="X.png")
-    for name, default in (("width", 1024), ("height", 1024), ("steps", 30), ("cfg", 4.0), ("shift", 3.0), ("seed", 0)):
-        option(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+    option("--out", type=Path, required=True, metavar="X.png", help="or X.mp4")
+    for name, kind, usual in (
+        ("width", int, "1024, or 832 for Wan"),
+        ("height", int, "1024, or 480 for Wan"),
+        ("steps", int, "30"),
+        ("cfg", float, "4, or 5 for Wan"),
+        ("shift", float, "3, or 5 for Wan"),
+        ("seed", int, "0"),
+    ):
+        option(f"--{name}", type=kind, help=f"default: {usual}")
+    option("--frames", "--f", type=int, metavar="N", help="4n + 1; default: 33 for an .mp4")
+    option("--image", "--i", type=Path, metavar="F", help="the start image, for image-to-video")
+    option("--clip", type=Path, metavar="F", help="CLIP vision, for image-to-video")
     option("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
     option("--device", default="auto", help="such as cpu, cuda:1 or mps")
     option(

@@ -21,10 +21,9 @@ _BLOCKS_HELP = 'further factors, such as "0-13=0.5, 20=0, mlp=0.8"'
 
 
 def _opened(args: argparse.Namespace) -> tuple[AdapterFile, Family[Any]]:
-    from .families import FAMILIES
-    from .formats.lora_files import open_adapter
+    from .lora_jobs import open_any_adapter
 
-    return open_adapter(args.lora, FAMILIES[0]), FAMILIES[0]
+    return open_any_adapter(args.lora)
 
 
 def _target(args: argparse.Namespace) -> Target:

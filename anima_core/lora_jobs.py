@@ -13,17 +13,25 @@ from .adapters.editing import Budget, Reduced, extracted, merged, reduced
 from .adapters.strengths import Strengths
 from .adapters.updates import Difference, Kronecker
 from .errors import amount_of, require, require_choice
+from .families import known_families
 from .families.contract import Family
 from .formats.checkpoint import checkpoint_metadata, checkpoint_weights, finite
 from .formats.lora_files import fitted, low_rank_part, remapped, save_adapter
-from .formats.lora_keys import KEY_STYLES, AdapterFile, require_shapes
+from .formats.lora_keys import KEY_STYLES, AdapterFile, read_adapter, require_shapes, unmatched_keys
 from .formats.lora_report import ROW_DORA_WARNING, has_row_dora
 from .formats.metadata import DEPTH_KEY
 from .formats.scaled import unpacked
-from .formats.tensor_file import SUFFIX, write_weights
+from .formats.tensor_file import SUFFIX, open_weights, write_weights
 from .formats.weights import Weights
 from .protocols import QUIET, Observer
 from .runtime.precision import DTYPES
+
+
+def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
+    """With the family that has the most of its layers."""
+    stored = open_weights(path)
+    family = min(known_families(), key=lambda family: len(unmatched_keys(stored, family)))
+    return read_adapter(stored, family), family
 
 
 def require_new(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from comfy_api.latest import io
@@ -13,17 +13,17 @@ from ..anima_core.data.dataset import Dataset
 from ..anima_core.data.prune import DAYS, prune
 from ..anima_core.data.usage import records_of
 from ..anima_core.errors import AnimaError, require
-from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.run_file import ModelFiles
 from ..anima_core.formats.sd_scripts.export import write_sd_scripts_cache
 from ..anima_core.formats.sd_scripts.files import SD, SDXL, latents_file, text_file
 from ..anima_core.jobs import cache_dataset
+from ..anima_core.protocols import ControlEncoder
 from . import sockets
 from .host import fingerprints, paths
-from .host.encoders import codec_of, text_encoder_of
+from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
 from .host.image_vaes import StockImageCodec, is_image_vae
 from .host.progress import NodeObserver
-from .host.queueing import Queued, insist
+from .host.queueing import Queued, clip_vision_file, insist
 
 _WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
 _NO_VAE = "Connect the loader's vae to the cache node."
@@ -38,6 +38,8 @@ _cached = fingerprints.Ledger()
 class CacheHandle:
     data: CachedDataset
     encoders: ModelFiles
+    control: ControlEncoder | None = None
+    """For the previews' start images."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,13 @@ class AnimaCacheDataset(io.ComfyNode):
             node_id="AnimaCacheDataset",
             display_name="Cache Anima Dataset",
             category="Anima/training",
-            search_aliases=["cache latents", "text encoder outputs", "npz", "encode dataset"],
-            description="Encodes pictures and captions into ComfyUI's user folder. Only what has changed is redone.",
+            search_aliases=["cache latents", "text encoder outputs", "npz", "encode dataset", "wan"],
+            description="Encodes pictures, clips and captions into ComfyUI's user folder. Only changes are redone.",
             inputs=[
                 sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
                 # An SD or FLUX VAE needs no text encoder. Optional inputs are listed last, so to keep the order,
                 # all that follow it are optional too.
-                sockets.text_encoder_input(optional=True),
+                sockets.text_encoder_input(optional=True, or_wan=True),
                 sockets.vae_input(optional=True),
                 sockets.chunk_size_input(optional=True),
                 io.Combo.Input(
@@ -111,6 +113,7 @@ class AnimaCacheDataset(io.ComfyNode):
                 io.Boolean.Input(
                     "no_half_vae", default=False, optional=True, tooltip="Run Anima's VAE in fp32 on a card too."
                 ),
+                sockets.clip_vision_input(),
             ],
             outputs=[sockets.Cache.Output(display_name="cache", tooltip="For the training node.")],
             is_output_node=True,
@@ -136,6 +139,7 @@ class AnimaCacheDataset(io.ComfyNode):
         t5_max_tokens: int = 0,
         vae_batch_size: int = 0,
         no_half_vae: bool = False,
+        clip_vision: Any = None,
     ) -> io.NodeOutput:
         require(vae is not None, _NO_VAE)
         if is_image_vae(vae):
@@ -147,13 +151,18 @@ class AnimaCacheDataset(io.ComfyNode):
         observer = NodeObserver()
         settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
         encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
-        data = cache_dataset(ANIMA, dataset, encoder, codec, paths.cache_folder(), settings, observer)
+        family, control = encoder.family, None
+        if clip_vision is not None or any(source.control_folder for source in dataset.sources):
+            control = family.control_encoder(codec, clip_vision and StockImageEncoder(clip_vision))
+        data = cache_dataset(family, dataset, encoder, codec, paths.cache_folder(), settings, observer, control=control)
         _cached.record(data.files())
         if sd_scripts_cache == "write":
-            _cached.record(file for item in dataset.items for file in (latents_file(item, ANIMA.name), text_file(item)))
-        handle = CacheHandle(
-            data, ModelFiles(text_encoder=encoder.path, vae=codec.vae.path, text_quantization=encoder.quantization)
-        )
+            _cached.record(
+                file for item in dataset.items for file in (latents_file(item, family.name), text_file(item))
+            )
+        files = ModelFiles(text_encoder=encoder.path, vae=codec.vae.path, text_quantization=encoder.quantization)
+        image_encoder = None if clip_vision is None else clip_vision_file(cls.hidden.prompt)
+        handle = CacheHandle(data, replace(files, image_encoder=image_encoder), control)
         return io.NodeOutput(handle, ui=observer.report(data.report()))
 
 

@@ -22,7 +22,7 @@ from ..anima_core.protocols import QUIET
 from ..anima_core.sampling.euler import SampleSettings
 from ..anima_core.sampling.generate import empty_latents
 from ..anima_core.sampling.grid import Heading, Row, cell_of, labelled_grid, parse_strengths, require_room
-from ..anima_core.training.previews import sized
+from ..anima_core.training.preview_prompts import sized
 from ..anima_core.training.saved import Checkpoint, spread
 from . import prompting, sockets
 from .host import fingerprints
@@ -33,6 +33,7 @@ from .host.progress import NodeObserver
 from .host.queueing import insist, refusal
 from .host.runs import find_run
 from .host.sampling import sample
+from .host.weights import require_anima
 from .widgets import whole, words
 
 
@@ -51,7 +52,10 @@ class _Sampler:
         self.texts = self._encoded(self.text_encoder)
 
     def _encoded(self, text_encoder: Any) -> dict[str, Conditioning]:
-        encoder, texts = text_encoder_of(text_encoder), {t for p in self.prompts for t in (p.prompt, p.negative_prompt)}
+        encoder, texts = (
+            text_encoder_of(text_encoder, ANIMA),
+            {t for p in self.prompts for t in (p.prompt, p.negative_prompt)},
+        )
         return {text: encoder.conditioning(text) for text in texts}
 
     def latents(self, model: Any, text_encoder: Any) -> list[Tensor]:
@@ -147,6 +151,7 @@ class AnimaCompareCheckpoints(io.ComfyNode):
         cell_size: int,
         **inputs: Any,
     ) -> io.NodeOutput:
+        require_anima(model)
         observer = NodeObserver()
         found, factors = find_run(run, observer.note), parse_strengths(strengths)
         is_adapter, shown = found.kind == "loras", spread(found.checkpoints, checkpoints)

@@ -8,13 +8,17 @@ from comfy_api.latest import io
 
 from ..anima_core.data.buckets import LONGEST_SIDE, SIZE_MULTIPLE
 from ..anima_core.data.captions import MOST_VARIANTS, CaptionSettings
+from ..anima_core.data.clips import EXTRACTIONS, MOST_FRAMES, MOST_RATE, USUAL_FRAMES, USUAL_RATE, ClipSettings
 from ..anima_core.data.folders import walk
 from ..anima_core.data.views import FILTERS, MOST_CROPS, PictureSettings
-from ..anima_core.errors import AnimaError
-from ..anima_core.formats.toml_file import clean_path
+from ..anima_core.errors import AnimaError, require
+from ..anima_core.formats.dataset_keys import DATASET_KEYS
+from ..anima_core.formats.keys import spell
+from ..anima_core.formats.toml_file import clean_path, integers, parsed
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode
+from .widgets import choice, number, settings_schema, switch, whole, words
 
 _CATEGORY = "Anima/training/settings"
 
@@ -178,4 +182,40 @@ class AnimaPictureSettings(SettingsNode):
             "min_bucket_reso": min_side or "",
             "max_bucket_reso": max_side or "",
         }
+        return io.NodeOutput(tuple(values.items()))
+
+
+class AnimaVideoSettings(SettingsNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            words(
+                "frames", "The clips' lengths, each 4n + 1, such as 17, 33. Memory grows with them.", str(USUAL_FRAMES)
+            ),
+            choice(
+                "extraction",
+                EXTRACTIONS,
+                "head is each video's start. chunk cuts it into clips, slide starts one every stride frames, and "
+                "uniform spreads samples clips over it. full is all of it, up to max_frames.",
+            ),
+            whole("stride", ClipSettings.stride, 1, 100_000, "For slide."),
+            whole("samples", ClipSettings.samples, 1, 10_000, "For uniform."),
+            whole("max_frames", ClipSettings.most_frames, 1, MOST_FRAMES, "For full."),
+            number(
+                "fps", USUAL_RATE, 0, MOST_RATE, "Videos are resampled to this. Wan's is 16. 0 keeps every frame.", 1
+            ),
+            switch("still_images", True, "Also train the folder's pictures, as clips of one frame."),
+        ]
+        description = "How a dataset's videos are cut into clips, for a video model such as Wan 2.1."
+        aliases = "wan, clips, target frames, frame extraction, frame rate"
+        return settings_schema("Video", description, sockets.VideoOptions, inputs, "videos", aliases=aliases)
+
+    @classmethod
+    def execute(
+        cls, frames: str, extraction: str, stride: int, samples: int, max_frames: int, fps: float, still_images: bool
+    ) -> io.NodeOutput:
+        lengths = parsed("frames", frames, integers)
+        require(bool(lengths) or extraction == "full", "frames is empty. Give the clips' length, such as 33.")
+        settings = ClipSettings(lengths, extraction, stride, samples, max_frames, fps, stills=still_images)
+        values = spell(DATASET_KEYS, {"clips": settings}) | {"target_frames": list(lengths)}
         return io.NodeOutput(tuple(values.items()))

@@ -109,6 +109,7 @@ def _options(
     trigger_word: str = "",
     regularisation: bool = False,
     prior_loss_weight: float = 1.0,
+    videos: Options = (),
     **validation: float,
 ) -> dict[str, Any]:
     return {
@@ -121,7 +122,7 @@ def _options(
         "is_reg": regularisation,
         "prior_loss_weight": prior_loss_weight,
         **validation,
-        **dict(captions + pictures),
+        **dict(captions + pictures + videos),
     }
 
 
@@ -150,7 +151,7 @@ def _files(source: Source) -> Iterator[Path]:
         listed = {found.path.parent for found in Finder(source, permit=paths.approved).pictures()}
         for folder in sorted(listed):
             yield from (folder / name for _, names in walk(folder, subfolders=False) for name in names)
-    for root in filter(None, (None if source.metadata_file else source.folder, source.pictures.mask_folder)):
+    for root in filter(None, (None if source.metadata_file else source.folder, *source.side_folders)):
         yield from (folder / name for folder, names in walk(root) for name in names)
 
 
@@ -170,17 +171,18 @@ class AnimaDataset(io.ComfyNode):
             node_id="AnimaDataset",
             display_name="Anima Dataset",
             category="Anima/training",
-            search_aliases=["training images", "captions", "folder", "upload", "dataset toml", "buckets"],
-            description="Finds pictures and their captions, and reports what will be trained. It needs no model.",
+            search_aliases=["training images", "captions", "folder", "upload", "dataset toml", "buckets", "videos"],
+            description="Finds pictures, videos and captions, and reports what will be trained. It needs no model.",
             inputs=[
                 io.String.Input(
                     "path",
-                    tooltip="A folder of pictures with .txt captions, an sd-scripts metadata JSON or JSONL, or its "
-                    "dataset TOML, whose settings win over the ones here. It must be inside ComfyUI's input folder, "
-                    "or inside a folder that you approved under Settings > Anima Nodes.",
+                    tooltip="A folder of pictures or videos with .txt captions, a metadata JSON or JSONL, or a dataset "
+                    "TOML of sd-scripts or musubi-tuner, whose settings win over the ones here. It must be inside "
+                    "ComfyUI's input folder, or inside a folder that you approved under Settings > Anima Nodes.",
                 ),
                 *_shared_inputs(),
                 *_validation_inputs(),
+                sockets.VideoOptions.Input("videos", optional=True, tooltip="Makes clips of the folder's videos."),
             ],
             outputs=_outputs(),
             is_output_node=True,

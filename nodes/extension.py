@@ -7,7 +7,7 @@ from comfy_api.latest import ComfyExtension, io
 from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
 from .caching import AnimaCacheDataset, AnimaPruneCache
 from .comparing import AnimaCompareCheckpoints
-from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings
+from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
 from .host import panel, queueing, uploads
@@ -22,11 +22,12 @@ from .run_settings import (
     AnimaTrackerSettings,
     AnimaValidationSettings,
 )
-from .sampling import AnimaEulerSampler
+from .sampling import AnimaEulerSampler, WanUniPCSampler
 from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
 from .text import AnimaLLMAdapter, Qwen3T5Encode
 from .training import AnimaFineTune, AnimaTrainLoRA
 from .vae import WanVAEDecode, WanVAEEncode
+from .video_prompt import WanVideoPrompt
 
 
 class AnimaExtension(ComfyExtension):
@@ -42,12 +43,15 @@ class AnimaExtension(ComfyExtension):
             Qwen3T5Encode,
             AnimaLLMAdapter,
             AnimaEulerSampler,
+            WanVideoPrompt,
+            WanUniPCSampler,
             WanVAEEncode,
             WanVAEDecode,
             AnimaDataset,
             AnimaImageDataset,
             AnimaCaptionSettings,
             AnimaPictureSettings,
+            AnimaVideoSettings,
             AnimaCacheDataset,
             AnimaPruneCache,
             AnimaTrainLoRA,

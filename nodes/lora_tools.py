@@ -10,7 +10,6 @@ from comfy_api.latest import io
 from ..anima_core import lora_jobs
 from ..anima_core.adapters.editing import Budget
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.lora_keys import KEY_STYLES
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights
@@ -19,7 +18,7 @@ from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
 from .host.queueing import insist, refusal
-from .host.weights import model_weights, training_device
+from .host.weights import opened_model, training_device
 from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
 from .widgets import choice, number, whole, words
 
@@ -99,7 +98,7 @@ class AnimaConvertLoRA(_MakesFiles):
     @classmethod
     def execute(cls, lora_name: str, **file: str) -> io.NodeOutput:
         target = _target(f"{_stem(lora_name)}_{file['key_style']}", **file)
-        return _output(target, file["name"], lora_jobs.convert(opened(lora_name), ANIMA, target), NodeObserver())
+        return _output(target, file["name"], lora_jobs.convert(*opened(lora_name), target), NodeObserver())
 
 
 class AnimaRemapLoRA(_MakesFiles):
@@ -115,7 +114,7 @@ class AnimaRemapLoRA(_MakesFiles):
     @classmethod
     def execute(cls, lora_name: str, to_blocks: int, made_for: int, **file: str) -> io.NodeOutput:
         target = _target(f"{_stem(lora_name)}_{to_blocks}_blocks", **file)
-        report = lora_jobs.remap(opened(lora_name), ANIMA, target, to_blocks, made_for)
+        report = lora_jobs.remap(*opened(lora_name), target, to_blocks, made_for)
         return _output(target, file["name"], report, NodeObserver())
 
 
@@ -128,7 +127,7 @@ class AnimaResizeLoRA(_MakesFiles):
     @classmethod
     def execute(cls, lora_name: str, rank: int, keep: float, **file: str) -> io.NodeOutput:
         observer, target = NodeObserver(), _target(f"{_stem(lora_name)}_rank{rank}", **file)
-        report = lora_jobs.resize(opened(lora_name), ANIMA, target, Budget(rank, keep), observer)
+        report = lora_jobs.resize(*opened(lora_name), target, Budget(rank, keep), observer)
         return _output(target, file["name"], report, observer)
 
 
@@ -145,8 +144,10 @@ class AnimaExtractLoRA(_MakesFiles):
     def execute(cls, base: Any, tuned: Any, rank: int, keep: float, **file: str) -> io.NodeOutput:
         observer, target = NodeObserver(), _target("extracted", **file)
         with training_device() as device:
-            before, after = (model_weights(model, DTYPES["fp32"] if model.patches else None) for model in (base, tuned))
-            report = lora_jobs.extract(ANIMA, before, after, target, Budget(rank, keep), device, observer)
+            (family, before), (_, after) = (
+                opened_model(m, DTYPES["fp32"] if m.patches else None) for m in (base, tuned)
+            )
+            report = lora_jobs.extract(family, before, after, target, Budget(rank, keep), device, observer)
         return _output(target, file["name"], report, observer)
 
 
@@ -175,7 +176,7 @@ class AnimaMergeLoRA(_MakesFiles):
         cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, name: str, precision: str
     ) -> io.NodeOutput:
         observer, path = NodeObserver(), _new_path("diffusion_models", name, f"{_stem(lora_name)}_merged")
-        base, strengths = model_weights(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
-        report = lora_jobs.merge(ANIMA, base, opened(lora_name), strengths, path, precision, observer, made_for)
+        (family, base), strengths = opened_model(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
+        report = lora_jobs.merge(family, base, opened(lora_name)[0], strengths, path, precision, observer, made_for)
         _made.record([path], name)
         return io.NodeOutput(path.name, ui=observer.report(report))

@@ -7,10 +7,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.families.anima.family import ANIMA
-from ..anima_core.formats.lora_files import open_adapter
+from ..anima_core.families.contract import Family
 from ..anima_core.formats.lora_keys import AdapterFile
 from ..anima_core.formats.lora_report import adapter_report
+from ..anima_core.lora_jobs import open_any_adapter
 from . import sockets
 from .host import fingerprints, paths
 from .host.loras import model_with_adapter, text_encoder_with_adapter
@@ -38,8 +38,8 @@ def check_strengths(node: Queued) -> None:
     Strengths(rules=node.value("block_strengths") or "")
 
 
-def opened(lora_name: str) -> AdapterFile:
-    return open_adapter(paths.model_path("loras", lora_name), ANIMA)
+def opened(lora_name: str) -> tuple[AdapterFile, Family[Any]]:
+    return open_any_adapter(paths.model_path("loras", lora_name))
 
 
 def lora_fingerprint(lora_name: str | None) -> str:
@@ -66,7 +66,7 @@ class AnimaInspectLoRA(io.ComfyNode):
 
     @classmethod
     def execute(cls, lora_name: str) -> io.NodeOutput:
-        report = adapter_report(opened(lora_name), ANIMA)
+        report = adapter_report(*opened(lora_name))
         return io.NodeOutput(report, ui=NodeObserver().report(report))
 
 
@@ -105,7 +105,7 @@ class AnimaApplyLoRA(io.ComfyNode):
     def execute(
         cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, text_encoder: Any = None
     ) -> io.NodeOutput:
-        observer, file, strengths = NodeObserver(), opened(lora_name), Strengths(strength, block_strengths)
+        observer, file, strengths = NodeObserver(), opened(lora_name)[0], Strengths(strength, block_strengths)
         patched = model_with_adapter(model, file, strengths, observer.note, made_for)
         if text_encoder is not None:
             text_encoder = text_encoder_with_adapter(text_encoder, file, strengths)

@@ -6,7 +6,6 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
@@ -19,7 +18,7 @@ from .host.encoders import OwnTextEncoder, OwnVae
 from .host.model import load_model
 from .host.progress import NodeObserver
 from .host.queueing import refusal
-from .host.weights import model_weights
+from .host.weights import opened_model
 from .widgets import NONE, added, choice
 
 _KINDS = {"model": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae", "llm_adapter": "diffusion_models"}
@@ -132,9 +131,9 @@ class AnimaSaveCheckpoint(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, name: str, precision: str) -> io.NodeOutput:
         require_file_name("The name", name)
-        observer, weights = NodeObserver(), model_weights(model, DTYPES[precision])
-        ANIMA.skeleton(weights)
+        observer, (family, weights) = NodeObserver(), opened_model(model, DTYPES[precision])
+        family.skeleton(weights)
         path = unused(paths.output_folder("diffusion_models"), name.removesuffix(SUFFIX), SUFFIX)
-        write_weights(path, checkpoint_weights(ANIMA, weights, None), checkpoint_metadata(ANIMA, path.stem), observer)
+        write_weights(path, checkpoint_weights(family, weights, None), checkpoint_metadata(family, path.stem), observer)
         _saved.record([path], name)
         return io.NodeOutput(path.name, ui=observer.report(f"Saved output/diffusion_models/{path.name}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,17 +11,20 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.data.captions import TRIGGER_MARK
-from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, parse_prompts
+from ..anima_core.errors import require
+from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, located, parse_prompts
 from . import sockets
+from .host import paths
 from .host.queueing import Queued
 from .widgets import number, whole, words
 
 
-def text_inputs() -> list[Any]:
+def text_inputs(for_video: bool = False) -> list[Any]:
     options = "--w width, --h height, --d seed, --s steps, --l CFG, --fs shift and --n negative prompt"
+    video = " For Wan also --f frames, and --i the path of a start image." * for_video
     return [
-        words("prompts", f"One on each line. A line can set its own {options}.", multiline=True),
-        words("negative", "For lines without --n."),
+        words("prompts", f"One on each line. A line can set its own {options}.{video}", multiline=True),
+        words("negative", "For lines without --n." + " For Wan, empty is a list of common faults." * for_video),
     ]
 
 
@@ -48,10 +52,12 @@ def prompts_of(
     steps: int,
     cfg: float,
     trigger_word: str = "",
-    **rest: int,
+    **rest: Any,
 ) -> tuple[Prompt, ...]:
     """Brackets in the trigger word are plain ones, as they are in the captions."""
-    parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
+    parsed = parse_prompts(
+        prompts, note, {"negative_prompt": negative or None, "sample_steps": steps, "scale": cfg, **rest}
+    )
     trigger = re.sub(r"(?<!\\)([()])", r"\\\1", trigger_word.strip())
     if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):
         note(f"A prompt has {TRIGGER_MARK}, but trigger_word is empty, so it is drawn as written.")
@@ -59,4 +65,7 @@ def prompts_of(
 
 
 def check(node: Queued) -> None:
-    parse_prompts(node.value("prompts"), lambda note: None)
+    for prompt in located(parse_prompts(node.value("prompts"), lambda note: None), paths.approved):
+        require(
+            not prompt.image_path or os.path.isfile(prompt.image_path), f"There is no image at {prompt.image_path}."
+        )

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from comfy_api.latest import io
+from torch import Tensor
 
+from ..anima_core.data.clips import MOST_FRAMES
+from ..anima_core.data.dataset import Dataset
+from ..anima_core.data.given import store_pictures
+from ..anima_core.errors import require
+from ..anima_core.families.contract import Family
 from ..anima_core.formats.metadata import About
+from ..anima_core.formats.prompt_file import located
+from ..anima_core.protocols import ControlEncoder
+from ..anima_core.training.preview_prompts import encode_controls, shaped, with_defaults
 from ..anima_core.training.previews import PreviewKit, encode_prompts
 from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
 from ..anima_core.training.trackers import require_trackers
 from . import prompting, sockets
+from .host import fingerprints, paths
 from .host.encoders import text_encoder_of
 from .host.previews import preview_kit
 from .host.progress import NodeObserver
 from .host.queueing import SettingsNode, refusal
 from .widgets import added, choice, every_of, interval, number, settings_schema, switch, whole, words
+
+_start_images = fingerprints.Ledger()
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,17 @@ class PreviewOptions:
     settings: PreviewSettings = field(default_factory=PreviewSettings)
     kit: PreviewKit | None = None
     notes: tuple[str, ...] = ()
+    family: Family[Any] | None = None
+    """That of the text encoder."""
+
+    def kit_for(
+        self, family: Family[Any], dataset: Dataset, control: ControlEncoder | None, note: Callable[[str], None]
+    ) -> PreviewKit | None:
+        if self.kit is None:
+            return None
+        require(self.family is family, "The previews' text encoder does not belong to this model. Use the cache's.")
+        prompts = shaped(self.settings.prompts, family, dataset, lambda message: None)
+        return replace(self.kit, controls=encode_controls(prompts, dataset, control, note))
 
 
 @dataclass(frozen=True)
@@ -81,15 +105,19 @@ class AnimaPreviewSettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
-            sockets.text_encoder_input(),
+            sockets.text_encoder_input(or_wan=True),
             sockets.vae_input(),
-            *prompting.text_inputs(),
+            *prompting.text_inputs(for_video=True),
             *interval(250, "steps", "Draw them this often, and at the end. 0 is only at the start and the end."),
             switch("at_start", True, "Also draw them before the first step."),
             *prompting.picture_inputs(0, "0 is the dataset's."),
-            *added(prompting.trigger_input()),
+            *added(
+                prompting.trigger_input(),
+                whole("frames", 0, 0, MOST_FRAMES, "For a video model's lines without --f. 0 is the dataset's."),
+                io.Image.Input("start_image", tooltip="For image-to-video lines without --i. Else they get a clip's."),
+            ),
         ]
-        description = "Pictures of how the training is going. They are saved in the folder sample, beside the result."
+        description = "Pictures or videos of how the training is going, saved in the folder sample beside the result."
         return settings_schema(
             "Preview",
             description,
@@ -104,15 +132,32 @@ class AnimaPreviewSettings(io.ComfyNode):
         return refusal(prompting.check)
 
     @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return _start_images.fingerprint()
+
+    @classmethod
     def execute(
-        cls, text_encoder: Any, vae: Any, every: int, unit: str, at_start: bool, **inputs: Any
+        cls,
+        text_encoder: Any,
+        vae: Any,
+        every: int,
+        unit: str,
+        at_start: bool,
+        frames: int = 0,
+        start_image: Tensor | None = None,
+        **inputs: Any,
     ) -> io.NodeOutput:
-        notes: list[str] = []
-        parsed = prompting.prompts_of(notes.append, **inputs)
+        notes, encoder, stored = list[str](), text_encoder_of(text_encoder), ""
+        if start_image is not None:
+            (file,) = store_pictures(paths.cache_folder(), [start_image[0]], []).glob("*.png")
+            _start_images.record([file])
+            stored = str(file)
+        parsed = located(prompting.prompts_of(notes.append, **inputs, frame_count=frames), paths.approved)
+        parsed = with_defaults((replace(p, image_path=p.image_path or stored) for p in parsed), encoder.family)
         with NodeObserver().one_step("Encoding"):
-            kit = preview_kit(encode_prompts(parsed, text_encoder_of(text_encoder)), vae)
+            kit = preview_kit(encode_prompts(parsed, encoder), vae)
         settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)
-        return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes)))
+        return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes), encoder.family))
 
 
 class AnimaValidationSettings(SettingsNode):

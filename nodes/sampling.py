@@ -6,10 +6,33 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.families.wan.family import WAN
 from ..anima_core.sampling.euler import SampleSettings
 from . import sockets
 from .host.encoders import Conditioning
-from .host.sampling import sample
+from .host.sampling import sample, sample_video
+
+
+def _settings_inputs(usual: SampleSettings) -> list[Any]:
+    return [
+        sockets.seed_input("The same seed and settings give the same picture.", True),
+        io.Int.Input("steps", default=usual.steps, min=1, max=1000, tooltip="More steps are slower and cleaner."),
+        io.Float.Input(
+            "cfg", default=usual.cfg, min=0, max=100, step=0.1, round=0.01, tooltip="How hard to follow the prompt."
+        ),
+        io.Float.Input(
+            "shift",
+            default=usual.shift,
+            min=0.01,
+            max=100,
+            step=0.01,
+            tooltip="Higher values spend more steps on composition, and lower ones on detail.",
+        ),
+        io.Float.Input(
+            "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input picture stays."
+        ),
+    ]
 
 
 class AnimaEulerSampler(io.ComfyNode):
@@ -22,26 +45,11 @@ class AnimaEulerSampler(io.ComfyNode):
             search_aliases=["ksampler", "generate", "text to image", "flow shift"],
             description="Euler sampling with a flow shift. At shift 3 it equals KSampler with euler and simple.",
             inputs=[
-                sockets.model_input(),
+                sockets.model_input(or_wan=False),
                 io.Conditioning.Input("positive", tooltip="What to draw, before or after the LLM adapter."),
                 io.Conditioning.Input("negative", tooltip="What to avoid. It is not used at CFG 1."),
                 io.Latent.Input("latent", tooltip="An empty latent for the size and batch, or an encoded picture."),
-                sockets.seed_input("The same seed and settings give the same picture.", True),
-                io.Int.Input("steps", default=30, min=1, max=1000, tooltip="More steps are slower and cleaner."),
-                io.Float.Input(
-                    "cfg", default=4.0, min=0, max=100, step=0.1, round=0.01, tooltip="How hard to follow the prompt."
-                ),
-                io.Float.Input(
-                    "shift",
-                    default=3.0,
-                    min=0.01,
-                    max=100,
-                    step=0.01,
-                    tooltip="Higher values spend more steps on composition, and lower ones on detail.",
-                ),
-                io.Float.Input(
-                    "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input picture stays."
-                ),
+                *_settings_inputs(ANIMA.sampler.usual),
             ],
             outputs=[io.Latent.Output(tooltip="For Wan VAE Decode, or the stock VAE Decode.")],
         )
@@ -51,3 +59,29 @@ class AnimaEulerSampler(io.ComfyNode):
         cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
     ) -> io.NodeOutput:
         return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings)))
+
+
+class WanUniPCSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WanUniPCSampler",
+            display_name="Wan UniPC Sampler",
+            category="Anima/Wan",
+            search_aliases=["ksampler", "text to video", "image to video", "uni_pc"],
+            description="Samples a Wan 2.1 video with UniPC, on Wan's own schedule. A run's previews are made alike.",
+            inputs=[
+                io.Model.Input("model", tooltip="A Wan 2.1 model from the stock loader, with or without LoRAs."),
+                io.Conditioning.Input("positive", tooltip="From Wan Video Prompt, or from the stock nodes."),
+                io.Conditioning.Input("negative", tooltip="What to avoid. It is not used at CFG 1."),
+                io.Latent.Input("latent", tooltip="An empty one for the size and the frames, or an encoded clip."),
+                *_settings_inputs(WAN.sampler.usual),
+            ],
+            outputs=[io.Latent.Output(tooltip="For Wan VAE Decode, or the stock VAE Decode.")],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
+    ) -> io.NodeOutput:
+        return io.NodeOutput(sample_video(model, positive, negative, latent, SampleSettings(**settings)))

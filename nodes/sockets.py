@@ -12,6 +12,7 @@ Dataset = io.Custom("ANIMA_DATASET")
 Cache = io.Custom("ANIMA_CACHE")
 CaptionOptions = io.Custom("ANIMA_CAPTION_SETTINGS")
 PictureOptions = io.Custom("ANIMA_PICTURE_SETTINGS")
+VideoOptions = io.Custom("ANIMA_VIDEO_SETTINGS")
 AdapterOptions = io.Custom("ANIMA_ADAPTER_SETTINGS")
 OptimizerOptions = io.Custom("ANIMA_OPTIMIZER_SETTINGS")
 NoiseOptions = io.Custom("ANIMA_NOISE_SETTINGS")
@@ -24,18 +25,23 @@ TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
 ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
 
 
-def model_input() -> Any:
-    return io.Model.Input("model", tooltip="An Anima model from either loader, with or without LoRAs.")
+def model_input(or_wan: bool = True) -> Any:
+    tooltip = f"An Anima model from either loader{', or a Wan 2.1 model' * or_wan}, with or without LoRAs."
+    return io.Model.Input("model", tooltip=tooltip)
 
 
-def text_encoder_input(optional: bool = False) -> Any:
-    tooltip = "The Anima loader's text encoder, or Qwen3 0.6B from the stock CLIP loader."
+def text_encoder_input(optional: bool = False, or_wan: bool = False) -> Any:
+    tooltip = "The Anima loader's text encoder, or Qwen3 0.6B from the stock CLIP loader." + " For Wan, UMT5." * or_wan
     return io.MultiType.Input("text_encoder", [TextEncoder, io.Clip], optional=optional, tooltip=tooltip)
 
 
 def vae_input(optional: bool = False) -> Any:
     tooltip = "The Anima loader's VAE, or the Qwen-Image or Wan 2.1 VAE from the stock loader."
     return io.MultiType.Input("vae", [Vae, io.Vae], optional=optional, tooltip=tooltip)
+
+
+def clip_vision_input() -> Any:
+    return io.ClipVision.Input("clip_vision", optional=True, tooltip="CLIP ViT-H, for a Wan image-to-video model.")
 
 
 def chunk_size_input(optional: bool = False) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core.families.anima.family import ANIMA
 from . import sockets
 from .host.encoders import Conditioning, text_encoder_of
 from .host.progress import NodeObserver
@@ -36,7 +37,7 @@ class Qwen3T5Encode(io.ComfyNode):
     @classmethod
     def execute(cls, text_encoder: Any, text: str) -> io.NodeOutput:
         with NodeObserver().one_step("Encoding"):
-            return io.NodeOutput(text_encoder_of(text_encoder).conditioning(text))
+            return io.NodeOutput(text_encoder_of(text_encoder, ANIMA).conditioning(text))
 
 
 class AnimaLLMAdapter(io.ComfyNode):
@@ -48,7 +49,10 @@ class AnimaLLMAdapter(io.ComfyNode):
             category="Anima",
             search_aliases=["blend prompts", "conditioning", "text adapter"],
             description="Runs the model's LLM adapter now, and not in the sampler, so that you can blend its results.",
-            inputs=[sockets.model_input(), io.Conditioning.Input("conditioning", tooltip="An encoded Anima prompt.")],
+            inputs=[
+                sockets.model_input(or_wan=False),
+                io.Conditioning.Input("conditioning", tooltip="An encoded Anima prompt."),
+            ],
             outputs=[io.Conditioning.Output(tooltip="What the model attends to, padded to 512 rows.")],
         )
 

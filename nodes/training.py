@@ -7,15 +7,16 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.errors import require
-from ..anima_core.families.anima.family import ANIMA
+from ..anima_core.errors import amount_of, require
 from ..anima_core.flow import NoiseSettings
 from ..anima_core.formats.bundle import write_bundle
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.run_file import ModelFiles, Run
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights
+from ..anima_core.formats.weights import Weights
 from ..anima_core.runtime.precision import DTYPES
-from ..anima_core.training.checks import LEAST_PRODIGY_RATE, require_device, require_libraries
+from ..anima_core.runtime.quantizing import OFF
+from ..anima_core.training.checks import LEAST_PRODIGY_RATE, data_for, require_device, require_libraries
 from ..anima_core.training.run import Trained, train
 from ..anima_core.training.settings import (
     FineTuneSettings,
@@ -29,16 +30,16 @@ from . import sockets
 from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
 from .host import fingerprints, paths
-from .host.model import load_model
 from .host.panel import shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
-from .host.weights import card, model_weights, require_anima, source_files, training_device, with_lora
+from .host.weights import card, copied_bytes, load_checkpoint, opened_model, source_files, training_device, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
 from .widgets import added, choice, rate, whole, words
 
 _trained = fingerprints.Ledger()
+_LARGE_COPY = 8e9
 _GROUP_RATES = {
     "self_attn": "self-attention",
     "cross_attn": "cross-attention",
@@ -60,7 +61,7 @@ def _first_inputs(name: str, folder: str) -> list[Any]:
 
 def _batch_inputs() -> list[Any]:
     return [
-        whole("batch_size", 1, 1, 1024, "Pictures that are trained at once."),
+        whole("batch_size", 1, 1, 1024, "Pictures or clips that are trained at once."),
         sockets.seed_input("Fixes the whole run. Changing it trains again.", io.ControlAfterGenerate.fixed),
     ]
 
@@ -88,12 +89,20 @@ def _files(model: Any, cache: CacheHandle) -> ModelFiles:
 
 
 def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: ExportOptions, observer: NodeObserver) -> str:
-    require_anima(model)
     data, folder = cache.data, unused(paths.output_folder("anima_runs"), settings.output.name, "")
     run = Run(_files(model, cache), data.dataset.sources, settings, data.folder, caching=data.settings)
-    advice = write_bundle(folder, run, data.dataset, how.with_dataset, observer)
+    advice = write_bundle(folder, run, data.dataset, how.with_dataset, observer, opened_model(model)[0])
     _trained.record(folder.glob("*.toml"), settings.output.name)
     return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
+
+
+def _note_copies(model: Any, base: Weights, settings: TrainSettings, observer: NodeObserver) -> None:
+    size = copied_bytes(model, base, settings.memory.quantize != OFF)
+    if settings.lora and size > _LARGE_COPY:
+        observer.note(
+            f"LoRAs on the model and `quantize` change its weights, so the training holds {amount_of(size)} of them in "
+            "RAM beside ComfyUI's. To share them, load a file that has the LoRAs merged in, or an fp8 file."
+        )
 
 
 def _settings(
@@ -170,13 +179,20 @@ class _Training(io.ComfyNode):
             live = observer.live
             for note in previews.notes:
                 observer.note(note)
+            family, base = opened_model(model)
+            skeleton = family.skeleton(base)
+            data_for(family, skeleton, data, lambda message: None)
             lines = [_export(model, cache, settings, export, observer)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
+            control = cache.control if family.takes_control(skeleton) else None
+            kit = previews.kit_for(family, data.dataset, control, observer.note)
+            del base  # it holds the host's weights where they are now, which may be the card
             with training_device() as device:
-                base, files = model_weights(model), _files(model, cache)
-                hooks: dict[str, Any] = {"kit": previews.kit, "watchers": [live], "steering": live}
-                trained = train(ANIMA, base, data, settings, device, observer, files, **hooks)
+                base, files = opened_model(model)[1], _files(model, cache)
+                _note_copies(model, base, settings, observer)
+                hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live}
+                trained = train(family, base, data, settings, device, observer, files, **hooks)
             if trained.reused:
                 live.recall(trained.path)
             _trained.record([trained.path], output.name)
@@ -191,8 +207,18 @@ class AnimaTrainLoRA(_Training):
             node_id="AnimaTrainLoRA",
             display_name="Train Anima LoRA",
             category="Anima/training",
-            search_aliases=["lora trainer", "kohya", "sd-scripts", "dreambooth", "lokr", "loha", "dora"],
-            description="Trains a LoRA and saves it in output/loras. After Cancel or a crash, Run resumes it.",
+            search_aliases=[
+                "lora trainer",
+                "kohya",
+                "sd-scripts",
+                "dreambooth",
+                "lokr",
+                "loha",
+                "dora",
+                "wan video",
+                "musubi",
+            ],
+            description="Trains an Anima or Wan 2.1 LoRA into output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
                 *_first_inputs("my_lora", "loras"),
                 rate("learning_rate", 2e-5, 1e-8, "Anima's author advises 0.00002 at rank 32."),
@@ -272,4 +298,8 @@ class AnimaFineTune(_Training):
 
     @classmethod
     def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
-        return load_model(trained.path, None, "auto", NodeObserver()), {"loss": trained.losses}, trained.path.name
+        return (
+            load_checkpoint(opened_model(model)[0], trained.path, NodeObserver()),
+            {"loss": trained.losses},
+            trained.path.name,
+        )

@@ -17,6 +17,7 @@ from anima_core.jobs import cache_dataset, load_codec
 
 from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
+from .wan.kit import WanFiles
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,6 +39,11 @@ def stand_in(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand_ins")
     yield StandIns(folder)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def wan_files(stand_in):
+    return WanFiles(stand_in)
 
 
 @pytest.fixture

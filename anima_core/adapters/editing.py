@@ -25,7 +25,7 @@ def merged(
     dtype: torch.dtype | None = None,
 ) -> Weights:
     """Each weight is changed when it is read. Those that change are rounded once, to `dtype` or else their own."""
-    paths = {parameter_name(path): path for path in adapter if strength(path)}
+    paths = {parameter_name(path, weights.entries): path for path in adapter if strength(path)}
     changed = {key: Entry(weights.entries[key].shape, dtype or weights.entries[key].dtype) for key in paths}
 
     def read(key: str) -> Tensor:
@@ -33,7 +33,7 @@ def merged(
             return weights.read(key)
         return updated(weights.read(key), adapter[paths[key]], strength(paths[key])).to(changed[key].dtype)
 
-    return replace(weights, entries={**weights.entries, **changed}, read=read)
+    return replace(weights, entries={**weights.entries, **changed}, read=read, packed=weights.packed_but(changed))
 
 
 @dataclass(frozen=True)

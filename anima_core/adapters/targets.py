@@ -36,6 +36,10 @@ def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: 
     linear = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     open_to = [path for path in linear if targets.llm_adapter or family.group_of(path) != "llm_adapter"]
     paths = [p for p in open_to if _any_of(targets.include, p) or (is_chosen(p) and not _any_of(targets.exclude, p))]
+    groups = set(map(family.group_of, paths))
+    for group, is_asked in (("modulation", targets.modulation), ("llm_adapter", targets.llm_adapter)):
+        if is_asked and group not in groups:
+            note(f"No effect from training the {group} layers: this model has no such linear layers to choose.")
     for patterns, among in ((targets.exclude + targets.include, open_to), (dict(targets.ranks + targets.rates), paths)):
         if idle := [pattern for pattern in patterns if not any(re.fullmatch(pattern, path) for path in among)]:
             note(

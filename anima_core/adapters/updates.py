@@ -6,7 +6,7 @@ narrowest activations that it has through `drop`. `zeroed` names the factor that
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -184,8 +184,9 @@ def kind_of(update: Update) -> str:
     return _NAMES[type(update)]
 
 
-def parameter_name(path: str) -> str:
-    return path if path.endswith(".bias") else f"{path}.weight"
+def parameter_name(path: str, parameters: Collection[str] = ()) -> str:
+    """A path names a layer's weight, unless it is itself a bias or one of the model's `parameters`."""
+    return path if path.endswith(".bias") or path in parameters else f"{path}.weight"
 
 
 def tensors_of(update: LowRank) -> dict[str, Tensor]:

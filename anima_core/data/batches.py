@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..flow import NoiseSettings
 from ..hashing import seed_of
-from ..protocols import EncodedText
+from ..protocols import Control, EncodedText
 from .cache import CachedDataset
 from .dataset import Item
 from .entries import LATENTS, MASK, read_entry
@@ -40,6 +40,8 @@ class Batch:
     """For each item's dropout."""
     is_filler: bool = False
     """It counts for nothing. A process that has no item of a short batch must still take part in the step."""
+    controls: Sequence[Control] = ()
+    """One for each item, or none."""
 
 
 def epoch_batches(
@@ -57,19 +59,19 @@ def epoch_batches(
     for visit in visits:
         item = items[visit.item]
         size = (item.source.batch_size or batch_size) * processes
-        batch = filling[item.bucket, size]
+        batch = filling[item.shape, size]
         if not batch:
             batches.append(batch)
         batch.append(visit)
         if len(batch) == size:
-            del filling[item.bucket, size]
+            del filling[item.shape, size]
     return batches
 
 
 def load_batch(
     data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int, epoch: int = 1
 ) -> Batch:
-    latents, texts, noise, shown, sigma, weights = [], [], [], [], [], []
+    latents, texts, noise, shown, sigma, weights, controls = [], [], [], [], [], [], []
     for visit in visits:
         cached, generator = data.items[visit.item], torch.Generator().manual_seed(visit.seed)
         source, (width, height) = cached.item.source, cached.item.bucket
@@ -79,6 +81,8 @@ def load_batch(
         whole_epoch = source.dropout_every_n_epochs and epoch % source.dropout_every_n_epochs == 0
         texts.append(data.read_text(data.empty_text if dropped or whole_epoch else text))
         latents.append(read_entry(cached.all_latents[view])[LATENTS])
+        if cached.controls:
+            controls.append(read_entry(cached.controls[view]))
         sigma.append(settings.draw_sigmas(1, width * height // token_side**2, generator))
         noise.append(torch.randn(latents[-1].shape, generator=generator))
         if settings.ip_noise_gamma:
@@ -94,4 +98,5 @@ def load_batch(
         None if loss_weights.eq(1).all() else loss_weights,
         torch.stack(shown) if shown else None,
         tuple(visit.seed for visit in visits),
+        controls=controls,
     )

@@ -1,4 +1,4 @@
-"""The cache of latents, masks and encoded texts. An entry's name is a hash of all that made it, so none is stale."""
+"""The cache of latents, masks, controls and texts. An entry's name is a hash of all that made it, so none is stale."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from ..errors import amount_of, require, some_of
 from ..formats.tensor_file import open_weights
-from ..protocols import QUIET, EncodedText, ImageCodec, Observer, TextEncoder, stop_if_asked
-from . import encoding
+from ..protocols import QUIET, ControlEncoder, EncodedText, ImageCodec, Observer, TextEncoder, stop_if_asked
+from . import clip_encoding, encoding
 from .cache_plan import CachedItem, CachePlan, Lender
 from .cache_settings import WHOLE, CacheSettings, Share, TokenLimit
 from .dataset import Dataset
@@ -38,9 +38,21 @@ class CachedDataset:
     """Those that cut something."""
     disk_bytes: int = 0
     share: Share = WHOLE
+    family: str = ""
+    """The name of the one whose text encoder made it, if that is known."""
+
+    @property
+    def has_controls(self) -> bool:
+        return any(cached.controls for cached in self.items)
+
+    def without_controls(self) -> CachedDataset:
+        return replace(self, items=tuple(replace(cached, controls=()) for cached in self.items))
 
     def files(self) -> set[Path]:
-        return {self.empty_text, *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks))}
+        return {
+            self.empty_text,
+            *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks, *c.controls)),
+        }
 
     def read_text(self, path: Path) -> EncodedText:
         text = read_entry(path)
@@ -58,10 +70,12 @@ class CachedDataset:
             yield
 
     def report(self) -> str:
-        new = "Newly encoded: {} pictures, {} texts.".format(*self.encoded)
+        what = "clips and pictures" if self.dataset.has_clips else "pictures"
+        new = f"Newly encoded: {self.encoded[0]} {what}, {self.encoded[1]} texts."
         if self.share.processes > 1:
             return f"Process {self.share.rank + 1} of {self.share.processes} has cached its share. {new}"
-        return f"{len(self.items)} pictures are cached, in {amount_of(self.disk_bytes)}. {new}"
+        cached = "cached" + " with their conditioning pictures" * self.has_controls
+        return f"{len(self.items)} {what} are {cached}, in {amount_of(self.disk_bytes)}. {new}"
 
 
 def _stamps(entries: Sequence[Path], remembered: Stamps, observer: Observer) -> Stamps:
@@ -84,6 +98,7 @@ def build_cache(
     lender: Lender | None = None,
     share: Share = WHOLE,
     purpose: str = "",
+    control: ControlEncoder | None = None,
 ) -> CachedDataset:
     """Encode whatever the cache lacks. What is finished stays, also if the job is stopped.
 
@@ -91,7 +106,7 @@ def build_cache(
     """
     dataset.require_items()
     settings = settings or CacheSettings()
-    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender)
+    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender, control)
     empty_text, items = plan.add_text(""), []
     for item in dataset.items:
         stop_if_asked(observer)
@@ -108,6 +123,9 @@ def build_cache(
         try:
             encoding.copy_entries(to_do(plan.loans), observer)
             pictures = encoding.encode_pictures(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
+            pictures += clip_encoding.encode_clips(to_do(plan.clips), codec, observer)
+            if control:
+                clip_encoding.encode_controls(to_do(plan.controls), control, observer)
             encoding.encode_masks(to_do(plan.masks), observer)
             texts = encoding.encode_texts(to_do(plan.texts), encoder, observer) if encoder else 0
         finally:

@@ -9,10 +9,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..errors import AnimaError
+from ..protocols import ControlEncoder
 from .buckets import Size
 from .dataset import Item
 from .encoding import Shot
-from .entries import LATENTS, MASK, TEXT, entry_path
+from .entries import CONTROL, KINDS, LATENTS, MASK, TEXT, entry_path
 from .views import View
 
 
@@ -25,6 +27,8 @@ class CachedItem:
     other_texts: tuple[Path, ...] = ()
     masks: tuple[Path, ...] = ()
     """One for each of `all_latents`, or none."""
+    controls: tuple[Path, ...] = ()
+    """Likewise."""
 
     @property
     def all_latents(self) -> tuple[Path, ...]:
@@ -55,19 +59,37 @@ def _unusual(**parts: tuple[object, object]) -> list[dict[str, object]]:
     return [unusual] if unusual else []
 
 
+def _how_shown(item: Item, view: View) -> list[dict[str, object]]:
+    return _unusual(
+        view=(view, View()),
+        interpolation=(item.source.pictures.interpolation, "lanczos"),
+        colour_under_alpha=(item.masked_by_alpha, False),
+        clip=(item.clip and item.clip.made_by(), None),
+    )
+
+
 class CachePlan:
-    def __init__(self, folder: Path, encoder: str | None, codec: str, lender: Lender | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        encoder: str | None,
+        codec: str,
+        lender: Lender | None = None,
+        control: ControlEncoder | None = None,
+    ) -> None:
         """`encoder` and `codec` are identities. Without the first, texts are named but not made."""
-        self._folders = {kind: folder / kind for kind in (LATENTS, TEXT, MASK)}
-        self._encoder, self._codec, self._lender = encoder, codec, lender
+        self._folders = {kind: folder / kind for kind in KINDS}
+        self._encoder, self._codec, self._lender, self._control = encoder, codec, lender, control
         self._text_paths: dict[str, Path] = {}
         self.pictures: dict[Path, Shot] = {}
+        self.clips: dict[Path, Shot] = {}
+        self.controls: dict[Path, Shot] = {}
         self.masks: dict[Path, Shot] = {}
         self.texts: dict[Path, str] = {}
         self.loans: dict[Path, Callable[[], Mapping[str, Tensor]]] = {}
 
     def entries(self) -> list[Path]:
-        return [*self.pictures, *self.masks, *self.texts, *self.loans]
+        return [*self.pictures, *self.clips, *self.controls, *self.masks, *self.texts, *self.loans]
 
     def add_text(self, text: str) -> Path:
         if text not in self._text_paths:
@@ -86,7 +108,8 @@ class CachePlan:
             for text in item.texts()
         ]
         masks = tuple(self._add_mask(item, item.mask.digest, view) for view in views) if item.mask else ()
-        return CachedItem(item, latents[0], texts[0], tuple(latents[1:]), tuple(texts[1:]), masks)
+        controls = tuple(self._add_control(item, self._control, view) for view in views) if self._control else ()
+        return CachedItem(item, latents[0], texts[0], tuple(latents[1:]), tuple(texts[1:]), masks, controls)
 
     def _borrow(self, kind: str, loan: Loan | None, source: str) -> Path | None:
         if loan is None:
@@ -96,13 +119,20 @@ class CachePlan:
         return path
 
     def _add_view(self, item: Item, view: View) -> Path:
-        unusual = _unusual(
-            view=(view, View()),
-            interpolation=(item.source.pictures.interpolation, "lanczos"),
-            colour_under_alpha=(item.masked_by_alpha, False),
-        )
-        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *unusual)
-        self.pictures.setdefault(path, Shot(item, view))
+        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *_how_shown(item, view))
+        (self.clips if item.clip else self.pictures).setdefault(path, Shot(item, view))
+        return path
+
+    def _add_control(self, item: Item, encoder: ControlEncoder, view: View) -> Path:
+        if not (encoder.from_first_frame or item.control):
+            raise AnimaError(
+                f"This model needs a control image for {item.path}. Name their folder as control_directory."
+            )
+        if encoder.from_first_frame and item.control:
+            raise AnimaError("This model starts from each clip's own first frame. Remove control_directory.")
+        picture = item.control.digest if item.control else item.digest
+        path = entry_path(self._folders[CONTROL], encoder.identity, picture, item.bucket, *_how_shown(item, view))
+        self.controls.setdefault(path, Shot(item, view))
         return path
 
     def _add_mask(self, item: Item, digest: str, view: View) -> Path:

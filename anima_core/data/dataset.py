@@ -13,6 +13,7 @@ from ..errors import require, some_of
 from ..formats.text_file import require_encoding
 from .buckets import Buckets, Size
 from .captions import CaptionSettings
+from .clips import FRAME_STEP, Clip, ClipSettings
 from .views import PictureSettings, View
 
 NO_CAPTION, SKIPPED = "no caption", "skipped"
@@ -46,6 +47,13 @@ class Source:
     validation_split: float = 0.0
     """The share of its pictures that is held out for the validation loss."""
     validation_seed: int = 0
+    clips: ClipSettings = field(default_factory=ClipSettings)
+    control_folder: Path | None = None
+    """Holds a picture for each item, under its name, for models that are conditioned on one."""
+
+    @property
+    def side_folders(self) -> list[Path]:
+        return [folder for folder in (self.pictures.mask_folder, self.control_folder) if folder]
 
     @property
     def loss_weight(self) -> float:
@@ -90,6 +98,24 @@ class Item:
     mask: Mask | None = None
     orientation: int = 1
     """EXIF's code. From 5 up, the file stores width and height the other way round."""
+    clip: Clip | None = None
+    """The part of a video that it is."""
+    control: Mask | None = None
+    """Its picture in the source's control folder."""
+
+    @property
+    def frames(self) -> int:
+        return self.clip.frames if self.clip else 1
+
+    @property
+    def shape(self) -> tuple[Size, int]:
+        """Only items of one shape share a batch."""
+        return self.bucket, self.frames
+
+    @property
+    def volume(self) -> int:
+        """What its latents' size goes by: the pixels of one frame for each of their own."""
+        return self.bucket[0] * self.bucket[1] * (1 + self.frames // FRAME_STEP)
 
     @property
     def held_out(self) -> bool:
@@ -110,7 +136,7 @@ class Item:
 def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1, processes: int = 1) -> int:
     showings: Counter[tuple[object, int]] = Counter()
     for item in items:
-        showings[item.bucket, (item.source.batch_size or batch_size) * processes] += item.repeats
+        showings[item.shape, (item.source.batch_size or batch_size) * processes] += item.repeats
     batches = sum(-(-count // size) for (_, size), count in showings.items())
     return -(-batches // accumulation)
 
@@ -135,10 +161,15 @@ class Dataset:
     def __add__(self, other: Dataset) -> Dataset:
         return Dataset(self.sources + other.sources, self.items + other.items, self.problems + other.problems)
 
+    @property
+    def has_clips(self) -> bool:
+        return any(item.clip for item in self.items)
+
     def require_pictures(self) -> None:
         why = some_of((f"{problem.path.name}: {problem.message}" for problem in self.problems), 3)
         folders = some_of(source.folder for source in self.sources)
-        require(bool(self.items), f"There is no picture to train on in {folders}. {why}".strip())
+        what = "picture or clip" if any(source.clips.takes_videos for source in self.sources) else "picture"
+        require(bool(self.items), f"There is no {what} to train on in {folders}. {why}".strip())
 
     def require_items(self) -> None:
         self.require_pictures()

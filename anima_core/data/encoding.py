@@ -38,7 +38,7 @@ class Made(NamedTuple):
     what: str
 
 
-def _store(stage: str, entries: Iterable[Made], total: int, observer: Observer) -> int:
+def store(stage: str, entries: Iterable[Made], total: int, observer: Observer) -> int:
     done = 0
     for done, _ in enumerate(in_threads(lambda made: write_entry(*made), entries, ahead=2), 1):
         observer.progress(stage, done, total)
@@ -87,7 +87,7 @@ def encode_pictures(shots: Mapping[Path, Shot], codec: ImageCodec, batch_size: i
             for path, latent in zip(batch, latents, strict=True):
                 yield Made(path, {LATENTS: latent}, shots[path].item.path.name)
 
-    return _store("Caching pictures", entries(), len(shots), observer)
+    return store("Caching pictures", entries(), len(shots), observer)
 
 
 def encode_masks(shots: Mapping[Path, Shot], observer: Observer) -> int:
@@ -98,7 +98,7 @@ def encode_masks(shots: Mapping[Path, Shot], observer: Observer) -> int:
             weights = F.avg_pool2d(torch.from_numpy(np.array(mask))[None, None] / 255, SPACE_FACTOR)
             yield Made(path, {MASK: weights}, shots[path].item.path.name)
 
-    return _store("Caching masks", entries(), len(shots), observer)
+    return store("Caching masks", entries(), len(shots), observer)
 
 
 def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Observer) -> int:
@@ -112,9 +112,9 @@ def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Obse
             for path, text in zip(batch, encoded, strict=True):
                 yield Made(path, compact(text), repr(texts[path][:40]))
 
-    return _store("Caching captions", entries(), len(texts), observer)
+    return store("Caching captions", entries(), len(texts), observer)
 
 
 def copy_entries(loans: Mapping[Path, Callable[[], Mapping[str, Tensor]]], observer: Observer) -> int:
     entries = in_threads(lambda path: Made(path, loans[path](), "a borrowed entry"), loans)
-    return _store("Copying entries", entries, len(loans), observer)
+    return store("Copying entries", entries, len(loans), observer)

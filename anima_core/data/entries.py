@@ -16,6 +16,8 @@ from ..hashing import key_of
 FORMAT_KEY, FORMAT_VERSION = "anima_cache", "1"
 LATENTS, TEXT, MASK = "latents", "text", "mask"
 """The cache's subfolders. The first and the last also name the one tensor in their entries."""
+CONTROL = "control"
+KINDS = LATENTS, TEXT, MASK, CONTROL
 
 
 def entry_path(folder: Path, *made_by: object) -> Path:

@@ -1,4 +1,4 @@
-"""Which files belong to a source: its pictures, and the caption and mask of each. No picture is opened here."""
+"""Which files belong to a source: its pictures and videos, with their captions, masks and controls. None is opened."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..formats.paths import as_on_disk, is_from_windows
 from .dataset import SKIPPED, Problem, Source
 from .folders import Names, walk
 from .image_files import image_suffixes
+from .video_files import VIDEO_SUFFIXES
 
 Permit = Callable[[Path], object]
 """Raises if a folder outside the source's own may not be read."""
@@ -39,6 +40,7 @@ class Found:
     """Where a missing caption might be."""
     named: re.Match[str] | None = None
     """The match of `REPEATS` on its DreamBooth folder."""
+    control: Path | None = None
 
 
 @dataclass
@@ -51,11 +53,16 @@ class Finder:
     _suffixes: set[str] = field(default_factory=image_suffixes)
 
     def pictures(self) -> list[Found]:
+        """And videos, whichever of the two the source trains."""
         source = self.source
         _require_folder("dataset", source.folder)
         found = list(self._listed(source.metadata_file) if source.metadata_file else self._in_folders())
         if source.pictures.mask_folder:
-            self._add_masks(source.pictures.mask_folder, found)
+            for one, mask in zip(found, self._namesakes("mask", source.pictures.mask_folder, found), strict=True):
+                one.mask = mask
+        if source.control_folder:
+            for one, control in zip(found, self._namesakes("control", source.control_folder, found), strict=True):
+                one.control = control
         return found
 
     def has_pictures(self) -> bool:
@@ -63,9 +70,9 @@ class Finder:
         _require_folder("dataset", self.source.folder)
         return any(self._in_folders())
 
-    def _add_masks(self, folder: Path, found: list[Found]) -> None:
-        """A mask has its picture's path, with any suffix; or just its name, if no other picture has that."""
-        _require_folder("mask", folder)
+    def _namesakes(self, what: str, folder: Path, found: list[Found]) -> Iterator[Path | None]:
+        """Each has its picture's path, with any suffix; or just its name, if no other picture has that."""
+        _require_folder(what, folder)
         masks = Names(filter(self._is_picture, self._below(folder)))
         uses = Counter(stem.name for stem in {one.path.with_suffix("") for one in found})
         for one in found:
@@ -74,13 +81,16 @@ class Finder:
             stem = os.path.splitext(name)[0]
             stems = (stem, stem + MASK_ENDING, *[one.path.stem] * (uses[one.path.stem] == 1))
             mask = masks.find(name) or next((match for wanted in stems for match in masks.with_stem(wanted)), None)
-            one.mask = folder / mask if mask else None
+            yield folder / mask if mask else None
 
     def _is_picture(self, name: str) -> bool:
         return os.path.splitext(name)[1].lower() in self._suffixes
 
+    def _is_media(self, name: str) -> bool:
+        return self._is_picture(name) or os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
+
     def _is_subject(self, name: str) -> bool:
-        return self._is_picture(name) and not os.path.splitext(name)[0].lower().endswith(_NOT_PICTURES)
+        return self._is_media(name) and not os.path.splitext(name)[0].lower().endswith(_NOT_PICTURES)
 
     def _walk(self, root: Path, leave_out: Collection[Path], subfolders: bool) -> Iterator[tuple[Path, list[str]]]:
         unreadable: list[Path] = []
@@ -111,7 +121,7 @@ class Finder:
 
     def _other_ending(self, names: Names, stem: str) -> str:
         endings = {os.path.splitext(name)[1].lower() for name in names.with_stem(stem)}
-        others = sorted(endings - self._suffixes - _NEVER_CAPTIONS - {""})
+        others = sorted(endings - self._suffixes - VIDEO_SUFFIXES - _NEVER_CAPTIONS - {""})
         return f"If the {others[0]} files are captions, set caption_extension" if others else ""
 
     def _listed(self, file: Path) -> Iterator[Found]:
@@ -125,7 +135,7 @@ class Finder:
             if self.permit and not folder.is_relative_to(root):
                 self.permit(folder)
             folder = as_on_disk(folder, root if folder.is_relative_to(root) else folder if self.permit else None)
-            return folder, Names(filter(self._is_picture, self._below(folder, False) if os.path.isdir(folder) else ()))
+            return folder, Names(filter(self._is_media, self._below(folder, False) if os.path.isdir(folder) else ()))
 
         def look_up(written: str, entry: Listed) -> Found | None:
             place, name = os.path.split(os.path.abspath(os.path.join(root, written)))

@@ -79,9 +79,14 @@ def fit(image: Image.Image, bucket: Size) -> Image.Image:
 
 def to_pixels(image: Image.Image) -> Tensor:
     """`[3, 1, H, W]` in -1..1."""
+    return (to_bytes(image) / 127.5 - 1).unsqueeze(1)
+
+
+def to_bytes(image: Image.Image) -> Tensor:
+    """`[3, H, W]` in 0..255."""
     import torch  # checking a dataset should not wait for it
 
-    return (torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1).unsqueeze(1)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def batch_to_pixels(images: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What is known about picture files, so that an unchanged one is neither read nor decoded again.
+"""What is known about pictures and videos, so that an unchanged one is neither read nor decoded again.
 
 A file counts as unchanged while its size, times and inode are. Facts are filed under the hash of the content, so a
 picture that was touched or renamed is hashed again, but not decoded. The index is only a memory: it may be deleted.
@@ -23,10 +23,11 @@ from PIL import ExifTags
 from ..errors import AnimaError, amount_of, require
 from ..formats.files import write_bytes
 from ..hashing import key_of
-from ..protocols import Observer
+from ..protocols import Observer, stop_if_asked
 from .image_files import MOST_BYTES, open_image
 from .images import decode_layers
 from .locks import locked
+from .video_files import examine_video
 
 FOLDER, VERSION = "index", 1
 _CLOCK_GRAIN_NS = 2_100_000_000
@@ -42,6 +43,10 @@ class Facts(NamedTuple):
     transparent: bool
     invisible: bool
     empty_as_mask: bool
+    frames: int = 0
+    """Only a video has any."""
+    seconds: float = 0.0
+    is_hdr: bool = False
 
 
 def user_cache_folder() -> Path:
@@ -70,6 +75,18 @@ def _examine(data: bytes, digest: str) -> Facts:
         invisible=layers.alpha is not None and layers.alpha.getbbox() is None,
         empty_as_mask=layers.as_mask().getbbox() is None,
     )
+
+
+def digest_of(path: Path, observer: Observer) -> str:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 24):
+                stop_if_asked(observer)
+                digest.update(chunk)
+    except OSError as error:
+        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+    return digest.hexdigest()
 
 
 class Index:
@@ -102,9 +119,27 @@ class Index:
         except Exception as error:  # decoders raise many kinds
             cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
             return f"unreadable or cut off: {cause}"
+        return self._remember(path, now, status, facts)
+
+    def learn_video(self, path: Path, observer: Observer) -> Facts | str:
+        """The same for a video. Its decoder has threads of its own, and it takes long enough to need stopping."""
+        try:
+            now, status = time.time_ns(), os.stat(path)
+            require(stat.S_ISREG(status.st_mode), "not a plain file")
+            digest = digest_of(path, observer)
+            if not (facts := self._by_digest.get(digest)) or not facts.frames:
+                (width, height), *about = examine_video(path, observer)
+                facts = Facts(digest, width, height, 1, False, False, False, False, *about)  # type: ignore[arg-type]
+        except AnimaError as error:
+            return str(error)
+        except OSError as error:
+            return f"unreadable: {error.strerror}"
+        return self._remember(path, now, status, facts)
+
+    def _remember(self, path: Path, now: int, status: os.stat_result, facts: Facts) -> Facts:
         settled = abs(now - max(status.st_mtime_ns, status.st_ctime_ns)) > _CLOCK_GRAIN_NS
         self.files[os.path.abspath(path)] = _stamp(status) if settled else "", facts
-        self._by_digest[digest], self.changed = facts, True
+        self._by_digest[facts.digest], self.changed = facts, True
         return facts
 
 

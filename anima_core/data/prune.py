@@ -14,7 +14,7 @@ from pathlib import Path
 from ..errors import amount_of, require
 from ..protocols import QUIET, Observer, stop_if_asked
 from . import given, index
-from .entries import LATENTS, MASK, TEXT
+from .entries import KINDS, LATENTS, TEXT
 from .locks import is_held
 from .usage import HOLDS, RECORDS, no_pruning, read_record
 
@@ -75,7 +75,7 @@ def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str
     over += (
         file for file in _named(cache / index.FOLDER, rf"{_KEY}\.json") if _older(file, max(seconds, DAYS * 86400))
     )
-    for kind in (LATENTS, TEXT, MASK, RECORDS, HOLDS, index.FOLDER):
+    for kind in (*KINDS, RECORDS, HOLDS, index.FOLDER):
         over += (file for file in _named(cache / kind, _TEMPORARY) if _older(file, _ABANDONED_AFTER))
     return {name for file in live for name in read_record(file) or ()}, over
 
@@ -93,7 +93,7 @@ def prune(
     with no_pruning(cache, observer) as has_lock:
         require(has_lock, f"Cannot lock {cache}, so there is no telling what other runs are using.")
         needed, over = _needs(cache, days * 86400, keep)
-        entries = [path for kind in (LATENTS, TEXT, MASK) for path in _named(cache / kind, rf"{_KEY}\.safetensors")]
+        entries = [path for kind in KINDS for path in _named(cache / kind, rf"{_KEY}\.safetensors")]
         for folder in _named(cache / given.FOLDER, _KEY):
             entries.append(folder)
             if not _older(folder, max(days * 86400, _ABANDONED_AFTER)):  # its graph may not have cached it yet

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import io
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from PIL import Image
 
 from ..errors import AnimaError, require
+from ..protocols import QUIET, Observer
 from .dataset import Item
 from .image_files import open_image
 from .images import Layers, decode_layers
+from .index import digest_of
+from .threads import in_threads
+from .video_files import read_frames
 from .views import View, show
 
 
@@ -24,7 +29,30 @@ def _layers(path: Path, digest: str) -> Layers:
     return decode_layers(open_image(io.BytesIO(data)))
 
 
+def render_frames(
+    item: Item, views: list[View], wanted: Collection[int], observer: Observer = QUIET, checked: bool = True
+) -> Iterator[tuple[int, list[Image.Image]]]:
+    """The frames of an item's video that have these numbers, in their order, each in every view."""
+    assert item.clip
+    if checked:
+        require(digest_of(item.path, observer) == item.digest, f"{item.path} changed after it was checked. Run again.")
+
+    def shown(image: Image.Image) -> list[Image.Image]:
+        return [show(image, item.bucket, view, item.source.pictures.interpolation) for view in views]
+
+    frames = in_threads(shown, read_frames(item.path, item.clip.timing, wanted, observer))
+    yield from zip(sorted(wanted), frames, strict=True)
+
+
+def render_control(item: Item, view: View) -> Image.Image:
+    assert item.control
+    return show(_layers(*item.control).on_white(), item.bucket, view, item.source.pictures.interpolation)
+
+
 def render_pictures(item: Item, views: list[View]) -> list[Image.Image]:
+    """Of a clip, its first frame."""
+    if item.clip:
+        return next(render_frames(item, views, [item.clip.start]))[1]
     layers = _layers(item.path, item.digest)
     image = layers.colour if item.masked_by_alpha else layers.on_white()
     return [show(image, item.bucket, view, item.source.pictures.interpolation) for view in views]

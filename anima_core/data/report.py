@@ -13,7 +13,7 @@ from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoc
 from .views import crop_loss, scale_of
 
 _MOST_WARNINGS, _MOST_NAMES, _MOST_BUCKETS, _MOST_TAGS, _MOST_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
-_HEAVY_CROP, _UPSCALED = 0.2, 1.05
+_HEAVY_CROP, _UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
 _TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 3.5
 
 
@@ -49,11 +49,11 @@ def warning_lines(dataset: Dataset) -> list[str]:
 
 
 def estimated_cache_bytes(items: Iterable[Item]) -> int:
-    """For Anima: a latent takes one byte for each pixel, and a mask a sixteenth of that."""
+    """A latent frame takes one byte for each pixel, and a mask a sixteenth of that. Texts count as Anima's."""
     sizes: dict[object, float] = {}
     for item in items:
-        area = item.bucket[0] * item.bucket[1] * (1 + 1 / 16 if item.mask else 1)
-        sizes[item.digest, item.bucket] = area * len(item.views())
+        area = item.volume + (item.bucket[0] * item.bucket[1] / 16 if item.mask else 0)
+        sizes[item.digest, item.bucket, item.clip] = area * len(item.views())
         wording = item.source.wording
         lines = wording.lines(item.caption)
         tokens = sum(len(line) + len(wording.trigger) for line in lines) / _CHARACTERS_PER_TOKEN + len(lines)
@@ -91,10 +91,11 @@ def _picture_lines(dataset: Dataset) -> Iterator[str]:
     items = dataset.items
     buckets = Counter(item.bucket for item in items)
     yield "Buckets: " + some_of((f"{w}x{h}: {count}" for (w, h), count in buckets.most_common()), _MOST_BUCKETS)
-    losses = sorted(((crop_loss(i.size, i.bucket), i) for i in items), key=lambda pair: -pair[0])
-    mean = sum(loss for loss, _ in losses) / len(items)
+    files = list({(item.path, item.bucket): item for item in items}.values()) if dataset.has_clips else items
+    losses = sorted(((crop_loss(i.size, i.bucket), i) for i in files), key=lambda pair: -pair[0])
+    mean = sum(loss for loss, _ in losses) / len(files)
     yield f"Crop loss: {mean:.1%} on average, {losses[0][0]:.1%} at most."
-    scales = sorted(((scale_of(i.size, i.bucket), i) for i in items), key=lambda pair: -pair[0])
+    scales = sorted(((scale_of(i.size, i.bucket), i) for i in files), key=lambda pair: -pair[0])
     for title, form, ranked, bar in (
         (f"Cropped by over {_HEAVY_CROP:.0%}", "{:.0%}", losses, _HEAVY_CROP),
         ("Upscaled, being smaller than their bucket", "{:.1f}x", scales, _UPSCALED),
@@ -106,6 +107,23 @@ def _picture_lines(dataset: Dataset) -> Iterator[str]:
         yield f"Held out for validation: {len(held)} ({_some(iter(held), len(held))})"
     if masked := sum(item.mask is not None for item in items):
         yield f"Loss masks: {masked} of {len(items)}."
+
+
+def _clip_lines(dataset: Dataset) -> Iterator[str]:
+    clips = [(item, item.clip) for item in dataset.items if item.clip]
+    if not clips:
+        return
+    lengths = Counter(clip.frames for _, clip in clips)
+    yield "Clips: " + some_of(
+        (f"{count} of {frames} frames" for frames, count in sorted(lengths.items())), _MOST_BUCKETS
+    )
+    used: dict[Path, set[int]] = defaultdict(set)
+    for item, clip in clips:
+        used[item.path].update(clip.span)
+    shares = {item.path: len(used[item.path]) / clip.among for item, clip in clips}
+    if little := sorted((path for path, share in shares.items() if share < _LITTLE_USED), key=shares.__getitem__):
+        names = (f"{short_name(dataset, path)} {shares[path]:.0%}" for path in little)
+        yield f"Videos of which under {_LITTLE_USED:.0%} is trained: {len(little)} ({_some(names, len(little))})"
 
 
 def _caption_lines(dataset: Dataset) -> Iterator[str]:
@@ -128,8 +146,9 @@ def _caption_lines(dataset: Dataset) -> Iterator[str]:
 def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation: int = 1) -> str:
     """Without a `batch_size`, it counts the steps for a few common ones."""
     items, warnings = dataset.items, [f"Warning: {line}" for line in warning_lines(dataset)]
-    pictures = len({item.path for item in items})
-    count = f"{pictures} pictures" + f" as {len(items)} items" * (len(items) != pictures)
+    pictures, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
+    count = f"{videos} videos and " * bool(videos) + f"{pictures} pictures"
+    count += f" as {len(items)} items" * (len(items) != pictures + videos)
     head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats.", *warnings]
     if not items:
         return "\n".join(head)
@@ -139,6 +158,7 @@ def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation
             _steps_line(items, batch_size, accumulation),
             f"The cache will take about {amount_of(estimated_cache_bytes(items))} of disk.",
             *_folder_lines(dataset),
+            *_clip_lines(dataset),
             *_picture_lines(dataset),
             *_caption_lines(dataset),
         ]
@@ -149,6 +169,7 @@ def as_json(dataset: Dataset) -> dict[str, object]:
     items = [
         {"path": readable(i.path), "caption": i.caption, "width": i.size[0], "height": i.size[1]}
         | {"bucket": i.bucket, "repeats": i.repeats}
+        | ({"start": i.clip.start, "frames": i.clip.frames} if i.clip else {})
         for i in dataset.items
     ]
     return {

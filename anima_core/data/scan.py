@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import AnimaError, amount_of, require
@@ -12,6 +13,7 @@ from ..formats.paths import readable
 from ..formats.text_file import read_text
 from ..protocols import QUIET, Observer, stop_if_asked
 from .captions import TRIGGER_MARK, tidy
+from .clips import FRAME_STEP, USUAL_RATE, Clip, ClipSettings
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
 from .finding import Finder, Found, Permit, guessed
 from .folders import walk as walk
@@ -20,11 +22,15 @@ from .image_files import strict_decoding
 from .index import Facts, index_of
 from .regularisation import balanced
 from .threads import in_threads
+from .video_files import is_video
 
 SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
 MOST_CAPTION_BYTES = 100_000
 MOST_SHOWINGS = 50_000_000
+NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
+_NO_STILLS = f"{SKIPPED}: a picture, in a folder of which only the videos are trained"
+_SAME_RATE = 0.9
 
 Known = dict[Path, Facts | str]
 """For each picture and mask, its facts or what is wrong with it."""
@@ -63,14 +69,20 @@ def _mask_file(source: Source, found: Found) -> Path | None:
     return found.mask if source.pictures.mask_folder or source.pictures.masks_beside else None
 
 
+def _companion(what: str, file: Path, facts: Facts, known: Known) -> Facts:
+    """The facts of a picture that is cropped along with another."""
+    own = known[file]
+    if isinstance(own, str):
+        raise AnimaError(f"its {what} {file.name} is unusable: {own}")
+    stretch = own.width * facts.height / (own.height * facts.width)
+    require(0.97 < stretch < 1.03, f"its {what} has another shape than the picture")
+    return own
+
+
 def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: list[Problem]) -> Mask | None:
     settings = source.pictures
     if file := _mask_file(source, found):
-        mask = known[file]
-        if isinstance(mask, str):
-            raise AnimaError(f"its mask {file.name} is unusable: {mask}")
-        stretch = mask.width * facts.height / (mask.height * facts.width)
-        require(0.97 < stretch < 1.03, "its mask has another shape than the picture")
+        mask = _companion("mask", file, facts, known)
         require(not mask.empty_as_mask, "its mask is all black, so nothing of it would be trained")
         require(file != found.path, "it is its own mask. Keep masks in another folder")
         return Mask(file, mask.digest)
@@ -83,7 +95,35 @@ def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: li
     return None
 
 
-def _item(source: Source, found: Found, known: Known, problems: list[Problem]) -> Item:
+def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask | None:
+    if not source.control_folder:
+        return None
+    if found.control is None:
+        raise AnimaError(f"{source.control_folder.name} has no control image of its name")
+    return Mask(found.control, _companion("control image", found.control, facts, known).digest)
+
+
+def _clips(settings: ClipSettings, path: Path, facts: Facts, problems: list[Problem]) -> list[Clip]:
+    timing, frames = settings.timed(facts.frames, facts.seconds)
+    clips, remarks = settings.clips(timing, max(frames, 1)), []
+    for length in (length for length in settings.whole_lengths if length > max(frames, 1)):
+        takes = f", which take {length / timing.rate:.2g} s at {timing.rate:g} a second" if timing.rate else ""
+        require(bool(clips), f"too short for a clip of {length} frames{takes}")
+        remarks.append(f"too short for {length} frames{takes}, so only its shorter clips are trained")
+    if settings.extraction == "full" and frames <= FRAME_STEP < settings.most_frames:
+        remarks.append("too short for a clip, so only its first frame is trained")
+    if timing.own_rate < _SAME_RATE * timing.rate:
+        remarks.append(f"slower than {timing.rate:g} frames a second, so some of its frames are repeated")
+    if not timing.rate and not _SAME_RATE < timing.own_rate / USUAL_RATE < 1 / _SAME_RATE:
+        speed = f"{USUAL_RATE / timing.own_rate:.0%} of its speed at {USUAL_RATE:g} frames a second"
+        remarks.append(f"every frame is kept, so its motion is learnt at {speed}. Set target_fps to resample it")
+    if facts.is_hdr:
+        remarks.append("it is HDR, and is trained with pale colours. Convert it to SDR")
+    problems += [Problem(path, remark) for remark in remarks]
+    return clips
+
+
+def _items(source: Source, found: Found, known: Known, problems: list[Problem]) -> list[Item]:
     """Raises the reason to skip it."""
     facts = known[found.path]
     if isinstance(facts, str):
@@ -97,22 +137,35 @@ def _item(source: Source, found: Found, known: Known, problems: list[Problem]) -
     if facts.animated:
         problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
     bucket = source.buckets.choose(size)
-    return Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
+    item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
+    if control := _control(source, found, facts, known):
+        item = replace(item, control=control)
+    if not is_video(found.path):
+        return [item]
+    return [replace(item, clip=clip) for clip in _clips(source.clips, found.path, facts, problems)]
 
 
 def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:
-    files = (file for one in found for file in (one.path, _mask_file(source, one)) if file and file not in known)
+    files = (file for one in found for file in (one.path, _mask_file(source, one), one.control) if file)
     with index_of(source.folder, cache, observer) as index, strict_decoding():
-        new = []
-        for file in dict.fromkeys(files):
+        pictures, videos = list[Path](), list[Path]()
+        for file in dict.fromkeys(file for file in files if file not in known):
             if facts := index.recall(file):
                 known[file] = facts
             else:
-                new.append(file)
-        for done, (file, result) in enumerate(zip(new, in_threads(index.learn, new), strict=True), 1):
-            stop_if_asked(observer)
-            known[file] = result
-            observer.progress("Checking pictures", done, len(new))
+                (videos if is_video(file) else pictures).append(file)
+        for stage, new, results in (
+            ("Checking pictures", pictures, in_threads(index.learn, pictures)),
+            ("Checking videos", videos, (index.learn_video(file, observer) for file in videos)),
+        ):
+            for done, (file, result) in enumerate(zip(new, results, strict=True), 1):
+                stop_if_asked(observer)
+                known[file] = result
+                observer.progress(stage, done, len(new))
+
+
+def _is_taken(source: Source, path: Path) -> bool:
+    return source.clips.takes_videos if is_video(path) else source.clips.stills
 
 
 def _duplicates(items: Iterable[Item]) -> list[Problem]:
@@ -126,26 +179,32 @@ def scan(
 ) -> Dataset:
     """With a `cache` folder, pictures that were checked before are not opened again.
 
-    A folder that one source names, for pictures or masks, is not also a subfolder of another.
+    A folder that one source names, for pictures, masks or controls, is not also a subfolder of another.
     """
     sources = tuple(sources)
-    claimed = {folder for source in sources for folder in (source.folder, source.pictures.mask_folder) if folder}
-    items, problems, known = list[Item](), list[Problem](), Known()
+    claimed = {folder for source in sources for folder in (source.folder, *source.side_folders)}
+    items, problems, known, passed_over = list[Item](), list[Problem](), Known(), list[Path]()
     for source in sources:
         above = os.path.join(os.path.abspath(source.folder), "")
         inner = [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
-        found = Finder(source, inner, permit, problems).pictures()
+        every = Finder(source, inner, permit, problems).pictures()
+        found = [one for one in every if _is_taken(source, one.path)]
+        passed_over += (one.path for one in every if not _is_taken(source, one.path))
+        problems += [Problem(source.folder, remark) for remark in source.clips.remarks()]
         _examine(source, found, known, cache, observer)
-        if not found:
-            problems.append(Problem(source.folder, "this folder has no pictures"))
+        if not every:
+            problems.append(
+                Problem(source.folder, "this folder has no pictures" + " or videos" * source.clips.takes_videos)
+            )
         for one in found:
             stop_if_asked(observer)
             its_problems: list[Problem] = []
             try:
-                items.append(_item(source, one, known, its_problems))
+                items += _items(source, one, known, its_problems)
             except AnimaError as error:
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems
+    problems += [Problem(path, NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known]
     items, unneeded = balanced(with_held_out(items))
     showings = sum(item.repeats for item in items)
     require(

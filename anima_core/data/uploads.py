@@ -20,6 +20,7 @@ from ..formats.paths import as_on_disk, folded
 from .finding import CAPTION_SUFFIXES, MASK_ENDING, REPEATS
 from .folders import DEEPEST, is_clutter
 from .image_files import image_suffixes
+from .video_files import VIDEO_SUFFIXES, is_video
 
 MOST_FILES, UNPACKED_TIMES = 20_000, 10
 _SPARE_BYTES, _CHUNK = 200_000_000, 1 << 20
@@ -33,6 +34,7 @@ class Receipt:
     """They were there already, with the same content."""
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Names, by the reason."""
+    videos: int = 0
 
 
 def require_inside(root: Path, name: str, what: str = "The name") -> Path:
@@ -101,7 +103,7 @@ def _require_room(folder: Path, files: Iterable[Incoming]) -> None:
 
 def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> Receipt:
     """Zips are unpacked. `most_bytes` is the limit for one file, and a zip may unpack to `UNPACKED_TIMES` that."""
-    receipt, pictures = Receipt(), image_suffixes()
+    receipt, pictures = Receipt(), image_suffixes() | VIDEO_SUFFIXES
     kinds = {*pictures, *CAPTION_SUFFIXES, *LIST_SUFFIXES, ".toml"}
     with ExitStack() as stack:
         files = []
@@ -120,7 +122,7 @@ def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> R
         for file in sorted(files, key=lambda file: (suffix(file) not in pictures, MASK_ENDING in file.name.lower())):
             reason, subject = "", _subject(file.name, pictures)
             if suffix(file) not in kinds:
-                reason = "not a picture, a caption or a dataset file"
+                reason = "not a picture, a video, a caption or a dataset file"
             elif file.size > most_bytes:
                 reason = f"larger than {amount_of(most_bytes)}"
             elif subject in orphans and (suffix(file) not in pictures or MASK_ENDING in file.name.lower()):
@@ -142,7 +144,8 @@ def _take(file: Incoming, folder: Path, receipt: Receipt, is_picture: bool) -> s
     try:
         if not os.path.lexists(target):
             _store(file, target)
-            receipt.pictures, receipt.others = receipt.pictures + is_picture, receipt.others + (not is_picture)
+            kind = "videos" if is_video(target) else "pictures" if is_picture else "others"
+            setattr(receipt, kind, getattr(receipt, kind) + 1)
         elif _is_stored(file, target):
             receipt.known += 1
         else:

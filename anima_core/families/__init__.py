@@ -2,22 +2,75 @@
 
 from __future__ import annotations
 
+import logging
+import sys
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from ..errors import first_line, require
+from ..formats.pretrained import open_sharded
 from ..formats.scaled import unpacked
 from ..formats.tensor_file import open_weights
 from ..formats.weights import Weights
 from .anima.family import ANIMA
 from .contract import Family
+from .wan.family import WAN
 
-FAMILIES: list[Family[Any]] = [ANIMA]
+ENTRY_POINTS = "anima_core.families"
+FAMILIES: list[Family[Any]] = [ANIMA, WAN]
+
+
+def register(family: Family[Any]) -> None:
+    """It is asked before those that are known already, so it can claim a variant of theirs."""
+    require(isinstance(family, Family), f"{family!r} is not an instance of a Family.")
+    if family not in FAMILIES:
+        require(
+            all(family.name != other.name for other in FAMILIES), f"There is a family called {family.name} already."
+        )
+        FAMILIES.insert(0, family)
+
+
+def _answer_to_own_name() -> None:
+    """ComfyUI imports us under its own name for the pack, and another package's imports must find this very copy."""
+    root = __name__.rpartition(".")[0]
+    for name, module in list(sys.modules.items()) if "anima_core" not in sys.modules else ():
+        if f"{name}.".startswith(f"{root}."):
+            sys.modules["anima_core" + name.removeprefix(root)] = module
+
+
+@cache
+def _load_entry_points() -> str:
+    """Returns what to say of those that failed."""
+    failures = ""
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            _answer_to_own_name()
+            register(point.load())
+        except Exception as error:  # another package's fault must not stop the other families
+            failures += f"; {point.name} failed to load: {first_line(error)}"
+            logging.getLogger("anima_core").warning("The model family %s failed to load.", point.name, exc_info=True)
+    return failures
+
+
+def known_families() -> list[Family[Any]]:
+    """With those of installed packages."""
+    _load_entry_points()
+    return list(FAMILIES)
+
+
+def family_of(stored: Weights) -> Family[Any]:
+    families = known_families()
+    for family in families:
+        if family.recognises(stored):
+            return family
+    names = ", ".join(family.name for family in families)
+    stored.refuse(f"a diffusion model of a known family ({names}{_load_entry_points()})")
 
 
 def open_model(path: Path, extra: Path | None = None) -> tuple[Family[Any], Weights]:
     """Find a diffusion model's family, and give its weights the module's names. Only headers are read."""
-    stored = unpacked(open_weights(path))
-    for family in FAMILIES:
-        if family.recognises(stored):
-            return family, family.own_weights(stored, unpacked(open_weights(extra)) if extra else None)
-    stored.refuse(f"a diffusion model of a known family ({', '.join(family.name for family in FAMILIES)})")
+    stored = unpacked(open_sharded(path))
+    family = family_of(stored)
+    return family, family.own_weights(stored, unpacked(open_weights(extra)) if extra else None)

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from ..data.cache_settings import TokenLimit
 from ..errors import AnimaError, require
 from ..formats.weights import Weights
-from ..protocols import QUIET, EncodedText, Observer, TextEncoder
+from ..protocols import QUIET, Control, ControlEncoder, EncodedText, ImageEncoder, Observer, TextEncoder, VideoCodec
 from ..runtime.quantizing import OFF, fill_quantized
+from ..runtime.storing import stored_for
+from ..sampling.euler import Sampler
 
 Model = TypeVar("Model", bound=nn.Module)
 GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
@@ -35,6 +37,15 @@ class Family(ABC, Generic[Model]):
     checkpoint_metadata: ClassVar[Mapping[str, str]] = {}
     text_prefix: ClassVar[str] = "text_encoders."
     """What ComfyUI's adapter files put before the text encoder's layers."""
+    sampler: ClassVar[Sampler] = Sampler()
+    frame_rate: ClassVar[int] = 0
+    """The frames a second of its videos. 0 is a family that knows only stills."""
+    keeps_stored_weights: ClassVar[bool] = False
+    """Frozen 16-bit and 8-bit weights stay in their stored type, so that a large model is shared and never copied."""
+    run_file_keys: ClassVar[Mapping[str, str]] = {"qwen3": "text_encoder"}
+    """From Anima's keys for the models' files to those that this family's run files are written with."""
+    comfyui_tokenizers: ClassVar[frozenset[str]] = frozenset()
+    """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
 
     @abstractmethod
     def recognises(self, stored: Weights) -> bool:
@@ -69,9 +80,34 @@ class Family(ABC, Generic[Model]):
     def default_targets(self, model: Model) -> list[str]:
         """The paths of the linear layers that an adapter trains."""
 
-    @abstractmethod
+    def takes_control(self, model: Model) -> bool:
+        """Whether each item comes with a picture that conditions it: a start image, or a control image."""
+        return False
+
+    def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ImageEncoder:
+        raise AnimaError(f"The {self.name} family has no image encoder, so it cannot use {path.name}.")
+
+    def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
+        """What turns that picture into a `Control`, for the cache and for sampling."""
+        raise AnimaError(f"The {self.name} family's models take no start image or control image.")
+
+    def controlled(
+        self, model: Model, condition: Any, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
+    ) -> Any:
+        """The result of `condition`, with one control for each of its texts."""
+        raise AnimaError(f"The {self.name} family's models take no start image or control image.")
+
+    def require_task(self, model: Model, task: str) -> None:
+        """Refuse a run file whose `task` is not what the model does."""
+        raise AnimaError(f"task is {task!r}, but the model is of the {self.name} family. Remove it.")
+
+    def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
+        """From one entry of ComfyUI's conditioning, whose rows are `[tokens, width]` in fp32 on the CPU."""
+        raise AnimaError(f"The {self.name} family cannot use ComfyUI's text encoders.")
+
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
         """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+        return None
 
     def text_parts(self, model: Model) -> Sequence[nn.Module]:
         """The modules that only `condition` runs."""
@@ -138,6 +174,10 @@ class Family(ABC, Generic[Model]):
         require(not counts, f"The {self.name} family takes no token limits.")
         return []
 
+    def stored_for(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> Weights:
+        """Frozen weights, in the types to hold them in for computing in `dtype` on `device`."""
+        return stored_for(weights, dtype, device, self.keeps_stored_weights)
+
     def skeleton(self, weights: Weights) -> Model:
         """The module on the meta device, checked key by key against the result of `own_weights`."""
         with torch.device("meta"):
@@ -155,8 +195,8 @@ class Family(ABC, Generic[Model]):
         self, weights: Weights, kind: str, device: torch.device | str = "cpu", observer: Observer = QUIET
     ) -> Model:
         """The same, with the `quantizable` layers in 8 bits unless `kind` is off."""
-        if kind == OFF:
+        if kind == OFF and not (self.keeps_stored_weights and weights.packed):
             return self.load(weights, device, observer)
         model = self.skeleton(weights)
-        fill_quantized(model, weights, self.quantizable(model), kind, device, observer)
+        fill_quantized(model, weights, self.quantizable(model), kind, device, observer, self.keeps_stored_weights)
         return model

@@ -7,23 +7,28 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..data.dataset import Dataset, Source
 from ..data.folders import walk
 from ..data.scan import scan
+from ..data.video_files import VIDEO_SUFFIXES
 from ..errors import AnimaError, amount_of, require
+from ..families.anima.family import ANIMA
+from ..families.contract import Family
 from ..protocols import QUIET, Observer, stop_if_asked
 from .paths import readable
 from .run_file import Run, read_run_file, write_run
 from .tensor_file import SUFFIX
 
 _MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
-_LEFT_BEHIND = (".npz", SUFFIX, ".state", ".pt", ".ckpt", ".zip", ".mp4")
+_MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
+_LEFT_BEHIND = (".npz", SUFFIX, ".state", ".pt", ".ckpt", ".zip")
 
 
 def _places(source: Source) -> list[Path]:
     listing = source.metadata_file and source.metadata_file.parent
-    return [Path(os.path.abspath(p)) for p in (source.folder, source.pictures.mask_folder, listing) if p]
+    return [Path(os.path.abspath(p)) for p in (source.folder, *source.side_folders, listing) if p]
 
 
 def _roots(sources: Iterable[Source]) -> list[Path]:
@@ -46,10 +51,12 @@ def _copy(files: dict[Path, Path], observer: Observer) -> int:
 
 
 def _contents(dataset: Dataset) -> list[object]:
-    return [(i.digest, i.caption, i.bucket, i.repeats, i.mask and i.mask.digest) for i in dataset.items]
+    return [(i.digest, i.clip, i.caption, i.bucket, i.repeats, i.mask and i.mask.digest) for i in dataset.items]
 
 
-def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer) -> tuple[Path, int]:
+def _write(
+    folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer, family: Family[Any]
+) -> tuple[Path, int]:
     moved = {root: folder / "data" / str(number) / root.name for number, root in enumerate(_roots(run.sources), 1)}
 
     def inside(path: Path) -> Path:
@@ -57,25 +64,35 @@ def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: 
         return next(place / path.relative_to(root) for root, place in moved.items() if path.is_relative_to(root))
 
     def source_inside(source: Source) -> Source:
-        masks, listing = (path and inside(path) for path in (source.pictures.mask_folder, source.metadata_file))
+        places = source.pictures.mask_folder, source.metadata_file, source.control_folder
+        masks, listing, controls = (path and inside(path) for path in places)
         pictures = replace(source.pictures, mask_folder=masks)
-        return replace(source, folder=inside(source.folder), pictures=pictures, metadata_file=listing)
+        return replace(
+            source, folder=inside(source.folder), pictures=pictures, metadata_file=listing, control_folder=controls
+        )
 
     found = (inner / name for root in moved if with_data for inner, names in walk(root, [folder]) for name in names)
-    files = {path: inside(path) for path in found if path.suffix.lower() not in _LEFT_BEHIND and path.is_file()}
-    settings, models = run.settings, run.files
+    left = {*_LEFT_BEHIND, *(() if any(source.clips.takes_videos for source in run.sources) else VIDEO_SUFFIXES)}
+    files = {path: inside(path) for path in found if path.suffix.lower() not in left and path.is_file()}
+    settings, models, prompts = run.settings, run.files, list(run.settings.previews.prompts)
+    for index, image in ((index, Path(p.image_path)) for index, p in enumerate(prompts) if p.image_path):
+        place = files.setdefault(image, folder / "previews" / f"{index + 1}{image.suffix}")
+        prompts[index] = replace(prompts[index], image_path=str(place))
+    settings = replace(settings, previews=replace(settings.previews, prompts=tuple(prompts)))
     if settings.lora and settings.lora.start:
         files[settings.lora.start] = folder / settings.lora.start.name
         settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
     output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
-    for name, kind in (_MODEL_FOLDERS | {"vae": "vae"}).items():
+    for name, kind in _MODEL_FOLDERS.items():
         if path := getattr(models, name):
             models = replace(models, **{name: folder / "models" / kind / path.name})
     sources = tuple(map(source_inside, run.sources))
     portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
     size = _copy(files, observer)
     portable = replace(portable, caching=run.caching if not with_data else replace(run.caching, sd_scripts="off"))
-    file = write_run(folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()))
+    file = write_run(
+        folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family
+    )
     if with_data:
         copied = scan(read_run_file(file, lambda note: None).sources, observer)
         require(
@@ -89,7 +106,14 @@ def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: 
     return file, size
 
 
-def write_bundle(folder: Path, run: Run, dataset: Dataset, with_data: bool = True, observer: Observer = QUIET) -> str:
+def write_bundle(
+    folder: Path,
+    run: Run,
+    dataset: Dataset,
+    with_data: bool = True,
+    observer: Observer = QUIET,
+    family: Family[Any] = ANIMA,
+) -> str:
     """`folder` must be new. The models stay out, and are looked for where `anima download models` puts them."""
     folder = Path(os.path.abspath(folder))
     require(not folder.exists(), f"{folder} exists already.")
@@ -98,12 +122,13 @@ def write_bundle(folder: Path, run: Run, dataset: Dataset, with_data: bool = Tru
     for what, path in named.items():
         require(path is not None, f"The {what} did not come straight from a file, so a run file cannot name it.")
     try:
-        file, size = _write(folder, run, dataset, with_data, observer)
+        file, size = _write(folder, run, dataset, with_data, observer, family)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter) if path)
+    models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter, run.files.image_encoder) if path)
+    download = "anima download models\n" * (family is ANIMA)
     return (
         f"Copy this folder ({amount_of(size)}) to the other machine, and run in it:\n"
-        f'anima download models\nanima train "{file.name}"\nIt looks under models/ for {models}.'
+        f'{download}anima train "{file.name}"\nIt looks under models/ for {models}.'
     )

@@ -13,7 +13,7 @@ from .toml_file import blaming
 
 SUFFIXES = (".json", ".jsonl")
 MOST_BYTES = 2_000_000_000
-_PICTURE_KEYS, _CAPTION_KEYS = ("image_path", "file_name"), ("caption", "text")
+_PICTURE_KEYS, _CAPTION_KEYS = ("image_path", "video_path", "file_name"), ("caption", "text")
 
 
 class Listed(NamedTuple):
@@ -54,7 +54,7 @@ def _listed(record: Any, where: str, picture: str = "") -> Listed:
         record = {"caption": record}
     require(isinstance(record, dict), f'{where} must be an object such as {{"caption": "..."}}.')
     picture = picture or _text(record, _PICTURE_KEYS, where, "").strip()
-    require(bool(picture), f"{where} has no image_path.")
+    require(bool(picture), f"{where} has no image_path or video_path.")
     require(
         min(picture) >= " ",
         f"the path {picture!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",

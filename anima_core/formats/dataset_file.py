@@ -1,4 +1,7 @@
-"""sd-scripts' dataset TOML. A subset inherits from its dataset, which inherits from `[general]`."""
+"""sd-scripts' dataset TOML. A subset inherits from its dataset, which inherits from `[general]`.
+
+musubi-tuner's has no subsets, so each of its datasets is taken as one.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,11 @@ from typing import Any
 
 from ..data.buckets import Buckets
 from ..data.captions import CaptionSettings
+from ..data.clips import ClipSettings
 from ..data.dataset import Source
 from ..data.finding import REPEATS
 from ..data.image_files import image_suffixes
+from ..data.video_files import is_video
 from ..data.views import PictureSettings
 from ..errors import require
 from . import caption_list
@@ -21,13 +26,14 @@ from .dataset_keys import DATASET_KEYS, OUR_KEYS
 from .dataset_keys import SOURCE_FIELDS as SOURCE_FIELDS
 from .dataset_keys import SOURCE_UNSUPPORTED as SOURCE_UNSUPPORTED
 from .keys import gather, spell
+from .musubi import as_subset, is_musubi_dataset
 from .paths import as_on_disk
 
 Locate = Callable[[Path, Path], Path]
 """Turns a path that a file names, and that file's path, into the path to use. It may refuse."""
 Groups = Mapping[str, dict[str, Any]]
 
-_PATHS = (("source", "folder"), ("source", "metadata_file"), ("pictures", "mask_folder"))
+_PATHS = (("source", "folder"), ("source", "metadata_file"), ("source", "control_folder"), ("pictures", "mask_folder"))
 
 
 def beside_or_here(path: Path, file: Path) -> Path:
@@ -43,6 +49,7 @@ def make_source(groups: Groups) -> Source:
         buckets=Buckets(**groups["buckets"], left_out=left_out),
         captions=CaptionSettings(**groups.get("captions", {})),
         pictures=PictureSettings(**groups.get("pictures", {})),
+        clips=ClipSettings(**groups.get("clips", {})),
     )
 
 
@@ -107,8 +114,10 @@ def read_dataset_file(
         for key in document:
             raise toml.unknown_key(key, ("general", "datasets"))
         for dataset in datasets:
-            for subset in _tables(dataset, "subsets"):
-                groups = gather({**(defaults or {}), **general, **dataset, **subset}, DATASET_KEYS, notes.add)
+            is_musubis = is_musubi_dataset(dataset)
+            for subset in [{}] if is_musubis else _tables(dataset, "subsets"):
+                values = {**(defaults or {}), **general, **dataset, **subset}
+                groups = gather(as_subset(values) if is_musubis else values, DATASET_KEYS, notes.add)
                 _locate_paths(groups, path, locate)
                 require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
                 if groups["source"].get("repeats") == 0:
@@ -137,6 +146,7 @@ def read_dataset(
     is_list = path.suffix.lower() in caption_list.SUFFIXES and not os.path.isdir(path)
     if os.path.isfile(path) and not is_list:
         require(path.suffix.lower() not in image_suffixes(), f"{path} is a picture. Name the folder that it is in.")
+        require(not is_video(path), f"{path} is a video. Name the folder that it is in.")
         return read_dataset_file(path, note, defaults, locate)
     groups = gather(defaults, DATASET_KEYS, note)
     groups["source"] |= {"folder": path.parent, "metadata_file": path} if is_list else {"folder": path}
@@ -145,7 +155,7 @@ def read_dataset(
 
 def source_values(source: Source) -> dict[str, Any]:
     """A source as this file's keys."""
-    parts = {name: getattr(source, name) for name in ("buckets", "captions", "pictures")}
+    parts = {name: getattr(source, name) for name in ("buckets", "captions", "pictures", "clips")}
     return spell(DATASET_KEYS, {"source": source, **parts})
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ..data.clips import EXTRACTIONS
 from ..data.views import FILTERS
 from .keys import Field, Keys
-from .toml_file import flag, integer, number, one_of, path, size, sizes, text
+from .toml_file import flag, integer, integers, number, one_of, path, size, sizes, text
 
 _FILTER_NAMES = {**{name: name for name in FILTERS}, "cubic": "bicubic", "linear": "bilinear", "box": "area"}
 
@@ -16,6 +17,17 @@ _OURS = {
     "caption_variants": Field("captions", "variants", integer),
     "clean_underscores": Field("captions", "clean_underscores", flag),
     "crop_variants": Field("pictures", "crop_variants", integer),
+    "target_frames": Field("clips", "lengths", integers),
+    "frame_extraction": Field(
+        "clips", "extraction", one_of({name: name for name in EXTRACTIONS} | {"sliding": "slide"})
+    ),
+    "frame_stride": Field("clips", "stride", integer),
+    "frame_sample": Field("clips", "samples", integer),
+    "max_frames": Field("clips", "most_frames", integer),
+    "target_fps": Field("clips", "rate", number),
+    "source_fps": Field("clips", "stated_rate", number),
+    "still_images": Field("clips", "stills", flag),
+    "control_directory": Field("source", "control_folder", path),
     # sd-scripts has these two in its run file only.
     "masked_loss": Field("pictures", "masks_beside", flag),
     "prior_loss_weight": Field("source", "prior_loss_weight", number),
@@ -59,6 +71,8 @@ SOURCE_REASONS = {
 }
 SOURCE_UNSUPPORTED: dict[str, object] = dict.fromkeys(SOURCE_REASONS)
 
+_OTHER_MODELS = ("multiple_target", "no_resize_control", "control_resolution")
+
 DATASET_KEYS = Keys(
     fields={
         **SOURCE_FIELDS,
@@ -72,12 +86,15 @@ DATASET_KEYS = Keys(
     idle={
         "token_warmup_min": "it tunes something that is not in use",
         "cache_info": "what is known about pictures is always remembered, and always checked",
+        "cache_directory": "the cache lies in the run's cache_dir, and musubi-tuner's own is not read",
+        "fp_latent_window_size fp_1f_clean_indices fp_1f_target_index fp_1f_no_post": "it belongs to FramePack",
         "custom_attributes": "Anima's trainer reads none, in sd-scripts either",
     },
-    unsupported={**SOURCE_UNSUPPORTED, "network_multiplier": 1, "dataset_class": None},
+    unsupported={**SOURCE_UNSUPPORTED, "network_multiplier": 1, "dataset_class": None, **dict.fromkeys(_OTHER_MODELS)},
     reasons={
         **SOURCE_REASONS,
         "network_multiplier": "every dataset trains the adapter at full strength",
         "dataset_class": "a file may not name Python code to run",
+        **dict.fromkeys(_OTHER_MODELS, "an item is one picture or clip, and its control image is cropped as it is"),
     },
 )

@@ -19,6 +19,8 @@ _BY_KEY = (
     (r"decoder\..*gamma$", "a Wan or Qwen-Image VAE"),
     (r"decoder\.conv_in\.", "the VAE of another model, such as Stable Diffusion or FLUX"),
     (r"layers\.0\.self_attn\.q_norm\.", "a Qwen3 text encoder"),
+    (r"block\.1\.layer\.0\.SelfAttention\.relative|blocks\.1\.pos_embedding\.", "a UMT5 text encoder"),
+    (r"vision_model\.|^visual\.transformer\.", "a CLIP vision encoder"),
     (r"embed_tokens\.|encoder\.block\.|text_model\.", "another model's text encoder"),
 )
 _BY_START = (

@@ -24,6 +24,7 @@ _DOTTED = ("", "net.", "model.diffusion_model.", "base_model.model.", "transform
 _UNDERSCORED = (_KOHYA, "lycoris_", "lora_transformer_")
 _DOTTED_TEXT = ("text_encoder.", "text_encoder.model.")
 _UNDERSCORED_TEXT = (_KOHYA_TEXT, "lora_te_model_", "lora_te1_")
+_ENDING = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, PARTS))})")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def _tensors(adapter: Adapter, style: str, dtype: torch.dtype, dotted: str, unde
     tensors = {}
     for path, update in adapter.items():
         layer = path.removesuffix(".bias")
-        name = dotted + layer if style == "comfyui" else underscored + layer.replace(".", "_")
+        is_dotted = style == "comfyui" or len(update.shape) > 2  # ComfyUI has no kohya name for a bare parameter
+        name = dotted + layer if is_dotted else underscored + layer.replace(".", "_")
         parts, alpha = _parts(update, fold=style == "comfyui")
         for part, tensor in parts.items():
             # A magnitude is the weight's whole length, so rounding it would undo most of what it has learned.
@@ -91,11 +93,14 @@ def _spellings(names: Iterable[str], dotted: Iterable[str], underscored: Iterabl
     }
 
 
-def _known_names(family: Family[Any], paths: Iterable[str], depth: int) -> dict[str, tuple[bool, str, str]]:
+def _known_names(stored: Weights, family: Family[Any], model: nn.Module | None) -> dict[str, tuple[bool, str, str]]:
     """From a layer's name in a file to whether it is the text encoder's, its path, and the style."""
+    numbers = (int(n) for key in stored.entries for n in re.findall(r"(?:blocks|layers)[._](\d{1,3})[._]", key))
+    depth = 1 + max(numbers, default=0)
+    own = [name.removesuffix(".weight") for name, _ in model.named_parameters()] if model else []
     ours = {_COMFYUI: "comfyui", _KOHYA: "kohya", family.text_prefix: "comfyui", _KOHYA_TEXT: "kohya"}
     known = {}
-    for path in paths:
+    for path in (*own, *family.layer_paths(depth)):
         for name in _spellings(family.other_names(path), (_COMFYUI, *_DOTTED), _UNDERSCORED):
             known[name] = False, path, "diffusers names"
         for name, prefix in _spellings([path], (_COMFYUI, *_DOTTED), _UNDERSCORED).items():
@@ -106,19 +111,20 @@ def _known_names(family: Family[Any], paths: Iterable[str], depth: int) -> dict[
     return known
 
 
+def unmatched_keys(stored: Weights, family: Family[Any]) -> list[str]:
+    known = _known_names(stored, family, None)
+    return [key for key in stored.entries if not (match := _ENDING.fullmatch(key)) or match[1] not in known]
+
+
 def read_adapter(stored: Weights, family: Family[Any], model: nn.Module | None = None) -> AdapterFile:
     """Match every key to a layer that a model of this family can have, or refuse the whole file."""
     if not any(re.search(r"lora[_.]|lokr_|hada_|\.diff(_b)?$", key) for key in stored.entries):
         stored.refuse("a LoRA")
-    numbers = (int(n) for key in stored.entries for n in re.findall(r"(?:blocks|layers)[._](\d{1,3})[._]", key))
-    depth = 1 + max(numbers, default=0)
-    own = [name.removesuffix(".weight") for name, _ in model.named_parameters()] if model else []
-    known = _known_names(family, [*own, *family.layer_paths(depth)], depth)
-    ending = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, PARTS))})")
+    known = _known_names(stored, family, model)
     keys: dict[tuple[bool, str], dict[str, str]] = defaultdict(dict)
     unmatched, styles = [], dict[str, None]()
     for key in stored.entries:
-        match = ending.fullmatch(key)
+        match = _ENDING.fullmatch(key)
         if not match or match[1] not in known:
             unmatched.append(key)
             continue
@@ -138,10 +144,10 @@ def read_adapter(stored: Weights, family: Family[Any], model: nn.Module | None =
 
 def require_shapes(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]], name: str) -> None:
     """`shapes` has the model's parameters."""
-    absent = [path for path in adapter if parameter_name(path) not in shapes]
+    absent = [path for path in adapter if parameter_name(path, shapes) not in shapes]
     require(not absent, f"{name} has keys that match no layer of this model: {some_of(absent, 2)}.")
     for path, update in adapter.items():
-        theirs, ours = ("x".join(map(str, shape)) for shape in (update.shape, shapes[parameter_name(path)]))
+        theirs, ours = ("x".join(map(str, shape)) for shape in (update.shape, shapes[parameter_name(path, shapes)]))
         require(
             theirs == ours,
             f"{name} is for a model of another size: its {path} is {theirs}, and this model's is {ours}.",

@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..data.clips import MOST_FRAMES
 from ..errors import AnimaError, require
+from .dataset_file import beside_or_here
 from .keys import Field, Keys, gather
 from .text_file import read_text
-from .toml_file import blaming, integer, number, read_toml, text
+from .toml_file import Spell, absolute, blaming, integer, number, read_toml, text
+from .toml_file import path as as_path
 
 MOST_PROMPTS, LONGEST_SIDE, MOST_STEPS = 200, 8192, 1000
 
@@ -28,6 +31,12 @@ class Prompt:
     sample_steps: int = 30
     scale: float = 4.0
     flow_shift: float = 3.0
+    frame_count: int = 0
+    """0 is the dataset's."""
+    image_path: str = ""
+    """The start image or control image, for a model that takes one. Empty is one of the dataset's."""
+    left_out: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The fields that its text did not set, and that a family has its own defaults for."""
 
     def __post_init__(self) -> None:
         for side in (self.width, self.height):
@@ -35,15 +44,22 @@ class Prompt:
         require(0 <= self.seed < 2**64, f"A preview's seed must be from 0 to 2**64 - 1, not {self.seed}.")
         steps = self.sample_steps
         require(1 <= steps <= MOST_STEPS, f"A preview's steps must be from 1 to {MOST_STEPS}, not {steps}.")
+        frames = self.frame_count
+        require(0 <= frames <= MOST_FRAMES, f"A preview's frames must be from 1 to {MOST_FRAMES}, not {frames}.")
         require(self.scale >= 0 and self.flow_shift > 0, "A preview's CFG must be 0 or more, and its shift above 0.")
 
 
-_PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number}
+_FIELDS = [name for name in asdict(Prompt("")) if name != "left_out"]
+_PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number, "image_path": as_path}
+_MUSUBIS = {"cfg_scale": "scale", "discrete_flow_shift": "flow_shift", "control_image_path": "image_path"}
 _KEYS = Keys(
-    {name: Field("prompt", name, _PARSERS.get(name, integer)) for name in asdict(Prompt(""))},
     {
-        "sample_sampler": "previews use Euler",
-        "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it belongs to other models than Anima",
+        key: Field("prompt", name, _PARSERS.get(name, integer))
+        for key, name in ({name: name for name in _FIELDS} | _MUSUBIS).items()
+    },
+    {
+        "sample_sampler": "previews use the model's own sampler",
+        "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it belongs to other models",
     },
     {},
 )
@@ -55,6 +71,9 @@ _OPTIONS = {
     "l": "scale",
     "n": "negative_prompt",
     "fs": "flow_shift",
+    "f": "frame_count",
+    "i": "image_path",
+    "ci": "image_path",
     "ss": "sample_sampler",
     "g": "guidance_scale",
     "cn": "controlnet_image",
@@ -64,11 +83,13 @@ _OPTIONS = {
 
 
 def _line_values(line: str) -> dict[str, Any]:
-    line = re.sub(r"(?<=\s)[–—](?=([whdsln]|fs)\s)", "--", line)  # as autocorrection leaves it
+    line = re.sub(r"(?<=\s)[–—](?=([whdslnfi]|fs)\s)", "--", line)  # as autocorrection leaves it
     prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=[\s=\d]|$)=?", line.replace("\xa0", " "))
     values = {"prompt": prompt.strip()}
     for option, value in zip(rest[::2], rest[1::2], strict=True):
-        require(option.lower() in _OPTIONS, f"--{option} is no option. There are --w --h --d --s --l --n and --fs.")
+        require(
+            option.lower() in _OPTIONS, f"--{option} is no option. There are --w --h --d --s --l --n --fs --f and --i."
+        )
         name, value = _OPTIONS[option.lower()], value.strip()
         require(bool(value) or name == "negative_prompt", f"--{option} needs a value.")
         values[name] = int(value) if name == "seed" and re.fullmatch("[0-9]{1,30}", value) else value  # type: ignore[assignment]
@@ -90,7 +111,9 @@ def _prompts(
             if settings.get("seed") == -1:
                 notes["A preview's seed of -1 is taken as 0, so that previews can be compared."] = None
                 del settings["seed"]
-            prompts.append(Prompt(**{"prompt": "", **settings}))
+            left_out = frozenset(_FIELDS) - settings.keys() - {key for key, value in given.items() if value == ""}
+            settings["image_path"] = str(settings.get("image_path", ""))
+            prompts.append(Prompt(**{"prompt": "", **settings}, left_out=left_out))
         except AnimaError as error:
             raise AnimaError(f"{where}: {error}") from None
     require(0 < len(prompts) <= MOST_PROMPTS, f"Previews need from 1 to {MOST_PROMPTS} prompts, not {len(prompts)}.")
@@ -116,7 +139,18 @@ def _listed(
     return _prompts(((f"Prompt {index}", entry) for index, entry in enumerate(entries, 1)), defaults, note)
 
 
-def read_prompts(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
+def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[Prompt, ...]:
+    return tuple(replace(p, image_path=str(locate(Path(p.image_path)))) if p.image_path else p for p in prompts)
+
+
+def read_prompts(
+    path: Path, note: Callable[[str], None], locate: Callable[[Path], Path] = lambda image: image
+) -> tuple[Prompt, ...]:
+    """An image that `locate` does not find is looked for beside the file."""
+    return located(_read(path, note), lambda image: beside_or_here(locate(image), path))
+
+
+def _read(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
     if path.suffix.lower() == ".toml":
         table = read_toml(path, note).get("prompt")
         shared = dict(table) if isinstance(table, dict) else {}
@@ -135,7 +169,9 @@ def read_prompts(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
         return _listed(entries, {}, note, "a list of prompts")
 
 
-def prompts_text(prompts: Iterable[Prompt]) -> str:
+def prompts_text(prompts: Iterable[Prompt], spell_path: Spell = absolute) -> str:
     """As JSON, which can hold any prompt."""
-    entries = [{k: v for k, v in asdict(p).items() if v or k not in ("width", "height")} for p in prompts]
+    optional = ("width", "height", "frame_count", "image_path")
+    spelled = (asdict(p) | ({"image_path": spell_path(Path(p.image_path))} if p.image_path else {}) for p in prompts)
+    entries = [{name: values[name] for name in _FIELDS if values[name] or name not in optional} for values in spelled]
     return json.dumps(entries, indent=1, ensure_ascii=False) + "\n"

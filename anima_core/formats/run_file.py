@@ -12,7 +12,9 @@ from ..data.cache import CachedDataset
 from ..data.cache_settings import CacheSettings
 from ..data.dataset import Source
 from ..errors import require
+from ..families.contract import Family
 from ..training.settings import TrainSettings
+from . import musubi
 from .dataset_file import beside_or_here, dataset_file_text, folder_sources, read_dataset_file
 from .dataset_keys import SOURCE_FIELDS
 from .files import write_bytes
@@ -23,6 +25,7 @@ from .run_settings import read_settings, settings_values
 from .toml_file import Spell, absolute, blaming, read_toml, toml_lines
 
 FORMAT_VERSION = 1
+_ANIMAS_MODULE = "networks.lora_anima"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class ModelFiles:
     """Adapters that are merged into the model before it is trained, with their strengths."""
     text_quantization: str | None = None
     """The 8-bit form that the text encoder is held in."""
+    image_encoder: Path | None = None
+    task: str | None = None
+    """What the run file expects the model to be."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:
@@ -56,6 +62,9 @@ class Run:
     caching: CacheSettings = field(default_factory=CacheSettings)
     patience_minutes: float | None = None
     """How long one of several processes waits for the others."""
+    vae_history_in_ram: bool = False
+    family: str = ""
+    """The name of the one that its keys speak of, for caching without the model's file."""
 
 
 def _flattened(document: dict[str, Any]) -> dict[str, Any]:
@@ -68,6 +77,15 @@ def _flattened(document: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _with_usual_keys(groups: dict[str, dict[str, Any]]) -> None:
+    for key, value in groups["renamed"].items():
+        group, name, _ = RUN_KEYS.fields[musubi.RENAMED[key]]
+        require(groups[group].setdefault(name, value) == value, f"{key} and {musubi.RENAMED[key]} differ. Keep one.")
+    for usual, value in (musubi.SWITCHES[key] for key, is_on in groups["switches"].items() if is_on):
+        group, name, _ = RUN_KEYS.fields[usual]
+        groups[group].setdefault(name, value)
+
+
 def _files(groups: dict[str, dict[str, Any]], path: Path) -> ModelFiles:
     located: dict[str, Any] = {
         name: beside_or_here(v, path) if isinstance(v, Path) else v for name, v in groups["files"].items()
@@ -76,7 +94,7 @@ def _files(groups: dict[str, dict[str, Any]], path: Path) -> ModelFiles:
     require(not loras or len(multipliers) <= len(loras), "base_weights_multiplier has more entries than base_weights.")
     merged = zip((beside_or_here(lora, path) for lora in loras), chain(multipliers, repeat(1.0)), strict=False)
     files = ModelFiles(**located, merged=tuple(merged))
-    require(files.text_encoder is not None, "it needs qwen3, the text encoder's file.")
+    require(files.text_encoder is not None, "it needs qwen3, or t5 for Wan: the text encoder's file.")
     require(files.vae is not None, "it needs vae, the VAE's file.")
     return files
 
@@ -93,7 +111,10 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         values = _flattened(document)
         version = values.get("run_file_version", FORMAT_VERSION)
         require(version == FORMAT_VERSION, f"run_file_version is {version!r}, which needs a newer Anima Nodes.")
+        family = musubi.FAMILY if musubi.is_musubi_run(values) else ""
+        values = musubi.with_musubi_defaults(values) if family else values
         groups = gather(values, RUN_KEYS, note)
+        _with_usual_keys(groups)
         settings = read_settings(groups, lambda named: beside_or_here(named, path), note)
         files = _files(groups, path)
         caching, dataset_file = CacheSettings(**groups["cache"]), groups["special"].get("dataset_file")
@@ -105,10 +126,10 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         defaults["num_repeats"] = groups["source"].get("repeats", 1)
         sources = read_dataset_file(beside_or_here(dataset_file, path), note, defaults)
     places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
-    return Run(files, tuple(sources), settings, **places, caching=caching)
+    return Run(files, tuple(sources), settings, **places, caching=caching, family=family)
 
 
-def write_run(result: Path, run: Run, spell_path: Spell = absolute) -> Path:
+def write_run(result: Path, run: Run, spell_path: Spell = absolute, family: Family[Any] | None = None) -> Path:
     """Write `<name>.run.toml`, with its dataset file and its prompts, beside where a result of that name would be."""
     file, dataset_file, prompts_file = map(result.with_suffix, (".run.toml", ".dataset.toml", ".prompts.json"))
     values = {
@@ -121,14 +142,20 @@ def write_run(result: Path, run: Run, spell_path: Spell = absolute) -> Path:
         **spell(RUN_KEYS, {"cache": run.caching}),
         **settings_values(run.settings, prompts_file),
     }
+    if family:
+        module = family.adapter_metadata.get("ss_network_module", _ANIMAS_MODULE)
+        values |= {"network_module": module} if values.get("network_module") == _ANIMAS_MODULE else {}
+        values = {family.run_file_keys.get(key, key): value for key, value in values.items()}
     lines = [*(f"# {line}" for line in run.files.remark.splitlines()), *toml_lines(values, spell_path), ""]
     write_bytes(dataset_file, dataset_file_text(run.sources, spell_path).encode(errors="replace"))
     if run.settings.previews.prompts:
-        write_bytes(prompts_file, prompts_text(run.settings.previews.prompts).encode(errors="replace"))
+        write_bytes(prompts_file, prompts_text(run.settings.previews.prompts, spell_path).encode(errors="replace"))
     write_bytes(file, "\n".join(lines).encode(errors="replace"))
     return file
 
 
-def write_run_file(result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings) -> None:
+def write_run_file(
+    result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings, family: Family[Any] | None = None
+) -> None:
     """The run file beside a run's result. No setting that changes the result is left to a default."""
-    write_run(result, Run(files, data.dataset.sources, settings, data.folder, caching=data.settings))
+    write_run(result, Run(files, data.dataset.sources, settings, data.folder, caching=data.settings), family=family)

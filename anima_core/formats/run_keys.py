@@ -1,14 +1,16 @@
-"""Every key that a run file may hold. Most are sd-scripts' option names."""
+"""Every key that a run file may hold. Most are sd-scripts' and musubi-tuner's option names."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..data.cache_settings import SD_SCRIPTS_MODES
+from ..families import known_families
 from ..runtime.attention import KERNELS
 from ..runtime.quantizing import QUANTIZATIONS
 from ..training.optimizer_kinds import KINDS, NAMES
 from ..training.settings import TRACKERS
+from . import musubi
 from .arguments import named_values, optimizer_arguments
 from .dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from .keys import Field, Keys
@@ -24,6 +26,12 @@ def _or_none(parser: Parser) -> Parser:
 
 def _each(parser: Parser) -> Parser:
     return lambda value: tuple(map(parser, value if isinstance(value, list) else [value]))
+
+
+def _module(value: Any) -> str:
+    """Each family's own LoRA module is the same here."""
+    names = {str(family.adapter_metadata.get("ss_network_module")): "lora" for family in known_families()}
+    return one_of(MODULES | names)(text(value).removeprefix("musubi_tuner."))
 
 
 def _optimizer(value: Any) -> str:
@@ -47,6 +55,8 @@ _FIELDS = {
     "llm_adapter_path": Field("files", "llm_adapter", path),
     "qwen3": Field("files", "text_encoder", path),
     "vae": Field("files", "vae", path),
+    "clip": Field("files", "image_encoder", path),
+    "task": Field("files", "task", musubi.task),
     "qwen3_tokenizer_path": Field("files", "qwen3_tokenizer", path),
     "t5_tokenizer_path": Field("files", "t5_tokenizer", path),
     "base_weights": Field("special", "base_weights", _each(path)),
@@ -59,6 +69,7 @@ _FIELDS = {
     **SOURCE_FIELDS,
     "cache_dir": Field("run", "cache_folder", path),
     "vae_chunk_size": Field("run", "vae_chunk_size", integer),
+    "vae_cache_cpu": Field("run", "vae_history_in_ram", flag),
     "vae_batch_size": Field("cache", "vae_batch_size", integer),
     "quantize_text_encoder": Field("files", "text_quantization", _quantization),
     "no_half_vae": Field("cache", "no_half_vae", flag),
@@ -67,7 +78,7 @@ _FIELDS = {
     "sd_scripts_cache": Field("cache", "sd_scripts", one_of({mode: mode for mode in SD_SCRIPTS_MODES})),
     "device": Field("run", "device", text),
     "ddp_timeout": Field("run", "patience_minutes", _or_none(number)),
-    "network_module": Field("special", "module", one_of(MODULES)),
+    "network_module": Field("special", "module", _module),
     "network_dim": Field("lora", "rank", integer),
     "network_alpha": Field("lora", "alpha", number),
     "network_args": Field("special", "network_args", named_values),
@@ -150,6 +161,8 @@ _FIELDS = {
     "metadata_caption_words": Field("about", "caption_words", flag),
     "no_metadata": Field("about", "minimal", flag),
 }
+_FIELDS |= {key: Field("renamed", key, _FIELDS[usual].parser) for key, usual in musubi.RENAMED.items()}
+_FIELDS |= {key: Field("switches", key, flag) for key in musubi.SWITCHES}
 
 _IDLE = {
     "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk cache_info "
@@ -159,20 +172,21 @@ _IDLE = {
     "sdpa mem_eff_attn": "PyTorch's fastest kernel is used, unless `attention` names another",
     "dynamo_backend": "torch_compile always uses inductor",
     "max_token_length": "it is CLIP's; Anima has qwen3_max_token_length and t5_max_token_length",
-    "text_encoder_lr": "Qwen3 stays frozen",
+    "text_encoder_lr": "the text encoder stays frozen",
     "clip_skip v2 v_parameterization min_snr_gamma debiased_estimation_loss scale_v_pred_loss_like_noise_pred "
     "v_pred_like_loss zero_terminal_snr noise_offset noise_offset_random_strength adaptive_noise_scale "
     "multires_noise_iterations multires_noise_discount": "it belongs to other models than Anima",
     "fp8_base fp8_base_unet": "sd-scripts turns it off for Anima too; ours is `quantize`",
     "save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state": "the latest state is "
     "always saved",
-    "sample_sampler": "previews use Euler",
+    "sample_sampler": "previews use the model's own sampler",
     "log_config": "Weights & Biases always gets the settings, without paths",
     "ddp_gradient_as_bucket_view ddp_static_graph": "the engines for several processes are set up for each kind of run",
     "console_log_level console_log_file console_log_simple config_file output_config": "it is about sd-scripts itself",
     "token_warmup_min zero_stage zero3_init_flag zero3_save_16bit_model offload_optimizer_device "
     "offload_optimizer_nvme_path offload_param_device offload_param_nvme_path "
     "fp16_master_weights_and_gradients": "it tunes something that is not in use",
+    **musubi.IDLE,
 }
 
 _REFUSED = {
@@ -193,6 +207,7 @@ _REFUSED = {
     "async_upload save_state_to_huggingface resume_from_huggingface": "nothing is uploaded",
     "deepspeed": "torchrun spreads a run with DDP or FSDP2",
     "save_model_as use_safetensors": "files are always safetensors",
+    **musubi.REFUSED,
 }
 _REASONS = SOURCE_REASONS | {key: reason for keys, reason in _REFUSED.items() for key in keys.split()}
 _HARMLESS = {"save_model_as": "safetensors", "use_safetensors": True}

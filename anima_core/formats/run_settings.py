@@ -87,7 +87,9 @@ def read_settings(groups: Groups, locate: Callable[[Path], Path], note: Note) ->
         output=OutputSettings(**groups["output"], about=About(**groups["about"])),
         fine_tune=FineTuneSettings(**{} if lora else groups["fine_tune"]),
         saving=SaveSettings(**groups["saving"]),
-        previews=PreviewSettings(**groups["previews"], prompts=read_prompts(locate(prompts), note) if prompts else ()),
+        previews=PreviewSettings(
+            **groups["previews"], prompts=read_prompts(locate(prompts), note, locate) if prompts else ()
+        ),
         validation=ValidationSettings(**groups["validation"]),
         tracking=TrackerSettings(**{"trackers": "tensorboard" if "folder" in tracking else "none", **tracking}),
     )

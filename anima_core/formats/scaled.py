@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def _grid(stored: Weights, key: str, scale_key: str) -> tuple[int, int]:
     return rows, columns
 
 
+def row_scales(scale: Tensor, rows: int) -> Tensor:
+    """From one for all, or one for each run of rows."""
+    return scale.float().reshape(-1, 1).repeat_interleave(rows // scale.numel(), dim=0)
+
+
 def unpacked(stored: Weights) -> Weights:
     """8-bit weights become bf16 as they are read, with their scales applied. Other files stay as they are."""
     _require_plain_formats(stored)
@@ -65,10 +71,16 @@ def unpacked(stored: Weights) -> Weights:
             tensor = tiles.mul_(stored.read(scales[key]).float().view(rows, 1, columns, 1)).view(tensor.shape)
         return tensor.to(torch.bfloat16) if key in narrow else tensor
 
+    def as_stored(key: str) -> tuple[Tensor, Tensor | None]:
+        values = stored.read(key)
+        return values, row_scales(stored.read(scales[key]), len(values)) if key in scales else None
+
+    by_rows = (key for key in narrow if len(stored.entries[key].shape) == 2 and grids.get(key, (1, 1))[1] == 1)
+    packed = {key: partial(as_stored, key) for key in by_rows}
     entries = {
         key: Entry(entry.shape, torch.bfloat16) if key in narrow else entry
         for key, entry in stored.entries.items()
         if key not in dropped and key.rpartition(".")[2] not in _UNUSED
     }
     metadata = {key: value for key, value in stored.metadata.items() if key != _DESCRIPTIONS}
-    return replace(stored, entries=entries, read=read, metadata=metadata)
+    return replace(stored, entries=entries, read=read, metadata=metadata, packed=packed)

@@ -114,6 +114,14 @@ def integer(value: Any) -> int:
     return int(number(value))
 
 
+def integers(value: Any) -> tuple[int, ...]:
+    parts = value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, list) else [value]
+    try:
+        return tuple(map(integer, parts))
+    except ValueError:
+        raise ValueError('whole numbers, such as 33, [1, 17, 33] or "17, 33"') from None
+
+
 def size(value: Any) -> tuple[int, int]:
     sides = re.split("[,x]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NoReturn
 
@@ -23,6 +23,10 @@ class Entry(NamedTuple):
     dtype: torch.dtype
 
 
+Packed = Callable[[], tuple[Tensor, Tensor | None]]
+"""Gives a matrix's 8-bit values, and the fp32 `[rows, 1]` scales that they are multiplied by, if there are any."""
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
@@ -34,6 +38,8 @@ class Weights:
     entries: Mapping[str, Entry]
     read: Callable[[str], Tensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
+    packed: Mapping[str, Packed] = field(default_factory=dict)
+    """For the tensors that `read` widens from 8 bits, the form that they are stored in."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], name: str = "The model") -> Weights:
@@ -50,7 +56,8 @@ class Weights:
                 require(new not in old, f"{self.name} holds {new} twice, as {old.get(new)} and as {key}.")
                 old[new] = key
         entries = {new: self.entries[key] for new, key in old.items()}
-        return replace(self, entries=entries, read=lambda key: self.read(old[key]))
+        packed = {new: self.packed[key] for new, key in old.items() if key in self.packed}
+        return replace(self, entries=entries, read=lambda key: self.read(old[key]), packed=packed)
 
     def joined(self, other: Weights) -> Weights:
         """`other` wins where both have a key."""
@@ -58,7 +65,11 @@ class Weights:
             self,
             entries={**self.entries, **other.entries},
             read=lambda key: (other if key in other.entries else self).read(key),
+            packed={**self.packed_but(other.entries), **other.packed},
         )
+
+    def packed_but(self, changed: Collection[str]) -> dict[str, Packed]:
+        return {key: form for key, form in self.packed.items() if key not in changed}
 
     def cast(self, dtype: torch.dtype | None) -> Weights:
         if dtype is None:

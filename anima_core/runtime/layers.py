@@ -49,6 +49,20 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
+def use_own_linears(model: nn.Module) -> None:
+    """Give another library's model, which has no weights yet, linear layers that follow the rule."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            owner, _, attribute = name.rpartition(".")
+            own = Linear(layer.in_features, layer.out_features, bias=layer.bias is not None)
+            setattr(model.get_submodule(owner), attribute, own)
+
+
 @dataclass(frozen=True)
 class Layers:
     """The classes that a network is built from. A host can pass its own, if they follow the rule above."""

@@ -66,16 +66,27 @@ def fill_quantized(
     kind: str,
     device: torch.device | str = "cpu",
     observer: Observer = QUIET,
+    keep_packed: bool = False,
 ) -> None:
-    """`weights.fill`, with the layers at `paths` made 8-bit as they are read, and a note of the error."""
+    """`weights.fill`, with the layers at `paths` made 8-bit as they are read, and a note of the error.
+
+    With `keep_packed`, linear layers that are stored in 8 bits stay as they are, unless `kind` asks for the other form.
+    """
     require_quantization(kind, device)
     chosen, tally = {f"{path}.weight" for path in paths if kind != OFF}, _Tally()
 
     def read(key: str) -> Tensor:
-        weight, path = weights.read(key), key.removesuffix(".weight")
+        path = key.rpartition(".")[0]
+        layer = module.get_submodule(path)
+        if keep_packed and key in weights.packed and isinstance(layer, Linear):
+            values, factors = weights.packed[key]()
+            if key not in chosen or values.is_floating_point() == (kind == "fp8"):
+                layer.weight_scale = None if factors is None else nn.Parameter(factors.to(device), requires_grad=False)
+                return values
+        weight = weights.read(key)
         if key not in chosen:
             return weight
-        layer, wide = module.get_submodule(path), weight.float()
+        wide = weight.float()
         assert isinstance(layer, Linear)
         values, scale = quantized(wide, kind)
         error = float(dense(values, scale, torch.float32).sub_(wide).norm() / wide.norm().clamp(min=1e-20))

@@ -16,6 +16,8 @@ from . import transfer
 
 WINDOW = 2
 """Streamed blocks on the device at once: the one that computes, and the next."""
+MOST_PINNED = 8e9
+"""A larger model is streamed from where it lies. Pinning would copy it, beside a host's own and in rounded-up sizes."""
 
 
 def streamable(module: nn.Module) -> list[nn.Parameter]:
@@ -30,13 +32,13 @@ def spread(count: int, depth: int) -> list[int]:
 class Streamed:
     """One module's frozen weights."""
 
-    def __init__(self, module: nn.Module, lane: transfer.Lane) -> None:
+    def __init__(self, module: nn.Module, lane: transfer.Lane, pinned: bool = True) -> None:
         self._lane, self._is_here = lane, False
         self._ticket: Any = None
         self._parameters = streamable(module)
         self._copies: list[tuple[Tensor, Tensor]] = []
         for parameter in self._parameters:
-            parameter.data = source = transfer.in_ram(parameter.data, lane.device)
+            parameter.data = source = transfer.in_ram(parameter.data, lane.device, pinned)
             target = torch.empty(source.shape, dtype=source.dtype, device=lane.device)
             target.untyped_storage().resize_(0)
             self._copies.append((target, source))
@@ -71,6 +73,7 @@ class Streamer:
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         self._modules, self._lane = modules, transfer.Lane(device)
+        self.pins = sum(parameter.nbytes for module in modules for parameter in streamable(module)) <= MOST_PINNED
         self._streamed: dict[int, Streamed] = {}
         self._held: set[int] = set()
 
@@ -80,7 +83,7 @@ class Streamer:
         for index in self._streamed.keys() - set(indices):
             self._streamed.pop(index).close()
         for index in sorted(set(indices) - self._streamed.keys()):
-            self._streamed[index] = Streamed(self._modules[index], self._lane)
+            self._streamed[index] = Streamed(self._modules[index], self._lane, self.pins)
 
     def release(self, but: Collection[int] = ()) -> None:
         for index in self._held - set(but):

@@ -24,7 +24,9 @@ def ram_like(tensor: Tensor, device: torch.device) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def in_ram(tensor: Tensor, device: torch.device) -> Tensor:
+def in_ram(tensor: Tensor, device: torch.device, pinned: bool = True) -> Tensor:
+    if not pinned:
+        return tensor.cpu()
     if tensor.device.type == "cpu" and (device.type != "cuda" or tensor.is_pinned()):
         return tensor
     return ram_like(tensor, device).copy_(tensor)

@@ -64,3 +64,15 @@ def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
         x = x + (sigmas[step + 1] - sigmas[step]) * velocity(x, sigmas[step].expand(len(x)))
         observer.progress("Sampling", step + 1, steps)
     return x
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How a family's models are sampled, with the settings for whatever a prompt leaves out."""
+
+    sigmas: Callable[[SampleSettings], Tensor] = SampleSettings.sigmas
+    solve: Callable[[Velocity, Tensor, Tensor, Observer], Tensor] = euler
+    usual: SampleSettings = SampleSettings()
+    negative: str = ""
+    size: tuple[int, int] = (1024, 1024)
+    frames: int = 1

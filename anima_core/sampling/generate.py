@@ -9,25 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.clips import whole_clip
 from ..errors import require
 from ..families.contract import Family
 from ..flow import noised
-from ..protocols import QUIET, EncodedText, Observer
+from ..protocols import QUIET, Control, EncodedText, Observer
 from ..runtime.memory import free_memory, is_out_of_memory, release_frames
 from ..runtime.widening import widened
-from ..vae.network import LATENT_CHANNELS, SPACE_FACTOR
-from .euler import SampleSettings, Velocity, euler, guided, guided_together
+from ..vae.network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, latent_frames
+from .euler import SampleSettings, Velocity, guided, guided_together
 
 _MARGIN = 1.5
+_CONTROL_FAULTS = {
+    False: "This model needs a start image or control image, and none was given.",
+    True: "This model takes no start image or control image.",
+}
 
 
-def empty_latents(family: Family[Any], width: int, height: int, count: int = 1) -> Tensor:
+def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, frames: int = 1) -> Tensor:
     multiple = family.size_multiple
     require(
         min(width, height) > 0 and width % multiple == height % multiple == 0,
         f"Width and height must be positive multiples of {multiple}, not {width}x{height}.",
     )
-    return torch.zeros(count, LATENT_CHANNELS, 1, height // SPACE_FACTOR, width // SPACE_FACTOR)
+    require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes stills, not {frames} frames.")
+    near = whole_clip(max(frames, 1))
+    require(frames == near, f"A clip has 4n + 1 frames, such as {near} or {near + TIME_FACTOR}, not {frames}.")
+    return torch.zeros(count, LATENT_CHANNELS, latent_frames(frames), height // SPACE_FACTOR, width // SPACE_FACTOR)
 
 
 def sampling_memory(
@@ -50,22 +58,27 @@ def generate(
     dtype: torch.dtype = torch.float32,
     observer: Observer = QUIET,
     together: bool | None = None,
+    controls: Sequence[Control] = (),
 ) -> Tensor:
-    """Sample normalised latents, with one text for the whole batch or one for each item.
+    """Sample normalised latents, with one text and control for the whole batch or one for each item.
 
     `latents` gives the shape, and with a denoise below 1 the picture to start from. `together` says whether the two
     passes of CFG are one batch. None is yes, if that fits.
     """
-    device, count, sigmas = next(model.parameters()).device, len(latents), settings.sigmas()
+    device, count, sigmas = next(model.parameters()).device, len(latents), family.sampler.sigmas(settings)
+    require(bool(controls) == family.takes_control(model), _CONTROL_FAULTS[bool(controls)])
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(settings.seed))
-    start = noised(latents.float().cpu(), noise, sigmas[0]).to(device)
+    start = (noise if settings.denoise == 1 else noised(latents.float().cpu(), noise, sigmas[0])).to(device)
 
     def for_each(texts: Sequence[EncodedText]) -> list[EncodedText]:
         require(len(texts) in (1, count), f"{len(texts)} prompts do not fit a batch of {count}.")
         return list(texts) * (count // len(texts))
 
     def velocity_for(texts: Sequence[EncodedText]) -> Velocity:
-        condition = family.reused(family.condition(model, texts, device, dtype))
+        condition = family.condition(model, texts, device, dtype)
+        if controls:
+            condition = family.controlled(model, condition, for_each(controls) * (len(texts) // count), device, dtype)
+        condition = family.reused(condition)
         return lambda x, sigma: family.velocity(model, x.to(dtype), sigma, condition).float()
 
     def solve(together: bool) -> Tensor:
@@ -75,7 +88,7 @@ def generate(
             else:
                 velocity = velocity_for(wanted)
                 velocity = velocity if settings.cfg == 1 else guided(velocity, velocity_for(unwanted), settings.cfg)
-            return euler(velocity, start, sigmas, observer).cpu()
+            return family.sampler.solve(velocity, start, sigmas, observer).cpu()
 
     wanted, unwanted, free = for_each(positive), for_each(negative), free_memory(device)
     fits = free is None or sampling_memory(family, model, latents.shape, dtype, together=True) * _MARGIN < free

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import nn
 
+from ..data.cache import CachedDataset
 from ..data.dataset import Dataset
-from ..errors import require
+from ..errors import require, some_of
+from ..families.contract import Family
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
 from .optimizer_kinds import KINDS
@@ -32,6 +36,39 @@ def require_device(settings: TrainSettings, device: torch.device, processes: int
             compute_dtype(memory.precision, device) != torch.float16,
             "fused_backward_pass cannot repeat a step whose gradients overflow, which fp16 needs. Use bf16 or fp32.",
         )
+
+
+def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
+    videos = dict.fromkeys(item.path.name for item in dataset.items if item.frames > 1)
+    require(
+        bool(family.frame_rate) or not videos,
+        f"The {family.name} family trains on stills, and the dataset has clips ({some_of(videos, 2)}). Use a video "
+        "model, or set target_frames to 1 to train on single frames.",
+    )
+
+
+def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: Callable[[str], None]) -> CachedDataset:
+    """Refuse a cache that was made for another kind of model, and leave out what this one does not read."""
+    require(
+        data.family in ("", family.name),
+        f"The dataset was cached with the {data.family} family's text encoder, and the model is of the {family.name} "
+        "family. Load the text encoder that belongs to the model.",
+    )
+    require_stills_or_video(family, data.dataset)
+    if family.takes_control(model):
+        require(
+            data.has_controls,
+            "This model is conditioned on a start image or control image, and the dataset was cached without them. "
+            "Give the cache its image encoder: clip in a run file, or clip_vision on the cache node.",
+        )
+        return data
+    require(
+        not any(source.control_folder for source in data.dataset.sources),
+        "This model takes no control images. Remove control_directory.",
+    )
+    if data.has_controls:
+        note("This model takes no start image, so the cached ones are not used.")
+    return data.without_controls() if data.has_controls else data
 
 
 def _idle_keeping(saving: SaveSettings) -> list[str]:

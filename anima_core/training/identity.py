@@ -56,7 +56,8 @@ def _item(cached: CachedItem, processes: int) -> list[object]:
     extras = [*variants, source.dropout_every_n_epochs, float(source.loss_weight) - 1]
     batch_size = source.batch_size and source.batch_size * processes
     plain = [cached.latents.stem, cached.text.stem, cached.item.repeats, source.caption_dropout, batch_size]
-    return [*plain, extras] if any(extras) else [*plain]
+    controls = [path.stem for path in cached.controls]
+    return [*plain, *([extras] if any(extras) else []), *controls]
 
 
 def _showing(cached: CachedItem) -> tuple[object, ...]:
@@ -99,7 +100,7 @@ def identify(
     }
     recipe = {
         "base": base_digest[:32],
-        "pictures": key_of([path.stem for cached in trained for path in cached.all_latents]),
+        "pictures": key_of([path.stem for cached in trained for path in (*cached.all_latents, *cached.controls)]),
         "captions": key_of([path.stem for cached in trained for path in cached.all_texts], limits),
         "showings": key_of(sorted({repr(_showing(cached)) for cached in trained})),
         **{

@@ -26,6 +26,8 @@ def item_losses(
         send(tensor, device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma)
     )
     condition = family.condition(model, batch.texts, device, dtype)
+    if batch.controls:
+        condition = family.controlled(model, condition, batch.controls, device, dtype)
     shown = noise if batch.input_noise is None else send(batch.input_noise, device)
     velocity = family.velocity(model, flow.noised(latents, shown, sigma).to(dtype), sigma, condition)
     error = settings.penalties(velocity.float() - flow.target(latents, noise), sigma)

@@ -1,26 +1,27 @@
-"""Pictures of how the training is going. They leave the run as it would be without them, even when they fail."""
+"""Pictures and videos of how the training is going. They leave the run as it would be, even when they fail."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.images import png_bytes, to_image
 from ..errors import AnimaError
 from ..families.contract import Family
-from ..formats.files import write_bytes
 from ..formats.prompt_file import Prompt
-from ..protocols import EncodedText, Observer, TextEncoder
+from ..formats.video import suffix_for, write_sample
+from ..protocols import Control, EncodedText, Observer, TextEncoder
 from ..runtime.memory import is_out_of_memory
 from ..runtime.precision import free_device_memory
 from ..sampling.euler import SampleSettings
 from ..sampling.generate import empty_latents, generate, sampling_memory
 from .parallel import Engine
+from .preview_prompts import ControlKey, control_key
+from .preview_prompts import sized as sized
 
 FOLDER = "sample"
 
@@ -33,9 +34,11 @@ class PreviewKit:
     decode: Callable[[Tensor], Tensor]
     decoding_memory: Callable[[Tensor], int] = lambda latents: 0
     """The least that `decode` can do with, in bytes on the device."""
+    controls: Mapping[ControlKey, Control] = field(default_factory=dict)
+    """From `encode_controls`, for a model that takes them."""
 
     def least_memory(self, family: Family[Any], model: nn.Module, prompts: Iterable[Prompt], dtype: torch.dtype) -> int:
-        sizes = [empty_latents(family, prompt.width, prompt.height) for prompt in prompts]
+        sizes = [empty_latents(family, p.width, p.height, frames=p.frame_count or 1) for p in prompts]
         sampling = (sampling_memory(family, model, latents.shape, dtype, together=False) for latents in sizes)
         return max([0, *sampling, *map(self.decoding_memory, sizes)])
 
@@ -44,19 +47,6 @@ def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str,
     """One at a time, as a sampler's graph does."""
     texts = dict.fromkeys(text for prompt in prompts for text in (prompt.prompt, prompt.negative_prompt))
     return {text: encoder.encode([text], literal=False)[0] for text in texts}
-
-
-def sized(
-    prompts: Iterable[Prompt], usual: tuple[int, int], multiple: int, note: Callable[[str], None]
-) -> list[Prompt]:
-    fitted = []
-    for prompt in prompts:
-        asked = prompt.width or usual[0], prompt.height or usual[1]
-        width, height = (max(side // multiple, 1) * multiple for side in asked)
-        if (width, height) != asked:
-            note("A preview of {}x{} will be {}x{}, in multiples of {}.".format(*asked, width, height, multiple))
-        fitted.append(replace(prompt, width=width, height=height))
-    return fitted
 
 
 @dataclass
@@ -72,18 +62,19 @@ class Previewer:
     _complaints: set[str] = field(default_factory=set)
 
     def paths(self, step: int) -> list[Path]:
-        names = (f"{self.result.stem}-step{step:06}-{n:02}-seed{p.seed}.png" for n, p in enumerate(self.prompts, 1))
-        return [self.result.parent / FOLDER / name for name in names]
+        names = (f"{n:02}-seed{p.seed}{suffix_for(p.frame_count)}" for n, p in enumerate(self.prompts, 1))
+        return [self.result.parent / FOLDER / f"{self.result.stem}-step{step:06}-{name}" for name in names]
 
     def _latents(self, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
         """An error is handed back, because sharded modules must see their forward pass end."""
         positive, negative = ([self.kit.texts[text]] for text in (prompt.prompt, prompt.negative_prompt))
         settings = SampleSettings(prompt.sample_steps, prompt.scale, prompt.flow_shift, seed=prompt.seed)
-        start = empty_latents(self.family, prompt.width, prompt.height)
+        start = empty_latents(self.family, prompt.width, prompt.height, frames=prompt.frame_count or 1)
+        controls = [control for key, control in self.kit.controls.items() if key == control_key(prompt)]
         try:
             together = False if self.engine.shards else None  # all processes must make the same calls
             return generate(
-                self.family, self.model, positive, negative, start, settings, self.dtype, observer, together
+                self.family, self.model, positive, negative, start, settings, self.dtype, observer, together, controls
             )
         except AnimaError as error:
             return error
@@ -97,11 +88,11 @@ class Previewer:
             if isinstance(latents, AnimaError):
                 return str(latents)
             if self.writes:
-                write_bytes(path, png_bytes(to_image(self.kit.decode(latents)[0])))
+                write_sample(path, self.kit.decode(latents)[0], self.family.frame_rate)
         except (AnimaError, RuntimeError, MemoryError) as error:
             if in_step_with_others:
                 raise
-            size = f"{prompt.width}x{prompt.height}"
+            size = f"{prompt.width}x{prompt.height}" + f" and {prompt.frame_count} frames" * (prompt.frame_count > 1)
             return f"At {size} it ran out of memory; make it smaller." if is_out_of_memory(error) else str(error)
         return ""
 

@@ -21,9 +21,9 @@ from ..formats.run_file import ModelFiles, write_run_file
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
 from ..runtime.memory import capped, has_own_memory, is_out_of_memory, release_frames
-from ..runtime.precision import compute_dtype, storage_dtype
+from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
-from .checks import note_settings, require_device, require_libraries
+from .checks import data_for, note_settings, require_device, require_libraries
 from .identity import Identity, identify
 from .identity import run_identity as run_identity
 from .log import LOG_SUFFIX as LOG_SUFFIX
@@ -32,7 +32,8 @@ from .loop import Plan, trainee_stepper
 from .parallel import Engine, Replicas, Shards
 from .places import Place, find_place
 from .planner import Planner, retries
-from .previews import Previewer, PreviewKit, sized
+from .preview_prompts import shaped
+from .previews import Previewer, PreviewKit
 from .results import Results, form_of
 from .session import Session
 from .settings import TrainSettings
@@ -77,6 +78,7 @@ def train(
     require_device(settings, device, team.processes)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
     shared = TeamObserver(observer, team)
+    data = data_for(family, family.skeleton(base), data, shared.note)
     run = _Run(family, base, data, settings, device, shared, files or ModelFiles(), kit, watchers, steering)
     try:
         with data.in_use(observer), torch.enable_grad(), capped(device, settings.memory.limit):
@@ -126,6 +128,16 @@ class _Run:
     def dtype(self) -> torch.dtype:
         return compute_dtype(self.settings.memory.precision, self.device)
 
+    def _loaded(self, observer: Observer) -> tuple[nn.Module, str]:
+        """With its digest. Nothing else may keep its tensors, or those that go to the device would stay in RAM too."""
+        family, kind, alone = self.family, self.settings.memory.quantize, self.observer.team.processes == 1
+        if not self.settings.lora:
+            model = family.load(self.base, self.device if alone else "cpu", observer)  # an engine moves it from there
+            return model, Weights.of(model.state_dict()).digest(observer)
+        weights = family.stored_for(self.base, self.dtype, self.device)
+        model = family.load_quantized(weights, kind, "cpu", observer)  # the plan moves it from there
+        return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
+
     def train(self) -> Trained:
         settings, team, output, alone = (
             self.settings,
@@ -134,11 +146,8 @@ class _Run:
             self.observer.unsynced(),
         )
         plan = Plan(self.data.dataset.items, settings, team.processes)
-        weights = self.base.cast(storage_dtype(self.dtype) if settings.lora else None)
-        home = "cpu" if settings.lora or team.processes > 1 else self.device  # a plan or an engine moves it from there
-        model = self.family.load_quantized(weights, settings.memory.quantize, home, alone)
-        unchanged = Weights.of(model.state_dict()) if settings.memory.quantize == OFF else weights
-        identity = identify(unchanged.digest(alone), self.data, settings, self.dtype, team.processes)
+        model, digest = self._loaded(alone)
+        identity = identify(digest, self.data, settings, self.dtype, team.processes)
         leaders = team.leaders(lambda: identity)
         require(leaders == identity, f"Its run is not the first process's: {identity.differences(leaders.recipe)}.")
 
@@ -175,7 +184,7 @@ class _Run:
             self.observer.team,
             self.observer.note,
         )
-        prompts = sized(settings.previews.prompts, dataset.sources[0].buckets.resolution, family.size_multiple, note)
+        prompts = shaped(settings.previews.prompts, family, dataset, note)
         steering = self.steering if team.leads else None
         shown = steering.planned if steering else lambda description: None
         planner = Planner(family, model, settings, self.device, self.dtype, team, note, shown)
@@ -200,7 +209,7 @@ class _Run:
             previewer = Previewer(family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads)
         log, watchers = None, []
         if team.leads:
-            write_run_file(place.result, self.files, self.data, settings)
+            write_run_file(place.result, self.files, self.data, settings, family)
             log = stack.enter_context(step_log(place.result.with_suffix(LOG_SUFFIX), earlier, note))
             trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))
             watchers = [trackers, *self.watchers]

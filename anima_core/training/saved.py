@@ -14,7 +14,7 @@ from .places import STATE_SUFFIX, metadata_of, steps_in
 from .previews import FOLDER
 
 _PART = re.compile(r"(?P<run>.+)-(?:step(?P<step>[0-9]{6,12})|(?P<epoch>[0-9]{6})|(?P<best>best))")
-_PREVIEW = re.compile(r"(?P<run>.+)-step(?P<step>[0-9]{6,12})-(?P<number>[0-9]{2,3})-seed[0-9]+\.png")
+_PREVIEW = re.compile(r"(?P<run>.+)-step(?P<step>[0-9]{6,12})-(?P<number>[0-9]{2,3})-seed[0-9]+\.(png|mp4)")
 _NUMBER = re.compile(r"_([0-9]{1,6})$")
 
 
@@ -100,7 +100,7 @@ def spread(checkpoints: list[Checkpoint], most: int) -> list[Checkpoint]:
 def previews_of_run(result: Path, identity: str | None = None) -> Iterator[tuple[int, int, Path]]:
     """Each with its step and its prompt's index. Of two for the same place, the later one counts."""
     runs = {run.stem for run in lineage(result, identity)}
-    found = ((_PREVIEW.fullmatch(path.name), path) for path in (result.parent / FOLDER).glob("*-step*.png"))
+    found = ((_PREVIEW.fullmatch(path.name), path) for path in (result.parent / FOLDER).glob("*-step*"))
     own = [(match, path) for match, path in found if match and match["run"] in runs]
     for match, path in sorted(own, key=lambda pair: pair[1].stat().st_mtime_ns):
         yield int(match["step"]), int(match["number"]) - 1, path

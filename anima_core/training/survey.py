@@ -35,14 +35,14 @@ _META = torch.device("meta")
 
 
 def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
-    """One picture of the bucket whose batches have the most pixels, as often as they hold pictures."""
-    showings, first = Counter[tuple[tuple[int, int], int]](), dict[Any, int]()
-    for index, item in enumerate(data.dataset.items):
-        kind = item.bucket, item.source.batch_size or settings.batch_size
+    """One item of the shape whose batches have the most tokens, as often as they hold items."""
+    items, showings, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
+    for index, item in enumerate(items):
+        kind = item.shape, item.source.batch_size or settings.batch_size
         showings[kind] += item.repeats
         first.setdefault(kind, index)
-    bucket, size = max(showings, key=lambda kind: kind[0][0] * kind[0][1] * min(kind[1], showings[kind]))
-    visits = [Visit(first[bucket, size], 0)] * min(size, showings[bucket, size])
+    shape, size = max(showings, key=lambda kind: items[first[kind]].volume * min(kind[1], showings[kind]))
+    visits = [Visit(first[shape, size], 0)] * min(size, showings[shape, size])
     return load_batch(data, visits, settings.noise, token_side)
 
 

@@ -11,12 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image
 
+from ..data.clips import Timing
+from ..data.video_files import examine_video, is_video, read_frames
 from ..errors import AnimaError
 from ..hashing import key_of
+from ..protocols import QUIET
 from .identity import Identity
 from .settings import TRACKERS, TrackerSettings
 
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+_FRAMES_SHOWN = 5
 
 
 class Watcher(Protocol):
@@ -26,7 +30,7 @@ class Watcher(Protocol):
         """Some of `loss`, `learning_rate`, `grad_norm` and `validation_loss`."""
 
     def picture(self, step: int, index: int, path: Path) -> None:
-        """The preview of the prompt with this index."""
+        """The preview of the prompt with this index: a PNG or an MP4."""
 
 
 def _library(name: str) -> Any:
@@ -52,8 +56,15 @@ class _TensorBoard:
             self.writer.add_scalar(name, value, step)
 
     def picture(self, step: int, index: int, path: Path) -> None:
-        with Image.open(path) as image:
-            self.writer.add_image(f"preview/{index + 1}", np.array(image), step, dataformats="HWC")
+        """TensorBoard plays videos only through a further package, so it gets some frames side by side."""
+        if is_video(path):
+            count = examine_video(path, QUIET).frames
+            wanted = {n * (count - 1) // (_FRAMES_SHOWN - 1) for n in range(_FRAMES_SHOWN)}
+            pixels = np.hstack([np.array(frame) for frame in read_frames(path, Timing(0, 0, 0), wanted, QUIET)])
+        else:
+            with Image.open(path) as image:
+                pixels = np.array(image)
+        self.writer.add_image(f"preview/{index + 1}", pixels, step, dataformats="HWC")
 
     def close(self, failed: bool) -> None:
         self.writer.close()
@@ -82,7 +93,8 @@ class _WeightsAndBiases:
         self.run.log({**values, "step": step})
 
     def picture(self, step: int, index: int, path: Path) -> None:
-        self.run.log({f"preview/{index + 1}": self.wandb.Image(str(path)), "step": step})
+        media = self.wandb.Video(str(path), format="mp4") if is_video(path) else self.wandb.Image(str(path))
+        self.run.log({f"preview/{index + 1}": media, "step": step})
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))

@@ -39,15 +39,16 @@ class Validator:
         alike: dict[tuple[object, int], list[CachedItem]] = defaultdict(list)
         for cached in held:
             size = (cached.item.source.batch_size or settings.batch_size) * team.processes
-            alike[cached.item.bucket, size].append(cached)
+            alike[cached.item.shape, size].append(cached)
         self.batches = [items[i : i + size] for (_, size), items in alike.items() for i in range(0, len(items), size)]
-        self.key = key_of([[path.stem for path in (c.latents, c.text, *c.masks[:1])] for c in held])
+        self.key = key_of([[path.stem for path in (c.latents, c.text, *c.masks[:1], *c.controls[:1])] for c in held])
 
     def _load(self, items: list[CachedItem]) -> Batch:
         latents = torch.stack([read_entry(cached.latents)[LATENTS] for cached in items])
         everywhere = torch.ones(1, 1, *latents.shape[-2:])
         masks = torch.stack([read_entry(c.masks[0])[MASK] if c.masks else everywhere for c in items])
-        return Batch(latents, [self.data.read_text(c.text) for c in items], latents, torch.zeros(len(items)), masks)
+        texts, controls = [self.data.read_text(c.text) for c in items], [c.controls[0] for c in items if c.controls]
+        return Batch(latents, texts, latents, torch.zeros(len(items)), masks, controls=list(map(read_entry, controls)))
 
     def loss(
         self,

@@ -22,6 +22,10 @@ from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE
 _CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
 _PICTURE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
 """For each pixel, in widths of the network: tensors at their peak, and what convolution kernels may add."""
+_ALL = slice(None)
+
+Pieces = Callable[[slice, slice], Tensor]
+"""Gives some frames and rows of a batch, so that the whole of it need never exist."""
 
 
 def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
@@ -35,16 +39,55 @@ def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
     return pixels
 
 
+def _require_encodable(frames: int, height: int, width: int) -> None:
+    require(
+        height % SPACE_FACTOR == width % SPACE_FACTOR == 0 and min(height, width) > 0,
+        f"The VAE needs sides that are multiples of {SPACE_FACTOR}, not {width}x{height}.",
+    )
+    require(frames % TIME_FACTOR == 1, f"The VAE needs {TIME_FACTOR}n + 1 frames, not {frames}.")
+
+
+class _HistoryInRam(History):
+    """Each layer's earlier frames are on the device only while that layer runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __setitem__(self, layer: nn.Module, frames: Tensor) -> None:
+        super().__setitem__(layer, frames.cpu())
+
+    def get(self, layer: nn.Module) -> Tensor | None:  # type: ignore[override]
+        return self[layer].to(self._device) if layer in self else None
+
+
+def _spans(frames: int, length: int) -> list[slice]:
+    """Frame 0 alone, and then so many at a time."""
+    return [slice(0, 1), *(slice(start, start + length) for start in range(1, frames, length))]
+
+
+def _cut(x: Tensor) -> Pieces:
+    return lambda frames, rows: x[:, :, frames, rows]
+
+
+def _as_pixels(frame: Tensor) -> Tensor:
+    return frame if frame.is_floating_point() else frame / 127.5 - 1
+
+
 class WanCodec:
-    """The `ImageCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
+    """The `VideoCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
 
     `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on. With 0 they take whole
     pictures, unless memory is short. Strips overlap by all that those layers can see, so there are no seams.
+    With `history_in_ram`, what the layers remember of earlier frames waits in RAM.
     """
 
-    def __init__(self, network: WanVAE, chunk_size: int = 0, observer: Observer = QUIET) -> None:
+    def __init__(
+        self, network: WanVAE, chunk_size: int = 0, observer: Observer = QUIET, history_in_ram: bool = False
+    ) -> None:
         require(chunk_size >= 0, f"The VAE's chunk size must be 0 or more, not {chunk_size}.")
         self.network, self.chunk_size, self.observer = network, chunk_size, observer
+        self.history_in_ram = history_in_ram
         self._too_much: float = math.inf
         """The least working memory that has been seen to fail."""
         self._has_noted = False
@@ -61,13 +104,18 @@ class WanCodec:
 
     @torch.no_grad()
     def encode_raw(self, pixels: Tensor) -> Tensor:
-        frames, height, width = pixels.shape[2:]
-        require(
-            height % SPACE_FACTOR == width % SPACE_FACTOR == 0 and min(height, width) > 0,
-            f"The VAE needs sides that are multiples of {SPACE_FACTOR}, not {width}x{height}.",
-        )
-        require(frames % TIME_FACTOR == 1, f"The VAE needs {TIME_FACTOR}n + 1 frames, not {frames}.")
-        return self._within_memory(self._encode, pixels, 1)
+        _require_encodable(*pixels.shape[2:])
+        return self._within_memory(lambda part, chunk_size: self._encode(_cut(part), part.shape, chunk_size), pixels, 1)
+
+    @torch.no_grad()
+    def encode_frames(self, frames: Sequence[Tensor]) -> Tensor:
+        outline = frames[0][None, :, None].expand(-1, -1, len(frames), -1, -1)
+        _require_encodable(*outline.shape[2:])
+
+        def pieces(span: slice, rows: slice) -> Tensor:
+            return torch.stack([_as_pixels(frame[:, rows]) for frame in frames[span]], dim=1)[None]
+
+        return normalise(self._within_memory(lambda x, chunk: self._encode(pieces, x.shape, chunk), outline, 1))[0]
 
     @torch.no_grad()
     def decode_raw(self, raw: Tensor) -> Tensor:
@@ -89,11 +137,15 @@ class WanCodec:
         """With the network's weights, and in the thinnest strips."""
         return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
 
+    def _make_room(self, x: Tensor, scale: int) -> None:
+        """For a host that must first put the network on its device."""
+
     def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
         """Take the whole batch, else one item at a time, else ever thinner strips.
 
         What would not fit is not even tried, because Windows would spill into RAM and Linux would end the process.
         """
+        self._make_room(x, scale)
         thinner = [size for size in _CHUNK_SIZES if size < (self.chunk_size or x.shape[-2] * scale)]
         ways = list(dict.fromkeys([(len(x), self.chunk_size), *((1, size) for size in (self.chunk_size, *thinner))]))
         device = self.network.conv1.weight.device
@@ -105,7 +157,8 @@ class WanCodec:
                 self._has_noted, how = True, f"strips of {way[1]} rows" if way[1] else "one picture at a time"
                 self.observer.note(f"Memory is short, so the VAE works on {how}. The result is the same.")
             try:
-                return torch.cat([work(part, way[1]) for part in x.split(way[0])])
+                results = [work(part, way[1]) for part in x.split(way[0])]
+                return results[0] if len(results) == 1 else torch.cat(results)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -116,22 +169,35 @@ class WanCodec:
             "even in strips. Close other programs that use it, or lower the resolution."
         )
 
-    def _encode(self, pixels: Tensor, chunk_size: int) -> Tensor:
-        fine, coarse = self.network.encoding_layers()
-        strips = [
-            self._through(fine, pixels[:, :, :, first * SPACE_FACTOR : last * SPACE_FACTOR], TIME_FACTOR)[:, :, :, keep]
-            for first, last, keep in self._strips(pixels.shape[3] // SPACE_FACTOR, 1, chunk_size)
+    def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
+        """A clip goes through all layers a piece at a time. Only strips wait for each other, at the latents' size."""
+        (fine, coarse), frames = self.network.encoding_layers(), shape[2]
+        strips = list(self._strips(shape[3] // SPACE_FACTOR, 1, chunk_size))
+        if len(strips) == 1 and frames > 1:
+            return self._whole([*fine, *coarse], pieces, frames, TIME_FACTOR)[:, :LATENT_CHANNELS].float()
+        parts = [
+            self._whole(fine, pieces, frames, TIME_FACTOR, slice(first * SPACE_FACTOR, last * SPACE_FACTOR))[
+                ..., keep, :
+            ]
+            for first, last, keep in strips
         ]
-        return self._through(coarse, torch.cat(strips, dim=3), 1)[:, :LATENT_CHANNELS].float()
+        features = torch.cat(parts, dim=3)
+        return self._whole(coarse, _cut(features), features.shape[2], 1)[:, :LATENT_CHANNELS].float()
 
     def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
-        coarse, fine = self.network.decoding_layers()
-        features = self._through(coarse, raw, 1)
-        strips = [
-            self._through(fine, features[:, :, :, first:last], 1)[:, :, :, keep]
-            for first, last, keep in self._strips(raw.shape[3], SPACE_FACTOR, chunk_size)
-        ]
-        return torch.cat(strips, dim=3).float().clamp_(-1, 1)
+        (coarse, fine), (count, _, frames, height, width) = self.network.decoding_layers(), raw.shape
+        strips = list(self._strips(height, SPACE_FACTOR, chunk_size))
+        if len(strips) == 1 and frames > 1:
+            layers, source = [*coarse, *fine], raw
+        else:
+            layers, source = fine, self._whole(coarse, _cut(raw), frames, 1)
+        pixels = torch.empty(count, 3, TIME_FACTOR * (frames - 1) + 1, height * SPACE_FACTOR, width * SPACE_FACTOR)
+        for first, last, keep in strips:
+            strip = pixels[..., first * SPACE_FACTOR : last * SPACE_FACTOR, :][..., keep, :]
+            made = self._through(layers, _cut(source), frames, 1, slice(first, last))
+            for span, piece in zip(_spans(pixels.shape[2], TIME_FACTOR), made, strict=True):
+                strip[:, :, span] = piece[..., keep, :]
+        return pixels.clamp_(-1, 1)
 
     def _strips(self, rows: int, scale: int, chunk_size: int) -> Iterator[tuple[int, int, slice]]:
         """Each strip's latent rows with their margins, and the part of its result to keep."""
@@ -141,14 +207,19 @@ class WanCodec:
             first, last = max(start - WanVAE.FINE_REACH, 0), min(end + WanVAE.FINE_REACH, rows)
             yield first, last, slice((start - first) * scale, (end - first) * scale)
 
-    def _through(self, layers: Sequence[nn.Module], x: Tensor, piece_frames: int) -> Tensor:
-        weight = self.network.conv1.weight
-        later = x.shape[2] - 1
-        history: History | None = {} if later else None
+    def _whole(
+        self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice = _ALL
+    ) -> Tensor:
+        return torch.cat(list(self._through(layers, pieces, frames, length, rows)), dim=2)
+
+    def _through(
+        self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice
+    ) -> Iterator[Tensor]:
+        weight, is_clip = self.network.conv1.weight, frames > 1
+        history: History | None = (_HistoryInRam(weight.device) if self.history_in_ram else {}) if is_clip else None
         # Convolution kernels want a pixel's channels side by side, and would reorder a picture for every layer.
-        results, order = [], torch.contiguous_format if later or weight.is_mps else torch.channels_last_3d
-        for piece in x.split([1, *[piece_frames] * (later // piece_frames)], dim=2):
+        order = torch.contiguous_format if is_clip or weight.is_mps else torch.channels_last_3d
+        for span in _spans(frames, length):
             stop_if_asked(self.observer)
-            piece = piece.to(weight.device, weight.dtype, memory_format=order)
-            results.append(run(layers, piece, history).contiguous().cpu())
-        return torch.cat(results, dim=2)
+            piece = pieces(span, rows).to(weight.device, weight.dtype, memory_format=order)
+            yield run(layers, piece, history).contiguous().cpu()

@@ -20,6 +20,10 @@ TIME_FACTOR = 4
 History = dict[nn.Module, Tensor]
 
 
+def latent_frames(frames: int) -> int:
+    return 1 + (frames - 1) // TIME_FACTOR
+
+
 def per_frame(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a function of `[N, C, H, W]` to every frame."""
     if x.shape[2] == 1:

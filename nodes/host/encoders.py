@@ -14,21 +14,23 @@ import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
-from ...anima_core.errors import require
-from ...anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
+from ...anima_core.errors import AnimaError
+from ...anima_core.families import known_families
+from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
+from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.families.anima.text_encoder import Qwen3Encoder
+from ...anima_core.families.contract import Family
 from ...anima_core.formats.weights import Weights
 from ...anima_core.hashing import key_of
 from ...anima_core.protocols import QUIET, EncodedText, Observer
 from ...anima_core.runtime.quantizing import OFF, require_quantization
 from ...anima_core.vae.codec import WanCodec
 from ...anima_core.vae.loading import load_vae, vae_dtype
-from ...anima_core.vae.network import SPACE_FACTOR, WanVAE
+from ...anima_core.vae.network import WanVAE
 from .paths import tokenizer_folders
 from .weights import patched_weights, source_files
 
 Conditioning = list[list[Any]]
-HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
 
 
 class AnimaEncoder(nn.Module):
@@ -49,6 +51,8 @@ def _make_ready(patcher: Any, working_memory: int = 0) -> None:
 
 
 class OwnTextEncoder:
+    family = ANIMA
+
     def __init__(self, path: Path, observer: Observer, quantize: str = OFF) -> None:
         offload = comfy.model_management.text_encoder_offload_device()
         require_quantization(quantize, comfy.model_management.text_encoder_device())
@@ -82,35 +86,63 @@ class OwnTextEncoder:
         return [[text[HIDDEN][None], {"pooled_output": None, HOST_IDS: text[IDS], HOST_WEIGHTS: text[WEIGHTS]}]]
 
 
+_digests: weakref.WeakKeyDictionary[Any, tuple[object, str]] = weakref.WeakKeyDictionary()
+
+
+def _digest_of(patcher: Any, name: str) -> str:
+    """Remembered, since reading UMT5 takes many seconds."""
+    if _digests.get(patcher, (None,))[0] != patcher.patches_uuid:
+        _digests[patcher] = patcher.patches_uuid, patched_weights(patcher, "", name).digest()
+    return _digests[patcher][1]
+
+
 class StockTextEncoder:
     quantization = None
 
     def __init__(self, clip: Any) -> None:
-        require(
-            clip.tokenize("").keys() == {"qwen3_06b", "t5xxl"},
-            f"This CLIP is not Anima's text encoder, but a {type(clip.cond_stage_model).__name__}. Load Qwen3 0.6B.",
-        )
-        self.clip = clip
+        tokenizers = clip.tokenize("").keys()
+        family = next((family for family in known_families() if family.comfyui_tokenizers == tokenizers), None)
+        if family is None:
+            raise AnimaError(
+                f"This CLIP is not Anima's text encoder or Wan's, but a {type(clip.cond_stage_model).__name__}. Load "
+                "Qwen3 0.6B for Anima, or UMT5 with the type wan."
+            )
+        self.clip, self.family = clip, family
         self.path = None if clip.patcher.patches else next(iter(source_files(clip.patcher)), None)
 
     @cached_property
     def identity(self) -> str:
-        weights = patched_weights(self.clip.patcher, "", "The text encoder")
-        return key_of("stock", weights.digest(), self.clip.layer_idx, self.clip.tokenizer_options)
+        digest = _digest_of(self.clip.patcher, "The text encoder")
+        return key_of("stock", digest, self.clip.layer_idx, self.clip.tokenizer_options)
 
     def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
         results = (self.conditioning(text, literal)[0] for text in texts)
-        return [
-            {HIDDEN: hidden[0].float().cpu(), IDS: extras[HOST_IDS], WEIGHTS: extras[HOST_WEIGHTS]}
-            for hidden, extras in results
-        ]
+        return [self.family.text_from_comfyui(rows[0].float().cpu(), extras) for rows, extras in results]
 
     def conditioning(self, prompt: str, literal: bool = False) -> Conditioning:
         return self.clip.encode_from_tokens_scheduled(self.clip.tokenize(prompt, disable_weights=literal))
 
 
-def text_encoder_of(handle: Any) -> OwnTextEncoder | StockTextEncoder:
-    return handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
+def text_encoder_of(handle: Any, family: Family[Any] | None = None) -> OwnTextEncoder | StockTextEncoder:
+    """With a `family`, it must be that one's."""
+    encoder = handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
+    if family and encoder.family is not family:
+        own, wanted = encoder.family.name.capitalize(), family.name.capitalize()
+        raise AnimaError(f"This is {own}'s text encoder, and this node needs {wanted}'s.")
+    return encoder
+
+
+class StockImageEncoder:
+    def __init__(self, clip_vision: Any) -> None:
+        self.clip_vision = clip_vision
+
+    @cached_property
+    def identity(self) -> str:
+        return key_of("stock-clip-vision", _digest_of(self.clip_vision.patcher, "CLIP vision"))
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        image = (pixels.permute(1, 2, 0)[None] + 1) / 2
+        return self.clip_vision.encode_image(image, crop=False).penultimate_hidden_states[0].float().cpu()
 
 
 class OwnVae:
@@ -134,14 +166,6 @@ class HostedCodec(WanCodec):
 
     def _make_room(self, x: Tensor, scale: int) -> None:
         _make_ready(self.vae.patcher, self.working_memory(x, scale, len(x), self.chunk_size))
-
-    def encode_raw(self, pixels: Tensor) -> Tensor:
-        self._make_room(pixels, 1)
-        return super().encode_raw(pixels)
-
-    def decode_raw(self, raw: Tensor) -> Tensor:
-        self._make_room(raw, SPACE_FACTOR)
-        return super().decode_raw(raw)
 
 
 _bridged: weakref.WeakKeyDictionary[Any, OwnVae] = weakref.WeakKeyDictionary()

@@ -20,7 +20,7 @@ from ...anima_core.formats.weights import Weights
 from ...anima_core.lora_jobs import text_with_adapter
 from .encoders import OwnTextEncoder, StockTextEncoder
 from .model import PREFIX
-from .weights import model_weights, patched_weights
+from .weights import opened_model, patched_weights
 
 
 def _for_the_host(adapter: Adapter, weights: Weights) -> Adapter:
@@ -39,13 +39,15 @@ def _for_the_host(adapter: Adapter, weights: Weights) -> Adapter:
 def model_with_adapter(
     model: Any, file: AdapterFile, strengths: Strengths, note: Callable[[str], None], made_for: int = 0
 ) -> Any:
-    weights = model_weights(model)
-    skeleton = ANIMA.skeleton(weights)
-    file, strength = fitted(file, ANIMA, skeleton, note, made_for), strengths.for_layers(ANIMA, len(skeleton.blocks))
+    family, weights = opened_model(model)
+    skeleton = family.skeleton(weights)
+    file = fitted(file, family, skeleton, note, made_for)
+    strength = strengths.for_layers(family, len(family.blocks(skeleton)))
     tensors = lora_tensors(_for_the_host(file.layers, weights), "comfyui", torch.float32)
-    names = {PREFIX + path.removesuffix(".bias") for path in file.layers}
+    layers = {path.removesuffix(".bias") for path in file.layers}
+    names = {PREFIX + path: PREFIX + parameter_name(path, weights.entries) for path in layers}
     by_strength: dict[float, dict[str, Any]] = defaultdict(dict)
-    for key, patch in comfy.lora.load_lora(tensors, {name: f"{name}.weight" for name in names}).items():
+    for key, patch in comfy.lora.load_lora(tensors, names).items():
         by_strength[strength(key.removeprefix(PREFIX))][key] = patch
     patched = model.clone()
     for value in filter(None, by_strength):

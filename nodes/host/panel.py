@@ -21,6 +21,7 @@ import comfy.model_management
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from ...anima_core.data.video_files import is_video
 from ...anima_core.errors import AnimaError, Cancelled, first_line
 from ...anima_core.formats.tensor_file import SUFFIX
 from ...anima_core.training.live import FAILED, FINISHED, PAUSED, STOPPED, LiveRun
@@ -97,7 +98,9 @@ class PanelObserver(NodeObserver):
         for line in lines:
             self.live.note(line)
         latest = {index: path for pictures in self.live.previews().values() for index, path in pictures.items()}
-        return self.report(*lines).as_dict() | ({"images": list(map(paths.view_of, latest.values()))} if latest else {})
+        videos = [path for path in latest.values() if is_video(path)]
+        shown = {"images": list(map(paths.view_of, videos or latest.values()))} if latest else {}
+        return self.report(*lines).as_dict() | shown | ({"animated": (True,)} if videos else {})
 
 
 @contextmanager

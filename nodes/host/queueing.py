@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -18,6 +20,7 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ...anima_core.errors import AnimaError
+from . import paths
 
 EVENT = "anima_nodes.refused"
 _PRIMITIVES = ("PrimitiveString", "PrimitiveStringMultiline", "PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean")
@@ -54,6 +57,14 @@ class Queued:
 
     def values(self, but: Collection[str] = ()) -> dict[str, Any]:
         return {name: self.value(name) for name in self.inputs if name not in but}
+
+
+def clip_vision_file(workflow: dict[str, Any]) -> Path | None:
+    """What the running node's `clip_vision` was loaded from. Unlike other models, it does not remember that itself."""
+    with suppress(KeyError, TypeError, AttributeError, AnimaError, _Unknown):
+        loader = Queued(workflow, workflow[get_executing_context().node_id]["inputs"]["clip_vision"][0])
+        return paths.model_path("clip_vision", loader.value("clip_name"))
+    return None
 
 
 Check = Callable[[Queued], object]

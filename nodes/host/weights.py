@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +17,18 @@ import torch
 from torch import Tensor
 
 from ...anima_core.errors import AnimaError, require, some_of
-from ...anima_core.formats.tensor_file import open_weights
-from ...anima_core.formats.weights import PLAIN_DTYPES, Entry, Weights
-from .model import PREFIX, HostedDiT, require_fitting_loras
+from ...anima_core.families import known_families, open_model
+from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.families.contract import Family
+from ...anima_core.formats.scaled import row_scales
+from ...anima_core.formats.tensor_file import SUFFIX, open_weights
+from ...anima_core.formats.weights import PLAIN_DTYPES, Entry, Packed, Weights
+from ...anima_core.protocols import Observer
+from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
 
 _PARAMETER = re.compile(r".*\.(weight|bias|gamma)")
+_ANY_PARAMETER = re.compile(r"(?!.*\.(weight_scale\w*|input_scale|comfy_quant)$).*")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def source_files(patcher: Any) -> list[Path]:
@@ -65,17 +73,33 @@ def _shared(weight: Tensor) -> Tensor:
 class _ParametersOnly:
     """A patcher without the scales of fp8 layers, on which its own `get_key_patches` fails."""
 
-    def __init__(self, patcher: Any) -> None:
-        self._patcher = patcher
+    def __init__(self, patcher: Any, names: re.Pattern[str]) -> None:
+        self._patcher, self._names = patcher, names
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._patcher, name)
 
     def model_state_dict(self, *args: Any) -> dict[str, Any]:
-        return {key: value for key, value in self._patcher.model_state_dict(*args).items() if _PARAMETER.fullmatch(key)}
+        return {
+            key: value for key, value in self._patcher.model_state_dict(*args).items() if self._names.fullmatch(key)
+        }
 
 
-def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | None = None) -> Weights:
+def _packed(weight: Any) -> Packed | None:
+    """For an fp8 matrix with one scale or none."""
+    values, scale = getattr(weight, "_qdata", weight), getattr(getattr(weight, "_params", None), "scale", None)
+    if values.dtype not in _FP8 or values.ndim != 2 or values.shape != weight.shape:
+        return None
+    if values is weight:
+        return lambda: (_shared(values.cpu()), None)
+    if scale is None or scale.numel() != 1:
+        return None
+    return lambda: (_shared(values.cpu()), row_scales(torch.tensor(float(scale)), len(values)))
+
+
+def patched_weights(
+    patcher: Any, prefix: str, name: str, dtype: torch.dtype | None = None, names: re.Pattern[str] = _PARAMETER
+) -> Weights:
     """Each tensor is made when it is read. Unpatched ones share the host's memory, and must not be written to.
 
     `model_state_dict` is no use here: after sampling it holds whichever LoRA was applied last.
@@ -84,7 +108,7 @@ def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | N
         not patcher.injections and not patcher.hook_patches,
         f"{name} carries a bypass LoRA or a hook, which is not part of its weights. Use the plain LoRA loader.",
     )
-    layers = type(patcher).get_key_patches(_ParametersOnly(patcher), prefix)
+    layers = type(patcher).get_key_patches(_ParametersOnly(patcher, names), prefix)
     entries = {}
     for key, ((weight, _), *_) in layers.items():
         entries[key] = Entry(
@@ -100,12 +124,40 @@ def patched_weights(patcher: Any, prefix: str, name: str, dtype: torch.dtype | N
         copy = convert(weight.to("cpu", torch.float32, copy=True), inplace=True)
         return comfy.lora.calculate_weight(patches, copy, key, original_weights=layers).to(entries[key].dtype)
 
-    return Weights(name, entries, read).renamed(lambda key: key.removeprefix(prefix))
+    packed = {key: form for key, ((weight, _), *patches) in layers.items() if not patches and (form := _packed(weight))}
+    return Weights(name, entries, read, packed=packed).renamed(lambda key: key.removeprefix(prefix))
 
 
-def model_weights(model: Any, dtype: torch.dtype | None = None) -> Weights:
-    require_anima(model)
-    return patched_weights(model, PREFIX, next((path.name for path in source_files(model)), "The model"), dtype)
+def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[Any], Weights]:
+    """As `open_model` does for a file."""
+    name, files = next((path.name for path in source_files(model)), "The model"), source_files(model)[:1]
+    if isinstance(model.model, comfy.model_base.Anima):
+        require_anima(model)
+        return ANIMA, patched_weights(model, PREFIX, name, dtype)
+    weights, families = patched_weights(model, PREFIX, name, dtype, _ANY_PARAMETER), known_families()
+    family = next((family for family in families if family is not ANIMA and family.recognises(weights)), None)
+    if family is None:
+        kind = type(model.model).__name__
+        raise AnimaError(f"This node needs an Anima model or a Wan 2.1 model, but was given {kind}.")
+    for file in (file for file in files if file.suffix == SUFFIX and file.is_file()):
+        family.skeleton(open_model(file)[1])  # the stock loader leaves missing weights as garbage
+    weights = family.own_weights(weights)
+    family.skeleton(weights)
+    return family, weights
+
+
+def copied_bytes(model: Any, weights: Weights, is_quantized: bool) -> int:
+    """About what a training's frozen weights take beside the host's own."""
+    patched = {str(key).removeprefix(PREFIX) for key in model.patches}
+    sizes = {key: math.prod(entry.shape) for key, entry in weights.entries.items() if key not in weights.packed}
+    return sum(
+        size if is_quantized else size * weights.entries[key].dtype.itemsize * (key in patched)
+        for key, size in sizes.items()
+    )
+
+
+def load_checkpoint(family: Family[Any], path: Path, observer: Observer) -> Any:
+    return load_model(path, None, "auto", observer) if family is ANIMA else comfy.sd.load_diffusion_model(str(path))
 
 
 def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:

@@ -4,6 +4,15 @@ import { address } from "./server.js";
 
 const MOST_SIDE_BY_SIDE = 4;
 
+const still = () => el("img", { draggable: false });
+
+function player() {
+  const video = el("video", { muted: true, loop: true, autoplay: true, playsInline: true });
+  // A browser pauses a video that leaves the page, as a node's box does when the graph is redrawn.
+  new IntersectionObserver((seen) => (seen.at(-1).isIntersecting ? video.play().catch(() => {}) : video.pause())).observe(video);
+  return video;
+}
+
 /** The previews of one step, with a slider over the steps. At its right end it follows the run. */
 export class Gallery {
   constructor(onStep) {
@@ -56,14 +65,15 @@ export class Gallery {
     // Elements are kept, so that each shows its last picture until the next has arrived.
     const links = this.pictures.children;
     while (links.length > shown.length) this.pictures.lastChild.remove();
-    while (links.length < shown.length)
-      this.pictures.append(el("a", { target: "_blank", rel: "noopener" }, el("img", { draggable: false })));
+    while (links.length < shown.length) this.pictures.append(el("a", { target: "_blank", rel: "noopener" }));
     shown.forEach(([number, file], place) => {
       const [link, title] = [links[place], this.prompts[number] ?? file.filename];
-      const small = address(file, { preview: "webp;90" });
+      const moves = file.filename.endsWith(".mp4");
+      if (link.firstChild?.localName !== (moves ? "video" : "img")) link.replaceChildren(moves ? player() : still());
+      const source = address(file, moves ? {} : { preview: "webp;90" });
       Object.assign(link, { href: address(file), title });
-      link.firstChild.alt = title;
-      if (link.firstChild.getAttribute("src") !== small) link.firstChild.src = small;
+      link.firstChild[moves ? "ariaLabel" : "alt"] = title;
+      if (link.firstChild.getAttribute("src") !== source) link.firstChild.src = source;
     });
     this.onStep(step);
   }

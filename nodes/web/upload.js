@@ -5,12 +5,13 @@ import { batches, chosenFiles, droppedFiles } from "./dropped.js";
 import { call, warn } from "./server.js";
 
 const HEIGHT = 68;
-const HINT = "Drop a folder, a zip, or pictures and captions here.";
+const HINT = "Drop a folder, a zip, or pictures, videos and captions here.";
 
 const several = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
 
-function summary({ path, pictures, others, known, leftOut }) {
-  const lines = [`${several(pictures, "picture")} and ${several(others, "other file")} added to input/${path}.`];
+function summary({ path, pictures, videos, others, known, leftOut }) {
+  const media = several(pictures, "picture") + (videos ? `, ${several(videos, "video")}` : "");
+  const lines = [`${media} and ${several(others, "other file")} added to input/${path}.`];
   if (known) lines.push(`${several(known, "file")} there already.`);
   for (const [reason, names] of Object.entries(leftOut)) {
     const more = names.length > 3 ? ` and ${names.length - 3} more` : "";
@@ -26,7 +27,7 @@ async function upload(node, { title, files }, say) {
   if (slot >= 0 && node.isInputConnected(slot)) throw new Error("The path comes over a link. Remove it to upload.");
   if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or pictures and captions.");
   const mostBytes = api.getServerFeature?.("max_upload_size") ?? Infinity;
-  const total = { path: widget.value, pictures: 0, others: 0, known: 0, leftOut: {} };
+  const total = { path: widget.value, pictures: 0, videos: 0, others: 0, known: 0, leftOut: {} };
   const leaveOut = (reason, names) => (total.leftOut[reason] = [...(total.leftOut[reason] ?? []), ...names]);
   let sent = 0;
   for (const batch of batches(files, mostBytes)) {
@@ -47,10 +48,10 @@ async function upload(node, { title, files }, say) {
       method: "POST",
       body,
     });
-    for (const key of ["pictures", "others", "known"]) total[key] += receipt[key];
+    for (const key of ["pictures", "videos", "others", "known"]) total[key] += receipt[key];
     for (const [reason, names] of Object.entries(receipt.left_out)) leaveOut(reason, names);
     total.path = receipt.path;
-    if (!widget.value.trim() && total.pictures + total.others) {
+    if (!widget.value.trim() && total.pictures + total.videos + total.others) {
       widget.value = total.path;
       widget.callback?.(total.path);
       app.extensionManager?.workflow?.activeWorkflow?.changeTracker?.checkState?.();

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,15 +12,31 @@ from anima_core.download import PUBLISHED, REPOSITORY
 from .graph import NOTE, Graph, Link, Node
 from .schema import Json, inputs_of
 
-DOWNLOADS = {
-    path.name: {
-        "name": path.name,
-        "url": f"https://huggingface.co/{REPOSITORY}/resolve/main/split_files/{path}",
-        "directory": path.parent.name,
+
+def _offered(repository: str, paths: Iterable[str]) -> dict[str, dict[str, str]]:
+    return {
+        path.name: {
+            "name": path.name,
+            "url": f"https://huggingface.co/{repository}/resolve/main/split_files/{path}",
+            "directory": path.parent.name,
+        }
+        for path in map(PurePosixPath, paths)
     }
-    for path in (PurePosixPath(file.path) for file in PUBLISHED)
-}
+
+
+DOWNLOADS = _offered(REPOSITORY, (file.path for file in PUBLISHED))
 """In the form in which the frontend offers to fetch a missing model."""
+WAN_DOWNLOADS = _offered(
+    "Comfy-Org/Wan_2.1_ComfyUI_repackaged",
+    (
+        "diffusion_models/wan2.1_t2v_1.3B_fp16.safetensors",
+        "diffusion_models/wan2.1_i2v_480p_14B_fp8_e4m3fn.safetensors",
+        "text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
+        "vae/wan_2.1_vae.safetensors",
+        "clip_vision/clip_vision_h.safetensors",
+    ),
+)
+_ALL_DOWNLOADS = DOWNLOADS | WAN_DOWNLOADS
 
 _GAP, _TITLE, _MARGIN, _GROUP_TITLE = 20, 30, 14, 46
 _SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 120
@@ -34,6 +51,7 @@ _EXTRA = {
     "AnimaCompareCheckpoints": 120,
     "LoadImage": 300,
     "SaveImage": 460,
+    "SaveVideo": 400,
     "PreviewImage": 640,
 }
 """The height of reports, panels and pictures."""
@@ -68,7 +86,7 @@ def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
     outputs = [
         {"name": n, "type": t, "links": []} for n, t in zip(schema["output_name"], schema["output"], strict=True)
     ]
-    if models := [DOWNLOADS[value] for value in widgets if value in DOWNLOADS]:
+    if models := [_ALL_DOWNLOADS[value] for value in widgets if value in _ALL_DOWNLOADS]:
         drawn["properties"]["models"] = models
     rows = max(sum("widget" not in socket for socket in sockets), len(outputs))
     height = _SOCKET * rows + _WIDGET * len(widgets) + _TEXT_BOX * boxes + 14 + _EXTRA.get(node.kind, 0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .canvas import DOWNLOADS
 from .graph import Graph, Group, Link, Node
+from .video_templates import train_wan_image_to_video, train_wan_text_to_video
 
 MODEL, TEXT_ENCODER, VAE = DOWNLOADS
 QUALITY = "masterpiece, best quality"
@@ -272,6 +273,8 @@ TEMPLATES = {
         fine_tune,
         compare_checkpoints,
         train_with_stock_nodes,
+        train_wan_text_to_video,
+        train_wan_image_to_video,
         demo,
     )
 }

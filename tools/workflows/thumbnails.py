@@ -117,6 +117,18 @@ def _nodes(page: _Page) -> None:
     page.tile(286, 118, 84)
 
 
+def _film(has_start: bool) -> Callable[[_Page], None]:
+    def draw(page: _Page) -> None:
+        page.curve(30, 50, 340, 124)
+        if has_start:
+            page.box(26, 184, 87, 87, _AMBER)
+        for index in range(4):
+            page.box(30 + 87 * index, 188, 79, 79)
+            page.tile(33 + 98 * index, 224 - 11 * index, 40, "star", "yellow")
+
+    return draw
+
+
 _THUMBNAILS = {
     "text_to_image": ("Text to image", _from_text),
     "image_to_image": ("Image to image", _from_image),
@@ -127,6 +139,8 @@ _THUMBNAILS = {
     "fine_tune": ("Full fine-tune", _layers),
     "compare_checkpoints": ("Compare checkpoints", _grid),
     "train_with_stock_nodes": ("With stock nodes", _nodes),
+    "train_wan_text_to_video": ("Text-to-video LoRA", _film(has_start=False)),
+    "train_wan_image_to_video": ("Image-to-video LoRA", _film(has_start=True)),
     "demo": ("Demo: no download", _training(("circle", "red"), (CONCEPT, None))),
 }
 
@@ -135,5 +149,5 @@ def thumbnail(name: str) -> Image.Image:
     page, (title, draw) = _Page(), _THUMBNAILS[name]
     draw(page)
     page.text(title, 318, 32, _INK)
-    page.text("Anima", 356, 19, _DIM)
+    page.text("Wan 2.1" if "_wan_" in name else "Anima", 356, 19, _DIM)
     return page.image.reduce(_OVERSAMPLE)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from ...errors import require
 from ...formats.weights import Weights
+from ..padding import CONTEXT_ROWS as CONTEXT_ROWS
+from ..tokens import EPSILON as EPSILON
+from ..tokens import PATCH
 
-EPSILON = 1e-6
-PATCH = 2
-CONTEXT_ROWS = 512
 T5_VOCABULARY = 32128
 
 

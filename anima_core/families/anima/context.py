@@ -1,17 +1,11 @@
-"""From encoded texts to what the DiT attends to.
-
-The DiT was trained on the adapter's output padded with zero rows to 512, and it attends to that padding.
-Each text must therefore see exactly the padding that it would have alone, whatever else is in its batch.
-"""
+"""From encoded texts to what the DiT attends to: the LLM adapter's output, with its padding."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -19,18 +13,17 @@ from ...data.cache_settings import TokenLimit
 from ...errors import require
 from ...protocols import EncodedText
 from ...runtime.transfer import send
+from ..padding import Context, batch_context, within
+from ..padding import padded as padded
 from .config import CONTEXT_ROWS, AdapterConfig
 from .llm_adapter import LLMAdapter
 
 HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
 """The keys of an `EncodedText`."""
+HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
+"""What ComfyUI's conditioning calls the last two."""
 ROWS = "adapted_rows"
 """The only key of a text that has been through the adapter."""
-
-
-class Context(NamedTuple):
-    rows: Tensor
-    mask: Tensor | None
 
 
 class ReusedContext(Context):
@@ -45,12 +38,6 @@ def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:
     """Qwen3 is causal, so its first states are those of the shortened text. T5's ids keep their closing one."""
     kinds = {"qwen3": ("Qwen3", (HIDDEN,), False), "t5": ("T5", (IDS, WEIGHTS), True)}
     return [TokenLimit(name, counts[kind], keys, last) for kind, (name, keys, last) in kinds.items() if kind in counts]
-
-
-def _within(lengths: Sequence[int], device: torch.device) -> Tensor | None:
-    if len(set(lengths)) == 1:
-        return None
-    return send(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], device)
 
 
 def require_matching(config: AdapterConfig, hidden: Tensor, ids: Tensor) -> None:
@@ -70,7 +57,7 @@ def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.devic
     """The adapter's weighted output, `[B, longest, width]`, with zeros after each text's end."""
     hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
     require_matching(adapter.config, hidden, ids)
-    masks = [_within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
+    masks = [within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
     rows = adapter(send(ids, device, torch.long), send(hidden, device, dtype), *masks)
     return rows * send(weights, device, dtype)[..., None]
 
@@ -80,10 +67,6 @@ def context_of(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.
         return batch_context(adapt(adapter, texts, device, dtype), [len(text[IDS]) for text in texts])
     rows = [send(text[ROWS], device, dtype) for text in texts]
     return batch_context(pad_sequence(rows, batch_first=True), [len(one) for one in rows])
-
-
-def padded(rows: Tensor) -> Tensor:
-    return F.pad(rows, (0, 0, 0, max(CONTEXT_ROWS - rows.shape[1], 0)))
 
 
 def padded_context(rows: Tensor) -> Context:
@@ -97,15 +80,3 @@ def padded_context(rows: Tensor) -> Context:
         return Context(rows, None)
     lengths = (rows.any(dim=-1) * torch.arange(1, CONTEXT_ROWS + 1)).amax(dim=1).tolist()
     return batch_context(rows[:, : max(lengths)], lengths)
-
-
-def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
-    """Give each text of `adapt`'s result its own padding."""
-    if rows.device.type != "cpu" or rows.dtype not in (torch.float32, torch.bfloat16):
-        return Context(padded(rows), _within([max(length, CONTEXT_ROWS) for length in lengths], rows.device))
-    # Zero rows have equal keys and values, so n of them are one with log(n) added to its score. A GPU
-    # would lose more than this saves, because the added score rules out its fastest attention kernels.
-    # In fp16 that one row's gradient would overflow.
-    length, position = torch.tensor(lengths)[:, None], torch.arange(rows.shape[1] + 1)
-    counts = (position < length) + (position == length) * (CONTEXT_ROWS - length).clamp(min=0)
-    return Context(F.pad(rows, (0, 0, 0, 1)), counts.float().log())

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from ...runtime.layers import PLAIN, Layers
 from ...runtime.replay import cheap
-from .attention import Attention, Rotation, angles, rotation
+from ..positions import Rotation, time_features, video_rotation
+from ..tokens import modulate, patched, stream_dtype, unpatched
+from .attention import Attention
 from .config import EPSILON, PATCH, AnimaConfig
 from .llm_adapter import LLMAdapter
 
@@ -20,27 +22,9 @@ Memos = dict[int, list[Tensor]]
 """Each block's keys and values of one context. It starts empty, and holds for as long as the weights do."""
 
 
-def time_features(sigma: Tensor, width: int) -> Tensor:
-    frequencies = torch.pow(10000, torch.arange(width // 2, device=sigma.device, dtype=torch.float32) / -(width // 2))
-    turns = sigma.float().view(-1, 1, 1) * frequencies
-    return torch.cat([turns.cos(), turns.sin()], dim=-1)
-
-
 def grid_rotation(frames: int, rows: int, columns: int, head_width: int, device: torch.device) -> Rotation:
     side = 2 * (head_width // 6)
-    theta = 10000 * 4 ** (side / (side - 2))
-    axes = (
-        angles(frames, head_width - 2 * side, 10000, device)[:, None, None],
-        angles(rows, side, theta, device)[None, :, None],
-        angles(columns, side, theta, device)[None, None, :],
-    )
-    return rotation(torch.cat([axis.expand(frames, rows, columns, -1) for axis in axes], dim=-1).flatten(0, 2))
-
-
-def modulate(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    if len(x) == 1:  # the norm can do it all in one pass
-        return F.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale).to(dtype or x.dtype)
+    return video_rotation((frames, rows, columns), head_width, 10000 * 4 ** (side / (side - 2)), device)
 
 
 def modulation(c: AnimaConfig, parts: int, layers: Layers) -> nn.Module:
@@ -121,9 +105,8 @@ class PatchEmbedding(nn.Module):
         self.proj = nn.Sequential(nn.Identity(), layers.linear(PATCH**2 * (c.channels + 1), c.width, bias=False))
 
     def forward(self, latents: Tensor) -> Tensor:
-        """Append an all-zero channel, and flatten each patch in the order (channel, row, column)."""
-        x = F.pad(latents, (0, 0, 0, 0, 0, 0, 0, 1)).unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
-        return self.proj(x.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3))
+        """Append an all-zero channel first."""
+        return self.proj(patched(F.pad(latents, (0, 0, 0, 0, 0, 0, 0, 1))))
 
 
 class AnimaDiT(nn.Module):
@@ -141,9 +124,9 @@ class AnimaDiT(nn.Module):
         self, latents: Tensor, sigma: Tensor, context: Tensor, mask: Tensor | None = None, memos: Memos | None = None
     ) -> Tensor:
         """The velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding."""
-        batch, _, frames, height, width = latents.shape
+        frames, height, width = latents.shape[2:]
         rows, columns = height // PATCH, width // PATCH
-        stream = torch.float32 if latents.dtype == torch.float16 else latents.dtype
+        stream = stream_dtype(latents.dtype)
 
         features = time_features(sigma, self.config.width).to(stream)
         time, shared = self.t_embedding_norm(features), self.t_embedder(features)
@@ -152,6 +135,4 @@ class AnimaDiT(nn.Module):
         for index, block in enumerate(self.blocks):
             x = block(x, time, shared, grid, context, mask, None if memos is None else memos.setdefault(index, []))
 
-        # Unlike the input, an output patch is ordered (row, column, channel).
-        patches = self.final_layer(x, time, shared).view(batch, frames, rows, columns, PATCH, PATCH, -1)
-        return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(batch, -1, frames, height, width)
+        return unpatched(self.final_layer(x, time, shared), frames, height, width)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,19 @@ from ...protocols import EncodedText, Observer, TextEncoder
 from ..contract import Family
 from . import names
 from .config import CONTEXT_ROWS, AnimaConfig
-from .context import ROWS, Context, ReusedContext, adapt, context_of, token_limits
+from .context import (
+    HIDDEN,
+    HOST_IDS,
+    HOST_WEIGHTS,
+    IDS,
+    ROWS,
+    WEIGHTS,
+    Context,
+    ReusedContext,
+    adapt,
+    context_of,
+    token_limits,
+)
 from .dit import AnimaDiT
 from .names import PUBLISHED_DEPTHS
 from .text_encoder import Qwen3Encoder
@@ -52,6 +64,8 @@ class Anima(Family[AnimaDiT]):
         "modelspec.architecture": "anima-preview/lora",
     }
     text_prefix = names.TEXT_PREFIX
+    run_file_keys: ClassVar[Mapping[str, str]] = {}
+    comfyui_tokenizers = frozenset({"qwen3_06b", "t5xxl"})
 
     def recognises(self, stored: Weights) -> bool:
         return any(stored.prefix_of(key) is not None for key in (_ANCHOR, "t_embedder.1.linear_1.weight"))
@@ -86,6 +100,9 @@ class Anima(Family[AnimaDiT]):
     ) -> Qwen3Encoder:
         assert isinstance(encoder, Qwen3Encoder)
         return encoder.quantized(kind, device, observer)
+
+    def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
+        return {HIDDEN: rows, IDS: extras[HOST_IDS], WEIGHTS: extras[HOST_WEIGHTS]}
 
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
         return token_limits(counts)

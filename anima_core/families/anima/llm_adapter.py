@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ...runtime.layers import Layers
-from .attention import Attention, Rotation, angles, rotation
+from ..positions import Rotation, angles, rotation
+from .attention import Attention
 from .config import EPSILON, AdapterConfig
 
 THETA = 10000.0

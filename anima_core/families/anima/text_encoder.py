@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import AnimaError, require
+from ...formats.pretrained import open_pretrained
 from ...formats.scaled import unpacked
-from ...formats.tensor_file import SUFFIX, open_weights
-from ...formats.text_file import read_text
 from ...formats.weights import Weights
 from ...hashing import key_of
 from ...protocols import QUIET, EncodedText, Observer
-from ...runtime.layers import Linear
+from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized
 from .config import EPSILON
 from .context import HIDDEN, IDS, WEIGHTS
@@ -43,27 +40,18 @@ def build_qwen3(theta: float = THETA, epsilon: float = EPSILON, **sizes: int) ->
         model.rotary_emb = type(model.rotary_emb)(model.config)
     taken = float(model.rotary_emb.inv_freq[1]) ** (-sizes["head_dim"] / 2)
     require(abs(taken / theta - 1) < 1e-3, f"This version of transformers ignored Qwen3's RoPE theta of {theta:g}.")
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear):
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, Linear(layer.in_features, layer.out_features, bias=False))
+    use_own_linears(model)
     return model
 
 
 def _open(path: Path) -> tuple[Weights, float, float]:
     """The weights, RoPE theta and norm epsilon."""
-    if not path.is_dir():
-        return open_weights(path), THETA, EPSILON
-    shards = sorted(path.glob(f"model*{SUFFIX}"))
-    require(bool(shards), f"{path} is not a Hugging Face model folder: it has no model{SUFFIX}.")
-    weights = replace(reduce(Weights.joined, map(open_weights, shards)), name=path.name)
-    file = path / "config.json"
+    weights, config = open_pretrained(path)
     try:
-        config = json.loads(read_text(file).text) if file.exists() else {}
         theta = (config.get("rope_parameters") or config).get("rope_theta", THETA)
         return weights, float(theta), float(config.get("rms_norm_eps", EPSILON))
     except (ValueError, TypeError, AttributeError) as error:
-        raise AnimaError(f"{file} is not a model's JSON configuration: {error}") from error
+        raise AnimaError(f"{path / 'config.json'} is not a model's JSON configuration: {error}") from error
 
 
 def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIET) -> tuple[Any, Weights]:

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 
 from ...errors import AnimaError, require
 from ...hashing import key_of
+from ..prompts import parse_caption, parse_prompt
 from .config import T5_VOCABULARY
-from .prompts import parse_caption, parse_prompt
 
 QWEN_EMPTY = "<|endoftext|>"
 T5_END, T5_END_ID = "</s>", 1

@@ -23,7 +23,7 @@ from ...data.entries import LATENTS, read_entry
 from ...data.rendering import render_masks
 from ...data.threads import in_threads
 from ...data.views import View
-from ...errors import some_of
+from ...errors import require, some_of
 from ...families.anima.context import HIDDEN, IDS, token_limits
 from ...protocols import QUIET, ImageCodec, Observer, TextEncoder, stop_if_asked
 from . import files
@@ -122,6 +122,7 @@ def write_sd_scripts_cache(
     share: Share = WHOLE,
 ) -> None:
     """`codec` gives latents at the scale that sd-scripts expects for `model`. Text is written only with an encoder."""
+    require(not dataset.has_clips, "sd-scripts' cache files are for pictures, and the dataset has videos.")
     items = _as_they_see_it(dataset, model, share, observer)
     if not items:
         return

@@ -1,0 +1,78 @@
+"""Rotary positions, and the features of a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]
+"""Cosines and sines, each `[tokens, 1, head width / 2]` in fp32."""
+
+
+def angles(length: int, dims: int, theta: float, device: torch.device) -> Tensor:
+    """`[length, dims / 2]`: each position times each frequency. With `**`, older PyTorch would wait for a card."""
+    frequencies = 1 / torch.pow(theta, torch.arange(0, dims, 2, device=device, dtype=torch.float32) / dims)
+    return torch.outer(torch.arange(length, device=device, dtype=torch.float32), frequencies)
+
+
+def rotation(turns: Tensor) -> Rotation:
+    return turns.cos().unsqueeze(1), turns.sin().unsqueeze(1)
+
+
+def video_rotation(grid: tuple[int, int, int], head_width: int, side_theta: float, device: torch.device) -> Rotation:
+    """For a grid of frames, rows and columns. Rows and columns take a third of a head each, and frames the rest."""
+    side = 2 * (head_width // 6)
+    axes = (
+        angles(grid[0], head_width - 2 * side, 10000, device)[:, None, None],
+        angles(grid[1], side, side_theta, device)[None, :, None],
+        angles(grid[2], side, side_theta, device)[None, None, :],
+    )
+    return rotation(torch.cat([axis.expand(*grid, -1) for axis in axes], dim=-1).flatten(0, 2))
+
+
+def time_features(sigma: Tensor, width: int) -> Tensor:
+    frequencies = torch.pow(10000, torch.arange(width // 2, device=sigma.device, dtype=torch.float32) / -(width // 2))
+    turns = sigma.float().view(-1, 1, 1) * frequencies
+    return torch.cat([turns.cos(), turns.sin()], dim=-1)
+
+
+def _halves_turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """Each half is computed in fp32 and rounded straight into its place."""
+    result = torch.empty_like(x, memory_format=torch.contiguous_format)
+    (a, b), (first, second) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
+    torch.addcmul(a * cos, b, sin, value=-sign, out=first)
+    torch.addcmul(b * cos, a, sin, value=sign, out=second)
+    return result
+
+
+def _neighbours_turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(cos, sin * sign)).flatten(-2).to(x.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    """It moves a third of the bytes that the plain formula does. The gradient is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, turned: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.by = turned, cos, sin
+        return turned(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        turned, cos, sin = ctx.by
+        return None, turned(grad, cos, sin, -1), None, None
+
+
+def rotate(x: Tensor, by: Rotation | None, neighbours: bool = False) -> Tensor:
+    """The first half of a head pairs with its second half, unless `neighbours` pair with each other."""
+    if by is None:
+        return x
+    if not (torch.compiler.is_compiling() or x.is_mps):  # Metal mishandles results that are not contiguous
+        return _Rotate.apply(_neighbours_turned if neighbours else _halves_turned, x, *by)
+    axis, pairs = (-1, x.unflatten(-1, (-1, 2))) if neighbours else (-2, x.unflatten(-1, (2, -1)))
+    (cos, sin), (a, b) = by, pairs.chunk(2, dim=axis)  # a compiler would keep the result of a `cat`
+    return (a * torch.stack([cos, sin], dim=axis) + b * torch.stack([-sin, cos], dim=axis)).flatten(-2).to(x.dtype)

@@ -1,0 +1,33 @@
+"""What diffusion transformers do to their stream of tokens, which is `[B, tokens, width]`."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+PATCH = 2
+EPSILON = 1e-6
+
+
+def stream_dtype(compute: torch.dtype) -> torch.dtype:
+    """Published weights drive the residual stream past fp16's range."""
+    return torch.float32 if compute == torch.float16 else compute
+
+
+def patched(latents: Tensor) -> Tensor:
+    """From `[B, C, T, H, W]`. Each patch is flattened in the order (channel, row, column)."""
+    x = latents.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
+    return x.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)
+
+
+def unpatched(tokens: Tensor, frames: int, height: int, width: int) -> Tensor:
+    """Unlike an input patch, an output patch is ordered (row, column, channel)."""
+    patches = tokens.view(len(tokens), frames, height // PATCH, width // PATCH, PATCH, PATCH, -1)
+    return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(tokens), -1, frames, height, width)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if len(x) == 1:  # the norm can do it all in one pass
+        return F.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale).to(dtype or x.dtype)

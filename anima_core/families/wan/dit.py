@@ -1,0 +1,137 @@
+"""Wan 2.1's diffusion transformer. Attribute names are the checkpoint's keys.
+
+It computes in the type of its input. The time's path is always in fp32, and in fp16 the residual stream is too.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ...flow import TIMESTEPS
+from ...runtime.attention import Attend
+from ...runtime.layers import LayerNorm, Linear, RMSNorm
+from ...runtime.products import product
+from ...runtime.replay import cheap
+from ...vae.network import LATENT_CHANNELS
+from ..positions import Rotation, rotate, time_features, video_rotation
+from ..tokens import EPSILON, PATCH, modulate, patched, stream_dtype, unpatched
+from .config import HEAD_WIDTH, START_CHANNELS, TIME_WIDTH, WanConfig
+
+
+def _heads(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, HEAD_WIDTH))
+
+
+def _placed(x: Tensor, norm: nn.Module, by: Rotation | None = None) -> Tensor:
+    """The norm is over the whole width."""
+    return rotate(_heads(norm(x)), by, neighbours=True)
+
+
+def _normed(x: Tensor, norm: nn.Module, dtype: torch.dtype) -> Tensor:
+    return norm(x).to(dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, with_image: bool = False) -> None:
+        super().__init__()
+        self.q, self.k, self.v, self.o = (Linear(width, width) for _ in range(4))
+        self.norm_q, self.norm_k = RMSNorm(width, EPSILON), RMSNorm(width, EPSILON)
+        self.attend = Attend()
+        if with_image:
+            self.k_img, self.v_img = Linear(width, width), Linear(width, width)
+            self.norm_k_img = RMSNorm(width, EPSILON)
+
+    def forward(
+        self, x: Tensor, source: Tensor, grid: Rotation | None, mask: Tensor | None = None, image: Tensor | None = None
+    ) -> Tensor:
+        q, k = cheap(_placed, self.q(x), self.norm_q, grid), cheap(_placed, self.k(source), self.norm_k, grid)
+        mixed = self.attend(q, k, _heads(self.v(source)), mask)
+        if image is not None:
+            k = cheap(_placed, self.k_img(image), self.norm_k_img)
+            mixed = cheap(torch.add, mixed, self.attend(q, k, _heads(self.v_img(image))))
+        return self.o(mixed.flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, c: WanConfig) -> None:
+        super().__init__()
+        self.modulation = nn.Parameter(torch.zeros(1, 6, c.width))
+        self.self_attn = Attention(c.width)
+        self.norm3 = LayerNorm(c.width, EPSILON)
+        self.cross_attn = Attention(c.width, with_image=bool(c.image_width))
+        self.ffn = nn.Sequential(Linear(c.width, c.mlp_width), nn.GELU("tanh"), Linear(c.mlp_width, c.width))
+
+    def forward(
+        self, x: Tensor, time: Tensor, grid: Rotation, text: Tensor, mask: Tensor | None, image: Tensor | None
+    ) -> Tensor:
+        parts = (self.modulation.flatten(1).float() + time).to(x.dtype).chunk(6, dim=-1)
+        shift, scale, gate = parts[:3]
+        h = cheap(modulate, x, shift, scale, text.dtype)
+        x = torch.addcmul(x, gate, self.self_attn(h, h, grid))
+
+        x = x + self.cross_attn(cheap(_normed, x, self.norm3, text.dtype), text, None, mask, image)
+
+        shift, scale, gate = parts[3:]
+        h = self.ffn[0](cheap(modulate, x, shift, scale, text.dtype))
+        return torch.addcmul(x, gate, self.ffn[2](cheap(self.ffn[1], h)))
+
+
+class Head(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.modulation = nn.Parameter(torch.zeros(1, 2, width))
+        self.head = Linear(width, PATCH**2 * LATENT_CHANNELS)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        shift, scale = (self.modulation.float() + time).to(x.dtype).chunk(2, dim=1)
+        return self.head(modulate(x, shift, scale))
+
+
+class PatchEmbedding(nn.Module):
+    """Stored as a convolution whose stride is its size, which is a linear layer on patches."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, channels, 1, PATCH, PATCH))
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return product(patched(latents), self.weight.flatten(1)) + self.bias.to(latents.dtype)
+
+
+class ImageEmbedding(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        layers = LayerNorm(inputs), Linear(inputs, inputs), nn.GELU(), Linear(inputs, width), LayerNorm(width)
+        self.proj = nn.Sequential(*layers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.proj(features)
+
+
+class WanDiT(nn.Module):
+    def __init__(self, c: WanConfig) -> None:
+        super().__init__()
+        self.config = c
+        self.patch_embedding = PatchEmbedding(LATENT_CHANNELS + START_CHANNELS * bool(c.image_width), c.width)
+        self.text_embedding = nn.Sequential(Linear(c.text_width, c.width), nn.GELU("tanh"), Linear(c.width, c.width))
+        self.time_embedding = nn.Sequential(Linear(TIME_WIDTH, c.width), nn.SiLU(), Linear(c.width, c.width))
+        self.time_projection = nn.Sequential(nn.SiLU(), Linear(c.width, 6 * c.width))
+        if c.image_width:
+            self.img_emb = ImageEmbedding(c.image_width, c.width)
+        self.blocks = nn.ModuleList(Block(c) for _ in range(c.depth))
+        self.head = Head(c.width)
+
+    def forward(
+        self, latents: Tensor, sigma: Tensor, text: Tensor, mask: Tensor | None = None, image: Tensor | None = None
+    ) -> Tensor:
+        """The velocity of `[B, C, T, H, W]` latents. `text` is from `text_embedding`, and `image` from `img_emb`."""
+        frames, height, width = latents.shape[2:]
+        time = self.time_embedding(time_features(sigma.float() * TIMESTEPS, TIME_WIDTH))
+        for_blocks = self.time_projection(time)
+        grid = video_rotation((frames, height // PATCH, width // PATCH), HEAD_WIDTH, 10000, latents.device)
+        x = self.patch_embedding(latents.to(stream_dtype(latents.dtype)))
+        for block in self.blocks:
+            x = block(x, for_blocks, grid, text, mask, image)
+        return unpatched(self.head(x, time), frames, height, width)

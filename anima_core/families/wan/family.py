@@ -1,0 +1,190 @@
+"""Wan 2.1, as the rest of the library sees it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ...data.cache_settings import TokenLimit
+from ...errors import AnimaError, require
+from ...formats.metadata import DEPTH_KEY
+from ...formats.weights import Weights
+from ...protocols import Control, EncodedText, ImageEncoder, Observer, TextEncoder, VideoCodec
+from ...runtime.transfer import send
+from ...sampling.euler import Sampler, SampleSettings
+from ...sampling.unipc import unipc, unipc_sigmas
+from ..contract import Family
+from ..padding import CONTEXT_ROWS, batch_context
+from ..tokens import stream_dtype
+from . import names
+from .clip_vision import ClipVision
+from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
+from .dit import WanDiT
+from .start_image import FEATURES, LATENTS, StartImageEncoder, with_mask
+from .text_encoder import HIDDEN, Umt5Encoder
+
+NEGATIVE = (
+    "frozen frame, slideshow, flicker, jitter, washed out, oversaturated, out of focus, compression artifacts, "
+    "watermark, on-screen text, warped anatomy, melting limbs, low quality"
+)
+_ANCHOR, _DIFFUSERS_ANCHOR = "head.modulation", "condition_embedder.time_proj.weight"
+_PACKED_ALONG = ("vae.", "text_encoders.")
+"""The other models in an all-in-one checkpoint."""
+
+
+class Condition(NamedTuple):
+    text: Tensor
+    mask: Tensor | None
+    image: Tensor | None = None
+    start: Tensor | None = None
+    """The channels that are appended to the latents."""
+
+
+def _require_width(what: str, given: Tensor, wanted: int) -> None:
+    require(
+        given.shape[-1] == wanted,
+        f"The {what} does not belong to this model: its states are {given.shape[-1]} wide, and not {wanted}.",
+    )
+
+
+class Wan(Family[WanDiT]):
+    name = "wan"
+    size_multiple = 16
+    checkpoint_prefix = ""
+    checkpoint_metadata: ClassVar[Mapping[str, str]] = {
+        "ss_base_model_version": "wan",
+        "modelspec.architecture": "wan2.1",
+        "modelspec.implementation": "https://github.com/Wan-Video/Wan2.1",
+    }
+    adapter_metadata: ClassVar[Mapping[str, str]] = {
+        **checkpoint_metadata,
+        "ss_network_module": "networks.lora_wan",
+        "modelspec.architecture": "wan2.1/lora",
+    }
+    sampler = Sampler(unipc_sigmas, unipc, SampleSettings(30, cfg=5.0, shift=5.0), NEGATIVE, (832, 480), frames=33)
+    frame_rate = 16
+    keeps_stored_weights = True
+    run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}
+    comfyui_tokenizers = frozenset({"umt5xxl"})
+
+    def recognises(self, stored: Weights) -> bool:
+        return any(
+            stored.prefix_of(key) is not None for key in (_ANCHOR, "time_projection.1.weight", _DIFFUSERS_ANCHOR)
+        )
+
+    def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
+        require(extra is None, f"{stored.name} is a Wan model, which has no LLM adapter.")
+        require(
+            stored.prefix_of(_DIFFUSERS_ANCHOR) is None,
+            f"{stored.name} is a Wan model with diffusers' names. Use ComfyUI's repackaged file, or Wan's own.",
+        )
+        prefix = stored.prefix_of(_ANCHOR) or stored.prefix_of("patch_embedding.weight") or ""
+        return stored.renamed(lambda key: None if key.startswith(_PACKED_ALONG) else key.removeprefix(prefix))
+
+    def build(self, weights: Weights) -> WanDiT:
+        return WanDiT(WanConfig.of(weights))
+
+    def require_task(self, model: WanDiT, task: str) -> None:
+        kind, _, size = task.partition("-")
+        own_size = PUBLISHED_SIZES.get(model.config.width, size)
+        own = f"{'i2v' if self.takes_control(model) else 't2v'}-{own_size}"
+        require(
+            own == f"{kind.replace('t2i', 't2v')}-{size}",
+            f"task is {task!r}, but the model's file is for {own}. Correct one of them; task can be left out.",
+        )
+
+    def load_text_encoder(
+        self, path: Path, device: torch.device, tokenizers: Mapping[str, Path | None], observer: Observer
+    ) -> Umt5Encoder:
+        return Umt5Encoder.load(path, device, tokenizers.get("t5"), observer)
+
+    def quantized_text_encoder(
+        self, encoder: TextEncoder, kind: str, device: torch.device, observer: Observer
+    ) -> Umt5Encoder:
+        assert isinstance(encoder, Umt5Encoder)
+        return encoder.quantized(kind, device, observer)
+
+    def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
+        """Its padding is zeros, like ours."""
+        length = int((rows.any(dim=-1) * torch.arange(1, len(rows) + 1)).max())
+        return {HIDDEN: rows[: max(length, 1)].clone()}
+
+    def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
+        require("qwen3" not in counts, "Wan has no Qwen3, so its only token limit is T5's.")
+        return [TokenLimit("UMT5", count, (HIDDEN,), keep_last=True) for count in counts.values()]
+
+    def condition(
+        self, model: WanDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype
+    ) -> Condition:
+        """The padding goes through `text_embedding` too."""
+        rows = pad_sequence([text[HIDDEN] for text in texts], batch_first=True)
+        _require_width("text encoder", rows, model.config.text_width)
+        rows, mask = batch_context(send(rows, device, dtype), [len(text[HIDDEN]) for text in texts])
+        return Condition(model.text_embedding(rows), mask)
+
+    def takes_control(self, model: WanDiT) -> bool:
+        return bool(model.config.image_width)
+
+    def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ClipVision:
+        return ClipVision.load(path, device, observer)
+
+    def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> StartImageEncoder:
+        if image_encoder is None:
+            raise AnimaError(
+                "An image-to-video model needs CLIP vision, such as clip_vision_h.safetensors. Give it as clip in a "
+                "run file, as --clip to `anima sample`, or as a node's clip_vision."
+            )
+        return StartImageEncoder(codec, image_encoder)
+
+    def controlled(
+        self, model: WanDiT, condition: Condition, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
+    ) -> Condition:
+        features, latents = (
+            send(torch.stack([c[key] for c in controls]), device, dtype) for key in (FEATURES, LATENTS)
+        )
+        _require_width("CLIP vision encoder", features, model.config.image_width)
+        return condition._replace(image=model.img_emb(features), start=with_mask(latents))
+
+    def velocity(self, model: WanDiT, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
+        text, mask, image, start = condition
+        return model(noisy if start is None else torch.cat([noisy, start], dim=1), sigma, text, mask, image)
+
+    def sampling_memory(self, model: WanDiT, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
+        c, stream = model.config, stream_dtype(dtype).itemsize
+        at_the_mlp = tokens * ((2 * c.mlp_width + c.width) * dtype.itemsize + 3 * c.width * stream)
+        return at_the_mlp + c.mlp_width * c.width * dtype.itemsize, 2 * CONTEXT_ROWS * c.width * dtype.itemsize
+
+    def blocks(self, model: WanDiT) -> Sequence[nn.Module]:
+        return list(model.blocks)
+
+    def default_targets(self, model: WanDiT) -> list[str]:
+        return [f"blocks.{path}" for path, layer in model.blocks.named_modules() if isinstance(layer, nn.Linear)]
+
+    def group_of(self, path: str) -> str:
+        return names.group_of(path)
+
+    def layer_paths(self, depth: int) -> list[str]:
+        with torch.device("meta"):
+            keys = WanDiT(WanConfig(depth=depth, image_width=1)).state_dict()
+        return [key.removesuffix(".weight") for key in keys if not key.endswith(".bias")]
+
+    def other_names(self, path: str) -> list[str]:
+        return [name] if (name := names.diffusers_name(path)) else []
+
+    def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
+        """Wan's depths differ in width too, so with a model at hand the shapes decide."""
+        reach = 1 + max((block for path in paths if (block := self.block_of(path)) is not None), default=-1)
+        if depth or not reach:
+            return depth
+        if re.fullmatch(r"[0-9]{1,3}", stated := metadata.get(DEPTH_KEY, "")):
+            return int(stated)
+        return min((known for known in PUBLISHED_DEPTHS if known >= reach), default=reach)
+
+
+WAN = Wan()

@@ -1,0 +1,40 @@
+"""The types that frozen weights are held in."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import require
+from ..formats.weights import Entry, Weights
+from .precision import storage_dtype
+
+_FP16_MOST = torch.finfo(torch.float16).max
+
+
+def _within_fp16(weights: Weights) -> Weights:
+    def read(key: str) -> Tensor:
+        tensor = weights.read(key)
+        low, high = map(float, tensor.aminmax()) if tensor.dtype != torch.float16 and not tensor.is_meta else (0, 0)
+        require(
+            not max(-low, high) > _FP16_MOST,
+            f"{weights.name} cannot run in fp16: {key} holds {max(-low, high):.3g}, and fp16 ends at {_FP16_MOST:g}. "
+            "Choose bf16 or fp32.",
+        )
+        return tensor
+
+    return replace(weights, read=read)
+
+
+def stored_for(weights: Weights, compute: torch.dtype, device: torch.device, keep_narrow: bool) -> Weights:
+    """With `keep_narrow`, only matrices of over 16 bits are cast. Layers cast the others each time that they run."""
+    source, dtype = _within_fp16(weights) if compute == torch.float16 else weights, storage_dtype(compute)
+    if device.type == "mps":  # it cannot hold fp8
+        source = replace(source, packed={})
+    if not (keep_narrow and dtype):
+        return source.cast(dtype)
+    wide = {key: Entry(e.shape, dtype) for key, e in source.entries.items() if e.dtype.itemsize > 2 == len(e.shape)}
+    entries = {**source.entries, **wide}
+    return replace(source, entries=entries, read=lambda key: source.read(key).to(entries[key].dtype))

@@ -1,0 +1,63 @@
+"""UniPC of the second order: each step is predicted, and then redone with the model's answer at its end."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..flow import TIMESTEPS, shifted
+from ..protocols import QUIET, Observer, stop_if_asked
+from .euler import SampleSettings, Velocity
+
+_HIGHEST = 0.999
+
+
+def unipc_sigmas(settings: SampleSettings) -> Tensor:
+    """Falling to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step at all."""
+    if settings.denoise == 0:
+        return torch.zeros(1)
+    left = torch.arange(settings.steps, -1, -1, dtype=torch.float64)
+    return shifted(left * _HIGHEST / int(settings.steps / settings.denoise), settings.shift).float()
+
+
+def _log_ratio(sigma: float) -> float:
+    sigma = min(sigma, 1 - 1e-9)
+    return math.log((1 - sigma) / sigma)
+
+
+def unipc(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:
+    """Carry `x` from the first sigma to the last, which is 0. The model is asked once a step, at whole timesteps."""
+    levels: list[float] = sigmas.tolist()
+    steps = len(levels) - 1
+    if not steps:
+        return x
+    whole = ((sigmas.double() * TIMESTEPS).floor() / TIMESTEPS).float().to(x.device)
+
+    def clean(x: Tensor, step: int) -> Tensor:
+        stop_if_asked(observer)
+        guess = x - levels[step] * velocity(x, whole[step].expand(len(x)))
+        observer.progress("Sampling", step + 1, steps)
+        return guess
+
+    earlier = now = clean(x, 0)
+    for step in range(steps - 1):
+        s, t = levels[step : step + 2]
+        h = _log_ratio(t) - _log_ratio(s)
+        if h <= 0:  # an extreme shift has made two sigmas the same
+            earlier, now = now, clean(x, step + 1)
+            continue
+        b = math.expm1(-h)
+        r = (_log_ratio(levels[step - 1]) - _log_ratio(s)) / h if step else 0
+        first_order, reach = (t / s) * x - (1 - t) * b * now, -(1 - t) * b
+        slope, of_slope, of_change = torch.zeros_like(x), 0.0, 0.5
+        if r:
+            g = -b / h - 1
+            b1, b2 = g / b, (-2 * g / h - 1) / b
+            slope, of_slope = (earlier - now) / r, (b1 - b2) / (1 - r)
+            of_change = b1 - of_slope
+        later = clean(first_order + reach * slope / 2, step + 1)
+        x = first_order + reach * (of_slope * slope + of_change * (later - now))
+        earlier, now = now, later
+    return now  # a first-order step to sigma 0 ends at the model's last guess

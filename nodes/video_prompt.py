@@ -1,0 +1,98 @@
+"""All that a video is to be: its prompts, size and length, and the image that it starts from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..anima_core.data.clips import FRAME_STEP, MOST_FRAMES
+from ..anima_core.data.images import batch_to_pixels, fit, to_image, to_pixels
+from ..anima_core.errors import require
+from ..anima_core.families.wan.family import WAN
+from ..anima_core.formats.prompt_file import LONGEST_SIDE
+from ..anima_core.sampling.generate import empty_latents
+from . import sockets
+from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
+from .host.progress import NodeObserver
+from .host.queueing import Queued, insist
+from .host.sampling import with_start_image
+from .widgets import words
+
+
+def _check(node: Queued) -> None:
+    lacking = [name for name in ("vae", "clip_vision") if name not in node.inputs]
+    require("start_image" not in node.inputs or not lacking, f"A start image needs {' and '.join(lacking)} connected.")
+    empty_latents(WAN, node.value("width"), node.value("height"), 0, node.value("frames"))
+
+
+class WanVideoPrompt(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        usual, side = WAN.sampler, WAN.size_multiple
+        sizes = (
+            io.Int.Input(name, default=default, min=side, max=LONGEST_SIDE, step=side, tooltip="In pixels.")
+            for name, default in zip(("width", "height"), usual.size, strict=True)
+        )
+        return io.Schema(
+            node_id="WanVideoPrompt",
+            display_name="Wan Video Prompt",
+            category="Anima/Wan",
+            search_aliases=["text to video", "image to video", "start image", "empty latent video", "umt5"],
+            description="Encodes a video's prompts, and its start image if it has one, and makes its empty latent.",
+            inputs=[
+                io.Clip.Input("text_encoder", tooltip="UMT5, from the stock CLIP loader with the type wan."),
+                words("prompt", "What happens, in sentences. (text:1.3) sets a weight.", multiline=True),
+                words("negative", "What to avoid. It starts as a list of common faults.", usual.negative, True),
+                *sizes,
+                io.Int.Input(
+                    "frames",
+                    default=usual.frames,
+                    min=1,
+                    max=MOST_FRAMES,
+                    step=FRAME_STEP,
+                    tooltip=f"4n + 1, at {WAN.frame_rate} a second. Wan was trained on up to 81.",
+                ),
+                io.Image.Input(
+                    "start_image", optional=True, tooltip="For an image-to-video model. It is cropped to the size."
+                ),
+                sockets.vae_input(optional=True),
+                sockets.clip_vision_input(),
+            ],
+            outputs=[
+                io.Conditioning.Output(display_name="positive", tooltip="For Wan UniPC Sampler, or any other."),
+                io.Conditioning.Output(display_name="negative", tooltip="For the same sampler."),
+                io.Latent.Output(display_name="latent", tooltip="Empty, with the video's size and length."),
+            ],
+        )
+
+    @classmethod
+    def validate_inputs(cls) -> bool:
+        return insist(_check)
+
+    @classmethod
+    def execute(
+        cls,
+        text_encoder: Any,
+        prompt: str,
+        negative: str,
+        width: int,
+        height: int,
+        frames: int,
+        start_image: Tensor | None = None,
+        vae: Any = None,
+        clip_vision: Any = None,
+    ) -> io.NodeOutput:
+        observer, latent = NodeObserver(), {"samples": empty_latents(WAN, width, height, frames=frames)}
+        with observer.one_step("Encoding"):
+            texts = [text_encoder_of(text_encoder, WAN).conditioning(text) for text in (prompt, negative)]
+            if start_image is not None:
+                require(
+                    vae is not None and clip_vision is not None, "A start image needs vae and clip_vision connected."
+                )
+                picture = fit(to_image(batch_to_pixels(start_image[:1].cpu())[0]), (width, height))
+                encoder = WAN.control_encoder(codec_of(vae, 0, observer), StockImageEncoder(clip_vision))
+                control = encoder.encode(to_pixels(picture)[:, 0], frames)
+                texts = [with_start_image(text, control) for text in texts]
+        return io.NodeOutput(*texts, latent)

@@ -1,0 +1,87 @@
+"""The workflows that train Wan 2.1. Their models come from the stock loaders."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anima_core.families.wan.family import WAN
+
+from .canvas import WAN_DOWNLOADS
+from .graph import Graph
+
+T2V, I2V, TEXT_ENCODER, VAE, CLIP_VISION = WAN_DOWNLOADS
+_STEPS = (
+    "1. Type a **name** below. It names the file, and is the trigger word for your prompts.\n"
+    "2. Drop your folder of videos and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
+    "3. Describe your motion in the previews' **prompts** and in **Prompt**.\n"
+    "4. Press **Run**. After Pause, Cancel or a crash, Run resumes."
+)
+
+
+def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
+    graph, starts_from_image = Graph(), model == I2V
+    start = graph.group("Start here", 380)
+    start.note(f"{advice} The LoRA lands in `output/loras`.\n\n{_STEPS}")
+    name = start.add("PrimitiveString", "Name", value="my_motion")[0]
+
+    group, files = (
+        graph.group("Models", 380, below=True),
+        [model, TEXT_ENCODER, VAE, *[CLIP_VISION] * starts_from_image],
+    )
+    base = group.add("UNETLoader", unet_name=model)[0]
+    text_encoder = group.add("CLIPLoader", clip_name=TEXT_ENCODER, type="wan")[0]
+    vae = group.add("VAELoader", vae_name=VAE)[0]
+    encoders: dict[str, Any] = {"text_encoder": text_encoder, "vae": vae}
+    vision = {"clip_vision": group.add("CLIPVisionLoader", clip_name=CLIP_VISION)[0]} if starts_from_image else {}
+    links = (f"- [{WAN_DOWNLOADS[file]['directory']}/{file}]({WAN_DOWNLOADS[file]['url']})" for file in files)
+    group.note("**Models**, for ComfyUI's `models` folder:\n\n" + "\n".join(links))
+
+    group = graph.group("Dataset", 400)
+    videos = graph.group("Dataset settings", 400, below=True).add(
+        "AnimaVideoSettings", extraction="uniform", samples=3, still_images=not starts_from_image
+    )
+    dataset = group.add("AnimaDataset", trigger_word=name, resolution=480, videos=videos[0])
+
+    group, cfg = graph.group("Cache, previews and checkpoints"), WAN.sampler.usual.cfg
+    drawing = {"prompts": f"[trigger], {scene}", "trigger_word": name, "steps": 20, "cfg": cfg}
+    settings = {
+        "cache": group.add("AnimaCacheDataset", dataset=dataset[0], **encoders, **vision)[0],
+        "previews": group.add("AnimaPreviewSettings", **encoders, **drawing)[0],
+        "saving": group.add("AnimaSaveSettings")[0],
+    }
+    group = graph.group("Train", 640)
+    noise = graph.group("Training settings", below=True).add(
+        "AnimaNoiseSettings", timestep_sampling="shift", discrete_flow_shift=shift
+    )
+    trained = group.add("AnimaTrainLoRA", model=base, name=name, learning_rate=1e-4, noise=noise[0], **settings)
+
+    group = graph.group("Prompt", 380)
+    text = group.add("StringConcatenate", "Prompt", string_a=name, string_b=scene, delimiter=", ")
+    image = {"start_image": group.add("LoadImage", image="example.png")[0], "vae": vae} if starts_from_image else {}
+    prompt = group.add("WanVideoPrompt", text_encoder=text_encoder, prompt=text[0], **image, **vision)
+    group = graph.group("Video with the LoRA", 480)
+    latent = group.add("WanUniPCSampler", model=trained[0], positive=prompt[0], negative=prompt[1], latent=prompt[2])
+    frames = group.add("WanVAEDecode", vae=vae, latent=latent[0])
+    video = group.add("CreateVideo", images=frames[0], fps=float(WAN.frame_rate))
+    group.add("SaveVideo", video=video[0], filename_prefix="wan_lora")
+    return graph
+
+
+def train_wan_text_to_video() -> Graph:
+    return _training(
+        "**A Wan 2.1 text-to-video LoRA** learns a motion from 10 to 50 videos of over two seconds, each one shot "
+        "without cuts. Pictures in the folder are trained too. The 14B model works in place of the 1.3B.",
+        T2V,
+        3.0,
+        "a woman in a red coat on a city street, seen from the front",
+    )
+
+
+def train_wan_image_to_video() -> Graph:
+    return _training(
+        "**A Wan 2.1 image-to-video LoRA** learns what follows a clip's first frame, from 10 to 50 videos of over two "
+        "seconds, each one shot without cuts. Its 14B model needs 32 GB of RAM.",
+        I2V,
+        5.0,
+        "the subject moves, and the camera stays still",
+    )
