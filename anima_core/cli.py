@@ -45,7 +45,8 @@ def _check_sources(args: argparse.Namespace, terminal: Terminal) -> tuple[Sequen
 
     path = Path(args.dataset) if os.path.exists(args.dataset) else as_on_disk(clean_path(args.dataset))
     if not is_run_file(path):
-        defaults = {"resolution": args.resolution} | ({"target_frames": args.frames} if args.frames else {})
+        given = {"resolution": args.resolution, "target_frames": args.frames}
+        defaults = {key: value for key, value in given.items() if value is not None}
         return read_dataset(path, terminal.note, defaults), user_cache_folder(), None, 1
     from .formats.run_file import read_run_file
 
@@ -195,7 +196,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command(check, "show what would be trained")
     option("dataset", metavar="DATASET", help="a folder, a dataset TOML, a metadata JSON or JSONL, or a run file")
-    option("--resolution", type=int, default=1024, metavar="N", help="unless the TOML has one; default: %(default)s")
+    option("--resolution", type=int, metavar="N", help="unless the TOML has one; default: 1024")
     option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless the TOML has its own")
     option("--json", action="store_true", help="print every item and problem")
     option("--batch-size", type=int, metavar="N", help="for counting steps")

@@ -17,7 +17,7 @@ from .data.dataset import Dataset
 from .data.scan import scan
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
 from .errors import Cancelled, require
-from .families import known_families, open_model
+from .families import likely_family, open_model
 from .families.anima.family import ANIMA
 from .families.contract import Family
 from .formats.lora_files import open_adapter
@@ -33,7 +33,7 @@ from .sample_jobs import sample_files as sample_files
 from .torchrun import local_share
 from .training.checks import require_device, require_libraries, require_stills_or_video
 from .training.first_adapter import first_adapter
-from .training.preview_prompts import encode_controls, shaped, with_defaults
+from .training.preview_prompts import encode_controls, shaped
 from .training.previews import PreviewKit, encode_prompts
 from .training.run import Trained, train
 from .training.steering import Steering
@@ -59,6 +59,10 @@ def cache_dataset(
         settings.sd_scripts == "off" or family is ANIMA,
         "sd-scripts' cache files are for Anima. Set sd_scripts_cache to off.",
     )
+    if control and control.from_first_frame and (stills := sum(item.frames == 1 for item in dataset.items)):
+        observer.note(
+            f"{stills} items have one frame. Each is its own start image, and teaches this model next to nothing."
+        )
     limits = family.token_limits(settings.token_counts)
     lender = SdScriptsLender(dataset.items) if settings.sd_scripts == "reuse" else None
     data = build_cache(dataset, encoder, codec, folder, observer, settings, lender=lender, share=share, control=control)
@@ -110,7 +114,7 @@ def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> Cac
         family, _, skeleton = _opened(run.files)
         takes_control = family.takes_control(skeleton)
     else:
-        family = next((known for known in known_families() if known.name == run.family), ANIMA)
+        family = likely_family(None, run.family)
         takes_control = run.files.image_encoder is not None
     with capped(pick_device(run.device), run.settings.memory.limit):
         return _cached(run, family, *_encoders(run, family, takes_control, observer), observer, share)
@@ -165,8 +169,6 @@ def train_run(
     require_libraries(run.settings)
     require_device(run.settings, device, team.processes)
     (family, base, skeleton), note = _opened(run.files), TeamObserver(observer, team).note
-    previews = replace(run.settings.previews, prompts=with_defaults(run.settings.previews.prompts, family))
-    run = replace(run, settings=replace(run.settings, previews=previews))
     for path, strength in run.files.merged:
         base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
     if run.settings.lora:

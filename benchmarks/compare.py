@@ -12,18 +12,15 @@ import argparse
 import importlib.util
 import json
 import math
-import statistics
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.rig.contest import Row, Worker, table, task_rows
 from benchmarks.rig.floors import flops
 from benchmarks.rig.setup import Setup
 
@@ -41,67 +38,6 @@ _MODULES = {"ours": "ours", "sd-scripts": "with_sd_scripts", "diffusers": "with_
 _SHARES = {"text": 1, "encode": 1, "decode": 1, "sample": 3, "step": 9}
 """Of the time. The quick tasks go first, and leave what they do not need."""
 _CARD_MINUTES = 7.5
-Row = dict[str, Any]
-
-
-class Worker:
-    def __init__(self, name: str, setup: Setup, checkout: Path | None, verbose: bool) -> None:
-        places = checkout.glob("*venv/[bS]*/python*") if checkout else ()
-        python = next((str(path) for path in places if path.name in ("python", "python.exe")), sys.executable)
-        script, more = Path(__file__).parent / "rig/worker.py", [str(checkout)] if checkout else []
-        self.process = subprocess.Popen(
-            [python, str(script), _MODULES[name], json.dumps(asdict(setup)), *more],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if verbose else subprocess.DEVNULL,
-            text=True,
-        )
-
-    def ask(self, **request: Any) -> Row:
-        assert self.process.stdin and self.process.stdout
-        try:
-            print(json.dumps(request), file=self.process.stdin, flush=True)
-            return json.loads(self.process.stdout.readline())
-        except (OSError, ValueError):
-            return {"failure": "its process ended, or time ran out; see --verbose"}
-
-
-def _task_rows(task: str, workers: dict[str, Worker], setup: Setup, rounds: int, until: float) -> Iterator[Row]:
-    rows: dict[tuple[str, str], Row] = {(who, way): {"times": []} for who in workers for way in WAYS[task].get(who, ())}
-    rates, last = [], 0.0
-    for number in range(rounds):
-        if number and time.monotonic() + last > until:
-            break
-        started = time.monotonic()
-        rates.append(workers["ours"].ask(task="rate").get("rate", math.nan))
-        for (who, way), row in sorted(rows.items(), key=lambda pair: pair[0][1] == "compiled"):
-            if "failure" not in row:
-                print(f"{task}, round {number + 1}: {who} {way}", file=sys.stderr)
-                row |= workers[who].ask(task=task, way=way, with_memory=not number)
-                row["times"] += [row.pop("seconds")] if "seconds" in row else []
-        last = (time.monotonic() - started) / (1 if number else 2)  # the first round also compiles and counts
-    for worker in workers.values():
-        worker.ask(task="")
-    floor = flops(setup, task) / max(rates)
-    for (who, way), row in rows.items():
-        middle = {"seconds": statistics.median(row["times"]), "floor_s": floor} if row["times"] else {}
-        yield {"task": task, "who": who, "way": way, **middle, **row}
-
-
-def _table(rows: list[Row]) -> Iterator[str]:
-    yield "| Task | Who | Seconds | Spread | Times the floor | Peak GB | Saved KiB per token and block |"
-    yield "|---|---|---|---|---|---|---|"
-    for row in rows:
-        cells = [row.get("failure", ""), "", "", "", ""]
-        if times := row["times"]:
-            saved = row.get("saved_kib_per_token_block")
-            cells = [f"{row['seconds']:.3g}", f"{(max(times) - min(times)) / row['seconds']:.0%} in {len(times)}"]
-            cells += [
-                f"{row['seconds'] / row['floor_s']:.2f}",
-                f"{row['peak_gb']:.2f}",
-                f"{saved:.1f}" if saved else "",
-            ]
-        yield f"| {row['task']} | {', '.join(filter(None, (row['who'], row['way'])))} | {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -122,7 +58,7 @@ def main() -> None:
             parser.error(f"{path} is no checkout of {who}: it lacks {sign}")
         checkouts |= {who: path.resolve()} if path else {}
     checkouts |= {"diffusers": None} if importlib.util.find_spec("diffusers") else {}
-    workers = {who: Worker(who, setup, path, args.verbose) for who, path in checkouts.items()}
+    workers = {who: Worker(_MODULES[who], setup, path, args.verbose) for who, path in checkouts.items()}
 
     def stop() -> None:
         for worker in workers.values():
@@ -138,7 +74,7 @@ def main() -> None:
         )
         for task in list(waiting):
             until = time.monotonic() + (end - time.monotonic()) * waiting[task] / sum(waiting.values())
-            rows[:0] = _task_rows(task, workers, setup, max(args.rounds, 1), until)
+            rows[:0] = task_rows(task, WAYS[task], workers, flops(setup, task), max(args.rounds, 1), until)
             del waiting[task]
     finally:
         timer.cancel()
@@ -147,7 +83,7 @@ def main() -> None:
         print(json.dumps({**asdict(setup), **machine, "rows": rows}))
     else:
         print(f"{setup.blocks} blocks, {setup.pixels} px, {setup.precision}. {machine.get('hardware')}.", end=" ")
-        print(f"Matmuls run at {machine.get('rate', math.nan) / 1e9:.0f} GFLOP/s.\n", *_table(rows), sep="\n")
+        print(f"Matmuls run at {machine.get('rate', math.nan) / 1e9:.0f} GFLOP/s.\n", *table(rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -55,9 +55,7 @@ def prompts_of(
     **rest: Any,
 ) -> tuple[Prompt, ...]:
     """Brackets in the trigger word are plain ones, as they are in the captions."""
-    parsed = parse_prompts(
-        prompts, note, {"negative_prompt": negative or None, "sample_steps": steps, "scale": cfg, **rest}
-    )
+    parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
     trigger = re.sub(r"(?<!\\)([()])", r"\\\1", trigger_word.strip())
     if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):
         note(f"A prompt has {TRIGGER_MARK}, but trigger_word is empty, so it is drawn as written.")

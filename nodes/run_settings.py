@@ -15,9 +15,9 @@ from ..anima_core.data.given import store_pictures
 from ..anima_core.errors import require
 from ..anima_core.families.contract import Family
 from ..anima_core.formats.metadata import About
-from ..anima_core.formats.prompt_file import located
+from ..anima_core.formats.prompt_file import located, sampler_defaults
 from ..anima_core.protocols import ControlEncoder
-from ..anima_core.training.preview_prompts import encode_controls, shaped, with_defaults
+from ..anima_core.training.preview_prompts import encode_controls, shaped
 from ..anima_core.training.previews import PreviewKit, encode_prompts
 from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
 from ..anima_core.training.trackers import require_trackers
@@ -152,8 +152,10 @@ class AnimaPreviewSettings(io.ComfyNode):
             (file,) = store_pictures(paths.cache_folder(), [start_image[0]], []).glob("*.png")
             _start_images.record([file])
             stored = str(file)
-        parsed = located(prompting.prompts_of(notes.append, **inputs, frame_count=frames), paths.approved)
-        parsed = with_defaults((replace(p, image_path=p.image_path or stored) for p in parsed), encoder.family)
+        usual = sampler_defaults(encoder.family.sampler)
+        inputs |= {"negative": inputs["negative"] or usual["negative_prompt"], "flow_shift": usual["flow_shift"]}
+        named = located(prompting.prompts_of(notes.append, **inputs, frame_count=frames), paths.approved)
+        parsed = tuple(replace(prompt, image_path=prompt.image_path or stored) for prompt in named)
         with NodeObserver().one_step("Encoding"):
             kit = preview_kit(encode_prompts(parsed, encoder), vae)
         settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)

@@ -8,6 +8,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.errors import amount_of, require
+from ..anima_core.families.contract import Family
 from ..anima_core.flow import NoiseSettings
 from ..anima_core.formats.bundle import write_bundle
 from ..anima_core.formats.files import require_file_name, unused
@@ -96,12 +97,14 @@ def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: Export
     return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
 
 
-def _note_copies(model: Any, base: Weights, settings: TrainSettings, observer: NodeObserver) -> None:
+def _note_copies(
+    family: Family[Any], model: Any, base: Weights, settings: TrainSettings, observer: NodeObserver
+) -> None:
     size = copied_bytes(model, base, settings.memory.quantize != OFF)
-    if settings.lora and size > _LARGE_COPY:
+    if settings.lora and family.keeps_stored_weights and size > _LARGE_COPY:
         observer.note(
-            f"LoRAs on the model and `quantize` change its weights, so the training holds {amount_of(size)} of them in "
-            "RAM beside ComfyUI's. To share them, load a file that has the LoRAs merged in, or an fp8 file."
+            f"`quantize`, and adapters on the model other than plain LoRAs, make a changed copy of its weights: "
+            f"{amount_of(size)} in RAM beside ComfyUI's. To share them, load an fp8 file, or one that has them merged in."
         )
 
 
@@ -190,7 +193,7 @@ class _Training(io.ComfyNode):
             del base  # it holds the host's weights where they are now, which may be the card
             with training_device() as device:
                 base, files = opened_model(model)[1], _files(model, cache)
-                _note_copies(model, base, settings, observer)
+                _note_copies(family, model, base, settings, observer)
                 hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live}
                 trained = train(family, base, data, settings, device, observer, files, **hooks)
             if trained.reused:

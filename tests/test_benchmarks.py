@@ -45,3 +45,10 @@ def test_the_floor_counts_the_matmuls_that_a_step_makes(monkeypatch):
     ):
         stepper.losses(batch).sum().backward()
     assert counter.get_total_flops() + attention == pytest.approx(floors.flops(setup, "step"), rel=0.01)
+
+
+def test_the_video_benchmark(wan_files):
+    options = ["--model", wan_files.model("t2v"), "--pixels", "32", "--frames", "5", "--rounds", "1", "--json"]
+    command = [sys.executable, ROOT / "benchmarks/video.py", "--device", "cpu", *options]
+    rows = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)["rows"]
+    assert len(rows) == 3 and all(row["seconds"] > 0 and row["peak_gb"] > 0 for row in rows)

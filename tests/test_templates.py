@@ -92,6 +92,10 @@ def test_every_model_has_a_download_link_on_its_node(template):
         assert [m["name"] for m in models] == [v for v in node["widgets_values"] if str(v).endswith(".safetensors")]
         assert all(m["url"].startswith("https://huggingface.co/") and m["url"].endswith(m["name"]) for m in models)
         offered |= {f"{model['directory']}/{model['name']}" for model in models}
+    if "_wan_" in template:
+        kinds = {"diffusion_models", "text_encoders", "vae", *["clip_vision"] * ("image" in template)}
+        assert sorted(path.partition("/")[0] for path in offered) == sorted(kinds)
+        return
     assert offered == (set() if template == "demo" else {file.path for file in PUBLISHED})
 
 

@@ -24,7 +24,7 @@ def write_video(path, frames, rate=16, times=None, caption=None, codec="libx264"
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=Fraction(rate), options={"crf": "12"})
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "yuv420p"
+        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, "yuv420p"
         container.metadata["title"] = path.name  # so that no two files are duplicates
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..hashing import seed_of
-from ..runtime.layers import stored
-from ..runtime.products import add_frozen, dense, product, tapped
+from ..runtime.layers import stored, whole_weight, with_frozen_lora
+from ..runtime.products import add_frozen, product, tapped
 from ..runtime.replay import cheap
 from .dropout import Dropout, salts_of
 from .settings import LoraSettings as LoraSettings
@@ -51,7 +51,7 @@ class LoraLinear(nn.Module):
         inner, present = self.inner, self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
             with torch.no_grad():  # the paper's own saving: the lengths take no gradient
-                lengths = column_lengths(inner.delta().add_(dense(*stored(self.base), torch.float32)))
+                lengths = column_lengths(inner.delta().add_(whole_weight(self.base)))
             gain = (self.magnitude / lengths - 1).to(x.dtype)
             x = cheap(_gained, x, gain if present is None else gain * present)
 
@@ -64,7 +64,7 @@ class LoraLinear(nn.Module):
             update = product(weighed(self.dropout.thinned(self.salts, narrow)), inner.up)
         else:
             update = weighed(inner.apply(x, partial(self.dropout.thinned, self.salts)))
-        result = add_frozen(update, x, *stored(self.base))
+        result = with_frozen_lora(self.base, x, add_frozen(update, x, *stored(self.base)))
         return result if self.base.bias is None else result + self.base.bias.to(x.dtype)
 
     def factors(self, value_of: Callable[[nn.Parameter], Tensor] = Tensor.detach) -> Trainable:
@@ -119,7 +119,7 @@ def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings,
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
         lora[path] = inner = _fresh(weight.shape, rank, alpha, settings, generator)
         if settings.dora:
-            lora[path] = Decomposed(inner, column_lengths(dense(*stored(model.get_submodule(path)), torch.float32)))
+            lora[path] = Decomposed(inner, column_lengths(whole_weight(model.get_submodule(path))))
     return lora
 
 

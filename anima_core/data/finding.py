@@ -140,7 +140,8 @@ class Finder:
         def look_up(written: str, entry: Listed) -> Found | None:
             place, name = os.path.split(os.path.abspath(os.path.join(root, written)))
             folder, names = pictures_in(Path(place))
-            match = names.find(name) or next(iter(names.with_stem(name)), None)  # older files leave out the suffix
+            alike = sorted(names.with_stem(name), key=lambda one: self._is_picture(one) != self.source.clips.stills)
+            match = names.find(name) or next(iter(alike), None)  # older files leave out the suffix
             mask = match and names.find(f"{os.path.splitext(match)[0]}{MASK_ENDING}.png")
             return Found(folder / match, entry, folder / mask if mask else None) if match else None
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from ..errors import first_line, require
+from ..errors import AnimaError, first_line, require
 from ..formats.pretrained import open_sharded
 from ..formats.scaled import unpacked
 from ..formats.tensor_file import open_weights
@@ -74,3 +75,11 @@ def open_model(path: Path, extra: Path | None = None) -> tuple[Family[Any], Weig
     stored = unpacked(open_sharded(path))
     family = family_of(stored)
     return family, family.own_weights(stored, unpacked(open_weights(extra)) if extra else None)
+
+
+def likely_family(model: Path | None, name: str = "") -> Family[Any]:
+    """For work that can do without the model: its family if its file is at hand, else the named one, else Anima."""
+    with suppress(AnimaError):
+        if model:
+            return family_of(open_sharded(model))
+    return next((family for family in known_families() if family.name == name), ANIMA)

@@ -117,7 +117,7 @@ def read_dataset_file(
             is_musubis = is_musubi_dataset(dataset)
             for subset in [{}] if is_musubis else _tables(dataset, "subsets"):
                 values = {**(defaults or {}), **general, **dataset, **subset}
-                groups = gather(as_subset(values) if is_musubis else values, DATASET_KEYS, notes.add)
+                groups = gather(as_subset(values, notes.add) if is_musubis else values, DATASET_KEYS, notes.add)
                 _locate_paths(groups, path, locate)
                 require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
                 if groups["source"].get("repeats") == 0:

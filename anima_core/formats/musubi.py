@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..data.buckets import SIZE_MULTIPLE
 from ..data.clips import USUAL_FRAMES
 from ..errors import AnimaError, require
-from .toml_file import text
+from .toml_file import parsed, size, text
 
 FAMILY = "wan"
+_USUAL_RESOLUTION = [960, 544]
 TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B")
 _OTHER_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control", "a14b": "Wan 2.2", "ti2v": "Wan 2.2"}
 _PLACES = {
@@ -68,7 +70,7 @@ def with_musubi_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """Where they are not sd-scripts'. A plain folder's videos are trained too."""
     defaults: dict[str, Any] = {"timestep_sampling": "sigma"}
     defaults |= {"network_train_unet_only": True} if values.get("network_module") else {}
-    defaults |= {} if values.get("dataset_config") else {"target_frames": USUAL_FRAMES}
+    defaults |= {} if values.get("dataset_config") else {"target_frames": USUAL_FRAMES, "resolution": _USUAL_RESOLUTION}
     given = {key: value for key, value in values.items() if key != "fp8_base"}
     return defaults | given | ({"fp8_scaled": True} if values.get("fp8_base") is True else {})
 
@@ -77,11 +79,20 @@ def is_musubi_dataset(table: Mapping[str, Any]) -> bool:
     return bool(table.keys() & _PLACES.keys())
 
 
-def as_subset(values: Mapping[str, Any]) -> dict[str, Any]:
+def _with_resolution(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+    """musubi-tuner takes any, such as a video's 640x360."""
+    asked = parsed("resolution", values.get("resolution") or _USUAL_RESOLUTION, size)
+    taken = [side // SIZE_MULTIPLE * SIZE_MULTIPLE or side for side in asked]
+    if taken != list(asked):
+        note("The resolution {}x{} is taken as {}x{}, in multiples of {}.".format(*asked, *taken, SIZE_MULTIPLE))
+    return {**values, "resolution": taken}
+
+
+def as_subset(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
     """It holds pictures or videos. As in musubi-tuner, videos keep every frame unless a frame rate is given."""
     places = [key for key in _PLACES if key in values]
     require(len(places) == 1, f"a dataset has both {' and '.join(places)}. Give each a [[datasets]] table of its own.")
-    subset = {_PLACES.get(key, key): value for key, value in values.items()}
+    subset = {_PLACES.get(key, key): value for key, value in _with_resolution(values, note).items()}
     if places[0].startswith("image"):
         return subset | {"target_frames": [], "frame_extraction": "head", "still_images": True}
     every_frame = {} if subset.get("source_fps") else {"target_fps": 0}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..data.clips import MOST_FRAMES
 from ..errors import AnimaError, require
+from ..sampling.euler import Sampler
 from .dataset_file import beside_or_here
 from .keys import Field, Keys, gather
 from .text_file import read_text
@@ -35,8 +36,6 @@ class Prompt:
     """0 is the dataset's."""
     image_path: str = ""
     """The start image or control image, for a model that takes one. Empty is one of the dataset's."""
-    left_out: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The fields that its text did not set, and that a family has its own defaults for."""
 
     def __post_init__(self) -> None:
         for side in (self.width, self.height):
@@ -49,7 +48,7 @@ class Prompt:
         require(self.scale >= 0 and self.flow_shift > 0, "A preview's CFG must be 0 or more, and its shift above 0.")
 
 
-_FIELDS = [name for name in asdict(Prompt("")) if name != "left_out"]
+_FIELDS = list(asdict(Prompt("")))
 _PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number, "image_path": as_path}
 _MUSUBIS = {"cfg_scale": "scale", "discrete_flow_shift": "flow_shift", "control_image_path": "image_path"}
 _KEYS = Keys(
@@ -111,9 +110,8 @@ def _prompts(
             if settings.get("seed") == -1:
                 notes["A preview's seed of -1 is taken as 0, so that previews can be compared."] = None
                 del settings["seed"]
-            left_out = frozenset(_FIELDS) - settings.keys() - {key for key, value in given.items() if value == ""}
             settings["image_path"] = str(settings.get("image_path", ""))
-            prompts.append(Prompt(**{"prompt": "", **settings}, left_out=left_out))
+            prompts.append(Prompt(**{"prompt": "", **settings}))
         except AnimaError as error:
             raise AnimaError(f"{where}: {error}") from None
     require(0 < len(prompts) <= MOST_PROMPTS, f"Previews need from 1 to {MOST_PROMPTS} prompts, not {len(prompts)}.")
@@ -143,17 +141,31 @@ def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[
     return tuple(replace(p, image_path=str(locate(Path(p.image_path)))) if p.image_path else p for p in prompts)
 
 
+def sampler_defaults(sampler: Sampler) -> dict[str, Any]:
+    """A family's own settings, as `Prompt`'s fields."""
+    usual = sampler.usual
+    return {
+        "negative_prompt": sampler.negative,
+        "sample_steps": usual.steps,
+        "scale": usual.cfg,
+        "flow_shift": usual.shift,
+    }
+
+
 def read_prompts(
-    path: Path, note: Callable[[str], None], locate: Callable[[Path], Path] = lambda image: image
+    path: Path,
+    note: Callable[[str], None],
+    locate: Callable[[Path], Path] = lambda image: image,
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Prompt, ...]:
     """An image that `locate` does not find is looked for beside the file."""
-    return located(_read(path, note), lambda image: beside_or_here(locate(image), path))
+    return located(_read(path, note, defaults or {}), lambda image: beside_or_here(locate(image), path))
 
 
-def _read(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
+def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) -> tuple[Prompt, ...]:
     if path.suffix.lower() == ".toml":
         table = read_toml(path, note).get("prompt")
-        shared = dict(table) if isinstance(table, dict) else {}
+        shared = {**defaults, **table} if isinstance(table, dict) else {}
         with blaming(path):
             return _listed(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
     content, guess = read_text(path)
@@ -161,12 +173,12 @@ def _read(path: Path, note: Callable[[str], None]) -> tuple[Prompt, ...]:
         note(f"{path.name} is not UTF-8, and was read as {guess}.")
     with blaming(path):
         if path.suffix.lower() != ".json":
-            return parse_prompts(content, note)
+            return parse_prompts(content, note, defaults)
         try:
             entries = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise AnimaError(f"it is not valid JSON: {error}.") from None
-        return _listed(entries, {}, note, "a list of prompts")
+        return _listed(entries, defaults, note, "a list of prompts")
 
 
 def prompts_text(prompts: Iterable[Prompt], spell_path: Spell = absolute) -> str:

@@ -12,6 +12,7 @@ from ..data.cache import CachedDataset
 from ..data.cache_settings import CacheSettings
 from ..data.dataset import Source
 from ..errors import require
+from ..families import likely_family
 from ..families.contract import Family
 from ..training.settings import TrainSettings
 from . import musubi
@@ -115,7 +116,9 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         values = musubi.with_musubi_defaults(values) if family else values
         groups = gather(values, RUN_KEYS, note)
         _with_usual_keys(groups)
-        settings = read_settings(groups, lambda named: beside_or_here(named, path), note)
+        model = groups["files"].get("model")
+        sampler = likely_family(model and beside_or_here(model, path), family).sampler
+        settings = read_settings(groups, lambda named: beside_or_here(named, path), note, sampler)
         files = _files(groups, path)
         caching, dataset_file = CacheSettings(**groups["cache"]), groups["special"].get("dataset_file")
         sources = [] if dataset_file else _sources(groups, path, note)

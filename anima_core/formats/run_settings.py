@@ -9,6 +9,7 @@ from typing import Any
 from ..adapters.settings import LoraSettings
 from ..errors import AnimaError, require
 from ..flow import NoiseSettings
+from ..sampling.euler import Sampler
 from ..training.optimizer import OptimizerSettings
 from ..training.optimizer_kinds import KINDS
 from ..training.settings import (
@@ -25,7 +26,7 @@ from .arguments import spelled
 from .keys import spell
 from .metadata import About, network_module
 from .network_args import adapter_fields, network_args
-from .prompt_file import read_prompts
+from .prompt_file import read_prompts, sampler_defaults
 from .run_keys import RUN_KEYS
 
 Groups = dict[str, dict[str, Any]]
@@ -76,8 +77,12 @@ def _memory(groups: Groups, is_adapter: bool, note: Note) -> MemorySettings:
     return MemorySettings(**values)
 
 
-def read_settings(groups: Groups, locate: Callable[[Path], Path], note: Note) -> TrainSettings:
+def read_settings(
+    groups: Groups, locate: Callable[[Path], Path], note: Note, sampler: Sampler | None = None
+) -> TrainSettings:
+    """`sampler` has the settings for what the previews' prompts leave out."""
     lora, prompts, tracking = _adapter(groups, locate, note), groups["special"].get("prompts"), groups["tracking"]
+    prompts = read_prompts(locate(prompts), note, locate, sampler_defaults(sampler or Sampler())) if prompts else ()
     return TrainSettings(
         **groups["train"],
         lora=lora,
@@ -87,9 +92,7 @@ def read_settings(groups: Groups, locate: Callable[[Path], Path], note: Note) ->
         output=OutputSettings(**groups["output"], about=About(**groups["about"])),
         fine_tune=FineTuneSettings(**{} if lora else groups["fine_tune"]),
         saving=SaveSettings(**groups["saving"]),
-        previews=PreviewSettings(
-            **groups["previews"], prompts=read_prompts(locate(prompts), note, locate) if prompts else ()
-        ),
+        previews=PreviewSettings(**groups["previews"], prompts=prompts),
         validation=ValidationSettings(**groups["validation"]),
         tracking=TrackerSettings(**{"trackers": "tensorboard" if "folder" in tracking else "none", **tracking}),
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import AnimaError, require
-from .weights import Entry, Weights, raw_bytes
+from .weights import Entry, Parts, Weights, raw_bytes
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
@@ -71,9 +71,9 @@ def unpacked(stored: Weights) -> Weights:
             tensor = tiles.mul_(stored.read(scales[key]).float().view(rows, 1, columns, 1)).view(tensor.shape)
         return tensor.to(torch.bfloat16) if key in narrow else tensor
 
-    def as_stored(key: str) -> tuple[Tensor, Tensor | None]:
+    def as_stored(key: str) -> Parts:
         values = stored.read(key)
-        return values, row_scales(stored.read(scales[key]), len(values)) if key in scales else None
+        return Parts(values, row_scales(stored.read(scales[key]), len(values)) if key in scales else None)
 
     by_rows = (key for key in narrow if len(stored.entries[key].shape) == 2 and grids.get(key, (1, 1))[1] == 1)
     packed = {key: partial(as_stored, key) for key in by_rows}

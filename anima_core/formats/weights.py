@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,8 +24,17 @@ class Entry(NamedTuple):
     dtype: torch.dtype
 
 
-Packed = Callable[[], tuple[Tensor, Tensor | None]]
-"""Gives a matrix's 8-bit values, and the fp32 `[rows, 1]` scales that they are multiplied by, if there are any."""
+class Parts(NamedTuple):
+    """A matrix as `values * scale + up @ down`, which is smaller than the result, or is in memory already."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    """`[rows, 1]` in fp32."""
+    down: Tensor | None = None
+    up: Tensor | None = None
+
+
+Packed = Callable[[], Parts]
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -39,7 +49,7 @@ class Weights:
     read: Callable[[str], Tensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
     packed: Mapping[str, Packed] = field(default_factory=dict)
-    """For the tensors that `read` widens from 8 bits, the form that they are stored in."""
+    """For the matrices that `read` widens from 8 bits or adds a LoRA to, the parts that it makes them of."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], name: str = "The model") -> Weights:
@@ -67,6 +77,10 @@ class Weights:
             read=lambda key: (other if key in other.entries else self).read(key),
             packed={**self.packed_but(other.entries), **other.packed},
         )
+
+    def least_bytes(self) -> int:
+        """Of a file, with what is stored in 8 bits left so."""
+        return sum(math.prod(e.shape) * (1 if k in self.packed else e.dtype.itemsize) for k, e in self.entries.items())
 
     def packed_but(self, changed: Collection[str]) -> dict[str, Packed]:
         return {key: form for key, form in self.packed.items() if key not in changed}

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .products import product
+from .products import dense, product
 
 # PyTorch 2.5 takes an RMS norm in its input's type, where fp16 gives NaN gradients for the text's zero padding.
 _NORMS_IN_FP32 = torch.__version__ >= "2.7"
@@ -23,22 +23,41 @@ _NORMS_IN_FP32 = torch.__version__ >= "2.7"
 class Linear(nn.Linear):
     weight_scale: Tensor | None
     """With 8-bit weights, each row's factor."""
+    frozen_down: Tensor | None
+    frozen_up: Tensor | None
+    """A LoRA that is part of the weight, kept beside it so that the weight can be shared."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.register_parameter("weight_scale", None)
+        for name in ("weight_scale", "frozen_down", "frozen_up"):
+            self.register_parameter(name, None)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == self.weight.dtype:
-            return F.linear(x, self.weight, bias)
-        y = product(x, self.weight, self.weight_scale)
+            return with_frozen_lora(self, x, F.linear(x, self.weight, bias))
+        y = with_frozen_lora(self, x, product(x, self.weight, self.weight_scale))
         return y if bias is None else y + bias
 
 
 def stored(layer: nn.Module) -> tuple[Any, Tensor | None]:
     """Any linear layer's weight and scale."""
     return layer.weight, getattr(layer, "weight_scale", None)
+
+
+def with_frozen_lora(layer: Any, x: Tensor, y: Tensor) -> Tensor:
+    """`y` is from the layer's `stored` weight."""
+    if getattr(layer, "frozen_up", None) is None:
+        return y
+    return y + product(product(x, layer.frozen_down), layer.frozen_up)
+
+
+def whole_weight(layer: Any) -> Tensor:
+    """In fp32. It may be the layer's own tensor."""
+    weight = dense(*stored(layer), torch.float32)
+    if getattr(layer, "frozen_up", None) is None:
+        return weight
+    return torch.addmm(weight, layer.frozen_up.float(), layer.frozen_down.float())
 
 
 class RMSNorm(nn.RMSNorm):

@@ -70,7 +70,7 @@ def fill_quantized(
 ) -> None:
     """`weights.fill`, with the layers at `paths` made 8-bit as they are read, and a note of the error.
 
-    With `keep_packed`, linear layers that are stored in 8 bits stay as they are, unless `kind` asks for the other form.
+    With `keep_packed`, linear layers stay in the parts that they come in, unless `kind` asks for another form.
     """
     require_quantization(kind, device)
     chosen, tally = {f"{path}.weight" for path in paths if kind != OFF}, _Tally()
@@ -79,9 +79,10 @@ def fill_quantized(
         path = key.rpartition(".")[0]
         layer = module.get_submodule(path)
         if keep_packed and key in weights.packed and isinstance(layer, Linear):
-            values, factors = weights.packed[key]()
-            if key not in chosen or values.is_floating_point() == (kind == "fp8"):
-                layer.weight_scale = None if factors is None else nn.Parameter(factors.to(device), requires_grad=False)
+            values, *rest = weights.packed[key]()
+            if key not in chosen or (values.element_size() == 1 and values.is_floating_point() == (kind == "fp8")):
+                held = (None if part is None else nn.Parameter(part.to(device), requires_grad=False) for part in rest)
+                layer.weight_scale, layer.frozen_down, layer.frozen_up = held
                 return values
         weight = weights.read(key)
         if key not in chosen:

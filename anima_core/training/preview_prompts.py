@@ -26,13 +26,6 @@ from ..protocols import Control, ControlEncoder
 ControlKey = tuple[str, int, int, int]
 
 
-def with_defaults(prompts: Iterable[Prompt], family: Family[Any]) -> tuple[Prompt, ...]:
-    sampler, usual = family.sampler, family.sampler.usual
-    own: dict[str, Any] = {"sample_steps": usual.steps, "scale": usual.cfg, "flow_shift": usual.shift}
-    own["negative_prompt"] = sampler.negative
-    return tuple(replace(p, **{k: v for k, v in own.items() if k in p.left_out}, left_out=frozenset()) for p in prompts)
-
-
 def sized(
     prompts: Iterable[Prompt], usual: tuple[int, int], multiple: int, note: Callable[[str], None]
 ) -> list[Prompt]:

@@ -20,7 +20,7 @@ from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
-from ..runtime.memory import capped, has_own_memory, is_out_of_memory, release_frames
+from ..runtime.memory import capped, free_memory, has_own_memory, is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
 from .checks import data_for, note_settings, require_device, require_libraries
@@ -44,6 +44,9 @@ from .team import ALONE, Team, TeamObserver
 from .trackers import Watcher, tracking
 from .trainees import Trainee, trainee_for
 from .validation import Validator
+
+_ROOMY = 0.8
+"""The share of a card that frozen weights may fill before there is a plan."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def train(
         with data.in_use(observer), torch.enable_grad(), capped(device, settings.memory.limit):
             return run.train()
     except BaseException as error:
-        failure = _out_of_memory(settings, device, team) if is_out_of_memory(error) else error
+        failure = _out_of_memory(settings, device, team, data.dataset.has_clips) if is_out_of_memory(error) else error
         if isinstance(failure, Exception) and not isinstance(failure, AnimaError | Cancelled):
             release_frames(error)
             raise
@@ -94,7 +97,7 @@ def train(
     raise failure
 
 
-def _out_of_memory(settings: TrainSettings, device: torch.device, team: Team) -> AnimaError:
+def _out_of_memory(settings: TrainSettings, device: torch.device, team: Team, has_clips: bool) -> AnimaError:
     memory, remedy = settings.memory, "Free some"
     if memory.gradient_checkpointing is False or memory.checkpointed_blocks is not None:
         remedy = "Leave gradient checkpointing to the planner"
@@ -105,7 +108,7 @@ def _out_of_memory(settings: TrainSettings, device: torch.device, team: Team) ->
     lighter = "" if settings.lora else ", or choose bf16 weights, Adafactor and the fused backward pass"
     return AnimaError(
         f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
-        f"batch size or the resolution{lighter}."
+        f"batch size{', the number of frames' * has_clips} or the resolution{lighter}."
     )
 
 
@@ -128,6 +131,12 @@ class _Run:
     def dtype(self) -> torch.dtype:
         return compute_dtype(self.settings.memory.precision, self.device)
 
+    def _first_home(self, frozen: Weights) -> torch.device | str:
+        """RAM, from where the plan moves it. Several processes would each hold it there, so theirs go straight on."""
+        if self.observer.team.processes == 1 or not (self.family.keeps_stored_weights and has_own_memory(self.device)):
+            return "cpu"
+        return self.device if frozen.least_bytes() < (free_memory(self.device) or 0) * _ROOMY else "cpu"
+
     def _loaded(self, observer: Observer) -> tuple[nn.Module, str]:
         """With its digest. Nothing else may keep its tensors, or those that go to the device would stay in RAM too."""
         family, kind, alone = self.family, self.settings.memory.quantize, self.observer.team.processes == 1
@@ -135,7 +144,7 @@ class _Run:
             model = family.load(self.base, self.device if alone else "cpu", observer)  # an engine moves it from there
             return model, Weights.of(model.state_dict()).digest(observer)
         weights = family.stored_for(self.base, self.dtype, self.device)
-        model = family.load_quantized(weights, kind, "cpu", observer)  # the plan moves it from there
+        model = family.load_quantized(weights, kind, self._first_home(weights), observer)
         return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
 
     def train(self) -> Trained:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import build_qwen3, hidden_states
+from anima_core.families.contract import Family
 from anima_core.protocols import QUIET, EncodedText
 from anima_core.runtime.attention import choose_kernel, use_kernel
 from anima_core.sampling.euler import SampleSettings
@@ -58,20 +60,24 @@ def batch(setup: Setup) -> Batch:
 
 @contextmanager
 def training(
-    model: AnimaDiT, example: Batch, settings: TrainSettings, device: torch.device, dtype: torch.dtype
+    model: Any,
+    example: Batch,
+    settings: TrainSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    family: Family[Any] = ANIMA,
 ) -> Iterator[tuple[Planner, Stepper]]:
-    with trainee_for(ANIMA, model, settings) as trainee:
-        planner = Planner(ANIMA, model, settings, device, dtype, ALONE, partial(print, file=sys.stderr))
+    with trainee_for(family, model, settings) as trainee:
+        planner = Planner(family, model, settings, device, dtype, ALONE, partial(print, file=sys.stderr))
         trainee.begin(example.seeds)
         with planner.planned(example):
-            yield planner, trainee_stepper(ANIMA, model, trainee, settings, dtype)
+            yield planner, trainee_stepper(family, model, trainee, settings, dtype)
 
 
 @contextmanager
-def step(setup: Setup, way: str) -> Iterator[Job]:
-    model, example = dit(setup), batch(setup)
+def step_of(family: Family[Any], model: Any, example: Batch, setup: Setup, way: str) -> Iterator[Job]:
     settings = TrainSettings(lora=LoraSettings(RANK, RANK), memory=PLANS[way])
-    with training(model, example, settings, setup.where, setup.dtype) as (planner, stepper):
+    with training(model, example, settings, setup.where, setup.dtype, family) as (planner, stepper):
 
         def run() -> None:
             result, compiler = planner.step(stepper, [example], 1e-4, QUIET), planner.arrangement.compiler
@@ -79,6 +85,10 @@ def step(setup: Setup, way: str) -> Iterator[Job]:
                 raise RuntimeError("the step was not finite" if result.skipped else "no working compiler")
 
         yield Job(run, lambda: [*model.parameters(), *state_of(stepper.optimizer)], list(model.blocks))
+
+
+def step(setup: Setup, way: str) -> AbstractContextManager[Job]:
+    return step_of(ANIMA, dit(setup), batch(setup), setup, way)
 
 
 @contextmanager

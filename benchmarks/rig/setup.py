@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from anima_core.runtime.precision import DTYPES, pick_device
+from anima_core.vae.network import latent_frames
 
 Module = TypeVar("Module", bound=nn.Module)
 RANK, CAPTION_TOKENS, PADDED_TOKENS, CAPTIONS, CFG = 32, 100, 512, 8, 4.0
@@ -33,6 +34,9 @@ class Setup:
     device: str = "cpu"
     precision: str = "bf16"
     sampling_steps: int = 2
+    frames: int = 1
+    model: str = ""
+    """A file, for jobs that do not make their weights up."""
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +65,7 @@ class Setup:
 
     @property
     def tokens(self) -> int:
-        return (self.pixels // 16) ** 2
+        return latent_frames(self.frames) * (self.pixels // 16) ** 2
 
     @property
     def adapter_blocks(self) -> int:
@@ -69,7 +73,7 @@ class Setup:
         return round(FULL_ADAPTER_DEPTH * self.blocks / FULL_DEPTH)
 
     def latents(self) -> Tensor:
-        return torch.randn(1, 16, 1, self.pixels // 8, self.pixels // 8)
+        return torch.randn(1, 16, latent_frames(self.frames), self.pixels // 8, self.pixels // 8)
 
     def picture(self) -> Tensor:
         return torch.rand(1, 3, 1, self.pixels, self.pixels) * 2 - 1

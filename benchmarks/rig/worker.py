@@ -17,6 +17,7 @@ from typing import Any
 
 sys.path.pop(0)
 sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.extend(os.path.join(checkout, "src") for checkout in sys.argv[3:])
 sys.path.insert(0, sys.argv[3] if sys.argv[3:] else sys.path[0])
 
 import torch

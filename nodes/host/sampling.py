@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import comfy.clip_vision
@@ -64,15 +63,15 @@ def adapted(model: Any, conditioning: Conditioning) -> Conditioning:
 
 
 def _solve(
-    sampler: Sampler,
     denoise: Callable[..., Tensor],
     x: Tensor,
     sigmas: Tensor,
     extra_args: Any,
     callback: Any,
     disable: bool,
+    sampler: Sampler,
 ) -> Tensor:
-    """After `sampler`, it has the signature of the host's samplers."""
+    """`sampler.solve`, with the signature of the host's samplers."""
     steps = itertools.count()
 
     def velocity(x: Tensor, sigma: Tensor) -> Tensor:
@@ -109,7 +108,7 @@ def _sampled(
             model,
             noise / sigmas[0] if settings.denoise == 1 else noise,  # the host multiplies it by the first sigma
             settings.cfg,
-            comfy.samplers.KSAMPLER(partial(_solve, sampler)),
+            comfy.samplers.KSAMPLER(_solve, {"sampler": sampler}),
             sigmas,
             positive,
             negative,

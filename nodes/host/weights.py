@@ -20,15 +20,14 @@ from ...anima_core.errors import AnimaError, require, some_of
 from ...anima_core.families import known_families, open_model
 from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.families.contract import Family
-from ...anima_core.formats.scaled import row_scales
 from ...anima_core.formats.tensor_file import SUFFIX, open_weights
-from ...anima_core.formats.weights import PLAIN_DTYPES, Entry, Packed, Weights
+from ...anima_core.formats.weights import PLAIN_DTYPES, Entry, Weights
 from ...anima_core.protocols import Observer
 from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
+from .sharing import parts_of, shared
 
 _PARAMETER = re.compile(r".*\.(weight|bias|gamma)")
 _ANY_PARAMETER = re.compile(r"(?!.*\.(weight_scale\w*|input_scale|comfy_quant)$).*")
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def source_files(patcher: Any) -> list[Path]:
@@ -64,12 +63,6 @@ def require_anima(model: Any) -> None:
     require_fitting_loras(model)
 
 
-def _shared(weight: Tensor) -> Tensor:
-    """The same memory as a tensor that autograd accepts, which one that was made inside a node is not."""
-    alias = torch.empty(0, dtype=weight.dtype)
-    return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-
-
 class _ParametersOnly:
     """A patcher without the scales of fp8 layers, on which its own `get_key_patches` fails."""
 
@@ -83,18 +76,6 @@ class _ParametersOnly:
         return {
             key: value for key, value in self._patcher.model_state_dict(*args).items() if self._names.fullmatch(key)
         }
-
-
-def _packed(weight: Any) -> Packed | None:
-    """For an fp8 matrix with one scale or none."""
-    values, scale = getattr(weight, "_qdata", weight), getattr(getattr(weight, "_params", None), "scale", None)
-    if values.dtype not in _FP8 or values.ndim != 2 or values.shape != weight.shape:
-        return None
-    if values is weight:
-        return lambda: (_shared(values.cpu()), None)
-    if scale is None or scale.numel() != 1:
-        return None
-    return lambda: (_shared(values.cpu()), row_scales(torch.tensor(float(scale)), len(values)))
 
 
 def patched_weights(
@@ -120,11 +101,11 @@ def patched_weights(
         (weight, convert), *patches = layers[key]
         plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.dtype == entries[key].dtype
         if plain and not patches and weight.device.type == "cpu":
-            return _shared(weight)
+            return shared(weight)
         copy = convert(weight.to("cpu", torch.float32, copy=True), inplace=True)
         return comfy.lora.calculate_weight(patches, copy, key, original_weights=layers).to(entries[key].dtype)
 
-    packed = {key: form for key, ((weight, _), *patches) in layers.items() if not patches and (form := _packed(weight))}
+    packed = {key: form for key, ((weight, _), *patches) in layers.items() if (form := parts_of(weight, patches))}
     return Weights(name, entries, read, packed=packed).renamed(lambda key: key.removeprefix(prefix))
 
 
@@ -149,10 +130,11 @@ def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[A
 def copied_bytes(model: Any, weights: Weights, is_quantized: bool) -> int:
     """About what a training's frozen weights take beside the host's own."""
     patched = {str(key).removeprefix(PREFIX) for key in model.patches}
-    sizes = {key: math.prod(entry.shape) for key, entry in weights.entries.items() if key not in weights.packed}
+    counts = {key: math.prod(entry.shape) for key, entry in weights.entries.items()}
+    if is_quantized:
+        return sum(counts.values()) if not weights.packed or patched else 0
     return sum(
-        size if is_quantized else size * weights.entries[key].dtype.itemsize * (key in patched)
-        for key, size in sizes.items()
+        counts[key] * weights.entries[key].dtype.itemsize for key in (patched & counts.keys()) - weights.packed.keys()
     )
 
 

@@ -9,7 +9,9 @@ const still = () => el("img", { draggable: false });
 function player() {
   const video = el("video", { muted: true, loop: true, autoplay: true, playsInline: true });
   // A browser pauses a video that leaves the page, as a node's box does when the graph is redrawn.
-  new IntersectionObserver((seen) => (seen.at(-1).isIntersecting ? video.play().catch(() => {}) : video.pause())).observe(video);
+  new IntersectionObserver((seen) =>
+    seen.at(-1).isIntersecting ? video.play().catch(() => {}) : video.pause(),
+  ).observe(video);
   return video;
 }
 

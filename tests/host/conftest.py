@@ -11,6 +11,7 @@ from anima_core.families.anima.dit import AnimaDiT
 
 from ..conformance import synth
 from ..helpers import HOST_DIR, draw_pictures
+from ..videos import moving_square, write_video
 from .browser import CHROMIUM, FLAGS, Canvas
 from .server import Host, host_python
 
@@ -61,6 +62,22 @@ def stock_files(host, stand_in):
         "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
         "vae": host.add_model("vae", stand_in("vae_small")),
     }
+
+
+@pytest.fixture(scope="session")
+def wan(host, wan_files):
+    """The names of Wan's stand-ins in the host."""
+    places = {"umt5": "text_encoders", "clip": "clip_vision", "vae": "vae", "toy_vae": "vae"}
+    names = {name: host.add_model(kind, getattr(wan_files, name)) for name, kind in places.items()}
+    return names | {kind: host.add_model("diffusion_models", wan_files.model(kind)) for kind in ("t2v", "i2v")}
+
+
+@pytest.fixture
+def video_folder(host, name):
+    for index, colour in enumerate(("red", "blue")):
+        frames = moving_square((12, 20 + 20 * index), (4, 0), 10, colour)
+        write_video(host.base / f"input/{name}/{colour}.mp4", frames, caption=f"a {colour} square")
+    return host.base / "input" / name
 
 
 @pytest.fixture

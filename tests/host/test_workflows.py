@@ -33,7 +33,9 @@ def test_the_record_templates_and_help_pages_match_todays_nodes(host):
         assert path.read_text(encoding="utf-8") == text, "run python -m tools.workflows"
 
 
-@pytest.mark.parametrize("template", [name for name in TEMPLATES if name not in ("demo", "compare_checkpoints")])
+@pytest.mark.parametrize(
+    "template", [name for name in TEMPLATES if name not in ("demo", "compare_checkpoints") and "_wan_" not in name]
+)
 def test_it_runs_on_small_models(host, folder, name, template, request):
     Image.open(folder / "0.png").save(host.base / "input/example.png")
     small, is_stock = {"width": 64, "height": 64}, "stock" in template

@@ -50,7 +50,7 @@ def umt5_shapes(vocab_size, d_ff, num_heads, num_layers, width=4096):
     return shapes | {f"encoder.block.{n}.layer.{k}.weight": s for n in range(num_layers) for k, s in block.items()}
 
 
-def clip_shapes(intermediate_size, num_hidden_layers, width=1280):
+def clip_shapes(intermediate_size, num_hidden_layers, width=1280, tokens=257):
     layers = {"pre_layrnorm": (width,), "post_layernorm": (width,)}
     block = {
         **{f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")},
@@ -64,7 +64,7 @@ def clip_shapes(intermediate_size, num_hidden_layers, width=1280):
     }
     shapes["embeddings.class_embedding"] = (width,)
     shapes["embeddings.patch_embedding.weight"] = (width, 3, 14, 14)
-    shapes["embeddings.position_embedding.weight"] = (257, width)
+    shapes["embeddings.position_embedding.weight"] = (tokens, width)
     return {f"vision_model.{key}": s for key, s in shapes.items()} | {"visual_projection.weight": (1024, width)}
 
 

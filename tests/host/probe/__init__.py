@@ -6,10 +6,13 @@ import json
 import os
 import sys
 
+import comfy.clip_vision
 import comfy.sd
+import comfy.supported_models_base
+import comfy.text_encoders.wan
 import folder_paths
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 
 def _tensors(value):
@@ -158,6 +161,54 @@ class WriteImageVae:
         return ()
 
 
+class SmallUmt5:
+    """The host's own UMT5 CLIP with fewer and thinner layers. Its loader knows only the full size."""
+
+    RETURN_TYPES, FUNCTION = ("CLIP",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"clip_name": ("STRING", {}), "sizes": ("STRING", {})}}
+
+    def run(self, clip_name, sizes):
+        tensors, wan = load_file(folder_paths.get_full_path("text_encoders", clip_name)), comfy.text_encoders.wan
+        target = comfy.supported_models_base.ClipTarget(wan.WanT5Tokenizer, wan.te(dtype_t5=torch.bfloat16))
+        options = {"umt5xxl_model_config": json.loads(sizes)}
+        tokenizer = {"spiece_model": tensors["spiece_model"]}
+        return (comfy.sd.CLIP(target, tokenizer_data=tokenizer, state_dict=[tensors], model_options=options),)
+
+
+class SmallClipVision:
+    """Likewise for CLIP ViT-H."""
+
+    RETURN_TYPES, FUNCTION = ("CLIP_VISION",), "run"
+    INPUT_TYPES = SmallUmt5.INPUT_TYPES
+
+    def run(self, clip_name, sizes):
+        with open(os.path.join(os.path.dirname(comfy.sd.__file__), "clip_vision_config_h.json")) as file:
+            model = comfy.clip_vision.ClipVisionModel(json.load(file) | json.loads(sizes))
+        assert not model.load_sd(load_file(folder_paths.get_full_path("clip_vision", clip_name)))[0]
+        return (model,)
+
+
+class SharedShare:
+    """Reports how much of a MODEL's training copy would lie in the host's own memory."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL", {})}}
+
+    def run(self, model):
+        bridge = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.weights"))
+        family, weights = bridge.opened_model(model)
+        copy = family.load_quantized(family.stored_for(weights, torch.float32, torch.device("cpu")), "off")
+        places = {getattr(p, "_qdata", p).data_ptr() for p in model.model.parameters()}
+        sizes = [(p.nbytes, p.data_ptr() in places) for p in copy.parameters()]
+        return {"ui": {"text": [str(sum(size for size, shared in sizes if shared) / sum(size for size, _ in sizes))]}}
+
+
 NODE_CLASS_MAPPINGS = {
     f"Probe{node.__name__}": node
     for node in (
@@ -169,5 +220,8 @@ NODE_CLASS_MAPPINGS = {
         TrainedTensors,
         RunsOutOfMemory,
         WriteImageVae,
+        SmallUmt5,
+        SmallClipVision,
+        SharedShare,
     )
 }
