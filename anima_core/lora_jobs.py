@@ -11,8 +11,8 @@ import torch
 
 from .adapters.editing import Budget, Reduced, extracted, merged, reduced
 from .adapters.strengths import Strengths
-from .adapters.updates import Difference, Kronecker
-from .errors import amount_of, require, require_choice
+from .adapters.updates import Adapter, Difference, Kronecker
+from .errors import amount_of, require, require_choice, some_of
 from .families import known_families
 from .families.contract import Family
 from .formats.checkpoint import checkpoint_metadata, checkpoint_weights, finite
@@ -83,6 +83,12 @@ def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budge
     return f"{saved} {_kept(layers if file.layers else text)}"
 
 
+def passed_over_by_comfyui(adapter: Adapter, weights: Weights) -> str:
+    """It loads a change to a parameter that belongs to no layer, such as Wan's modulation, and samples without it."""
+    bare = [path for path in adapter if path in weights.entries and not path.endswith(".bias")]
+    return f"ComfyUI samples without the changes to {some_of(bare, 1)}. A merged checkpoint has them." * bool(bare)
+
+
 def extract(
     family: Family[Any],
     base: Weights,
@@ -99,6 +105,8 @@ def extract(
     metadata |= {DEPTH_KEY: str(depth), "ss_sd_model_name": base.name, "ss_output_name": target.path.stem}
     if dense := sum(isinstance(update, Difference) for update in result.adapter.values()):
         observer.note(f"{dense} gains and biases are stored whole. ComfyUI applies them; some other programs do not.")
+    if warning := passed_over_by_comfyui(result.adapter, base):
+        observer.note(warning)
     return f"{convert(AdapterFile(tuned.name, result.adapter, {}, metadata), family, target)} {_kept(result)}"
 
 

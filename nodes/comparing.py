@@ -158,6 +158,8 @@ class AnimaCompareCheckpoints(io.ComfyNode):
         require(is_adapter or factors == [1], f"{found.result.stem} is a whole model, not a LoRA. Set strengths to 1.")
         usual = inputs["width"], inputs["height"]
         prompts = sized(prompting.prompts_of(observer.note, **inputs), usual, ANIMA.size_multiple, observer.note)
+        if any(prompt.frame_count > 1 or prompt.image_path for prompt in prompts):
+            observer.note("No effect from --f and --i: Anima draws stills from text.")
         require_room([cell_of((p.width, p.height), cell_size) for p in prompts for _ in factors], 1 + len(shown))
         if len(found.checkpoints) == 1 and len(factors) == 1:
             observer.note("This run has one file. To get checkpoints, connect Anima Save Settings before training.")

@@ -51,7 +51,10 @@ class PreviewOptions:
     ) -> PreviewKit | None:
         if self.kit is None:
             return None
-        require(self.family is family, "The previews' text encoder does not belong to this model. Use the cache's.")
+        require(
+            family.reads_texts_of(self.family or family),
+            "The previews' text encoder does not belong to this model. Use the cache's.",
+        )
         prompts = shaped(self.settings.prompts, family, dataset, lambda message: None)
         return replace(self.kit, controls=encode_controls(prompts, dataset, control, note))
 

@@ -103,8 +103,8 @@ def _note_copies(
     size = copied_bytes(model, base, settings.memory.quantize != OFF)
     if settings.lora and family.keeps_stored_weights and size > _LARGE_COPY:
         observer.note(
-            f"`quantize`, and adapters on the model other than plain LoRAs, make a changed copy of its weights: "
-            f"{amount_of(size)} in RAM beside ComfyUI's. To share them, load an fp8 file, or one that has them merged in."
+            f"`quantize`, and adapters on the model other than plain LoRAs, copy its weights: "
+            f"{amount_of(size)} in RAM beside ComfyUI's. To share them, load an fp8 file or a merged one."
         )
 
 

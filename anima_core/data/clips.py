@@ -13,7 +13,7 @@ FRAME_STEP = 4
 EXTRACTIONS = ("head", "chunk", "slide", "uniform", "full")
 USUAL_FRAMES, USUAL_RATE = 33, 16.0
 MOST_FRAMES, MOST_RATE = 1025, 240
-_LEAD = 0.45
+_LEAD, _SAME_RATE = 0.45, 0.9
 
 
 def whole_clip(frames: int) -> int:
@@ -117,3 +117,21 @@ class ClipSettings:
             return [Clip(0, whole_clip(min(frames, self.most_frames)), timing, frames)]
         fitting = (length for length in self.whole_lengths if length <= frames)
         return [Clip(start, n, timing, frames) for n in fitting for start in self._starts(frames - n, n)]
+
+
+def clips_of(settings: ClipSettings, own_frames: int, seconds: float) -> tuple[list[Clip], list[str]]:
+    """A video's clips, and what its user should hear of them. Raises the reason if there is none."""
+    timing, frames = settings.timed(own_frames, seconds)
+    clips, remarks = settings.clips(timing, frames), []
+    for length in (length for length in settings.whole_lengths if length > frames):
+        takes = f", which take {length / timing.rate:.2g} s at {timing.rate:g} a second" if timing.rate else ""
+        require(bool(clips), f"too short for a clip of {length} frames{takes}")
+        remarks.append(f"too short for {length} frames{takes}, so only its shorter clips are trained")
+    if settings.extraction == "full" and frames <= FRAME_STEP < settings.most_frames:
+        remarks.append("too short for a clip, so only its first frame is trained")
+    if timing.own_rate < _SAME_RATE * timing.rate:
+        remarks.append(f"slower than {timing.rate:g} frames a second, so some of its frames are repeated")
+    if not timing.rate and not _SAME_RATE < timing.own_rate / USUAL_RATE < 1 / _SAME_RATE:
+        speed = f"{USUAL_RATE / timing.own_rate:.0%} of its speed at {USUAL_RATE:g} frames a second"
+        remarks.append(f"every frame is kept, so its motion is learnt at {speed}. Set target_fps to resample it")
+    return clips, remarks

@@ -13,7 +13,7 @@ from ..formats.paths import readable
 from ..formats.text_file import read_text
 from ..protocols import QUIET, Observer, stop_if_asked
 from .captions import TRIGGER_MARK, tidy
-from .clips import FRAME_STEP, USUAL_RATE, Clip, ClipSettings
+from .clips import clips_of
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
 from .finding import Finder, Found, Permit, guessed
 from .folders import walk as walk
@@ -30,7 +30,6 @@ MOST_CAPTION_BYTES = 100_000
 MOST_SHOWINGS = 50_000_000
 NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
 _NO_STILLS = f"{SKIPPED}: a picture, in a folder of which only the videos are trained"
-_SAME_RATE = 0.9
 
 Known = dict[Path, Facts | str]
 """For each picture and mask, its facts or what is wrong with it."""
@@ -103,26 +102,6 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
     return Mask(found.control, _companion("control image", found.control, facts, known).digest)
 
 
-def _clips(settings: ClipSettings, path: Path, facts: Facts, problems: list[Problem]) -> list[Clip]:
-    timing, frames = settings.timed(facts.frames, facts.seconds)
-    clips, remarks = settings.clips(timing, max(frames, 1)), []
-    for length in (length for length in settings.whole_lengths if length > max(frames, 1)):
-        takes = f", which take {length / timing.rate:.2g} s at {timing.rate:g} a second" if timing.rate else ""
-        require(bool(clips), f"too short for a clip of {length} frames{takes}")
-        remarks.append(f"too short for {length} frames{takes}, so only its shorter clips are trained")
-    if settings.extraction == "full" and frames <= FRAME_STEP < settings.most_frames:
-        remarks.append("too short for a clip, so only its first frame is trained")
-    if timing.own_rate < _SAME_RATE * timing.rate:
-        remarks.append(f"slower than {timing.rate:g} frames a second, so some of its frames are repeated")
-    if not timing.rate and not _SAME_RATE < timing.own_rate / USUAL_RATE < 1 / _SAME_RATE:
-        speed = f"{USUAL_RATE / timing.own_rate:.0%} of its speed at {USUAL_RATE:g} frames a second"
-        remarks.append(f"every frame is kept, so its motion is learnt at {speed}. Set target_fps to resample it")
-    if facts.is_hdr:
-        remarks.append("it is HDR, and is trained with pale colours. Convert it to SDR")
-    problems += [Problem(path, remark) for remark in remarks]
-    return clips
-
-
 def _items(source: Source, found: Found, known: Known, problems: list[Problem]) -> list[Item]:
     """Raises the reason to skip it."""
     facts = known[found.path]
@@ -142,7 +121,10 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem]) 
         item = replace(item, control=control)
     if not is_video(found.path):
         return [item]
-    return [replace(item, clip=clip) for clip in _clips(source.clips, found.path, facts, problems)]
+    clips, remarks = clips_of(source.clips, facts.frames, facts.seconds)
+    remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] * facts.is_hdr
+    problems += [Problem(found.path, remark) for remark in remarks]
+    return [replace(item, clip=clip) for clip in clips]
 
 
 def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:

@@ -105,6 +105,10 @@ class Family(ABC, Generic[Model]):
         """From one entry of ComfyUI's conditioning, whose rows are `[tokens, width]` in fp32 on the CPU."""
         raise AnimaError(f"The {self.name} family cannot use ComfyUI's text encoders.")
 
+    def reads_texts_of(self, other: Family[Any]) -> bool:
+        """Families that take the same text encoder from ComfyUI can use each other's cached texts."""
+        return (self.comfyui_tokenizers or self.name) == (other.comfyui_tokenizers or other.name)
+
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
         """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
         return None

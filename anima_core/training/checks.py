@@ -11,6 +11,7 @@ from torch import nn
 from ..data.cache import CachedDataset
 from ..data.dataset import Dataset
 from ..errors import require, some_of
+from ..families import known_families
 from ..families.contract import Family
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
@@ -49,8 +50,9 @@ def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
 
 def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: Callable[[str], None]) -> CachedDataset:
     """Refuse a cache that was made for another kind of model, and leave out what this one does not read."""
+    cached_by = next((known for known in known_families() if known.name == data.family), family)
     require(
-        data.family in ("", family.name),
+        family.reads_texts_of(cached_by),
         f"The dataset was cached with the {data.family} family's text encoder, and the model is of the {family.name} "
         "family. Load the text encoder that belongs to the model.",
     )

@@ -72,6 +72,7 @@ def table(rows: list[Row]) -> Iterator[str]:
         if times := row["times"]:
             saved = row.get("saved_kib_per_token_block")
             cells = [f"{row['seconds']:.3g}", f"{(max(times) - min(times)) / row['seconds']:.0%} in {len(times)}"]
+            cells[1] += f", then: {row['failure']}" if "failure" in row else ""
             cells += [
                 f"{row['seconds'] / row['floor_s']:.2f}",
                 f"{row['peak_gb']:.2f}",

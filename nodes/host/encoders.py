@@ -126,7 +126,7 @@ class StockTextEncoder:
 def text_encoder_of(handle: Any, family: Family[Any] | None = None) -> OwnTextEncoder | StockTextEncoder:
     """With a `family`, it must be that one's."""
     encoder = handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
-    if family and encoder.family is not family:
+    if family and not family.reads_texts_of(encoder.family):
         own, wanted = encoder.family.name.capitalize(), family.name.capitalize()
         raise AnimaError(f"This is {own}'s text encoder, and this node needs {wanted}'s.")
     return encoder

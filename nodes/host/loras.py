@@ -17,7 +17,7 @@ from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.formats.lora_files import fitted
 from ...anima_core.formats.lora_keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
 from ...anima_core.formats.weights import Weights
-from ...anima_core.lora_jobs import text_with_adapter
+from ...anima_core.lora_jobs import passed_over_by_comfyui, text_with_adapter
 from .encoders import OwnTextEncoder, StockTextEncoder
 from .model import PREFIX
 from .weights import opened_model, patched_weights
@@ -42,6 +42,8 @@ def model_with_adapter(
     family, weights = opened_model(model)
     skeleton = family.skeleton(weights)
     file = fitted(file, family, skeleton, note, made_for)
+    if warning := passed_over_by_comfyui(file.layers, weights):
+        note(warning)
     strength = strengths.for_layers(family, len(family.blocks(skeleton)))
     tensors = lora_tensors(_for_the_host(file.layers, weights), "comfyui", torch.float32)
     layers = {path.removesuffix(".bias") for path in file.layers}

@@ -187,7 +187,7 @@ def test_it_shares_them_under_loras_too(host, wan, wan_files, video_folder, star
 
 def test_a_fine_tune_and_the_lora_tools_serve_it(host, wan, wan_files, video_folder, start, name):
     flow = WanFlow(wan, "t2v")
-    recipe = {"steps": 2, "learning_rate": 0.001, "weights": "fp32", "save_precision": "fp32"}
+    recipe = {"steps": 2, "learning_rate": 0.001, "modulation_lr": 0, "weights": "fp32", "save_precision": "fp32"}
     tuned = flow.add("AnimaFineTune", model=flow.model, cache=flow.cache(name)[0], name=name, **recipe)[0]
     flow.add("AnimaExtractLoRA", base=flow.model, tuned=tuned, rank=256, name=name, key_style="kohya", precision="fp32")
     flow.keep(tuned=flow.unipc(tuned, flow.prompt()))

@@ -258,7 +258,8 @@ def test_the_lora_commands_tell_the_family_from_the_file(anima, wan_files, tmp_p
     tuned = load_file("merged.safetensors")
     tuned |= {key: tuned[key] + 0.25 for key in ("blocks.1.modulation", "patch_embedding.weight", "head.head.bias")}
     save_file(tuned, "tuned.safetensors")
-    anima("lora", "extract", "tuned.safetensors", "--model", model, "--rank", 4, "--out", "x.safetensors")
+    told = anima("lora", "extract", "tuned.safetensors", "--model", model, "--rank", 4, "--out", "x.safetensors").err
+    assert "ComfyUI samples without the changes to blocks.1.modulation." in told
     anima("lora", "merge", "x.safetensors", "--model", model, "--out", "again.safetensors", "--precision", "fp32")
     assert max(error(tensor, tuned[key]) for key, tensor in load_file("again.safetensors").items()) < 1e-4
     refusal = anima(

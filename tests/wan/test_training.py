@@ -133,6 +133,7 @@ def test_a_cache_for_another_kind_of_model_is_refused_or_trimmed(run, data, wan_
         run("a", data=data.without_controls())
     with pytest.raises(AnimaError, match="cached with the wan family's text encoder"):
         run("a", open_model(miniature.MODEL)[1], family=open_model(miniature.MODEL)[0])
+    run("variant", family=type("Variant", (Wan,), {"name": "variant"})(), steps=1)
     t2v = open_model(wan_files.model("t2v"))[1]
     run("a", t2v)
     assert "takes no start image" in observer.text and run("a", t2v, data=data.without_controls()).reused
