@@ -4,6 +4,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,7 +148,13 @@ def test_a_musubi_run_file_trains_and_its_previews_are_what_sample_gives(anima, 
         f"a (cat:1.2) --w 48 --h 32 --f 65 --s 2 --d 3{image}\na fox --s 1\nb --f 1 --s 1 --n"
     )
     theirs = {"task": f"{kind}-14B", "sdpa": True, "vae_cache_cpu": True, "max_data_loader_n_workers": 2}
-    file = wan_run(kind, sample_prompts="prompts.txt", sample_at_first=False, logging_dir="logs", **theirs)
+    file = wan_run(
+        kind,
+        sample_prompts="prompts.txt",
+        sample_at_first=False,
+        logging_dir="logs" if find_spec("tensorboard") else None,
+        **theirs,
+    )
     told = anima("train", file).err
     assert "Qwen3" not in told and "failed" not in told and ("get that of blue.mp4" in told) == (kind == "i2v")
     first, second, third = sorted((tmp_path / "out/sample").iterdir())
