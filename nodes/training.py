@@ -15,6 +15,7 @@ from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.run_file import ModelFiles, Run
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights
 from ..anima_core.formats.weights import Weights
+from ..anima_core.protocols import ControlEncoder
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
 from ..anima_core.training.checks import LEAST_PRODIGY_RATE, data_for, require_device, require_libraries
@@ -95,6 +96,14 @@ def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: Export
     advice = write_bundle(folder, run, data.dataset, how.with_dataset, observer, opened_model(model)[0])
     _trained.record(folder.glob("*.toml"), settings.output.name)
     return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
+
+
+def _checked(model: Any, cache: CacheHandle) -> tuple[Family[Any], ControlEncoder | None]:
+    """The model's family, and the cache's control encoder if the model takes one. No weights outlive the call."""
+    family, weights = opened_model(model)
+    skeleton = family.skeleton(weights)
+    data_for(family, skeleton, cache.data, lambda message: None)
+    return family, cache.control if family.takes_control(skeleton) else None
 
 
 def _note_copies(
@@ -182,15 +191,11 @@ class _Training(io.ComfyNode):
             live = observer.live
             for note in previews.notes:
                 observer.note(note)
-            family, base = opened_model(model)
-            skeleton = family.skeleton(base)
-            data_for(family, skeleton, data, lambda message: None)
+            family, control = _checked(model, cache)
             lines = [_export(model, cache, settings, export, observer)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
-            control = cache.control if family.takes_control(skeleton) else None
             kit = previews.kit_for(family, data.dataset, control, observer.note)
-            del base  # it holds the host's weights where they are now, which may be the card
             with training_device() as device:
                 base, files = opened_model(model)[1], _files(model, cache)
                 _note_copies(family, model, base, settings, observer)
