@@ -10,8 +10,9 @@ from anima_core.demo import miniature
 from anima_core.errors import AnimaError
 from anima_core.families.wan.clip_vision import ClipVision
 from anima_core.families.wan.text_encoder import HIDDEN, Umt5Encoder
+from anima_core.jobs import load_codec
 
-from ..conformance.kit import error
+from ..conformance.kit import error, tensors_of
 from .kit import CLIP_SIZES, CPU, UMT5_SIZES, clip_tensors, scaled_fp8, spiece_model, umt5_tensors
 
 TEXTS = ["a red square moves to the left", "cat", ""]
@@ -141,3 +142,8 @@ def test_the_wrong_file_is_named(wan_files, tmp_path):
     ):
         with pytest.raises(AnimaError, match=message):
             load(path, CPU)
+
+
+def test_wans_own_vae_file_is_read(wan_files, tmp_path):
+    torch.save(tensors_of("vae_small"), tmp_path / "vae.pth")
+    assert load_codec(tmp_path / "vae.pth", CPU).identity == load_codec(wan_files.vae, CPU).identity

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -265,3 +266,17 @@ def test_two_processes_match_one(anima, wan_run):
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([*command, "--nproc-per-node", "2", "-m", "anima_core", "train", file], env=env, check=True)
     assert error(flat(Path("out/two.safetensors")), flat(Path("out/one.safetensors"))) < 0.01
+
+
+def test_weights_and_biases_gets_the_videos(anima, wan_run, tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    (tmp_path / "prompts.txt").write_text("a fox --s 1")
+    told = anima("train", wan_run(sample_prompts="prompts.txt", log_with="wandb", wandb_offline=True)).err
+    assert "failed" not in told and list((tmp_path / "out/logs").rglob("*.mp4"))
+
+
+def test_the_manuals_run_file_is_read_without_a_note(tmp_path, observer):
+    (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/wan.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "run.toml").write_text(example)
+    assert read_run_file(tmp_path / "run.toml", observer.note).sources[0].clips.samples == 3 and not observer.notes
