@@ -20,7 +20,7 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     from .data.dataset import Source
 
-USER_ERROR, INTERRUPTED = 2, 130
+CHECK_FAILED, USER_ERROR, INTERRUPTED = 1, 2, 130
 
 
 def demo(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -34,6 +34,18 @@ def download(args: argparse.Namespace, terminal: Terminal) -> None:
     from .download import download_models
 
     print(*download_models(args.models_dir, terminal), sep="\n")
+
+
+def doctor(args: argparse.Namespace, terminal: Terminal) -> int:
+    from .doctor.run import diagnose_with_files
+    from .formats.run_file import ModelFiles
+
+    for path in filter(None, (args.model, args.text_encoder, args.vae)):
+        require(path.exists(), f"{path} does not exist.")
+    files = ModelFiles(args.model, None, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer)
+    report = diagnose_with_files(files, Path(), args.device, terminal)
+    print(json.dumps(report.as_json(), indent=1) if args.json else report.as_text())
+    return 0 if report.ok else CHECK_FAILED
 
 
 def _check_sources(args: argparse.Namespace, terminal: Terminal) -> tuple[Sequence[Source], Path, int | None, int]:
@@ -114,7 +126,7 @@ def prune(args: argparse.Namespace, terminal: Terminal) -> None:
 def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from .formats.run_file import read_run_file
     from .jobs import train_run
-    from .runtime.precision import pick_device
+    from .runtime.devices import pick_device
     from .torchrun import own_device, own_share, own_team
 
     leads = own_share().rank == 0
@@ -177,12 +189,17 @@ class _Parser(argparse.ArgumentParser):
         raise AnimaError(f"{message}. See `{self.prog} --help`.")
 
 
+def _add_tokenizer_options(option: Callable[..., object]) -> None:
+    for name in ("--qwen3-tokenizer", "--t5-tokenizer"):
+        option(name, type=Path, metavar="DIR", help="default: the text encoder's own, or else the hub's")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="anima", description="Cache, train and sample Anima and Wan 2.1 models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(job: Callable[[argparse.Namespace, Terminal], None], summary: str) -> Callable[..., object]:
+    def command(job: Callable[[argparse.Namespace, Terminal], int | None], summary: str) -> Callable[..., object]:
         subparser = commands.add_parser(job.__name__, help=summary, description=summary)
         subparser.set_defaults(job=job)
         return subparser.add_argument
@@ -190,6 +207,13 @@ def _parser() -> argparse.ArgumentParser:
     option = command(demo, "teach a toy model a new thing, with no download or GPU")
     option("--out", type=Path, default=Path("anima_demo"), metavar="DIR", help="default: %(default)s")
     option("--comfyui", type=Path, metavar="DIR", help="only put the toy model and its dataset into this ComfyUI")
+
+    option = command(doctor, "check in about two minutes that this machine trains correctly, with no download")
+    option("--json", action="store_true", help="print the report as JSON")
+    option("--device", default="auto", help="such as cpu, cuda:1, xpu or mps")
+    for name in ("--model", "--text-encoder", "--vae"):
+        option(name, type=Path, metavar="F", help="also check this file; with all three, draw anima_doctor.png")
+    _add_tokenizer_options(option)
 
     option = command(download, "fetch the three published model files (5.6 GB, non-commercial licence)")
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
@@ -240,14 +264,13 @@ def _parser() -> argparse.ArgumentParser:
     option("--image", "--i", type=Path, metavar="F", help="the start image, for image-to-video")
     option("--clip", type=Path, metavar="F", help="CLIP vision, for image-to-video")
     option("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
-    option("--device", default="auto", help="such as cpu, cuda:1 or mps")
+    option("--device", default="auto", help="such as cpu, cuda:1, xpu or mps")
     option(
         "--attention", default="auto", metavar="K", help="flash, cudnn, efficient, flash_attn, xformers, sage or math"
     )
     for name, what in (("--quantize", "the model"), ("--quantize-text-encoder", "the text encoder")):
         option(name, choices=("off", "int8", "fp8"), default="off", help=f"hold {what} in 8 bits")
-    for name in ("--qwen3-tokenizer", "--t5-tokenizer"):
-        option(name, type=Path, metavar="DIR", help="default: the text encoder's own, or else the hub's")
+    _add_tokenizer_options(option)
     option("--save-latents", type=Path, metavar="X.safetensors", help="also write the normalised latents")
     return parser
 
@@ -259,11 +282,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
         with terminal:
-            args.job(args, terminal)
+            return args.job(args, terminal) or 0
     except (AnimaError, OSError) as error:
         print("anima:", " ".join(str(error).splitlines()), file=sys.stderr)
         return USER_ERROR
     except (KeyboardInterrupt, Cancelled):
         print("anima: interrupted.", file=sys.stderr)
         return 128 + terminal.stop_signal if terminal.stop_signal else INTERRUPTED
-    return 0

@@ -19,7 +19,7 @@ from .formats.run_file import ModelFiles
 from .formats.tensor_file import open_weights
 from .lora_jobs import text_with_adapter
 from .protocols import QUIET, ControlEncoder, Observer, TextEncoder, VideoCodec
-from .runtime.precision import free_device_memory
+from .runtime.memory import free_device_memory
 from .runtime.quantizing import OFF, require_quantization
 from .vae.codec import WanCodec
 from .vae.loading import load_vae, vae_dtype

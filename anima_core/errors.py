@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class AnimaError(Exception):
@@ -29,6 +31,15 @@ def amount_of(size: float) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's exception, for a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
+
+
+@contextmanager
+def cleaning_up(what: str) -> Iterator[None]:
+    """Log an error in place of raising it, so that it hides neither a result nor an earlier error."""
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger("anima_core").warning("%s failed: %s.", what, first_line(error))
 
 
 def require(condition: bool, message: str) -> None:

@@ -16,7 +16,7 @@ from .data.cache_settings import WHOLE, CacheSettings, Share
 from .data.dataset import Dataset
 from .data.scan import scan
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
-from .errors import Cancelled, require
+from .errors import Cancelled, cleaning_up, require
 from .families import likely_family, open_model
 from .families.anima.family import ANIMA
 from .families.contract import Family
@@ -27,8 +27,8 @@ from .formats.sd_scripts.reuse import SdScriptsLender
 from .formats.weights import Weights
 from .lora_jobs import with_adapter
 from .protocols import QUIET, ControlEncoder, ImageCodec, Observer, TextEncoder, stop_if_asked
-from .runtime.memory import capped
-from .runtime.precision import pick_device
+from .runtime.devices import pick_device
+from .runtime.memory import claimed
 from .sample_jobs import sample_files as sample_files
 from .torchrun import local_share
 from .training.checks import require_device, require_libraries, require_stills_or_video
@@ -116,7 +116,7 @@ def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> Cac
     else:
         family = likely_family(None, run.family)
         takes_control = run.files.image_encoder is not None
-    with capped(pick_device(run.device), run.settings.memory.limit):
+    with claimed(pick_device(run.device), run.settings.memory.limit):
         return _cached(run, family, *_encoders(run, family, takes_control, observer), observer, share)
 
 
@@ -130,7 +130,8 @@ def _decoder(codec: WanCodec) -> Callable[[Tensor], Tensor]:
             quiet.network.to(device)
             return quiet.decode(latents)
         finally:
-            quiet.network.cpu()
+            with cleaning_up("Moving the VAE back to RAM"):
+                quiet.network.cpu()
 
     return decode
 
@@ -174,7 +175,7 @@ def train_run(
     if run.settings.lora:
         first_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
     run.settings.memory.require_depth(len(family.blocks(skeleton)))
-    with capped(device, run.settings.memory.limit):
+    with claimed(device, run.settings.memory.limit):
         data, kit = _prepared(run, family, family.takes_control(skeleton), observer, team)
     release()
     return train(

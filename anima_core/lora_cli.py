@@ -81,7 +81,7 @@ def extract(args: argparse.Namespace, terminal: Terminal) -> None:
     from . import lora_jobs
     from .adapters.editing import Budget
     from .families import open_model
-    from .runtime.precision import pick_device
+    from .runtime.devices import pick_device
 
     (family, base), (_, tuned) = open_model(args.model, args.llm_adapter), open_model(args.tuned)
     budget, device = Budget(args.rank, args.keep), pick_device(args.device)

@@ -21,8 +21,9 @@ from .formats.lora_keys import AdapterFile
 from .formats.run_file import ModelFiles
 from .protocols import QUIET, Observer
 from .runtime.attention import choose_kernel, use_kernel
+from .runtime.devices import pick_device
 from .runtime.fitting import fitted_to
-from .runtime.precision import compute_dtype, pick_device
+from .runtime.precision import compute_dtype
 from .runtime.quantizing import OFF, require_quantization
 from .sampling.euler import SampleSettings
 from .sampling.generate import empty_latents, generate, sampling_memory

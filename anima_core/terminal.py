@@ -23,11 +23,16 @@ class Terminal:
         self._close()
 
     def _close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            with suppress(OSError):
+                bar.close()
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        with suppress(OSError):  # tqdm lets a closed pipe or Windows console raise, which must not end a run
+            self._draw(stage, done, total, detail)
+
+    def _draw(self, stage: str, done: int, total: int, detail: str) -> None:
         if self._bar is None or (self._bar.desc, self._bar.total) != (stage, total) or done < self._bar.n:
             self._close()
             pause = 0.2 if sys.stderr.isatty() else 30

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from .data.cache_settings import Share
-from .errors import AnimaError, Cancelled, require
+from .errors import AnimaError, Cancelled, cleaning_up, require
+from .runtime.devices import backend_of, default_backend
 from .training.team import ALONE, Team
 
 _PATIENCE_MINUTES = 120
@@ -34,9 +35,10 @@ def own_share() -> Share:
 
 
 def own_device(name: str) -> str:
-    """A card for each process, unless the run file names one."""
-    if name in ("auto", "cuda") and own_share().processes > 1 and torch.cuda.is_available():
-        return f"cuda:{_number('LOCAL_RANK', 0) % torch.cuda.device_count()}"
+    """A GPU for each process, unless the run file names one."""
+    backend = default_backend()
+    if name in ("auto", backend.device.type) and own_share().processes > 1 and backend.device_count():
+        return f"{backend.device.type}:{_number('LOCAL_RANK', 0) % backend.device_count()}"
     return name
 
 
@@ -61,15 +63,14 @@ def own_team(device: torch.device, patience_minutes: float | None = None) -> Ite
     is_ours = not dist.is_initialized()
     try:
         if is_ours:
-            has_nccl = device.type == "cuda" and dist.is_nccl_available()
-            if device.type == "cuda":
-                cards, processes = torch.cuda.device_count(), local_share().processes
-                require(
-                    not has_nccl or processes <= cards, f"This machine has {processes} processes for {cards} cards."
-                )
-                torch.cuda.set_device(device)
+            backend = backend_of(device)
+            collectives, gpus, processes = backend.collectives(), backend.device_count(), local_share().processes
+            require(not collectives or processes <= gpus, f"This machine has {processes} processes for {gpus} GPUs.")
+            backend.make_current()
             patience = timedelta(minutes=patience_minutes or _PATIENCE_MINUTES)
-            dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=patience)
+            dist.init_process_group(
+                f"cpu:gloo,{device.type}:{collectives}" if collectives else "gloo", timeout=patience
+            )
         yield Team(*share)
     except Cancelled:
         raise
@@ -87,5 +88,6 @@ def own_team(device: torch.device, patience_minutes: float | None = None) -> Ite
             raise AnimaError(f"{own}: {error}") from error
         raise
     if is_ours:  # after a failure this would wait for the others
-        dist.barrier()
-        dist.destroy_process_group()
+        with cleaning_up("Leaving the process group"):
+            dist.barrier()
+            dist.destroy_process_group()

@@ -64,7 +64,7 @@ def main() -> None:
         for worker in workers.values():
             worker.process.kill()
 
-    limit = _CARD_MINUTES * 60 if setup.where.type == "cuda" else threading.TIMEOUT_MAX
+    limit = _CARD_MINUTES * 60 if setup.backend.is_gpu else threading.TIMEOUT_MAX
     timer, end, rows = threading.Timer(limit, stop), time.monotonic() + limit, list[Row]()
     timer.start()
     try:

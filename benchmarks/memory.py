@@ -71,7 +71,7 @@ def _vae(setup: Setup, strip: int) -> Iterator[Figures]:
     )
     for task, convert, x, scale in tasks:
         peak = counted_peak(partial(convert, x), codec.network, setup.where, setup.dtype)
-        yield f"{task}, {how}", weights + codec.working_memory(x, scale, 1, strip, setup.where.type == "cuda"), peak
+        yield f"{task}, {how}", weights + codec.working_memory(x, scale, 1, strip, setup.backend.is_gpu), peak
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from anima_core.data.clips import whole_clip
 from anima_core.families import open_model
 from anima_core.families.wan.config import WanConfig
+from anima_core.runtime.devices import backend_of
 from anima_core.runtime.precision import DTYPES, pick_device
 from benchmarks.rig.contest import Worker, table, task_rows
 from benchmarks.rig.setup import CAPTION_TOKENS, Setup
@@ -42,14 +43,14 @@ def main() -> None:
     parser.add_argument("--model", type=Path, metavar="FILE", help="text-to-video; for musubi-tuner, the 1.3B model")
     parser.add_argument("--pixels", type=int, help="a square clip's side; default: 480 on a card, else 192")
     parser.add_argument("--frames", type=int, help="default: 33 on a card, else 9")
-    parser.add_argument("--device", default="auto", help="cpu or cuda")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or xpu")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--rounds", type=int, default=3, help="a time is their median")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="show what the libraries print")
     args = parser.parse_args()
     device, peer = pick_device(args.device), args.musubi_tuner and args.musubi_tuner.resolve()
-    usual = (480, 33) if device.type == "cuda" else (192, 9)
+    usual = (480, 33) if backend_of(device).is_gpu else (192, 9)
     setup = Setup(0, args.pixels or usual[0], str(device), args.dtype, frames=args.frames or usual[1])
     if setup.pixels < 16 or setup.pixels % 16 or setup.frames != whole_clip(max(setup.frames, 1)):
         parser.error("it needs pixels in multiples of 16, and 4n + 1 frames")

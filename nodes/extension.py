@@ -10,7 +10,8 @@ from .comparing import AnimaCompareCheckpoints
 from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
-from .host import panel, queueing, uploads
+from .doctor import AnimaDoctor
+from .host import device, panel, queueing, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
@@ -32,6 +33,7 @@ from .video_prompt import WanVideoPrompt
 
 class AnimaExtension(ComfyExtension):
     async def on_load(self) -> None:
+        device.share_knowledge()
         panel.add_routes()
         uploads.add_routes()
         queueing.watch_prompts()
@@ -75,4 +77,5 @@ class AnimaExtension(ComfyExtension):
             AnimaMergeLoRA,
             AnimaExtractLoRA,
             AnimaToyModel,
+            AnimaDoctor,
         ]

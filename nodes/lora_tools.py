@@ -16,9 +16,10 @@ from ..anima_core.formats.tensor_file import SUFFIX, open_weights
 from ..anima_core.runtime.precision import DTYPES
 from . import sockets
 from .host import fingerprints, paths
+from .host.device import training_device
 from .host.progress import NodeObserver
 from .host.queueing import insist, refusal
-from .host.weights import opened_model, training_device
+from .host.weights import opened_model
 from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
 from .widgets import choice, number, whole, words
 

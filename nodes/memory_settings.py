@@ -23,7 +23,7 @@ class AnimaMemorySettings(SettingsNode):
             choice(
                 "precision",
                 PRECISIONS,
-                "For training. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
+                "For training. auto is the first of bf16, fp16 and fp32 that ComfyUI trusts on this GPU.",
             ),
             choice("gradient_checkpointing", _CHOICES, "auto recomputes only as many blocks as it must. on is all."),
             *added(

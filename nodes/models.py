@@ -51,7 +51,7 @@ class AnimaLoader(io.ComfyNode):
                     list(PRECISIONS),
                     default="auto",
                     optional=True,
-                    tooltip="For sampling. auto is bf16 on cards that have it, fp16 on older ones and fp32 on a CPU.",
+                    tooltip="For sampling. auto is the first of bf16, fp16 and fp32 that ComfyUI trusts on this GPU.",
                 ),
                 *added(
                     choice(

@@ -32,10 +32,11 @@ from . import sockets
 from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
 from .host import fingerprints, paths
+from .host.device import host_device, training_device
 from .host.panel import shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
-from .host.weights import card, copied_bytes, load_checkpoint, opened_model, source_files, training_device, with_lora
+from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
 from .widgets import added, choice, rate, whole, words
@@ -174,7 +175,7 @@ class _Training(io.ComfyNode):
         settings = cls.settings(**node.values(but=("model", "cache", "previews", "export")))
         if not export or export.train_here_too:
             require_libraries(settings)
-            require_device(settings, card(), 1)
+            require_device(settings, host_device(), 1)
 
     @classmethod
     def validate_inputs(cls, name: str | None = None) -> bool | str:
@@ -196,7 +197,7 @@ class _Training(io.ComfyNode):
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             kit = previews.kit_for(family, data.dataset, control, observer.note)
-            with training_device() as device:
+            with training_device(observer.note) as device:
                 base, files = opened_model(model)[1], _files(model, cache)
                 _note_copies(family, model, base, settings, observer)
                 hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live}

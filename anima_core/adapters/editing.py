@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import require, some_of
 from ..formats.weights import Entry, Weights
 from ..protocols import QUIET, Observer, stop_if_asked
+from ..runtime.devices import backend_of
 from .updates import Adapter, Decomposed, Difference, Factors, LowRank, Update, parameter_name, updated
 
 _SPARE_DIRECTIONS, _POWER_STEPS = 16, 4
@@ -102,6 +103,7 @@ def extracted(
     unlike = sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()})
     require(not unlike, f"{tuned.name} is no fine-tune of {base.name}: they differ in size, at {some_of(unlike, 2)}.")
     result, kept, whole = dict[str, Update](), 0.0, 0.0
+    device = device if backend_of(device).has_linalg else "cpu"
     for done, key in enumerate(base.entries, 1):
         stop_if_asked(observer)
         before, after = base.read(key).to(device), tuned.read(key).to(device)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..errors import cleaning_up
 from ..protocols import Observer, stop_if_asked
 
 
@@ -34,7 +35,8 @@ def locked(path: Path, observer: Observer, waiting_for: str) -> Iterator[bool]:
     try:
         yield lock.is_locked
     finally:
-        lock.release()
+        with cleaning_up(f"Unlocking {path.name}"):
+            lock.release()
 
 
 def is_held(path: Path) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.devices import backend_of
+
 Rotation = tuple[Tensor, Tensor]
 """Cosines and sines, each `[tokens, 1, head width / 2]` in fp32."""
 
@@ -71,7 +73,7 @@ def rotate(x: Tensor, by: Rotation | None, neighbours: bool = False) -> Tensor:
     """The first half of a head pairs with its second half, unless `neighbours` pair with each other."""
     if by is None:
         return x
-    if not (torch.compiler.is_compiling() or x.is_mps):  # Metal mishandles results that are not contiguous
+    if not torch.compiler.is_compiling() and backend_of(x.device).writes_strided_out:
         return _Rotate.apply(_neighbours_turned if neighbours else _halves_turned, x, *by)
     axis, pairs = (-1, x.unflatten(-1, (-1, 2))) if neighbours else (-2, x.unflatten(-1, (2, -1)))
     (cos, sin), (a, b) = by, pairs.chunk(2, dim=axis)  # a compiler would keep the result of a `cat`

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import cleaning_up
+from ..protocols import QUIET
+from . import transfer
 from .checkpointing import wrapped
 from .compiling import Compiler
 from .memory import is_out_of_memory
@@ -40,12 +43,14 @@ class Arrangement:
         device: torch.device,
         text_parts: Sequence[nn.Module] = (),
         compiler: Compiler | None = None,
+        note: Callable[[str], None] = QUIET.note,
     ) -> None:
         self.model, self.blocks, self.text_parts, self.device = model, blocks, text_parts, device
         self.plan, self.compiler = MemoryPlan(), compiler
         self._trains = [any(parameter.requires_grad for parameter in block.parameters()) for block in blocks]
-        self._streamer, self._text_streamer = Streamer(blocks, device), Streamer(text_parts, device)
-        self._offloader = Offloader(device)
+        self.lane = lane = transfer.Lane(device, note)
+        self._streamer, self._text_streamer = Streamer(blocks, device, lane), Streamer(text_parts, device, lane)
+        self._offloader = Offloader(device, lane)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -53,8 +58,18 @@ class Arrangement:
             with wrapped(self.blocks, self._block), wrapped(self.text_parts, self._text_part):
                 yield
         finally:
-            self._streamer.choose(())
-            self._text_streamer.choose(())
+            with cleaning_up("Moving streamed weights back to RAM"):
+                self._streamer.choose(())
+                self._text_streamer.choose(())
+
+    @property
+    def overlaps_copies(self) -> bool:
+        return self.lane.is_on and self.plan.is_thrifty
+
+    def overlap_copies(self, on: bool) -> None:
+        """What has arrived so far is fetched again."""
+        self.lane.turn(on)
+        self._streamer.release()
 
     def follow(self, plan: MemoryPlan, moving: bool = True) -> None:
         """Move to the device all that the plan does not stream, unless an engine will. What leaves it goes first."""
@@ -93,5 +108,7 @@ class Arrangement:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
+                result = keeping(how, forward, args, self._offloader)  # if this fails too, compiling is not to blame
                 self.compiler.give_up(error)
+                return result
         return keeping(how, forward, args, self._offloader)

@@ -15,6 +15,8 @@ _MOST_GRAPHS = 64
 """For all runs of a process. Each kind of block takes one for single pictures, and one for batches."""
 _LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
 """Recompute all cheap operations. `aggressive_recomputation` would repeat some attention kernels too."""
+_NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
+"""Another node may have turned them on. cudaMallocAsync refuses them, and streamed weights change their address."""
 
 
 def _free_sizes(value: object) -> None:
@@ -33,11 +35,14 @@ class Compiler:
         self.is_on, self._note = True, note
         self._compiled: dict[nn.Module, Work] = {}
 
-    def give_up(self, error: BaseException) -> None:
+    def turn(self, on: bool) -> None:
+        self.is_on = on
+
+    def give_up(self, error: BaseException | str) -> None:
         self.is_on = False
-        cause = first_line(getattr(error, "inner_exception", error))
+        cause = error if isinstance(error, str) else first_line(getattr(error, "inner_exception", error))
         self._note(
-            f"Compiling failed, so the run goes on without it: {cause}. It needs Triton on a card (on Windows the "
+            f"Compiling failed, so the run goes on without it: {cause}. It needs Triton on a GPU (on Windows the "
             "package triton-windows), and a C++ compiler on a CPU."
         )
 
@@ -46,13 +51,15 @@ class Compiler:
         if block not in self._compiled:
             self._compiled[block] = torch.compile(forward, fullgraph=True)
         compiled = self._compiled[block]
-        from torch._functorch import config
+        from torch._functorch import config as autograd
+        from torch._inductor import config as inductor
 
         def work(x: Tensor, *rest: Any) -> Tensor:
             if not x.requires_grad:  # a little needless work in the first block is cheaper than a graph of its own
                 x = x.detach().requires_grad_()
             _free_sizes((x, *rest))
-            with config.patch(_LEAN), torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):
+            graphs = torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS)
+            with autograd.patch(_LEAN), inductor.patch(_NO_CUDA_GRAPHS), graphs:
                 return compiled(x, *rest)
 
         return work

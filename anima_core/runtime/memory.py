@@ -1,4 +1,4 @@
-"""How much memory a device can still give, recognising that it has run out, and getting it back."""
+"""Taking a device's memory for a job, recognising that it has run out, and giving it back."""
 
 from __future__ import annotations
 
@@ -6,63 +6,63 @@ import gc
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from .precision import free_device_memory
+from ..errors import cleaning_up
+from .devices import backend_of, default_backend
+from .devices.pinned import POOL
+from .devices.switches import training_switches
 
-_LEFT_FREE = 400e6
-"""For what CUDA's libraries and the desktop take outside PyTorch's allocator."""
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?(device.|host.)?memory|not enough memory|can't allocate memory|alloc(ation)?_?failed"
+    r"|OUT_OF_RESOURCES|Invalid buffer size",
+    re.IGNORECASE,
+)
+"""As cuBLAS, cuDNN, MIOpen, Level Zero, Metal and the CPU's allocator say it."""
 
 
 def has_own_memory(device: torch.device) -> bool:
     """Whether moving a tensor to RAM frees anything."""
-    return device.type not in ("cpu", "mps", "meta")
-
-
-def _allowed_share(device: torch.device) -> float:
-    """PyTorch 2.5 does not tell."""
-    return getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
-
-
-@contextmanager
-def capped(device: torch.device, limit: float | None = None) -> Iterator[None]:
-    """Make a card run out of memory at what is free now, or at `limit` bytes. Windows would spill into RAM instead."""
-    if device.type != "cuda":
-        yield
-        return
-    index = torch.cuda.current_device() if device.index is None else device.index
-    (free, total), earlier = torch.cuda.mem_get_info(index), _allowed_share(torch.device("cuda", index))
-    most = min(torch.cuda.memory_reserved(index) + max(free - _LEFT_FREE, free / 2), limit or total)
-    torch.cuda.set_per_process_memory_fraction(float(min(most / total, earlier)), index)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(earlier, index)
+    return backend_of(device).has_own_memory
 
 
 def free_memory(device: torch.device) -> int | None:
-    """Bytes, or None where the system does not say, or swaps in place of ending the process."""
-    if device.type == "cuda":
-        device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-        free, total = torch.cuda.mem_get_info(device)
-        most = min(free + torch.cuda.memory_reserved(device), int(total * _allowed_share(device)))
-        return most - torch.cuda.memory_allocated(device)
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    if device.type == "cpu":
-        with suppress(OSError):
-            if match := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-                return int(match[1]) * 1024
-    return None
+    """The bytes that tensors can still take there, or None if that is unknown."""
+    return backend_of(device).free_memory()
+
+
+def capped(device: torch.device, limit: float | None = None) -> AbstractContextManager[None]:
+    """Make a GPU run out of memory at what is free now, or at `limit` more bytes. Windows would spill into RAM."""
+    return backend_of(device).capped(limit)
+
+
+@contextmanager
+def claimed(device: torch.device, limit: float | None = None) -> Iterator[None]:
+    """Set the process up for training on a device. However that ends, it is left as it was found."""
+    try:
+        with capped(device, limit), training_switches():
+            yield
+    finally:
+        if backend_of(device).is_gpu:
+            gc.collect()
+            free_device_memory()
+
+
+def free_device_memory() -> None:
+    """Give cached VRAM and pinned RAM back to the system."""
+    with cleaning_up("Emptying the GPU's cache"):
+        default_backend().empty_cache()
+    with cleaning_up("Releasing pinned RAM"):
+        POOL.release()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
-    said = re.search("out of memory|not enough memory|can't allocate memory|ALLOC_FAILED", str(error))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and bool(said))
+    """Only PyTorch's GPU allocators have an exception of their own."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def release_frames(error: BaseException) -> None:

@@ -46,8 +46,8 @@ class _Parked:
 class Offloader:
     """An input leaves the device while its own block computes."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._lane = transfer.Lane(device)
+    def __init__(self, device: torch.device, lane: transfer.Lane | None = None) -> None:
+        self._lane = lane or transfer.Lane(device)
         self._last: weakref.ref[_Parked] | None = None
 
     def keep(self, tensor: Tensor) -> Kept:

@@ -1,50 +1,32 @@
-"""Choosing the device, and the types to compute and to store in."""
+"""Choosing the dtypes to compute and to store in."""
 
 from __future__ import annotations
 
 import torch
 
-from ..errors import AnimaError, require, require_choice
+from ..errors import require, require_choice
+from .devices import backend_of
+from .devices import pick_device as pick_device
+from .memory import free_device_memory as free_device_memory
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PRECISIONS = ("auto", *DTYPES)
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    """ROCm builds of PyTorch call their cards `cuda` too."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise AnimaError(f"PyTorch cannot use the device {name!r} here: {str(error).splitlines()[0][:160]}") from error
-
-
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+def name_of(dtype: torch.dtype) -> str:
+    return next(name for name, known in DTYPES.items() if known == dtype)
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is fp32 on a CPU, where half precision can be a hundred times slower; elsewhere bf16, or else fp16."""
+    """`auto` is the first of bf16, fp16 and fp32 that is both correct and fast on the device."""
     require_choice("The precision", precision, PRECISIONS)
-    if precision != "auto":
-        require(precision != "bf16" or _has_bf16(device), f"The device {device} has no bf16. Choose fp16 or auto.")
-        return DTYPES[precision]
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if _has_bf16(device) else torch.float16
+    backend = backend_of(device)
+    if precision == "auto":
+        return backend.auto_dtype()
+    require(precision != "bf16" or backend.supports_bf16(), f"The device {device} has no bf16. Choose auto.")
+    return DTYPES[precision]
 
 
 def storage_dtype(compute: torch.dtype) -> torch.dtype | None:
-    """The type for frozen weights. None keeps the file's: widening them would cost memory and change no result."""
+    """The dtype for frozen weights. None keeps the file's: upcasting them would cost memory and change no result."""
     return None if compute == torch.float32 else compute
-
-
-def free_device_memory() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-    elif torch.backends.mps.is_available():
-        torch.mps.empty_cache()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import amount_of, require, require_choice
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
+from .devices import backend_of
 from .layers import Linear
 from .products import dense
 
@@ -56,7 +57,7 @@ class _Tally:
 
 def require_quantization(kind: str, device: torch.device | str) -> None:
     require_choice("The quantization", kind, QUANTIZATIONS)
-    require(kind != "fp8" or torch.device(device).type != "mps", "Apple's GPUs cannot hold fp8. Choose int8.")
+    require(kind != "fp8" or backend_of(device).holds_fp8, "Apple's GPUs cannot hold fp8. Choose int8.")
 
 
 def fill_quantized(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import require
 from ..formats.weights import Entry, Weights
+from .devices import backend_of
 from .precision import storage_dtype
 
 _FP16_MOST = torch.finfo(torch.float16).max
@@ -31,7 +32,7 @@ def _within_fp16(weights: Weights) -> Weights:
 def stored_for(weights: Weights, compute: torch.dtype, device: torch.device, keep_narrow: bool) -> Weights:
     """With `keep_narrow`, only matrices of over 16 bits are cast. Layers cast the others each time that they run."""
     source, dtype = _within_fp16(weights) if compute == torch.float16 else weights, storage_dtype(compute)
-    if device.type == "mps":  # it cannot hold fp8
+    if not backend_of(device).holds_fp8:
         source = replace(source, packed={})
     if not (keep_narrow and dtype):
         return source.cast(dtype)

@@ -7,17 +7,21 @@ graph has saved of it is valid again once it is back. Nothing may read it outsid
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import transfer
+from .devices.pinned import POOL, pinned_bytes
 
 WINDOW = 2
 """Streamed blocks on the device at once: the one that computes, and the next."""
 MOST_PINNED = 8e9
-"""A larger model is streamed from where it lies. Pinning would copy it, beside a host's own and in rounded-up sizes."""
+"""Pinning a model copies it, beside a host's own. A larger one stays where it lies, and is staged block by block."""
+_WEIGHTS_SHARE = 0.75
+"""Of the pinned RAM that is allowed. The rest is for batches and offloaded activations."""
 
 
 def streamable(module: nn.Module) -> list[nn.Parameter]:
@@ -71,11 +75,15 @@ class Streamed:
 class Streamer:
     """Streams some of `modules`, which run in their order, and backwards in a backward pass."""
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
-        self._modules, self._lane = modules, transfer.Lane(device)
-        self.pins = sum(parameter.nbytes for module in modules for parameter in streamable(module)) <= MOST_PINNED
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device, lane: transfer.Lane | None = None) -> None:
+        self._modules, self._lane = modules, lane or transfer.Lane(device)
         self._streamed: dict[int, Streamed] = {}
         self._held: set[int] = set()
+
+    @cached_property
+    def pins(self) -> bool:
+        size = pinned_bytes(parameter for module in self._modules for parameter in streamable(module))
+        return size <= min(MOST_PINNED, POOL.limit(self._lane.backend) * _WEIGHTS_SHARE)
 
     def choose(self, indices: Collection[int]) -> None:
         """Modules that are no longer streamed are left in RAM."""

@@ -1,57 +1,55 @@
-"""Copies between RAM and a card that the program does not wait for."""
+"""Copies between RAM and a GPU that the program does not wait for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ..errors import first_line
+from ..protocols import QUIET
+from .devices import backend_of
+from .devices.pinned import POOL
+from .devices.streams import CopyStream
+from .memory import is_out_of_memory
+
 
 def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Like `to`, which from ordinary RAM would wait for all that the card has queued."""
-    if device.type != "cuda" or tensor.device.type != "cpu":
+    """Like `to`, which from pageable RAM would wait for all that the GPU has queued."""
+    if not (tensor.is_cpu and backend_of(device).has_streams):
         return tensor.to(device, dtype)
-    return in_ram(tensor, device).to(device, non_blocking=True).to(dtype or tensor.dtype)
+    source = in_ram(tensor, device)
+    return source.to(device, non_blocking=source.is_pinned()).to(dtype or tensor.dtype)
 
 
 def ram_like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Pinned for a CUDA card, as long as the system allows it. Ordinary RAM works too, without the overlap."""
-    try:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda")
-    except RuntimeError:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    """Pinned, if the device gains from that and the limit allows it."""
+    pinned = POOL.empty_like(tensor, backend_of(device))
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if pinned is None else pinned
 
 
 def in_ram(tensor: Tensor, device: torch.device, pinned: bool = True) -> Tensor:
-    if not pinned:
+    """A tensor that is in RAM already is copied only to pin it."""
+    backend = backend_of(device)
+    if not (pinned and backend.has_streams) or tensor.is_pinned():
         return tensor.cpu()
-    if tensor.device.type == "cpu" and (device.type != "cuda" or tensor.is_pinned()):
-        return tensor
-    return ram_like(tensor, device).copy_(tensor)
+    buffer = POOL.empty_like(tensor, backend)
+    return tensor.cpu() if buffer is None else buffer.copy_(tensor)
 
 
-class Lane:
-    """A side stream. Device memory is taken and freed on the main one, which must `wait` before it uses or frees it."""
+class Lane(CopyStream):
+    """A device's `CopyStream`, which says so when it fails. A lack of memory is left to the planner."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, note: Callable[[str], None] = QUIET.note) -> None:
+        super().__init__(backend_of(device))
+        self._note = note
 
-    def start(self, copies: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Copy each `(target, source)` after all that is queued so far. Returns a ticket."""
-        if self._stream is None:
-            for target, source in copies:
-                target.copy_(source)
-            return None
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream):
-            for target, source in copies:
-                target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+    def announce(self, reason: str) -> None:
+        self._note(f"Overlapped copies failed ({reason}), so the run goes on with blocking ones.")
 
-    def wait(self, ticket: Any) -> None:
-        """The device waits, and the program goes on."""
-        if ticket is not None:
-            torch.cuda.current_stream(self.device).wait_event(ticket)
+    def _give_up(self, error: RuntimeError) -> None:
+        if is_out_of_memory(error):
+            raise error
+        super()._give_up(error)
+        self.announce(first_line(error))

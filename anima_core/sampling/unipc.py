@@ -33,7 +33,7 @@ def unipc(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
     steps = len(levels) - 1
     if not steps:
         return x
-    whole = ((sigmas.double() * TIMESTEPS).floor() / TIMESTEPS).float().to(x.device)
+    whole = ((sigmas.cpu().double() * TIMESTEPS).floor() / TIMESTEPS).float().to(x.device)
 
     def clean(x: Tensor, step: int) -> Tensor:
         stop_if_asked(observer)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import AnimaError
+from ..errors import AnimaError, cleaning_up
 from ..formats.files import write_bytes
 from ..protocols import QUIET
 from .loop import StepRecord
@@ -44,8 +44,11 @@ def step_log(
             file.close()
             note(f"The log {path} ends at step {record.step}: {error.strerror}.")
 
-    with file:
+    try:
         yield write
+    finally:
+        with cleaning_up(f"Closing {path.name}"):  # a network share reports failed writes only now
+            file.close()
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from ..data.dataset import Item, steps_per_epoch
 from ..data.threads import in_threads
 from ..errors import AnimaError
 from ..families.contract import Family
-from ..protocols import Observer
+from ..protocols import QUIET, Observer
 from ..runtime.checkpointing import checkpointed
 from .fused import FusedStepper
 from .objective import item_losses
@@ -94,12 +94,13 @@ def trainee_stepper(
     dtype: torch.dtype,
     engine: Engine | None = None,
     team: Team = ALONE,
+    note: Callable[[str], None] = QUIET.note,
 ) -> Stepper:
     parameters, rates = trainee.parameters(), list(trainee.rates.values())
     optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
     shares = [rate / optimizer.learning_rate for rate in rates]
     is_fused = settings.memory.fused_backward
-    updater = Updater(parameters, optimizer, shares, settings.fine_tune.stochastic_rounding, is_fused)
+    updater = Updater(parameters, optimizer, shares, settings.fine_tune.stochastic_rounding, is_fused, note)
 
     def losses(batch: Batch) -> Tensor:
         trainee.begin(batch.seeds)

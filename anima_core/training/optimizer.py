@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import AnimaError, require, require_choice
+from ..runtime.devices import backend_of
 from .optimizer_kinds import KINDS
 
 SCHEDULES = (
@@ -124,7 +125,8 @@ class OptimizerSettings:
         options: dict[str, Any] = {"lr": self.learning_rate, "weight_decay": self.weight_decay, **dict(self.arguments)}
         options |= {name: getattr(self, name) for name in ("betas", "eps") if getattr(kind, name)}
         if self.kind == "adamw":
-            options["fused"] = (first["params"][0] if isinstance(first, dict) else first).device.type in ("cuda", "cpu")
+            parameter = first["params"][0] if isinstance(first, dict) else first
+            options["fused"] = backend_of(parameter.device).has_fused_adamw or None
         if self.sets_own_rate:
             options |= {"lr": None, "relative_step": True}
         try:

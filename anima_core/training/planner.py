@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,21 +13,28 @@ import torch
 from torch import nn
 
 from ..data.batches import Batch
-from ..errors import AnimaError, Cancelled, amount_of, first_line
+from ..errors import AnimaError, Cancelled, amount_of, cleaning_up, first_line
 from ..families.contract import Family
 from ..protocols import Observer
 from ..runtime import memory
 from ..runtime.arrangement import Arrangement
-from ..runtime.attention import choose_kernel, use_kernel
+from ..runtime.attention import Kernel, use_kernel
+from ..runtime.attention.choice import KernelChoice
+from ..runtime.attention.kernels import MATH
+from ..runtime.attention.trial import Shape
 from ..runtime.compiling import Compiler
 from ..runtime.counting import bytes_of
+from ..runtime.devices import backend_of
+from ..runtime.devices.probe import matmul_rate
 from ..runtime.plans import Costs, MemoryPlan
+from ..runtime.precision import name_of
 from ..runtime.widening import widened
+from .fallback import Fallback, FastPath
 from .memory_settings import MemorySettings
-from .pace import Pace
+from .pace import Pace, Workload, workload
 from .settings import TrainSettings
 from .step import Stepper, StepResult
-from .survey import survey
+from .survey import attention_shapes, meta_twin, survey
 from .team import Team
 from .texts import TextMemo
 
@@ -58,7 +65,8 @@ class Planner:
     ) -> None:
         device = torch.empty(0, device=device).device  # with its index
         self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
-        self.team, self.note, self.shown, self.pace = team, note, shown, Pace(note)
+        self.team, self.note, self.shown, self.backend = team, note, shown, backend_of(device)
+        self.pace = Pace(note, partial(matmul_rate, self.backend, dtype))
         self.shards = 1 if settings.lora else team.processes
         blocks, parts, wishes = family.blocks(model), family.text_parts(model), settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
@@ -69,8 +77,13 @@ class Planner:
         self.can_stream = self.can_offload and bool(settings.lora)
         self.plans = wishes.plans(len(blocks), self.can_offload, self.can_stream)
         streamed = parts if is_frozen and self.can_stream else ()
-        self.arrangement = Arrangement(model, blocks, device, streamed, Compiler(note) if wishes.compile else None)
-        self.kernel = choose_kernel(wishes.attention, device, dtype, True, note, wishes.split_attention)
+        self.arrangement = Arrangement(
+            model, blocks, device, streamed, Compiler(note) if wishes.compile else None, note
+        )
+        self.attention = KernelChoice(wishes.attention, device, dtype, True, note, wishes.split_attention)
+        self._twin = meta_twin(model) if self.backend.is_gpu or self.attention.is_fast else None
+        self._shapes: dict[torch.Size, list[Shape]] = {}
+        self.kernel = Kernel()
         self.costs: Costs | None = None
 
     @property
@@ -82,7 +95,7 @@ class Planner:
         free, limit = memory.free_memory(self.device), self.settings.memory.limit
         if free is None:
             return limit
-        free //= self.team.processes if self.device.type == "cpu" else 1
+        free //= 1 if self.backend.has_own_memory else self.team.processes
         free += bytes_of(p for p in self.model.parameters() if p.device == self.device)
         return min(free, limit or free)
 
@@ -109,7 +122,9 @@ class Planner:
     def _announce(self, plan: MemoryPlan, free: float | None) -> None:
         wishes, depth = self.settings.memory, len(self.arrangement.blocks)
         of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
-        speed = f"Attention is {self.kernel.name}" + ", and blocks are compiled" * wishes.compile
+        speed = (
+            f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * wishes.compile
+        )
         description = f"{self._described(plan)}{of_free}. {speed}."
         self.shown(description)
         self.note(HEADING + description)
@@ -123,13 +138,34 @@ class Planner:
         elif own.checkpointed < plan.checkpointed or own.streamed < plan.streamed:
             self.note(f"Left to the planner, the same run would be faster, with {own.describe(depth)}.")
 
-    @contextmanager
-    def planned(self, batch: Batch, for_previews: int = 0) -> Iterator[None]:
-        """Put the model on the device, under the plan for this batch, with so many bytes left between steps."""
+    def _shapes_of(self, batch: Batch) -> list[Shape]:
+        """Empty for a model that cannot run on the meta device."""
+        key = batch.latents.shape
+        if self._twin is not None and key not in self._shapes:
+            self._shapes[key] = []
+            with suppress(RuntimeError, TypeError, NotImplementedError):
+                self._shapes[key] = attention_shapes(self.family, self._twin, batch, self.settings, self.dtype)
+        return self._shapes.get(key, [])
+
+    def _use_kernel_for(self, batches: Sequence[Batch]) -> None:
+        """Each bucket's shapes are tried before its first step."""
+        self.attention.verify(shape for batch in batches for shape in self._shapes_of(batch))
+        if self.attention.name != self.kernel.name:
+            self.kernel = self.attention.kernel
+            use_kernel(self.arrangement.blocks, self.kernel)
+
+    def choose(self, batch: Batch, for_previews: int = 0) -> MemoryPlan:
+        """Choose and announce the kernel and the plan for this batch, with so many bytes left between steps."""
+        self._use_kernel_for([batch])
         self.costs, free = self._survey(batch, for_previews), self._free()
         plan = self._first_within(self.plans, free and free * USABLE)
         self._announce(plan, free)
-        use_kernel(self.arrangement.blocks, self.kernel)
+        return plan
+
+    @contextmanager
+    def planned(self, batch: Batch, for_previews: int = 0) -> Iterator[None]:
+        """Put the model on the device, under the plan that `choose` gives."""
+        plan = self.choose(batch, for_previews)
         with self.arrangement.entered():
             while True:
                 try:
@@ -154,26 +190,55 @@ class Planner:
         with widened(self.device, self.dtype):
             return replace(batch, texts=[self.texts(text) for text in batch.texts]) if self.texts else batch
 
+    def _fast_path(self) -> FastPath | None:
+        """The most suspect of those that are on."""
+        arrangement, attention, name = self.arrangement, self.attention, self.attention.name
+        if arrangement.compiler and arrangement.compiler.is_on:
+            return FastPath(arrangement.compiler.turn, arrangement.compiler.give_up)
+        if arrangement.overlaps_copies:
+            return FastPath(arrangement.overlap_copies, arrangement.lane.announce)
+        if attention.is_fast:
+            return FastPath(partial(attention.turn, name), partial(attention.give_up, name))
+        return None
+
+    def workload(self, batches: Sequence[Batch]) -> Workload:
+        shapes = [self._shapes_of(batch) for batch in batches]
+        return workload(self.arrangement.blocks, self.plan, shapes, self.kernel.name == MATH)
+
     def step(self, stepper: Stepper, batches: Sequence[Batch], rate: float, observer: Observer) -> StepResult:
         """`stepper.step`, again on the same batches for as long as there is a way to make it work."""
-        compiler, plan = self.arrangement.compiler, self.plan
+        plan, before, fallback = self.plan, stepper.counters, Fallback(self._fast_path)
         while True:
-            started = time.perf_counter()
             try:
                 if plan != self.plan:
                     self.arrangement.follow(plan)
+                self._use_kernel_for(batches)
+                started = time.perf_counter()
                 result = stepper.step([self._prepared(batch) for batch in batches], rate, observer)
-                break
+                can_repeat = result.skipped and stepper.updater.updates == before.updates
+                if not (can_repeat and self.team.any(fallback.turn_off_next())):
+                    break
             except Exception as error:
                 if stepper.is_torn or self.team.processes > 1 or isinstance(error, AnimaError | Cancelled):
                     raise
                 stepper.clear()
-                if compiler and compiler.is_on and not memory.is_out_of_memory(error):
-                    compiler.give_up(error)  # a backward graph is compiled when it first runs
-                else:
+                if memory.is_out_of_memory(error):
                     plan = self._smaller(error)
-        if self.device.type == "cuda":
-            self.pace.record((plan, *(batch.latents.shape for batch in batches)), time.perf_counter() - started)
+                elif not fallback.turn_off_next(error):
+                    raise fallback.first_error or error from None
+            stepper.rewind(before)
+            if self.texts:
+                self.texts.forget_unsettled()
+        seconds = time.perf_counter() - started
+        fallback.settle(has_worked=not result.skipped)
+        self._after_step(batches, seconds)
+        return result
+
+    def _after_step(self, batches: Sequence[Batch], seconds: float) -> None:
         if self.texts:
             self.texts.settle()
-        return result
+        if self.backend.is_gpu:
+            with cleaning_up("Checking the step's pace"):
+                self.backend.keep_within_cap()
+                kind = self.plan, self.kernel.name, *(batch.latents.shape for batch in batches)
+                self.pace.record(kind, seconds, self.workload(batches))

@@ -15,8 +15,7 @@ from ..families.contract import Family
 from ..formats.prompt_file import Prompt
 from ..formats.video import suffix_for, write_sample
 from ..protocols import Control, EncodedText, Observer, TextEncoder
-from ..runtime.memory import is_out_of_memory
-from ..runtime.precision import free_device_memory
+from ..runtime.memory import free_device_memory, is_out_of_memory
 from ..sampling.euler import SampleSettings
 from ..sampling.generate import empty_latents, generate, sampling_memory
 from .parallel import Engine

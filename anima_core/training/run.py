@@ -16,11 +16,12 @@ from ..data.cache import CachedDataset
 from ..data.locks import locked
 from ..errors import AnimaError, Cancelled, require
 from ..families.contract import Family
+from ..formats.files import require_path_fits
 from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
-from ..runtime.memory import capped, free_memory, has_own_memory, is_out_of_memory, release_frames
+from ..runtime.memory import claimed, free_memory, has_own_memory, is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
 from .checks import data_for, note_settings, require_device, require_libraries
@@ -30,7 +31,7 @@ from .log import LOG_SUFFIX as LOG_SUFFIX
 from .log import losses_in, read_log, read_losses, step_log
 from .loop import Plan, trainee_stepper
 from .parallel import Engine, Replicas, Shards
-from .places import Place, find_place
+from .places import Place, checkpoint_path, find_place
 from .planner import Planner, retries
 from .preview_prompts import shaped
 from .previews import Previewer, PreviewKit
@@ -84,7 +85,7 @@ def train(
     data = data_for(family, family.skeleton(base), data, shared.note)
     run = _Run(family, base, data, settings, device, shared, files or ModelFiles(), kit, watchers, steering)
     try:
-        with data.in_use(observer), torch.enable_grad(), capped(device, settings.memory.limit):
+        with data.in_use(observer), torch.enable_grad(), claimed(device, settings.memory.limit):
             return run.train()
     except BaseException as error:
         failure = _out_of_memory(settings, device, team, data.dataset.has_clips) if is_out_of_memory(error) else error
@@ -202,7 +203,7 @@ class _Run:
         for_previews = self.kit.least_memory(family, model, prompts, self.dtype) if self.kit else 0
         stack.enter_context(planner.planned(batch, for_previews))
         engine = self._engine(model, trainee)
-        stepper = trainee_stepper(family, model, trainee, settings, self.dtype, engine, team)
+        stepper = trainee_stepper(family, model, trainee, settings, self.dtype, engine, team, note)
         standing, earlier = Standing(), []
         if place.state:
             standing = load_state(place.state, stepper, dict(zip(trainee.rates, trainee.parameters(), strict=True)))
@@ -218,6 +219,9 @@ class _Run:
             previewer = Previewer(family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads)
         log, watchers = None, []
         if team.leads:
+            last = plan.total_steps()
+            for path in (checkpoint_path(place.result, last), *(previewer.paths(last) if previewer else ())):
+                require_path_fits(path)
             write_run_file(place.result, self.files, self.data, settings, family)
             log = stack.enter_context(step_log(place.result.with_suffix(LOG_SUFFIX), earlier, note))
             trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))

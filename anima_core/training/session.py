@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..data.cache import CachedDataset
-from ..errors import AnimaError, Cancelled
+from ..errors import AnimaError, Cancelled, cleaning_up, first_line
 from ..families.contract import Family
 from ..formats.files import sweep
 from ..formats.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
@@ -107,7 +107,8 @@ class Session:
             early = {PLANNED_KEY: str(self.total)} if self.ends_at else {}
             result = self.results.save(self.results.result, self.team, self._validated() | early)
         except BaseException as error:
-            self._keep(error)
+            with cleaning_up("Saving the stopped run"):
+                self._keep(error)
             raise
         self._finish()
         return result
@@ -245,7 +246,8 @@ class Session:
         standing, steps = self.standing, self.stepper.steps
         skipped = steps - self.stepper.updater.updates
         if self.team.leads and not self.is_pruned:
-            self.results.prune(steps)
+            with cleaning_up("Deleting old checkpoints"):
+                self.results.prune(steps)
         if self.team.leads and not self.settings.saving.keep_state:
             with suppress(OSError):
                 self.state_path.unlink()
@@ -259,7 +261,12 @@ class Session:
                 f"The validation loss was lowest at step {standing.best_step}, with {standing.best_loss:.5f}. "
                 f"That checkpoint is {standing.best_file}."
             )
-        self._preview()
+        try:
+            self._preview()
+        except Exception as error:  # the result is saved, and only a stop may keep it from being returned
+            if isinstance(error, Cancelled):
+                raise
+            self.observer.note(f"The last preview was left out: {first_line(error)}.")
 
     def _keep(self, error: BaseException) -> None:
         """Save a stopped run, without hiding the reason for the stop."""

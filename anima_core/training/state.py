@@ -113,7 +113,7 @@ def _restore(stored: Weights, stepper: Stepper, named: Named) -> Standing:
             _, name, part = key.split("/")
             parameter, tensor = named[name], stored.read(key)
             tensor = own_rows(tensor, parameter).clone() if _is_split(stepper, parameter, tensor) else tensor
-            counts_on_cpu = part == "step" and not stepper.optimizer.defaults.get("fused")
+            counts_on_cpu = part == "step" and not updater.is_fused
             updater.state_of(parameter)[part] = tensor if counts_on_cpu else tensor.to(parameter.device)
     updater.set_group_counters(counters["groups"])
     updater.updates, stepper.steps = counters["updates"], int(stored.metadata[STEPS_KEY])

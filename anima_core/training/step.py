@@ -34,6 +34,13 @@ class StepResult(NamedTuple):
         return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
 
 
+class Counters(NamedTuple):
+    steps: int
+    updates: int
+    scale: float
+    steps_at_scale: int
+
+
 class Stepper:
     """With `scale_loss`, for fp16, a step whose gradients overflow is redone at half the scale, so no data is lost."""
 
@@ -71,6 +78,14 @@ class Stepper:
     def clear(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(self.steps, self.updater.updates, self.scale, self.steps_at_scale)
+
+    def rewind(self, earlier: Counters) -> None:
+        """Take back a skipped step, which has changed nothing but the counters."""
+        self.steps, _, self.scale, self.steps_at_scale = earlier
 
     def _clip(self) -> Tensor:
         most = self.settings.max_grad_norm or math.inf

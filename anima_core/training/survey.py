@@ -21,6 +21,8 @@ from ..data.batches import Batch, Visit, load_batch
 from ..data.cache import CachedDataset
 from ..families.contract import Family
 from ..runtime.arrangement import keeping
+from ..runtime.attention.layer import attention_layers
+from ..runtime.attention.trial import Shape
 from ..runtime.checkpointing import wrapped
 from ..runtime.counting import ByteCounter, bytes_of
 from ..runtime.plans import CHECKPOINTED, OFFLOADED, Costs, Passes
@@ -50,7 +52,7 @@ def _trained(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def meta_twin(model: nn.Module) -> nn.Module:
     empties: dict[int, Any] = {id(buffer): buffer.to(_META) for buffer in model.buffers()}
     empties |= {id(p): nn.Parameter(torch.empty_like(p, device=_META), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, empties)
@@ -88,6 +90,22 @@ def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str) -> Passes:
     return Passes(kept, counter.peak + size)
 
 
+@torch.no_grad()
+def attention_shapes(
+    family: Family[Any], twin: nn.Module, batch: Batch, settings: TrainSettings, dtype: torch.dtype
+) -> list[Shape]:
+    """What one block of a `meta_twin` attends over."""
+    blocks, shapes = family.blocks(twin), list[Shape]()
+
+    def record(index: int, forward: Work, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Tensor:
+        shapes.extend([Shape.of(q[:1], k)] * len(q) if settings.memory.split_attention else [Shape.of(q, k)])
+        return torch.empty_like(q)
+
+    with wrapped(attention_layers(blocks[:1]), record), wrapped(blocks[1:], lambda _, work, x, *rest, **named: x):
+        item_losses(family, twin, batch, settings.noise, _META, dtype)
+    return shapes
+
+
 def optimizer_bytes(parameters: Sequence[nn.Parameter], settings: TrainSettings) -> tuple[int, int]:
     """What it holds, and what its step adds to that and to the gradients."""
     kind, given = KINDS[settings.optimizer.kind], dict(settings.optimizer.arguments)
@@ -108,7 +126,7 @@ def survey(
     shards: int = 1,
 ) -> Costs:
     """`model` has its trainee. `text_parts` are the ones that a thrifty plan would stream."""
-    twin, calls = _twin(model), list[tuple[Any, ...]]()
+    twin, calls = meta_twin(model), list[tuple[Any, ...]]()
     blocks, parameters = family.blocks(twin), _trained(twin)
     if not any(map(_trained, family.text_parts(twin))):
         batch = replace(batch, texts=[family.prepare_text(twin, batch.texts[0], _META, dtype)] * len(batch.texts))

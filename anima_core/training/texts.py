@@ -36,6 +36,10 @@ class TextMemo:
             self._on_device[key] = self._prepare(text)
         return self._in_ram.get(key) or self._on_device[key]
 
+    def forget_unsettled(self) -> None:
+        """Before a step is repeated, since they may be what was wrong with it."""
+        self._on_device.clear()
+
     def settle(self) -> None:
         """Between two steps, where waiting for the device costs nothing."""
         while self._on_device:

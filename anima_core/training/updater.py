@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import require
+from ..errors import first_line, require
 from ..hashing import seed_of
+from ..protocols import QUIET
+from ..runtime.devices import backend_of
+from ..runtime.memory import is_out_of_memory
+from .fused_adamw import fused_adamw_fault
 from .masters import Master
 from .optimizer import OptimizerSettings
 from .optimizer_kinds import KINDS
@@ -42,6 +46,7 @@ class Updater:
         shares: Sequence[float] | None = None,
         stochastic: bool = False,
         in_runs: bool = False,
+        note: Callable[[str], None] = QUIET.note,
     ) -> None:
         """`in_runs` takes a few at a time whatever they are, for a caller of `step_run`."""
         kind, shares = KINDS[settings.kind], shares or [1.0] * len(parameters)
@@ -58,6 +63,49 @@ class Updater:
         self._optimizer_of = {master.parameter: optimizer for optimizer, run in self.runs for master in run}
         self._built = [(group, dict(group)) for optimizer, _ in self.runs for group in optimizer.param_groups]
         self.averages = {p: master.value().clone() for p, master in self.masters.items()} if settings.ema_decay else {}
+        self._note, device = note, parameters[0].device
+        if self.is_fused and backend_of(device).is_gpu and (fault := fused_adamw_fault(device)):
+            self._unfuse(fault)
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.runs[0][0].defaults.get("fused"))
+
+    def _unfuse(self, reason: str) -> None:
+        """The plain AdamW has the same state, but counts its steps on the CPU."""
+        for optimizer, _ in self.runs:
+            optimizer.defaults["fused"] = None
+            for state in filter(None, optimizer.state.values()):
+                state["step"] = state["step"].cpu()
+        for group, built in self._built:
+            group["fused"] = built["fused"] = None
+        self._note(f"Fused AdamW failed ({reason}), so the run goes on with the plain one.")
+
+    def _step_fused(self, optimizer: Any) -> None:
+        """A group at a time, so that after a failure it is known which of them are done."""
+        groups = optimizer.param_groups
+        try:
+            for index, group in enumerate(groups):
+                optimizer.param_groups = [group]
+                try:
+                    optimizer.step()
+                except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
+                    self._step_plainly(optimizer, groups[index:], first_line(error))
+                    return
+        finally:
+            optimizer.param_groups = groups
+
+    def _step_plainly(self, optimizer: Any, groups: list[dict[str, Any]], reason: str) -> None:
+        """The kernel has changed no weight, but PyTorch counts the step before it calls the kernel."""
+        self._unfuse(reason)
+        for state in filter(None, map(optimizer.state.get, groups[0]["params"])):
+            state["step"].fill_(self.updates - 1)
+        is_bad, optimizer.found_inf = getattr(optimizer, "found_inf", None), None
+        if is_bad is None or not is_bad:
+            optimizer.param_groups = groups
+            optimizer.step()
 
     def _groups(self, run: Sequence[Master]) -> list[dict[str, Any]]:
         shares = dict.fromkeys(self.shares[master.parameter] for master in run)
@@ -102,7 +150,10 @@ class Updater:
         optimizer, run = self.runs[number]
         for master in run:
             master.open()
-        optimizer.step()
+        if self.is_fused:
+            self._step_fused(optimizer)
+        else:
+            optimizer.step()
         for index, master in enumerate(run):
             if not master.is_direct:
                 master.close(seed_of("rounding", self.updates, number, index))
@@ -115,7 +166,7 @@ class Updater:
     @property
     def can_skip_on_device(self) -> bool:
         """Fused AdamW can, so that its step need not wait for the loss to be read."""
-        return bool(self.runs[0][0].defaults.get("fused")) and all(m.is_direct for m in self.masters.values())
+        return self.is_fused and all(m.is_direct for m in self.masters.values())
 
     def step_unless(self, rate: float, is_bad: Tensor) -> None:
         """If `is_bad` turns out true, nothing but `updates` has changed."""

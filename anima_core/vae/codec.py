@@ -14,8 +14,8 @@ from ..formats.weights import Weights
 from ..hashing import key_of
 from ..protocols import QUIET, Observer, stop_if_asked
 from ..runtime.counting import bytes_of
-from ..runtime.memory import free_memory, is_out_of_memory
-from ..runtime.precision import free_device_memory
+from ..runtime.devices import backend_of
+from ..runtime.memory import free_device_memory, free_memory, is_out_of_memory
 from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
@@ -216,9 +216,10 @@ class WanCodec:
         self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice
     ) -> Iterator[Tensor]:
         weight, is_clip = self.network.conv1.weight, frames > 1
+        backend = backend_of(weight.device)
         history: History | None = (_HistoryInRam(weight.device) if self.history_in_ram else {}) if is_clip else None
         # Convolution kernels want a pixel's channels side by side, and would reorder a picture for every layer.
-        order = torch.contiguous_format if is_clip or weight.is_mps else torch.channels_last_3d
+        order = torch.contiguous_format if is_clip or not backend.prefers_channels_last else torch.channels_last_3d
         for span in _spans(frames, length):
             stop_if_asked(self.observer)
             piece = pieces(span, rows).to(weight.device, weight.dtype, memory_format=order)

@@ -13,6 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..runtime.attention.chunked import chunked_attention
+from ..runtime.attention.kernels import sdpa
+from ..runtime.convolution import Conv2d, Conv3d, conv2d
+from ..runtime.devices import backend_of
+
 LATENT_CHANNELS = 16
 SPACE_FACTOR = 8
 TIME_FACTOR = 4
@@ -41,7 +46,7 @@ def run(layers: Iterable[nn.Module], x: Tensor, history: History | None) -> Tens
     return x
 
 
-class CausalConv(nn.Conv3d, Causal):
+class CausalConv(Conv3d, Causal):
     def __init__(self, inputs: int, outputs: int, frames: int = 3, side: int = 3) -> None:
         super().__init__(inputs, outputs, (frames, side, side), padding=(0, side // 2, side // 2))
 
@@ -52,7 +57,7 @@ class CausalConv(nn.Conv3d, Causal):
             if history is not None and reach:
                 history[self] = F.pad(x, (0, 0, 0, 0, reach - 1, 0))
             padding = self.kernel_size[1] // 2
-            return F.conv2d(x.squeeze(2), self.weight[:, :, -1], self.bias, padding=padding).unsqueeze(2)
+            return conv2d(x.squeeze(2), self.weight[:, :, -1], self.bias, padding=padding).unsqueeze(2)
         x = F.pad(x, (0, 0, 0, 0, reach, 0)) if past is None else torch.cat([past, x], dim=2)
         if history is not None and reach:
             history[self] = x[:, :, -reach:].clone()
@@ -88,12 +93,13 @@ class FrameAttention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.norm = ChannelNorm(channels, axes=2)
-        self.to_qkv = nn.Conv2d(channels, 3 * channels, 1)
-        self.proj = nn.Conv2d(channels, channels, 1)
+        self.to_qkv = Conv2d(channels, 3 * channels, 1)
+        self.proj = Conv2d(channels, channels, 1)
 
     def attend(self, x: Tensor) -> Tensor:
-        q, k, v = self.to_qkv(self.norm(x)).flatten(2).transpose(1, 2).unsqueeze(1).contiguous().chunk(3, dim=-1)
-        return self.proj(F.scaled_dot_product_attention(q, k, v).squeeze(1).transpose(1, 2).reshape(x.shape))
+        q, k, v = self.to_qkv(self.norm(x)).flatten(2).transpose(1, 2).contiguous().unsqueeze(2).chunk(3, dim=-1)
+        mix = sdpa if backend_of(x.device).has_fused_vae_attention else chunked_attention
+        return self.proj(mix(q, k, v).squeeze(2).transpose(1, 2).reshape(x.shape))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + per_frame(self.attend, x)
@@ -102,8 +108,8 @@ class FrameAttention(nn.Module):
 class Down(Causal):
     def __init__(self, channels: int, in_time: bool) -> None:
         super().__init__()
-        self.resample = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(channels, channels, 3, stride=2))
-        self.time_conv = nn.Conv3d(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if in_time else None
+        self.resample = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), Conv2d(channels, channels, 3, stride=2))
+        self.time_conv = Conv3d(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if in_time else None
 
     def forward(self, x: Tensor, history: History | None) -> Tensor:
         x = per_frame(self.resample, x)
@@ -116,7 +122,7 @@ class Down(Causal):
 class Up(Causal):
     def __init__(self, channels: int, in_time: bool) -> None:
         super().__init__()
-        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(channels, channels // 2, 3, padding=1))
+        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), Conv2d(channels, channels // 2, 3, padding=1))
         self.time_conv = CausalConv(channels, 2 * channels, side=1) if in_time else None
 
     def forward(self, x: Tensor, history: History | None) -> Tensor:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from anima_core.runtime import memory, transfer
 from anima_core.runtime.counting import ByteCounter
+from anima_core.runtime.devices import backend_of
 from anima_core.runtime.widening import widened
 
 
@@ -47,10 +48,10 @@ class _WithWeights(ByteCounter):
 
 def counted_peak(run: Callable[[], object], model: nn.Module, device: torch.device, dtype: torch.dtype) -> int:
     """On a card, its allocator's peak. On a CPU, the model's weights and every tensor that `run` makes."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    if (backend := backend_of(device)).has_own_memory:
+        backend.reset_peak_memory()
         run()
-        return torch.cuda.max_memory_allocated(device)
+        return backend.peak_memory() or 0
     with widened(device, dtype), _WithWeights(model) as counter:
         run()
     return counter.peak

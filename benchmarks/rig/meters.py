@@ -27,13 +27,13 @@ def hardware(setup: Setup) -> str:
     with suppress(OSError, TypeError):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]  # type: ignore[index]
     name = f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
-    name = torch.cuda.get_device_name(setup.where) if setup.where.type == "cuda" else name
+    name = setup.backend.describe()["device"] if setup.backend.is_gpu else name
     emulated = "" if has_half_arithmetic(setup.where, setup.dtype) else f", {setup.precision} products taken in fp32"
     return f"{name}, PyTorch {torch.__version__}{emulated}"
 
 
 def seconds(run: Callable[[], object], setup: Setup) -> float:
-    wait = (lambda: torch.cuda.synchronize(setup.where)) if setup.where.type == "cuda" else lambda: None
+    wait = setup.backend.synchronize
     with widened(setup.where, setup.dtype):
         wait()
         started = time.perf_counter()
@@ -56,7 +56,7 @@ def _rate(setup: Setup, rows: int, columns: int, repeats: int) -> float:
 
 def matmul_rate(setup: Setup) -> float:
     """FLOPs a second: the best of several products of the model's sizes."""
-    rows, repeats = (4096, 20) if setup.where.type == "cuda" else (1024, 1)
+    rows, repeats = (4096, 20) if setup.backend.is_gpu else (1024, 1)
     return max(_rate(setup, rows, columns, repeats) for columns in (2048, 8192))
 
 
@@ -75,9 +75,9 @@ def _marked(job: Job, setup: Setup, mark: Callable[[], object]) -> None:
 
 def _levels_on_card(job: Job, setup: Setup) -> tuple[int, list[int]]:
     levels: list[int] = []
-    torch.cuda.reset_peak_memory_stats(setup.where)
-    _marked(job, setup, lambda: levels.append(torch.cuda.memory_allocated(setup.where)))
-    return torch.cuda.max_memory_allocated(setup.where), levels
+    setup.backend.reset_peak_memory()
+    _marked(job, setup, lambda: levels.append(setup.backend.allocated_memory()))
+    return setup.backend.peak_memory() or 0, levels
 
 
 def _levels_on_cpu(job: Job, setup: Setup) -> tuple[int, list[int]]:
@@ -98,7 +98,7 @@ def _levels_on_cpu(job: Job, setup: Setup) -> tuple[int, list[int]]:
 
 def memory(job: Job, setup: Setup) -> dict[str, float]:
     """As PyTorch's allocator saw it. Saved activations are all that the blocks' forward passes leave allocated."""
-    peak, levels = (_levels_on_card if setup.where.type == "cuda" else _levels_on_cpu)(job, setup)
+    peak, levels = (_levels_on_card if setup.backend.is_gpu else _levels_on_cpu)(job, setup)
     saved = (
         {"saved_kib_per_token_block": (levels[1] - levels[0]) / 1024 / setup.tokens / setup.blocks} if levels else {}
     )

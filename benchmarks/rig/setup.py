@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from anima_core.runtime.devices import Backend, backend_of
 from anima_core.runtime.precision import DTYPES, pick_device
 from anima_core.vae.network import latent_frames
 
@@ -42,22 +43,26 @@ class Setup:
     def add_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--blocks", type=int, help="default: 28 on a card, and 2 on a CPU")
         parser.add_argument("--pixels", type=int, help="a square picture's side; default: 1024 on a card, else 512")
-        parser.add_argument("--device", default="auto", help="cpu or cuda")
+        parser.add_argument("--device", default="auto", help="cpu, cuda or xpu")
         parser.add_argument("--dtype", choices=DTYPES, default="bf16")
         parser.add_argument("--json", action="store_true")
 
     @classmethod
     def of(cls, parser: argparse.ArgumentParser, args: argparse.Namespace) -> Setup:
         device = pick_device(args.device)
-        blocks, pixels, steps = (FULL_DEPTH, 1024, 4) if device.type == "cuda" else (2, 512, 2)
+        blocks, pixels, steps = (FULL_DEPTH, 1024, 4) if backend_of(device).is_gpu else (2, 512, 2)
         blocks, pixels = blocks if args.blocks is None else args.blocks, pixels if args.pixels is None else args.pixels
-        if device.type not in ("cpu", "cuda") or blocks < 1 or pixels < 16 or pixels % 16:
-            parser.error("it needs a CPU or a CUDA card, at least 1 block, and pixels in multiples of 16")
+        if backend_of(device).is_gpu != backend_of(device).has_own_memory or blocks < 1 or pixels < 16 or pixels % 16:
+            parser.error("it needs a CPU or a GPU with its own VRAM, at least 1 block, and pixels in multiples of 16")
         return cls(blocks, pixels, str(device), args.dtype, steps)
 
     @property
     def where(self) -> torch.device:
         return torch.device(self.device)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.device)
 
     @property
     def dtype(self) -> torch.dtype:

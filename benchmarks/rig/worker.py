@@ -20,8 +20,6 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 sys.path.extend(os.path.join(checkout, "src") for checkout in sys.argv[3:])
 sys.path.insert(0, sys.argv[3] if sys.argv[3:] else sys.path[0])
 
-import torch
-
 from anima_core.errors import first_line
 from anima_core.runtime.memory import capped, is_out_of_memory
 from benchmarks.rig import meters
@@ -40,7 +38,7 @@ class Turns:
         self.jobs.clear()
         self.stack.close()
         gc.collect()
-        torch.cuda.empty_cache()
+        self.setup.backend.empty_cache()
 
     def measure(self, task: str, way: str, with_memory: bool) -> dict[str, float]:
         if way not in self.jobs:
@@ -67,7 +65,7 @@ def main() -> None:
     turns = Turns(sys.argv[1], Setup(**json.loads(sys.argv[2])))
     for request in map(json.loads, sys.stdin):
         answer = turns.answer(request)
-        if not request["task"] or turns.setup.where.type == "cuda":
+        if not request["task"] or turns.setup.backend.is_gpu:
             turns.close()
         print(json.dumps(answer), file=answers)
 

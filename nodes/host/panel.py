@@ -7,7 +7,6 @@ machine misses nothing.
 from __future__ import annotations
 
 import asyncio
-import gc
 import uuid
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +28,7 @@ from ...anima_core.training.log import LOG_SUFFIX
 from ...anima_core.training.saved import runs_named
 from ...anima_core.training.settings import OutputSettings
 from . import fingerprints, paths
+from .device import empty_gpu
 from .progress import NodeObserver
 from .routes import add_route
 
@@ -118,9 +118,7 @@ def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObser
         state = FINISHED
     except Cancelled:
         state = PAUSED
-        comfy.model_management.unload_all_models()
-        gc.collect()
-        comfy.model_management.soft_empty_cache()
+        empty_gpu()
         raise comfy.model_management.InterruptProcessingException from None
     except comfy.model_management.InterruptProcessingException:
         state = STOPPED

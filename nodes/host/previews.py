@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import comfy.model_management
 import torch
 from torch import Tensor
 
 from ...anima_core.protocols import QUIET, EncodedText
 from ...anima_core.training.previews import PreviewKit
+from .device import empty_gpu
 from .encoders import codec_of
 
 
@@ -23,6 +23,6 @@ def preview_kit(texts: Mapping[str, EncodedText], vae: Any) -> PreviewKit:
         try:
             return codec.decode(latents)
         finally:
-            comfy.model_management.unload_all_models()
+            empty_gpu()
 
     return PreviewKit(texts, decode, codec.least_decoding_memory)

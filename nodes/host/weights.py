@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import comfy.lora
 import comfy.model_base
-import comfy.model_management
 import comfy.sd
 import torch
 from torch import Tensor
@@ -147,19 +144,3 @@ def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
     patched = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0.0)[0]
     patched.set_attachments("lora_metadata", dict(lora.metadata))
     return patched
-
-
-def card() -> torch.device:
-    return comfy.model_management.get_torch_device()
-
-
-@contextmanager
-def training_device() -> Iterator[torch.device]:
-    """Empty the card, and leave the inference mode that nodes run in."""
-    comfy.model_management.unload_all_models()
-    comfy.model_management.soft_empty_cache()
-    try:
-        with torch.inference_mode(False):
-            yield card()
-    finally:
-        comfy.model_management.soft_empty_cache()

@@ -2,7 +2,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel } from "./panel.js";
-import { addReport, restoreReports } from "./report.js";
+import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { warn } from "./server.js";
 import { tidyStatus } from "./status.js";
 import { addUpload } from "./upload.js";
@@ -23,6 +23,7 @@ const REPORT_HEIGHTS = {
   AnimaResizeLoRA: 64,
   AnimaMergeLoRA: 64,
   AnimaExtractLoRA: 64,
+  AnimaDoctor: 420,
 };
 
 /** The folder in `output` that each training node saves to. */
@@ -62,6 +63,7 @@ app.registerExtension({
     tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind]);
+    if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {
       node.widgets.forEach(keepDigits);
       addPanel(node, TRAINERS[kind]);

@@ -1,4 +1,4 @@
-import { addToNode, after, el } from "./dom.js";
+import { addToNode, after, div, el } from "./dom.js";
 
 /** A read-only box at the foot of a node, for the text that it reports. */
 export function addReport(node, height) {
@@ -12,10 +12,29 @@ export function addReport(node, height) {
   after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
 }
 
+function reportOf(node) {
+  return node.widgets?.find(({ type }) => type === "anima-report")?.element;
+}
+
+/** `navigator.clipboard` is missing where the page is not on HTTPS or localhost, as on a rented machine. */
+export function addCopyButton(node) {
+  const label = "Copy the report";
+  const button = el("button", { type: "button" }, label);
+  button.onclick = () => {
+    const box = reportOf(node);
+    box.select();
+    button.textContent = !box.value ? "Press Run first" : document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+    setTimeout(() => (button.textContent = label), 2000);
+  };
+  const row = div("copy", button);
+  row.classList.add("anima-box");
+  addToNode(node, "copy", row, 52).options.getMaxHeight = () => 52;
+}
+
 /** The host keeps each node's output over an undo or a change of tabs, but makes the node anew. */
 export function restoreReports(graph, outputs) {
   for (const node of graph?.nodes ?? []) {
-    const box = node.widgets?.find(({ type }) => type === "anima-report")?.element;
+    const box = reportOf(node);
     if (box && outputs[node.id]?.text) box.value = outputs[node.id].text.join("\n");
   }
 }

@@ -71,12 +71,7 @@ def context_of(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.
 
 def padded_context(rows: Tensor) -> Context:
     """For rows that come with their padding. Only a CPU gains from knowing where that starts."""
-    if (
-        rows.device.type != "cpu"
-        or rows.shape[1] != CONTEXT_ROWS
-        or rows.requires_grad
-        or torch.compiler.is_compiling()
-    ):
+    if not rows.is_cpu or rows.shape[1] != CONTEXT_ROWS or rows.requires_grad or torch.compiler.is_compiling():
         return Context(rows, None)
     lengths = (rows.any(dim=-1) * torch.arange(1, CONTEXT_ROWS + 1)).amax(dim=1).tolist()
     return batch_context(rows[:, : max(lengths)], lengths)

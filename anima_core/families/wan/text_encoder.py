@@ -20,6 +20,7 @@ from ...formats.scaled import unpacked
 from ...formats.weights import Weights
 from ...hashing import key_of
 from ...protocols import QUIET, EncodedText, Observer
+from ...runtime.devices import backend_of
 from ...runtime.fitting import fitted_to
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized, require_quantization
@@ -145,7 +146,8 @@ class Umt5Encoder:
         stack = _skeleton(weights)
         linear = [path for path, layer in stack.named_modules() if isinstance(layer, Linear)]
         inner = [path for path in linear if 0 < int(path.split(".")[1]) < len(stack.block) - 1]
-        fill_quantized(stack, weights, inner, self.quantization, "cpu", self.observer, self.device.type != "mps")
+        keep_packed = backend_of(self.device).holds_fp8
+        fill_quantized(stack, weights, inner, self.quantization, "cpu", self.observer, keep_packed)
         for layer in (layer for layer in stack.modules() if not isinstance(layer, Linear)):
             for parameter in layer.parameters(recurse=False):  # the library's norms compute in their weight's type
                 parameter.data = parameter.data.float()

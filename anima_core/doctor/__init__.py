@@ -1,0 +1,1 @@
+"""`anima doctor`: checking that this machine trains correctly, with no download."""

@@ -1,0 +1,156 @@
+"""Checks of LoRA steps, through the code that a run uses: each memory plan, and a step at full size."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from ..adapters.settings import LoraSettings
+from ..data.batches import Batch
+from ..families.anima.family import ANIMA
+from ..formats.weights import Weights
+from ..protocols import Observer
+from ..runtime.counting import bytes_of
+from ..runtime.devices.probe import matmul_rate
+from ..training.loop import trainee_stepper
+from ..training.planner import Planner
+from ..training.settings import MemorySettings, TrainSettings
+from ..training.step import Stepper
+from ..training.team import ALONE
+from ..training.trainees import trainee_for
+from . import synthetic
+from .device_checks import against_estimate, peak_of
+from .target import TOLERANCES, Checks, Finding, Target, relative_error
+
+_RANK, _LEARNING_RATE = 32, 1e-4
+_MOST_TIMED_STEPS, _TIMING_SECONDS = 5, 15
+_RESIDENT = partial(MemorySettings, streamed_blocks=0, offload_activations=False, retry=False)
+_PLANS = {
+    "all activations kept": _RESIDENT(gradient_checkpointing=False, lean_activations=False),
+    "lean activations": _RESIDENT(gradient_checkpointing=False, lean_activations=True),
+    "gradient checkpointing": _RESIDENT(gradient_checkpointing=True),
+    "offloaded activations": _RESIDENT(offload_activations=True),
+    "streamed blocks": _RESIDENT(offload_activations=True, streamed_blocks=3),
+}
+_REFERENCE = _RESIDENT(gradient_checkpointing=False, lean_activations=False, attention="math")
+
+
+@dataclass
+class _Training:
+    planner: Planner
+    stepper: Stepper
+    batch: Batch
+    notes: list[str]
+    """Of the fast paths that have failed, and of running out of memory."""
+
+    def step(self, observer: Observer, rate: float = _LEARNING_RATE) -> float:
+        return self.planner.step(self.stepper, [self.batch], rate, observer).loss
+
+    def gradients(self, observer: Observer) -> tuple[float, Tensor]:
+        loss = self.stepper.gradients([self.batch], observer).loss
+        return loss, torch.cat([p.grad.flatten() for p in self.stepper.parameters if p.grad is not None]).cpu()
+
+
+@contextmanager
+def _training(
+    weights: Weights, batch: Batch, memory: MemorySettings, device: torch.device, dtype: torch.dtype
+) -> Iterator[_Training]:
+    model, notes = ANIMA.load(weights), list[str]()
+    settings = TrainSettings(lora=LoraSettings(_RANK, _RANK), memory=memory)
+    with trainee_for(ANIMA, model, settings) as trainee:
+        for parameter in (parameter for parameter in trainee.parameters() if not parameter.any()):
+            parameter.data += synthetic.noise(*parameter.shape) / 50  # or the down matrices would get no gradient
+        planner = Planner(ANIMA, model, settings, device, dtype, ALONE, notes.append)
+        with planner.planned(batch):
+            notes.clear()
+            stepper = trainee_stepper(ANIMA, model, trainee, settings, dtype, note=notes.append)
+            yield _Training(planner, stepper, batch, notes)
+
+
+def _stored(weights: Weights, target: Target) -> Weights:
+    return ANIMA.stored_for(weights, target.dtype, target.device)
+
+
+@dataclass
+class _Plans:
+    target: Target
+    weights: Weights = field(init=False)
+
+    def __post_init__(self) -> None:
+        config = self.target.sizes.compared_config
+        self.weights = synthetic.model_weights(config)
+        self.batch = synthetic.batch(config, *self.target.sizes.compared_size)
+
+    @cached_property
+    def reference(self) -> tuple[Tensor, float]:
+        """The gradients in fp32 on the CPU, and what an update takes off the loss."""
+        with _training(self.weights, self.batch, _REFERENCE, torch.device("cpu"), torch.float32) as training:
+            before, gradients = training.gradients(self.target.observer)
+            training.stepper.updater.step(_LEARNING_RATE)
+            with torch.no_grad():
+                return gradients, before - float(training.stepper.losses(self.batch))
+
+    def check(self, memory: MemorySettings) -> Finding:
+        target, observer, (want, wanted_drop) = self.target, self.target.observer, self.reference
+        with _training(_stored(self.weights, target), self.batch, memory, target.device, target.dtype) as training:
+            training.step(observer, rate=0)  # it finds fp16's loss scale, and leaves streamed blocks mid-cycle
+            error = relative_error(training.gradients(observer)[1], want)
+            drop = training.step(observer) - training.step(observer)
+        is_right = error < TOLERANCES[target.dtype] and abs(drop / wanted_drop - 1) < 0.2
+        detail = f"gradients are off by {error:.1e}; a step lowers the loss by {drop:.3g} (fp32: {wanted_drop:.3g})"
+        return is_right, " ".join([detail, *training.notes])
+
+
+@dataclass
+class _FullStep:
+    """The planner chooses, as it does in a run."""
+
+    target: Target
+
+    @cached_property
+    def findings(self) -> tuple[Finding, Finding]:
+        target, sizes, backend = self.target, self.target.sizes, self.target.backend
+        weights = _stored(synthetic.model_weights(sizes.config, same_blocks=True), target)
+        batch, others = synthetic.batch(sizes.config, sizes.side, sizes.side), backend.allocated_memory()
+        rate = matmul_rate(backend, target.dtype)
+        with _training(weights, batch, MemorySettings(), target.device, target.dtype) as training:
+            planner, step = training.planner, partial(training.step, target.observer)
+            planner.step(training.stepper, [synthetic.batch(sizes.config, 32, 32)], _LEARNING_RATE, target.observer)
+            peak = peak_of(step, backend, planner.model) - others
+            if backend.peak_memory() is None:  # the optimizer's state is older than the count
+                peak += 2 * bytes_of(training.stepper.parameters)
+            seconds = statistics.median(self._times(training))
+        assert planner.costs
+        estimate, depth = planner.costs.peak(planner.plan), sizes.config.depth
+        figures = {"step_s": seconds, "peak_gb": peak / 1e9, "estimate_gb": estimate / 1e9, "tflops": rate / 1e12}
+        target.report.figures |= {name: round(value, 4) for name, value in figures.items()}
+        (fits, memory), work = against_estimate(peak, estimate), planner.workload([batch])
+        is_fast = not backend.is_gpu or seconds <= work.slowest_sound(rate)
+        speed = f"{seconds:.2f} s a step at {sizes.side} px, {depth} blocks; matmuls run at {rate / 1e12:.3g} TFLOP/s"
+        slow = ", so that is far too slow. Another program may be using the GPU, or its VRAM may be spilling into RAM"
+        return (
+            (fits, " ".join([f"{memory}, with {planner.plan.describe(depth)}", *training.notes])),
+            (is_fast, speed if is_fast else speed + slow),
+        )
+
+    def _times(self, training: _Training) -> list[float]:
+        """A step ends by reading its loss, and so has waited for the GPU."""
+        times: list[float] = []
+        while len(times) < _MOST_TIMED_STEPS and sum(times) < _TIMING_SECONDS:
+            started = time.perf_counter()
+            training.step(self.target.observer)
+            times.append(time.perf_counter() - started)
+        return times
+
+
+def training_checks(target: Target) -> Checks:
+    plans, full = _Plans(target), _FullStep(target)
+    checks: Checks = {name: partial(plans.check, memory) for name, memory in _PLANS.items()}
+    return checks | {"peak memory": lambda: full.findings[0], "speed": lambda: full.findings[1]}

@@ -1,0 +1,65 @@
+"""Attention kernels by name.
+
+PyTorch's own order of preference ends at its slow memory-efficient kernel wherever flash attention is not built in,
+as on Windows, although cuDNN's would do.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .chunked import chunked_attention
+
+Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries, keys and values to the result, all `[B, tokens, heads, head width]`."""
+
+MATH = "math"
+_BACKENDS = {"flash": "FLASH_ATTENTION", "cudnn": "CUDNN_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
+_AUTO_ONLY = {"onednn": "OVERRIDEABLE"}
+_PACKAGES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "flash_attn": ("flash_attn", "flash_attn_func", {}),
+    "xformers": ("xformers.ops", "memory_efficient_attention", {}),
+    "sage": ("sageattention", "sageattn", {"tensor_layout": "NHD"}),
+}
+KERNELS = ("auto", *_BACKENDS, *_PACKAGES, MATH)
+_HAS_PRIORITY = "set_priority" in inspect.signature(sdpa_kernel).parameters
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """With the kernel that PyTorch picks."""
+    mask = None if mask is None else mask[:, None, None]
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+
+
+def _only(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """It raises for a shape that the kernel refuses, where PyTorch would write out all the scores."""
+    if not _HAS_PRIORITY and torch.compiler.is_compiling():  # PyTorch 2.5 cannot compile a choice of kernel
+        return sdpa(q, k, v)
+    with sdpa_kernel(backend):
+        return sdpa(q, k, v)
+
+
+def kernel_function(name: str) -> Mix:
+    """Raises `ImportError` or `AttributeError` if this installation lacks it."""
+    if name == MATH:
+        return chunked_attention
+    if name in _PACKAGES:
+        module, function, options = _PACKAGES[name]
+        return partial(getattr(importlib.import_module(module), function), **options)
+    return partial(_only, getattr(SDPBackend, (_BACKENDS | _AUTO_ONLY)[name]))
+
+
+class Kernel(NamedTuple):
+    name: str = "auto"
+    mix: Mix = sdpa
+    split: bool = False
+    """One item of a batch at a time."""

@@ -1,0 +1,54 @@
+"""Convolutions that stay within the planned memory where the back end would unfold their whole input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .devices import backend_of
+
+_UNFOLDED_VALUES = 1 << 25
+"""The most that one call may unfold to."""
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
+    """`F.conv2d`, on strips of rows if need be."""
+    if not backend_of(x.device).unfolds_convolution(2, x.dtype):
+        return F.conv2d(x, weight, bias, stride, padding)
+    side, (count, _, height, width) = weight.shape[-1], x.shape
+    rows, columns = ((length + 2 * padding - side) // stride + 1 for length in (height, width))
+    result = x.new_empty(count, len(weight), rows, columns)
+    step = max(_UNFOLDED_VALUES // (count * weight[0].numel() * columns), 1)
+    for start in range(0, rows, step):
+        first, last = start * stride - padding, (min(start + step, rows) - 1) * stride - padding + side
+        margins = padding, padding, max(-first, 0), max(last - height, 0)
+        strip = F.pad(x[:, :, max(first, 0) : last], margins)
+        result[:, :, start : start + step] = F.conv2d(strip, weight, bias, stride)
+    return result
+
+
+class Conv2d(nn.Conv2d):
+    """For square kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer: Any = self
+        return conv2d(x, self.weight, self.bias, self.stride[0], layer.padding[0])
+
+
+class Conv3d(nn.Conv3d):
+    """For square kernels with no padding in time.
+
+    If need be, each frame of the result is a 2-D convolution, with its input frames side by side as channels.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not backend_of(x.device).unfolds_convolution(3, x.dtype):
+            return super().forward(x)
+        layer: Any = self
+        length, weight = self.kernel_size[0], self.weight.flatten(1, 2)
+        windows = (x[:, :, start : start + length] for start in range(0, x.shape[2] - length + 1, self.stride[0]))
+        frames = [conv2d(one.flatten(1, 2), weight, self.bias, self.stride[1], layer.padding[1]) for one in windows]
+        return torch.stack(frames, dim=2)

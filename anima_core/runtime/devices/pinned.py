@@ -1,0 +1,66 @@
+"""Pinned RAM, within a limit. PyTorch keeps every block that it has pinned, until it is told to let go."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .backend import Backend
+
+
+def _block_size(tensor: Tensor) -> int:
+    """PyTorch rounds up to a power of two, and reuses a block only for that size (CachingHostAllocator.h)."""
+    return 1 << max(tensor.nbytes - 1, 0).bit_length()
+
+
+def pinned_bytes(tensors: Iterable[Tensor]) -> int:
+    """What pinned copies of them would take."""
+    return sum(map(_block_size, tensors))
+
+
+class PinnedPool:
+    """Follows the blocks that PyTorch's cache holds for us, whether in use or idle."""
+
+    def __init__(self) -> None:
+        self._backend: Backend | None = None
+        self._limit: float | None = None
+        self._blocks, self._used = Counter[int](), Counter[int]()
+
+    @property
+    def held(self) -> int:
+        return sum(size * count for size, count in self._blocks.items())
+
+    def limit(self, backend: Backend) -> float:
+        """Asked once for each job, since the available RAM shrinks by what we pin."""
+        if self._limit is None or self._backend is None or self._backend.device != backend.device:
+            self._backend, self._limit = backend, backend.pinned_limit()
+        return self._limit
+
+    def empty_like(self, tensor: Tensor, backend: Backend) -> Tensor | None:
+        """None if that would pass the limit, or the system refuses."""
+        size = _block_size(tensor)
+        is_new = self._used[size] >= self._blocks[size]
+        if not backend.has_streams or (is_new and self.held + size > self.limit(backend)):
+            return None
+        try:
+            result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        except RuntimeError:
+            self._limit = self.held
+            return None
+        self._blocks[size] += is_new
+        self._used[size] += 1
+        weakref.finalize(result.untyped_storage(), self._used.subtract, [size])
+        return result
+
+    def release(self) -> None:
+        """Give the idle blocks back to the system. Those that an exception still holds go at the next call."""
+        had_blocks, self._blocks, self._limit = bool(self._blocks), +self._used, None
+        if self._backend and had_blocks:
+            self._backend.empty_pinned_cache()
+
+
+POOL = PinnedPool()

@@ -1,0 +1,28 @@
+"""A short measurement of a device's matmul rate, to judge a step's time by."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from .backend import Backend
+
+_SIDE, _LEAST_SECONDS, _MOST_REPEATS = 2048, 0.1, 256
+
+
+@torch.no_grad()
+def matmul_rate(backend: Backend, dtype: torch.dtype) -> float:
+    """FLOPs a second. The cache is emptied first, since its blocks may be the ones that have spilled into RAM."""
+    backend.empty_cache()
+    x = torch.arange(_SIDE * _SIDE, device=backend.device, dtype=torch.float32).sin().view(_SIDE, _SIDE).to(dtype)
+    result, repeats = x @ x.T, 1
+    while True:
+        backend.synchronize()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            torch.mm(x, x.T, out=result)
+        backend.synchronize()
+        if (seconds := time.perf_counter() - started) >= _LEAST_SECONDS or repeats >= _MOST_REPEATS:
+            return repeats * 2 * _SIDE**3 / seconds
+        repeats *= 4

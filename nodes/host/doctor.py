@@ -1,0 +1,93 @@
+"""The doctor's checks that need the host: its own network beside ours, and an image through its sampler."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import comfy.model_management
+import comfy.sd
+import comfyui_version
+import torch
+from comfy.cli_args import args
+from torch import Tensor
+
+from ...anima_core.doctor import synthetic
+from ...anima_core.doctor.file_checks import PROMPT
+from ...anima_core.doctor.target import TOLERANCES, Finding, Target, relative_error
+from ...anima_core.families import open_model
+from ...anima_core.families.anima.config import AdapterConfig, AnimaConfig
+from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
+from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.formats.run_file import ModelFiles
+from ...anima_core.formats.tensor_file import open_weights
+from ...anima_core.protocols import EncodedText, Observer
+from ...anima_core.runtime.attention import choose_kernel, use_kernel
+from ...anima_core.runtime.fitting import fitted_to
+from ...anima_core.runtime.precision import name_of
+from ...anima_core.runtime.widening import widened
+from ...anima_core.sampling.euler import SampleSettings
+from ...anima_core.sampling.generate import empty_latents, sampling_memory
+from .device import empty_gpu
+from .encoders import OwnTextEncoder, OwnVae, codec_of
+from .model import load_model
+from .sampling import sample
+from .weights import require_anima
+
+_FLAGS = """highvram gpu_only lowvram novram fast reserve_vram force_fp32 force_fp16 disable_pinned_memory
+disable_cuda_malloc disable_dynamic_vram deterministic cpu""".split()
+"""Those that bear on training. Others may hold paths and addresses."""
+_SIGMA = 0.5
+
+
+def host_facts() -> dict[str, str]:
+    flags = [f"--{name.replace('_', '-')}" for name in _FLAGS if getattr(args, name, None)]
+    return {"comfyui": " ".join([comfyui_version.__version__, *flags])}
+
+
+def _hosts_velocity(path: Path, noisy: Tensor, text: EncodedText) -> tuple[Tensor, torch.dtype]:
+    model = comfy.sd.load_diffusion_model(str(path))
+    require_anima(model)
+    comfy.model_management.load_models_gpu([model], model.memory_required(noisy.shape))
+    device, inner = model.load_device, model.model
+    extras = {HOST_IDS: text[IDS], HOST_WEIGHTS: text[WEIGHTS]}
+    conditions = inner.extra_conds(cross_attn=text[HIDDEN][None], device=device, **extras)
+    inputs = {name: condition.cond.to(device) for name, condition in conditions.items()}
+    denoised = inner.apply_model(noisy.to(device), torch.full([1], _SIGMA, device=device), **inputs)
+    return (noisy - denoised.float().cpu()) / _SIGMA, inner.get_dtype_inference()
+
+
+def compare_forward(path: Path, target: Target) -> Finding:
+    """The trainer's network against ComfyUI's own, on the same file and input."""
+    family, weights = open_model(path)
+    if family is not ANIMA:
+        return False, f"this is a {family.name} model, and the doctor checks Anima's"
+    device, dtype, config = target.device, target.dtype, ANIMA.skeleton(weights).config
+    batch = synthetic.batch(config, *target.sizes.compared_size)
+    if config.adapter != AdapterConfig() or config.depth > AnimaConfig.depth:
+        return True, "not compared: ComfyUI's own loader does not take a model of these sizes"
+    try:
+        want, hosts_dtype = _hosts_velocity(path, batch.latents, batch.texts[0])
+    finally:
+        empty_gpu()
+    model = ANIMA.load(ANIMA.stored_for(weights, dtype, device), observer=target.observer)
+    blocks, working = ANIMA.blocks(model), sampling_memory(ANIMA, model, batch.latents.shape, dtype, together=False)
+    use_kernel(blocks, choose_kernel("auto", device, dtype, False, target.observer.note))
+    with fitted_to(device, model, blocks, working), widened(device, dtype):
+        condition = ANIMA.condition(model, batch.texts, device, dtype)
+        got = ANIMA.velocity(model, batch.latents.to(device, dtype), torch.full([1], _SIGMA, device=device), condition)
+    error = relative_error(got, want)
+    detail = f"ours in {name_of(dtype)} differs from ComfyUI's in {name_of(hosts_dtype)} by {error:.1e}"
+    return error < TOLERANCES[dtype if dtype == hosts_dtype == torch.float32 else torch.bfloat16], detail
+
+
+def draw(files: ModelFiles, observer: Observer, side: int, settings: SampleSettings) -> Tensor:
+    """As the text-to-image template does."""
+    assert files.model and files.text_encoder and files.vae
+    try:
+        encoder = OwnTextEncoder(files.text_encoder, observer)
+        positive, negative = encoder.conditioning(PROMPT), encoder.conditioning("")
+        model, start = load_model(files.model, None, "auto", observer), {"samples": empty_latents(ANIMA, side, side)}
+        raw = sample(model, positive, negative, start, settings, on_step=lambda step: None)["samples"]
+        return codec_of(OwnVae(open_weights(files.vae), files.vae, observer), 0, observer).decode_raw(raw)[0]
+    finally:
+        empty_gpu()
