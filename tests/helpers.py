@@ -16,6 +16,8 @@ from anima_core.formats.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]
 HOST_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy/ComfyUI")
+REHEARSED_ON = os.environ.get("ANIMA_SIMULATE")
+"""A simulated machine, on which the `gpu` tests then run at small sizes."""
 HAS_COMPILER = any(map(shutil.which, ("g++", "clang++", "cl")))
 
 

@@ -96,7 +96,7 @@ def test_every_model_has_a_download_link_on_its_node(template):
         kinds = {"diffusion_models", "text_encoders", "vae", *["clip_vision"] * ("image" in template)}
         assert sorted(path.partition("/")[0] for path in offered) == sorted(kinds)
         return
-    assert offered == (set() if template == "demo" else {file.path for file in PUBLISHED})
+    assert offered == (set() if template in ("demo", "doctor") else {file.path for file in PUBLISHED})
 
 
 def test_each_node_has_a_help_page_that_names_its_inputs():

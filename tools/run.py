@@ -1,4 +1,4 @@
-"""Sets up `.venv` in the checkout, then runs the demo or the tests. It needs nothing but Python 3.10 or later."""
+"""Sets up `.venv` in the checkout, then runs the demo, the tests or the GPU's checks. It needs only Python 3.10."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 OLDEST_PYTHON = (3, 10)
+GPU_RUN_NEEDS = ("torch", "transformers", "safetensors", "PIL", "psutil", "sentencepiece", "pytest")
 
 
 def run(module: str, *arguments: str, cwd: Path | None = ROOT) -> int:
@@ -53,12 +54,17 @@ def set_up(extras: str, cpu: bool) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=("demo", "test"), help="further options go to `anima demo` or to pytest")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help="gpu" not in sys.argv[1:2])
+    parser.add_argument("job", choices=("demo", "test", "gpu"), help="further options go to that job")
     parser.add_argument("--cpu", action="store_true", help="if PyTorch has to be installed, take its small CPU build")
     args, rest = parser.parse_known_args()
     if sys.version_info < OLDEST_PYTHON:
         parser.error(f"Python 3.10 or later is needed, and this is {sys.version.split()[0]}")
+    if args.job == "gpu":
+        is_ready = all(map(importlib.util.find_spec, GPU_RUN_NEEDS))  # a rented machine may have no network
+        if not is_ready:
+            set_up("[dev]", args.cpu)
+        return subprocess.call([sys.executable if is_ready else PYTHON, ROOT / "tools/gpu_run.py", *rest])
     set_up("[dev]" if args.job == "test" else "", args.cpu)
     if args.job == "demo":
         return run("anima_core", "demo", *rest, cwd=None)

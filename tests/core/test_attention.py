@@ -1,4 +1,4 @@
-"""Choosing a kernel. The libraries need a card, so modules with their documented signatures stand in for them."""
+"""Choosing a kernel. The libraries need a GPU, so modules with their documented signatures stand in for them."""
 
 import sys
 from types import SimpleNamespace
@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from anima_core.families.anima.context import batch_context
-from anima_core.runtime import attention
-from anima_core.runtime.attention import Attend, Kernel, choose_kernel, use_kernel
+from anima_core.runtime.attention import Attend, Kernel, choose_kernel, chunked, use_kernel
 from anima_core.runtime.counting import ByteCounter
 
 from ..conformance.kit import error
@@ -46,20 +45,24 @@ def test_a_library_that_works_is_used(small, libraries, observer, name):
 
 def test_one_that_cannot_be_used_gives_way_with_the_reason(libraries, observer, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    monkeypatch.setitem(sys.modules, "xformers.ops", SimpleNamespace(memory_efficient_attention=heads_first))
+    monkeypatch.setitem(sys.modules, "xformers.ops", SimpleNamespace(memory_efficient_attention=lambda q, k, v: q))
     reasons = {"flash_attn": "not installed", "xformers": "wrong results", "sage": "sampling only", "cudnn": "on cpu"}
     for name, reason in reasons.items():
         assert choose_kernel(name, CPU, torch.bfloat16, True, observer.note).name == "flash"
         assert f"flash in place of {name}" in observer.notes[-1] and reason in observer.notes[-1]
 
 
-@pytest.mark.parametrize("works", [["cudnn", "efficient", "math"], ["flash", "cudnn"], ["math"]])
-def test_a_card_takes_the_fastest_that_works(monkeypatch, works):
-    monkeypatch.setattr(attention, "_tried", lambda name, *rest: tokens_first if name in works else "no")
-    assert choose_kernel("auto", torch.device("cuda"), torch.bfloat16, True, pytest.fail).name == works[0]
+@pytest.mark.parametrize("at_once", [1, 40, 200, 1 << 25])
+@pytest.mark.parametrize("mask", [None, torch.arange(7) < torch.tensor([[3], [7]]), torch.randn(2, 7)])
+def test_math_gives_pytorchs_result_and_gradients_in_chunks_of_any_size(monkeypatch, at_once, mask):
+    monkeypatch.setattr(chunked, "SCORES_AT_ONCE", at_once)
+    inputs = [torch.randn(2, tokens, 3, 8, requires_grad=True) for tokens in (11, 7, 7)]
+    got, want = chunked.chunked_attention(*inputs, mask), Attend()(*inputs, mask)
+    grads = (torch.autograd.grad(result, inputs, want.detach()) for result in (got, want))
+    assert max(error(got, want), *map(error, *grads)) < 1e-5
 
 
-def test_a_card_gets_no_mask_unless_a_caption_is_longer_than_the_padding():
+def test_a_gpu_gets_no_mask_unless_a_caption_is_longer_than_the_padding():
     rows = torch.empty(2, 600, 8, device="meta")
     assert batch_context(rows[:, :512], [3, 512]).mask is None and batch_context(rows, [600, 600]).mask is None
     assert batch_context(rows, [3, 600]).mask is not None
@@ -74,7 +77,7 @@ def test_a_kernel_never_sees_a_mask_and_split_gives_it_one_item():
 
 
 def test_math_never_holds_all_the_scores(monkeypatch):
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 1 << 15)
+    monkeypatch.setattr(chunked, "SCORES_AT_ONCE", 1 << 15)
     x, mix = torch.randn(1, 1024, 2, 8, requires_grad=True), choose_kernel("math", CPU, torch.float32, True, print).mix
     with ByteCounter() as counter:
         mix(x, x, x).sum().backward()

@@ -16,6 +16,8 @@ from anima_core.formats.prompt_file import Prompt
 from anima_core.formats.tensor_file import open_weights
 from anima_core.formats.weights import Weights
 from anima_core.jobs import train_run
+from anima_core.runtime.devices import backend_of
+from anima_core.runtime.memory import capped
 from anima_core.runtime.precision import DTYPES
 from anima_core.sampling.euler import SampleSettings
 from anima_core.sampling.generate import empty_latents, generate
@@ -25,18 +27,21 @@ from anima_core.vae.codec import WanCodec
 from anima_core.vae.loading import load_vae
 
 from ..conformance.kit import TOKENS, Case, error, expected
-from ..helpers import Recorder, overflowing
+from ..helpers import REHEARSED_ON, Recorder, overflowing
 from ..training.kit import ADAPTERS, DROPOUTS, flat, optimizer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
+pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 4e-3}
 
 
 @pytest.fixture(params=TOLERANCES)
-def precision(request):
-    if request.param == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this card has no bf16")
+def precision(request, gpu):
+    auto = backend_of(DEVICE).auto_dtype()
+    if request.param == "bf16" and auto != torch.bfloat16:
+        pytest.skip("this GPU has no bf16")
+    if request.param == "fp16" and auto == torch.float32:
+        pytest.skip("fp16 is slow or broken on this GPU")
     return request.param
 
 
@@ -84,20 +89,18 @@ def test_vae(stand_in, precision, kind):
 
 
 def test_a_short_run_learns(tmp_path, precision):
-    trained = train_run(demo_run(tmp_path, 400, MemorySettings(precision, gradient_checkpointing=True)))
-    assert len(trained.losses) == 400 and all(tensor.any() for tensor in load_file(trained.path).values())
-    assert sum(recognise(picture).subject == CONCEPT for picture in draw(PROMPTS, trained.path)) >= 20
+    steps, prompts, least = (2, PROMPTS[:1], 0) if REHEARSED_ON else (400, PROMPTS, 20)
+    trained = train_run(demo_run(tmp_path, steps, MemorySettings(precision, gradient_checkpointing=True)))
+    assert len(trained.losses) == steps and all(tensor.any() for tensor in load_file(trained.path).values())
+    assert sum(recognise(picture).subject == CONCEPT for picture in draw(prompts, trained.path)) >= least
 
 
 def test_the_vae_falls_back_to_strips_on_a_full_card(stand_in, observer):
-    vae, pixels = load_vae(open_weights(stand_in("vae")), DEVICE), torch.rand(2, 3, 1, 1024, 1024) * 2 - 1
+    file, side, limit = ("vae_small", 256, 2e7) if REHEARSED_ON else ("vae", 1024, 1e9)
+    vae, pixels = load_vae(open_weights(stand_in(file)), DEVICE), torch.rand(2, 3, 1, side, side) * 2 - 1
     want = WanCodec(vae).encode(pixels)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(DEVICE).total_memory)
-    try:
+    with capped(torch.device(DEVICE), limit):
         assert error(WanCodec(vae, observer=observer).encode(pixels), want) < 1e-2 and "short" in observer.text
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.parametrize("kind", [*ADAPTERS, *KINDS, "bf16", "stochastic"])

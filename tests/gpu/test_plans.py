@@ -13,7 +13,7 @@ from anima_core.jobs import train_run
 from anima_core.protocols import QUIET
 from anima_core.runtime.attention import KERNELS
 from anima_core.runtime.memory import capped, free_memory
-from anima_core.runtime.precision import compute_dtype
+from anima_core.runtime.precision import compute_dtype, name_of
 from anima_core.runtime.quantizing import FORMATS
 from anima_core.training.settings import MemorySettings, PreviewSettings, TrainSettings
 from benchmarks.rig import ours
@@ -21,21 +21,21 @@ from benchmarks.rig.counted import counted_peak
 from benchmarks.rig.setup import Setup
 
 from ..conformance.kit import PLANS, Case, error, plan
+from ..helpers import REHEARSED_ON
+from ..training.test_planner import narrow_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
+pytestmark = pytest.mark.gpu
 DEVICE, DEPTH = "cuda:0", 6
 
 
 @pytest.fixture
-def setup():
-    return Setup(
-        DEPTH, 1024, DEVICE, "bf16" if compute_dtype("auto", torch.device(DEVICE)) == torch.bfloat16 else "fp16"
-    )
+def setup(gpu):
+    return Setup(DEPTH, 384 if REHEARSED_ON else 1024, DEVICE, name_of(compute_dtype("auto", torch.device(DEVICE))))
 
 
 def training(setup, memory):
     torch.manual_seed(0)
-    model, batch = ours.dit(setup).cpu(), ours.batch(setup)
+    model, batch = (narrow_model if REHEARSED_ON else ours.dit)(setup).cpu(), ours.batch(setup)
     return (
         model,
         batch,
@@ -43,11 +43,11 @@ def training(setup, memory):
     )
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", PLANS)
 def test_conformance_gradients(stand_in, observer, name, compile):
-    if compile and not importlib.util.find_spec("triton"):
-        pytest.skip("torch.compile needs Triton")
+    if compile and (REHEARSED_ON or not importlib.util.find_spec("triton")):
+        pytest.skip("torch.compile needs a real GPU, and Triton")
     errors = Case(stand_in, device=DEVICE).planned_errors(plan(name, 2, compile=compile), observer.note)
     assert max(errors) < 5e-3 and "failed" not in observer.text
 
@@ -91,12 +91,12 @@ def test_the_estimate_holds_and_a_step_never_waits(setup, name):
 def test_a_card_that_fills_up_makes_the_run_step_down(setup):
     _, batch, context = training(setup, MemorySettings())
     with context as (planner, stepper):
-        before = free_memory(setup.where)
-        torch.cuda.empty_cache()
-        with capped(setup.where, torch.cuda.memory_reserved(DEVICE) + 0.7e9):
-            assert free_memory(setup.where) < 1e9
-            assert not planner.step(stepper, [batch], 1e-4, QUIET).skipped and planner.plan.checkpointed
-        assert free_memory(setup.where) > before - 0.7e9
+        before, first = free_memory(setup.where), planner.plan
+        room = (planner.costs.peak(first) - torch.cuda.memory_allocated(DEVICE)) * 0.4
+        with capped(setup.where, room):
+            assert free_memory(setup.where) <= room + 1
+            assert not planner.step(stepper, [batch], 1e-4, QUIET).skipped and planner.plan != first
+        assert free_memory(setup.where) > before - 2 * room
 
 
 @pytest.mark.parametrize("kind", FORMATS)

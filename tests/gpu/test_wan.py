@@ -19,7 +19,7 @@ from benchmarks.rig import ours
 from ..conformance.kit import PLANS, error, expected, plan, tensors_of
 from ..wan.kit import CPU, WanCase
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")]
+pytestmark = pytest.mark.gpu
 CARD = torch.device("cuda:0")
 
 

@@ -22,10 +22,10 @@ def new_host(tmp_path_factory):
         pytest.skip(f"no ComfyUI with its own .venv at {HOST_DIR}; set COMFYUI_DIR")
     hosts = []
 
-    def start():
+    def start(**options):
         hosts.append(Host(tmp_path_factory.mktemp("comfyui")))
         install_demo(hosts[-1].base)
-        hosts[-1].start()
+        hosts[-1].start(**options)
         return hosts[-1]
 
     yield start
@@ -51,14 +51,20 @@ def folder(host, name):
 
 
 @pytest.fixture(scope="session")
-def stock_files(host, stand_in):
-    """The smallest files that the stock loaders take: a narrow DiT with the full-size adapter, and the real Qwen3."""
+def narrow_model(stand_in):
+    """The smallest DiT that the stock loader takes, which has the full-size adapter."""
     with torch.device("meta"):
         model = AnimaDiT(AnimaConfig(width=192, head_width=12, mlp_width=768, depth=10))
     path = stand_in.folder / "narrow.safetensors"
     save_file({f"net.{key}": synth.tensor(key, p.shape) for key, p in model.named_parameters()}, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def stock_files(host, stand_in, narrow_model):
+    """The smallest files that the stock loaders take. Qwen3 must have its real size."""
     return {
-        "model": host.add_model("diffusion_models", path),
+        "model": host.add_model("diffusion_models", narrow_model),
         "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
         "vae": host.add_model("vae", stand_in("vae_small")),
     }

@@ -86,12 +86,17 @@ class Host:
             (base / name).mkdir(parents=True)
         (base / "paths.yaml").write_text(f"tests:\n  anima_datasets: {json.dumps(str(base / 'listed'))}\n")
 
-    def start(self):
+    def start(self, flags=("--cpu",), machine=None):
+        """`machine` names a simulated one."""
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        command = [host_python(), "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port)]
+        command = [
+            host_python(),
+            *([Path(__file__).with_name("simulated_main.py"), machine] if machine else ["main.py"]),
+        ]
+        command += [*flags, "--listen", "127.0.0.1", "--port", str(port)]
         command += ["--base-directory", self.base, "--extra-model-paths-config", self.base / "paths.yaml"]
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
         command += ["--max-upload-size", str(self.MOST_UPLOAD_MB)]

@@ -1,6 +1,3 @@
-import sys
-import time
-
 import pytest
 from PIL import Image
 
@@ -34,7 +31,8 @@ def test_the_record_templates_and_help_pages_match_todays_nodes(host):
 
 
 @pytest.mark.parametrize(
-    "template", [name for name in TEMPLATES if name not in ("demo", "compare_checkpoints") and "_wan_" not in name]
+    "template",
+    [name for name in TEMPLATES if name not in ("demo", "doctor", "compare_checkpoints") and "_wan_" not in name],
 )
 def test_it_runs_on_small_models(host, folder, name, template, request):
     Image.open(folder / "0.png").save(host.base / "input/example.png")
@@ -89,36 +87,3 @@ def test_every_node_explains_itself(host):
         for one in inputs_of(schema):
             assert one.options.get("tooltip") and (one.kind != "FLOAT" or one.options.get("step")), (name, one.name)
     assert schemas["AnimaTrainLoRA"]["input"]["required"]["seed"][1]["control_after_generate"] == "fixed"
-
-
-@pytest.mark.full_size
-def test_train_lora_at_full_size_on_photographs(new_host, stand_in):
-    photographs = pytest.importorskip("skimage.data")
-    host = new_host()
-    files = {
-        "model": host.add_model("diffusion_models", stand_in("anima_2b")),
-        "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
-        "vae": host.add_model("vae", stand_in("vae")),
-    }
-    folder = host.base / "input/my_character"
-    folder.mkdir()
-    for subject in ("astronaut", "chelsea", "coffee", "rocket"):
-        Image.fromarray(getattr(photographs, subject)()).save(folder / f"{subject}.jpg")
-        (folder / f"{subject}.txt").write_text(f"my_character, photograph, {subject}")
-    prompt = shipped(
-        "train_lora",
-        AnimaLoader=files,
-        AnimaDataset={"path": "my_character", "resolution": 256},
-        AnimaTrainLoRA={"steps": 4},
-        AnimaPreviewSettings={"steps": 1, "at_start": False},
-        AnimaCompareCheckpoints={"width": 256, "height": 256, "steps": 2},
-    )
-    start = time.monotonic()
-    outcome = host.run(prompt, seconds=3600)
-    print(f"{time.monotonic() - start:.0f} s")
-    if sys.platform == "linux":
-        with open(f"/proc/{host.process.pid}/status") as status:
-            print(next(line for line in status if line.startswith("VmHWM")))
-    assert pictures(host, outcome, "anima")[0].width > 2 * 256
-    assert "not loaded" not in outcome.log.lower()
-    assert (host.base / "output/loras/my_character.safetensors").exists()

@@ -125,6 +125,11 @@ def test_one_graph_serves_all_blocks_buckets_and_captions(run, cache_of, tmp_pat
     assert error(flat(compiled), flat(run("b", data=data, steps=4))) < 1e-3
 
 
+def test_chunked_attention_compiles_to_one_graph(run, graphs, observer):
+    compiled, eager = run(memory=MemorySettings(compile=True, attention="math")), run("b")
+    assert graphs.frame_count == 1 and "failed" not in observer.text and error(flat(compiled), flat(eager)) < 1e-3
+
+
 @pytest.mark.parametrize("kind", ["lora", "lokr_dora", "loha", "full"])
 def test_every_kind_compiles_to_one_graph_with_its_dropout(run, graphs, observer, kind):
     settings = {"batch_size": 2, "lora": replace(ADAPTERS[kind], **DROPOUTS) if kind in ADAPTERS else None}

@@ -49,6 +49,7 @@ _EXTRA = {
     "AnimaTrainLoRA": 430,
     "AnimaFineTune": 450,
     "AnimaCompareCheckpoints": 120,
+    "AnimaDoctor": 480,
     "LoadImage": 300,
     "SaveImage": 460,
     "SaveVideo": 400,

@@ -163,7 +163,7 @@ def train_style_lora() -> Graph:
 
 def train_low_memory() -> Graph:
     t = _Training(
-        "**For cards of 6 GB.** Every run fits itself to the card. This one also holds the model in 8 bits and trains "
+        "**For GPUs with 6 GB.** Every run fits itself to the VRAM. This one also holds the model in 8 bits and trains "
         "at 768 pixels, which leaves less to recompute. The LoRA lands in `output/loras`.",
         "my_character",
         _CHARACTER_PROMPTS,
@@ -261,6 +261,18 @@ def demo() -> Graph:
     return _compared(graph, models, "demo", run=trained[3], **drawing, width=64, height=64, checkpoints=4)
 
 
+def doctor() -> Graph:
+    graph, _ = _start(
+        "Press **Run**. Nothing needs downloading, and it takes about two minutes.\n\n"
+        "It trains a few steps on made-up weights, and checks the results, the VRAM and the speed. If a check fails, "
+        "copy the report into a bug report. It holds no user name or path.\n\n"
+        "To check your **model files** too, choose all three on the node. It then draws an image."
+    )
+    report = graph.group("Check this machine", 720).add("AnimaDoctor")
+    graph.group("Image from your model files", 360).add("PreviewImage", images=report[1])
+    return graph
+
+
 TEMPLATES = {
     make.__name__: make
     for make in (
@@ -276,5 +288,6 @@ TEMPLATES = {
         train_wan_text_to_video,
         train_wan_image_to_video,
         demo,
+        doctor,
     )
 }

@@ -129,6 +129,14 @@ def _film(has_start: bool) -> Callable[[_Page], None]:
     return draw
 
 
+def _checklist(page: _Page) -> None:
+    page.box(50, 44, 300, 228)
+    for row, length in enumerate((190, 140, 210, 164)):
+        y = 84 + 50 * row
+        page.line([(76, y), (86, y + 11), (106, y - 12)], "#5ed38a")
+        page.lines_of_text(124, y - 3, length)
+
+
 _THUMBNAILS = {
     "text_to_image": ("Text to image", _from_text),
     "image_to_image": ("Image to image", _from_image),
@@ -141,6 +149,7 @@ _THUMBNAILS = {
     "train_with_stock_nodes": ("With stock nodes", _nodes),
     "train_wan_text_to_video": ("Text-to-video LoRA", _film(has_start=False)),
     "train_wan_image_to_video": ("Image-to-video LoRA", _film(has_start=True)),
+    "doctor": ("Check this machine", _checklist),
     "demo": ("Demo: no download", _training(("circle", "red"), (CONCEPT, None))),
 }
 

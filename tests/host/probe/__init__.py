@@ -125,7 +125,7 @@ class RunsOutOfMemory:
         return {"required": {"model": ("MODEL", {}), "nonce": ("INT", {}), "times": ("INT", {"default": 1})}}
 
     def run(self, model, nonce, times):
-        family = next(module for name, module in sys.modules.items() if name.endswith("families.anima.family")).ANIMA
+        family = _ours("families.anima.family").ANIMA
         passes = itertools.count(1)
 
         def velocity(*args):
@@ -201,12 +201,54 @@ class SharedShare:
         return {"required": {"model": ("MODEL", {})}}
 
     def run(self, model):
-        bridge = next(module for name, module in sys.modules.items() if name.endswith(".nodes.host.weights"))
+        bridge = _ours(".nodes.host.weights")
         family, weights = bridge.opened_model(model)
         copy = family.load_quantized(family.stored_for(weights, torch.float32, torch.device("cpu")), "off")
         places = {getattr(p, "_qdata", p).data_ptr() for p in model.model.parameters()}
         sizes = [(p.nbytes, p.data_ptr() in places) for p in copy.parameters()]
         return {"ui": {"text": [str(sum(size for size, shared in sizes if shared) / sum(size for size, _ in sizes))]}}
+
+
+def _ours(ending):
+    return next(module for name, module in sys.modules.items() if name.endswith(ending))
+
+
+class QuickDoctor:
+    """Makes the doctor's made-up model narrow, so that it takes seconds."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"sizes": ("STRING", {})}}
+
+    def run(self, sizes):
+        synthetic, config, sizes = _ours("doctor.synthetic"), _ours("families.anima.config"), json.loads(sizes)
+        adapter = config.AdapterConfig(**sizes["config"].pop("adapter"))
+        sizes["config"] = config.AnimaConfig(**sizes["config"], adapter=adapter)
+        synthetic.ON_A_CPU = synthetic.ON_A_GPU = synthetic.Sizes(**sizes)
+        return ()
+
+
+class GpuState:
+    """Reports what a job must leave as it found it, and what our back end answers."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    INPUT_TYPES = TrainedTensors.INPUT_TYPES
+
+    def run(self, nonce):
+        backend = _ours("runtime.devices").backend_of("cuda")
+        state = {
+            "is_capped": torch.cuda.get_per_process_memory_fraction(0) < 1,
+            "half_sums": [
+                torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+                torch.backends.cuda.matmul.allow_fp16_accumulation,
+            ],
+            "free": backend.free_memory() + backend.allocated_memory(),
+            "pinned_limit": backend.pinned_limit(),
+            "dtype": str(backend.auto_dtype()),
+        }
+        return {"ui": {"text": [json.dumps(state)]}}
 
 
 NODE_CLASS_MAPPINGS = {
@@ -223,5 +265,7 @@ NODE_CLASS_MAPPINGS = {
         SmallUmt5,
         SmallClipVision,
         SharedShare,
+        QuickDoctor,
+        GpuState,
     )
 }

@@ -1,0 +1,58 @@
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+
+from anima_core.adapters.lora import LoraSettings
+from anima_core.demo import miniature
+from anima_core.families import open_model
+from anima_core.families.anima.family import ANIMA
+from anima_core.runtime.precision import free_device_memory, pick_device
+from anima_core.training.optimizer import OptimizerSettings
+from anima_core.training.run import train
+from anima_core.training.settings import OutputSettings, TrainSettings
+
+from ..simulated import MACHINES, Simulation
+
+DEPTH = 3
+
+
+@pytest.fixture
+def simulate():
+    """The rest of the test runs on this machine."""
+    with ExitStack() as stack:
+
+        def enter(name, **changes):
+            simulation = stack.enter_context(Simulation(replace(MACHINES[name], **changes)).entered())
+            stack.callback(free_device_memory)
+            return simulation
+
+        yield enter
+
+
+@pytest.fixture
+def run(tmp_path, pictures, cache_of, observer):
+    """A short run of the miniature's first blocks, on the device that `auto` picks."""
+    cached, whole = cache_of(pictures), open_model(miniature.MODEL)[1]
+    base = whole.renamed(lambda key: key if (ANIMA.block_of(key) or 0) < DEPTH else None)
+
+    def run(name="a", family=ANIMA, observer=observer, data=cached, kit=None, **changes):
+        usual = TrainSettings(
+            steps=2, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
+        )
+        return train(family, base, data, replace(usual, **changes), pick_device(), observer, kit=kit)
+
+    return run
+
+
+@pytest.fixture
+def comfyuis_switches(monkeypatch):
+    """As ComfyUI leaves them with --fast (its comfy/model_management.py)."""
+    cuda = torch.backends.cuda
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    cuda.matmul.allow_fp16_accumulation = True
+    cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    yield
+    cuda.matmul.allow_fp16_accumulation = False
+    cuda.allow_fp16_bf16_reduction_math_sdp(False)

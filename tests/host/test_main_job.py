@@ -1,0 +1,79 @@
+"""The template `train_lora` on the full-size stand-ins and photographs, and then the stock nodes with its result."""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from ..conformance.kit import error
+from ..helpers import REHEARSED_ON
+from . import graphs as g
+from .server import Flow
+from .test_workflows import pictures
+
+pytestmark = [pytest.mark.host, pytest.mark.full_size]
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not (REHEARSED_ON or torch.cuda.is_available()), reason="no GPU")]
+
+
+@pytest.fixture
+def own_host(new_host, where):
+    host = new_host() if where == "cpu" else new_host(flags=(), machine=REHEARSED_ON)
+    yield host
+    host.stop()
+
+
+@pytest.mark.parametrize(
+    ("where", "limit_gb"), [("cpu", 0), pytest.param("gpu", 0, marks=ON_A_GPU), pytest.param("gpu", 6, marks=ON_A_GPU)]
+)
+def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, record_property, where, limit_gb):
+    host, photographs = own_host, pytest.importorskip("skimage.data")
+    side, steps = (256, 4) if where == "cpu" else (64, 2) if REHEARSED_ON else (1024, 12)
+    if limit_gb and REHEARSED_ON:
+        limit_gb = 4  # so small an image would fit 6 GB with nothing streamed
+    files = {
+        "model": host.add_model("diffusion_models", stand_in("anima_2b")),
+        "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
+        "vae": host.add_model("vae", stand_in("vae")),
+    }
+    (folder := host.base / "input/my_character").mkdir()
+    for subject in ("astronaut", "chelsea", "coffee", "rocket"):
+        photograph = Image.fromarray(getattr(photographs, subject)())
+        photograph.resize([3 * length for length in photograph.size]).save(folder / f"{subject}.jpg")
+        (folder / f"{subject}.txt").write_text(f"my_character, photograph, {subject}")
+    prompt = g.shipped(
+        "train_lora",
+        AnimaLoader=files,
+        AnimaDataset={"path": "my_character", "resolution": side},
+        AnimaTrainLoRA={"steps": steps},
+        AnimaPreviewSettings={"steps": 1, "at_start": False},
+        AnimaCompareCheckpoints={"width": side, "height": side, "steps": 2},
+    )
+    if limit_gb:
+        (flow := Flow()).add("AnimaMemorySettings", memory_limit_gb=limit_gb)
+        (prompt["limit"],) = flow.for_api(host.schemas).values()
+        next(n for n in prompt.values() if n["class_type"] == "AnimaTrainLoRA")["inputs"]["memory"] = ["limit", 0]
+    start = time.monotonic()
+    outcome = host.run(prompt, seconds=3600)
+    record_property("train_lora_s", round(time.monotonic() - start))
+    record_property("device", re.search(r"Device: (.*)", host.log())[1].strip())
+    record_property("plan", re.search(r"Memory plan: (.*)", outcome.log)[1].strip())
+    if sys.platform == "linux":
+        record_property("ram", re.search(r"VmHWM:\s*(.*)", Path(f"/proc/{host.process.pid}/status").read_text())[1])
+    assert pictures(host, outcome, "anima")[0].width > 2 * side
+    assert not re.search("not loaded|in place of|failed|left out", outcome.log), outcome.log
+    assert "streamed" in outcome.log or not limit_gb
+
+    flow = Flow()
+    models = g.stock(flow, files)
+    strengths = {"lora_name": "my_character.safetensors", "strength_model": 1.0, "strength_clip": 1.0}
+    loader = flow.add("LoraLoader", model=models.model, clip=models.text_encoder, **strengths)
+    texts = {name: flow.add("CLIPTextEncode", clip=loader[1], text=name)[0] for name in ("positive", "negative")}
+    for name, model in (("base", models.model), ("trained", loader[0])):
+        flow.keep(**{name: g.ksampler(flow, model, texts, g.empty(flow, side, side), steps=1)})
+    sampled = host.run(flow, seconds=3600)
+    record_property("lora_effect", f"{(effect := error(sampled['trained'], sampled['base'])):.1e}")
+    assert 0 < effect < 1 and "not loaded" not in sampled.log.lower()
