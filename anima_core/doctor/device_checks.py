@@ -21,7 +21,7 @@ from ..runtime.transfer import Lane
 from ..vae.codec import WanCodec
 from ..vae.loading import load_vae, vae_dtype
 from . import synthetic
-from .target import TOLERANCES, Checks, Finding, Target, relative_error
+from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
 _TEST_CAP = 64e6
 _COPIES, _COPIED_VALUES = 6, 1 << 20
@@ -67,8 +67,9 @@ def _copies(target: Target) -> Finding:
     for event in [lane.start([pair]) for pair in zip(targets, sources, strict=True)]:
         lane.wait(event)
     is_right = torch.equal(torch.stack(targets).cpu(), torch.stack(sources))
-    how = f"overlapped, with up to {amount_of(POOL.limit(target.backend))} of pinned RAM" if lane.is_on else "blocking"
-    return is_right, " ".join([f"{how}; {'the values arrive' if is_right else 'wrong values arrive'}", *notes])
+    pinned = POOL.limit(target.backend) if lane.is_on else 0
+    how = f"overlapped, with up to {amount_of(pinned)} of pinned RAM" if pinned else "blocking"
+    return is_right, with_notes(f"{how}; {'the values arrive' if is_right else 'wrong values arrive'}", notes)
 
 
 def _attention(target: Target) -> Finding:

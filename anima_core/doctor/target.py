@@ -36,6 +36,11 @@ class Target:
         return self.backend.device
 
 
+def with_notes(detail: str, notes: list[str]) -> str:
+    """Append the sentences that a run would have shown."""
+    return f"{detail}. {' '.join(notes)}" if notes else detail
+
+
 def relative_error(got: Tensor, want: Tensor) -> float:
     """NaN fails every comparison with a tolerance."""
     got, want = got.detach().float().cpu(), want.detach().float().cpu()

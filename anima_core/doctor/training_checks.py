@@ -27,7 +27,7 @@ from ..training.team import ALONE
 from ..training.trainees import trainee_for
 from . import synthetic
 from .device_checks import against_estimate, peak_of
-from .target import TOLERANCES, Checks, Finding, Target, relative_error
+from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
 _RANK, _LEARNING_RATE = 32, 1e-4
 _MOST_TIMED_STEPS, _TIMING_SECONDS = 5, 15
@@ -105,7 +105,7 @@ class _Plans:
             drop = training.step(observer) - training.step(observer)
         is_right = error < TOLERANCES[target.dtype] and abs(drop / wanted_drop - 1) < 0.2
         detail = f"gradients are off by {error:.1e}; a step lowers the loss by {drop:.3g} (fp32: {wanted_drop:.3g})"
-        return is_right, " ".join([detail, *training.notes])
+        return is_right, with_notes(detail, training.notes)
 
 
 @dataclass
@@ -126,6 +126,7 @@ class _FullStep:
             peak = peak_of(step, backend, planner.model) - others
             if backend.peak_memory() is None:  # the optimizer's state is older than the count
                 peak += 2 * bytes_of(training.stepper.parameters)
+            notes = list(training.notes)  # later ones would only repeat the finding on speed
             seconds = statistics.median(self._times(training))
         assert planner.costs
         estimate, depth = planner.costs.peak(planner.plan), sizes.config.depth
@@ -136,7 +137,7 @@ class _FullStep:
         speed = f"{seconds:.2f} s a step at {sizes.side} px, {depth} blocks; matmuls run at {rate / 1e12:.3g} TFLOP/s"
         slow = ", so that is far too slow. Another program may be using the GPU, or its VRAM may be spilling into RAM"
         return (
-            (fits, " ".join([f"{memory}, with {planner.plan.describe(depth)}", *training.notes])),
+            (fits, with_notes(f"{memory}, with {planner.plan.describe(depth)}", notes)),
             (is_fast, speed if is_fast else speed + slow),
         )
 

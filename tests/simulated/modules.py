@@ -64,6 +64,7 @@ def _discrete(simulation):
     yield torch._C, f"_{kind}_resetPeakMemoryStats", lambda device: vram.reset_peak()
     yield torch._C, f"_{kind}_emptyCache", empty_cache
     yield torch._C, "_host_emptyCache", simulation.pinned.empty_cache
+    yield torch.accelerator, "current_stream", functions["current_stream"]
     yield torch.accelerator, "empty_host_cache", simulation.pinned.empty_cache
 
 

@@ -70,14 +70,15 @@ class Simulation:
 
     @contextmanager
     def computing(self):
-        """This thread can put tensors on its GPU."""
+        """This thread can put tensors on its GPU, and steps take the GPU's time."""
         sdpa = torch.nn.functional, "scaled_dot_product_attention", partial(attend, self)
-        with _applied([*tensor_patches(self), sdpa]), Operations(self):
+        clock = time, "perf_counter", lambda: self.clock
+        with _applied([*tensor_patches(self), sdpa, clock]), Operations(self):
             yield
 
     @contextmanager
     def entered(self):
         import torch._dynamo  # noqa: F401  (optimizers import it, and it must see the real functions)
 
-        with self.answering(), self.computing(), mock.patch.object(time, "perf_counter", lambda: self.clock):
+        with self.answering(), self.computing():
             yield self

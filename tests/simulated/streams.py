@@ -21,6 +21,9 @@ class Stream:
     def __init__(self, streams):
         self.streams, self.copies, self.queued, self.done, self.follows = streams, [], 0, 0, -1
 
+    def is_capturing(self):
+        return False
+
     def wait_stream(self, other):
         other.synchronize()
         self.follows = self.streams.main_operations
