@@ -39,7 +39,7 @@ def test_compiled(case, observer, name):
 @pytest.mark.parametrize("attention", [{"attention": "math"}, {"attention": "flash"}, {"split_attention": True}])
 @pytest.mark.parametrize("name", ["lean", "checkpointed"])
 def test_attention(case, observer, monkeypatch, name, attention):
-    monkeypatch.setattr("anima_core.runtime.attention._SCORES_AT_ONCE", 5000)
+    monkeypatch.setattr("anima_core.runtime.attention.chunked.SCORES_AT_ONCE", 5000)
     errors = case.planned_errors(plan(name, len(case.model.blocks), **attention), observer.note)
     assert max(errors) < 1e-4 and "in place of" not in observer.text
 
