@@ -19,6 +19,8 @@ from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
 from .wan.kit import WanFiles
 
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # C++ without SIMD compiles much sooner, also in the host
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

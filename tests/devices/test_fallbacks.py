@@ -139,10 +139,10 @@ def test_blocks_never_compile_to_cuda_graphs(run, monkeypatch):
     from torch._inductor import config
 
     seen = set()
-    monkeypatch.setattr(config.triton, "cudagraphs", True)
     monkeypatch.setattr(torch, "compile", lambda f, **options: lambda *x: seen.add(config.triton.cudagraphs) or f(*x))
-    run(memory=MemorySettings(compile=True))
-    assert seen == {False} and config.triton.cudagraphs
+    with config.patch({"triton.cudagraphs": True}):
+        run(memory=MemorySettings(compile=True))
+        assert seen == {False} and config.triton.cudagraphs
 
 
 @pytest.mark.parametrize("fault", [broken, lambda result: result * math.nan, torch.neg])

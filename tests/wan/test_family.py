@@ -26,6 +26,7 @@ from anima_core.vae.loading import load_vae
 
 from ..conformance.kit import error, expected, layout, tensors_of
 from ..helpers import ROOT, Recorder, random_lora
+from ..simulated import MACHINES, Simulation
 from .kit import CPU, WanCase, scaled_fp8
 
 
@@ -138,7 +139,8 @@ def test_a_14b_model_is_streamed_from_where_it_lies():
         }
         model = WAN.skeleton(Weights.of({key: tensor.half() for key, tensor in meta.items()}))
         Weights.of(meta).fill(model, "meta")
-        return streaming.Streamer(WAN.blocks(model), CPU).pins
+        with Simulation(MACHINES["RTX 4090"]).entered() as simulation:
+            return streaming.Streamer(WAN.blocks(model), simulation.device).pins
 
     weight = torch.zeros(2, 2)
     assert pins("wan_t2v_1_3b") and not pins("wan_i2v_14b")
