@@ -14,7 +14,7 @@ def run_part(tmp_path, monkeypatch):
 
     def run_part(part, *arguments):
         monkeypatch.setattr(gpu_run, "commands", lambda part, args: [gpu_run.Command("one", list(arguments), {})])
-        status = gpu_run.main([part, "--out", str(tmp_path / "results")])
+        status = gpu_run.main([part, "--rehearse", "--out", str(tmp_path / "results")])
         return status, json.loads((tmp_path / "results/summary.json").read_text())[part]["one"]
 
     return run_part
@@ -40,7 +40,7 @@ def test_tests_that_all_skip_are_not_called_passed(run_part, tmp_path):
 
 
 def test_a_part_that_runs_out_of_time_is_ended(run_part, monkeypatch):
-    monkeypatch.setattr(gpu_run, "PART_SECONDS", 0)
+    monkeypatch.setattr(gpu_run, "REHEARSAL_SECONDS", 0)
     earlier = set(psutil.Process().children())
     status, result = run_part("doctor", "-c", "import time; time.sleep(600)")
     assert (status, result["outcome"]) == (1, "timed out")

@@ -1,7 +1,7 @@
 """Everything that needs a GPU, offline, in parts of under 9 minutes each. Start it as `python tools/run.py gpu`.
 
 Each part writes PART.log into the folder, and its outcome and figures into summary.json there. Without a GPU it is a
-rehearsal at small sizes: the tests run on a simulated machine, and the rest on the CPU.
+rehearsal at small sizes: the tests run on a simulated machine, and the rest on the CPU. That is slower.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("doctor", "tests-native", "tests-async", "compile", "benchmark", "comfyui")
-PART_SECONDS = 530
+PART_SECONDS, REHEARSAL_SECONDS = 530, 3600
 NATIVE, ASYNC = "native", "cudaMallocAsync"
 _SIMULATED = {NATIVE: "RTX 4090, native", ASYNC: "RTX 4090"}
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1"}
@@ -132,7 +132,7 @@ def main(arguments: list[str] | None = None) -> int:
     file, outcomes = args.out / "summary.json", []
     summary = json.loads(file.read_text()) if file.exists() else {}
     for part in args.parts or PARTS:
-        deadline = time.monotonic() + PART_SECONDS
+        deadline = time.monotonic() + (REHEARSAL_SECONDS if args.rehearse else PART_SECONDS)
         summary[part] = {"is_rehearsal": args.rehearse}
         with (args.out / f"{part}.log").open("w") as log:
             for command in commands(part, args):
