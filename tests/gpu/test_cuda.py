@@ -105,6 +105,8 @@ def test_the_vae_falls_back_to_strips_on_a_full_card(stand_in, observer):
 
 @pytest.mark.parametrize("kind", [*ADAPTERS, *KINDS, "bf16", "stochastic"])
 def test_a_stopped_run_gives_the_card_back_and_resumes(tmp_path, kind):
+    if REHEARSED_ON and kind == "adamw8bit":
+        pytest.skip("bitsandbytes has CUDA kernels of its own")
     changes = {"optimizer": optimizer(kind if kind in KINDS else "adamw", ema_decay=0.9)}
     changes["lora"] = replace(ADAPTERS.get(kind, ADAPTERS["lora"]), **DROPOUTS)
     if kind in ("bf16", "stochastic"):

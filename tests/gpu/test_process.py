@@ -30,5 +30,5 @@ def test_a_cap_holds_and_is_lifted():
 def test_a_run_gives_its_vram_back(tmp_path):
     train_run(demo_run(tmp_path / "first", 1, plan("smallest", 6)))  # the libraries keep their workspaces
     free, allocated = free_memory(DEVICE), torch.cuda.memory_allocated()
-    train_run(demo_run(tmp_path / "second", 2, plan("smallest", 6, limit=1e9)))
+    train_run(demo_run(tmp_path / "second", 2, plan("smallest", 6, limit_gb=1)))
     assert torch.cuda.memory_allocated() <= allocated and free_memory(DEVICE) > free - 2e8

@@ -1,5 +1,6 @@
 """Starts the ComfyUI in the working folder on a simulated machine: `simulated_main.py MACHINE FLAGS...`."""
 
+import importlib
 import os
 import runpy
 import sys
@@ -17,6 +18,7 @@ def main():
     def run_on_gpu(thread):
         if "prompt_worker" not in thread.name:
             return run(thread)
+        importlib.import_module("comfy_kitchen").registry.disable("cuda")  # its kernels are compiled for real GPUs
         with simulation.computing():
             return run(thread)
 

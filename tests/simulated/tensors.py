@@ -147,7 +147,7 @@ class Operations(TorchDispatchMode):
 
 def tensor_patches(simulation):
     """Each `(owner, name, replacement)` that keeps the GPU's name from PyTorch's C++."""
-    gpu = simulation.device
+    gpu, real_grouped = simulation.device, torch._C._group_tensors_by_device_and_dtype
 
     def names_gpu(device):
         if device is None or (device := torch.device(gpu.type if isinstance(device, int) else device)).type != gpu.type:
@@ -193,6 +193,10 @@ def tensor_patches(simulation):
             raise TypeError(f"can't convert {gpu} device type tensor to numpy.")
         return _Base.numpy(x, **options)
 
+    def grouped(lists, *options):
+        groups = real_grouped(lists, *options).items()
+        return {(next(x for x in group[0][0] if x is not None).device, dtype): group for (_, dtype), group in groups}
+
     class Generator(torch.Generator):
         def __new__(cls, device="cpu"):
             return super().__new__(cls, "cpu")
@@ -204,6 +208,8 @@ def tensor_patches(simulation):
     yield torch.Tensor, "is_cpu", property(lambda x: x.device == CPU)
     yield torch.Tensor, f"is_{gpu.type}", property(is_on_gpu)
     yield torch.Tensor, "to", to
+    yield torch.Tensor, "type_as", to
+    yield torch._C, "_group_tensors_by_device_and_dtype", grouped
     yield torch.Tensor, "cpu", lambda x: to(x, CPU)
     yield torch.Tensor, "numpy", numpy
     yield torch.Tensor, "is_pinned", _is_pinned
