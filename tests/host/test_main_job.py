@@ -67,6 +67,9 @@ def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
     assert not re.search("not loaded|in place of|failed|left out", outcome.log), outcome.log
     assert "streamed" in outcome.log or not limit_gb
 
+    if where == "cpu":  # the stock model and its copy under a LoRA would take 16 GB in fp32, beside ours
+        host.stop()
+        host.start(("--cpu", "--fp16-unet"))
     flow = Flow()
     models = g.stock(flow, files)
     strengths = {"lora_name": "my_character.safetensors", "strength_model": 1.0, "strength_clip": 1.0}
