@@ -31,7 +31,7 @@ from .runtime.devices import pick_device
 from .runtime.memory import claimed
 from .sample_jobs import sample_files as sample_files
 from .torchrun import local_share
-from .training.checks import require_device, require_libraries, require_stills_or_video
+from .training.checks import require_device, require_libraries, require_trainable
 from .training.first_adapter import first_adapter
 from .training.preview_prompts import encode_controls, shaped
 from .training.previews import PreviewKit, encode_prompts
@@ -54,7 +54,7 @@ def cache_dataset(
     control: ControlEncoder | None = None,
 ) -> CachedDataset:
     """`build_cache`, with all that the settings ask for around it."""
-    require_stills_or_video(family, dataset)
+    require_trainable(family, dataset)
     require(
         settings.sd_scripts == "off" or family is ANIMA,
         "sd-scripts' cache files are for Anima. Set sd_scripts_cache to off.",
@@ -84,7 +84,7 @@ def _encoders(run: Run, family: Family[Any], takes_control: bool, observer: Obse
     files, device = run.files, pick_device(run.device)
     dataset = scan(run.sources, observer, run.cache_folder)
     dataset.require_items()
-    require_stills_or_video(family, dataset)
+    require_trainable(family, dataset)
     no_half, in_ram = run.caching.no_half_vae, run.vae_history_in_ram
     codec = load_codec(needed(files.vae, "vae"), device, run.vae_chunk_size, observer, no_half, in_ram)
     control = load_control_encoder(family, files, takes_control, codec, device, observer)

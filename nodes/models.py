@@ -6,6 +6,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core.errors import require
+from ..anima_core.families import open_model
+from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
@@ -92,9 +95,16 @@ class AnimaLoader(io.ComfyNode):
     ) -> io.NodeOutput:
         observer, vae_path = NodeObserver(), paths.model_path("vae", vae)
         adapter = None if llm_adapter == NONE else paths.model_path("diffusion_models", llm_adapter)
+        model_path = paths.model_path("diffusion_models", model)
+        family = open_model(model_path, adapter)[0]
+        require(
+            family.reads_texts_of(ANIMA),
+            f"{model} is a model of the {family.name} family, and Load Anima is for Anima's. Load it with the stock "
+            "Load Diffusion Model, Load CLIP and Load VAE, as the Wan templates do.",
+        )
         own_vae = OwnVae(open_weights(vae_path), vae_path, observer)
         encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer, quantize_text_encoder)
-        patcher = load_model(paths.model_path("diffusion_models", model), adapter, precision, observer, attention)
+        patcher = load_model(model_path, adapter, precision, observer, attention)
         return io.NodeOutput(patcher, encoder, own_vae, ui=observer.report() if observer.notes else None)
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from ..errors import AnimaError, amount_of
 from ..hashing import seed_of
 from ..runtime.layers import stored, whole_weight, with_frozen_lora
 from ..runtime.products import add_frozen, product, tapped
@@ -23,6 +25,9 @@ from .updates import Factors as Factors
 Trainable = LowRank | Decomposed
 Lora = Mapping[str, Trainable]
 """Changes by the path of their layer."""
+
+_TRAINING_BYTES = 16
+"""For each parameter: itself, its gradient and Adam's two averages, in fp32."""
 
 
 def _gained(x: Tensor, gain: Tensor) -> Tensor:
@@ -110,14 +115,30 @@ def _fresh(shape: torch.Size, rank: int, alpha: float, settings: LoraSettings, g
     return Kronecker(outer, like_linear(rows, rank), torch.zeros(rank, columns), alpha / rank)
 
 
+def _require_ram(layers: Collection[tuple[torch.Size, int]], kind: str) -> None:
+    """Each layer is its weight's shape and its rank. A LoKr never outgrows its layer, whatever the rank."""
+    pairs = {"lora": 1, "loha": 2}.get(kind, 0)
+    needed = _TRAINING_BYTES * pairs * sum(rank * sum(shape) for shape, rank in layers)
+    if needed > (ram := psutil.virtual_memory().total):
+        raise AnimaError(
+            f"The rank (network_dim) {max(rank for _, rank in layers)} is too high: the adapter would take more than "
+            f"this machine's {amount_of(ram)} of RAM to train. 8 to 64 is usual, and above "
+            f"{max(min(shape) for shape, _ in layers)} no layer can learn more."
+        )
+
+
 def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings, seed: int) -> Lora:
     """An adapter that changes nothing yet, and is the same on every device."""
+    layers = {
+        path: (model.get_parameter(f"{path}.weight").shape, by_pattern(path, settings.targets.ranks, settings.rank))
+        for path in targets
+    }
+    _require_ram(layers.values(), settings.kind)
     lora: dict[str, Trainable] = {}
-    for path in targets:
-        weight, rank = model.get_parameter(f"{path}.weight"), by_pattern(path, settings.targets.ranks, settings.rank)
+    for path, (shape, rank) in layers.items():
         alpha = settings.alpha * rank / settings.rank if settings.alpha_follows_rank else settings.alpha
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
-        lora[path] = inner = _fresh(weight.shape, rank, alpha, settings, generator)
+        lora[path] = inner = _fresh(shape, rank, alpha, settings, generator)
         if settings.dora:
             lora[path] = Decomposed(inner, column_lengths(whole_weight(model.get_submodule(path))))
     return lora

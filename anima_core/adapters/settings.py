@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import AnimaError, require, require_choice
+from .patterns import matching, require_pattern
 
 KINDS = ("lora", "lokr", "loha")
 PRESETS = {
@@ -26,7 +27,7 @@ Value = TypeVar("Value")
 
 
 def by_pattern(path: str, rules: Iterable[tuple[str, Value]], otherwise: Value) -> Value:
-    return next((value for pattern, value in rules if re.fullmatch(pattern, path)), otherwise)
+    return next((value for pattern, value in rules if matching(pattern, [path])), otherwise)
 
 
 def block_numbers(written: str) -> set[int]:
@@ -64,10 +65,7 @@ class Targets:
         require_choice("The preset of layers", self.preset, PRESETS)
         block_numbers(self.blocks)
         for pattern in self.patterns:
-            try:
-                re.compile(pattern)
-            except (re.error, RecursionError, OverflowError) as error:
-                raise AnimaError(f"{pattern!r} is not a regular expression: {error}. For any text, write .*") from None
+            require_pattern(pattern)
         for pattern, value in (*self.ranks, *self.rates):
             require(value >= 0, f"The rank or learning rate for {pattern} must be 0 or more, not {value}.")
 

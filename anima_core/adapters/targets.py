@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..errors import require, some_of
 from ..families.contract import Family
+from .patterns import matching
 from .settings import PRESETS, Targets, block_numbers, by_pattern
-
-
-def _any_of(patterns: Sequence[str], path: str) -> bool:
-    return any(re.fullmatch(pattern, path) for pattern in patterns)
 
 
 def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: Callable[[str], None]) -> list[str]:
@@ -35,13 +31,15 @@ def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: 
 
     linear = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     open_to = [path for path in linear if targets.llm_adapter or family.group_of(path) != "llm_adapter"]
-    paths = [p for p in open_to if _any_of(targets.include, p) or (is_chosen(p) and not _any_of(targets.exclude, p))]
+    matches = {pattern: matching(pattern, open_to) for pattern in targets.patterns}
+    included, excluded = ({p for one in some for p in matches[one]} for some in (targets.include, targets.exclude))
+    paths = [path for path in open_to if path in included or (is_chosen(path) and path not in excluded)]
     groups = set(map(family.group_of, paths))
     for group, is_asked in (("modulation", targets.modulation), ("llm_adapter", targets.llm_adapter)):
         if is_asked and group not in groups:
             note(f"No effect from training the {group} layers: this model has no such linear layers to choose.")
     for patterns, among in ((targets.exclude + targets.include, open_to), (dict(targets.ranks + targets.rates), paths)):
-        if idle := [pattern for pattern in patterns if not any(re.fullmatch(pattern, path) for path in among)]:
+        if idle := [pattern for pattern in patterns if matches[pattern].isdisjoint(among)]:
             note(
                 f"No layer that could be trained matches {some_of(idle)}. A pattern must match a whole path, "
                 f"such as {min(usual)}."

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,28 +45,45 @@ class Batch:
     """One for each item, or none."""
 
 
+class EpochBatches(Sequence[list[Visit]]):
+    """An epoch's batches, held in arrays: repeats can make millions of them."""
+
+    def __init__(self, items: Sequence[Item], sizes: Sequence[int], rng: random.Random) -> None:
+        """`sizes` has each item's batch size. A batch comes where its first visit does."""
+        numbers: dict[tuple[object, int], int] = {}
+        groups = [numbers.setdefault((item.shape, size), len(numbers)) for item, size in zip(items, sizes, strict=True)]
+        shown = np.repeat(np.arange(len(items), dtype=np.int32), [item.repeats for item in items])
+        seeds = np.fromiter(map(rng.getrandbits, itertools.repeat(63)), np.int64, len(shown))
+        group_of = np.array(groups, np.int32)[shown]
+        order = np.lexsort((seeds, group_of))
+        self._items, self._seeds = shown[order], seeds[order]
+        edges = np.searchsorted(group_of[order], np.arange(len(numbers) + 1))
+        by_group = (np.arange(edges[n], edges[n + 1], size) for (_, size), n in numbers.items())
+        starts = np.concatenate([edges[:0], *by_group])
+        self._edges, self._order = np.append(starts, len(shown)), np.argsort(self._seeds[starts], kind="stable")
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        part = slice(*self._edges[self._order[index] :][:2])
+        return list(map(Visit, self._items[part].tolist(), self._seeds[part].tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
 def epoch_batches(
     items: Sequence[Item], batch_size: int, seed: int, epoch: int, processes: int = 1
-) -> list[list[Visit]]:
+) -> Sequence[list[Visit]]:
     """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept.
 
     `batch_size` is for each process, and a batch holds the items of all.
     """
-    rng = random.Random(seed_of(seed, "epoch", epoch))
-    visits = [Visit(index, rng.getrandbits(63)) for index, item in enumerate(items) for _ in range(item.repeats)]
-    visits.sort(key=lambda visit: visit.seed)
-    batches: list[list[Visit]] = []
-    filling: dict[tuple[object, int], list[Visit]] = defaultdict(list)
-    for visit in visits:
-        item = items[visit.item]
-        size = (item.source.batch_size or batch_size) * processes
-        batch = filling[item.shape, size]
-        if not batch:
-            batches.append(batch)
-        batch.append(visit)
-        if len(batch) == size:
-            del filling[item.shape, size]
-    return batches
+    sizes = [(item.source.batch_size or batch_size) * processes for item in items]
+    return EpochBatches(items, sizes, random.Random(seed_of(seed, "epoch", epoch)))
 
 
 def load_batch(

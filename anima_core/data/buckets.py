@@ -14,6 +14,8 @@ Size = tuple[int, int]
 
 SIZE_MULTIPLE = 16
 LONGEST_SIDE = 16384
+MAX_AREA = 6144**2
+"""Of a bucket or a sample. The attention over so many tokens takes minutes for one step, on any GPU."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class Layers(NamedTuple):
         return red if self.alpha is None else ImageChops.multiply(red, self.alpha)
 
 
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Pillow's own conversion copies an image that needs none, which is 0.7 GB for the largest."""
+    return image if image.mode == mode else image.convert(mode)
+
+
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if profile:
         with suppress(ImportError):
@@ -48,7 +53,7 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a broken profile too
                 source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
                 return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-    return image.convert("RGB")
+    return _in_mode(image, "RGB")
 
 
 def decode_layers(image: Image.Image) -> Layers:
@@ -60,9 +65,9 @@ def decode_layers(image: Image.Image) -> Layers:
             values = np.nan_to_num(np.asarray(image))
             white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
             image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        alpha = _in_mode(image, "RGBA").getchannel("A") if image.has_transparency_data else None
         if image.mode not in ("RGB", "L", "CMYK"):
-            image = image.convert("L" if image.mode in ("1", "LA") else "RGBA" if alpha else "RGB")
+            image = _in_mode(image, "L" if image.mode in ("1", "LA") else "RGBA" if alpha else "RGB")
         colour = _to_srgb(image.convert("RGB") if image.mode == "RGBA" else image, profile)
         return Layers(colour, alpha if alpha and alpha.getextrema() != (255, 255) else None)
 

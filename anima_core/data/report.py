@@ -14,7 +14,8 @@ from .views import crop_loss, scale_of
 
 _MOST_WARNINGS, _MOST_NAMES, _MOST_BUCKETS, _MOST_TAGS, _MOST_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
 _HEAVY_CROP, _UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
-_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 3.5
+_QWEN3_TOKEN_BYTES, _UMT5_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 8192, 3.5
+_CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
 
 def short_name(dataset: Dataset, path: Path) -> str:
@@ -48,17 +49,29 @@ def warning_lines(dataset: Dataset) -> list[str]:
     return lines
 
 
-def estimated_cache_bytes(items: Iterable[Item]) -> int:
-    """A latent frame takes one byte for each pixel, and a mask a sixteenth of that. Texts count as Anima's."""
+def estimated_cache_bytes(items: Iterable[Item], start_images: bool = False) -> int:
+    """A latent frame takes one byte for each pixel, and a mask a sixteenth of that. Control latents take as much again.
+
+    Texts count as Wan's where a source takes videos, and else as Anima's.
+    """
     sizes: dict[object, float] = {}
     for item in items:
         area = item.volume + (item.bucket[0] * item.bucket[1] / 16 if item.mask else 0)
-        sizes[item.digest, item.bucket, item.clip] = area * len(item.views())
+        control = item.volume + _CLIP_FEATURE_BYTES if start_images else item.volume * bool(item.control)
+        sizes[item.digest, item.bucket, item.clip] = (area + control) * len(item.views())
         wording = item.source.wording
         lines = wording.lines(item.caption)
         tokens = sum(len(line) + len(wording.trigger) for line in lines) / _CHARACTERS_PER_TOKEN + len(lines)
-        sizes[item.caption, id(wording)] = tokens * wording.turns(lines) * _TOKEN_BYTES
+        token_bytes = _UMT5_TOKEN_BYTES if item.source.clips.takes_videos else _QWEN3_TOKEN_BYTES
+        sizes[item.caption, id(wording)] = tokens * wording.turns(lines) * token_bytes
     return round(sum(sizes.values()))
+
+
+def _disk_line(items: Sequence[Item]) -> str:
+    line = f"The cache will take about {amount_of(estimated_cache_bytes(items))} of disk"
+    if any(item.frames > 1 for item in items):
+        line += f", or {amount_of(estimated_cache_bytes(items, start_images=True))} for an image-to-video model"
+    return f"{line}."
 
 
 def _steps_line(items: Sequence[Item], batch_size: int | None, accumulation: int) -> str:
@@ -156,7 +169,7 @@ def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation
         [
             *head,
             _steps_line(items, batch_size, accumulation),
-            f"The cache will take about {amount_of(estimated_cache_bytes(items))} of disk.",
+            _disk_line(items),
             *_folder_lines(dataset),
             *_clip_lines(dataset),
             *_picture_lines(dataset),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from ..formats.caption_list import Listed, caption_in_json
 from ..formats.paths import readable
 from ..formats.text_file import read_text
 from ..protocols import QUIET, Observer, stop_if_asked
+from .buckets import MAX_AREA
 from .captions import TRIGGER_MARK, tidy
 from .clips import clips_of
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
@@ -28,6 +30,7 @@ SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
 MOST_CAPTION_BYTES = 100_000
 MOST_SHOWINGS = 50_000_000
+_MANY_SHOWINGS, _MANY_PIXELS = 1_000_000, 100_000_000
 NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
 _NO_STILLS = f"{SKIPPED}: a picture, in a folder of which only the videos are trained"
 
@@ -115,6 +118,8 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem]) 
     caption, mask = _caption(source, found, problems), _mask(source, found, facts, known, problems)
     if facts.animated:
         problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
+    if math.prod(size) > _MANY_PIXELS:
+        problems.append(Problem(found.path, "over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
     bucket = source.buckets.choose(size)
     item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
     if control := _control(source, found, facts, known):
@@ -156,6 +161,23 @@ def _duplicates(items: Iterable[Item]) -> list[Problem]:
     return [Problem(item.path, "an exact duplicate, which is trained too", first[item.digest]) for item in copies]
 
 
+def _check_amounts(items: Sequence[Item]) -> list[Problem]:
+    width, height = max((item.bucket for item in items), key=math.prod, default=(0, 0))
+    require(
+        width * height <= MAX_AREA,
+        f"The resolution gives a bucket of {width}x{height}, which no GPU can train. The limit is the area of "
+        f"{math.isqrt(MAX_AREA)}x{math.isqrt(MAX_AREA)}, and 1024 is usual.",
+    )
+    showings = sum(item.repeats for item in items)
+    require(
+        showings <= MOST_SHOWINGS, f"With repeats, an epoch has {showings:,} pictures. The limit is {MOST_SHOWINGS:,}."
+    )
+    if showings <= max(_MANY_SHOWINGS, 2 * len(items)):
+        return []
+    most = max(items, key=lambda item: item.repeats)
+    return [Problem(most.path.parent, f"with {most.repeats:,} repeats, one epoch has {showings:,} samples")]
+
+
 def scan(
     sources: Iterable[Source], observer: Observer = QUIET, cache: Path | None = None, permit: Permit | None = None
 ) -> Dataset:
@@ -188,8 +210,5 @@ def scan(
             problems += its_problems
     problems += [Problem(path, NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known]
     items, unneeded = balanced(with_held_out(items))
-    showings = sum(item.repeats for item in items)
-    require(
-        showings <= MOST_SHOWINGS, f"With repeats, an epoch has {showings:,} pictures. The limit is {MOST_SHOWINGS:,}."
-    )
+    problems += _check_amounts(items)
     return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])))

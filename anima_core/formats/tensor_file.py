@@ -38,11 +38,22 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_LONGEST_HEADER = 100_000_000
+_LONGEST_HEADER, _MAX_DIMENSIONS = 100_000_000, 16
 
 
 def _size(entry: Entry) -> int:
     return math.prod(entry.shape) * entry.dtype.itemsize
+
+
+def _sizes(written: object) -> tuple[int, ...]:
+    """A shape or offsets that PyTorch takes. An empty tensor's other sides must fit 64 bits too."""
+    if not isinstance(written, list) or len(written) > _MAX_DIMENSIONS:
+        raise ValueError(written)
+    if not all(type(size) is int and 0 <= size < 2**60 for size in written):
+        raise ValueError(written)
+    if 0 in written and math.prod(filter(None, written)) >= 2**60:
+        raise ValueError(written)
+    return tuple(written)
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:
@@ -78,12 +89,12 @@ def open_weights(path: Path) -> Weights:
         metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
         for key, spec in header.items():
             require(spec["dtype"] in _DTYPES, f"{path} stores {key} as {spec['dtype']}, which is not supported.")
-            entries[key] = Entry(tuple(map(int, spec["shape"])), _DTYPES[spec["dtype"]])
-            first, last = map(int, spec["data_offsets"])
-            if min(first, *entries[key].shape, 0) < 0 or last - first != _size(entries[key]):
+            entries[key] = Entry(_sizes(spec["shape"]), _DTYPES[spec["dtype"]])
+            first, last = _sizes(spec["data_offsets"])
+            if last - first != _size(entries[key]):
                 raise ValueError(key)
             offsets[key] = 8 + length + first
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise AnimaError(f"{path} has a damaged header. Download or copy it again.") from error
     _require_length(path, stamp[0], max((offsets[key] + _size(entry) for key, entry in entries.items()), default=0))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.buckets import MAX_AREA
 from ..data.clips import whole_clip
 from ..errors import require
 from ..families.contract import Family
@@ -31,6 +32,9 @@ def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, 
     require(
         min(width, height) > 0 and width % multiple == height % multiple == 0,
         f"Width and height must be positive multiples of {multiple}, not {width}x{height}.",
+    )
+    require(
+        width * height <= MAX_AREA, f"{width}x{height} is too large to sample: over {MAX_AREA / 1e6:.0f} megapixels."
     )
     require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes stills, not {frames} frames.")
     near = whole_clip(max(frames, 1))

@@ -39,6 +39,17 @@ def require_device(settings: TrainSettings, device: torch.device, processes: int
         )
 
 
+def require_trainable(family: Family[Any], dataset: Dataset) -> None:
+    require_stills_or_video(family, dataset)
+    multiple = family.size_multiple
+    odd = dict.fromkeys("{}x{}".format(*i.bucket) for i in dataset.items if any(side % multiple for side in i.bucket))
+    require(
+        not odd,
+        f"The {family.name} family needs sides in multiples of {multiple}, and some buckets are not "
+        f"({some_of(odd, 2)}). Set the resolution and bucket_reso_steps to multiples of {multiple}.",
+    )
+
+
 def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
     videos = dict.fromkeys(item.path.name for item in dataset.items if item.frames > 1)
     require(
@@ -56,7 +67,7 @@ def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: C
         f"The dataset was cached with the {data.family} family's text encoder, and the model is of the {family.name} "
         "family. Load the text encoder that belongs to the model.",
     )
-    require_stills_or_video(family, data.dataset)
+    require_trainable(family, data.dataset)
     if family.takes_control(model):
         require(
             data.has_controls,

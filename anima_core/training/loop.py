@@ -56,10 +56,10 @@ class Plan:
     settings: TrainSettings
     processes: int = 1
 
-    def epoch(self, number: int) -> list[list[list[Visit]]]:
+    def epoch(self, number: int, skipped: int = 0) -> Iterator[list[list[Visit]]]:
         batches = epoch_batches(self.items, self.settings.batch_size, self.settings.seed, number, self.processes)
         size = self.settings.accumulation
-        return [batches[start : start + size] for start in range(0, len(batches), size)]
+        return (list(batches[start : start + size]) for start in range(skipped * size, len(batches), size))
 
     @cached_property
     def per_epoch(self) -> int:
@@ -74,8 +74,9 @@ class Plan:
     def steps(self, start: int = 0) -> Iterator[tuple[int, list[list[Visit]]]]:
         """Those after the first `start`, each with its epoch."""
         epochs, into = divmod(start, self.per_epoch)
-        endless = ((epoch, step) for epoch in itertools.count(epochs + 1) for step in self.epoch(epoch))
-        return itertools.islice(endless, into, into + self.total_steps() - start)
+        skips = enumerate(itertools.chain([into], itertools.repeat(0)), epochs + 1)
+        endless = ((epoch, step) for epoch, skipped in skips for step in self.epoch(epoch, skipped))
+        return itertools.islice(endless, self.total_steps() - start)
 
 
 def make_stepper(

@@ -235,6 +235,13 @@ def test_a_mistake_is_named(host, wan, video_folder, start, name, kind, build, m
     assert message in host.run(flow, fails=True).error
 
 
+def test_load_anima_names_the_nodes_that_a_wan_file_needs(host, wan):
+    flow = Flow()
+    loader = flow.add("AnimaLoader", model=wan["t2v"], text_encoder=wan["umt5"], vae=wan["vae"])
+    flow.add("AnimaSaveCheckpoint", model=loader[0])
+    assert "Load Diffusion Model" in host.run(flow, fails=True).error
+
+
 def test_another_variant_is_refused_by_name(host, wan, video_folder, name, tmp_path):
     file = tmp_path / f"{name}.safetensors"
     save_file(tensors_of("wan_i2v_small") | {"img_emb.emb_pos": torch.zeros(1, 514, 1280)}, file)

@@ -19,6 +19,7 @@ from anima_core.data.buckets import Buckets
 from anima_core.data.cache_settings import CacheSettings
 from anima_core.data.clips import ClipSettings
 from anima_core.data.dataset import Source
+from anima_core.data.report import estimated_cache_bytes
 from anima_core.data.scan import scan
 from anima_core.demo import miniature
 from anima_core.errors import AnimaError, Cancelled
@@ -28,7 +29,7 @@ from anima_core.formats.bundle import write_bundle
 from anima_core.formats.run_file import read_run_file
 from anima_core.formats.tensor_file import open_weights
 from anima_core.formats.weights import Weights
-from anima_core.jobs import cache_dataset, load_codec
+from anima_core.jobs import cache_dataset, cache_run, load_codec
 from anima_core.runtime import transfer
 from anima_core.training.optimizer import OptimizerSettings
 from anima_core.training.run import _Run, train
@@ -183,6 +184,14 @@ def test_a_65_frame_video_is_cached_as_65_frames_without_the_model(anima, wan_ru
     assert pixels.shape == (1, 3, 65, 64, 64) and pixels[0, 1, 64, 32, 50] < -0.5 < 0.5 < pixels[0, 1, 0, 32, 50]
     assert control["start_latents"].shape == latents.shape and control["clip_features"].shape == (257, 1280)
     assert error(control["start_latents"][:, 0], latents[:, 0]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v"])
+def test_the_report_knows_how_large_the_cache_will_be(wan_run, videos, observer, kind):
+    for caption in videos.glob("*.txt"):
+        caption.write_text(" ".join([caption.stem[0], *["red"] * 60]))
+    data = cache_run(read_run_file(wan_run(kind), observer.note))
+    assert estimated_cache_bytes(data.dataset.items, kind == "i2v") == pytest.approx(data.disk_bytes, rel=0.3)
 
 
 def test_musubis_keys_and_defaults(wan_run, observer):
