@@ -72,7 +72,8 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
     from .data.report import as_json
     from .data.scan import NO_CLIPS, scan
     from .data.sheet import MOST_PICTURES, contact_sheet
-    from .formats.files import write_bytes
+    from .formats.files import require_replaceable, write_bytes
+    from .formats.marks import SHEET, marked
 
     require(args.batch_size is None or args.batch_size > 0, "--batch-size must be at least 1.")
     require(0 < args.sheet_pictures <= MOST_PICTURES, f"--sheet-pictures must be from 1 to {MOST_PICTURES}.")
@@ -80,6 +81,8 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
     sources, cache_folder, batch_size, accumulation = _check_sources(args, terminal)
     for folder in (source.folder.resolve() for source in sources if args.sheet and source.subfolders):
         require(folder not in args.sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
+    if args.sheet:
+        require_replaceable(args.sheet, marked(SHEET))
     dataset = scan(sources, terminal, cache_folder)
     if not dataset.items and os.path.isdir(args.dataset) and any(p.message == NO_CLIPS for p in dataset.problems):
         terminal.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
@@ -90,7 +93,8 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
         print(dataset.report(args.batch_size or batch_size, accumulation))
     dataset.require_items()
     if args.sheet:
-        write_bytes(args.sheet, png_bytes(contact_sheet(dataset, args.sheet_pictures, terminal)))
+        sheet = contact_sheet(dataset, args.sheet_pictures, terminal)
+        write_bytes(args.sheet, png_bytes(sheet, SHEET), overwrite=marked(SHEET))
     if not args.json:
         print(f"The contact sheet is {args.sheet}." if args.sheet else "To see the crops, add --sheet sheet.png.")
 
@@ -141,6 +145,8 @@ def train(args: argparse.Namespace, terminal: Terminal) -> None:
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     from .adapters.strengths import Strengths
     from .families import open_model
+    from .formats.files import require_replaceable
+    from .formats.marks import LATENTS, SAMPLE, marked
     from .formats.run_file import ModelFiles
     from .formats.tensor_file import write_weights
     from .formats.video import PICTURE_SUFFIX, VIDEO_SUFFIX, write_sample
@@ -153,6 +159,10 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     inputs = [path.resolve() for path in named if path]
     require(not args.save_latents or args.save_latents.resolve() not in inputs, "--save-latents names a model's file.")
     require(not args.image or args.image.resolve() != args.out.resolve(), "--out names the start image.")
+    require_replaceable(args.out, marked(SAMPLE))
+    if args.save_latents:
+        require(args.save_latents.resolve() != args.out.resolve(), "--save-latents and --out name the same file.")
+        require_replaceable(args.save_latents, marked(LATENTS))
     strengths = Strengths(args.lora_strength, args.lora_blocks)
     require(args.lora or (strengths == Strengths() and not args.lora_made_for), "The --lora-... options need --lora.")
     family = open_model(args.model, args.llm_adapter)[0]
@@ -179,8 +189,10 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
         image=args.image,
     )
     if args.save_latents:
-        write_weights(args.save_latents, Weights.of({"latents": latents}), {})
-    write_sample(args.out, pixels[0], family.frame_rate)
+        write_weights(
+            args.save_latents, Weights.of({"latents": latents}), {"comment": LATENTS}, overwrite=marked(LATENTS)
+        )
+    write_sample(args.out, pixels[0], family.frame_rate, mark=SAMPLE)
     print(args.out)
 
 

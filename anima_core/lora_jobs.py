@@ -147,7 +147,7 @@ def merge(
     require(bool(file.layers), f"{file.name} changes only the text encoder, which is no part of a checkpoint.")
     weights = with_adapter(family, base, file, strengths, observer.note, DTYPES[precision], made_for)
     metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
-    write_weights(path, checkpoint_weights(family, weights, DTYPES[precision]), metadata, observer)
+    write_weights(path, checkpoint_weights(family, weights, DTYPES[precision]), metadata, observer, overwrite=False)
     left = f" Its {len(file.text_layers)} text encoder layers are no part of it." * bool(file.text_layers)
     return f"{path.name} is {base.name} with {file.name} merged in.{left}"
 
@@ -159,5 +159,5 @@ def merge_text(
     require(bool(file.text_layers), f"{file.name} has no text encoder layers.")
     encoder = unpacked(encoder)
     weights = finite(text_with_adapter(encoder, file, strengths, None))
-    write_weights(path, weights, dict(encoder.metadata), observer)
+    write_weights(path, weights, dict(encoder.metadata), observer, overwrite=False)
     return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."

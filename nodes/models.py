@@ -144,6 +144,7 @@ class AnimaSaveCheckpoint(io.ComfyNode):
         observer, (family, weights) = NodeObserver(), opened_model(model, DTYPES[precision])
         family.skeleton(weights)
         path = unused(paths.output_folder("diffusion_models"), name.removesuffix(SUFFIX), SUFFIX)
-        write_weights(path, checkpoint_weights(family, weights, None), checkpoint_metadata(family, path.stem), observer)
+        metadata = checkpoint_metadata(family, path.stem)
+        write_weights(path, checkpoint_weights(family, weights, None), metadata, observer, overwrite=False)
         _saved.record([path], name)
         return io.NodeOutput(path.name, ui=observer.report(f"Saved output/diffusion_models/{path.name}"))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import amount_of, require, some_of
+from ..formats.files import sweep
 from ..formats.tensor_file import open_weights
 from ..protocols import QUIET, ControlEncoder, EncodedText, ImageCodec, Observer, TextEncoder, stop_if_asked
 from . import clip_encoding, encoding
@@ -120,6 +121,8 @@ def build_cache(
         def to_do(jobs: Mapping[Path, Job]) -> dict[Path, Job]:
             return {path: job for path, job in jobs.items() if not stamps[path.name] and share.has(path.name)}
 
+        for place in {path.parent for path in entries if not stamps[path.name]} | {record.parent}:
+            sweep(place)
         try:
             encoding.copy_entries(to_do(plan.loans), observer)
             pictures = encoding.encode_pictures(to_do(plan.pictures), codec, settings.vae_batch_size, observer)

@@ -43,7 +43,7 @@ def write_entry(path: Path, tensors: Mapping[str, Tensor], what: str) -> None:
     require(all(t.isfinite().all() for t in tensors.values()), f"Encoding {what} gave NaN. Check the encoder's file.")
     try:
         if not is_whole(path):
-            write_weights(path, Weights.of(tensors), {FORMAT_KEY: FORMAT_VERSION})
+            write_weights(path, Weights.of(tensors), {FORMAT_KEY: FORMAT_VERSION}, overwrite=True)
     except AnimaError as error:
         if not is_whole(path):
             raise AnimaError(f"{error} What is cached so far is kept, and the next run continues from it.") from error

@@ -16,6 +16,7 @@ from ..formats.paths import as_on_disk, is_from_windows
 from .dataset import SKIPPED, Problem, Source
 from .folders import Names, walk
 from .image_files import image_suffixes
+from .outputs import is_output
 from .video_files import VIDEO_SUFFIXES
 
 Permit = Callable[[Path], object]
@@ -110,7 +111,7 @@ class Finder:
             named = REPEATS.fullmatch(parts[0]) if parts else None
             if not parts and (usual := next(filter(_USUAL_LISTS.fullmatch, listing), None)):
                 hint_of_root = f"If {usual} holds the captions, name that file as the dataset"
-            for name in filter(self._is_subject, listing):
+            for name in (name for name in listing if self._is_subject(name) and not is_output(parts, name)):
                 stem = os.path.splitext(name)[0]
                 caption = next(filter(None, (names.find(base + end) for end in endings for base in (stem, name))), None)
                 mask = names.find(f"{stem}{MASK_ENDING}.png")

@@ -11,14 +11,15 @@ from PIL import Image
 from torch import Tensor
 
 from ..errors import AnimaError, require
-from ..formats.files import write_bytes
+from ..formats.files import write_if_missing
 from ..hashing import key_of
 from ..protocols import QUIET, Observer, stop_if_asked
 from .finding import MASK_ENDING
 from .images import png_bytes
+from .outputs import GIVEN_FOLDER
 from .threads import in_threads
 
-FOLDER = "pictures"
+FOLDER = GIVEN_FOLDER
 
 
 def match_captions(captions: Sequence[str], batch_sizes: Sequence[int]) -> list[str]:
@@ -64,12 +65,11 @@ def store_pictures(
 
     folder = cache / FOLDER / key_of(list(in_threads(identity, tensors)), list(captions))
     missing = [name for name in tensors if not (folder / name).exists()]
-    written = in_threads(lambda name: write_bytes(folder / name, png_bytes(_image(tensors[name]))), missing)
+    written = in_threads(lambda name: write_if_missing(folder / name, png_bytes(_image(tensors[name]))), missing)
     for done, _ in enumerate(written, 1):
         stop_if_asked(observer)
         observer.progress("Storing pictures", done, len(missing))
     for number, caption in enumerate(captions, 1):
-        if not (file := folder / f"{number:06}.txt").exists():
-            write_bytes(file, caption.encode(errors="replace"))
+        write_if_missing(folder / f"{number:06}.txt", caption.encode(errors="replace"))
     os.utime(folder)
     return folder

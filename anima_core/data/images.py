@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageChops, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from .buckets import Size
 from .image_files import image_suffixes as image_suffixes
@@ -107,7 +108,9 @@ def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(((pixels[:, 0] + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).numpy())
 
 
-def png_bytes(image: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
+def png_bytes(image: Image.Image, mark: str = "") -> bytes:
+    buffer, text = io.BytesIO(), PngInfo()
+    if mark:
+        text.add_text("Comment", mark)
+    image.save(buffer, "PNG", pnginfo=text)
     return buffer.getvalue()

@@ -166,5 +166,5 @@ def index_of(folder: Path, cache: Path | None, observer: Observer) -> Iterator[I
             with suppress(AnimaError, OSError):
                 if index.changed:
                     files = {path: known for path, known in list(index.files.items()) if os.path.exists(path)}
-                    write_bytes(file, json.dumps({"version": VERSION, "files": files}).encode())
+                    write_bytes(file, json.dumps({"version": VERSION, "files": files}).encode(), overwrite=True)
                 os.utime(file)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import amount_of, require
+from ..formats.files import is_abandoned
 from ..protocols import QUIET, Observer, stop_if_asked
 from . import given, index
 from .entries import KINDS, LATENTS, TEXT
@@ -20,7 +21,7 @@ from .usage import HOLDS, RECORDS, no_pruning, read_record
 
 DAYS = 30
 _KEY = "[0-9a-f]{32}"
-_TEMPORARY, _ABANDONED_AFTER = r"\.[0-9a-f]{12}\.tmp", 3600
+_ABANDONED_AFTER = 3600
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str
         file for file in _named(cache / index.FOLDER, rf"{_KEY}\.json") if _older(file, max(seconds, DAYS * 86400))
     )
     for kind in (*KINDS, RECORDS, HOLDS, index.FOLDER):
-        over += (file for file in _named(cache / kind, _TEMPORARY) if _older(file, _ABANDONED_AFTER))
+        over += filter(is_abandoned, _named(cache / kind, r"\..*"))
     return {name for file in live for name in read_record(file) or ()}, over
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from .folders import walk as walk
 from .held_out import with_held_out
 from .image_files import strict_decoding
 from .index import Facts, index_of
+from .outputs import GIVEN_FOLDER
 from .regularisation import balanced
 from .threads import in_threads
 from .video_files import is_video
@@ -155,6 +156,23 @@ def _is_taken(source: Source, path: Path) -> bool:
     return source.clips.takes_videos if is_video(path) else source.clips.stills
 
 
+def _left_out(source: Source, sources: Sequence[Source], cache: Path | None) -> list[Path]:
+    claimed = {folder for other in sources for folder in (other.folder, *other.side_folders)}
+    claimed |= {cache / GIVEN_FOLDER} if cache else set()
+    above = os.path.join(os.path.abspath(source.folder), "")
+    return [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
+
+
+def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator[Path]:
+    """Every file that `scan` would open."""
+    for source in sources:
+        yield from filter(None, [source.metadata_file])
+        for one in Finder(source, _left_out(source, sources, cache)).pictures():
+            if _is_taken(source, one.path):
+                files = one.path, one.caption, _mask_file(source, one), one.control
+                yield from (file for file in files if isinstance(file, Path))
+
+
 def _duplicates(items: Iterable[Item]) -> list[Problem]:
     first: dict[str, Path] = {}
     copies = (item for item in items if first.setdefault(item.digest, item.path) != item.path)
@@ -186,12 +204,9 @@ def scan(
     A folder that one source names, for pictures, masks or controls, is not also a subfolder of another.
     """
     sources = tuple(sources)
-    claimed = {folder for source in sources for folder in (source.folder, *source.side_folders)}
     items, problems, known, passed_over = list[Item](), list[Problem](), Known(), list[Path]()
     for source in sources:
-        above = os.path.join(os.path.abspath(source.folder), "")
-        inner = [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
-        every = Finder(source, inner, permit, problems).pictures()
+        every = Finder(source, _left_out(source, sources, cache), permit, problems).pictures()
         found = [one for one in every if _is_taken(source, one.path)]
         passed_over += (one.path for one in every if not _is_taken(source, one.path))
         problems += [Problem(source.folder, remark) for remark in source.clips.remarks()]

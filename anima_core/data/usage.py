@@ -53,7 +53,7 @@ def read_record(file: Path) -> Stamps | None:
 def write_record(file: Path, stamps: Mapping[str, list[int]]) -> None:
     """A cache that cannot be written to still serves."""
     with suppress(AnimaError):
-        write_bytes(file, json.dumps({"version": VERSION, "entries": stamps}).encode())
+        write_bytes(file, json.dumps({"version": VERSION, "entries": stamps}).encode(), overwrite=True)
 
 
 def no_pruning(cache: Path, observer: Observer) -> AbstractContextManager[bool]:
@@ -66,7 +66,7 @@ def holding(cache: Path, entries: Iterable[Path], observer: Observer) -> Iterato
     file = cache / HOLDS / f"{uuid.uuid4().hex}.json"
     try:
         with ExitStack() as stack:
-            with no_pruning(cache, observer):
+            with no_pruning(cache, observer):  # where no lock can be had, pruning refuses to run
                 stack.enter_context(locked(file.with_suffix(".lock"), observer, "using the cache"))
                 write_record(file, {path.name: [] for path in entries})
             yield

@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 
 from ..data.images import png_bytes
-from ..formats.files import write_bytes
+from ..formats.files import write_if_missing
 from .drawings import BACKGROUNDS, CONCEPT, random_scene
 
 PICTURES = 24
@@ -17,6 +17,6 @@ def draw_dataset(folder: Path) -> Path:
     rng = random.Random(0)
     for index, background in zip(range(PICTURES), itertools.cycle(BACKGROUNDS)):
         scene = random_scene(rng, CONCEPT, background)
-        write_bytes(folder / f"{CONCEPT}_{index:02}.png", png_bytes(scene.draw()))
-        write_bytes(folder / f"{CONCEPT}_{index:02}.txt", scene.caption.encode())
+        write_if_missing(folder / f"{CONCEPT}_{index:02}.png", png_bytes(scene.draw()))
+        write_if_missing(folder / f"{CONCEPT}_{index:02}.txt", scene.caption.encode())
     return folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..errors import require
-from ..formats.files import write_bytes
+from ..formats.files import write_if_missing
 from . import miniature
 from .dataset import draw_dataset
 
@@ -17,7 +17,7 @@ def install_demo(comfyui: Path) -> str:
     """Returns a message for the user."""
     require((comfyui / "models").is_dir(), f"{comfyui} is not a ComfyUI folder: it has no folder called models.")
     for kind, file in _PLACES.items():
-        write_bytes(comfyui / "models" / kind / file.name, file.read_bytes())
+        write_if_missing(comfyui / "models" / kind / file.name, file.read_bytes())
     draw_dataset(comfyui / "input" / DATASET_NAME)
     return (
         f"The toy model is in {comfyui}. Reload ComfyUI's page, choose the anima_miniature files in a workflow's "

@@ -12,7 +12,8 @@ from ..data.buckets import Buckets
 from ..data.dataset import Source
 from ..data.images import png_bytes, to_image
 from ..flow import NoiseSettings
-from ..formats.files import write_bytes
+from ..formats.files import unused, write_bytes
+from ..formats.marks import SHEET, marked
 from ..formats.run_file import Run
 from ..jobs import sample_files, train_run
 from ..protocols import QUIET, Observer
@@ -43,11 +44,13 @@ class Demo:
     before: int
     """How many of the `PROMPTS` gave the concept."""
     after: int
+    sheets: tuple[Path, ...] = ()
 
     def summary(self) -> str:
+        names = " and ".join(path.name for path in self.sheets)
         return (
             f"Samples that show a {CONCEPT}: {self.before} of {len(PROMPTS)} before training, {self.after} after.\n"
-            f"See before_after.png and loss.png in {self.lora.parent}. The LoRA is {self.lora.name}.\n"
+            f"See {names} in {self.lora.parent}. The LoRA is {self.lora.name}.\n"
             "This is a toy model that draws flat shapes. Its pictures say nothing about the real Anima's."
         )
 
@@ -85,8 +88,9 @@ def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
         f'Before: "a {CONCEPT}"': before[:shown],
         "After: the same prompts and seed, with the LoRA": after[:shown],
     }
-    write_bytes(out / "before_after.png", png_bytes(sheet(rows)))
-    if trained.losses:
-        write_bytes(out / "loss.png", png_bytes(loss_plot(trained.losses)))
+    sheets = {"before_after": sheet(rows)} | ({"loss": loss_plot(trained.losses)} if trained.losses else {})
+    paths = tuple(unused(out, name, ".png", marked(SHEET)) for name in sheets)
+    for path, image in zip(paths, sheets.values(), strict=True):
+        write_bytes(path, png_bytes(image, SHEET), overwrite=marked(SHEET))
     counts = (sum(recognise(image).subject == CONCEPT for image in images) for images in (before, after))
-    return Demo(trained.path, *counts)
+    return Demo(trained.path, next(counts), next(counts), paths)

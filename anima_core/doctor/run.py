@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import AnimaError, Cancelled, first_line
 from ..formats.files import unused
+from ..formats.marks import SAMPLE
 from ..formats.run_file import ModelFiles
 from ..formats.video import write_sample
 from ..protocols import QUIET, Observer, stop_if_asked
@@ -108,7 +109,7 @@ def diagnose_with_files(files: ModelFiles, folder: Path, device: str = "auto", o
 
     def keep(pixels: Tensor) -> str:
         path = unused(folder, "anima_doctor", ".png")
-        write_sample(path, pixels, 0)
+        write_sample(path, pixels, 0, mark=SAMPLE)
         return f"Look at {path.name}: it should show a red star"
 
     return diagnose(device, observer, partial(file_checks, files, draw, keep), stand_ins(files))

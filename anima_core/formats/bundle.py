@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset, Source
-from ..data.folders import walk
-from ..data.scan import scan
-from ..data.video_files import VIDEO_SUFFIXES
+from ..data.scan import files_read, scan
 from ..errors import AnimaError, amount_of, require
 from ..families.anima.family import ANIMA
 from ..families.contract import Family
@@ -23,7 +21,6 @@ from .tensor_file import SUFFIX
 
 _MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
 _MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
-_LEFT_BEHIND = (".npz", SUFFIX, ".state", ".pt", ".ckpt", ".zip")
 
 
 def _places(source: Source) -> list[Path]:
@@ -71,9 +68,8 @@ def _write(
             source, folder=inside(source.folder), pictures=pictures, metadata_file=listing, control_folder=controls
         )
 
-    found = (inner / name for root in moved if with_data for inner, names in walk(root, [folder]) for name in names)
-    left = {*_LEFT_BEHIND, *(() if any(source.clips.takes_videos for source in run.sources) else VIDEO_SUFFIXES)}
-    files = {path: inside(path) for path in found if path.suffix.lower() not in left and path.is_file()}
+    read = (Path(os.path.abspath(path)) for path in files_read(run.sources, run.cache_folder)) if with_data else ()
+    files = {path: inside(path) for path in read if path.is_file() and any(map(path.is_relative_to, moved))}
     settings, models, prompts = run.settings, run.files, list(run.settings.previews.prompts)
     for index, image in ((index, Path(p.image_path)) for index, p in enumerate(prompts) if p.image_path):
         place = files.setdefault(image, folder / "previews" / f"{index + 1}{image.suffix}")
@@ -94,6 +90,8 @@ def _write(
         folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family
     )
     if with_data:
+        for place in (place for source in sources for place in _places(source)):
+            place.mkdir(parents=True, exist_ok=True)  # it may hold nothing that is read
         copied = scan(read_run_file(file, lambda note: None).sources, observer)
         require(
             _contents(copied) == _contents(dataset) and all(i.path.is_relative_to(folder) for i in copied.items),

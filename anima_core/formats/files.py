@@ -1,19 +1,32 @@
-"""Writes that leave either the whole new file or whatever was there before."""
+"""Writes that leave either the whole new file or whatever was there before.
+
+A job replaces or deletes only what it can prove to be its own. Each write and each `delete` is given that proof.
+"""
 
 from __future__ import annotations
 
 import os
 import platform
+import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
+
 from ..errors import AnimaError, require
+from ..hashing import key_of
+
+Proof = Callable[[Path], bool]
+"""Whether the file that is there is the writer's own."""
+Overwrite = Proof | bool
+"""True is for names that are ours by themselves, such as a cache entry's hash."""
 
 TEMPORARY_SUFFIX = ".tmp"
+_TEMPORARY = re.compile(r"\.[0-9a-f]{12}(?:-(?P<machine>[0-9a-f]{6})-(?P<pid>[0-9]{1,9}))?\.tmp")
 _ABANDONED_SECONDS = 3600
 _RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0)
 _SHARING_VIOLATION, _SCANNER_PAUSES = 32, (5.0,) * 12
@@ -21,6 +34,10 @@ _SHARING_VIOLATION, _SCANNER_PAUSES = 32, (5.0,) * 12
 _MAX_PATH = 260
 _WINDOWS_PORTS = {f"{port}{number}" for port in ("com", "lpt") for number in "123456789¹²³"}
 _WINDOWS_DEVICES = {"con", "conin$", "conout$", "prn", "aux", "nul", *_WINDOWS_PORTS}
+
+
+class WriteError(AnimaError):
+    """The disk or the system refused."""
 
 
 def replace(source: Path, target: Path) -> None:
@@ -35,7 +52,7 @@ def replace(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def _cannot_write(path: Path, error: OSError) -> AnimaError:
+def _cannot_write(path: Path, error: OSError) -> WriteError:
     """Windows says only "not found" of a path that is too long, and "denied" of a file that is open."""
     hint, is_windows = "", platform.system() == "Windows"
     length = len(os.path.abspath(error.filename2 or error.filename or path))
@@ -46,15 +63,42 @@ def _cannot_write(path: Path, error: OSError) -> AnimaError:
             f" The path has {length} characters, and Windows allows {_MAX_PATH - 1} unless long paths are enabled. "
             "Use a shorter name or folder."
         )
-    return AnimaError(f"Cannot write {path}: {error.strerror or error}.{hint}")
+    return WriteError(f"Cannot write {path}: {error.strerror or error}.{hint}")
+
+
+def _machine() -> str:
+    return key_of(platform.node())[:6]
 
 
 def _temporary_beside(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}")
+    return path.with_name(f".{uuid.uuid4().hex[:12]}-{_machine()}-{os.getpid()}{TEMPORARY_SUFFIX}")
+
+
+def may_write(path: Path, overwrite: Overwrite) -> bool:
+    """An empty file counts as none, because programs reserve a temporary name with one."""
+    if overwrite is True or not os.path.lexists(path):
+        return True
+    with suppress(OSError):
+        return overwrite is not False and path.is_file() and (not path.stat().st_size or overwrite(path))
+    return False
+
+
+def require_replaceable(path: Path, overwrite: Overwrite) -> None:
+    require(
+        may_write(path, overwrite),
+        f"{path} exists already, and this job did not write it. Choose another name, or delete it.",
+    )
+
+
+def delete(path: Path, is_own: Proof) -> None:
+    """Windows refuses while another program has the file open. It then stays until the next time."""
+    with suppress(OSError):
+        if is_own(path):
+            path.unlink()
 
 
 @contextmanager
-def atomic(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+def atomic(path: Path, overwrite: Overwrite = True) -> Iterator[BinaryIO]:
     unfinished = [temporary := _temporary_beside(path)]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +106,8 @@ def atomic(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if not overwrite:
+        require_replaceable(path, overwrite)
+        if overwrite is False:
             path.open("xb").close()
             unfinished.append(path)
         replace(temporary, path)
@@ -88,17 +133,30 @@ def require_path_fits(path: Path) -> None:
         raise _cannot_write(path, error) from error
 
 
+def is_abandoned(path: Path) -> bool:
+    """The temporary file of a write that was killed: its process is gone, or no write would take so long."""
+    if not (match := _TEMPORARY.fullmatch(path.name)):
+        return False
+    if match["machine"] == _machine() and not psutil.pid_exists(int(match["pid"])):
+        return True
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+    return False
+
+
 def sweep(folder: Path) -> None:
-    """Delete the temporary files of writes that were killed. One that is still being written is never this old."""
-    for path in folder.glob(f".{'[0-9a-f]' * 12}{TEMPORARY_SUFFIX}"):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+    for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+        delete(path, is_abandoned)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    with atomic(path) as file:
+def write_bytes(path: Path, data: bytes, overwrite: Overwrite = True) -> None:
+    with atomic(path, overwrite=overwrite) as file:
         file.write(data)
+
+
+def write_if_missing(path: Path, data: bytes) -> None:
+    if not path.exists():
+        write_bytes(path, data, overwrite=lambda there: there.read_bytes() == data)  # another process was as quick
 
 
 def numbered(folder: Path, name: str, suffix: str) -> Iterator[Path]:
@@ -109,8 +167,8 @@ def numbered(folder: Path, name: str, suffix: str) -> Iterator[Path]:
         number += 1
 
 
-def unused(folder: Path, name: str, suffix: str) -> Path:
-    return next(path for path in numbered(folder, name, suffix) if not path.exists())
+def unused(folder: Path, name: str, suffix: str, overwrite: Overwrite = False) -> Path:
+    return next(path for path in numbered(folder, name, suffix) if may_write(path, overwrite))
 
 
 def require_file_name(what: str, name: str) -> None:

@@ -77,4 +77,4 @@ def save_adapter(path: Path, file: AdapterFile, family: Family[Any], style: str,
         widest = max(parts, key=lambda part: part.rank)
         alpha = widest.rank * (1 if style == "comfyui" else widest.scale)
         metadata |= {"ss_network_dim": str(widest.rank), "ss_network_alpha": f"{alpha:g}"}
-    write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)})
+    write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)}, overwrite=False)

@@ -12,7 +12,9 @@ RUN_KEY, FORM_KEY, RECIPE_KEY = "anima_run", "anima_form", "anima_recipe"
 """What makes a file a run's own: the run's identity, how the file was saved, and what the identity was made of."""
 PLANNED_KEY, ASKED_KEY = "anima_planned_steps", "anima_asked_for"
 """They mark a result that was finished early, and a checkpoint that the user asked for."""
-OWN_RUN_KEYS = RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
+RUN_ID_KEY = "anima_run_id"
+"""It tells apart the runs that have one identity."""
+OWN_RUN_KEYS = RUN_ID_KEY, RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
 DEPTH_KEY = "anima_blocks"
 VALIDATION_KEY = "anima_validation_loss"
 STEPS_KEY = "ss_steps"

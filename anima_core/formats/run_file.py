@@ -132,9 +132,27 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
     return Run(files, tuple(sources), settings, **places, caching=caching, family=family)
 
 
-def write_run(result: Path, run: Run, spell_path: Spell = absolute, family: Family[Any] | None = None) -> Path:
+TextWriter = Callable[[Path, bytes], Path]
+"""Returns the path that it has taken."""
+
+
+def _replacing(path: Path, data: bytes) -> Path:
+    write_bytes(path, data, overwrite=True)
+    return path
+
+
+def write_run(
+    result: Path,
+    run: Run,
+    spell_path: Spell = absolute,
+    family: Family[Any] | None = None,
+    write: TextWriter = _replacing,
+) -> Path:
     """Write `<name>.run.toml`, with its dataset file and its prompts, beside where a result of that name would be."""
     file, dataset_file, prompts_file = map(result.with_suffix, (".run.toml", ".dataset.toml", ".prompts.json"))
+    dataset_file = write(dataset_file, dataset_file_text(run.sources, spell_path).encode(errors="replace"))
+    if prompts := run.settings.previews.prompts:
+        prompts_file = write(prompts_file, prompts_text(prompts, spell_path).encode(errors="replace"))
     values = {
         "run_file_version": FORMAT_VERSION,
         **spell(RUN_KEYS, {"files": run.files}),
@@ -150,15 +168,17 @@ def write_run(result: Path, run: Run, spell_path: Spell = absolute, family: Fami
         values |= {"network_module": module} if values.get("network_module") == _ANIMAS_MODULE else {}
         values = {family.run_file_keys.get(key, key): value for key, value in values.items()}
     lines = [*(f"# {line}" for line in run.files.remark.splitlines()), *toml_lines(values, spell_path), ""]
-    write_bytes(dataset_file, dataset_file_text(run.sources, spell_path).encode(errors="replace"))
-    if run.settings.previews.prompts:
-        write_bytes(prompts_file, prompts_text(run.settings.previews.prompts, spell_path).encode(errors="replace"))
-    write_bytes(file, "\n".join(lines).encode(errors="replace"))
-    return file
+    return write(file, "\n".join(lines).encode(errors="replace"))
 
 
 def write_run_file(
-    result: Path, files: ModelFiles, data: CachedDataset, settings: TrainSettings, family: Family[Any] | None = None
+    result: Path,
+    files: ModelFiles,
+    data: CachedDataset,
+    settings: TrainSettings,
+    family: Family[Any] | None = None,
+    write: TextWriter = _replacing,
 ) -> None:
     """The run file beside a run's result. No setting that changes the result is left to a default."""
-    write_run(result, Run(files, data.dataset.sources, settings, data.folder, caching=data.settings), family=family)
+    run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
+    write_run(result, run, family=family, write=write)

@@ -14,7 +14,7 @@ from . import musubi
 from .arguments import named_values, optimizer_arguments
 from .dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from .keys import Field, Keys
-from .toml_file import Parser, flag, integer, number, one_of, path, text
+from .toml_file import Parser, flag, integer, limit, number, one_of, path, text
 
 adamw_arguments = optimizer_arguments
 
@@ -83,7 +83,7 @@ _FIELDS = {
     "network_alpha": Field("lora", "alpha", number),
     "network_args": Field("special", "network_args", named_values),
     "network_dropout": Field("lora", "dropout", number),
-    "scale_weight_norms": Field("lora", "max_norm", number),
+    "scale_weight_norms": Field("lora", "max_norm", limit),
     "network_weights": Field("lora", "start", path),
     "dim_from_weights": Field("lora", "shape_from_start", flag),
     "network_train_unet_only": Field("special", "unet_only", flag),
@@ -102,7 +102,7 @@ _FIELDS = {
     "use_lion_optimizer": Field("special", "lion", flag),
     "optimizer_args": Field("special", "optimizer_args", optimizer_arguments),
     "learning_rate": Field("optimizer", "learning_rate", number),
-    "max_grad_norm": Field("optimizer", "max_grad_norm", number),
+    "max_grad_norm": Field("optimizer", "max_grad_norm", limit),
     "lr_scheduler": Field("optimizer", "schedule", lambda value: "constant" if value == "adafactor" else text(value)),
     "lr_warmup_steps": Field("optimizer", "warmup", number),
     "lr_scheduler_num_cycles": Field("optimizer", "cycles", integer),
@@ -122,7 +122,7 @@ _FIELDS = {
     "cpu_offload_checkpointing": Field("memory", "offload_activations", flag),
     "unsloth_offload_checkpointing": Field("memory_alias", "offload_activations", lambda value: flag(value) or None),
     "blocks_to_swap": Field("memory", "streamed_blocks", integer),
-    "memory_limit_gb": Field("memory", "limit_gb", _or_none(number)),
+    "memory_limit_gb": Field("memory", "limit_gb", _or_none(limit)),
     "retry_out_of_memory": Field("memory", "retry", flag),
     "fused_backward_pass": Field("memory", "fused_backward", flag),
     "torch_compile": Field("memory", "compile", flag),
@@ -141,7 +141,7 @@ _FIELDS = {
     "save_last_n_checkpoints": Field("saving", "keep_last", _count),
     "save_last_n_steps": Field("saving", "keep_steps", _count),
     "save_last_n_epochs": Field("saving", "keep_epochs", _count),
-    "save_state_every_n_minutes": Field("saving", "state_minutes", _or_none(number)),
+    "save_state_every_n_minutes": Field("saving", "state_minutes", _or_none(limit)),
     "keep_state": Field("saving", "keep_state", flag),
     "sample_prompts": Field("special", "prompts", path),
     "sample_every_n_steps": Field("previews", "every_steps", _count),

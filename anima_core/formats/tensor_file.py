@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..errors import AnimaError, require
 from ..protocols import QUIET, Observer, stop_if_asked
-from .files import atomic
+from .files import Overwrite, atomic
 from .kinds import seems_from_bytes
 from .weights import Entry, Weights, raw_bytes
 
@@ -122,7 +122,14 @@ def payload_hash(weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def write_weights(path: Path, weights: Weights, metadata: dict[str, str], observer: Observer = QUIET) -> None:
+def stored_bytes(weights: Weights) -> int:
+    """Without the header."""
+    return sum(map(_size, weights.entries.values()))
+
+
+def write_weights(
+    path: Path, weights: Weights, metadata: dict[str, str], observer: Observer = QUIET, overwrite: Overwrite = True
+) -> None:
     keys = _stored_order(weights)
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
@@ -133,7 +140,7 @@ def write_weights(path: Path, weights: Weights, metadata: dict[str, str], observ
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with atomic(path) as file:
+    with atomic(path, overwrite=overwrite) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for done, key in enumerate(keys, 1):
             stop_if_asked(observer)

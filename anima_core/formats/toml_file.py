@@ -57,9 +57,11 @@ def absolute(path: Path) -> str:
 
 def toml_lines(values: Mapping[str, object], spell_path: Spell = absolute) -> list[str]:
     """One line for each value that is not None."""
-    lines = (
-        f"{k} = {json.dumps(v, ensure_ascii=False, default=spell_path)}" for k, v in values.items() if v is not None
-    )
+
+    def spelled(value: object) -> str:
+        return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False, default=spell_path)
+
+    lines = (f"{key} = {spelled(value)}" for key, value in values.items() if value is not None)
     return [line.replace("\x7f", "\\u007f") for line in lines]
 
 
@@ -104,6 +106,11 @@ def number(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError("a number")
+
+
+def limit(value: Any) -> float:
+    """A number, or `inf` for none."""
+    return math.inf if value in (math.inf, "inf") else number(value)
 
 
 def integer(value: Any) -> int:

@@ -11,6 +11,7 @@ from ..data.images import png_bytes, to_image
 from ..data.video_files import pyav
 from ..errors import AnimaError, first_line
 from .files import write_bytes
+from .marks import marked
 
 PICTURE_SUFFIX, VIDEO_SUFFIX = ".png", ".mp4"
 _ENCODERS = {"libx264": {"crf": "16"}, "libopenh264": {"b": "8M"}, "libvpx-vp9": {"crf": "20", "b": "0"}}
@@ -21,7 +22,7 @@ def suffix_for(frames: int) -> str:
     return VIDEO_SUFFIX if frames > 1 else PICTURE_SUFFIX
 
 
-def mp4_bytes(pixels: Tensor, rate: int) -> bytes:
+def mp4_bytes(pixels: Tensor, rate: int, mark: str = "") -> bytes:
     """From `[3, frames, H, W]` in -1..1."""
     av, buffer = pyav(), io.BytesIO()
     encoder = next((name for name in _ENCODERS if name in av.codecs_available), None)
@@ -29,6 +30,7 @@ def mp4_bytes(pixels: Tensor, rate: int) -> bytes:
         raise AnimaError("This PyAV has no encoder for videos that browsers play. Install av from PyPI.")
     try:
         with av.open(buffer, "w", format="mp4") as container:
+            container.metadata.update({"comment": mark} if mark else {})
             stream = container.add_stream(encoder, rate=rate, options=_ENCODERS[encoder])
             stream.height, stream.width, stream.pix_fmt = *pixels.shape[2:], "yuv420p"
             context = stream.codec_context
@@ -45,6 +47,8 @@ def mp4_bytes(pixels: Tensor, rate: int) -> bytes:
     return buffer.getvalue()
 
 
-def write_sample(path: Path, pixels: Tensor, rate: int) -> None:
-    """The path's suffix chooses the format."""
-    write_bytes(path, mp4_bytes(pixels, rate) if path.suffix.lower() == VIDEO_SUFFIX else png_bytes(to_image(pixels)))
+def write_sample(path: Path, pixels: Tensor, rate: int, mark: str = "") -> None:
+    """The path's suffix chooses the format. With a `mark`, it replaces only a file that has the same."""
+    is_video = path.suffix.lower() == VIDEO_SUFFIX
+    data = mp4_bytes(pixels, rate, mark) if is_video else png_bytes(to_image(pixels), mark)
+    write_bytes(path, data, overwrite=marked(mark) if mark else True)

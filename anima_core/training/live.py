@@ -15,18 +15,16 @@ from ..errors import require, require_choice
 from .curve import MOST_POINTS, Curve
 from .log import LOG_SUFFIX, read_log
 from .planner import HEADING
+from .run_record import FAILED as FAILED
+from .run_record import FINISHED as FINISHED
+from .run_record import PAUSED as PAUSED
+from .run_record import STOPPED as STOPPED
+from .run_record import TRAINING as TRAINING
 from .saved import previews_of_run
 from .steering import PREVIEW, REQUESTS, Outset
 
 PAUSE = "pause"
-PREPARING, TRAINING, FINISHED, PAUSED, STOPPED, FAILED = (
-    "preparing",
-    "training",
-    "finished",
-    "paused",
-    "stopped",
-    "failed",
-)
+PREPARING = "preparing"
 _GAPS_FOR_SPEED, _GAPS_FOR_TIME_LEFT, _MOST_NOTES = 50, 1000, 50
 
 

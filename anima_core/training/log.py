@@ -25,12 +25,18 @@ class ValidationRecord(NamedTuple):
 Record = StepRecord | ValidationRecord
 
 
+def _is_log(path: Path) -> bool:
+    """A run has its name only if no log had it. So a log there is its own, even one that a full disk cut short."""
+    with path.open("rb") as file:
+        return b'{"step": '.startswith(file.read(9))
+
+
 @contextmanager
 def step_log(
     path: Path, earlier: Iterable[dict[str, Any]] = (), note: Callable[[str], None] = QUIET.note
 ) -> Iterator[Callable[[Record], object]]:
     """It starts with the `earlier` entries. A disk that fills up later ends the log, and not the run."""
-    write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in earlier).encode())
+    write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in earlier).encode(), overwrite=_is_log)
     try:
         file = path.open("ab", buffering=0)
     except OSError as error:

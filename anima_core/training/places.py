@@ -1,118 +1,140 @@
-"""Which files are a run's: `name` or `name_2` and so on, and whether it is finished, can go on, or starts anew."""
+"""Which run a start belongs to: a finished one, one that can go on, or a new one as `name`, `name_2` and so on."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import islice
+import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import AnimaError
-from ..formats.files import numbered
-from ..formats.metadata import FORM_KEY, PLANNED_KEY, RECIPE_KEY, RUN_KEY, STEPS_KEY
-from ..formats.tensor_file import SUFFIX, open_weights
+from ..formats.files import may_write, numbered
+from ..formats.metadata import FORM_KEY, PLANNED_KEY
+from ..formats.tensor_file import SUFFIX
 from .identity import Identity
+from .log import read_log
+from .run_files import STATE_SUFFIX as STATE_SUFFIX
+from .run_files import best_path as best_path
+from .run_files import checkpoint_path as checkpoint_path
+from .run_files import checkpoints_of as checkpoints_of
+from .run_files import metadata_of, preview_files, steps_in, weight_files
+from .run_record import FAILED, FINISHED, TRAINING, RunRecord, parent_of, records_named
 
-STATE_SUFFIX = ".state"
-"""It is a safetensors file, under a name that ComfyUI's loaders do not list."""
 TO_GO_ON = "To train it further, set another number of steps."
-_MOST_NUMBERS = 100_000
 
 
 class Place(NamedTuple):
-    result: Path
+    record: RunRecord
     is_finished: bool = False
     state: Path | None = None
-    """What to go on from. It is another result's, if that one is being extended."""
+    """What to go on from. It is another run's, if that one is being extended."""
     message: str = ""
     ends_at: int | None = None
     """Where the run was finished early, if it is only saved anew."""
 
-
-def metadata_of(path: Path) -> Mapping[str, str]:
-    try:
-        return open_weights(path).metadata
-    except AnimaError:
-        return {}
+    @property
+    def result(self) -> Path:
+        return self.record.result
 
 
-def steps_in(metadata: Mapping[str, str]) -> int:
-    written = metadata.get(STEPS_KEY, "")
-    return int(written) if written.isdecimal() else 0
+def _state_step(run: RunRecord) -> int:
+    return steps_in(run.own_metadata(run.state))
 
 
-def checkpoint_path(result: Path, step: int) -> Path:
-    return result.with_name(f"{result.stem}-step{step:06}{SUFFIX}")
+def _ended(run: RunRecord) -> tuple[int, int] | None:
+    """The step at which it was finished, and the steps that were planned. Its result may have been moved away."""
+    if result := run.own_metadata(run.saved):
+        return steps_in(result), steps_in(result, PLANNED_KEY) or steps_in(result)
+    return (_state_step(run), run.planned_steps) if run.status == FINISHED else None
 
 
-def best_path(result: Path) -> Path:
-    return result.with_name(f"{result.stem}-best{SUFFIX}")
+def _has_its_place(run: RunRecord) -> bool:
+    return not run.result.exists() and may_write(run.path, run.is_own_record)
 
 
-def checkpoints_of(result: Path) -> dict[int, Path]:
-    """By their steps, in order."""
-    pattern = re.compile(re.escape(result.stem) + r"-step([0-9]{6,})")
-    found = ((pattern.fullmatch(path.stem), path) for path in result.parent.glob(f"*-step*{SUFFIX}"))
-    return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def _used(folder: Path, name: str) -> list[Path]:
-    """The results' paths under this name that have a result or a state, in order."""
-    pattern = re.compile(rf"{re.escape(name)}(?:_([0-9]+))?")
-    files = (path for suffix in (SUFFIX, STATE_SUFFIX) for path in folder.glob(f"*{suffix}"))
-    numbers = {path.stem: int(match[1] or 1) for path in files if (match := pattern.fullmatch(path.stem))}
-    return [folder / f"{stem}{SUFFIX}" for stem in sorted(numbers, key=numbers.__getitem__)]
-
-
-def _is_free(result: Path, key: str) -> bool:
-    if result.exists() or result.with_suffix(STATE_SUFFIX).exists():
+def _can_start_over(run: RunRecord, new: RunRecord) -> bool:
+    """Nothing is lost if it has trained no step, or was killed before its first state and would do the same again."""
+    if not run.is_own_record(run.path) or _ended(run) or run.result.exists() or run.state.exists():
         return False
-    beside = [*checkpoints_of(result).values(), *filter(Path.exists, [best_path(result)])]
-    return all(metadata_of(path).get(RUN_KEY) == key for path in beside)
+    if run.status in (TRAINING, FAILED) and all(
+        getattr(run, name) == getattr(new, name) for name in ("identity", "planned_steps", "parent")
+    ):
+        return True
+    has_trained = any(entry.get("loss") is not None and entry["step"] > run.first_step for entry in read_log(run.log))
+    return not has_trained and not any(weight_files(run.result))
 
 
-def _why_anew(used: list[Path], identity: Identity, total: int) -> str:
-    files = [path for result in used for path in (result.with_suffix(STATE_SUFFIX), result) if path.exists()]
-    known = {path: metadata_of(path) for path in files}
-    for path, metadata in known.items():
-        if path.suffix == STATE_SUFFIX and not metadata:
-            return f"{path.name} cannot be read"
-        if metadata.get(RUN_KEY) == identity.key:
-            if steps_in(metadata) > total:
-                return f"{path.name} is past step {total} already, and a run cannot go back"
-            return f"{path.name} has no {path.stem}{STATE_SUFFIX} to go on from"
-    for path in sorted(files, key=lambda path: -path.stat().st_mtime_ns):
-        with suppress(KeyError, ValueError, TypeError):
-            return f"since {path.stem}, {identity.differences(dict(json.loads(known[path][RECIPE_KEY])))}"
-    return "the name is another run's"
+def _is_free(run: RunRecord) -> bool:
+    files = run.path.exists() or run.log.exists() or any(weight_files(run.result))
+    return not files and not any(preview_files(run.result))
+
+
+def _placed(new: RunRecord, runs: list[RunRecord]) -> RunRecord:
+    """Under the first number that is free, or that holds a start which came to nothing."""
+    known = {run.result: run for run in runs}
+    for result in numbered(new.result.parent, new.name, SUFFIX):
+        if (earlier := known.get(result)) and _can_start_over(earlier, new):
+            return replace(new, result=result, id=earlier.id, digests=earlier.digests)
+        if _is_free(record := replace(new, result=result)):
+            break
+    return record
+
+
+def _why_anew(runs: list[RunRecord], identity: Identity, total: int) -> str:
+    for run in runs:
+        if run.state.exists() and not metadata_of(run.state):
+            return f"{run.state.name} cannot be read"
+        if run.identity == identity.key:
+            for path in (run.state, run.saved):
+                if steps_in(run.own_metadata(path)) > total:
+                    return f"{path.name} is past step {total} already, and a run cannot go back"
+            return f"{run.result.name if run.saved.exists() else run.result.stem} has no {run.state.name} to go on from"
+    for run in reversed(runs):
+        if run.recipe:
+            return f"since {run.result.stem}, {identity.differences(run.recipe)}"
+    return "other files have the name"
+
+
+def _finished(own: list[RunRecord], form: str, total: int) -> Place | None:
+    saved = [(ended, run) for run in own if run.own_metadata(run.saved).get(FORM_KEY) == form if (ended := _ended(run))]
+    for (step, planned), run in sorted(saved, key=lambda pair: -pair[0][0]):
+        if total not in (step, planned):
+            continue
+        if run.status != FINISHED and planned == total and _state_step(run) == step:
+            message = f"{run.saved.name} is saved. Making up for what its stop cut short."
+            return Place(replace(run, status=TRAINING), False, run.state, message, step if step < total else None)
+        early = f"This run was finished early, at step {step} of {total}: {run.saved}. {TO_GO_ON}"
+        return Place(run, True, None, early if step < total else f"This run is already finished: {run.saved}")
+    return None
+
+
+def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> Place:
+    """A run that was finished keeps its files as they are, so its extension is a run of its own."""
+    step, total, ended = _state_step(run), new.planned_steps, _ended(run)
+    ends_at = step if step < total and ended == (step, total) else None
+    is_done = step == total or bool(ends_at)
+    if _has_its_place(run) and not run.owns(run.saved) and (is_done or not ended):
+        parent = run.parent or getattr(parent_of(run), "id", "")
+        record = replace(run, parent=parent, recipe=new.recipe, planned_steps=total, status=TRAINING, saved_as="")
+        return Place(record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at)
+    record = _placed(replace(new, parent=run.id, first_step=step), runs)
+    doing = f"Saving {run.saved.name} anew" if is_done else f"Extending {run.saved.name} from step {step} to {total}"
+    if not ended:
+        doing = f"Another file has taken {run.result.stem}'s name. Resuming it from step {step} of {total}"
+    return Place(record, False, run.state, f"{doing}, as {record.result.name}.", ends_at)
 
 
 def find_place(folder: Path, name: str, identity: Identity, form: str, total: int) -> Place:
-    """`form` stands for how the result is saved. No file of another run is ever touched."""
-    used = _used(folder, name)
-    own = {result: m for result in used if (m := metadata_of(result)).get(RUN_KEY) == identity.key}
-    done = {result: steps_in(m) for result, m in own.items() if str(total) in (m.get(STEPS_KEY), m.get(PLANNED_KEY))}
-    for result in sorted(done, key=lambda result: -done[result]):
-        if own[result].get(FORM_KEY) == form:
-            early = f"This run was finished early, at step {done[result]} of {total}: {result}. {TO_GO_ON}"
-            return Place(
-                result, True, None, early if done[result] < total else f"This run is already finished: {result}"
-            )
-
-    free = next(path for path in islice(numbered(folder, name, SUFFIX), _MOST_NUMBERS) if _is_free(path, identity.key))
-    states = {result: metadata_of(result.with_suffix(STATE_SUFFIX)) for result in used}
-    usable = {r: steps_in(m) for r, m in states.items() if m.get(RUN_KEY) == identity.key and steps_in(m) <= total}
-    if not usable:
-        anew = f"This starts as a new run, {free.stem}: {_why_anew(used, identity, total)}."
-        return Place(free, message=anew if used or free.stem != name else "")
-    earlier = max(usable, key=lambda result: (usable[result], not result.exists()))
-    state, step = earlier.with_suffix(STATE_SUFFIX), usable[earlier]
-    if not earlier.exists():
-        return Place(earlier, False, state, f"Resuming {earlier.stem} from step {step} of {total}.")
-    if step < total and done.get(earlier) == step:
-        return Place(free, False, state, f"Saving {earlier.name} anew, as {free.name}.", ends_at=step)
-    doing = f"Extending {earlier.name} from step {step} to {total}" if step < total else f"Saving {earlier.name} anew"
-    return Place(free, False, state, f"{doing}, as {free.name}.")
+    """`form` stands for how the result is saved. It writes nothing: saving the record claims the place."""
+    runs = records_named(folder, name)
+    own = [run for run in runs if run.identity == identity.key]
+    if finished := _finished(own, form, total):
+        return finished
+    new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
+    new.planned_steps = total
+    if usable := [run for run in own if 0 < _state_step(run) <= total]:
+        return _going_on(max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run))), new, runs)
+    record = _placed(new, runs)
+    if record.result.stem == name:
+        return Place(record)
+    why = _why_anew([run for run in runs if run.id != record.id], identity, total)
+    return Place(record, message=f"This starts as a new run, {record.result.stem}: {why}.")

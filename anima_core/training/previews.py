@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.outputs import PREVIEW_FOLDER
 from ..errors import AnimaError
 from ..families.contract import Family
+from ..formats.marks import preview_mark
 from ..formats.prompt_file import Prompt
 from ..formats.video import suffix_for, write_sample
 from ..protocols import Control, EncodedText, Observer, TextEncoder
@@ -22,7 +24,7 @@ from .parallel import Engine
 from .preview_prompts import ControlKey, control_key
 from .preview_prompts import sized as sized
 
-FOLDER = "sample"
+FOLDER = PREVIEW_FOLDER
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Previewer:
     kit: PreviewKit
     result: Path
     writes: bool = True
+    run_id: str = ""
     _complaints: set[str] = field(default_factory=set)
 
     def paths(self, step: int) -> list[Path]:
@@ -87,7 +90,7 @@ class Previewer:
             if isinstance(latents, AnimaError):
                 return str(latents)
             if self.writes:
-                write_sample(path, self.kit.decode(latents)[0], self.family.frame_rate)
+                write_sample(path, self.kit.decode(latents)[0], self.family.frame_rate, mark=preview_mark(self.run_id))
         except (AnimaError, RuntimeError, MemoryError) as error:
             if in_step_with_others:
                 raise

@@ -6,36 +6,39 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ..data.dataset import Dataset
-from ..formats.files import unused
+from ..formats.files import delete, unused
 from ..formats.metadata import (
     ASKED_KEY,
     DEPTH_KEY,
     PLANNED_KEY,
     RECIPE_KEY,
-    RUN_KEY,
     STEPS_KEY,
     TAGS_KEY,
     About,
     run_metadata,
 )
 from ..formats.paths import readable
-from ..formats.tensor_file import SUFFIX, write_weights
+from ..formats.tensor_file import SUFFIX, stored_bytes, write_weights
 from ..formats.weights import Weights
 from ..hashing import key_of
+from .disk import save_somewhere
 from .loop import Plan
 from .optimizer_kinds import KINDS
-from .places import checkpoints_of, metadata_of
+from .run_files import checkpoints_of
+from .run_record import RunRecord
 from .settings import OutputSettings, SaveSettings, TrainSettings
 from .step import Stepper
-from .team import Team
+from .team import Team, TeamObserver
 from .trainees import Trainee
 
 _MOST_TAGS, _MOST_FOLDERS = 1000, 100
+_HEADER_BYTES = 1_000_000
+"""Enough for the names of the tensors and the counts of the tags."""
 _NETWORK_KEYS = ("ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
 _MINIMAL = (DEPTH_KEY, STEPS_KEY, PLANNED_KEY, ASKED_KEY, *_NETWORK_KEYS)
 _NOISE_KEYS = """timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale
@@ -90,7 +93,7 @@ def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bo
 
 @dataclass
 class Results:
-    result: Path
+    record: RunRecord
     trainee: Trainee
     stepper: Stepper
     dataset: Dataset
@@ -100,12 +103,13 @@ class Results:
     marks: Mapping[str, str]
 
     def __post_init__(self) -> None:
-        settings = self.plan.settings
+        settings, self.result = self.plan.settings, self.record.result
         words = caption_metadata(self.dataset) if settings.output.about.caption_words else {}
         self._told = settings_metadata(settings, self.plan) | words | settings.output.about.metadata()
 
-    def is_own(self, path: Path) -> bool:
-        return metadata_of(path).get(RUN_KEY) == self.marks[RUN_KEY]
+    @cached_property
+    def result_bytes(self) -> int:
+        return stored_bytes(self.trainee.export(self.plan.settings.output)[0]) + _HEADER_BYTES
 
     def save(self, path: Path, team: Team, more: Mapping[str, str] | None = None) -> Path:
         """The weights as they are now. Only this run's own checkpoints are ever replaced."""
@@ -126,21 +130,32 @@ class Results:
         marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
 
         def write(whole: Weights) -> Path:
-            target = path if path != self.result and self.is_own(path) else unused(path.parent, path.stem, SUFFIX)
-            write_weights(target, whole, metadata | marks)
+            target = unused(path.parent, path.stem, SUFFIX, self.record.owns)
+            write_weights(target, whole, metadata | marks, overwrite=self.record.owns)
             return target
 
         return team.write(weights, write)
+
+    def save_result(self, observer: TeamObserver, more: Mapping[str, str]) -> Path:
+        """Once: a run that was stopped after this has only its last previews left."""
+        record, team = self.record, observer.team
+        if not team.leaders(lambda: record.owns(record.saved)):
+            saved = save_somewhere(lambda path: self.save(path, team, more), self.result, self.result_bytes, observer)
+            record.saved_as = saved.name if saved != self.result else ""
+        return record.saved
 
     def prune(self, up_to: int) -> None:
         """Checkpoints ahead of the run, which a kill has left, are about to be written again. Those asked for stay."""
         saving = self.plan.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return
-        own = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to and self.is_own(path)}
-        own = {step: path for step, path in own.items() if ASKED_KEY not in metadata_of(path)}
+        reached = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to}
+        own = {step: path for step, path in reached.items() if self._is_routine(path)}
         recent = list(own)[-(saving.keep_last or len(own)) :]
         for step, path in own.items():
             if step not in recent or _is_expired(step, max(own), saving, self.plan.per_epoch):
-                with suppress(OSError):  # Windows refuses while it is in use, and the next time tries again
-                    path.unlink()
+                delete(path, self._is_routine)
+
+    def _is_routine(self, path: Path) -> bool:
+        metadata = self.record.own_metadata(path)
+        return bool(metadata) and ASKED_KEY not in metadata

@@ -14,10 +14,11 @@ from torch import nn
 
 from ..data.cache import CachedDataset
 from ..data.locks import locked
+from ..data.outputs import PREVIEW_FOLDER
 from ..errors import AnimaError, Cancelled, require
 from ..families.contract import Family
-from ..formats.files import require_path_fits
-from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_KEY
+from ..formats.files import require_path_fits, sweep
+from ..formats.metadata import FORM_KEY, RECIPE_KEY, RUN_ID_KEY, RUN_KEY
 from ..formats.run_file import ModelFiles, write_run_file
 from ..formats.weights import Weights
 from ..protocols import QUIET, Observer
@@ -25,17 +26,19 @@ from ..runtime.memory import claimed, free_memory, has_own_memory, is_out_of_mem
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
 from .checks import data_for, note_settings, require_device, require_libraries
+from .disk import check_room
 from .identity import Identity, identify
 from .identity import run_identity as run_identity
 from .log import LOG_SUFFIX as LOG_SUFFIX
 from .log import losses_in, read_log, read_losses, step_log
 from .loop import Plan, trainee_stepper
 from .parallel import Engine, Replicas, Shards
-from .places import Place, checkpoint_path, find_place
+from .places import Place, find_place
 from .planner import Planner, retries
 from .preview_prompts import shaped
 from .previews import Previewer, PreviewKit
 from .results import Results, form_of
+from .run_files import checkpoint_path
 from .session import Session
 from .settings import TrainSettings
 from .state import Standing, load_state
@@ -149,12 +152,7 @@ class _Run:
         return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
 
     def train(self) -> Trained:
-        settings, team, output, alone = (
-            self.settings,
-            self.observer.team,
-            self.settings.output,
-            self.observer.unsynced(),
-        )
+        settings, team, alone = self.settings, self.observer.team, self.observer.unsynced()
         plan = Plan(self.data.dataset.items, settings, team.processes)
         model, digest = self._loaded(alone)
         identity = identify(digest, self.data, settings, self.dtype, team.processes)
@@ -162,19 +160,35 @@ class _Run:
         require(leaders == identity, f"Its run is not the first process's: {identity.differences(leaders.recipe)}.")
 
         with ExitStack() as stack:
-            if team.leads:
-                lock = output.folder / f".{output.name}.lock"
-                stack.enter_context(locked(lock, alone, f"training under the name {output.name}"))
-            form, total = form_of(output), plan.total_steps()
-            place = team.leaders(lambda: find_place(output.folder, output.name, identity, form, total))
+            place = team.leaders(lambda: self._claim(plan, identity, stack))
             if place.message:
                 self.observer.note(place.message)
             if place.is_finished:
-                return Trained(place.result, read_losses(place.result.with_suffix(LOG_SUFFIX)), reused=True)
+                return Trained(place.record.saved, read_losses(place.record.log), reused=True)
+            if team.leads:
+                stack.enter_context(place.record.keeping_status())
             note_settings(settings, self.data.dataset, self.observer.note)
             trainee = stack.enter_context(trainee_for(self.family, model, settings, alone))
             session = self._session(model, trainee, plan, identity, place, stack)
             return Trained(session.run(), session.losses, reused=False)
+
+    def _claim(self, plan: Plan, identity: Identity, stack: ExitStack) -> Place:
+        """The name stays locked for the run, and the folder until the record is there: `a` may want `a_2`'s place."""
+        output, observer = self.settings.output, self.observer.unsynced()
+        name_lock = locked(output.folder / f".{output.name}.lock", observer, f"training under the name {output.name}")
+        if not stack.enter_context(name_lock):
+            observer.note(
+                f"{output.folder} cannot be locked. Start no second run under the name {output.name} while this one "
+                "trains, or they would write the same files."
+            )
+        with locked(output.folder / ".runs.claim", observer, "starting a run"):
+            for folder in (output.folder, output.folder / PREVIEW_FOLDER):
+                sweep(folder)
+            place = find_place(output.folder, output.name, identity, form_of(output), plan.total_steps())
+            if not place.is_finished:
+                place.record.steps_per_epoch = plan.per_epoch
+                place.record.save()
+        return place
 
     def _engine(self, model: nn.Module, trainee: Trainee) -> Engine:
         processes = self.observer.team.processes
@@ -210,20 +224,25 @@ class _Run:
             entries = read_log(place.state.with_suffix(LOG_SUFFIX))
             earlier = [e for e in entries if e["step"] <= (stepper.steps if "loss" in e else standing.last_step)]
 
+        record = place.record
         marks = {RUN_KEY: identity.key, FORM_KEY: form_of(settings.output), RECIPE_KEY: json.dumps(identity.recipe)}
-        results = Results(
-            place.result, trainee, stepper, dataset, plan, self.base.name, len(family.blocks(model)), marks
-        )
+        marks |= {RUN_ID_KEY: record.id}
+        results = Results(record, trainee, stepper, dataset, plan, self.base.name, len(family.blocks(model)), marks)
         previewer = None
         if self.kit and prompts:
-            previewer = Previewer(family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads)
+            previewer = Previewer(
+                family, model, engine, self.dtype, prompts, self.kit, place.result, team.leads, record.id
+            )
         log, watchers = None, []
         if team.leads:
             last = plan.total_steps()
             for path in (checkpoint_path(place.result, last), *(previewer.paths(last) if previewer else ())):
                 require_path_fits(path)
-            write_run_file(place.result, self.files, self.data, settings, family)
-            log = stack.enter_context(step_log(place.result.with_suffix(LOG_SUFFIX), earlier, note))
+            if not record.owns(record.saved):
+                parameters = sum(parameter.numel() for parameter in trainee.parameters())
+                check_room(plan, stepper.steps, results.result_bytes, parameters, note)
+            write_run_file(place.result, self.files, self.data, settings, family, write=record.write_text)
+            log = stack.enter_context(step_log(record.log, earlier, note))
             trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))
             watchers = [trackers, *self.watchers]
         if steering:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import glob
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..formats.metadata import RUN_KEY, VALIDATION_KEY
+from ..formats.metadata import VALIDATION_KEY
 from ..formats.tensor_file import SUFFIX
 from .log import LOG_SUFFIX
-from .places import STATE_SUFFIX, metadata_of, steps_in
-from .previews import FOLDER
+from .run_files import metadata_of, preview_files, steps_in
+from .run_record import number_of, parent_of, record_of, records_named
 
 _PART = re.compile(r"(?P<run>.+)-(?:step(?P<step>[0-9]{6,12})|(?P<epoch>[0-9]{6})|(?P<best>best))")
-_PREVIEW = re.compile(r"(?P<run>.+)-step(?P<step>[0-9]{6,12})-(?P<number>[0-9]{2,3})-seed[0-9]+\.(png|mp4)")
-_NUMBER = re.compile(r"_([0-9]{1,6})$")
 
 
 class Checkpoint(NamedTuple):
@@ -34,31 +34,31 @@ def result_of(path: Path) -> Path:
 
 
 def runs_named(folder: Path, name: str) -> list[Path]:
-    """The results' paths of `name`, `name_2` and so on that have begun. The one that trained last is last."""
-    logs = {log: log.name.removesuffix(LOG_SUFFIX) for log in folder.glob(f"*{LOG_SUFFIX}")}
-    own = sorted((log.stat().st_mtime_ns, stem) for log, stem in logs.items() if name in (stem, _NUMBER.sub("", stem)))
-    return [folder / f"{stem}{SUFFIX}" for _, stem in own]
+    """The results' paths of the runs that have begun under this name. The one that was asked for last is last."""
+    logs = [run.log for run in records_named(folder, name) if run.log.exists()]
+    stems = {log: log.name.removesuffix(LOG_SUFFIX) for log in folder.glob(f"*{LOG_SUFFIX}")}
+    if not logs:  # a log that has lost its run file does not say its name, and is shown under any that fits
+        fitting = (log for log, stem in stems.items() if number_of(stem, name))
+        logs = [log for log in fitting if not any(folder.glob(f"{glob.escape(stems[log])}.run.*"))]
+    return [folder / f"{stems[log]}{SUFFIX}" for log in sorted(logs, key=lambda log: log.stat().st_mtime_ns)]
 
 
 def _own_files(result: Path) -> list[Path]:
     return [path for path in sorted(result.parent.glob(f"*{SUFFIX}")) if result in (path, result_of(path))]
 
 
-def _identity(result: Path) -> str | None:
-    files = [result, result.with_suffix(STATE_SUFFIX), *_own_files(result)]
-    return next(filter(None, (metadata_of(path).get(RUN_KEY) for path in files)), None)
+def _ancestry(result: Path) -> Iterator[tuple[Path, float]]:
+    """Each with the last of its steps that led to `result`."""
+    yield result, math.inf
+    record, seen = record_of(result), {result}
+    while record and (parent := parent_of(record)) and parent.result not in seen:
+        yield parent.result, record.first_step or math.inf
+        record, seen = parent, {*seen, parent.result}
 
 
 def lineage(result: Path, identity: str | None = None) -> list[Path]:
-    """It, and then the results that it may extend: those of the same run under lower numbers."""
-    match = _NUMBER.search(result.stem)
-    identity = match and (identity or _identity(result))
-    if not (match and identity):
-        return [result]
-    name = result.stem[: match.start()]
-    numbers = {run: int(run.stem[len(name) + 1 :] or 1) for run in runs_named(result.parent, name)}
-    lower = sorted((run for run in numbers if numbers[run] < int(match[1])), key=numbers.__getitem__, reverse=True)
-    return [result, *(run for run in lower if _identity(run) == identity)]
+    """It, and then the results that it extends. Their records say which, so `identity` is not needed."""
+    return [run for run, _ in _ancestry(result)]
 
 
 def _checkpoint(path: Path, result: Path, is_last: bool) -> Checkpoint:
@@ -75,8 +75,8 @@ def _checkpoint(path: Path, result: Path, is_last: bool) -> Checkpoint:
 def checkpoints_of_run(result: Path) -> list[Checkpoint]:
     """One for each step, with the result last. It need not exist yet."""
     found: list[Checkpoint] = []
-    for run in lineage(result):
-        own = [_checkpoint(path, run, run == result) for path in _own_files(run)]
+    for run, last in _ancestry(result):
+        own = [c for c in (_checkpoint(path, run, run == result) for path in _own_files(run)) if c.step <= last]
         first = min((c.step for c in found if not c.is_best), default=None)
         has_best = any(c.is_best for c in found)
         found += [c for c in own if (first is None or c.step < first) and not (c.is_best and has_best)]
@@ -99,8 +99,6 @@ def spread(checkpoints: list[Checkpoint], most: int) -> list[Checkpoint]:
 
 def previews_of_run(result: Path, identity: str | None = None) -> Iterator[tuple[int, int, Path]]:
     """Each with its step and its prompt's index. Of two for the same place, the later one counts."""
-    runs = {run.stem for run in lineage(result, identity)}
-    found = ((_PREVIEW.fullmatch(path.name), path) for path in (result.parent / FOLDER).glob("*-step*"))
-    own = [(match, path) for match, path in found if match and match["run"] in runs]
-    for match, path in sorted(own, key=lambda pair: pair[1].stat().st_mtime_ns):
-        yield int(match["step"]), int(match["number"]) - 1, path
+    for run, last in reversed(list(_ancestry(result))):
+        own = (preview for preview in preview_files(run) if preview[0] <= last)
+        yield from sorted(own, key=lambda preview: preview[2].stat().st_mtime_ns)

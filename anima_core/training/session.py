@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,18 @@ from torch import nn
 from ..data.cache import CachedDataset
 from ..errors import AnimaError, Cancelled, cleaning_up, first_line
 from ..families.contract import Family
-from ..formats.files import sweep
+from ..formats.files import delete, sweep
 from ..formats.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
 from ..protocols import Observer
 from ..runtime.memory import release_frames
 from ..runtime.widening import widened
 from .log import Record, ValidationRecord
 from .loop import Diverged, training_steps
-from .places import STATE_SUFFIX, TO_GO_ON, best_path, checkpoint_path
+from .places import TO_GO_ON
 from .planner import Planner
 from .previews import Previewer
 from .results import Results
+from .run_files import best_path, checkpoint_path
 from .state import Standing, save_state
 from .steering import FINISH, PREVIEW, SAVE, Steering
 from .team import ALONE, Team, TeamObserver
@@ -78,7 +79,7 @@ class Session:
     def __post_init__(self) -> None:
         self.stepper, self.plan, self.team = self.results.stepper, self.results.plan, self.observer.team
         self.settings, self.total = self.plan.settings, self.plan.total_steps()
-        self.state_path = self.results.result.with_suffix(STATE_SUFFIX)
+        self.state_path, self.is_own = self.results.record.state, self.results.record.owns
         self.saved_step, self.save_seconds, self.saved_at = self.stepper.steps, 0.0, time.monotonic()
         self.good_step, self.is_pruned = self.stepper.steps, False
         self.asked_step, self.previewed_step = -1, -1
@@ -101,11 +102,11 @@ class Session:
                     self.observer.progress("Training", record.step, self.total, self._status(record.loss is None))
                     self._between_steps()
                     self._meet_requests()
-            if self.settings.saving.keep_state:
+            if self.settings.saving.keep_state or self.previewer:  # the last previews are drawn again from it
                 with self._not_fatal():
                     self._save_state(self.team)
             early = {PLANNED_KEY: str(self.total)} if self.ends_at else {}
-            result = self.results.save(self.results.result, self.team, self._validated() | early)
+            result = self.results.save_result(self.observer, self._validated() | early)
         except BaseException as error:
             with cleaning_up("Saving the stopped run"):
                 self._keep(error)
@@ -209,7 +210,7 @@ class Session:
 
     def _checkpoint(self, team: Team, only_if_missing: bool = False) -> Path:
         path = checkpoint_path(self.results.result, self.stepper.steps)
-        if not (only_if_missing and team.leaders(path.exists)):
+        if not (only_if_missing and team.leaders(lambda: self.is_own(path))):
             asked = {ASKED_KEY: "true"} if self.asked_step == self.stepper.steps else {}
             path = self.results.save(path, team, self._validated() | asked)
         self.is_pruned = False
@@ -223,7 +224,7 @@ class Session:
         try:
             if team.leads:
                 sweep(self.state_path.parent)
-            save_state(self.state_path, self.stepper, named, self.standing, self.results.marks, team)
+            save_state(self.state_path, self.stepper, named, self.standing, self.results.marks, team, self.is_own)
             self.saved_step = self.stepper.steps
         finally:
             self.saved_at, self.save_seconds = time.monotonic(), time.monotonic() - started
@@ -248,9 +249,6 @@ class Session:
         if self.team.leads and not self.is_pruned:
             with cleaning_up("Deleting old checkpoints"):
                 self.results.prune(steps)
-        if self.team.leads and not self.settings.saving.keep_state:
-            with suppress(OSError):
-                self.state_path.unlink()
         if self.ends_at:
             further = f" {TO_GO_ON}" * self.settings.saving.keep_state
             self.observer.note(f"Finished early, at step {steps} of {self.total}.{further}")
@@ -267,6 +265,8 @@ class Session:
             if isinstance(error, Cancelled):
                 raise
             self.observer.note(f"The last preview was left out: {first_line(error)}.")
+        if self.team.leads and not self.settings.saving.keep_state:
+            delete(self.state_path, self.is_own)
 
     def _keep(self, error: BaseException) -> None:
         """Save a stopped run, without hiding the reason for the stop."""
@@ -286,6 +286,7 @@ class Session:
             if not isinstance(error, Diverged):
                 self._save_state(team)
                 fallback = f"Start the same run again to resume it from step {step}."
-            self.observer.note(f"Stopped early. {fallback} The weights so far are in {self._checkpoint(team)}.")
+            checkpoint = self._checkpoint(team, only_if_missing=True)
+            self.observer.note(f"Stopped early. {fallback} The weights so far are in {checkpoint}.")
         except (AnimaError, RuntimeError, MemoryError) as failure:
             self.observer.note(f"Stopped early, and saving failed: {failure} {fallback}")

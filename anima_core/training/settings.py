@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +124,22 @@ class TrackerSettings:
         require_file_name("log_prefix", f"{self.prefix}run")
 
 
+_LIMITS = ("max_grad_norm", "max_norm", "limit_gb", "state_minutes")
+"""They may be infinite."""
+
+
+def _require_finite(name: str, value: Any) -> None:
+    """A run file could not hold any other. An optimizer's own arguments are its own matter."""
+    if is_dataclass(value):
+        for part in fields(value):
+            _require_finite(part.name, getattr(value, part.name))
+    elif isinstance(value, tuple) and name != "arguments":
+        for one in value:
+            _require_finite(name, one)
+    elif isinstance(value, float) and not (name in _LIMITS and value == math.inf):
+        require(math.isfinite(value), f"{name} must be a finite number, not {value}.")
+
+
 @dataclass(frozen=True)
 class TrainSettings:
     steps: int = 1600
@@ -145,6 +162,7 @@ class TrainSettings:
     tracking: TrackerSettings = field(default_factory=TrackerSettings)
 
     def __post_init__(self) -> None:
+        _require_finite("", self)
         counts = {
             "The number of steps": self.steps,
             "The number of epochs": self.epochs,

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import AnimaError, require
+from ..formats.files import Proof
 from ..formats.metadata import STEPS_KEY
 from ..formats.tensor_file import open_weights, write_weights
 from ..formats.weights import Entry, Weights
@@ -70,7 +71,7 @@ def _whole(key: str, rows: Tensor, like: nn.Parameter) -> Tensor:
 
 
 def save_state(
-    path: Path, stepper: Stepper, named: Named, standing: Standing, marks: Mapping[str, str], team: Team
+    path: Path, stepper: Stepper, named: Named, standing: Standing, marks: Mapping[str, str], team: Team, is_own: Proof
 ) -> None:
     readers: dict[str, Callable[[], Tensor]] = {}
     entries: dict[str, Entry] = {}
@@ -97,7 +98,7 @@ def save_state(
     }
     metadata = {**marks, FORMAT_KEY: FORMAT_VERSION, STEPS_KEY: str(stepper.steps), _COUNTERS_KEY: json.dumps(counters)}
     weights = Weights(path.name, entries, lambda key: readers[key]())
-    team.write(weights, lambda whole: write_weights(path, whole, metadata))
+    team.write(weights, lambda whole: write_weights(path, whole, metadata, overwrite=is_own))
 
 
 def _restore(stored: Weights, stepper: Stepper, named: Named) -> Standing:

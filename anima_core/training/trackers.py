@@ -21,6 +21,8 @@ from .settings import TRACKERS, TrackerSettings
 
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 _FRAMES_SHOWN = 5
+_ANONYMOUS = {"host": "anima", "disable_git": True, "x_disable_meta": True, "x_save_requirements": False}
+"""W&B would upload the command line, the folders, the machine's name and the packages with their paths."""
 
 
 class Watcher(Protocol):
@@ -85,7 +87,7 @@ class _WeightsAndBiases:
             config=dict(identity.recipe),
             mode="offline" if settings.offline else None,
             save_code=False,
-            settings=self.wandb.Settings(console="off", disable_git=True, login_timeout=30),
+            settings=self.wandb.Settings(console="off", login_timeout=30, **_ANONYMOUS),
         )
         self.run.define_metric("*", step_metric="step")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...anima_core.data.dataset import Dataset
 from ...anima_core.data.images import png_bytes
 from ...anima_core.data.sheet import contact_sheet, sheet_key
-from ...anima_core.formats.files import write_bytes
+from ...anima_core.formats.files import write_if_missing
 from ...anima_core.protocols import Observer
 
 
@@ -22,6 +22,6 @@ def sheet_of(dataset: Dataset, observer: Observer) -> tuple[Tensor, ui.SavedResu
     """As an IMAGE, and as a file for the canvas. A sheet that has not changed is not drawn again."""
     file = Path(folder_paths.get_temp_directory()) / f"anima_sheet_{sheet_key(dataset)}.png"
     if not file.exists():
-        write_bytes(file, png_bytes(contact_sheet(dataset, observer=observer)))
+        write_if_missing(file, png_bytes(contact_sheet(dataset, observer=observer)))
     with Image.open(file) as sheet:
         return torch.from_numpy(np.array(sheet))[None] / 255, ui.SavedResult(file.name, "", io.FolderType.temp)

@@ -210,6 +210,8 @@ def test_weights_and_biases_offline(run_file, tmp_path):
     assert all(word in record for word in (b"my_project", b"grad_norm", b"learning_rate", b"preview/1"))
     assert str(logged(tmp_path / "out/mine.safetensors")[-1]["loss"])[:8].encode() in record
     assert len(list(folder.rglob("*.png"))) == 2
+    uploaded = record + b"".join(path.read_bytes() for path in (folder / "files").rglob("*") if path.is_file())
+    assert not [path for path in (tmp_path, ROOT, sys.prefix) if str(path).encode() in uploaded]
 
 
 def test_a_tracker_that_is_missing_is_named_and_one_that_fails_is_dropped(run, monkeypatch, observer):

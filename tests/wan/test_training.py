@@ -25,6 +25,7 @@ from anima_core.demo import miniature
 from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
 from anima_core.families.wan.family import NEGATIVE, WAN, Wan
+from anima_core.families.wan.text_encoder import HIDDEN
 from anima_core.formats.bundle import write_bundle
 from anima_core.formats.run_file import read_run_file
 from anima_core.formats.tensor_file import open_weights
@@ -187,11 +188,12 @@ def test_a_65_frame_video_is_cached_as_65_frames_without_the_model(anima, wan_ru
 
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
-def test_the_report_knows_how_large_the_cache_will_be(wan_run, videos, observer, kind):
-    for caption in videos.glob("*.txt"):
-        caption.write_text(" ".join([caption.stem[0], *["red"] * 60]))
+def test_the_report_knows_how_large_the_cache_will_be(wan_run, observer, monkeypatch, kind):
     data = cache_run(read_run_file(wan_run(kind), observer.note))
-    assert estimated_cache_bytes(data.dataset.items, kind == "i2v") == pytest.approx(data.disk_bytes, rel=0.3)
+    tokens = sum(len(data.read_text(cached.text)[HIDDEN]) - 1 for cached in data.items)
+    characters = sum(len(item.caption) for item in data.dataset.items)
+    monkeypatch.setattr("anima_core.data.report._CHARACTERS_PER_TOKEN", characters / tokens)  # of the toy tokenizer
+    assert estimated_cache_bytes(data.dataset.items, kind == "i2v") == pytest.approx(data.disk_bytes, rel=0.1)
 
 
 def test_musubis_keys_and_defaults(wan_run, observer):

@@ -76,6 +76,6 @@ def update_file(
     new = {**{name: array for name, array in old.items() if keep and keep(name)}, **arrays}
     if new.keys() == old.keys() and all(np.array_equal(old[name], array) for name, array in arrays.items()):
         return False
-    with atomic(path) as file:
+    with atomic(path, overwrite=True) as file:  # the arrays of it that still hold are written again
         (np.savez_compressed if compress else np.savez)(file, **new)
     return True
