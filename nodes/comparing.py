@@ -122,6 +122,7 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             outputs=[
                 io.Image.Output(display_name="grid", tooltip="For Save Image."),
                 io.String.Output(display_name="report", tooltip="Which file each column shows."),
+                io.String.Output(display_name="grid_name", tooltip="Named after the run, for Save Image's prefix."),
             ],
         )
 
@@ -162,7 +163,10 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             observer.note("No effect from --f and --i: Anima draws stills from text.")
         require_room([cell_of((p.width, p.height), cell_size) for p in prompts for _ in factors], 1 + len(shown))
         if len(found.checkpoints) == 1 and len(factors) == 1:
-            observer.note("This run has one file. To get checkpoints, connect Anima Save Settings before training.")
+            observer.note(
+                "This run has one file: no checkpoint was due before it ended, or none is left. Anima Save Settings "
+                "sets how often one is saved."
+            )
 
         sampler = _Sampler(prompts, text_encoder, 1 + len(shown) * len(factors), observer)
         base = sampler.latents(model, text_encoder)
@@ -189,4 +193,5 @@ class AnimaCompareCheckpoints(io.ComfyNode):
         grid = labelled_grid(found.result.stem, [Heading("base model"), *map(_heading, shown)], rows)
         left_out = [f"{len(shown)} of {len(found.checkpoints)} checkpoints"] * (shown != found.checkpoints)
         report = "\n".join([*(f"{c.label}: {c.path.name}" for c in shown), *left_out])
-        return io.NodeOutput(torch.from_numpy(np.array(grid))[None] / 255, report, ui=observer.report(report))
+        image, grid_name = torch.from_numpy(np.array(grid))[None] / 255, f"{found.result.stem}_checkpoints"
+        return io.NodeOutput(image, report, grid_name, ui=observer.report(report))

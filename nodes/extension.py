@@ -11,7 +11,7 @@ from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaV
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
-from .host import device, panel, queueing, uploads
+from .host import device, panel_routes, queueing, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
@@ -34,7 +34,7 @@ from .video_prompt import WanVideoPrompt
 class AnimaExtension(ComfyExtension):
     async def on_load(self) -> None:
         device.share_knowledge()
-        panel.add_routes()
+        panel_routes.add_routes()
         uploads.add_routes()
         queueing.watch_prompts()
 

@@ -33,6 +33,7 @@ from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
 from .host import fingerprints, paths
 from .host.device import host_device, training_device
+from .host.origins import note_request, origin_of
 from .host.panel import shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
@@ -156,6 +157,9 @@ def _settings(
 
 
 class _Training(io.ComfyNode):
+    KIND: str
+    """The folder in `output` that it saves to."""
+
     @classmethod
     def settings(cls, *args: Any, **inputs: Any) -> TrainSettings:
         """From all inputs but the model, the cache and the export."""
@@ -180,6 +184,7 @@ class _Training(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, name: str | None = None) -> bool | str:
         fault = refusal(lambda node: require_file_name("The name", node.value("name").removesuffix(SUFFIX)))
+        refusal(lambda node: note_request(node, paths.output_folder(cls.KIND), node.value("name").removesuffix(SUFFIX)))
         return insist(cls._check) if fault is True else fault
 
     @classmethod
@@ -201,15 +206,20 @@ class _Training(io.ComfyNode):
                 base, files = opened_model(model)[1], _files(model, cache)
                 _note_copies(family, model, base, settings, observer)
                 hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live}
+                hooks["origin"] = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
                 trained = train(family, base, data, settings, device, observer, files, **hooks)
             if trained.reused:
                 live.recall(trained.path)
             _trained.record([trained.path], output.name)
             result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
+        _trained.expire(output.name)
+        return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending())
 
 
 class AnimaTrainLoRA(_Training):
+    KIND = "loras"
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -229,7 +239,7 @@ class AnimaTrainLoRA(_Training):
             ],
             description="Trains an Anima or Wan 2.1 LoRA into output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
-                *_first_inputs("my_lora", "loras"),
+                *_first_inputs("my_lora", cls.KIND),
                 rate("learning_rate", 2e-5, 1e-8, "Anima's author advises 0.00002 at rank 32."),
                 whole("rank", 32, 1, 1024, "More can learn more, in a larger file."),
                 *_batch_inputs(),
@@ -247,7 +257,7 @@ class AnimaTrainLoRA(_Training):
 
     @classmethod
     def settings(cls, name: str, rank: int, adapter: AdapterOptions | None = None, **inputs: Any) -> TrainSettings:
-        adapter, folder = adapter or AdapterOptions(), paths.output_folder("loras")
+        adapter, folder = adapter or AdapterOptions(), paths.output_folder(cls.KIND)
         output = OutputSettings(folder, name.removesuffix(SUFFIX), adapter.key_style, adapter.save_precision)
         return _settings(output, {"lora": adapter.at_rank(rank)}, **inputs)
 
@@ -259,6 +269,8 @@ class AnimaTrainLoRA(_Training):
 
 
 class AnimaFineTune(_Training):
+    KIND = "diffusion_models"
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         rates = (
@@ -275,7 +287,7 @@ class AnimaFineTune(_Training):
             description="Trains the model's own weights, and saves a checkpoint in output/diffusion_models. After "
             "Cancel or a crash, Run resumes it. On a card of 24 GB or less, choose Adafactor as the optimizer.",
             inputs=[
-                *_first_inputs("my_model", "diffusion_models"),
+                *_first_inputs("my_model", cls.KIND),
                 rate("learning_rate", 5e-6, 0, "For all layers that have no rate of their own below. 0 freezes them."),
                 *_batch_inputs(),
                 *rates,
@@ -301,7 +313,7 @@ class AnimaFineTune(_Training):
         rates = {group: value for group in _GROUP_RATES if (value := inputs.pop(f"{group}_lr")) >= 0}
         narrow, stochastic = _WEIGHTS[weights]
         tuning = FineTuneSettings(**rates, bf16_weights=narrow, stochastic_rounding=stochastic)
-        folder = paths.output_folder("diffusion_models")
+        folder = paths.output_folder(cls.KIND)
         output = OutputSettings(folder, name.removesuffix(SUFFIX), precision=save_precision)
         return _settings(output, {"lora": None, "fine_tune": tuning}, **inputs)
 

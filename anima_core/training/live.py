@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import threading
 import time
@@ -15,13 +16,16 @@ from ..errors import require, require_choice
 from .curve import MOST_POINTS, Curve
 from .log import LOG_SUFFIX, read_log
 from .planner import HEADING
+from .run_files import best_path
 from .run_record import FAILED as FAILED
 from .run_record import FINISHED as FINISHED
 from .run_record import PAUSED as PAUSED
 from .run_record import STOPPED as STOPPED
 from .run_record import TRAINING as TRAINING
-from .saved import previews_of_run
+from .run_record import record_of
+from .saved import lineage, previews_of_run
 from .steering import PREVIEW, REQUESTS, Outset
+from .verdict import best_step, is_worse, verdict
 
 PAUSE = "pause"
 PREPARING = "preparing"
@@ -40,6 +44,7 @@ class LiveRun:
         self.state, self.outset = PREPARING, Outset(Path(), 0, 0, 0, ())
         self._curve, self._validation = Curve(), dict[int, float]()
         self._previews: dict[int, dict[int, Path]] = {}
+        self._prompts: dict[int, list[str]] = {}
         self._drawn, self._step, self._plan, self._doing = 0, 0, "", ""
         self._rate: float | None = None
         self._notes: deque[str] = deque(maxlen=_MOST_NOTES)
@@ -51,17 +56,43 @@ class LiveRun:
     def is_running(self) -> bool:
         return self.state in (PREPARING, TRAINING)
 
-    def recall(self, result: Path, identity: str | None = None) -> None:
-        """Take up what the run's log and its previews on disk say."""
-        entries, previews = read_log(result.with_suffix(LOG_SUFFIX)), list(previews_of_run(result, identity))
+    def recall(self, result: Path, identity: str | None = None, last_step: float = math.inf) -> None:
+        """Take up what the run's record, its log and its previews on disk say."""
+        entries = [entry for entry in read_log(result.with_suffix(LOG_SUFFIX)) if entry["step"] <= last_step]
+        previews, records = list(previews_of_run(result, identity)), {r.stem: record_of(r) for r in lineage(result)}
         with self._lock:
             for entry in entries:
                 self._add(entry["step"], entry)
             for step, index, path in previews:
-                if entries and step <= self._step:  # others are left from a run that was deleted or killed
+                if entries and step <= self._step:  # others are left from a run that was killed
                     self._previews.setdefault(step, {})[index] = path
+                    drawer = records.get(path.name.rpartition("-step")[0])
+                    self._prompts[step] = drawer.prompts_at(step) if drawer else []
             self._drawn += 1
             self.outset = self.outset._replace(result=result)
+            if record := records[result.stem]:
+                self.outset = self.outset._replace(total=record.planned_steps, steps_per_epoch=record.steps_per_epoch)
+
+    def recall_ended(self, result: Path) -> None:
+        """A run that is not training here. One that can go on is shown at the step from which it would."""
+        record = record_of(result)
+        if not (record and record.identity):
+            self.recall(result)
+            return self.end(FINISHED if result.exists() else STOPPED)
+        state = FINISHED if record.owns(record.saved) else STOPPED if record.status == TRAINING else record.status
+        self.recall(result, last_step=record.resumes_at() if state in (PAUSED, STOPPED) else math.inf)
+        notes = []
+        if state == FINISHED:
+            best = next((path.name for path in map(best_path, lineage(result)) if path.exists()), "")
+            notes += [f"Finished early, at step {self._step} of {self.outset.total}."] * (
+                self._step < self.outset.total
+            )
+            notes += [verdict(self._validation, best)]
+            notes += [f"{record.saved.name} has been moved or deleted."] * (not record.saved.exists())
+        elif state != FAILED and (reached := record.last_step()) > self._step:
+            notes += [f"It had reached step {reached}, and goes on from step {self._step}, where it last saved."]
+        self._notes.extend(filter(None, notes))
+        return self.end(state)
 
     def _add(self, step: int, values: Mapping[str, Any]) -> None:
         self._step, self._rate = max(self._step, step), values.get("learning_rate", self._rate)
@@ -96,6 +127,7 @@ class LiveRun:
     def picture(self, step: int, index: int, path: Path) -> None:
         with self._lock:
             self._previews.setdefault(step, {})[index] = path
+            self._prompts[step] = [prompt.prompt for prompt in self.outset.prompts]
             self._drawn += 1
         self._changed()
 
@@ -143,6 +175,17 @@ class LiveRun:
         with self._lock:
             return {step: dict(sorted(self._previews[step].items())) for step in sorted(self._previews)}
 
+    def prompts_at(self, step: int) -> list[str]:
+        """Those that its previews were drawn with, as far as is known."""
+        return self._prompts.get(step, [])
+
+    def summary(self) -> dict[str, Any]:
+        """Its row in a list of runs."""
+        view = self.snapshot()
+        validation = min((loss for step, loss in view["validation"] if step), default=None)
+        scores = {"loss": view["loss"][-1][2] if view["loss"] else None, "validation": validation}
+        return {key: view[key] for key in ("name", "state", "step", "total", "is_worse")} | scores
+
     def _pace(self) -> dict[str, float | None]:
         """The speed leaves out what happens between steps, and the time left includes it."""
         if self.state != TRAINING or not self._gaps:
@@ -156,7 +199,8 @@ class LiveRun:
         """As JSON, of a size that does not grow with the run. `drawn` changes whenever `previews` does."""
         with self._lock:
             outset, validation = self.outset, list(self._validation.items())
-            best = min((pair for pair in validation if pair[0]), key=lambda pair: pair[1], default=None)
+            lowest, is_harmful = best_step(self._validation), is_worse(self._validation)
+            best = (lowest, self._validation[lowest]) if lowest else None
             shown = {*validation[:: len(validation) // MOST_POINTS + 1], *validation[-1:], *filter(None, [best])}
             return {
                 "state": self.state,
@@ -170,7 +214,8 @@ class LiveRun:
                 "plan": self._plan,
                 "loss": [[step, _short(loss), _short(smoothed)] for step, loss, smoothed in self._curve.points()],
                 "validation": [[step, _short(loss)] for step, loss in sorted(shown)],
-                "best_step": best and best[0],
+                "best_step": None if is_harmful else lowest,
+                "is_worse": is_harmful and self.state == FINISHED,
                 "prompts": [prompt.prompt for prompt in outset.prompts],
                 "drawn": self._drawn,
                 "asked": sorted(self._asked),

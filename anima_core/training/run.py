@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ from .preview_prompts import shaped
 from .previews import Previewer, PreviewKit
 from .results import Results, form_of
 from .run_files import checkpoint_path
+from .saved import make_latest
 from .session import Session
 from .settings import TrainSettings
 from .state import Standing, load_state
@@ -75,18 +76,20 @@ def train(
     watchers: Sequence[Watcher] = (),
     team: Team = ALONE,
     steering: Steering | None = None,
+    origin: Mapping[str, Any] | None = None,
 ) -> Trained:
     """Train a working copy of `base`, which has the module's own names, and write the result.
 
     It goes on from the run's state, if there is one, and saves that before any exception leaves. No other run's file is
-    ever overwritten. `files` says where the models came from, for the run file beside the result.
+    ever overwritten. `files` says where the models came from, for the run file beside the result. `origin` is JSON
+    that the run's record keeps for the caller.
     """
     require_libraries(settings)
     require_device(settings, device, team.processes)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
     shared = TeamObserver(observer, team)
     data = data_for(family, family.skeleton(base), data, shared.note)
-    run = _Run(family, base, data, settings, device, shared, files or ModelFiles(), kit, watchers, steering)
+    run = _Run(family, base, data, settings, device, shared, files or ModelFiles(), kit, watchers, steering, origin)
     try:
         with data.in_use(observer), torch.enable_grad(), claimed(device, settings.memory.limit):
             return run.train()
@@ -130,6 +133,7 @@ class _Run:
     kit: PreviewKit | None
     watchers: Sequence[Watcher]
     steering: Steering | None
+    origin: Mapping[str, Any] | None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -185,9 +189,15 @@ class _Run:
             for folder in (output.folder, output.folder / PREVIEW_FOLDER):
                 sweep(folder)
             place = find_place(output.folder, output.name, identity, form_of(output), plan.total_steps())
+            record, origin = place.record, dict(self.origin or {})
             if not place.is_finished:
-                place.record.steps_per_epoch = plan.per_epoch
-                place.record.save()
+                record.steps_per_epoch, record.origin = plan.per_epoch, origin
+                record.save()
+                return place
+            make_latest(record)
+            if origin and origin != record.origin and record.is_own_record(record.path):
+                with suppress(AnimaError):  # a finished run serves from a full disk too
+                    replace(record, origin=origin).save()
         return place
 
     def _engine(self, model: nn.Module, trainee: Trainee) -> Engine:
@@ -242,6 +252,9 @@ class _Run:
                 parameters = sum(parameter.numel() for parameter in trainee.parameters())
                 check_room(plan, stepper.steps, results.result_bytes, parameters, note)
             write_run_file(place.result, self.files, self.data, settings, family, write=record.write_text)
+            if previewer:
+                is_drawn = stepper.steps and all(map(Path.exists, previewer.paths(stepper.steps)))
+                record.draws([prompt.prompt for prompt in prompts], stepper.steps + bool(is_drawn))
             log = stack.enter_context(step_log(record.log, earlier, note))
             trackers = stack.enter_context(tracking(settings.tracking, place.result, identity, stepper.steps, note))
             watchers = [trackers, *self.watchers]

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from ..errors import AnimaError, Cancelled
 from ..formats.files import may_write, write_bytes
@@ -45,6 +46,10 @@ class RunRecord:
     """The result's file name, if another file had taken its own."""
     digests: list[str] = field(default_factory=list)
     """Of the run files that it has written, which hold no mark because users copy and edit them."""
+    prompts: dict[str, list[str]] = field(default_factory=dict)
+    """Those of its previews, by the step from which they were drawn."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What its caller needs to start it again, such as a workflow."""
 
     @property
     def path(self) -> Path:
@@ -75,13 +80,25 @@ class RunRecord:
         logged = (entry["step"] for entry in read_log(self.log))
         return max(*(steps_in(self.own_metadata(path)) for path in (self.state, self.saved)), *logged)
 
+    def resumes_at(self) -> int:
+        return steps_in(self.own_metadata(self.state)) or self.first_step
+
+    def prompts_at(self, step: int) -> list[str]:
+        return next((own for first, own in reversed(self.prompts.items()) if int(first) <= step), [])
+
+    def draws(self, prompts: list[str], first_step: int) -> None:
+        if prompts != self.prompts_at(first_step) or any(int(first) > first_step for first in self.prompts):
+            earlier = {first: own for first, own in self.prompts.items() if int(first) < first_step}
+            self.prompts = earlier | {str(first_step): prompts}
+            self.save()
+
     def is_own_record(self, path: Path) -> bool:
         stored = _stored(path)
         return stored is not None and stored.id == self.id
 
     def save(self) -> None:
         values = {name: value for name, value in asdict(self).items() if name != "result"}
-        text = json.dumps({FORMAT_KEY: FORMAT_VERSION, **values}, indent=1)
+        text = json.dumps({FORMAT_KEY: FORMAT_VERSION, **values})
         write_bytes(self.path, text.encode(), overwrite=self.is_own_record)
 
     def write_text(self, path: Path, data: bytes) -> Path:
@@ -135,7 +152,7 @@ def _stored(path: Path) -> RunRecord | None:
         is_sound = all(type(value) is type(getattr(usual, name)) for name, value in known.items())
         if values[FORMAT_KEY] == FORMAT_VERSION and is_sound:
             record = RunRecord(usual.result, **known)
-            return record if record.saved.name else None
+            return record if record.saved.name and all(map(str.isdecimal, record.prompts)) else None
     return None
 
 

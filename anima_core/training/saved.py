@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import glob
 import math
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..formats.metadata import VALIDATION_KEY
 from ..formats.tensor_file import SUFFIX
-from .log import LOG_SUFFIX
+from .log import LOG_SUFFIX, read_log
 from .run_files import metadata_of, preview_files, steps_in
-from .run_record import number_of, parent_of, record_of, records_named
+from .run_record import RunRecord, number_of, parent_of, record_of, records_named
+from .verdict import is_worse, validation_losses
 
 _PART = re.compile(r"(?P<run>.+)-(?:step(?P<step>[0-9]{6,12})|(?P<epoch>[0-9]{6})|(?P<best>best))")
 
@@ -41,6 +44,19 @@ def runs_named(folder: Path, name: str) -> list[Path]:
         fitting = (log for log, stem in stems.items() if number_of(stem, name))
         logs = [log for log in fitting if not any(folder.glob(f"{glob.escape(stems[log])}.run.*"))]
     return [folder / f"{stems[log]}{SUFFIX}" for log in sorted(logs, key=lambda log: log.stat().st_mtime_ns)]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The same for all names."""
+    logs = sorted(folder.glob(f"*{LOG_SUFFIX}"), key=lambda log: log.stat().st_mtime_ns)
+    return [folder / f"{log.name.removesuffix(LOG_SUFFIX)}{SUFFIX}" for log in logs]
+
+
+def make_latest(run: RunRecord) -> None:
+    """For a finished run that has been asked for again. The time of its log says so."""
+    with suppress(OSError):
+        if runs_named(run.result.parent, run.name)[-1:] != [run.result]:
+            os.utime(run.log)
 
 
 def _own_files(result: Path) -> list[Path]:
@@ -80,10 +96,14 @@ def checkpoints_of_run(result: Path) -> list[Checkpoint]:
         first = min((c.step for c in found if not c.is_best), default=None)
         has_best = any(c.is_best for c in found)
         found += [c for c in own if (first is None or c.step < first) and not (c.is_best and has_best)]
-    best = {c.step for c in found if c.is_best}
+    has_helped = not is_worse(validation_losses(read_log(result.with_suffix(LOG_SUFFIX))))
+    best = {c.step for c in found if c.is_best and has_helped}
     by_step = {c.step or c.path: c for c in sorted(found, key=lambda c: (c.path == result, not c.is_best))}
     ordered = sorted(by_step.values(), key=lambda c: (c.path == result, c.step, c.path.name))
-    return [c._replace(label=f"{c.label}, best", is_best=True) if c.step in best else c for c in ordered]
+    return [
+        c._replace(label=f"{c.label}, best", is_best=True) if c.step in best else c._replace(is_best=False)
+        for c in ordered
+    ]
 
 
 def spread(checkpoints: list[Checkpoint], most: int) -> list[Checkpoint]:

@@ -21,7 +21,7 @@ from ..formats.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
 from ..protocols import Observer
 from ..runtime.memory import release_frames
 from ..runtime.widening import widened
-from .log import Record, ValidationRecord
+from .log import Record, ValidationRecord, read_log
 from .loop import Diverged, training_steps
 from .places import TO_GO_ON
 from .planner import Planner
@@ -33,6 +33,7 @@ from .steering import FINISH, PREVIEW, SAVE, Steering
 from .team import ALONE, Team, TeamObserver
 from .trackers import Watcher
 from .validation import Validator
+from .verdict import is_worse, validation_losses, verdict
 
 _STATE_SECONDS, _TRAINING_PER_SAVING = 300, 20
 _SMOOTHED_STEPS = 50
@@ -254,11 +255,10 @@ class Session:
             self.observer.note(f"Finished early, at step {steps} of {self.total}.{further}")
         if skipped:
             self.observer.note(f"{skipped} of {steps} steps were skipped, because their loss was not finite.")
-        if standing.best_loss is not None:
-            self.observer.note(
-                f"The validation loss was lowest at step {standing.best_step}, with {standing.best_loss:.5f}. "
-                f"That checkpoint is {standing.best_file}."
-            )
+        if is_worse(losses := validation_losses(read_log(self.results.record.log))):
+            self.observer.note(verdict(losses, ""))
+        elif standing.best_loss is not None:
+            self.observer.note(verdict({standing.best_step: standing.best_loss}, standing.best_file))
         try:
             self._preview()
         except Exception as error:  # the result is saved, and only a stop may keep it from being returned

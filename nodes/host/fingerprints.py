@@ -40,6 +40,10 @@ class Ledger:
         for key in {name, None}:  # a name that comes over a link reaches `fingerprint` as None
             self._sizes[key] |= sizes
 
+    def expire(self, name: str) -> None:
+        """The host has kept a result that is none, as after Pause."""
+        self._losses.update([name, None])
+
     def fingerprint(self, name: str | None = None) -> int:
         """Changes once each time that files have gone, or have been cut off."""
         whole = {path: size for path, size in self._sizes[name].items() if _size(path) == size}

@@ -2,6 +2,8 @@
 
 export const count = (value) => value.toLocaleString("en-US");
 
+export const progress = (run) => `${count(run.step)}${run.total ? ` of ${count(run.total)}` : ""}`;
+
 export const loss = (value) => value.toPrecision(value >= 1 || value < 0.1 ? 3 : 4);
 
 export const speed = (seconds) =>

@@ -20,7 +20,6 @@ export class Gallery {
   constructor(onStep) {
     this.onStep = onStep;
     this.previews = [];
-    this.prompts = [];
     this.page = 0;
     this.pictures = div("pictures");
     this.slider = el("input", { type: "range", min: 0, max: 0, ariaLabel: "Step of the previews" });
@@ -39,8 +38,8 @@ export class Gallery {
     this.element.hidden = true;
   }
 
-  show(previews, prompts) {
-    Object.assign(this, { previews, prompts });
+  show(previews) {
+    this.previews = previews;
     this.draw();
   }
 
@@ -54,7 +53,7 @@ export class Gallery {
     }
     const chosen = previews.findIndex(({ step }) => step === this.chosenStep);
     const index = chosen < 0 ? previews.length - 1 : chosen;
-    const { step, pictures } = previews[index];
+    const { step, pictures, prompts } = previews[index];
     Object.assign(this.slider, { max: previews.length - 1, value: index, disabled: previews.length < 2 });
     setText(this.label, `step ${format.count(step)}`);
 
@@ -69,7 +68,7 @@ export class Gallery {
     while (links.length > shown.length) this.pictures.lastChild.remove();
     while (links.length < shown.length) this.pictures.append(el("a", { target: "_blank", rel: "noopener" }));
     shown.forEach(([number, file], place) => {
-      const [link, title] = [links[place], this.prompts[number] ?? file.filename];
+      const [link, title] = [links[place], prompts[number] ?? file.filename];
       const moves = file.filename.endsWith(".mp4");
       if (link.firstChild?.localName !== (moves ? "video" : "img")) link.replaceChildren(moves ? player() : still());
       const source = address(file, moves ? {} : { preview: "webp;90" });

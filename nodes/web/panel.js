@@ -4,16 +4,19 @@ import { Chart } from "./chart.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
+import { RunList } from "./runs.js";
 import { address, call } from "./server.js";
+import { showNode } from "./view.js";
 
 const [WIDTH, HEIGHT] = [620, 380];
+const DOUBLE_CLICK_MS = 600;
 
 /** For each request: its button's label, the label until it is met, and its tooltip. */
 const REQUESTS = {
   save: ["Save now", "Saving…", "Save a checkpoint of this step, and go on."],
   preview: ["Preview now", "Drawing…", "Draw the previews at this step, and go on. It needs Anima Preview Settings."],
   finish: ["Finish early", "Finishing…", "Make this step the result, and run the rest of the workflow with it."],
-  pause: ["Pause", "Pausing…", "Save, and free the queue and the card. Resume or Run goes on from here."],
+  pause: ["Pause", "Pausing…", "Save, and free the queue and the card. Resume goes on from here."],
 };
 const IDLE = { state: "idle", step: 0, total: 0, asked: [], notes: [], prompts: [], previews: [] };
 
@@ -27,11 +30,19 @@ function nameOf(node) {
   return source?.type?.startsWith("Primitive") ? source.widgets?.[0]?.value : undefined;
 }
 
+/** The node that shows the grid of this trainer's checkpoints. */
+function gridOf(node) {
+  const next = (from) => (from.outputs ?? []).flatMap((_, slot) => from.getOutputNodes(slot) ?? []);
+  return next(node)
+    .filter((one) => one.comfyClass === "AnimaCompareCheckpoints")
+    .flatMap((one) => one.getOutputNodes(0) ?? [])[0];
+}
+
 function facts(run) {
   if (!run.step && !run.total) return [];
   const epoch = run.steps_per_epoch && Math.ceil(run.step / run.steps_per_epoch);
   return [
-    `step ${format.count(run.step)}${run.total ? ` of ${format.count(run.total)}` : ""}`,
+    `step ${format.progress(run)}`,
     epoch && `epoch ${format.count(epoch)}`,
     run.learning_rate && `rate ${run.learning_rate.toExponential(1)}`,
     run.seconds_per_step && format.speed(run.seconds_per_step),
@@ -53,18 +64,26 @@ class Panel {
         el("button", { title, onclick: () => this.ask(name) }),
       ]),
     );
-    this.resume = el("button", { title: "Queue this workflow. The run goes on where it was." }, "Resume");
-    this.resume.onclick = () => app.queuePrompt(0);
+    this.resume = el("button", { title: "Queue the run that is shown, with its own settings." }, "Resume");
+    this.resume.onclick = () => this.goOn();
+    this.grid = el("button", { title: "Go to the grid that compares the checkpoints." }, "Show grid");
+    this.grid.onclick = () => showNode(gridOf(node));
     this.download = el("a", { title: "Save the result on this computer." }, "Download");
+    this.download.onclick = (event) => this.save(event);
+    this.list = new RunList((name) => this.choose(name));
+    this.lister = el("button", { title: "List the runs in the output folder." }, "Runs");
+    this.lister.onclick = () => this.showList(this.list.element.hidden);
+    this.views = div("views", this.chart.element, this.gallery.element);
     const content = div(
       "content",
+      div("buttons", ...Object.values(this.buttons), this.resume, this.grid, this.lister),
       div("head", this.state, this.title, this.doing, this.download),
       div("bar", this.done),
       this.facts,
-      div("views", this.chart.element, this.gallery.element),
+      this.views,
+      this.list.element,
       this.plan,
       this.notes,
-      div("buttons", ...Object.values(this.buttons), this.resume),
     );
     this.element = div("panel", content);
     this.show(IDLE);
@@ -73,7 +92,8 @@ class Panel {
   get query() {
     const name = nameOf(this.node);
     const place = { kind: this.kind, workflow: (app.rootGraph ?? app.graph).id, node: this.node.id };
-    return String(new URLSearchParams(name === undefined ? place : { ...place, name }));
+    const chosen = this.chosen && this.chosen.under === name && { run: this.chosen.run };
+    return String(new URLSearchParams({ ...place, ...(name !== undefined && { name }), ...chosen }));
   }
 
   /** Only one request is under way at a time, and a change during it brings another. */
@@ -103,6 +123,53 @@ class Panel {
     }
   }
 
+  async showList(isShown) {
+    try {
+      if (isShown) this.list.show(await call(`runs?kind=${this.kind}`), this.run.name);
+      this.list.element.hidden = !isShown;
+      this.views.hidden = isShown;
+      this.lister.ariaExpanded = String(isShown);
+    } catch (error) {
+      this.complain(error);
+    }
+  }
+
+  /** It stays shown until the node's name changes, or the workflow is run. */
+  choose(run) {
+    this.chosen = { run, under: nameOf(this.node) };
+    this.showList(false);
+    this.refresh();
+  }
+
+  /** A run from the command line or an earlier release has no workflow of its own, and gets the open one. */
+  async goOn() {
+    if (this.resume.disabled) return;
+    this.resume.disabled = true;
+    try {
+      const own = await call(`run/workflow?${new URLSearchParams({ kind: this.kind, run: this.run.name })}`);
+      await (own ? api.queuePrompt(0, own) : app.queuePrompt(0));
+      if (own) this.choose(this.run.name);
+    } catch (error) {
+      this.complain(error);
+    } finally {
+      setTimeout(() => (this.resume.disabled = false), DOUBLE_CLICK_MS);
+    }
+  }
+
+  /** The file may have gone since it was shown. The panel then says so. */
+  async save(event) {
+    event.preventDefault();
+    await this.refresh();
+    const { result } = this.run;
+    if (result) el("a", { href: address(result), download: result.filename }).click();
+  }
+
+  disconnect() {
+    if (!["training", "preparing"].includes(this.run.state)) return;
+    const unknown = { seconds_per_step: null, seconds_left: null, doing: "", asked: [] };
+    this.show({ ...this.run, ...unknown, state: "disconnected", notes: ["ComfyUI does not answer."] });
+  }
+
   complain(error) {
     this.say([...this.run.notes, error.message]);
   }
@@ -116,7 +183,8 @@ class Panel {
     const isTraining = run.state === "training";
     const canResume = run.state === "paused" || run.state === "stopped";
     this.element.dataset.state = run.state;
-    setText(this.state, run.state === "idle" ? "not started" : run.state);
+    this.element.dataset.worse = Boolean(run.is_worse);
+    setText(this.state, run.state === "idle" ? "not started" : run.is_worse ? "made the model worse" : run.state);
     setText(this.title, run.name ?? "");
     setText(this.doing, run.doing ?? "");
     setText(this.facts, facts(run).join("  ·  ") || (run.state === "idle" ? "Press Run to start." : ""));
@@ -127,7 +195,7 @@ class Panel {
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
     this.say(run.notes);
     this.chart.show(run);
-    if (run.previews) this.gallery.show(run.previews, run.prompts);
+    if (run.previews) this.gallery.show(run.previews);
 
     const allowed = { preview: isTraining && run.prompts.length > 0, pause: isTraining || run.state === "preparing" };
     const isEnding = run.asked.includes("finish") || run.asked.includes("pause");
@@ -135,8 +203,10 @@ class Panel {
       const isAsked = run.asked.includes(name);
       setText(button, REQUESTS[name][isAsked ? 1 : 0]);
       button.disabled = isAsked || isEnding || !(allowed[name] ?? isTraining);
+      button.hidden = run.state === "finished";
     }
-    this.buttons.pause.hidden = canResume;
+    this.buttons.pause.hidden ||= canResume;
+    this.grid.hidden = run.state !== "finished" || !gridOf(this.node);
     this.resume.hidden = !canResume;
   }
 }
@@ -155,6 +225,9 @@ export function addPanel(node, kind) {
 for (const event of ["anima_nodes.run", "reconnected"]) {
   api.addEventListener(event, () => panels.forEach((panel) => panel.refresh()));
 }
+
+api.addEventListener("reconnecting", () => panels.forEach((panel) => panel.disconnect()));
+api.addEventListener("promptQueued", () => panels.forEach((panel) => (panel.chosen = undefined)));
 
 // A name can change in many ways, of which the host announces only some.
 setInterval(() => panels.forEach((panel) => panel.query !== panel.lastQuery && panel.refresh()), 500);

@@ -19,3 +19,9 @@ export function showStart() {
   Object.assign(app.canvas.ds, { scale, offset: [LEFT / scale, TOP / scale] });
   app.canvas.setDirty(true, true);
 }
+
+export function showNode(node) {
+  if (!node) return;
+  app.canvas.centerOnNode(node);
+  app.canvas.setDirty(true, true);
+}

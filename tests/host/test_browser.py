@@ -158,12 +158,14 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     page.press("Pause")
     page.wait_for_state("paused")
     host.wait_until_idle()
-    page.press("Resume")
+    page.set(TRAINER, learning_rate=0.001)
+    page.panel.get_by_role("button", name="Resume").dblclick()
     page.wait_for_step(page.step + 1)
+    assert not host.call("/queue")["queue_pending"] and page.panel.locator(".anima-title").inner_text() == name
     page.press("Finish early")
     page.wait_for_state("finished")
     host.wait_until_idle()
-    page.page.wait_for_function("Object.values(app.nodeOutputs).some((o) => o.images?.[0].filename.startsWith('demo'))")
+    page.page.wait_for_function("Object.values(app.nodeOutputs).some((o) => o.images?.[0].filename.includes('_check'))")
     with page.page.expect_download() as download:
         page.panel.get_by_role("link", name="Download").click()
     assert download.value.path().read_bytes() == (folder / f"{name}.safetensors").read_bytes()
@@ -174,6 +176,12 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
 
     page.set(TRAINER, name=f"{name} 2")
     page.wait_for_state("idle")
+    page.press("Runs")
+    page.press(name)
+    page.wait_for_state("finished")
+    (folder / f"{name}.safetensors").unlink()
+    page.panel.get_by_role("link", name="Download").click()
+    expect(page.panel).to_contain_text("has been moved or deleted")
     assert page.page.evaluate("window.wasRun") is None
     assert all(url.startswith((host.url, "data:", "blob:")) for url in page.requests)
 

@@ -63,7 +63,7 @@ def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
     record_property("plan", re.search(r"Memory plan: (.*)", outcome.log)[1].strip())
     if sys.platform == "linux":
         record_property("ram", re.search(r"VmHWM:\s*(.*)", Path(f"/proc/{host.process.pid}/status").read_text())[1])
-    assert pictures(host, outcome, "anima")[0].width > 2 * side
+    assert pictures(host, outcome, "my_character_checkpoints")[0].width > 2 * side
     assert not re.search("not loaded|in place of|failed|left out", outcome.log), outcome.log
     assert "streamed" in outcome.log or not limit_gb
 

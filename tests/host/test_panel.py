@@ -34,12 +34,11 @@ def pressing(host, request, **query):
 
 def test_pause_frees_all_and_finish_early_goes_on_with_the_workflow(host, folder, name):
     flow, node = training(name, folder)
-    flow.keep(lora=node[1])
     result, place = host.base / f"output/loras/{name}.safetensors", {"workflow": name, "node": node.id}
     extra = {"extra_pnginfo": {"workflow": {"id": name}}}
-    paused = host.run(flow, fails=True, extra=extra, meanwhile=pressing(host, "pause", name="renamed", **place))
+    host.run(flow, extra=extra, meanwhile=pressing(host, "pause", name="renamed", **place))
     run = view(host, name=name)
-    assert paused.interrupted and run["state"] == "paused" and run["step"] == len(logged(result))
+    assert run["state"] == "paused" and run["step"] == len(logged(result))
     assert view(host, **place)["id"] == run["id"] and view(host, name="renamed", **place) is None
     status, answer = host.send(f"/anima_nodes/run/{run['id']}/save", b"")
     assert status == 400 and "Press Run" in answer["error"]
@@ -47,6 +46,7 @@ def test_pause_frees_all_and_finish_early_goes_on_with_the_workflow(host, folder
     counter = probe.add("ProbeTrainedTensors", nonce=name)
     assert host.run(probe).text(counter) == "0"
 
+    flow.keep(lora=node[1])
     finished = host.run(flow, meanwhile=pressing(host, "finish", name=name))
     assert f"Resuming {name} from step {run['step']}" in finished.text(node) and finished["lora"]
     steps = view(host, name=name)["step"]
@@ -56,6 +56,41 @@ def test_pause_frees_all_and_finish_early_goes_on_with_the_workflow(host, folder
     for path in result.parent.glob(f"{name}.*"):
         path.unlink()
     assert view(host, name=name) is None
+
+
+def test_the_panel_shows_the_run_that_was_asked_for_last_and_lists_them_all(host, folder, name):
+    def train(name, rate):
+        flow, node = training(name, folder, 2)
+        node.inputs["learning_rate"] = rate
+        host.run(flow)
+
+    train(name, 1e-3), train(f"{name}_2", 1e-3), train(name, 2e-3)
+    assert (view(host, name=name)["name"], view(host, name=f"{name}_2")["name"]) == (f"{name}_3", f"{name}_2")
+    train(name, 1e-3)
+    assert view(host, name=name)["result"]["filename"] == f"{name}.safetensors"
+    assert view(host, name=name, run=f"{name}_3")["name"] == f"{name}_3"
+    rows = host.call("/anima_nodes/runs?kind=loras")[:3]
+    assert [row["name"] for row in rows] == [name, f"{name}_3", f"{name}_2"]
+    assert all((row["state"], row["step"], row["total"]) == ("finished", 2, 2) and row["loss"] > 0 for row in rows)
+
+    (host.base / f"output/loras/{name}.safetensors").unlink()
+    gone = view(host, name=name)
+    assert gone["result"] is None and "moved or deleted" in gone["notes"][-1]
+
+
+def test_resume_has_the_runs_own_settings_and_is_queued_once(host, folder, name):
+    flow, node = training(name, folder)
+    host.run(flow, meanwhile=pressing(host, "pause", name=name))
+    step, route = view(host, name=name)["step"], f"/anima_nodes/run/workflow?kind=loras&run={name}"
+    node.inputs |= {"learning_rate": 0.005, "steps": 1}
+    host.run(flow)
+
+    def meanwhile():
+        second = host.send(route)
+        pressing(host, "pause", name=name)()
+        assert second[0] == 400 and "in the queue already" in second[1]["error"]
+
+    assert f"Resuming {name} from step {step}" in host.run(host.call(route)["output"], meanwhile=meanwhile).log
 
 
 def test_a_failure_shows_in_the_panel(host, folder, name):

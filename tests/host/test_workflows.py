@@ -13,9 +13,9 @@ from .graphs import MINIATURE, shipped
 pytestmark = pytest.mark.host
 
 
-def pictures(host, outcome, prefix):
+def pictures(host, outcome, prefix=""):
     saved = (image for output in outcome.history["outputs"].values() for image in output.get("images", ()))
-    names = (image["filename"] for image in saved if image["type"] == "output")
+    names = (image["filename"] for image in saved if image["type"] == "output" and not image["subfolder"])
     return [Image.open(host.base / "output" / name) for name in names if name.startswith(prefix)]
 
 
@@ -59,7 +59,7 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
     if template == "check_dataset":
         assert any("3 pictures are cached" in "".join(o.get("text", ())) for o in outcome.history["outputs"].values())
         return
-    (picture,) = pictures(host, outcome, "anima")
+    (picture,) = pictures(host, outcome)
     assert len(set(picture.tobytes())) > 20 and "no effect" not in outcome.log
     results = list(host.base.glob(f"output/*/{name}.safetensors"))
     assert len(results) == ("_to_" not in template)
@@ -70,7 +70,7 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
 
 def test_the_demo_runs_as_shipped_and_learns(host):
     outcome = host.run(shipped("demo"), seconds=900)
-    assert len(pictures(host, outcome, "demo")) == 1
+    assert len(pictures(host, outcome, "toadstool")) == 1
     folder = host.base / "output/loras/sample"
     before, after = (
         [recognise(Image.open(path)).subject for path in sorted(folder.glob(f"toadstool-step{step:06}-*"))]

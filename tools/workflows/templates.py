@@ -104,9 +104,9 @@ def check_dataset() -> Graph:
     return graph
 
 
-def _compared(graph: Graph, models: Models, prefix: Any, **inputs: Any) -> Graph:
+def _compared(graph: Graph, models: Models, **inputs: Any) -> Graph:
     grid = graph.group("Compare", 380).add("AnimaCompareCheckpoints", **models._asdict(), **inputs)
-    graph.group("Choose a checkpoint", 760).add("SaveImage", images=grid[0], filename_prefix=prefix)
+    graph.group("Choose a checkpoint", 760).add("SaveImage", images=grid[0], filename_prefix=grid[2])
     return graph
 
 
@@ -134,7 +134,7 @@ class _Training:
         return self.training.add(kind, model=self.models.model, name=self.name, **inputs)
 
     def compared(self, file_name: Link, **inputs: Any) -> Graph:
-        return _compared(self.graph, self.models, "anima_checkpoints", run=file_name, **self.texts(1), **inputs)
+        return _compared(self.graph, self.models, run=file_name, **self.texts(1), **inputs)
 
 
 def train_lora() -> Graph:
@@ -227,7 +227,7 @@ def compare_checkpoints() -> Graph:
     )
     name = start.add("PrimitiveString", "Name", value="my_character")[0]
     texts = {"prompts": "\n".join(_CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": name}
-    return _compared(graph, _models(graph), "anima_checkpoints", run=name, strengths="0.7, 1", checkpoints=4, **texts)
+    return _compared(graph, _models(graph), run=name, strengths="0.7, 1", checkpoints=4, **texts)
 
 
 def demo() -> Graph:
@@ -258,7 +258,7 @@ def demo() -> Graph:
     settings["optimizer"] = group.add("AnimaOptimizerSettings", schedule="cosine", warmup_steps=20)[0]
     recipe = {"name": "toadstool", "steps": 600, "learning_rate": 0.004, "rank": 16, "batch_size": 8}
     trained = training.add("AnimaTrainLoRA", model=models.model, **recipe, **settings)
-    return _compared(graph, models, "demo", run=trained[3], **drawing, width=64, height=64, checkpoints=4)
+    return _compared(graph, models, run=trained[3], **drawing, width=64, height=64, checkpoints=4)
 
 
 def doctor() -> Graph:

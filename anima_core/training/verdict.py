@@ -1,0 +1,35 @@
+"""What a run's validation losses say about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Losses = Mapping[int, float]
+"""By their steps."""
+
+
+def validation_losses(entries: Iterable[dict[str, Any]]) -> dict[int, float]:
+    return {e["step"]: e["validation_loss"] for e in entries if isinstance(e.get("validation_loss"), float)}
+
+
+def best_step(losses: Losses) -> int | None:
+    return min((step for step in losses if step), key=losses.__getitem__, default=None)
+
+
+def is_worse(losses: Losses) -> bool:
+    """No step came back to the base model's loss."""
+    best = best_step(losses)
+    return bool(best and 0 in losses and losses[best] > losses[0])
+
+
+def verdict(losses: Losses, best_file: str) -> str:
+    if not (best := best_step(losses)):
+        return ""
+    if is_worse(losses):
+        return (
+            f"This run made the model worse: its validation loss was {losses[0]:.5f} before training, and never under "
+            f"{losses[best]:.5f} after. Lower the learning rate, and train again."
+        )
+    file = f" That checkpoint is {best_file}." * bool(best_file)
+    return f"The validation loss was lowest at step {best}, with {losses[best]:.5f}.{file}"

@@ -1,0 +1,125 @@
+"""The routes that show and steer runs.
+
+Pages ask for all that they show, and the socket only tells them when to. So one that is reloaded or opened on another
+machine misses nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...anima_core.errors import AnimaError, require
+from ...anima_core.formats.tensor_file import SUFFIX
+from ...anima_core.training.live import FINISHED, LiveRun
+from ...anima_core.training.log import LOG_SUFFIX
+from ...anima_core.training.run_record import record_of
+from ...anima_core.training.saved import runs_in, runs_named
+from . import paths
+from .origins import queued_as
+from .panel import RUNS, Shown, files_of
+from .routes import add_route
+
+_KINDS = ("loras", "diffusion_models")
+_MAX_LISTED = 50
+
+
+@lru_cache(maxsize=2 * _MAX_LISTED)
+def _recalled(result: Path, files: str) -> Shown:
+    shown = Shown(LiveRun(), (result.parent.name, result.stem), files=files)
+    shown.live.recall_ended(result)
+    return shown
+
+
+def _shown(result: Path) -> Shown:
+    """From memory while that is true, since it has the notes. Else from the disk."""
+    files = files_of(result)
+    known = (run for run in reversed(list(RUNS)) if run.live.outset.result == result)
+    return next((run for run in known if run.live.is_running or run.files == files), None) or _recalled(result, files)
+
+
+def _chosen(kind: str, stem: str) -> Path | None:
+    return next((result for result in runs_in(paths.output_folder(kind)) if result.stem == stem), None)
+
+
+def _latest(kind: str, name: str) -> Shown | None:
+    """A start that failed before its first step has left no log to be found by."""
+    named = [run for run in reversed(list(RUNS)) if run.name == (kind, name)]
+    if running := next((run for run in named if run.live.is_running), None):
+        return running
+    results = runs_named(paths.output_folder(kind), name)
+    asked_at = results[-1].with_suffix(LOG_SUFFIX).stat().st_mtime if results else 0
+    if named and not named[0].live.outset.result.name and named[0].started_at >= asked_at:
+        return named[0]
+    return _shown(results[-1]) if results else None
+
+
+def _find(query: Any) -> Shown | None:
+    """The run that was chosen. Else what the node is training, even under another name. Else its name's latest."""
+    kind, name, place = query.get("kind"), query.get("name"), (query.get("workflow", ""), query.get("node", ""))
+    if kind not in _KINDS:
+        return None
+    with suppress(OSError):  # its files are being deleted
+        if query.get("run") and (result := _chosen(kind, query["run"])):
+            return _shown(result)
+        here = next((run for run in reversed(list(RUNS)) if run.place == place and run.name[0] == kind), None)
+        if name is None or (here and here.live.is_running):
+            return here
+        return _latest(kind, name.removesuffix(SUFFIX))
+    return None
+
+
+def _file(path: Path) -> dict[str, Any] | None:
+    try:
+        return paths.view_of(path) | {"t": path.stat().st_mtime_ns // 10**6}
+    except OSError:
+        return None
+
+
+def _view(query: Any) -> dict[str, Any] | None:
+    if not (shown := _find(query)):
+        return None
+    live, view = shown.live, shown.live.snapshot()
+    view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
+    if view["state"] == FINISHED and view["name"] and (record := record_of(live.outset.result)):
+        view["result"] = _file(record.saved)
+    if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones
+        view["previews"] = [
+            {"step": step, "pictures": pictures, "prompts": live.prompts_at(step)}
+            for step, own in live.previews().items()
+            if (pictures := {index: found for index, path in own.items() if (found := _file(path))})
+        ]
+    return view
+
+
+def _list(query: Any) -> list[dict[str, Any]]:
+    kind = query.get("kind")
+    results = runs_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in _KINDS else []
+    return [_shown(result).live.summary() for result in results]
+
+
+def _origin(query: Any) -> dict[str, Any] | None:
+    """None for a run that no workflow is recorded for."""
+    result = _chosen(query["kind"], query.get("run", "")) if query.get("kind") in _KINDS else None
+    if not (result and (record := record_of(result)) and "prompt" in record.origin):
+        return None
+    ending = {run.prompt_id for run in list(RUNS) if run.live.outset.result == result and not run.live.is_running}
+    require(not set(queued_as(record.origin)) - ending, f"{result.stem} is in the queue already.")
+    return {"output": record.origin["prompt"], "workflow": record.origin.get("workflow")}
+
+
+async def _steer(request: Any) -> None:
+    for shown in list(RUNS):
+        if shown.id == request.match_info["id"]:
+            return shown.live.ask(request.match_info["request"])
+    raise AnimaError("This run is not training now. Press Run to start it.")
+
+
+def add_routes() -> None:
+    add_route("GET", "run", lambda request: asyncio.to_thread(_view, request.query))
+    add_route("GET", "runs", lambda request: asyncio.to_thread(_list, request.query))
+    add_route("GET", "run/workflow", lambda request: asyncio.to_thread(_origin, request.query))
+    add_route("POST", "run/{id}/{request}", _steer)
