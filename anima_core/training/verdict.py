@@ -7,6 +7,8 @@ from typing import Any
 
 Losses = Mapping[int, float]
 """By their steps."""
+_MARGIN = 1.01
+"""A run that has hardly moved yet is as likely to be a little above its start as below."""
 
 
 def validation_losses(entries: Iterable[dict[str, Any]]) -> dict[int, float]:
@@ -20,7 +22,7 @@ def best_step(losses: Losses) -> int | None:
 def is_worse(losses: Losses) -> bool:
     """No step came back to the base model's loss."""
     best = best_step(losses)
-    return bool(best and 0 in losses and losses[best] > losses[0])
+    return bool(best and 0 in losses and losses[best] > losses[0] * _MARGIN)
 
 
 def verdict(losses: Losses, best_file: str) -> str:

@@ -96,8 +96,9 @@ def canvas(host):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
-        def open_page(vue=False, theme="dark"):
-            opened.append(Canvas(browser, host, **{"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme}))
+        def open_page(vue=False, theme="dark", **more):
+            settings = {"Comfy.VueNodes.Enabled": vue, "Comfy.ColorPalette": theme}
+            opened.append(Canvas(browser, host, **settings, **more))
             return opened[-1]
 
         yield open_page

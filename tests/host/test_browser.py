@@ -186,6 +186,18 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     assert all(url.startswith((host.url, "data:", "blob:")) for url in page.requests)
 
 
+def test_the_buttons_are_in_view_on_a_small_screen(canvas):
+    page = canvas(size=(1366, 650), **{"Comfy.Minimap.Visible": True})
+    page.open("demo")
+    page.set(TRAINER, name="not trained")
+    expect(page.panel.get_by_role("button")).to_have_count(5)
+    is_on_top = """(button) => {
+        const { right, bottom } = button.getBoundingClientRect();
+        return document.elementFromPoint(right - 3, bottom - 3) === button;
+    }"""
+    assert all(button.evaluate(is_on_top) for button in page.panel.get_by_role("button").all())
+
+
 def test_the_panel_follows_the_theme_and_stays_small_at_100_000_steps(canvas, host, name):
     folder = host.base / "output/loras"
     (folder / "sample").mkdir(parents=True, exist_ok=True)
