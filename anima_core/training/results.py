@@ -29,7 +29,7 @@ from ..hashing import key_of
 from .disk import save_somewhere
 from .loop import Plan
 from .optimizer_kinds import KINDS
-from .run_files import checkpoints_of
+from .run_files import checkpoints_of, steps_in
 from .run_record import RunRecord
 from .settings import OutputSettings, SaveSettings, TrainSettings
 from .step import Stepper
@@ -130,8 +130,12 @@ class Results:
         marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
 
         def write(whole: Weights) -> Path:
-            target = unused(path.parent, path.stem, SUFFIX, self.record.owns)
-            write_weights(target, whole, metadata | marks, overwrite=self.record.owns)
+            def is_own(there: Path) -> bool:
+                """Under the result's name it would be a checkpoint that the user has put there."""
+                return path != self.result and self.record.owns(there)
+
+            target = unused(path.parent, path.stem, SUFFIX, is_own)
+            write_weights(target, whole, metadata | marks, overwrite=is_own)
             return target
 
         return team.write(weights, write)
@@ -139,7 +143,7 @@ class Results:
     def save_result(self, observer: TeamObserver, more: Mapping[str, str]) -> Path:
         """Once: a run that was stopped after this has only its last previews left."""
         record, team = self.record, observer.team
-        if not team.leaders(lambda: record.owns(record.saved)):
+        if team.leaders(lambda: steps_in(record.own_metadata(record.saved))) != self.stepper.steps:
             saved = save_somewhere(lambda path: self.save(path, team, more), self.result, self.result_bytes, observer)
             record.saved_as = saved.name if saved != self.result else ""
         return record.saved

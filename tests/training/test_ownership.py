@@ -110,6 +110,17 @@ def test_moving_the_result_away_costs_no_checkpoint(start, out, keep_state):
     assert start(saving=saving, steps=5).path.stem == "a_2" and before.items() <= contents(out).items()
 
 
+def test_a_checkpoint_that_is_given_the_results_name_during_the_run_is_not_taken_for_it(start, out):
+    class Renaming(Recorder):
+        def progress(self, stage, done, *rest):
+            if (stage, done) == ("Training", 2):
+                (out / "a-step000001.safetensors").rename(out / "a.safetensors")
+
+    result = start(saving=SaveSettings(1), observer=Renaming()).path
+    assert [metadata_of(path)["ss_steps"] for path in (out / "a.safetensors", result)] == ["1", "3"]
+    assert (again := start()).reused and again.path == result
+
+
 def test_a_run_that_starts_anew_shows_nothing_of_the_other(start, out):
     start(steps=5, saving=SaveSettings(1), previews=PREVIEWS)
     shorter = start(steps=2, previews=PREVIEWS).path
