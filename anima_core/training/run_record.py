@@ -117,14 +117,16 @@ class RunRecord:
 
     @contextmanager
     def keeping_status(self) -> Iterator[None]:
-        self.status = STOPPED
+        """Saves how the run ended. Until then the record may be saved at any time, so its status stays."""
+        outcome = STOPPED
         try:
             yield
-            self.status = FINISHED
+            outcome = FINISHED
         except Exception as error:
-            self.status = PAUSED if isinstance(error, Cancelled) else FAILED
+            outcome = PAUSED if isinstance(error, Cancelled) else FAILED
             raise
         finally:
+            self.status = outcome
             with suppress(AnimaError):  # the disk is full, which has been said
                 self.save()
 
