@@ -3,22 +3,45 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
 from PIL import ImageFont
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 BACKGROUND, FRAME, TEXT, DIM, ALARM = "#202020", "#303030", "#e8e8e8", "#9a9a9a", "#ff8a70"
-_WIDE_FONTS = ("msyh.ttc", "YuGothR.ttc", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "wqy-zenhei.ttc")
+_SYSTEM_FONTS = (
+    "msyh.ttc",
+    "malgun.ttf",
+    "Arial Unicode.ttf",
+    "NotoSansCJK-Regular.ttc",
+    "DejaVuSans.ttf",
+    "arial.ttf",
+)
+_UNIFONT = str(Path(__file__).with_name("fonts") / "unifont.woff")
 _LONGEST_LINE = 400
 
 
+@lru_cache(maxsize=32)
+def _font(name: str, size: int) -> ImageFont.FreeTypeFont | None:
+    with suppress(OSError, ImportError):
+        return ImageFont.truetype(name, size)
+    return None
+
+
+def _can_draw(font: ImageFont.FreeTypeFont, text: str) -> bool:
+    """A font draws the same box for each character that it lacks."""
+    box = bytes(font.getmask("\uffff"))
+    return all(bytes(font.getmask(one)) != box for one in set(text) if not (one.isascii() or one.isspace()))
+
+
 def font_for(text: str, size: int = 12) -> Font:
-    """Pillow's own font has little beyond ASCII."""
-    for name in () if text.isascii() else (*_WIDE_FONTS, "DejaVuSans.ttf", "arial.ttf"):
-        with suppress(OSError, ImportError):
-            return ImageFont.truetype(name, size)
-    return ImageFont.load_default(size)
+    """Pillow's own font has little beyond ASCII. Unifont has every script, for machines without a finer font."""
+    if text.isascii():
+        return ImageFont.load_default(size)
+    installed = (font for name in _SYSTEM_FONTS if (font := _font(name, size)) and _can_draw(font, text))
+    return next(installed, None) or _font(_UNIFONT, size) or ImageFont.load_default(size)
 
 
 def wrapped(text: str, font: Font, width: int, most: int) -> list[str]:

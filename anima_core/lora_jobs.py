@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from .errors import amount_of, require, require_choice, some_of
 from .families import known_families
 from .families.contract import Family
 from .formats.checkpoint import checkpoint_metadata, checkpoint_weights, finite
-from .formats.lora_files import fitted, low_rank_part, remapped, save_adapter
+from .formats.lora_files import adapter_weights, fitted, low_rank_part, remapped, save_adapter
 from .formats.lora_keys import KEY_STYLES, AdapterFile, read_adapter, require_shapes, unmatched_keys
 from .formats.lora_report import ROW_DORA_WARNING, has_row_dora
 from .formats.metadata import DEPTH_KEY
@@ -25,6 +25,8 @@ from .formats.tensor_file import SUFFIX, open_weights, write_weights
 from .formats.weights import Weights
 from .protocols import QUIET, Observer
 from .runtime.precision import DTYPES
+
+_TITLE_KEYS = ("modelspec.title", "ss_output_name")
 
 
 def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
@@ -39,6 +41,10 @@ def require_new(path: Path) -> None:
     require(not path.exists(), f"{path} exists already. Choose another name, or delete it.")
 
 
+ChoosePath = Callable[[Weights, int], Path]
+"""From a job's result and its highest rank, the path to use after all. A file that is there holds that result."""
+
+
 @dataclass(frozen=True)
 class Target:
     """Where and how a job saves its adapter."""
@@ -46,6 +52,7 @@ class Target:
     path: Path
     key_style: str = "comfyui"
     precision: str = "fp32"
+    choose_path: ChoosePath | None = None
 
     def __post_init__(self) -> None:
         require_new(self.path)
@@ -53,10 +60,21 @@ class Target:
         require_choice("The precision to save in", self.precision, DTYPES)
 
 
+def _ranks(adapter: Adapter) -> list[int]:
+    return sorted({part.rank for update in adapter.values() if (part := low_rank_part(update)) is not None})
+
+
 def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
-    save_adapter(target.path, file, family, target.key_style, DTYPES[target.precision])
-    size, count = amount_of(target.path.stat().st_size), len(file.layers) + len(file.text_layers)
-    saved = f"{target.path.name} has {count} layers in {target.key_style} keys, and takes {size}."
+    path, dtype = target.path, DTYPES[target.precision]
+    if target.choose_path:
+        rank = max(_ranks({**file.layers, **file.text_layers}), default=0)
+        path = target.choose_path(adapter_weights(file, family, target.key_style, dtype), rank)
+        titles = {key: path.stem for key in _TITLE_KEYS if file.metadata.get(key) == target.path.stem}
+        file = replace(file, metadata={**file.metadata, **titles})
+    if not (target.choose_path and path.exists()):
+        save_adapter(path, file, family, target.key_style, dtype)
+    size, count = amount_of(path.stat().st_size), len(file.layers) + len(file.text_layers)
+    saved = f"{path.name} has {count} layers in {target.key_style} keys, and takes {size}."
     return f"{saved} {ROW_DORA_WARNING}" if has_row_dora(file) else saved
 
 
@@ -68,7 +86,7 @@ def remap(file: AdapterFile, family: Family[Any], target: Target, depth: int, ma
 
 
 def _kept(result: Reduced) -> str:
-    ranks = sorted({part.rank for update in result.adapter.values() if (part := low_rank_part(update)) is not None})
+    ranks = _ranks(result.adapter)
     at = f" at rank {ranks[0]}" + f" to {ranks[-1]}" * (len(ranks) > 1) if ranks else ""
     return f"It keeps {result.kept:.1%} of the change's energy{at}."
 
@@ -142,12 +160,16 @@ def merge(
     precision: str = "bf16",
     observer: Observer = QUIET,
     made_for: int = 0,
+    choose_path: ChoosePath | None = None,
 ) -> str:
     require_new(path)
     require(bool(file.layers), f"{file.name} changes only the text encoder, which is no part of a checkpoint.")
     weights = with_adapter(family, base, file, strengths, observer.note, DTYPES[precision], made_for)
-    metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
-    write_weights(path, checkpoint_weights(family, weights, DTYPES[precision]), metadata, observer, overwrite=False)
+    weights = checkpoint_weights(family, weights, DTYPES[precision])
+    path = choose_path(weights, 0) if choose_path else path
+    if not (choose_path and path.exists()):
+        metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
+        write_weights(path, weights, metadata, observer, overwrite=False)
     left = f" Its {len(file.text_layers)} text encoder layers are no part of it." * bool(file.text_layers)
     return f"{path.name} is {base.name} with {file.name} merged in.{left}"
 

@@ -24,6 +24,7 @@ from .host import fingerprints, paths
 from .host.progress import NodeObserver
 from .host.queueing import Queued, insist, refusal
 from .host.sheets import sheet_of
+from .host.uploads import require_uploaded
 from .widgets import added, number, whole
 
 Options = tuple[tuple[str, Any], ...]
@@ -129,8 +130,12 @@ def _options(
 def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) -> list[Source]:
     require(bool(path.strip()), f"The dataset has no path. {_HOW}")
     found = paths.approved(clean_path(path))
+    require_uploaded(found)
     require(os.path.lexists(found), f"There is no dataset at {found}. {_HOW}")
-    return read_dataset(found, note, options, paths.approved)
+    sources = read_dataset(found, note, options, paths.approved)
+    for source in sources:
+        require_uploaded(source.folder)
+    return sources
 
 
 def _check_path(node: Queued) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,15 +9,15 @@ from comfy_api.latest import io
 from ..anima_core import lora_jobs
 from ..anima_core.adapters.editing import Budget
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.formats.files import require_file_name, unused
 from ..anima_core.formats.lora_keys import KEY_STYLES
-from ..anima_core.formats.tensor_file import SUFFIX, open_weights
+from ..anima_core.formats.tensor_file import open_weights
 from ..anima_core.runtime.precision import DTYPES
 from . import sockets
 from .host import fingerprints, paths
 from .host.device import training_device
 from .host.progress import NodeObserver
 from .host.queueing import insist, refusal
+from .host.results import ResultName
 from .host.weights import opened_model
 from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
 from .widgets import choice, number, whole, words
@@ -30,12 +29,6 @@ _ALIASES = {
     "Extract": ["model difference", "checkpoint to lora", "svd"],
 }
 _made = fingerprints.Ledger()
-
-
-def _new_path(kind: str, name: str, otherwise: str) -> Path:
-    name = name.removesuffix(SUFFIX) or otherwise
-    require_file_name("The name", name)
-    return unused(paths.output_folder(kind), name, SUFFIX)
 
 
 def _stem(lora_name: str) -> str:
@@ -67,18 +60,20 @@ def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
         outputs=[
             io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),
             io.String.Output(display_name="file_name", tooltip="The name that LoRA loaders list."),
+            io.AnyType.Output(display_name="lora_name", tooltip="For the lora_name input of any loader or tool."),
         ],
         is_output_node=True,
     )
 
 
-def _target(otherwise: str, name: str, key_style: str, precision: str) -> lora_jobs.Target:
-    return lora_jobs.Target(_new_path("loras", name, otherwise), key_style, precision)
+def _target(result: ResultName, key_style: str, precision: str) -> lora_jobs.Target:
+    return lora_jobs.Target(result.path, key_style, precision, result.choose)
 
 
-def _output(target: lora_jobs.Target, name: str, report: str, observer: NodeObserver) -> io.NodeOutput:
-    _made.record([target.path], name)
-    return io.NodeOutput(open_weights(target.path).tensors(), target.path.name, ui=observer.report(report))
+def _output(result: ResultName, name: str, report: str, observer: NodeObserver) -> io.NodeOutput:
+    path = result.path
+    _made.record([path], name)
+    return io.NodeOutput(open_weights(path).tensors(), path.name, path.name, ui=observer.report(report))
 
 
 class _MakesFiles(io.ComfyNode):
@@ -88,7 +83,7 @@ class _MakesFiles(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, name: str | None = None) -> bool | str:
-        return insist(check_strengths) and refusal(lambda node: _new_path("loras", node.value("name"), "derived"))
+        return insist(check_strengths) and refusal(lambda node: ResultName("loras", node.value("name"), "derived"))
 
 
 class AnimaConvertLoRA(_MakesFiles):
@@ -97,9 +92,9 @@ class AnimaConvertLoRA(_MakesFiles):
         return _schema("Convert", "Writes a LoRA of any key style with keys that ComfyUI loads.", [lora_input()])
 
     @classmethod
-    def execute(cls, lora_name: str, **file: str) -> io.NodeOutput:
-        target = _target(f"{_stem(lora_name)}_{file['key_style']}", **file)
-        return _output(target, file["name"], lora_jobs.convert(*opened(lora_name), target), NodeObserver())
+    def execute(cls, lora_name: str, name: str, **file: str) -> io.NodeOutput:
+        result = ResultName("loras", name, f"{_stem(lora_name)}_{file['key_style']}")
+        return _output(result, name, lora_jobs.convert(*opened(lora_name), _target(result, **file)), NodeObserver())
 
 
 class AnimaRemapLoRA(_MakesFiles):
@@ -113,10 +108,10 @@ class AnimaRemapLoRA(_MakesFiles):
         return _schema("Remap", "Moves a LoRA for 28 blocks onto the same layers of the 40-block model.", inputs)
 
     @classmethod
-    def execute(cls, lora_name: str, to_blocks: int, made_for: int, **file: str) -> io.NodeOutput:
-        target = _target(f"{_stem(lora_name)}_{to_blocks}_blocks", **file)
-        report = lora_jobs.remap(*opened(lora_name), target, to_blocks, made_for)
-        return _output(target, file["name"], report, NodeObserver())
+    def execute(cls, lora_name: str, to_blocks: int, made_for: int, name: str, **file: str) -> io.NodeOutput:
+        result = ResultName("loras", name, f"{_stem(lora_name)}_{to_blocks}_blocks")
+        report = lora_jobs.remap(*opened(lora_name), _target(result, **file), to_blocks, made_for)
+        return _output(result, name, report, NodeObserver())
 
 
 class AnimaResizeLoRA(_MakesFiles):
@@ -126,10 +121,10 @@ class AnimaResizeLoRA(_MakesFiles):
         return _schema("Resize", description, [lora_input(), *_budget_inputs(16)])
 
     @classmethod
-    def execute(cls, lora_name: str, rank: int, keep: float, **file: str) -> io.NodeOutput:
-        observer, target = NodeObserver(), _target(f"{_stem(lora_name)}_rank{rank}", **file)
-        report = lora_jobs.resize(*opened(lora_name), target, Budget(rank, keep), observer)
-        return _output(target, file["name"], report, observer)
+    def execute(cls, lora_name: str, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
+        observer, result = NodeObserver(), ResultName("loras", name, _stem(lora_name), with_rank=True)
+        report = lora_jobs.resize(*opened(lora_name), _target(result, **file), Budget(rank, keep), observer)
+        return _output(result, name, report, observer)
 
 
 class AnimaExtractLoRA(_MakesFiles):
@@ -142,14 +137,15 @@ class AnimaExtractLoRA(_MakesFiles):
         return _schema("Extract", "Makes a LoRA of the difference between two models.", [*models, *_budget_inputs(32)])
 
     @classmethod
-    def execute(cls, base: Any, tuned: Any, rank: int, keep: float, **file: str) -> io.NodeOutput:
-        observer, target = NodeObserver(), _target("extracted", **file)
+    def execute(cls, base: Any, tuned: Any, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
+        observer, result = NodeObserver(), ResultName("loras", name, "extracted")
+        target = _target(result, **file)
         with training_device() as device:
             (family, before), (_, after) = (
                 opened_model(m, DTYPES["fp32"] if m.patches else None) for m in (base, tuned)
             )
             report = lora_jobs.extract(family, before, after, target, Budget(rank, keep), device, observer)
-        return _output(target, file["name"], report, observer)
+        return _output(result, name, report, observer)
 
 
 class AnimaMergeLoRA(_MakesFiles):
@@ -168,7 +164,10 @@ class AnimaMergeLoRA(_MakesFiles):
                 _name_input("diffusion_models"),
                 choice("precision", DTYPES, "The published models are bf16.", "bf16"),
             ],
-            outputs=[io.String.Output(display_name="file_name", tooltip="The name that the loaders list.")],
+            outputs=[
+                io.String.Output(display_name="file_name", tooltip="The name that the loaders list."),
+                io.AnyType.Output(display_name="model_name", tooltip="For a loader's input that chooses the model."),
+            ],
             is_output_node=True,
         )
 
@@ -176,8 +175,11 @@ class AnimaMergeLoRA(_MakesFiles):
     def execute(
         cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, name: str, precision: str
     ) -> io.NodeOutput:
-        observer, path = NodeObserver(), _new_path("diffusion_models", name, f"{_stem(lora_name)}_merged")
+        observer, result = NodeObserver(), ResultName("diffusion_models", name, f"{_stem(lora_name)}_merged")
         (family, base), strengths = opened_model(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
-        report = lora_jobs.merge(family, base, opened(lora_name)[0], strengths, path, precision, observer, made_for)
-        _made.record([path], name)
-        return io.NodeOutput(path.name, ui=observer.report(report))
+        file = opened(lora_name)[0]
+        report = lora_jobs.merge(
+            family, base, file, strengths, result.path, precision, observer, made_for, result.choose
+        )
+        _made.record([result.path], name)
+        return io.NodeOutput(result.path.name, result.path.name, ui=observer.report(report))

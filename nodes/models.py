@@ -10,8 +10,8 @@ from ..anima_core.errors import require
 from ..anima_core.families import open_model
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
-from ..anima_core.formats.files import require_file_name, unused
-from ..anima_core.formats.tensor_file import SUFFIX, open_weights, write_weights
+from ..anima_core.formats.files import require_file_name
+from ..anima_core.formats.tensor_file import open_weights, write_weights
 from ..anima_core.runtime.attention import KERNELS
 from ..anima_core.runtime.precision import DTYPES, PRECISIONS
 from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
@@ -21,6 +21,7 @@ from .host.encoders import OwnTextEncoder, OwnVae
 from .host.model import load_model
 from .host.progress import NodeObserver
 from .host.queueing import refusal
+from .host.results import free_path
 from .host.weights import opened_model
 from .widgets import NONE, added, choice
 
@@ -143,7 +144,7 @@ class AnimaSaveCheckpoint(io.ComfyNode):
         require_file_name("The name", name)
         observer, (family, weights) = NodeObserver(), opened_model(model, DTYPES[precision])
         family.skeleton(weights)
-        path = unused(paths.output_folder("diffusion_models"), name.removesuffix(SUFFIX), SUFFIX)
+        path = free_path("diffusion_models", name)
         metadata = checkpoint_metadata(family, path.stem)
         write_weights(path, checkpoint_weights(family, weights, None), metadata, observer, overwrite=False)
         _saved.record([path], name)

@@ -37,6 +37,7 @@ from .host.origins import note_request, origin_of
 from .host.panel import shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
+from .host.results import shadowing_file
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
@@ -210,6 +211,10 @@ class _Training(io.ComfyNode):
                 trained = train(family, base, data, settings, device, observer, files, **hooks)
             if trained.reused:
                 live.recall(trained.path)
+            if other := shadowing_file(cls.KIND, trained.path):
+                observer.note(
+                    f"Loaders take {other} for the name {trained.path.name}. Rename that file to load this one."
+                )
             _trained.record([trained.path], output.name)
             result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))

@@ -103,7 +103,7 @@ def test_each_node_has_a_help_page_that_names_its_inputs():
     assert {path.stem for path in help.FOLDER.iterdir()} == set(RECORD)
     for name, node in RECORD.items():
         written, _, tables = (help.FOLDER / f"{name}.md").read_text(encoding="utf-8").partition(help.MARK)
-        listed = re.findall(r"^\| `(\w+)`", tables.partition("## Outputs")[0], re.MULTILINE)
+        listed = re.findall(r"^`(\w+)`: ", tables.partition("## Outputs")[0], re.MULTILINE)
         assert "\n\n" in written.strip() and listed == [one["name"] for one in node["inputs"]], name
 
 

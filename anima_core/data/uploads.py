@@ -6,10 +6,11 @@ import hashlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from itertools import count
+from pathlib import Path
 from typing import IO
 
 from ..errors import AnimaError, amount_of, require
@@ -24,6 +25,7 @@ from .video_files import VIDEO_SUFFIXES, is_video
 
 MOST_FILES, UNPACKED_TIMES = 20_000, 10
 _SPARE_BYTES, _CHUNK = 200_000_000, 1 << 20
+_BAD_NAME = "the name would leave the folder, or cannot be stored on every system"
 
 
 @dataclass
@@ -35,6 +37,10 @@ class Receipt:
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Names, by the reason."""
     videos: int = 0
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The new name of each picture or video whose own was taken. Its caption and mask are renamed with it."""
+    lone_captions: list[str] = field(default_factory=list)
+    """They are stored, but the folder has no picture or video for them."""
 
 
 def require_inside(root: Path, name: str, what: str = "The name") -> Path:
@@ -75,21 +81,31 @@ def _digest(file: IO[bytes]) -> bytes:
 
 
 def _is_stored(file: Incoming, target: Path) -> bool:
-    with suppress(OSError), target.open("rb") as old, file.open() as new:
+    with suppress(OSError, *UNREADABLE), target.open("rb") as old, file.open() as new:
         return target.stat().st_size == file.size and _digest(old) == _digest(new)
     return False
 
 
-def _store(file: Incoming, target: Path) -> None:
-    with atomic(target, overwrite=False) as stored, file.open() as source:
-        shutil.copyfileobj(source, stored, _CHUNK)
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
-def _subject(name: str, pictures: set[str]) -> str:
-    """What a picture has in common with its caption and its mask."""
-    stem = os.path.splitext(folded(name))[0]
-    inner, suffix = os.path.splitext(stem)
-    return (inner if suffix in pictures else stem).removesuffix(MASK_ENDING)
+def _is_media(name: str) -> bool:
+    return _suffix(name) in image_suffixes() or _suffix(name) in VIDEO_SUFFIXES
+
+
+def _split(name: str) -> tuple[str, str]:
+    """What a picture has in common with its caption and its mask, and the rest, such as `.png.txt`."""
+    stem = os.path.splitext(name)[0]
+    if not _is_media(name) and _is_media(stem):
+        stem = os.path.splitext(stem)[0]
+    if stem.lower().endswith(MASK_ENDING):
+        stem = stem[: -len(MASK_ENDING)]
+    return stem, name[len(stem) :]
+
+
+def _is_subject(name: str) -> bool:
+    return _is_media(name) and not _split(name)[1].lower().startswith(MASK_ENDING)
 
 
 def _require_room(folder: Path, files: Iterable[Incoming]) -> None:
@@ -101,55 +117,129 @@ def _require_room(folder: Path, files: Iterable[Incoming]) -> None:
     )
 
 
+def _origins(
+    given: Sequence[Incoming], most_bytes: int, stack: ExitStack, receipt: Receipt
+) -> Iterator[list[Incoming]]:
+    """The loose files, and then each zip's. A name means one thing only within one of these."""
+    files = list(filter(_is_wanted, (file._replace(name=file.name.replace("\\", "/")) for file in given)))
+    zips = [file for file in files if _suffix(file.name) == ".zip" and "/" not in file.name]
+    yield [file for file in files if file not in zips]
+    for file in zips:
+        try:
+            members = stack.enter_context(unpacked(file, MOST_FILES, most_bytes * UNPACKED_TIMES))
+        except AnimaError as error:
+            if len(files) == 1:
+                raise
+            receipt.left_out[str(error).replace(file.name, "it", 1).rstrip(".")].append(file.name)
+        else:
+            yield _without_top(list(filter(_is_wanted, members)))
+
+
+@dataclass
+class _Upload:
+    folder: Path
+    most_bytes: int
+    receipt: Receipt
+    _listings: dict[Path, dict[str, list[Path]]] = field(default_factory=dict)
+
+    def _stored_as(self, stem: str) -> list[Path]:
+        """The folder's pictures, captions and masks that have this stem."""
+        parent, slash, name = stem.rpartition("/")
+        folder = require_inside(self.folder, parent) if slash else self.folder
+        if folder not in self._listings:
+            self._listings[folder] = defaultdict(list)
+            for path in folder.glob("*.*"):
+                if _is_media(path.name) or _suffix(path.name) in CAPTION_SUFFIXES:
+                    self._listings[folder][folded(_split(path.name)[0])].append(path)
+        return self._listings[folder][folded(name)]
+
+    def _fits(self, group: list[Incoming], stem: str) -> bool:
+        """Under this stem, no caption or mask would describe another picture than its own."""
+        there = self._stored_as(stem)
+        pairs = [(file, path) for file in group for path in there]
+        alike = [(file, path) for file, path in pairs if folded(_split(file.name)[1]) == folded(_split(path.name)[1])]
+        if any(_is_subject(path.name) for path in there):
+            same = [_is_stored(file, path) for file, path in alike if _is_subject(file.name)]
+            return bool(same) and all(same)
+        return all(_is_stored(file, path) for file, path in alike)
+
+    def _stem_for(self, group: list[Incoming]) -> str:
+        stem = _split(group[0].name)[0]
+        if not _is_subject(group[0].name):
+            return stem
+        return next(one for one in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if self._fits(group, one))
+
+    def _store(self, file: Incoming, name: str) -> str:
+        """Returns why not, if it was not."""
+        try:
+            target = require_inside(self.folder, name)
+        except AnimaError:
+            return _BAD_NAME
+        if file.size > self.most_bytes:
+            return f"larger than {amount_of(self.most_bytes)}"
+        if os.path.lexists(target):
+            self.receipt.known += (is_known := _is_stored(file, target))
+            return "" if is_known else "another file has that name, and is never overwritten"
+        there = self._stored_as(_split(name)[0])
+        try:
+            with atomic(target, overwrite=False) as stored, file.open() as source:
+                shutil.copyfileobj(source, stored, _CHUNK)
+        except UNREADABLE:
+            return "damaged in the zip"
+        there.append(target)
+        kind = "videos" if is_video(target) else "pictures" if _is_media(name) else "others"
+        setattr(self.receipt, kind, getattr(self.receipt, kind) + 1)
+        return ""
+
+    def add(self, group: list[Incoming]) -> None:
+        """Files with one stem, pictures first. They keep one stem, which gets a number if it is taken."""
+        left_out = self.receipt.left_out
+        if len({folded(file.name) for file in group}) < len(group):
+            left_out["several files have one name, so drop each folder by itself"] += [file.name for file in group]
+            return
+        try:
+            stem = self._stem_for(group)
+        except AnimaError:
+            left_out[_BAD_NAME] += [file.name for file in group]
+            return
+        is_orphaned, is_renamed = False, stem != _split(group[0].name)[0]
+        for file in group:
+            name = stem + _split(file.name)[1] if is_renamed else file.name
+            is_subject = _is_subject(name)
+            if reason := "its picture was left out" if is_orphaned and not is_subject else self._store(file, name):
+                left_out[reason].append(file.name)
+                is_orphaned |= is_subject
+            elif is_subject and is_renamed:
+                self.receipt.renamed[file.name] = name
+
+    def is_lone_caption(self, name: str) -> bool:
+        if _suffix(name) not in CAPTION_SUFFIXES or any(name in names for names in self.receipt.left_out.values()):
+            return False
+        return not any(_is_subject(path.name) for path in self._stored_as(_split(name)[0]))
+
+
+def _groups(files: list[Incoming], receipt: Receipt) -> Iterable[list[Incoming]]:
+    groups = defaultdict(list)
+    for file in sorted(files, key=lambda file: not _is_subject(file.name)):
+        if _is_media(file.name) or _suffix(file.name) in CAPTION_SUFFIXES:
+            groups[folded(_split(file.name)[0])].append(file)
+        elif _suffix(file.name) in (*LIST_SUFFIXES, ".toml"):
+            groups[f"/{file.name}"].append(file)
+        elif _suffix(file.name) == ".zip":
+            receipt.left_out["a zip inside a folder is not unpacked"].append(file.name)
+        else:
+            receipt.left_out["not a picture, a video, a caption or a dataset file"].append(file.name)
+    return groups.values()
+
+
 def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> Receipt:
     """Zips are unpacked. `most_bytes` is the limit for one file, and a zip may unpack to `UNPACKED_TIMES` that."""
-    receipt, pictures = Receipt(), image_suffixes() | VIDEO_SUFFIXES
-    kinds = {*pictures, *CAPTION_SUFFIXES, *LIST_SUFFIXES, ".toml"}
+    upload = _Upload(folder, most_bytes, receipt := Receipt())
     with ExitStack() as stack:
-        files = []
-        for file in filter(_is_wanted, (file._replace(name=file.name.replace("\\", "/")) for file in given)):
-            if file.name.lower().endswith(".zip"):
-                members = stack.enter_context(unpacked(file, MOST_FILES, most_bytes * UNPACKED_TIMES))
-                files += _without_top(list(filter(_is_wanted, members)))
-            else:
-                files.append(file)
-        _require_room(folder, files)
-
-        def suffix(file: Incoming) -> str:
-            return PurePosixPath(file.name).suffix.lower()
-
-        orphans = set()
-        for file in sorted(files, key=lambda file: (suffix(file) not in pictures, MASK_ENDING in file.name.lower())):
-            reason, subject = "", _subject(file.name, pictures)
-            if suffix(file) not in kinds:
-                reason = "not a picture, a video, a caption or a dataset file"
-            elif file.size > most_bytes:
-                reason = f"larger than {amount_of(most_bytes)}"
-            elif subject in orphans and (suffix(file) not in pictures or MASK_ENDING in file.name.lower()):
-                reason = "its picture was left out"  # it would describe the other picture of that name
-            else:
-                reason = _take(file, folder, receipt, suffix(file) in pictures)
-            if reason:
-                receipt.left_out[reason].append(file.name)
-                orphans |= {subject} if suffix(file) in pictures else set()
+        origins = list(_origins(given, most_bytes, stack, receipt))
+        _require_room(folder, (file for files in origins for file in files))
+        groups = [group for files in origins for group in _groups(files, receipt)]
+        for group in groups:
+            upload.add(group)
+    receipt.lone_captions = [group[0].name for group in groups if upload.is_lone_caption(group[0].name)]
     return receipt
-
-
-def _take(file: Incoming, folder: Path, receipt: Receipt, is_picture: bool) -> str:
-    """Returns why not, if it was not."""
-    try:
-        target = require_inside(folder, file.name)
-    except AnimaError:
-        return "the name would leave the folder, or cannot be stored on every system"
-    try:
-        if not os.path.lexists(target):
-            _store(file, target)
-            kind = "videos" if is_video(target) else "pictures" if is_picture else "others"
-            setattr(receipt, kind, getattr(receipt, kind) + 1)
-        elif _is_stored(file, target):
-            receipt.known += 1
-        else:
-            return "another file has that name, and is never overwritten"
-    except UNREADABLE:
-        return "damaged in the zip"
-    return ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageOps
@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from ..errors import AnimaError, require
 from ..lettering import BACKGROUND, DIM, TEXT, font_for, wrapped
 
-LEAST_CELL, MOST_PIXELS = 160, 100_000_000
+LEAST_CELL, MOST_PIXELS, MOST_CLIP_PIXELS = 160, 100_000_000, 300_000_000
 _ROW_LINES = 2
 
 
@@ -24,6 +24,11 @@ class Heading(NamedTuple):
 class Row(NamedTuple):
     label: str
     pictures: Sequence[Image.Image]
+
+
+class ClipRow(NamedTuple):
+    label: str
+    clips: Sequence[Sequence[Image.Image]]
 
 
 def parse_strengths(written: str) -> list[float]:
@@ -47,13 +52,14 @@ def cell_of(size: tuple[int, int], longest: int) -> tuple[int, int]:
     return max(round(size[0] * side / max(size)), 1), max(round(size[1] * side / max(size)), 1)
 
 
-def require_room(cells: Sequence[tuple[int, int]], columns: int) -> None:
+def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1) -> None:
     """`cells` has one size for each row."""
-    pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells)
+    pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells) * frames
+    most, kind, lower = (MOST_CLIP_PIXELS, "clips", " or frames") if frames > 1 else (MOST_PIXELS, "pictures", "")
     require(
-        pixels <= MOST_PIXELS,
-        f"A grid of {columns} by {len(cells)} pictures would have {pixels // 10**6} megapixels, and the limit is "
-        f"{MOST_PIXELS // 10**6}. Lower cell_size, or compare fewer checkpoints, prompts or strengths.",
+        pixels <= most,
+        f"A grid of {columns} by {len(cells)} {kind} would have {pixels // 10**6} megapixels, and the limit is "
+        f"{most // 10**6}. Lower cell_size{lower}, or compare fewer checkpoints, prompts or strengths.",
     )
 
 
@@ -89,3 +95,10 @@ def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], 
             grid.paste(ImageOps.contain(picture, cell, Image.Resampling.LANCZOS), (x, top + gap // 2))
         top += cell[1] + 2 * gap
     return grid
+
+
+def grid_frames(title: str, headings: Sequence[Heading], rows: Sequence[ClipRow]) -> Iterator[Image.Image]:
+    """A clip that ends before the longest holds its last frame."""
+    for frame in range(max(len(clip) for row in rows for clip in row.clips)):
+        stills = [Row(row.label, [clip[min(frame, len(clip) - 1)] for clip in row.clips]) for row in rows]
+        yield labelled_grid(title, headings, stills)

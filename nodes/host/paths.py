@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,11 +81,15 @@ def _roots() -> list[Path]:
 def approved(path: Path, named_in: Path | None = None) -> Path:
     """Make a dataset's path absolute, or refuse it.
 
-    A relative path starts beside the file that names it, or else in the first root that has it.
+    A relative path starts beside the file that names it, or else in the first root that has it. It may also name
+    the input folder itself, as `input/photos` and `ComfyUI/input/photos` do.
     """
     roots = _roots()
     starts = [named_in.parent, *roots] if named_in else roots
     candidates = [Path(os.path.abspath(start / path)) for start in starts]
+    if inside := re.fullmatch(r"(?:comfyui/)?input/(.+)", path.as_posix(), re.IGNORECASE):
+        named = Path(os.path.abspath(roots[0] / inside[1]))
+        candidates.insert(len(candidates) if os.path.isdir(roots[0] / path.parts[0]) or named_in else 0, named)
     allowed = [(candidate, root) for candidate in candidates for root in roots if candidate.is_relative_to(root)]
     if not allowed:
         raise AnimaError(

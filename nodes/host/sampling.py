@@ -123,7 +123,12 @@ def _sampled(
 
 
 def sample_video(
-    model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], settings: SampleSettings
+    model: Any,
+    positive: Conditioning,
+    negative: Conditioning,
+    latent: dict[str, Any],
+    settings: SampleSettings,
+    on_step: Callable[[int], None] | None = None,
 ) -> dict[str, Any]:
     kind = type(model.model).__name__
     require(isinstance(model.model, comfy.model_base.WAN21), f"This node needs a Wan model, but was given {kind}.")
@@ -139,7 +144,7 @@ def sample_video(
             dit.in_dim > LATENT_CHANNELS or HOST_START not in extras,
             "This is a text-to-video model, which takes no start image. Disconnect it, or load another model.",
         )
-    return _sampled(WAN.sampler, model, positive, negative, latent, settings)
+    return _sampled(WAN.sampler, model, positive, negative, latent, settings, on_step)
 
 
 def with_start_image(conditioning: Conditioning, control: Control) -> Conditioning:

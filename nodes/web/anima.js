@@ -33,6 +33,12 @@ document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", 
 
 api.addEventListener("anima_nodes.refused", ({ detail }) => warn(detail.title, detail.message));
 
+// The host's own box shows only an error's first lines. A training panel shows all of it.
+api.addEventListener("execution_error", ({ detail }) => {
+  if (!/anima_core\./.test(detail.exception_type) || detail.node_type in TRAINERS) return;
+  warn(app.graph.getNodeById(detail.node_id)?.title ?? detail.node_type, detail.exception_message);
+});
+
 /** The host rounds a typed number to the digits of its step, which would turn a rate of 2.5e-6 into 3e-6. */
 function keepDigits({ options }) {
   if (options?.round) options.precision = Math.max(options.precision ?? 0, Math.round(-Math.log10(options.round)));

@@ -4,10 +4,13 @@ const REPEATS = /^\d{1,3}_/;
 const ENDINGS = /(-masklabel)?(\.(png|jpe?g|webp|avif|bmp|tiff?|gif|heic|jxl))?\.\w+$/;
 const [BATCH_BYTES, BATCH_FILES] = [16 * 2 ** 20, 200];
 
+export const isZip = ({ name }) => /\.zip$/i.test(name);
+
 async function* filesIn(entry, start) {
   if (entry.name.startsWith(".")) return;
   if (entry.isFile) {
-    yield { name: start + entry.name, file: await new Promise((...settle) => entry.file(...settle)) };
+    const file = await new Promise((...settle) => entry.file(...settle));
+    yield { name: start + entry.name, file, isInFolder: entry.fullPath.lastIndexOf("/") > 0 };
   } else {
     yield* contentOf(entry, `${start}${entry.name}/`);
   }
@@ -21,7 +24,7 @@ async function* contentOf(folder, start) {
 }
 
 export function chosenFiles(files) {
-  const title = files.length === 1 && /\.zip$/i.test(files[0].name) ? files[0].name.slice(0, -4) : "";
+  const title = files.length === 1 && isZip(files[0]) ? files[0].name.slice(0, -4) : "";
   return { title, files: [...files].map((file) => ({ name: file.name, file })) };
 }
 
@@ -40,11 +43,11 @@ export async function droppedFiles(transfer) {
   return { title: entries.length === 1 ? entries[0].name : "", files };
 }
 
-/** A picture travels with its caption and its mask, so that the server can leave those out with it. */
+/** A picture travels with its caption and its mask, so that the server can keep them together. */
 export function batches(files, mostBytes) {
   const subjects = new Map();
   for (const one of files) {
-    const subject = one.name.toLowerCase().replace(ENDINGS, "");
+    const subject = isZip(one) ? one : one.name.toLowerCase().replace(ENDINGS, "");
     subjects.set(subject, [...(subjects.get(subject) ?? []), one]);
   }
   const result = [];

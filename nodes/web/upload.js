@@ -1,87 +1,104 @@
-import { api } from "../../scripts/api.js";
+/** The dataset node's drop zone. An upload outlives its node, which the host makes anew for an undo or a change of tabs. */
+
 import { app } from "../../scripts/app.js";
-import { addToNode, div, el, setText } from "./dom.js";
-import { batches, chosenFiles, droppedFiles } from "./dropped.js";
-import { call, warn } from "./server.js";
+import { addToNode, after, div, el, setText } from "./dom.js";
+import { chosenFiles, droppedFiles } from "./dropped.js";
+import { sendFiles, summary } from "./sending.js";
+import { warn } from "./server.js";
 
 const HEIGHT = 68;
 const HINT = "Drop a folder, a zip, or pictures, videos and captions here.";
+const PROPERTY = "anima_upload";
 
-const several = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
+/** By the id that a node keeps in its properties. */
+const uploads = new Map();
 
-function summary({ path, pictures, videos, others, known, leftOut }) {
-  const media = several(pictures, "picture") + (videos ? `, ${several(videos, "video")}` : "");
-  const lines = [`${media} and ${several(others, "other file")} added to input/${path}.`];
-  if (known) lines.push(`${several(known, "file")} there already.`);
-  for (const [reason, names] of Object.entries(leftOut)) {
-    const more = names.length > 3 ? ` and ${names.length - 3} more` : "";
-    lines.push(`Left out ${names.slice(0, 3).join(", ")}${more}: ${reason}.`);
+const pathWidget = (node) => node.widgets.find(({ name }) => name === "path");
+const recordChange = () => app.extensionManager?.workflow?.activeWorkflow?.changeTracker?.checkState?.();
+
+/** All that was dropped on one node, sent in turn. */
+class Uploads {
+  queue = Promise.resolve();
+  text = HINT;
+  isTrouble = false;
+  /** The folder that is being filled, as `{ path, typed }`, until a node in an open workflow has been told. */
+  change = null;
+
+  attach(node, zone) {
+    Object.assign(this, { node, zone });
+    this.show();
   }
-  return lines.join("\n");
-}
 
-/** Sends the files into the folder that the node's path names, or into a new one that it then names. */
-async function upload(node, { title, files }, say) {
-  const widget = node.widgets.find(({ name }) => name === "path");
-  const slot = node.findInputSlot("path");
-  if (slot >= 0 && node.isInputConnected(slot)) throw new Error("The path comes over a link. Remove it to upload.");
-  if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or pictures and captions.");
-  const mostBytes = api.getServerFeature?.("max_upload_size") ?? Infinity;
-  const total = { path: widget.value, pictures: 0, videos: 0, others: 0, known: 0, leftOut: {} };
-  const leaveOut = (reason, names) => (total.leftOut[reason] = [...(total.leftOut[reason] ?? []), ...names]);
-  let sent = 0;
-  for (const batch of batches(files, mostBytes)) {
-    say(`Uploading: ${sent} of ${several(files.length, "file")}…`);
-    sent += batch.length;
-    if (batch.reduce((sum, { file }) => sum + file.size, 0) > mostBytes) {
-      const reason = `over this ComfyUI's ${Math.round(mostBytes / 2 ** 20)} MB (--max-upload-size). For a zip, drop its folder`;
-      leaveOut(
-        reason,
-        batch.map(({ name }) => name),
-      );
-      continue;
+  show(text = this.text, isTrouble = this.isTrouble) {
+    Object.assign(this, { text, isTrouble });
+    const status = this.zone.querySelector(".anima-status");
+    setText(status, text);
+    status.title = text;
+    this.zone.classList.toggle("anima-trouble", isTrouble);
+    if (!this.change || !this.node.graph?.nodes.includes(this.node)) return;
+    const [widget, { path, typed }] = [pathWidget(this.node), this.change];
+    this.change = null;
+    if (widget.value.trim() !== typed) return;
+    widget.value = path;
+    widget.callback?.(path);
+    this.node.setDirtyCanvas(true);
+    requestAnimationFrame(recordChange);
+  }
+
+  setPath(path, typed) {
+    this.change = { path, typed: this.change?.typed ?? typed };
+    this.show();
+  }
+
+  async send({ title, files }) {
+    const slot = this.node.findInputSlot("path");
+    if (slot >= 0 && this.node.isInputConnected(slot)) {
+      throw new Error("The path comes over a link. Remove it to upload.");
     }
-    const body = new FormData();
-    body.append("names", JSON.stringify(batch.map(({ name }) => name)));
-    for (const { file } of batch) body.append("file", file, "file");
-    const receipt = await call(`upload?${new URLSearchParams({ path: total.path, suggested: title })}`, {
-      method: "POST",
-      body,
+    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or pictures and captions.");
+    const typed = this.change?.path ?? pathWidget(this.node).value.trim();
+    const total = await sendFiles(files, typed, title, (path, sent) => {
+      if (!typed && !sent) this.setPath(path, "");
+      this.show(`Uploading: ${sent} of ${files.length}…`, false);
     });
-    for (const key of ["pictures", "videos", "others", "known"]) total[key] += receipt[key];
-    for (const [reason, names] of Object.entries(receipt.left_out)) leaveOut(reason, names);
-    total.path = receipt.path;
-    if (!widget.value.trim() && total.pictures + total.videos + total.others) {
-      widget.value = total.path;
-      widget.callback?.(total.path);
-      app.extensionManager?.workflow?.activeWorkflow?.changeTracker?.checkState?.();
-      node.setDirtyCanvas(true);
-    }
+    if (!typed && !(total.pictures + total.videos + total.others)) this.setPath("", total.path);
+    return total;
   }
-  return total;
+
+  add(found) {
+    const tell = (text, isTrouble) => {
+      this.show(text, isTrouble);
+      if (isTrouble) warn(this.node.title, text);
+    };
+    this.queue = this.queue
+      .then(async () => this.send(await found))
+      .then((total) => tell(...summary(total)))
+      .catch((error) => tell(error.message, true));
+  }
 }
 
 export function addUpload(node) {
-  const status = div("status", HINT);
   const picker = el("input", { type: "file", multiple: true, hidden: true });
-  const zone = div("drop", status, el("button", { onclick: () => picker.click() }, "Choose files"), picker);
-  let earlier = Promise.resolve();
-
-  function tell(detail, isTrouble) {
-    setText(status, detail);
-    status.title = detail;
-    zone.classList.toggle("anima-trouble", isTrouble);
-    if (isTrouble) warn(node.title, detail);
-  }
+  const button = el("button", { onclick: () => picker.click() }, "Choose files");
+  const zone = div("drop", div("status", HINT), button, picker);
 
   function take(found) {
-    earlier = earlier
-      .then(async () => upload(node, await found, (text) => setText(status, text)))
-      .then((total) => tell(summary(total), Object.keys(total.leftOut).length > 0))
-      .catch((error) => tell(error.message, true));
+    if (uploads.get(node.properties[PROPERTY])?.node !== node) {
+      node.properties[PROPERTY] = Math.random().toString(36).slice(2);
+      uploads.set(node.properties[PROPERTY], new Uploads());
+      uploads.get(node.properties[PROPERTY]).attach(node, zone);
+      recordChange();
+    }
+    uploads.get(node.properties[PROPERTY]).add(found);
     return true;
   }
 
+  after(node, "onConfigure", () => {
+    const own = uploads.get(node.properties[PROPERTY]);
+    const isCopy = own?.node.graph?.nodes.includes(own.node);
+    if (own && !isCopy) own.attach(node, zone);
+    else delete node.properties[PROPERTY];
+  });
   picker.onchange = () => {
     take(chosenFiles(picker.files));
     picker.value = "";

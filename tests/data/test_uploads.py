@@ -1,6 +1,7 @@
 """Files from a browser stay in their folder, within limits, and overwrite nothing."""
 
 import io
+import random
 import shutil
 import stat
 import zipfile
@@ -76,16 +77,63 @@ def test_links_are_neither_followed_nor_made(upload, folder, tmp_path):
     link = zipfile.ZipInfo("link.png")
     link.external_attr = (stat.S_IFLNK | 0o777) << 16
     receipt = upload({"out/a.png": b"x", "dangling.png": b"x", "a.zip": zipped({link: "../../outside"})})
-    assert not stored(tmp_path) and not receipt.pictures and len(list(folder.iterdir())) == 2
+    assert stored(tmp_path) == {"input/set/dangling_2.png": b"x"} and receipt.pictures == 1
+    assert len(list(folder.iterdir())) == 3
 
 
-def test_nothing_is_overwritten_and_no_caption_lands_on_another_picture(upload, folder):
-    first = {"1.png": b"old", "2.png": b"same", "3.png": b"p", "3.txt": b"edited since"}
+def test_nothing_is_overwritten_and_a_taken_name_gets_a_number(upload, folder):
+    first = {"1.png": b"old", "2.png": b"same", "3.png": b"p", "3.txt": b"edited since", "4.jpg": b"j", "4.txt": b"j"}
     upload(first)
-    others = {"1.txt": b"new", "1.png.caption": b"new", "1-masklabel.png": b"m", "1.PNG": b"new"}
-    receipt = upload(others | {"2.png": b"same", "2.txt": b"added", "3.png": b"p", "3.txt": b"as it was"})
-    assert stored(folder) == first | {"2.txt": b"added"} and receipt.known == 2
-    assert sorted(name for names in receipt.left_out.values() for name in names) == sorted([*others, "3.txt"])
+    taken = {"1.txt": b"new", "1.png.caption": b"new", "1-masklabel.png": b"m", "1.PNG": b"new"}
+    taken |= {"4.png": b"p", "4.txt": b"p"}
+    second = taken | {"2.png": b"same", "2.txt": b"added", "3.png": b"p", "3.txt": b"as it was"}
+    receipt = upload(second)
+    expected = first | {"2.txt": b"added"} | {f"{name[0]}_2{name[1:]}": data for name, data in taken.items()}
+    assert stored(folder) == expected and receipt.known == 2
+    assert list(receipt.left_out.values()) == [["3.txt"]] and receipt.renamed == {
+        "1.PNG": "1_2.PNG",
+        "4.png": "4_2.png",
+    }
+    assert upload(second).known == len(second) - 1 and stored(folder) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_picture_keeps_its_caption_whatever_is_dropped_in_turn(upload, folder, seed):
+    rng, sent = random.Random(seed), set()
+
+    def some_folder():
+        files = {}
+        for stem in rng.sample(["1", "1_2", "A", "a b", "more/1"], 3):
+            sent.add(content := rng.choice("bcdefg").encode())
+            files[rng.choice([stem, stem.lower()]) + rng.choice([".png", ".jpg", ".mp4"])] = content
+            files[f"{stem}.txt"] = content
+        return files
+
+    for _ in range(6):
+        receipt = upload(
+            rng.choice([{}, some_folder()]) | {"a.zip": zipped(some_folder()), "b.zip": zipped(some_folder())}
+        )
+        assert not receipt.left_out and not receipt.lone_captions
+    found = {name.lower(): data for name, data in stored(folder).items()}
+    assert set(found.values()) == sent
+    assert all(found[name[:-3] + "txt"] == data for name, data in found.items())
+
+
+def test_one_drop_with_two_files_of_one_name_is_not_guessed_at(folder):
+    files = [("1.jpg", b"a"), ("1.txt", b"a"), ("1.png", b"b"), ("1.txt", b"b"), ("2.png", b"c")]
+    receipt = store_uploads(folder, [Incoming(n, 1, lambda d=d: io.BytesIO(d)) for n, d in files], 100)
+    assert stored(folder) == {"2.png": b"c"} and [len(names) for names in receipt.left_out.values()] == [4]
+
+
+def test_a_caption_without_a_picture_is_named_and_waits_for_it(upload, folder):
+    assert upload({"1.txt": b"c", "2.txt": b"d", "2.png": b"p"}).lone_captions == ["1.txt"]
+    assert not upload({"1.png": b"p"}).renamed and not upload({"1.caption": b"c"}).lone_captions
+
+
+def test_a_damaged_zip_or_one_inside_a_folder_is_skipped_and_named(upload, folder):
+    whole = zipped({"9.png": "z"})
+    receipt = upload({"old/backup.zip": whole, "cut.zip": whole[:-30], "1.png": b"p"})
+    assert stored(folder) == {"1.png": b"p"} and list(receipt.left_out.values()) == [["cut.zip"], ["old/backup.zip"]]
 
 
 def test_a_file_that_appears_during_the_write_is_kept(tmp_path):

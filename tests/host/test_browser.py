@@ -14,7 +14,7 @@ from tools.workflows.templates import TEMPLATES
 from ..data.test_uploads import stored
 from ..helpers import ROOT, draw_pictures
 from ..training.kit import logged
-from .graphs import shipped
+from .graphs import MINIATURE, shipped
 
 pytestmark = [pytest.mark.host, pytest.mark.browser]
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -241,7 +241,7 @@ def test_dropping_a_dataset_on_its_node(canvas, host, name, tmp_path, vue):
     (other / "big.png").write_bytes(bytes(2**20 * host.MOST_UPLOAD_MB + 1))
     box = page.page.locator(".anima-report").first.bounding_box()
     page.drop((box["x"] + 20, box["y"] + 20), *other.iterdir())
-    expect(status).to_contain_text(re.compile("1 picture and 1 other file.*never overwritten", re.DOTALL))
+    expect(status).to_contain_text(re.compile("3 pictures and 3 other files.*0.png to 0_2.png", re.DOTALL))
     assert (
         "--max-upload-size" in status.inner_text()
         and (target / "0.png").read_bytes() == (source / "0.png").read_bytes()
@@ -253,6 +253,49 @@ def test_dropping_a_dataset_on_its_node(canvas, host, name, tmp_path, vue):
     expect(status).to_contain_text(f"added to input/{name}_zip.")
     assert stored(target.with_name(f"{name}_zip")) == stored(source)
     assert page.page.evaluate("app.graph.nodes.length") == len(TEMPLATES["check_dataset"]().nodes)
+
+
+def test_an_upload_holds_back_run_and_outlasts_a_change_of_tabs(canvas, host, name, tmp_path):
+    page, source, held = canvas(), draw_pictures(tmp_path / name, 2), []
+    shutil.make_archive(str(source / "backup"), "zip", draw_pictures(tmp_path / "other", 3))
+    (source / "stray.txt").write_text("a caption")
+    screen, status = page.page, page.page.locator(".anima-status")
+
+    def let_one_through():
+        while not held:
+            page.settle()
+        held.pop().continue_()
+
+    def switch_to(tab):
+        screen.locator(".workflow-tab", has_text=tab).click()
+        screen.wait_for_function("(tab) => app.extensionManager.workflow.activeWorkflow.filename === tab", arg=tab)
+
+    page.open("compare_checkpoints")
+    page.open("check_dataset")
+    page.set("AnimaLoader", **MINIATURE)
+    page.look_at(DATASET, 0.7)
+    screen.route("**/anima_nodes/upload?*", lambda route: held.append(route))
+    page.drop(page.point_in(DATASET), source)
+    while not held:
+        page.settle()
+    switch_to("compare_checkpoints")
+    let_one_through()
+    let_one_through()
+    switch_to("check_dataset")
+    expect(status).to_contain_text("Uploading: 5 of")
+    assert page.get(DATASET, "path") == name
+    page.run()
+    expect(screen.get_by_role("alert").filter(has_text=f"The upload to input/{name} is not done")).to_be_visible()
+    let_one_through()
+    expect(status).to_contain_text(re.compile("2 pictures.*backup.zip: a zip inside.*goes with stray.txt", re.DOTALL))
+    page.set(DATASET, path=f"input/{name}")
+    dataset = next(node for node in page.prompt().values() if node["class_type"] == DATASET)
+    assert "2 pictures" in str(host.run({"1": dataset}).history["outputs"])
+
+    for picture in (host.base / "input" / name).glob("*.png"):
+        picture.write_text("damaged")
+    page.run()
+    expect(screen.get_by_role("alert").filter(has_text="1.png")).to_be_visible()
 
 
 def test_approving_a_folder_in_settings(canvas, host, tmp_path):

@@ -147,3 +147,23 @@ def test_converted_resized_and_extracted_files_work_in_the_stock_nodes(host, nam
 
     (converted := host.base / f"output/loras/{name}_kohya.safetensors").unlink()
     assert host.run(flow).ran(made["converted"]) and converted.exists()
+
+
+def test_a_tools_result_is_the_file_that_loads_and_is_made_once(host, name):
+    file = save(host, name, random_lora(miniature.MODEL, "comfyui"))
+    save(host, f"{name}_kohya", {key: tensor * 3 for key, tensor in random_lora(miniature.MODEL).items()})
+    for attempt in range(2):
+        flow = Flow()
+        models = g.ours(flow)
+        texts, again = g.prompts(flow, models), {"name": ".safetensors" * attempt, "precision": "fp32"}
+        converted = flow.add("AnimaConvertLoRA", lora_name=file, key_style="kohya", **again)
+        resized = flow.add("AnimaResizeLoRA", lora_name=converted[2], rank=64, **again)
+        merge = flow.add("AnimaMergeLoRA", model=models.model, lora_name=resized[2], **again)
+        flow.keep(
+            want=g.euler(flow, g.with_lora(flow, models.model, file), texts, steps=1),
+            got=g.euler(flow, g.with_lora(flow, models.model, resized[2]), texts, steps=1),
+        )
+        got = host.run(flow)
+        assert got.ran(converted) and got.ran(merge) and error(got["got"], got["want"]) < 1e-3
+    made = sorted(path.stem.removeprefix(name) for path in (host.base / "output").glob(f"*/{name}*"))
+    assert made == ["_kohya_2", "_kohya_2_rank4", "_kohya_2_rank4_merged"]

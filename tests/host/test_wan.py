@@ -16,6 +16,7 @@ from anima_core.formats.tensor_file import open_weights
 from anima_core.jobs import load_codec
 from anima_core.sampling.euler import SampleSettings
 from anima_core.sampling.generate import empty_latents, generate
+from anima_core.sampling.grid import ClipRow, Heading, grid_frames
 from anima_core.training.log import read_losses
 from anima_core.vae.latents import denormalise
 
@@ -101,6 +102,30 @@ def test_the_stock_loader_gives_the_trained_output(
     record_property("error", found := error(outcome["lora"], want))
     assert found < 2e-4 and error(outcome["base"], want) > 0.01
     assert "not loaded" not in outcome.log.lower() and "error" not in outcome.log.lower()
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v"])
+def test_comparing_a_runs_checkpoints_gives_clips_side_by_side(host, wan, wan_files, start, name, kind):
+    flow, lora = WanFlow(wan, kind), host.base / f"models/loras/{name}.safetensors"
+    save_file(random_lora(wan_files.model(kind), "comfyui"), lora)
+    inputs = {"text_encoder": flow.text_encoder, "vae": flow.vae, "width": 48, "height": 32, "frames": 9, **flow.vision}
+    drawing = {"prompts": f"cat --i {start.name}", "steps": 3, "cfg": 5.0, "seed": 7}
+    node = flow.add("AnimaCompareCheckpoints", model=flow.model, run=name, **inputs, **drawing)
+    flow.add("SaveVideo", video=node[3], filename_prefix=node[2], format="mp4", codec="h264")
+    prompt = flow.prompt(start.name if kind == "i2v" else None, prompt="cat")
+    for column, model in (("base", flow.model), ("lora", with_lora(flow, flow.model, lora.name))):
+        flow.keep(**{column: flow.add("WanVAEDecode", vae=flow.vae, latent=flow.unipc(model, prompt))[0]})
+    flow.keep(grid=node[0])
+    outcome = host.run(flow)
+    base, adapted = ([Image.fromarray((f * 255).round().byte().numpy()) for f in outcome[k]] for k in ("base", "lora"))
+
+    def levels_apart(*clips):
+        label = outcome.text(node).partition(":")[0]
+        frames = grid_frames(name, [Heading("base model"), Heading(label)], [ClipRow("cat", clips)])
+        return np.abs(np.stack(list(frames)) - outcome["grid"].numpy() * 255).max()
+
+    assert len(outcome["grid"]) == 9 and levels_apart(base, adapted) < 3 < levels_apart(base, base)
+    assert len(list((host.base / "output").glob(f"{name}_checkpoints*.mp4"))) == 1
 
 
 def test_our_encoders_and_mask_are_the_hosts_also_past_512_tokens(host, wan, wan_files, start):

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from anima_core import lettering
 from anima_core.errors import AnimaError
 from anima_core.sampling.grid import Heading, Row, cell_of, labelled_grid, parse_strengths, require_room
 from anima_core.training.saved import Checkpoint, checkpoints_of_run, spread
@@ -102,3 +103,11 @@ def test_each_picture_is_under_its_heading_and_every_label_is_written():
 def test_a_grid_that_is_too_large_is_refused():
     with pytest.raises(AnimaError, match="Lower cell_size"):
         require_room([cell_of((1024, 1024), 0)] * 10, 10)
+
+
+@pytest.mark.parametrize("text", ["赤星", "한국", "ไท", "Пр"])
+@pytest.mark.parametrize("installed", [(), ("DejaVuSans.ttf",)])
+def test_labels_in_any_script_are_drawn_without_a_font_for_it(monkeypatch, text, installed):
+    monkeypatch.setattr(lettering, "_SYSTEM_FONTS", installed)
+    first, second = (labelled_grid("", [Heading("")], [Row(one, [Image.new("RGB", (8, 8))])]) for one in text)
+    assert first.tobytes() != second.tobytes()

@@ -1,4 +1,4 @@
-"""Writes the templates, the help pages' tables and the record of our nodes, from a ComfyUI that runs the pack."""
+"""Writes the templates, the help pages' lists and the record of our nodes, from a ComfyUI that runs the pack."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The nodes' help pages. Each starts with text that is written in the page, and ends with tables that are not."""
+"""The nodes' help pages. Each starts with text that is written in the page, and ends with lists that are not."""
 
 from __future__ import annotations
 
@@ -24,16 +24,14 @@ def _row(one: Input) -> str:
     elif not one.lists_files and (value := one.default) != "":
         written = ("off", "on")[value] if isinstance(value, bool) else f"{value:g}" if one.kind == "FLOAT" else value
         told.append(f"Default: `{written}`.")
-    return f"| `{one.name}` | {' '.join(told)} |"
+    return f"`{one.name}`: {' '.join(told)}"
 
 
-def _tables(schema: Json) -> str:
+def _lists(schema: Json) -> str:
+    """As paragraphs, because the host's Info tab is too narrow for a table."""
     names = zip(schema["output_name"], schema["output_tooltips"], strict=True)
-    rows = {"Input": list(map(_row, inputs_of(schema))), "Output": [f"| `{n}` | {_plain(t)} |" for n, t in names]}
-    tables = (
-        [f"## {title}s", "", f"| {title} | What it is |", "|---|---|", *own] for title, own in rows.items() if own
-    )
-    return "\n\n".join(map("\n".join, tables)) + "\n"
+    rows = {"Inputs": list(map(_row, inputs_of(schema))), "Outputs": [f"`{n}`: {_plain(t)}" for n, t in names]}
+    return "\n\n".join(line for title, own in rows.items() if own for line in (f"## {title}", *own)) + "\n"
 
 
 def help_pages(schemas: Json) -> dict[Path, str]:
@@ -42,5 +40,5 @@ def help_pages(schemas: Json) -> dict[Path, str]:
     for name, schema in ours(schemas).items():
         path = FOLDER / f"{name}.md"
         written = path.read_text(encoding="utf-8").partition(MARK)[0] if path.exists() else schema["description"]
-        pages[path] = f"{written.strip()}\n\n{MARK}\n\n{_tables(schema)}"
+        pages[path] = f"{written.strip()}\n\n{MARK}\n\n{_lists(schema)}"
     return pages

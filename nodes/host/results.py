@@ -1,0 +1,52 @@
+"""Naming a new model file so that the host's loaders find it, and not another file of that name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ...anima_core.errors import AnimaError
+from ...anima_core.formats.files import numbered, require_file_name
+from ...anima_core.formats.tensor_file import SUFFIX, open_weights
+from ...anima_core.formats.weights import Weights
+from . import paths
+
+
+def shadowing_file(kind: str, path: Path) -> Path | None:
+    """The file that a loader would take for the name of `path`, if that is another one."""
+    first = next(iter(paths.model_copies(kind, path.name)), path)
+    return None if first.resolve() == path.resolve() else first
+
+
+def _candidates(kind: str, name: str) -> Iterator[Path]:
+    return (path for path in numbered(paths.output_folder(kind), name, SUFFIX) if not shadowing_file(kind, path))
+
+
+def free_path(kind: str, name: str) -> Path:
+    require_file_name("The name", name := name.removesuffix(SUFFIX))
+    return next(path for path in _candidates(kind, name) if not path.exists())
+
+
+def _holds(path: Path, weights: Weights) -> bool:
+    with suppress(AnimaError):
+        stored = open_weights(path)
+        is_alike = stored.entries == weights.entries
+        return is_alike and all(torch.equal(stored.read(key), weights.read(key).cpu()) for key in weights.entries)
+    return False
+
+
+class ResultName:
+    """Chooses a tool's file once its weights are known. A file that holds them already is used again."""
+
+    def __init__(self, kind: str, given: str, derived: str, with_rank: bool = False) -> None:
+        self.kind, self.name = kind, given.removesuffix(SUFFIX) or derived
+        self.with_rank = with_rank and not given.removesuffix(SUFFIX)
+        self.path = free_path(kind, self.name)
+
+    def choose(self, weights: Weights, rank: int) -> Path:
+        name = f"{self.name}_rank{rank}" if self.with_rank and rank else self.name
+        self.path = next(path for path in _candidates(self.kind, name) if not path.exists() or _holds(path, weights))
+        return self.path
