@@ -1,8 +1,8 @@
-"""What the planner chooses for cards of each size.
+"""What the planner chooses for GPUs of each size.
 
     python benchmarks/cards.py [--pixels 1024] [--batch-size 1]
 
-It counts on the meta device, so it needs no card and takes seconds.
+It counts on the meta device, so it needs no GPU and takes seconds.
 """
 
 from __future__ import annotations
@@ -21,16 +21,17 @@ from anima_core.data.batches import Batch
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
 from anima_core.runtime.plans import Costs
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.planner import USABLE
-from anima_core.training.settings import FineTuneSettings, MemorySettings, TrainSettings
-from anima_core.training.survey import survey
-from anima_core.training.trainees import trainee_for
+from anima_core.training.memory.planner import USABLE
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.memory.survey import survey
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.settings import FineTuneSettings, TrainSettings
+from anima_core.training.trainable import trainable_for
 from benchmarks.rig import ours
 from benchmarks.rig.setup import FULL_DEPTH, RANK, Setup
 
 CARDS_GIB, TAKEN = (4, 6, 8, 12, 16, 24), 1.2e9
-"""The desktop and CUDA itself take some of a card."""
+"""The desktop and CUDA itself take some of a GPU."""
 _FULL = TrainSettings(
     lora=None,
     fine_tune=FineTuneSettings(llm_adapter=0, bf16_weights=True),
@@ -58,7 +59,7 @@ def _costs(setup: Setup, settings: TrainSettings, size: int) -> Costs:
     if settings.memory.quantize == "int8":
         _narrowed(model)
     batch = Batch(latents, [ours.caption()] * size, latents, torch.zeros(size))
-    with trainee_for(ANIMA, model, settings):
+    with trainable_for(ANIMA, model, settings):
         return survey(ANIMA, model, batch, settings, setup.dtype, ANIMA.text_parts(model) if settings.lora else ())
 
 

@@ -3,7 +3,7 @@
     python benchmarks/compare.py [--sd-scripts DIR] [--comfyui DIR] [--blocks N] [--pixels N] [--tasks step ...]
 
 diffusers and PEFT take part if they are installed. A checkout runs in its own `venv` or `.venv`, if it has one.
-Weights are made up, so nothing is downloaded. On a card it ends within 8 minutes, with fewer rounds if need be.
+Weights are made up, so nothing is downloaded. On a GPU it ends within 8 minutes, with fewer rounds if need be.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
-"""How checking a dataset, checking its cache and training's memory grow with the number of pictures.
+"""How checking a dataset, checking its cache and training's memory grow with the number of images.
 
     python benchmarks/data.py [--sizes 1000 10000] [--json]
 
-It uses the toy model and small generated pictures: only the first pass depends on a model's or a picture's size.
+It uses the toy model and small generated images: only the first pass depends on a model's or an image's size.
 Memory is measured on Linux only.
 """
 
@@ -25,21 +25,22 @@ from unittest import mock
 import torch
 from PIL import Image, ImageFile
 
-from anima_core.data.cache import build_cache
-from anima_core.data.scan import scan
+from anima_core.base.callbacks import LogObserver
+from anima_core.data.cache.building import build_cache
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.families.anima.text_encoder import Qwen3Encoder
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import load_codec, train_run
-from anima_core.protocols import LogObserver
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.encoders import load_codec
+from anima_core.jobs.runs import train_run
 
-WORDS = "red blue green yellow white black star circle square cross triangle background picture on a".split()
+WORDS = "red blue green yellow white black star circle square cross triangle background image on a".split()
 TRAINING_STEPS, BATCH_SIZE, SETTLED_STEP = 340, 32, 20
-"""More than one epoch of 10,000 pictures."""
+"""More than one epoch of 10,000 images."""
 
 
 def make_run(folder: Path, count: int) -> Path:
-    """Folders of 500 pictures in many shapes, each with its own caption of 25 tags."""
+    """Folders of 500 images in many shapes, each with its own caption of 25 tags."""
     rng = random.Random(count)
     for number in range(count):
         path = folder / f"pictures/part {number // 500}/{number:05}.jpg"

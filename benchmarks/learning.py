@@ -12,18 +12,19 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from anima_core.data.images import to_image
+from anima_core.base.errors import amount_of
+from anima_core.base.toml_file import toml_lines
+from anima_core.data.media.images import to_image
 from anima_core.demo import miniature
 from anima_core.demo.dataset import draw_dataset
 from anima_core.demo.drawings import SIZE
 from anima_core.demo.recognise import recognise
 from anima_core.demo.run import PROMPTS
-from anima_core.errors import amount_of
-from anima_core.formats.run_file import read_run_file
-from anima_core.formats.toml_file import toml_lines
-from anima_core.jobs import sample_files, train_run
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.runs import train_run
+from anima_core.jobs.sampling import sample_files
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.log import LOG_SUFFIX, read_log
+from anima_core.training.checkpoints.log import LOG_SUFFIX, read_log
 
 SHARED = {
     "pretrained_model_name_or_path": miniature.MODEL,

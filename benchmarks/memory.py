@@ -2,7 +2,7 @@
 
     python benchmarks/memory.py [--blocks 28] [--pixels 1024] [--plans lean smallest] [--json]
 
-A CPU follows the plans as a card would, and what a card would keep in RAM is left out of its count.
+A CPU follows the plans as a GPU would, and what a GPU would keep in RAM is left out of its count.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from anima_core.adapters.settings import LoraSettings
+from anima_core.base.callbacks import QUIET
 from anima_core.families.anima.family import ANIMA
-from anima_core.formats.weights import Weights
-from anima_core.protocols import QUIET
+from anima_core.families.generate import generate, sampling_memory
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.network import SPACE_FACTOR
 from anima_core.runtime.counting import bytes_of
 from anima_core.runtime.quantizing import fill_quantized
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import generate, sampling_memory
-from anima_core.training.settings import MemorySettings, TrainSettings
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.network import SPACE_FACTOR
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.settings import TrainSettings
+from anima_core.weights.lazy import Weights
 from benchmarks.rig import meters, ours
 from benchmarks.rig.counted import as_a_card, counted_peak
 from benchmarks.rig.setup import RANK, Setup, state_of
@@ -45,7 +46,7 @@ def _plans(depth: int) -> dict[str, MemorySettings]:
 
 
 def _training(setup: Setup, name: str) -> Iterator[Figures]:
-    """The optimizer's state comes from a step on a tiny picture. The smallest plan also draws a preview."""
+    """The optimizer's state comes from a step on a tiny image. The smallest plan also draws a preview."""
     model, batch, memory = ours.dit(setup).cpu(), ours.batch(setup), _plans(setup.blocks)[name]
     fill_quantized(model, Weights.of(model.state_dict()), ANIMA.quantizable(model), memory.quantize)
     settings, where, dtype = TrainSettings(lora=LoraSettings(RANK, RANK), memory=memory), setup.where, setup.dtype
@@ -66,7 +67,7 @@ def _vae(setup: Setup, strip: int) -> Iterator[Figures]:
     codec = WanCodec(ours.codec(setup).network, strip)
     weights, how = bytes_of(codec.network.parameters()), f"strips of {strip} rows" if strip else "whole"
     tasks = (
-        ("Caching a picture", codec.encode, setup.picture(), 1),
+        ("Caching an image", codec.encode, setup.picture(), 1),
         ("Decoding", codec.decode, setup.latents(), SPACE_FACTOR),
     )
     for task, convert, x, scale in tasks:

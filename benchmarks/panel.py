@@ -8,9 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from anima_core.training.live import LiveRun
-from anima_core.training.log import LOG_SUFFIX, step_log
-from anima_core.training.loop import StepRecord
+from anima_core.training.callbacks.live import LiveRun
+from anima_core.training.checkpoints.log import LOG_SUFFIX, StepRecord, step_log
 
 STEPS, SNAPSHOTS = 100_000, 50
 

@@ -19,11 +19,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from anima_core.data.clips import whole_clip
 from anima_core.families import open_model
+from anima_core.families.latent_space import whole_clip
 from anima_core.families.wan.config import WanConfig
-from anima_core.runtime.devices import backend_of
-from anima_core.runtime.precision import DTYPES, pick_device
+from anima_core.runtime.devices import backend_of, pick_device
+from anima_core.runtime.precision import DTYPES
 from benchmarks.rig.contest import Worker, table, task_rows
 from benchmarks.rig.setup import CAPTION_TOKENS, Setup
 
@@ -41,8 +41,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--musubi-tuner", type=Path, metavar="DIR")
     parser.add_argument("--model", type=Path, metavar="FILE", help="text-to-video; for musubi-tuner, the 1.3B model")
-    parser.add_argument("--pixels", type=int, help="a square clip's side; default: 480 on a card, else 192")
-    parser.add_argument("--frames", type=int, help="default: 33 on a card, else 9")
+    parser.add_argument("--pixels", type=int, help="a square clip's side; default: 480 on a GPU, else 192")
+    parser.add_argument("--frames", type=int, help="default: 33 on a GPU, else 9")
     parser.add_argument("--device", default="auto", help="cpu, cuda or xpu")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--rounds", type=int, default=3, help="a time is their median")

@@ -7,11 +7,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core.adapters.keys import KEY_STYLES
+from ..anima_core.adapters.network_args import pattern_rules
 from ..anima_core.adapters.settings import KINDS, PRESETS, LoraSettings, Targets
-from ..anima_core.formats.lora_keys import KEY_STYLES
-from ..anima_core.formats.network_args import pattern_rules
-from ..anima_core.formats.toml_file import integer, parsed
-from ..anima_core.formats.toml_file import number as any_number
+from ..anima_core.base.values import integer, parsed
+from ..anima_core.base.values import number as any_number
 from ..anima_core.runtime.precision import DTYPES
 from . import sockets
 from .host import fingerprints, paths
@@ -45,8 +45,8 @@ class AnimaAdapterSettings(SettingsNode):
                 whole("lokr_factor", -1, -1, 1024, "Lower holds more, in a larger file. -1 gives the smallest."),
                 number("lora_plus", 1, 0.01, 128, "LoRA+: the matrix that starts at zero learns this much faster."),
                 number("dropout", 0, 0, 0.99, "The chance that each of the adapter's activations is dropped."),
-                number("rank_dropout", 0, 0, 0.99, "The chance that a picture is trained without each rank."),
-                number("module_dropout", 0, 0, 0.99, "The chance that a picture is trained without each layer."),
+                number("rank_dropout", 0, 0, 0.99, "The chance that an image is trained without each rank."),
+                number("module_dropout", 0, 0, 0.99, "The chance that an image is trained without each layer."),
                 number("max_norm", 0, 0, 1000, "Scale a layer's change down when it passes this size. 0 is off."),
                 choice(
                     "start_from",

@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 
 from comfy_api.latest import io
 
-from ..anima_core.data.cache import CachedDataset
-from ..anima_core.data.cache_settings import SD_SCRIPTS_MODES, CacheSettings
-from ..anima_core.data.dataset import Dataset
-from ..anima_core.data.prune import DAYS, prune
-from ..anima_core.data.usage import records_of
-from ..anima_core.errors import AnimaError, require
-from ..anima_core.formats.run_file import ModelFiles
-from ..anima_core.formats.sd_scripts.export import write_sd_scripts_cache
-from ..anima_core.formats.sd_scripts.files import SD, SDXL, latents_file, text_file
-from ..anima_core.jobs import cache_dataset
-from ..anima_core.protocols import ControlEncoder
+from ..anima_core.base.encoders import ControlEncoder
+from ..anima_core.base.errors import AnimaError, require
+from ..anima_core.data.cache.building import CachedDataset
+from ..anima_core.data.cache.prune import DAYS, prune
+from ..anima_core.data.cache.settings import SD_SCRIPTS_MODES, CacheSettings
+from ..anima_core.data.cache.usage import records_of
+from ..anima_core.data.sources.dataset import Dataset
+from ..anima_core.interop.sd_scripts.export import write_sd_scripts_cache
+from ..anima_core.interop.sd_scripts.files import SD, SDXL, latents_file, text_file
+from ..anima_core.jobs.caching import cache_dataset
+from ..anima_core.training.run import ModelFiles
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
@@ -62,7 +62,7 @@ def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -
     require(
         mode in _WRITE_FOR,
         "This is an SD, SDXL or FLUX VAE. To train Anima, connect the Qwen-Image VAE. To write sd-scripts' latent "
-        "files for that model beside the pictures, set sd_scripts_cache to write.",
+        "files for that model beside the images, set sd_scripts_cache to write.",
     )
     observer, codec = NodeObserver(), StockImageCodec(vae, _WRITE_FOR[mode])
     settings = CacheSettings(vae_batch_size=batch_size)
@@ -84,7 +84,7 @@ class AnimaCacheDataset(io.ComfyNode):
             display_name="Cache Anima Dataset",
             category="Anima/training",
             search_aliases=["cache latents", "text encoder outputs", "npz", "encode dataset", "wan"],
-            description="Encodes pictures, clips and captions into ComfyUI's user folder. Only changes are redone.",
+            description="Encodes images, clips and captions into ComfyUI's user folder. Only changes are redone.",
             inputs=[
                 sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
                 # An SD or FLUX VAE needs no text encoder. Optional inputs are listed last, so to keep the order,
@@ -96,8 +96,8 @@ class AnimaCacheDataset(io.ComfyNode):
                     "sd_scripts_cache",
                     list(dict.fromkeys([*SD_SCRIPTS_MODES, *_WRITE_FOR])),
                     optional=True,
-                    tooltip="reuse trains from sd-scripts' .npz files, which cannot be checked against the pictures. "
-                    "write puts such files beside the pictures, for Anima or for a connected SD, SDXL or FLUX VAE. "
+                    tooltip="reuse trains from sd-scripts' .npz files, which cannot be checked against the images. "
+                    "write puts such files beside the images, for Anima or for a connected SD, SDXL or FLUX VAE. "
                     "The last two name the model where the VAE's file does not.",
                 ),
                 _token_limit("qwen3_max_tokens", "Qwen3"),
@@ -108,10 +108,10 @@ class AnimaCacheDataset(io.ComfyNode):
                     min=0,
                     max=256,
                     optional=True,
-                    tooltip="Pictures that are encoded at once. 0 chooses by their size.",
+                    tooltip="Images that are encoded at once. 0 chooses by their size.",
                 ),
                 io.Boolean.Input(
-                    "no_half_vae", default=False, optional=True, tooltip="Run Anima's VAE in fp32 on a card too."
+                    "no_half_vae", default=False, optional=True, tooltip="Run Anima's VAE in fp32 on a GPU too."
                 ),
                 sockets.clip_vision_input(),
             ],

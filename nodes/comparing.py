@@ -12,16 +12,16 @@ from comfy_api.latest import InputImpl, Types, io
 from PIL import Image
 from torch import Tensor
 
+from ..anima_core.adapters.files import open_adapter
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.data.clips import MOST_FRAMES
-from ..anima_core.data.images import to_image
-from ..anima_core.errors import AnimaError, require
+from ..anima_core.base.callbacks import QUIET
+from ..anima_core.base.errors import AnimaError, require
+from ..anima_core.data.media.clips import MAX_FRAMES
+from ..anima_core.data.media.images import to_image
+from ..anima_core.evaluation.grid import ClipRow, Heading, cell_of, grid_frames, parse_strengths, require_room
+from ..anima_core.evaluation.prompts import LONGEST_SIDE
 from ..anima_core.families.contract import Family
-from ..anima_core.formats.lora_files import open_adapter
-from ..anima_core.formats.prompt_file import LONGEST_SIDE
-from ..anima_core.protocols import QUIET
-from ..anima_core.sampling.grid import ClipRow, Heading, cell_of, grid_frames, parse_strengths, require_room
-from ..anima_core.training.saved import Checkpoint, spread
+from ..anima_core.training.checkpoints.saved import Checkpoint, spread
 from . import prompting, sockets
 from .drawing import PromptSampler, prompts_for, start_images
 from .host import fingerprints
@@ -97,9 +97,9 @@ class AnimaCompareCheckpoints(io.ComfyNode):
                 words("strengths", "Such as 0.6, 0.8, 1. Each prompt gets a row for each.", "1"),
                 whole("checkpoints", 6, 1, 100, "At most so many: the last, the best, and an even choice of the rest."),
                 *prompting.picture_inputs(1024, "For lines without their own."),
-                whole("cell_size", 512, 0, LONGEST_SIDE, "A picture's longer side in the grid. 0 is its full size."),
+                whole("cell_size", 512, 0, LONGEST_SIDE, "An image's longer side in the grid. 0 is its full size."),
                 *added(
-                    whole("frames", _FRAMES, 1, MOST_FRAMES, "For a video model's lines without --f."),
+                    whole("frames", _FRAMES, 1, MAX_FRAMES, "For a video model's lines without --f."),
                     io.Image.Input("start_image", tooltip="For an image-to-video model's lines without --i."),
                     sockets.clip_vision_input(),
                 ),

@@ -6,15 +6,15 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.data.buckets import LONGEST_SIDE, SIZE_MULTIPLE
-from ..anima_core.data.captions import MOST_VARIANTS, CaptionSettings
-from ..anima_core.data.clips import EXTRACTIONS, MOST_FRAMES, MOST_RATE, USUAL_FRAMES, USUAL_RATE, ClipSettings
-from ..anima_core.data.folders import walk
-from ..anima_core.data.views import FILTERS, MOST_CROPS, PictureSettings
-from ..anima_core.errors import AnimaError, require
-from ..anima_core.formats.dataset_keys import DATASET_KEYS
-from ..anima_core.formats.keys import spell
-from ..anima_core.formats.toml_file import clean_path, integers, parsed
+from ..anima_core.base.errors import AnimaError, require
+from ..anima_core.base.keys import spell
+from ..anima_core.base.values import clean_path, integers, parsed
+from ..anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
+from ..anima_core.data.media.clips import EXTRACTIONS, MAX_FRAMES, MAX_RATE, USUAL_FRAMES, USUAL_RATE, ClipSettings
+from ..anima_core.data.media.views import FILTERS, MAX_CROPS, PictureSettings
+from ..anima_core.data.sources.captions import MAX_VARIANTS, CaptionSettings
+from ..anima_core.data.sources.dataset_keys import DATASET_KEYS
+from ..anima_core.data.sources.folders import walk
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode
@@ -55,7 +55,7 @@ class AnimaCaptionSettings(SettingsNode):
                     "variants",
                     default=CaptionSettings.variants,
                     min=1,
-                    max=MOST_VARIANTS,
+                    max=MAX_VARIANTS,
                     tooltip="How many versions of each caption are cached for the settings above. Each takes about "
                     "2 KB a token.",
                 ),
@@ -112,28 +112,28 @@ class AnimaPictureSettings(SettingsNode):
             description="Further resolutions, flips, crops, loss masks and bucket limits.",
             inputs=[
                 io.String.Input(
-                    "extra_resolutions", default="", tooltip="Such as 512, 768. Each picture is trained at these too."
+                    "extra_resolutions", default="", tooltip="Such as 512, 768. Each image is trained at these too."
                 ),
-                io.Boolean.Input("flip", default=False, tooltip="Also show each picture mirrored."),
+                io.Boolean.Input("flip", default=False, tooltip="Also show each image mirrored."),
                 io.Boolean.Input("random_crop", default=False, tooltip="Crop at several places, not in the middle."),
                 io.Int.Input(
                     "crop_variants",
                     default=PictureSettings.crop_variants,
                     min=1,
-                    max=MOST_CROPS,
-                    tooltip="How many random crops of each picture are cached.",
+                    max=MAX_CROPS,
+                    tooltip="How many random crops of each image are cached.",
                 ),
                 io.Combo.Input(
                     "masks",
                     ["off", "alpha", "masklabel"],
-                    tooltip="Only what a mask shows in white is trained. alpha is the picture's own opacity, and "
+                    tooltip="Only what a mask shows in white is trained. alpha is the image's own opacity, and "
                     "masklabel is OneTrainer's name-masklabel.png beside it.",
                 ),
                 io.String.Input(
-                    "mask_folder", default="", tooltip="A folder of masks that are named like their pictures."
+                    "mask_folder", default="", tooltip="A folder of masks that are named like their images."
                 ),
-                io.Boolean.Input("subfolders", default=True, tooltip="Also take the pictures in folders inside."),
-                io.Combo.Input("interpolation", list(FILTERS), tooltip="How pictures are scaled."),
+                io.Boolean.Input("subfolders", default=True, tooltip="Also take the images in folders inside."),
+                io.Combo.Input("interpolation", list(FILTERS), tooltip="How images are scaled."),
                 _side("bucket_step", "Buckets' sides are multiples of this. 0 is 16, or 64 in sd-scripts' files."),
                 _side("min_side", "No bucket has a shorter side. 0 is no limit, or 256 in sd-scripts' files."),
                 _side("max_side", "No bucket has a longer side. 0 is no limit, or 1024 in sd-scripts' files."),
@@ -200,11 +200,11 @@ class AnimaVideoSettings(SettingsNode):
             ),
             whole("stride", ClipSettings.stride, 1, 100_000, "For slide."),
             whole("samples", ClipSettings.samples, 1, 10_000, "For uniform."),
-            whole("max_frames", ClipSettings.most_frames, 1, MOST_FRAMES, "For full."),
+            whole("max_frames", ClipSettings.most_frames, 1, MAX_FRAMES, "For full."),
             number(
-                "fps", USUAL_RATE, 0, MOST_RATE, "Videos are resampled to this. Wan's is 16. 0 keeps every frame.", 1
+                "fps", USUAL_RATE, 0, MAX_RATE, "Videos are resampled to this. Wan's is 16. 0 keeps every frame.", 1
             ),
-            switch("still_images", True, "Also train the folder's pictures, as clips of one frame."),
+            switch("still_images", True, "Also train the folder's images, as clips of one frame."),
         ]
         description = "How a dataset's videos are cut into clips, for a video model such as Wan 2.1."
         aliases = "wan, clips, target frames, frame extraction, frame rate"

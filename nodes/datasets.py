@@ -1,4 +1,4 @@
-"""Naming a dataset: by its path, or as pictures from other nodes."""
+"""Naming a dataset: by its path, or as images from other nodes."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..anima_core.data.buckets import LONGEST_SIDE, SIZE_MULTIPLE
-from ..anima_core.data.dataset import Dataset, Source
-from ..anima_core.data.finding import Finder
-from ..anima_core.data.folders import walk
-from ..anima_core.data.given import match_captions, store_pictures
-from ..anima_core.data.scan import scan
-from ..anima_core.errors import AnimaError, require, some_of
-from ..anima_core.formats.dataset_file import read_dataset
-from ..anima_core.formats.toml_file import clean_path
+from ..anima_core.base.errors import AnimaError, require, some_of
+from ..anima_core.base.values import clean_path
+from ..anima_core.data.intake.given import match_captions, store_images
+from ..anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
+from ..anima_core.data.sources.dataset import Dataset, Source
+from ..anima_core.data.sources.finding import Finder
+from ..anima_core.data.sources.folders import walk
+from ..anima_core.data.sources.scan import scan
+from ..anima_core.interop.dataset_file import read_dataset
 from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
@@ -30,7 +30,7 @@ from .widgets import added, number, whole
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
 
-_HOW = "Drop pictures and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder."
+_HOW = "Drop images and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder."
 _stored = fingerprints.Ledger()
 
 
@@ -42,19 +42,19 @@ def _shared_inputs() -> list[Any]:
             min=SIZE_MULTIPLE,
             max=LONGEST_SIDE,
             step=SIZE_MULTIPLE,
-            tooltip="Pictures are scaled to about this many pixels squared, and keep their shape.",
+            tooltip="Images are scaled to about this many pixels squared, and keep their shape.",
         ),
-        io.Int.Input("repeats", default=1, min=1, max=1000, tooltip="How often an epoch shows each picture."),
+        io.Int.Input("repeats", default=1, min=1, max=1000, tooltip="How often an epoch shows each image."),
         io.Float.Input(
             "caption_dropout",
             default=0.0,
             min=0,
             max=1,
             step=0.01,
-            tooltip="The share of showings that get the empty text in place of their caption.",
+            tooltip="The share of samples that get the empty text in place of their caption.",
         ),
-        io.Boolean.Input("buckets", default=True, tooltip="Off crops every picture to a square."),
-        io.Boolean.Input("upscale", default=True, tooltip="Off trains small pictures at their own size."),
+        io.Boolean.Input("buckets", default=True, tooltip="Off crops every image to a square."),
+        io.Boolean.Input("upscale", default=True, tooltip="Off trains small images at their own size."),
         sockets.Dataset.Input("dataset", optional=True, tooltip="Another dataset to add this one to."),
         sockets.CaptionOptions.Input("captions", optional=True, tooltip="Shuffling, tag dropout, wildcards and more."),
         sockets.PictureOptions.Input("pictures", optional=True, tooltip="Resolutions, flips, crops and loss masks."),
@@ -68,8 +68,8 @@ def _shared_inputs() -> list[Any]:
             "regularisation",
             default=False,
             optional=True,
-            tooltip="These pictures show the general class, to keep the model from forgetting it. An epoch shows "
-            "them as often as all other pictures of the chain together.",
+            tooltip="These images show the general class, to keep the model from forgetting it. An epoch shows "
+            "them as often as all other images of the chain together.",
         ),
         io.Float.Input(
             "prior_loss_weight",
@@ -78,16 +78,16 @@ def _shared_inputs() -> list[Any]:
             max=100,
             step=0.01,
             optional=True,
-            tooltip="How much the loss of regularisation pictures counts.",
+            tooltip="How much the loss of regularisation images counts.",
         ),
     ]
 
 
 def _validation_inputs() -> list[Any]:
-    split = "The share of these pictures that is never trained, and gives a validation loss. 1 holds out all of them."
+    split = "The share of these images that is never trained, and gives a validation loss. 1 holds out all of them."
     return added(
         number("validation_split", 0, 0, 1, split),
-        whole("validation_seed", 0, 0, 2**31 - 1, "Another number holds out other pictures."),
+        whole("validation_seed", 0, 0, 2**31 - 1, "Another number holds out other images."),
     )
 
 
@@ -95,7 +95,7 @@ def _outputs() -> list[Any]:
     return [
         sockets.Dataset.Output(display_name="dataset", tooltip="For the cache node, or another dataset node."),
         io.String.Output(display_name="report", tooltip="What was found, and what was skipped and why."),
-        io.Image.Output(display_name="sheet", tooltip="Pictures as they will be cropped, with their captions."),
+        io.Image.Output(display_name="sheet", tooltip="Images as they will be cropped, with their captions."),
     ]
 
 
@@ -142,7 +142,7 @@ def _check_path(node: Queued) -> None:
     sources = _sources(node.value("path"), lambda note: None, {})
     require(
         any(source.metadata_file or Finder(source, permit=paths.approved).has_pictures() for source in sources),
-        f"There is no picture to train on in {some_of(source.folder for source in sources)}. {_HOW}",
+        f"There is no image to train on in {some_of(source.folder for source in sources)}. {_HOW}",
     )
 
 
@@ -177,11 +177,11 @@ class AnimaDataset(io.ComfyNode):
             display_name="Anima Dataset",
             category="Anima/training",
             search_aliases=["training images", "captions", "folder", "upload", "dataset toml", "buckets", "videos"],
-            description="Finds pictures, videos and captions, and reports what will be trained. It needs no model.",
+            description="Finds images, videos and captions, and reports what will be trained. It needs no model.",
             inputs=[
                 io.String.Input(
                     "path",
-                    tooltip="A folder of pictures or videos with .txt captions, a metadata JSON or JSONL, or a dataset "
+                    tooltip="A folder of images or videos with .txt captions, a metadata JSON or JSONL, or a dataset "
                     "TOML of sd-scripts or musubi-tuner, whose settings win over the ones here. It must be inside "
                     "ComfyUI's input folder, or inside a folder that you approved under Settings > Anima Nodes.",
                 ),
@@ -222,17 +222,17 @@ class AnimaImageDataset(io.ComfyNode):
             display_name="Anima Dataset from Images",
             category="Anima/training",
             search_aliases=["training images", "images to dataset", "captions"],
-            description="Makes a dataset of pictures and captions from other nodes.",
+            description="Makes a dataset of images and captions from other nodes.",
             is_input_list=True,
             inputs=[
                 io.Image.Input("images", tooltip="A batch, or a list of batches in any sizes."),
                 io.String.Input(
                     "texts",
                     multiline=True,
-                    tooltip="The captions: one line for each picture, or one line for all. A list of texts works too.",
+                    tooltip="The captions: one line for each image, or one line for all. A list of texts works too.",
                 ),
                 *_shared_inputs(),
-                io.Mask.Input("masks", optional=True, tooltip="One for each picture, or one for all. 1 is trained."),
+                io.Mask.Input("masks", optional=True, tooltip="One for each image, or one for all. 1 is trained."),
                 *_validation_inputs(),
             ],
             outputs=_outputs(),
@@ -250,7 +250,7 @@ class AnimaImageDataset(io.ComfyNode):
         """The host hands every input over as a list."""
         observer, widgets = NodeObserver(), {name: values[0] for name, values in lists.items()}
         captions = [str(line) for text in texts for line in (text if isinstance(text, list) else [text])]
-        folder = store_pictures(
+        folder = store_images(
             paths.cache_folder(),
             [picture for batch in images for picture in batch],
             match_captions(captions, [len(batch) for batch in images]),

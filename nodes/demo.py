@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..anima_core.demo import miniature
 from ..anima_core.demo.dataset import draw_dataset
-from ..anima_core.formats.tensor_file import open_weights
+from ..anima_core.weights.tensor_file import open_weights
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, OwnVae

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..anima_core.doctor.file_checks import file_checks, stand_ins
 from ..anima_core.doctor.run import diagnose
 from ..anima_core.doctor.target import Checks, Target
-from ..anima_core.formats.run_file import ModelFiles
+from ..anima_core.training.run import ModelFiles
 from .host import doctor, paths
 from .host.device import empty_gpu, host_device
 from .host.progress import NodeObserver, nothing_further

@@ -10,15 +10,15 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from ..anima_core.data.clips import whole_clip
-from ..anima_core.data.images import batch_to_pixels, fit, to_image, to_pixels
-from ..anima_core.errors import require
+from ..anima_core.base.encoders import Control, ControlEncoder
+from ..anima_core.base.errors import require
+from ..anima_core.data.media.images import batch_to_pixels, fit, to_image, to_pixels
+from ..anima_core.evaluation.preview_prompts import read_image, sized
+from ..anima_core.evaluation.prompts import Prompt, located, sampler_defaults
 from ..anima_core.families.contract import Family
-from ..anima_core.formats.prompt_file import Prompt, located, sampler_defaults
-from ..anima_core.protocols import Control, ControlEncoder
+from ..anima_core.families.generate import empty_latents
+from ..anima_core.families.latent_space import whole_clip
 from ..anima_core.sampling.euler import SampleSettings
-from ..anima_core.sampling.generate import empty_latents
-from ..anima_core.training.preview_prompts import read_picture, sized
 from . import prompting
 from .host import paths
 from .host.encoders import Conditioning, text_encoder_of
@@ -42,7 +42,7 @@ def prompts_for(family: Family[Any], frames: int, note: Callable[[str], None], *
 def start_images(prompts: Sequence[Prompt], encoder: ControlEncoder, given: Tensor | None) -> dict[Prompt, Control]:
     def image_of(prompt: Prompt) -> Image.Image:
         if prompt.image_path:
-            return read_picture(Path(prompt.image_path))
+            return read_image(Path(prompt.image_path))
         require(given is not None, "This is an image-to-video model. Connect start_image, or give each line --i.")
         assert given is not None
         return to_image(batch_to_pixels(given[:1].cpu())[0])

@@ -6,12 +6,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core import lora_jobs
 from ..anima_core.adapters.editing import Budget
+from ..anima_core.adapters.keys import KEY_STYLES
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.formats.lora_keys import KEY_STYLES
-from ..anima_core.formats.tensor_file import open_weights
+from ..anima_core.jobs import lora as lora_jobs
 from ..anima_core.runtime.precision import DTYPES
+from ..anima_core.weights.tensor_file import open_weights
 from . import sockets
 from .host import fingerprints, paths
 from .host.device import training_device

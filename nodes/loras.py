@@ -6,11 +6,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core.adapters.keys import AdapterFile
+from ..anima_core.adapters.report import adapter_report
 from ..anima_core.adapters.strengths import Strengths
 from ..anima_core.families.contract import Family
-from ..anima_core.formats.lora_keys import AdapterFile
-from ..anima_core.formats.lora_report import adapter_report
-from ..anima_core.lora_jobs import open_any_adapter
+from ..anima_core.jobs.lora import open_any_adapter
 from . import sockets
 from .host import fingerprints, paths
 from .host.loras import model_with_adapter, text_encoder_with_adapter

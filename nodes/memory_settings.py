@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..anima_core.runtime.attention import KERNELS
 from ..anima_core.runtime.precision import PRECISIONS
 from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
-from ..anima_core.training.settings import MemorySettings
+from ..anima_core.training.memory.settings import MemorySettings
 from . import sockets
 from .host.queueing import SettingsNode
 from .widgets import added, choice, number, settings_schema, switch, whole
@@ -32,7 +32,7 @@ class AnimaMemorySettings(SettingsNode):
                     0,
                     0,
                     1000,
-                    "The most that training takes of the card. 0 is all that is free.",
+                    "The most that training takes of the GPU. 0 is all that is free.",
                     0.1,
                 ),
                 switch("compile", False, "Faster steps after a slow first one. It needs Triton, and says so if not."),
@@ -48,12 +48,12 @@ class AnimaMemorySettings(SettingsNode):
                     "auto takes the first that works of flash, cudnn and efficient. flash_attn and xformers need "
                     "their packages.",
                 ),
-                switch("split_attention", False, "Attend for one picture of a batch at a time."),
+                switch("split_attention", False, "Attend for one image of a batch at a time."),
                 choice("lean_activations", _CHOICES, "Keep only the costly results of a block: half the memory."),
                 whole("blocks_to_checkpoint", _PLANNED, _PLANNED, 1000, "-1 follows gradient_checkpointing."),
                 choice("offload_activations", _CHOICES, "The recomputed blocks' inputs wait in RAM."),
                 whole("blocks_to_swap", _PLANNED, _PLANNED, 1000, "Frozen blocks to stream from RAM. -1 is as needed."),
-                choice("retry_out_of_memory", _CHOICES, "Go on with a smaller plan when the card runs out."),
+                choice("retry_out_of_memory", _CHOICES, "Go on with a smaller plan when the GPU runs out."),
                 switch(
                     "fused_backward_pass",
                     False,
@@ -62,7 +62,7 @@ class AnimaMemorySettings(SettingsNode):
                 ),
             ),
         ]
-        description = "Training picks the fastest plan that fits the card. This overrides parts of it."
+        description = "Training picks the fastest plan that fits the GPU. This overrides parts of it."
         return settings_schema(
             "Memory",
             description,

@@ -6,15 +6,15 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.errors import require
+from ..anima_core.base.errors import require
+from ..anima_core.base.files import require_file_name
 from ..anima_core.families import open_model
 from ..anima_core.families.anima.family import ANIMA
-from ..anima_core.formats.checkpoint import checkpoint_metadata, checkpoint_weights
-from ..anima_core.formats.files import require_file_name
-from ..anima_core.formats.tensor_file import open_weights, write_weights
+from ..anima_core.families.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.runtime.attention import KERNELS
 from ..anima_core.runtime.precision import DTYPES, PRECISIONS
 from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
+from ..anima_core.weights.tensor_file import open_weights, write_weights
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, OwnVae

@@ -10,9 +10,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.data.captions import TRIGGER_MARK
-from ..anima_core.errors import require
-from ..anima_core.formats.prompt_file import LONGEST_SIDE, MOST_STEPS, Prompt, located, parse_prompts
+from ..anima_core.base.errors import require
+from ..anima_core.data.sources.captions import TRIGGER_MARK
+from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, located
+from ..anima_core.interop.prompt_file import parse_prompts
 from . import sockets
 from .host import paths
 from .host.queueing import Queued
@@ -35,7 +36,7 @@ def picture_inputs(side: int, tooltip: str) -> list[Any]:
             io.Int.Input(name, default=side, min=least, max=LONGEST_SIDE, step=16, tooltip=tooltip)
             for name in ("width", "height")
         ),
-        whole("steps", Prompt.sample_steps, 1, MOST_STEPS, "For lines without --s."),
+        whole("steps", Prompt.sample_steps, 1, MAX_STEPS, "For lines without --s."),
         number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
         sockets.seed_input("For lines without --d. KSampler draws the same with it.", io.ControlAfterGenerate.fixed),
     ]

@@ -9,18 +9,18 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..anima_core.data.clips import MOST_FRAMES
-from ..anima_core.data.dataset import Dataset
-from ..anima_core.data.given import store_pictures
-from ..anima_core.errors import require
+from ..anima_core.base.encoders import ControlEncoder
+from ..anima_core.base.errors import require
+from ..anima_core.data.intake.given import store_images
+from ..anima_core.data.media.clips import MAX_FRAMES
+from ..anima_core.data.sources.dataset import Dataset
+from ..anima_core.evaluation.preview_prompts import encode_controls, shaped
+from ..anima_core.evaluation.prompts import located, sampler_defaults
 from ..anima_core.families.contract import Family
-from ..anima_core.formats.metadata import About
-from ..anima_core.formats.prompt_file import located, sampler_defaults
-from ..anima_core.protocols import ControlEncoder
-from ..anima_core.training.preview_prompts import encode_controls, shaped
-from ..anima_core.training.previews import PreviewKit, encode_prompts
+from ..anima_core.training.callbacks.previews import PreviewKit, encode_prompts
+from ..anima_core.training.callbacks.trackers import require_trackers
 from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
-from ..anima_core.training.trackers import require_trackers
+from ..anima_core.weights.metadata import About
 from . import prompting, sockets
 from .host import fingerprints, paths
 from .host.encoders import text_encoder_of
@@ -116,11 +116,11 @@ class AnimaPreviewSettings(io.ComfyNode):
             *prompting.picture_inputs(0, "0 is the dataset's."),
             *added(
                 prompting.trigger_input(),
-                whole("frames", 0, 0, MOST_FRAMES, "For a video model's lines without --f. 0 is the dataset's."),
+                whole("frames", 0, 0, MAX_FRAMES, "For a video model's lines without --f. 0 is the dataset's."),
                 io.Image.Input("start_image", tooltip="For image-to-video lines without --i. Else they get a clip's."),
             ),
         ]
-        description = "Pictures or videos of how the training is going, saved in the folder sample beside the result."
+        description = "Images or videos of how the training is going, saved in the folder sample beside the result."
         return settings_schema(
             "Preview",
             description,
@@ -152,7 +152,7 @@ class AnimaPreviewSettings(io.ComfyNode):
     ) -> io.NodeOutput:
         notes, encoder, stored = list[str](), text_encoder_of(text_encoder), ""
         if start_image is not None:
-            (file,) = store_pictures(paths.cache_folder(), [start_image[0]], []).glob("*.png")
+            (file,) = store_images(paths.cache_folder(), [start_image[0]], []).glob("*.png")
             _start_images.record([file])
             stored = str(file)
         usual = sampler_defaults(encoder.family.sampler)
@@ -170,9 +170,9 @@ class AnimaValidationSettings(SettingsNode):
     def define_schema(cls) -> io.Schema:
         inputs = [
             *interval(1, "epochs", "Take it this often, as well as at the start, each checkpoint and the end."),
-            whole("max_batches", 0, 0, 100_000, "Use no more of the held-out pictures than these hold. 0 uses all."),
+            whole("max_batches", 0, 0, 100_000, "Use no more of the held-out images than these hold. 0 uses all."),
         ]
-        description = "When to take the loss on the pictures that a dataset's validation_split holds out."
+        description = "When to take the loss on the images that a dataset's validation_split holds out."
         return settings_schema(
             "Validation", description, sockets.ValidationOptions, inputs, aliases="validation loss, overfitting"
         )
@@ -213,7 +213,7 @@ class AnimaExportRun(SettingsNode):
             description="Has a training node write its run into output/anima_runs, as a folder that `anima train` "
             "runs on another machine.",
             inputs=[
-                switch("with_dataset", True, "Copy the pictures, captions and masks into the folder."),
+                switch("with_dataset", True, "Copy the images, captions and masks into the folder."),
                 switch("train_here_too", False, "Off only exports, and the nodes after the training do not run."),
             ],
             outputs=[sockets.ExportOptions.Output(display_name="export", tooltip="For the input of the same name.")],

@@ -16,7 +16,7 @@ from .host.sampling import sample, sample_video
 
 def _settings_inputs(usual: SampleSettings) -> list[Any]:
     return [
-        sockets.seed_input("The same seed and settings give the same picture.", True),
+        sockets.seed_input("The same seed and settings give the same image.", True),
         io.Int.Input("steps", default=usual.steps, min=1, max=1000, tooltip="More steps are slower and cleaner."),
         io.Float.Input(
             "cfg", default=usual.cfg, min=0, max=100, step=0.1, round=0.01, tooltip="How hard to follow the prompt."
@@ -30,7 +30,7 @@ def _settings_inputs(usual: SampleSettings) -> list[Any]:
             tooltip="Higher values spend more steps on composition, and lower ones on detail.",
         ),
         io.Float.Input(
-            "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input picture stays."
+            "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input image stays."
         ),
     ]
 
@@ -48,7 +48,7 @@ class AnimaEulerSampler(io.ComfyNode):
                 sockets.model_input(or_wan=False),
                 io.Conditioning.Input("positive", tooltip="What to draw, before or after the LLM adapter."),
                 io.Conditioning.Input("negative", tooltip="What to avoid. It is not used at CFG 1."),
-                io.Latent.Input("latent", tooltip="An empty latent for the size and batch, or an encoded picture."),
+                io.Latent.Input("latent", tooltip="An empty latent for the size and batch, or an encoded image."),
                 *_settings_inputs(ANIMA.sampler.usual),
             ],
             outputs=[io.Latent.Output(tooltip="For Wan VAE Decode, or the stock VAE Decode.")],

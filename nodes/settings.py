@@ -7,7 +7,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.flow import (
+from ..anima_core.base.values import parsed
+from ..anima_core.interop.arguments import optimizer_arguments
+from ..anima_core.sampling.flow import (
     HUBER_SCHEDULES,
     LOSS_TYPES,
     TIMESTEP_SAMPLINGS,
@@ -15,10 +17,8 @@ from ..anima_core.flow import (
     WEIGHTING_SCHEMES,
     NoiseSettings,
 )
-from ..anima_core.formats.arguments import optimizer_arguments
-from ..anima_core.formats.toml_file import parsed
-from ..anima_core.training.optimizer import SCHEDULES, OptimizerSettings
-from ..anima_core.training.optimizer_kinds import KINDS, NAMES
+from ..anima_core.training.optim.kinds import KINDS, NAMES
+from ..anima_core.training.optim.settings import SCHEDULES, OptimizerSettings
 from . import sockets
 from .host.queueing import SettingsNode
 from .widgets import added, choice, number, settings_schema, switch, whole, words
@@ -97,7 +97,7 @@ class AnimaNoiseSettings(SettingsNode):
                 "timestep_sampling",
                 TIMESTEP_SAMPLINGS,
                 "sigmoid favours middling noise. shift leans that towards high noise, and flux_shift does so "
-                "by picture size. uniform favours none. sigma follows the weighting scheme's density.",
+                "by image size. uniform favours none. sigma follows the weighting scheme's density.",
             ),
             number("sigmoid_scale", 1.0, 0.01, 10, "Above 1 spreads sigmoid, shift and flux_shift towards the ends."),
             number("discrete_flow_shift", 1.0, 0.01, 100, "For shift and sigma. Above 1 favours high noise."),
@@ -113,7 +113,7 @@ class AnimaNoiseSettings(SettingsNode):
                 whole("min_timestep", 0, 0, TIMESTEPS - 1, "The least noise that is trained. Low noise is detail."),
                 whole("max_timestep", TIMESTEPS, 1, TIMESTEPS, "The most noise. High noise is composition."),
                 number("ip_noise_gamma", 0, 0, 10, "Input perturbation: further noise in the input alone. Try 0.1."),
-                switch("ip_noise_gamma_random_strength", False, "Give each picture a random share of that noise."),
+                switch("ip_noise_gamma_random_strength", False, "Give each image a random share of that noise."),
                 choice("loss_type", LOSS_TYPES, "l1, huber and smooth_l1 give large errors less weight than l2."),
                 choice("huber_schedule", HUBER_SCHEDULES, "All but constant are nearer to l2 at low noise."),
                 number("huber_c", NoiseSettings.huber_c, 0.001, 10, "The error above which it acts like l1.", 0.001),

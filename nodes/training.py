@@ -7,27 +7,27 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.errors import amount_of, require
+from ..anima_core.base.encoders import ControlEncoder
+from ..anima_core.base.errors import amount_of, require
+from ..anima_core.base.files import require_file_name, unused
 from ..anima_core.families.contract import Family
-from ..anima_core.flow import NoiseSettings
-from ..anima_core.formats.bundle import write_bundle
-from ..anima_core.formats.files import require_file_name, unused
-from ..anima_core.formats.run_file import ModelFiles, Run
-from ..anima_core.formats.tensor_file import SUFFIX, open_weights
-from ..anima_core.formats.weights import Weights
-from ..anima_core.protocols import ControlEncoder
+from ..anima_core.interop.bundle import write_bundle
+from ..anima_core.jobs.training import Trained, train
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
-from ..anima_core.training.checks import LEAST_PRODIGY_RATE, data_for, require_device, require_libraries
-from ..anima_core.training.run import Trained, train
+from ..anima_core.sampling.flow import NoiseSettings
+from ..anima_core.training.checks import MIN_PRODIGY_RATE, data_for, require_device, require_libraries
+from ..anima_core.training.memory.settings import MemorySettings
+from ..anima_core.training.run import ModelFiles, Run
 from ..anima_core.training.settings import (
     FineTuneSettings,
-    MemorySettings,
     OutputSettings,
     TrackerSettings,
     TrainSettings,
     ValidationSettings,
 )
+from ..anima_core.weights.lazy import Weights
+from ..anima_core.weights.tensor_file import SUFFIX, open_weights
 from . import sockets
 from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
@@ -66,7 +66,7 @@ def _first_inputs(name: str, folder: str) -> list[Any]:
 
 def _batch_inputs() -> list[Any]:
     return [
-        whole("batch_size", 1, 1, 1024, "Pictures or clips that are trained at once."),
+        whole("batch_size", 1, 1, 1024, "Images or clips that are trained at once."),
         sockets.seed_input("Fixes the whole run. Changing it trains again.", io.ControlAfterGenerate.fixed),
     ]
 
@@ -79,8 +79,8 @@ def _last_inputs() -> list[Any]:
             "memory", tooltip="Precision, compiling, 8-bit weights, and a memory plan set by hand."
         ),
         sockets.SaveOptions.Input("saving", tooltip="Checkpoints and metadata."),
-        sockets.PreviewOptions.Input("previews", tooltip="Pictures during the run."),
-        sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out pictures."),
+        sockets.PreviewOptions.Input("previews", tooltip="Images during the run."),
+        sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out images."),
         sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
         sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
         whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
@@ -122,7 +122,7 @@ def _note_copies(
 
 def _settings(
     output: OutputSettings,
-    trainee: dict[str, Any],
+    trainable: dict[str, Any],
     *,
     learning_rate: float,
     epochs: int = 0,
@@ -135,15 +135,15 @@ def _settings(
     tracking: TrackerSettings | None = None,
     **counts: Any,
 ) -> TrainSettings:
-    """`trainee` has the settings that say what is trained."""
+    """`trainable` has the settings that say what is trained."""
     optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
     require(
-        optimizer.settings.kind != "prodigy" or learning_rate >= LEAST_PRODIGY_RATE,
+        optimizer.settings.kind != "prodigy" or learning_rate >= MIN_PRODIGY_RATE,
         f"Prodigy finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
     )
     return TrainSettings(
         **counts,
-        **trainee,
+        **trainable,
         epochs=epochs or None,
         accumulation=optimizer.accumulation,
         optimizer=replace(optimizer.settings, learning_rate=learning_rate),
@@ -290,7 +290,7 @@ class AnimaFineTune(_Training):
             category="Anima/training",
             search_aliases=["finetune", "full training", "train checkpoint"],
             description="Trains the model's own weights, and saves a checkpoint in output/diffusion_models. After "
-            "Cancel or a crash, Run resumes it. On a card of 24 GB or less, choose Adafactor as the optimizer.",
+            "Cancel or a crash, Run resumes it. On a GPU of 24 GB or less, choose Adafactor as the optimizer.",
             inputs=[
                 *_first_inputs("my_model", cls.KIND),
                 rate("learning_rate", 5e-6, 0, "For all layers that have no rate of their own below. 0 freezes them."),

@@ -9,8 +9,8 @@ import torch
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..anima_core.data.images import batch_to_pixels
-from ..anima_core.vae.codec import encodable
+from ..anima_core.data.media.images import batch_to_pixels
+from ..anima_core.families.wan_vae.codec import encodable
 from . import sockets
 from .host.encoders import codec_of
 from .host.progress import NodeObserver
@@ -32,14 +32,14 @@ class WanVAEEncode(io.ComfyNode):
             display_name="Wan VAE Encode",
             category="Anima",
             search_aliases=["qwen image vae", "image to latent", "img2img"],
-            description="Encodes pictures, or the frames of one clip, with the VAE that Anima and Wan 2.1 share.",
+            description="Encodes images, or the frames of one clip, with the VAE that Anima and Wan 2.1 share.",
             inputs=[
                 sockets.vae_input(),
                 io.Image.Input("images", tooltip="Sides are cropped to multiples of 8, around the middle."),
                 io.Combo.Input(
                     "mode",
                     ["images", "video"],
-                    tooltip="images gives a latent for each picture. video takes them as frames of one clip, and "
+                    tooltip="images gives a latent for each image. video takes them as frames of one clip, and "
                     "repeats the last one to reach 4n + 1.",
                 ),
                 sockets.chunk_size_input(),
@@ -63,13 +63,13 @@ class WanVAEDecode(io.ComfyNode):
             display_name="Wan VAE Decode",
             category="Anima",
             search_aliases=["qwen image vae", "latent to image"],
-            description="Decodes latents to pictures or frames with the VAE that Anima and Wan 2.1 share.",
+            description="Decodes latents to images or frames with the VAE that Anima and Wan 2.1 share.",
             inputs=[
                 sockets.vae_input(),
                 io.Latent.Input("latent", tooltip="From any sampler, or from Wan VAE Encode."),
                 sockets.chunk_size_input(),
             ],
-            outputs=[io.Image.Output(tooltip="Every picture, or every frame of every clip, in order.")],
+            outputs=[io.Image.Output(tooltip="Every image, or every frame of every clip, in order.")],
         )
 
     @classmethod

@@ -7,12 +7,13 @@ from typing import Any
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..anima_core.data.clips import FRAME_STEP, MOST_FRAMES
-from ..anima_core.data.images import batch_to_pixels, fit, to_image, to_pixels
-from ..anima_core.errors import require
+from ..anima_core.base.errors import require
+from ..anima_core.data.media.clips import MAX_FRAMES
+from ..anima_core.data.media.images import batch_to_pixels, fit, to_image, to_pixels
+from ..anima_core.evaluation.prompts import LONGEST_SIDE
+from ..anima_core.families.generate import empty_latents
+from ..anima_core.families.latent_space import FRAME_STEP
 from ..anima_core.families.wan.family import WAN
-from ..anima_core.formats.prompt_file import LONGEST_SIDE
-from ..anima_core.sampling.generate import empty_latents
 from . import sockets
 from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
 from .host.progress import NodeObserver
@@ -50,7 +51,7 @@ class WanVideoPrompt(io.ComfyNode):
                     "frames",
                     default=usual.frames,
                     min=1,
-                    max=MOST_FRAMES,
+                    max=MAX_FRAMES,
                     step=FRAME_STEP,
                     tooltip=f"4n + 1, at {WAN.frame_rate} a second. Wan was trained on up to 81.",
                 ),

@@ -60,7 +60,7 @@ def words(name: str, tooltip: str, default: str = "", multiline: bool = False) -
 
 
 def interval(default: int, unit: str, tooltip: str) -> list[Any]:
-    units = choice("unit", ("steps", "epochs"), "An epoch shows every picture, as often as it repeats.", unit)
+    units = choice("unit", ("steps", "epochs"), "An epoch shows every image, as often as it repeats.", unit)
     return [whole("every", default, 0, 10_000_000, tooltip), units]
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from anima_core.cli import main
-from anima_core.data.buckets import Buckets
-from anima_core.data.cache_settings import CacheSettings
-from anima_core.data.dataset import Source
-from anima_core.data.scan import scan
+from anima_core.cli.commands import main
+from anima_core.data.cache.settings import CacheSettings
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
-from anima_core.jobs import cache_dataset, load_codec
+from anima_core.jobs.caching import cache_dataset
+from anima_core.jobs.encoders import load_codec
 
 from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures

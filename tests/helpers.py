@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from PIL import ExifTags, Image
 
-from anima_core.adapters.lora import LoraSettings, fresh_lora
+from anima_core.adapters.keys import lora_tensors
+from anima_core.adapters.lora import fresh_lora
+from anima_core.adapters.settings import LoraSettings
 from anima_core.demo import drawings
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.formats.lora_keys import lora_tensors
-from anima_core.formats.tensor_file import open_weights
+from anima_core.weights.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]
 HOST_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy/ComfyUI")
@@ -47,12 +48,12 @@ def draw_pictures(folder, count, size=(64, 64), seed=0):
     for index in range(count):
         scene = drawings.random_scene(rng)
         scene.draw().resize(size).save(folder / f"{index}.png")
-        (folder / f"{index}.txt").write_text(f"{scene.caption}, picture {'abcdefghij'[index % 10]}", encoding="utf-8")
+        (folder / f"{index}.txt").write_text(f"{scene.caption}, image {'abcdefghij'[index % 10]}", encoding="utf-8")
     return folder
 
 
 def put(path, size=(64, 64), caption=None, mode="RGB"):
-    """A picture of noise that follows from its path, so that no two are duplicates."""
+    """An image of noise that follows from its path, so that no two are duplicates."""
     path.parent.mkdir(parents=True, exist_ok=True)
     noise = random.Random(os.fsencode(Path(*path.parts[-3:]))).randbytes(8 * 8 * len(mode))
     Image.frombytes(mode, (8, 8), noise).resize(size).save(path)

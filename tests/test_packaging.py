@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import anima_core
-from anima_core.formats.toml_file import read_toml
+from anima_core.base.toml_file import read_toml
 
 from .helpers import ROOT
 

@@ -7,17 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.lora import LoraSettings
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
-from anima_core.data.images import to_image
-from anima_core.download import PUBLISHED
-from anima_core.formats.run_file import ModelFiles, Run
-from anima_core.jobs import load_codec, sample_files, train_run
-from anima_core.runtime.precision import pick_device
+from anima_core.adapters.settings import LoraSettings
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.images import to_image
+from anima_core.data.sources.dataset import Source
+from anima_core.jobs.download import PUBLISHED
+from anima_core.jobs.encoders import load_codec
+from anima_core.jobs.runs import train_run
+from anima_core.jobs.sampling import sample_files
+from anima_core.runtime.devices import pick_device
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.settings import MemorySettings, OutputSettings, TrainSettings
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.run import ModelFiles, Run
+from anima_core.training.settings import OutputSettings, TrainSettings
 
 FOLDER = os.environ.get("ANIMA_MODELS")
 pytestmark = [pytest.mark.published, pytest.mark.skipif(not FOLDER, reason="ANIMA_MODELS is not set")]
@@ -49,7 +52,7 @@ def test_the_vae_gives_a_picture_back(files, pixels):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_lora_trains_on_them(files, pixels, tmp_path, precision):
     if precision == "fp16" and not torch.cuda.is_available():
-        pytest.skip("fp16 is too slow without a card")
+        pytest.skip("fp16 is too slow without a GPU")
     for index, (picture, prompt) in enumerate(zip(pixels, PROMPTS, strict=True)):
         to_image(picture).save(tmp_path / f"{index}.png")
         (tmp_path / f"{index}.txt").write_text(prompt)

@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.cli import main
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import cache_run
+from anima_core.cli.commands import main
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.caching import cache_run
 
 from .conformance.kit import error
 from .helpers import draw_pictures, turned
@@ -77,5 +77,5 @@ def test_each_trains_from_the_others_cache(stand_in, tokenizer_folders, tmp_path
     reuse = run_file("reuse", theirs, more=tokenizers + "sd_scripts_cache = 'reuse'\n")
     shutil.rmtree(tmp_path / "cache")
     data = cache_run(read_run_file(reuse, observer.note), observer)
-    assert data.encoded == (2, 1)  # the picture that sd-scripts cached on its side, both ways; and the empty text
+    assert data.encoded == (2, 1)  # the image that sd-scripts cached on its side, both ways; and the empty text
     assert main(["train", str(reuse)]) == 0 and (tmp_path / "reuse.safetensors").exists()

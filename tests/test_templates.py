@@ -8,7 +8,7 @@ import re
 import pytest
 from PIL import Image
 
-from anima_core.download import PUBLISHED
+from anima_core.jobs.download import PUBLISHED
 from tools.workflows import help
 from tools.workflows.__main__ import FOLDER
 from tools.workflows.schema import WIDGET_TYPES, breaks, read_record

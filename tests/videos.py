@@ -19,7 +19,7 @@ def number_of(image):
 
 
 def write_video(path, frames, rate=16, times=None, caption=None, codec="libx264", prepare=None, **options):
-    """`frames` is a count or pictures. `times` are their stamps in milliseconds, and `prepare` sees the stream."""
+    """`frames` is a count or images. `times` are their stamps in milliseconds, and `prepare` sees the stream."""
     frames = [numbered(n) for n in range(frames)] if isinstance(frames, int) else frames
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as container:

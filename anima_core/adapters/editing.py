@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import require, some_of
-from ..formats.weights import Entry, Weights
-from ..protocols import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import require, some_of
 from ..runtime.devices import backend_of
-from .updates import Adapter, Decomposed, Difference, Factors, LowRank, Update, parameter_name, updated
+from ..weights.lazy import Entry, Weights
+from .updates import Adapter, Difference, DoRAWeights, LoRAWeights, LowRank, Update, parameter_name, updated
 
 _SPARE_DIRECTIONS, _POWER_STEPS = 16, 4
 
@@ -67,9 +67,9 @@ def _leading(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
     return basis @ u, s, vh
 
 
-def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[Factors, float, float]:
+def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, float, float]:
     """The nearest LoRA, its energy and the change's."""
-    if isinstance(change, Factors):
+    if isinstance(change, LoRAWeights):
         (left, a), (right, b) = torch.linalg.qr(change.up), torch.linalg.qr(change.down.T)
         u, s, vh = torch.linalg.svd(a @ b.T * change.scale, full_matrices=False)
         u, vh, whole = left @ u, vh @ right.T, float(s.square().sum())
@@ -79,7 +79,11 @@ def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[Factors, float
     energy = s[: budget.rank].square().cumsum(0)
     rank = min(len(energy), int((energy < budget.keep * whole).sum()) + 1) if budget.keep < 1 else len(energy)
     root = s[:rank].sqrt()
-    return Factors((root[:, None] * vh[:rank]).cpu(), (u[:, :rank] * root).cpu(), rank), float(energy[rank - 1]), whole
+    return (
+        LoRAWeights((root[:, None] * vh[:rank]).cpu(), (u[:, :rank] * root).cpu(), rank),
+        float(energy[rank - 1]),
+        whole,
+    )
 
 
 def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Reduced:
@@ -88,8 +92,8 @@ def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Red
     for done, (path, update) in enumerate(adapter.items(), 1):
         stop_if_asked(observer)
         if not isinstance(update, Difference):
-            factors, some, all_ = _truncated(update.inner if isinstance(update, Decomposed) else update, budget)
-            result[path] = update._replace(inner=factors) if isinstance(update, Decomposed) else factors
+            factors, some, all_ = _truncated(update.inner if isinstance(update, DoRAWeights) else update, budget)
+            result[path] = update._replace(inner=factors) if isinstance(update, DoRAWeights) else factors
             kept, whole = kept + some, whole + all_
         observer.progress("Reducing", done, len(adapter))
     return Reduced(result, min(kept / whole, 1) if whole else 1)

@@ -11,18 +11,25 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..errors import AnimaError, amount_of
-from ..hashing import seed_of
+from ..base.errors import AnimaError, amount_of
+from ..base.hashing import seed_of
+from ..runtime.activations.recomputing import recompute
 from ..runtime.layers import stored, whole_weight, with_frozen_lora
-from ..runtime.products import add_frozen, product, tapped
-from ..runtime.replay import cheap
+from ..runtime.matmul import add_frozen, matmul, tapped
 from .dropout import Dropout, salts_of
-from .settings import LoraSettings as LoraSettings
-from .settings import by_pattern
-from .updates import Decomposed, Hadamard, Kronecker, LowRank, column_lengths, tensors_of, with_tensors
-from .updates import Factors as Factors
+from .settings import LoraSettings, by_pattern
+from .updates import (
+    DoRAWeights,
+    LoHaWeights,
+    LoKrWeights,
+    LoRAWeights,
+    LowRank,
+    column_lengths,
+    tensors_of,
+    with_tensors,
+)
 
-Trainable = LowRank | Decomposed
+Trainable = LowRank | DoRAWeights
 Lora = Mapping[str, Trainable]
 """Changes by the path of their layer."""
 
@@ -39,7 +46,7 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: nn.Linear, factors: Trainable, path: str = "", dropout: Dropout | None = None) -> None:
         super().__init__()
-        inner = factors.inner if isinstance(factors, Decomposed) else factors
+        inner = factors.inner if isinstance(factors, DoRAWeights) else factors
         self.base, self.path, self.dropout = base, path, dropout or Dropout()
         self.salts = salts_of(path)
         self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
@@ -50,7 +57,7 @@ class LoraLinear(nn.Module):
         for name, tensor in tensors_of(inner).items():
             setattr(self, name, own(tensor))
         self.inner = with_tensors(inner, dict(self.named_parameters(recurse=False)))
-        self.magnitude = own(factors.magnitude) if isinstance(factors, Decomposed) else None
+        self.magnitude = own(factors.magnitude) if isinstance(factors, DoRAWeights) else None
 
     def forward(self, x: Tensor) -> Tensor:
         inner, present = self.inner, self.dropout.presence(self.salts, x)
@@ -58,15 +65,15 @@ class LoraLinear(nn.Module):
             with torch.no_grad():  # the paper's own saving: the lengths take no gradient
                 lengths = column_lengths(inner.delta().add_(whole_weight(self.base)))
             gain = (self.magnitude / lengths - 1).to(x.dtype)
-            x = cheap(_gained, x, gain if present is None else gain * present)
+            x = recompute(_gained, x, gain if present is None else gain * present)
 
         def weighed(part: Tensor) -> Tensor:
             part = part if present is None else part * present
             return part if self.scale == 1 else part * self.scale
 
-        if isinstance(inner, Factors):
+        if isinstance(inner, LoRAWeights):
             x, narrow = tapped(x, inner.down)
-            update = product(weighed(self.dropout.thinned(self.salts, narrow)), inner.up)
+            update = matmul(weighed(self.dropout.thinned(self.salts, narrow)), inner.up)
         else:
             update = weighed(inner.apply(x, partial(self.dropout.thinned, self.salts)))
         result = with_frozen_lora(self.base, x, add_frozen(update, x, *stored(self.base)))
@@ -76,7 +83,7 @@ class LoraLinear(nn.Module):
         values = {name: value_of(parameter).cpu() for name, parameter in self.named_parameters(recurse=False)}
         magnitude = values.pop("magnitude", None)
         inner = with_tensors(self.inner, values)
-        return inner if magnitude is None else Decomposed(inner, magnitude)
+        return inner if magnitude is None else DoRAWeights(inner, magnitude)
 
     @torch.no_grad()
     def limit_norm(self, most: float, companions: Callable[[Tensor], Iterable[Tensor]] = lambda factor: ()) -> None:
@@ -103,16 +110,16 @@ def _fresh(shape: torch.Size, rank: int, alpha: float, settings: LoraSettings, g
 
     outputs, inputs = shape
     if settings.kind == "lora":
-        return Factors(like_linear(rank, inputs), torch.zeros(outputs, rank), alpha)
+        return LoRAWeights(like_linear(rank, inputs), torch.zeros(outputs, rank), alpha)
     if settings.kind == "loha":
         down, other_down = torch.randn(2, rank, inputs, generator=generator)
         up = torch.randn(outputs, rank, generator=generator) / 10
-        return Hadamard(down, up, other_down, torch.zeros(outputs, rank), alpha)
+        return LoHaWeights(down, up, other_down, torch.zeros(outputs, rank), alpha)
     (outer_rows, rows), (outer_columns, columns) = _split(outputs, settings.factor), _split(inputs, settings.factor)
     outer = like_linear(outer_rows, outer_columns)
     if settings.full_matrix or rank >= max(rows, columns) / 2:
-        return Kronecker(outer, torch.zeros(rows, columns), None, 1.0)  # no loader applies an alpha to this form
-    return Kronecker(outer, like_linear(rows, rank), torch.zeros(rank, columns), alpha / rank)
+        return LoKrWeights(outer, torch.zeros(rows, columns), None, 1.0)  # no loader applies an alpha to this form
+    return LoKrWeights(outer, like_linear(rows, rank), torch.zeros(rank, columns), alpha / rank)
 
 
 def _require_ram(layers: Collection[tuple[torch.Size, int]], kind: str) -> None:
@@ -140,12 +147,12 @@ def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings,
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
         lora[path] = inner = _fresh(shape, rank, alpha, settings, generator)
         if settings.dora:
-            lora[path] = Decomposed(inner, column_lengths(whole_weight(model.get_submodule(path))))
+            lora[path] = DoRAWeights(inner, column_lengths(whole_weight(model.get_submodule(path))))
     return lora
 
 
 def can_attach(update: object) -> bool:
-    return isinstance(update, LowRank) or (isinstance(update, Decomposed) and not update.by_rows)
+    return isinstance(update, LowRank) or (isinstance(update, DoRAWeights) and not update.by_rows)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import regex
 
-from ..errors import AnimaError, require
+from ..base.errors import AnimaError, require
 
 MAX_SECONDS = 2.0
 MAX_REPEATS = 100_000

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import AnimaError, require, require_choice
+from ..base.errors import AnimaError, require, require_choice
 from .patterns import matching, require_pattern
 
 KINDS = ("lora", "lokr", "loha")

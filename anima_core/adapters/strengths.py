@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import AnimaError, require
+from ..base.errors import AnimaError, require
 from ..families.contract import GROUPS, Family
 from .settings import block_numbers
 

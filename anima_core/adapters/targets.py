@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import require, some_of
+from ..base.errors import require, some_of
 from ..families.contract import Family
 from .patterns import matching
 from .settings import PRESETS, Targets, block_numbers, by_pattern

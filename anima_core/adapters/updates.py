@@ -19,7 +19,7 @@ NORM_EPSILON = torch.finfo(torch.float32).eps
 """What ComfyUI adds to a DoRA's norms."""
 
 
-class Factors(NamedTuple):
+class LoRAWeights(NamedTuple):
     """LoRA: `alpha / rank * up @ down`."""
 
     down: Tensor
@@ -52,7 +52,7 @@ class Factors(NamedTuple):
         return F.linear(drop(F.linear(x, self.down.to(x.dtype))), self.up.to(x.dtype))
 
 
-class Kronecker(NamedTuple):
+class LoKrWeights(NamedTuple):
     """LoKr: `scale * kron(outer, up @ down)`. Without `down`, `up` is the whole inner matrix."""
 
     outer: Tensor
@@ -89,7 +89,7 @@ class Kronecker(NamedTuple):
         return drop((mixed if self.down is None else F.linear(mixed, self.up.to(x.dtype))).flatten(-2))
 
 
-class Hadamard(NamedTuple):
+class LoHaWeights(NamedTuple):
     """LoHa: `alpha / rank * (up @ down) * (other_up @ other_down)`."""
 
     down: Tensor
@@ -132,14 +132,14 @@ class Hadamard(NamedTuple):
         return drop(checkpoint(dense, x, use_reentrant=False, preserve_rng_state=False))
 
 
-LowRank = Factors | Kronecker | Hadamard
+LowRank = LoRAWeights | LoKrWeights | LoHaWeights
 
 
 def column_lengths(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=0, keepdim=True) + NORM_EPSILON
 
 
-class Decomposed(NamedTuple):
+class DoRAWeights(NamedTuple):
     """DoRA: the changed weight keeps its directions, and takes its lengths from `magnitude`."""
 
     inner: LowRank
@@ -171,16 +171,16 @@ class Difference(NamedTuple):
         return self.values
 
 
-Update = LowRank | Decomposed | Difference
+Update = LowRank | DoRAWeights | Difference
 Adapter = Mapping[str, Update]
 """Updates by the path of the layer whose weight they change. A bias has the path `<layer>.bias`."""
 
-_NAMES = {Factors: "LoRA", Kronecker: "LoKr", Hadamard: "LoHa", Difference: "dense differences"}
+_NAMES = {LoRAWeights: "LoRA", LoKrWeights: "LoKr", LoHaWeights: "LoHa", Difference: "dense differences"}
 
 
 def kind_of(update: Update) -> str:
-    if isinstance(update, Decomposed):
-        return "DoRA" if isinstance(update.inner, Factors) else f"{kind_of(update.inner)} with DoRA"
+    if isinstance(update, DoRAWeights):
+        return "DoRA" if isinstance(update.inner, LoRAWeights) else f"{kind_of(update.inner)} with DoRA"
     return _NAMES[type(update)]
 
 
@@ -204,7 +204,7 @@ def times(update: LowRank, factor: float) -> LowRank:
 def updated(weight: Tensor, update: Update, strength: float = 1.0) -> Tensor:
     """The changed weight, in fp32."""
     weight = weight.float()
-    if not isinstance(update, Decomposed):
+    if not isinstance(update, DoRAWeights):
         return torch.add(weight, update.delta(), alpha=strength)
     moved = weight + update.inner.delta()
     return torch.lerp(weight, moved * (update.magnitude / update.lengths(moved)), strength)

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..flow import NoiseSettings
-from ..hashing import seed_of
-from ..protocols import Control, EncodedText
-from .cache import CachedDataset
-from .dataset import Item
-from .entries import LATENTS, MASK, read_entry
+from ..base.encoders import Control, EncodedText
+from ..base.hashing import seed_of
+from ..sampling.flow import NoiseSettings
+from .cache.building import CachedDataset
+from .cache.entries import LATENTS, MASK, read_entry
+from .sources.dataset import Item
 
 
-class Visit(NamedTuple):
-    """One showing of one item."""
+class Sample(NamedTuple):
+    """One sample of one item."""
 
     item: int
     seed: int
@@ -45,7 +45,7 @@ class Batch:
     """One for each item, or none."""
 
 
-class EpochBatches(Sequence[list[Visit]]):
+class EpochBatches(Sequence[list[Sample]]):
     """An epoch's batches, held in arrays: repeats can make millions of them."""
 
     def __init__(self, items: Sequence[Item], sizes: Sequence[int], rng: random.Random) -> None:
@@ -69,7 +69,7 @@ class EpochBatches(Sequence[list[Visit]]):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         part = slice(*self._edges[self._order[index] :][:2])
-        return list(map(Visit, self._items[part].tolist(), self._seeds[part].tolist()))
+        return list(map(Sample, self._items[part].tolist(), self._seeds[part].tolist()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -77,7 +77,7 @@ class EpochBatches(Sequence[list[Visit]]):
 
 def epoch_batches(
     items: Sequence[Item], batch_size: int, seed: int, epoch: int, processes: int = 1
-) -> Sequence[list[Visit]]:
+) -> Sequence[list[Sample]]:
     """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept.
 
     `batch_size` is for each process, and a batch holds the items of all.
@@ -87,13 +87,13 @@ def epoch_batches(
 
 
 def load_batch(
-    data: CachedDataset, visits: Sequence[Visit], settings: NoiseSettings, token_side: int, epoch: int = 1
+    data: CachedDataset, samples: Sequence[Sample], settings: NoiseSettings, token_side: int, epoch: int = 1
 ) -> Batch:
     latents, texts, noise, shown, sigma, weights, controls = [], [], [], [], [], [], []
-    for visit in visits:
-        cached, generator = data.items[visit.item], torch.Generator().manual_seed(visit.seed)
+    for sample in samples:
+        cached, generator = data.items[sample.item], torch.Generator().manual_seed(sample.seed)
         source, (width, height) = cached.item.source, cached.item.bucket
-        variants = random.Random(visit.seed)  # a stream of its own, so that variants do not change the noise
+        variants = random.Random(sample.seed)  # a stream of its own, so that variants do not change the noise
         view, text = int(variants.random() * len(cached.all_latents)), variants.choice(cached.all_texts)
         dropped = torch.rand((), generator=generator) < source.caption_dropout
         whole_epoch = source.dropout_every_n_epochs and epoch % source.dropout_every_n_epochs == 0
@@ -115,6 +115,6 @@ def load_batch(
         torch.cat(sigma),
         None if loss_weights.eq(1).all() else loss_weights,
         torch.stack(shown) if shown else None,
-        tuple(visit.seed for visit in visits),
+        tuple(sample.seed for sample in samples),
         controls=controls,
     )

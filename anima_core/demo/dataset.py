@@ -6,8 +6,8 @@ import itertools
 import random
 from pathlib import Path
 
-from ..data.images import png_bytes
-from ..formats.files import write_if_missing
+from ..base.files import write_if_missing
+from ..data.media.images import png_bytes
 from .drawings import BACKGROUNDS, CONCEPT, random_scene
 
 PICTURES = 24

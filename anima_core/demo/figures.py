@@ -1,4 +1,4 @@
-"""The demo's two pictures, drawn with Pillow alone."""
+"""The demo's two images, drawn with Pillow alone."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _INK, _FAINT, _ACCENT, _PAPER = "#202024", "#c9d6ee", "#2455c3", "#e4e4e8"
 
 
 def sheet(rows: Mapping[str, Sequence[Image.Image]], side: int = 128, gap: int = 8) -> Image.Image:
-    """Rows of pictures, each under its title."""
+    """Rows of images, each under its title."""
     columns, row_height = max(map(len, rows.values())), side + 36
     page = Image.new("RGB", (gap + columns * (side + gap), len(rows) * row_height + gap), _PAPER)
     pen = ImageDraw.Draw(page)

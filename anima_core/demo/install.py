@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..errors import require
-from ..formats.files import write_if_missing
+from ..base.errors import require
+from ..base.files import write_if_missing
 from . import miniature
 from .dataset import draw_dataset
 

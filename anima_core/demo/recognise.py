@@ -1,4 +1,4 @@
-"""Says what a 64-pixel picture shows, by finding the drawing that is nearest to it. No model is involved."""
+"""Says what a 64-pixel image shows, by finding the drawing that is nearest to it. No model is involved."""
 
 from __future__ import annotations
 

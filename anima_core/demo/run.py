@@ -7,19 +7,21 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..adapters.lora import LoraSettings
-from ..data.buckets import Buckets
-from ..data.dataset import Source
-from ..data.images import png_bytes, to_image
-from ..flow import NoiseSettings
-from ..formats.files import unused, write_bytes
-from ..formats.marks import SHEET, marked
-from ..formats.run_file import Run
-from ..jobs import sample_files, train_run
-from ..protocols import QUIET, Observer
+from ..adapters.settings import LoraSettings
+from ..base.callbacks import QUIET, Observer
+from ..base.files import unused, write_bytes
+from ..base.marks import SHEET, marked
+from ..data.media.buckets import Buckets
+from ..data.media.images import png_bytes, to_image
+from ..data.sources.dataset import Source
+from ..jobs.runs import train_run
+from ..jobs.sampling import sample_files
 from ..sampling.euler import SampleSettings
-from ..training.optimizer import OptimizerSettings
-from ..training.settings import MemorySettings, OutputSettings, TrainSettings
+from ..sampling.flow import NoiseSettings
+from ..training.memory.settings import MemorySettings
+from ..training.optim.settings import OptimizerSettings
+from ..training.run import Run
+from ..training.settings import OutputSettings, TrainSettings
 from . import miniature
 from .dataset import draw_dataset
 from .drawings import BACKGROUNDS, CONCEPT, SIZE, describe
@@ -51,7 +53,7 @@ class Demo:
         return (
             f"Samples that show a {CONCEPT}: {self.before} of {len(PROMPTS)} before training, {self.after} after.\n"
             f"See {names} in {self.lora.parent}. The LoRA is {self.lora.name}.\n"
-            "This is a toy model that draws flat shapes. Its pictures say nothing about the real Anima's."
+            "This is a toy model that draws flat shapes. Its images say nothing about the real Anima's."
         )
 
 

@@ -8,8 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..errors import amount_of
+from ..base.errors import amount_of
 from ..families.padding import CONTEXT_ROWS
+from ..families.wan_vae.codec import WanCodec
+from ..families.wan_vae.loading import load_vae, vae_dtype
 from ..runtime.attention.choice import KernelChoice
 from ..runtime.attention.trial import Shape, trial
 from ..runtime.counting import ByteCounter, bytes_of
@@ -17,9 +19,7 @@ from ..runtime.devices import Backend
 from ..runtime.devices.pinned import POOL
 from ..runtime.memory import is_out_of_memory
 from ..runtime.precision import name_of
-from ..runtime.transfer import Lane
-from ..vae.codec import WanCodec
-from ..vae.loading import load_vae, vae_dtype
+from ..runtime.transfer import TransferStream
 from . import synthetic
 from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
@@ -62,7 +62,7 @@ def _memory_cap(target: Target) -> Finding:
 def _copies(target: Target) -> Finding:
     """From pageable RAM, so that the ring of pinned buffers turns over, as it does for a large model."""
     notes: list[str] = []
-    lane, sources = Lane(target.device, notes.append), synthetic.noise(_COPIES, _COPIED_VALUES).unbind()
+    lane, sources = TransferStream(target.device, notes.append), synthetic.noise(_COPIES, _COPIED_VALUES).unbind()
     targets = [torch.empty_like(source, device=target.device) for source in sources]
     for event in [lane.start([pair]) for pair in zip(targets, sources, strict=True)]:
         lane.wait(event)

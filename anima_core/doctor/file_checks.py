@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..data.index import digest_of
-from ..download import PUBLISHED
-from ..formats.pretrained import open_pretrained
-from ..formats.run_file import ModelFiles
+from ..data.sources.index import digest_of
+from ..jobs.download import PUBLISHED
 from ..sampling.euler import SampleSettings
+from ..training.run import ModelFiles
+from ..weights.pretrained import open_pretrained
 from .target import Checks, Finding, Target
 
 PROMPT = "masterpiece, best quality, a red star on a white background"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import some_of
+from ..base.errors import some_of
 
 _PATH = re.compile(r"""(?<![\w<>/.:])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=[^\s/]+/))[^'"\n]*?(?=['"\n]|[:,;)]\s|\)?\.?$)""")
 """It runs up to the next quote or clause, since a folder's name may hold spaces."""

@@ -12,17 +12,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import AnimaError, Cancelled, first_line
-from ..formats.files import unused
-from ..formats.marks import SAMPLE
-from ..formats.run_file import ModelFiles
-from ..formats.video import write_sample
-from ..protocols import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import AnimaError, Cancelled, first_line
+from ..base.files import unused
+from ..base.marks import SAMPLE
+from ..data.media.video_output import write_sample
+from ..jobs.sampling import sample_files
 from ..runtime.devices import backend_of, pick_device
 from ..runtime.memory import claimed, free_device_memory, is_out_of_memory
 from ..runtime.precision import name_of
-from ..sample_jobs import sample_files
 from ..sampling.euler import SampleSettings
+from ..training.run import ModelFiles
 from . import synthetic, system
 from .device_checks import device_checks
 from .file_checks import PROMPT, file_checks, stand_ins

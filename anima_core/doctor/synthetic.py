@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from ..base.encoders import EncodedText
+from ..base.hashing import seed_of
 from ..data.batches import Batch
 from ..families.anima.config import AnimaConfig
 from ..families.anima.context import HIDDEN, IDS, WEIGHTS
 from ..families.anima.dit import AnimaDiT
-from ..formats.weights import Entry, Weights
-from ..hashing import seed_of
-from ..protocols import EncodedText
-from ..vae.network import LATENT_CHANNELS, SPACE_FACTOR, WanVAE
+from ..families.wan_vae.network import LATENT_CHANNELS, SPACE_FACTOR, WanVAE
+from ..weights.lazy import Entry, Weights
 
 _CAPTION_TOKENS = 100
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..protocols import Observer
+from ..base.callbacks import Observer
 from ..runtime.devices import Backend
 from .report import Report
 from .synthetic import Sizes

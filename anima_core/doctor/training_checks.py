@@ -13,24 +13,25 @@ import torch
 from torch import Tensor
 
 from ..adapters.settings import LoraSettings
+from ..base.callbacks import Observer
 from ..data.batches import Batch
 from ..families.anima.family import ANIMA
-from ..formats.weights import Weights
-from ..protocols import Observer
 from ..runtime.counting import bytes_of
 from ..runtime.devices.probe import matmul_rate
+from ..training.distributed.context import SINGLE_PROCESS
 from ..training.loop import trainee_stepper
-from ..training.planner import Planner
-from ..training.settings import MemorySettings, TrainSettings
-from ..training.step import Stepper
-from ..training.team import ALONE
-from ..training.trainees import trainee_for
+from ..training.memory.planner import Planner
+from ..training.memory.settings import MemorySettings
+from ..training.optim.step import Stepper
+from ..training.settings import TrainSettings
+from ..training.trainable import trainable_for
+from ..weights.lazy import Weights
 from . import synthetic
 from .device_checks import against_estimate, peak_of
 from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
 _RANK, _LEARNING_RATE = 32, 1e-4
-_MOST_TIMED_STEPS, _TIMING_SECONDS = 5, 15
+_MAX_TIMED_STEPS, _TIMING_SECONDS = 5, 15
 _RESIDENT = partial(MemorySettings, streamed_blocks=0, offload_activations=False, retry=False)
 _PLANS = {
     "all activations kept": _RESIDENT(gradient_checkpointing=False, lean_activations=False),
@@ -64,13 +65,13 @@ def _training(
 ) -> Iterator[_Training]:
     model, notes = ANIMA.load(weights), list[str]()
     settings = TrainSettings(lora=LoraSettings(_RANK, _RANK), memory=memory)
-    with trainee_for(ANIMA, model, settings) as trainee:
-        for parameter in (parameter for parameter in trainee.parameters() if not parameter.any()):
+    with trainable_for(ANIMA, model, settings) as trainable:
+        for parameter in (parameter for parameter in trainable.parameters() if not parameter.any()):
             parameter.data += synthetic.noise(*parameter.shape) / 50  # or the down matrices would get no gradient
-        planner = Planner(ANIMA, model, settings, device, dtype, ALONE, notes.append)
+        planner = Planner(ANIMA, model, settings, device, dtype, SINGLE_PROCESS, notes.append)
         with planner.planned(batch):
             notes.clear()
-            stepper = trainee_stepper(ANIMA, model, trainee, settings, dtype, note=notes.append)
+            stepper = trainee_stepper(ANIMA, model, trainable, settings, dtype, note=notes.append)
             yield _Training(planner, stepper, batch, notes)
 
 
@@ -144,7 +145,7 @@ class _FullStep:
     def _times(self, training: _Training) -> list[float]:
         """A step ends by reading its loss, and so has waited for the GPU."""
         times: list[float] = []
-        while len(times) < _MOST_TIMED_STEPS and sum(times) < _TIMING_SECONDS:
+        while len(times) < _MAX_TIMED_STEPS and sum(times) < _TIMING_SECONDS:
             started = time.perf_counter()
             training.step(self.target.observer)
             times.append(time.perf_counter() - started)

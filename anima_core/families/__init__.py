@@ -10,11 +10,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from ..errors import AnimaError, first_line, require
-from ..formats.pretrained import open_sharded
-from ..formats.scaled import unpacked
-from ..formats.tensor_file import open_weights
-from ..formats.weights import Weights
+from ..base.errors import AnimaError, first_line, require
+from ..weights.lazy import Weights
+from ..weights.pretrained import open_sharded
+from ..weights.scaled import unpacked
+from ..weights.tensor_file import open_weights
 from .anima.family import ANIMA
 from .contract import Family
 from .wan.family import WAN

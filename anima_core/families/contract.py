@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..data.cache_settings import TokenLimit
-from ..errors import AnimaError, require
-from ..formats.weights import Weights
-from ..protocols import QUIET, Control, ControlEncoder, EncodedText, ImageEncoder, Observer, TextEncoder, VideoCodec
+from ..base.callbacks import QUIET, Observer
+from ..base.encoders import Control, ControlEncoder, EncodedText, ImageEncoder, TextEncoder, VideoCodec
+from ..base.errors import AnimaError, require
 from ..runtime.quantizing import OFF, fill_quantized
 from ..runtime.storing import stored_for
 from ..sampling.euler import Sampler
+from ..weights.lazy import Weights
+from .token_limit import TokenLimit
 
 Model = TypeVar("Model", bound=nn.Module)
 GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
@@ -29,7 +30,7 @@ class Family(ABC, Generic[Model]):
 
     name: ClassVar[str]
     size_multiple: ClassVar[int]
-    """A picture's sides must be multiples of this many pixels, which is also the side of one token."""
+    """An image's sides must be multiples of this many pixels, which is also the side of one token."""
     checkpoint_prefix: ClassVar[str]
     """What full checkpoints put before each parameter's name."""
     adapter_metadata: ClassVar[Mapping[str, str]]
@@ -81,14 +82,14 @@ class Family(ABC, Generic[Model]):
         """The paths of the linear layers that an adapter trains."""
 
     def takes_control(self, model: Model) -> bool:
-        """Whether each item comes with a picture that conditions it: a start image, or a control image."""
+        """Whether each item comes with an image that conditions it: a start image, or a control image."""
         return False
 
     def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ImageEncoder:
         raise AnimaError(f"The {self.name} family has no image encoder, so it cannot use {path.name}.")
 
     def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
-        """What turns that picture into a `Control`, for the cache and for sampling."""
+        """What turns that image into a `Control`, for the cache and for sampling."""
         raise AnimaError(f"The {self.name} family's models take no start image or control image.")
 
     def controlled(

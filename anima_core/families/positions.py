@@ -15,7 +15,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def angles(length: int, dims: int, theta: float, device: torch.device) -> Tensor:
-    """`[length, dims / 2]`: each position times each frequency. With `**`, older PyTorch would wait for a card."""
+    """`[length, dims / 2]`: each position times each frequency. With `**`, older PyTorch would wait for a GPU."""
     frequencies = 1 / torch.pow(theta, torch.arange(0, dims, 2, device=device, dtype=torch.float32) / dims)
     return torch.outer(torch.arange(length, device=device, dtype=torch.float32), frequencies)
 

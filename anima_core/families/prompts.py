@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..errors import require
+from ..base.errors import require
 
 EMPHASIS = 1.1
 _BRACKET = re.compile(r"(?<!\\)[()]")

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import cleaning_up
-from ..protocols import QUIET
+from ..base.callbacks import QUIET
+from ..base.errors import cleaning_up
 from . import transfer
-from .checkpointing import wrapped
+from .activations.checkpointing import wrapped
+from .activations.offloading import Offloader
+from .activations.recomputing import Work, as_it_is, lean, replayed
 from .compiling import Compiler
 from .memory import is_out_of_memory
-from .offloading import Offloader
 from .plans import LEAN, OFFLOADED, WHOLE, MemoryPlan
-from .replay import Work, as_it_is, lean, replayed
 from .streaming import Streamer, spread, streamable
 
 
@@ -48,7 +48,7 @@ class Arrangement:
         self.model, self.blocks, self.text_parts, self.device = model, blocks, text_parts, device
         self.plan, self.compiler = MemoryPlan(), compiler
         self._trains = [any(parameter.requires_grad for parameter in block.parameters()) for block in blocks]
-        self.lane = lane = transfer.Lane(device, note)
+        self.transfers = lane = transfer.TransferStream(device, note)
         self._streamer, self._text_streamer = Streamer(blocks, device, lane), Streamer(text_parts, device, lane)
         self._offloader = Offloader(device, lane)
 
@@ -64,11 +64,11 @@ class Arrangement:
 
     @property
     def overlaps_copies(self) -> bool:
-        return self.lane.is_on and self.plan.is_thrifty
+        return self.transfers.is_on and self.plan.is_thrifty
 
     def overlap_copies(self, on: bool) -> None:
         """What has arrived so far is fetched again."""
-        self.lane.turn(on)
+        self.transfers.turn(on)
         self._streamer.release()
 
     def follow(self, plan: MemoryPlan, moving: bool = True) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import first_line
-from .replay import Work
+from ..base.errors import first_line
+from .activations.recomputing import Work
 
-_MOST_GRAPHS = 64
-"""For all runs of a process. Each kind of block takes one for single pictures, and one for batches."""
+_MAX_GRAPHS = 64
+"""For all runs of a process. Each kind of block takes one for single images, and one for batches."""
 _LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
 """Recompute all cheap operations. `aggressive_recomputation` would repeat some attention kernels too."""
 _NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
@@ -58,7 +58,7 @@ class Compiler:
             if not x.requires_grad:  # a little needless work in the first block is cheaper than a graph of its own
                 x = x.detach().requires_grad_()
             _free_sizes((x, *rest))
-            graphs = torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS)
+            graphs = torch._dynamo.config.patch(cache_size_limit=_MAX_GRAPHS)
             with autograd.patch(_LEAN), inductor.patch(_NO_CUDA_GRAPHS), graphs:
                 return compiled(x, *rest)
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .products import dense, product
+from .matmul import dense, matmul
 
 # PyTorch 2.5 takes an RMS norm in its input's type, where fp16 gives NaN gradients for the text's zero padding.
 _NORMS_IN_FP32 = torch.__version__ >= "2.7"
@@ -36,7 +36,7 @@ class Linear(nn.Linear):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == self.weight.dtype:
             return with_frozen_lora(self, x, F.linear(x, self.weight, bias))
-        y = with_frozen_lora(self, x, product(x, self.weight, self.weight_scale))
+        y = with_frozen_lora(self, x, matmul(x, self.weight, self.weight_scale))
         return y if bias is None else y + bias
 
 
@@ -49,7 +49,7 @@ def with_frozen_lora(layer: Any, x: Tensor, y: Tensor) -> Tensor:
     """`y` is from the layer's `stored` weight."""
     if getattr(layer, "frozen_up", None) is None:
         return y
-    return y + product(product(x, layer.frozen_down), layer.frozen_up)
+    return y + matmul(matmul(x, layer.frozen_down), layer.frozen_up)
 
 
 def whole_weight(layer: Any) -> Tensor:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from ..errors import cleaning_up
+from ..base.errors import cleaning_up
 from .devices import backend_of, default_backend
 from .devices.pinned import POOL
 from .devices.switches import training_switches

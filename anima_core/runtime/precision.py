@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import require, require_choice
+from ..base.errors import require, require_choice
 from .devices import backend_of
-from .devices import pick_device as pick_device
-from .memory import free_device_memory as free_device_memory
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PRECISIONS = ("auto", *DTYPES)

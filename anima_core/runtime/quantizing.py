@@ -1,4 +1,4 @@
-"""Frozen weights in 8 bits, with a scale for each row. They are widened for each matmul, so any card can use them."""
+"""Frozen weights in 8 bits, with a scale for each row. They are upcast for each matmul, so any GPU can use them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from ..errors import amount_of, require, require_choice
-from ..formats.weights import Weights
-from ..protocols import QUIET, Observer
+from ..base.callbacks import QUIET, Observer
+from ..base.errors import amount_of, require, require_choice
+from ..weights.lazy import Weights
 from .devices import backend_of
 from .layers import Linear
-from .products import dense
+from .matmul import dense
 
 OFF = "off"
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}

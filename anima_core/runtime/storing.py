@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..errors import require
-from ..formats.weights import Entry, Weights
+from ..base.errors import require
+from ..weights.lazy import Entry, Weights
 from .devices import backend_of
 from .precision import storage_dtype
 

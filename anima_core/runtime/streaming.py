@@ -18,7 +18,7 @@ from .devices.pinned import POOL, pinned_bytes
 
 WINDOW = 2
 """Streamed blocks on the device at once: the one that computes, and the next."""
-MOST_PINNED = 8e9
+MAX_PINNED_BYTES = 8e9
 """Pinning a model copies it, beside a host's own. A larger one stays where it lies, and is staged block by block."""
 _WEIGHTS_SHARE = 0.75
 """Of the pinned RAM that is allowed. The rest is for batches and offloaded activations."""
@@ -36,7 +36,7 @@ def spread(count: int, depth: int) -> list[int]:
 class Streamed:
     """One module's frozen weights."""
 
-    def __init__(self, module: nn.Module, lane: transfer.Lane, pinned: bool = True) -> None:
+    def __init__(self, module: nn.Module, lane: transfer.TransferStream, pinned: bool = True) -> None:
         self._lane, self._is_here = lane, False
         self._ticket: Any = None
         self._parameters = streamable(module)
@@ -75,15 +75,17 @@ class Streamed:
 class Streamer:
     """Streams some of `modules`, which run in their order, and backwards in a backward pass."""
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device, lane: transfer.Lane | None = None) -> None:
-        self._modules, self._lane = modules, lane or transfer.Lane(device)
+    def __init__(
+        self, modules: Sequence[nn.Module], device: torch.device, lane: transfer.TransferStream | None = None
+    ) -> None:
+        self._modules, self._lane = modules, lane or transfer.TransferStream(device)
         self._streamed: dict[int, Streamed] = {}
         self._held: set[int] = set()
 
     @cached_property
     def pins(self) -> bool:
         size = pinned_bytes(parameter for module in self._modules for parameter in streamable(module))
-        return size <= min(MOST_PINNED, POOL.limit(self._lane.backend) * _WEIGHTS_SHARE)
+        return size <= min(MAX_PINNED_BYTES, POOL.limit(self._lane.backend) * _WEIGHTS_SHARE)
 
     def choose(self, indices: Collection[int]) -> None:
         """Modules that are no longer streamed are left in RAM."""

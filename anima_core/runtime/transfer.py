@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..errors import first_line
-from ..protocols import QUIET
+from ..base.callbacks import QUIET
+from ..base.errors import first_line
 from .devices import backend_of
 from .devices.pinned import POOL
 from .devices.streams import CopyStream
@@ -38,7 +38,7 @@ def in_ram(tensor: Tensor, device: torch.device, pinned: bool = True) -> Tensor:
     return tensor.cpu() if buffer is None else buffer.copy_(tensor)
 
 
-class Lane(CopyStream):
+class TransferStream(CopyStream):
     """A device's `CopyStream`, which says so when it fails. A lack of memory is left to the planner."""
 
     def __init__(self, device: torch.device, note: Callable[[str], None] = QUIET.note) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import require
-from ..flow import shifted
-from ..protocols import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import require
+from .flow import shifted
 
 Velocity = Callable[[Tensor, Tensor], Tensor]
 """From fp32 latents and a sigma for each to fp32 velocities."""

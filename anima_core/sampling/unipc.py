@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..flow import TIMESTEPS, shifted
-from ..protocols import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, Observer, stop_if_asked
 from .euler import SampleSettings, Velocity
+from .flow import TIMESTEPS, shifted
 
 _HIGHEST = 0.999
 

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.cache import CachedDataset
-from ..data.dataset import Dataset
-from ..errors import require, some_of
+from ..base.errors import require, some_of
+from ..data.cache.building import CachedDataset
+from ..data.sources.dataset import Dataset
 from ..families import known_families
 from ..families.contract import Family
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
-from .optimizer_kinds import KINDS
+from .callbacks.trackers import require_trackers
+from .optim.kinds import KINDS
 from .settings import SaveSettings, TrainSettings, ValidationSettings
-from .trackers import require_trackers
 
-LEAST_PRODIGY_RATE = 0.1
+MIN_PRODIGY_RATE = 0.1
 
 
 def require_libraries(settings: TrainSettings) -> None:
@@ -106,11 +106,11 @@ def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str
     for cause, names in idle.items():
         if names:
             note(f"With {cause}, there is no effect from: {', '.join(names)}.")
-    if optimizer.kind == "prodigy" and optimizer.learning_rate < LEAST_PRODIGY_RATE:
+    if optimizer.kind == "prodigy" and optimizer.learning_rate < MIN_PRODIGY_RATE:
         note(
             f"Prodigy multiplies its estimate by the learning rate, which should be 1, not {optimizer.learning_rate:g}."
         )
     if settings.validation != ValidationSettings() and not any(item.held_out for item in dataset.items):
-        note("No picture is held out, so there is no validation loss. Set the dataset's validation_split.")
+        note("No image is held out, so there is no validation loss. Set the dataset's validation_split.")
     if (previews.every_steps or previews.every_epochs) and not previews.prompts:
         note("There are no previews, because there are no prompts for them (sample_prompts).")

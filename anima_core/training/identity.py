@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from ..adapters.settings import block_numbers
-from ..data.cache import CachedDataset, CachedItem
-from ..errors import some_of
-from ..formats.tensor_file import open_weights
-from ..hashing import key_of
+from ..base.errors import some_of
+from ..base.hashing import key_of
+from ..data.cache.building import CachedDataset
+from ..data.cache.plan import CachedItem
 from ..runtime.quantizing import OFF
+from ..weights.tensor_file import open_weights
 from .settings import TrainSettings
 
 _ALWAYS = frozenset(
@@ -26,7 +27,7 @@ _ALWAYS = frozenset(
 )
 _HASHED = {
     "base": "the base model",
-    "pictures": "the pictures (or their sizes, or the VAE)",
+    "pictures": "the images (or their sizes, or the VAE)",
     "captions": "the captions (or the text encoder)",
     "showings": "the repeats, masks, caption dropout or batch sizes",
     "adapter start": "the adapter to start from",

@@ -13,27 +13,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.cache import CachedDataset
-from ..errors import AnimaError, Cancelled, cleaning_up, first_line
+from ..base.callbacks import Observer
+from ..base.errors import AnimaError, Cancelled, cleaning_up, first_line
+from ..base.files import delete, sweep
+from ..data.cache.building import CachedDataset
 from ..families.contract import Family
-from ..formats.files import delete, sweep
-from ..formats.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
-from ..protocols import Observer
 from ..runtime.memory import release_frames
-from ..runtime.widening import widened
-from .log import Record, ValidationRecord, read_log
+from ..runtime.upcasting import upcast
+from ..weights.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
+from .callbacks.previews import Previewer
+from .callbacks.steering import FINISH, PREVIEW, SAVE, Steering
+from .callbacks.trackers import Watcher
+from .callbacks.validation import Validator
+from .checkpoints.log import Record, ValidationRecord, read_log
+from .checkpoints.output_paths import TO_GO_ON
+from .checkpoints.results import Results
+from .checkpoints.run_files import best_path, checkpoint_path
+from .checkpoints.state import TrainingState, save_state
+from .checkpoints.verdict import is_worse, validation_losses, verdict
+from .distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
 from .loop import Diverged, training_steps
-from .places import TO_GO_ON
-from .planner import Planner
-from .previews import Previewer
-from .results import Results
-from .run_files import best_path, checkpoint_path
-from .state import Standing, save_state
-from .steering import FINISH, PREVIEW, SAVE, Steering
-from .team import ALONE, Team, TeamObserver
-from .trackers import Watcher
-from .validation import Validator
-from .verdict import is_worse, validation_losses, verdict
+from .memory.planner import Planner
 
 _STATE_SECONDS, _TRAINING_PER_SAVING = 300, 20
 _SMOOTHED_STEPS = 50
@@ -66,11 +66,11 @@ class Session:
     results: Results
     validator: Validator
     previewer: Previewer | None
-    standing: Standing
+    standing: TrainingState
     losses: list[float]
     log: Callable[[Record], object] | None
     watchers: Sequence[Watcher]
-    observer: TeamObserver
+    observer: DistributedObserver
     planner: Planner | None = None
     _complaints: set[str] = field(default_factory=set)
     steering: Steering | None = None
@@ -85,7 +85,7 @@ class Session:
         self.good_step, self.is_pruned = self.stepper.steps, False
         self.asked_step, self.previewed_step = -1, -1
         if self.standing.pictures != self.validator.key:
-            self.standing = Standing(self.validator.key)
+            self.standing = TrainingState(self.validator.key)
 
     def run(self) -> Path:
         start = self.stepper.steps
@@ -118,7 +118,7 @@ class Session:
     def _after_good_step(self, loss: float) -> None:
         """Only now is it known that the last checkpoint's weights work, so only now may older ones go."""
         self.losses.append(loss)
-        if self.team.leads and not self.is_pruned:
+        if self.team.is_main_process and not self.is_pruned:
             self.results.prune(self.stepper.steps - 1)
         self.good_step, self.is_pruned = self.stepper.steps, True
 
@@ -169,7 +169,10 @@ class Session:
         step, steering = self.stepper.steps, self.steering
         if not steering or step != self.good_step or step == self.total:
             return
-        requests, met = self.team.leaders(steering.requests), steering.met if self.team.leads else lambda *_: None
+        requests, met = (
+            self.team.broadcast(steering.requests),
+            steering.met if self.team.is_main_process else lambda *_: None,
+        )
         if SAVE in requests:
             self._validate()
             self.asked_step, path = step, None
@@ -187,7 +190,7 @@ class Session:
 
     @contextmanager
     def _showing_result(self) -> Iterator[None]:
-        self.results.trainee.begin(())
+        self.results.trainable.begin(())
         with self.stepper.updater.showing_result():
             yield
 
@@ -196,7 +199,7 @@ class Session:
         if not self.validator.batches or standing.last_step >= step:
             return
         device, aside = self.stepper.parameters[0].device, _Aside(self.observer, step, self.total)
-        with self._showing_result(), widened(device, self.dtype):
+        with self._showing_result(), upcast(device, self.dtype):
             loss = self.validator.loss(self.family, self.model, self.stepper.engine, device, self.dtype, aside)
         if step and math.isfinite(loss) and (standing.best_loss is None or loss < standing.best_loss):
             with self._not_fatal():
@@ -209,21 +212,21 @@ class Session:
         is_current = self.standing.last_step == self.stepper.steps and self.standing.last_loss is not None
         return {VALIDATION_KEY: repr(self.standing.last_loss)} if is_current else {}
 
-    def _checkpoint(self, team: Team, only_if_missing: bool = False) -> Path:
+    def _checkpoint(self, team: DistributedContext, only_if_missing: bool = False) -> Path:
         path = checkpoint_path(self.results.result, self.stepper.steps)
-        if not (only_if_missing and team.leaders(lambda: self.is_own(path))):
+        if not (only_if_missing and team.broadcast(lambda: self.is_own(path))):
             asked = {ASKED_KEY: "true"} if self.asked_step == self.stepper.steps else {}
             path = self.results.save(path, team, self._validated() | asked)
         self.is_pruned = False
         return path
 
-    def _save_state(self, team: Team) -> None:
+    def _save_state(self, team: DistributedContext) -> None:
         if self.stepper.steps == self.saved_step or not self.stepper.updater.updates:
             return
-        started, trainee = time.monotonic(), self.results.trainee
-        named = dict(zip(trainee.rates, trainee.parameters(), strict=True))
+        started, trainable = time.monotonic(), self.results.trainable
+        named = dict(zip(trainable.rates, trainable.parameters(), strict=True))
         try:
-            if team.leads:
+            if team.is_main_process:
                 sweep(self.state_path.parent)
             save_state(self.state_path, self.stepper, named, self.standing, self.results.marks, team, self.is_own)
             self.saved_step = self.stepper.steps
@@ -234,10 +237,10 @@ class Session:
         previewer, step = self.previewer, self.stepper.steps
         if not previewer or self.previewed_step == step:
             return
-        if only_if_missing and self.team.leaders(lambda: all(map(Path.exists, previewer.paths(step)))):
+        if only_if_missing and self.team.broadcast(lambda: all(map(Path.exists, previewer.paths(step)))):
             return
         self.previewed_step = step
-        if self.team.leads or self.stepper.engine.shards:
+        if self.team.is_main_process or self.stepper.engine.shards:
             with self._showing_result():
                 aside = _Aside(self.observer.unsynced(), step, self.total)
                 for index, path in previewer.draw(step, aside):
@@ -247,7 +250,7 @@ class Session:
     def _finish(self) -> None:
         standing, steps = self.standing, self.stepper.steps
         skipped = steps - self.stepper.updater.updates
-        if self.team.leads and not self.is_pruned:
+        if self.team.is_main_process and not self.is_pruned:
             with cleaning_up("Deleting old checkpoints"):
                 self.results.prune(steps)
         if self.ends_at:
@@ -265,7 +268,7 @@ class Session:
             if isinstance(error, Cancelled):
                 raise
             self.observer.note(f"The last preview was left out: {first_line(error)}.")
-        if self.team.leads and not self.settings.saving.keep_state:
+        if self.team.is_main_process and not self.settings.saving.keep_state:
             delete(self.state_path, self.is_own)
 
     def _keep(self, error: BaseException) -> None:
@@ -273,8 +276,8 @@ class Session:
         release_frames(error)
         self.stepper.clear()
         step, is_agreed = self.stepper.steps, isinstance(error, Cancelled | Diverged)
-        team = self.team if is_agreed else ALONE
-        if not (self.team.leads or is_agreed) or not (self.stepper.updater.updates or self.saved_step):
+        team = self.team if is_agreed else SINGLE_PROCESS
+        if not (self.team.is_main_process or is_agreed) or not (self.stepper.updater.updates or self.saved_step):
             return
         fallback = (
             f"Started again, it goes on from {f'step {self.saved_step}' if self.saved_step else 'the beginning'}."

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from ..adapters.keys import KEY_STYLES
 from ..adapters.settings import LoraSettings
-from ..errors import AnimaError, require, require_choice
-from ..flow import NoiseSettings
-from ..formats.files import require_file_name
-from ..formats.lora_keys import KEY_STYLES
-from ..formats.metadata import About
-from ..formats.prompt_file import Prompt
+from ..base.errors import AnimaError, require, require_choice
+from ..base.files import require_file_name
+from ..evaluation.prompts import Prompt
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
-from .memory_settings import MemorySettings as MemorySettings
-from .optimizer import OptimizerSettings
-from .optimizer_kinds import KINDS
+from ..sampling.flow import NoiseSettings
+from ..weights.metadata import About
+from .memory.settings import MemorySettings
+from .optim.kinds import KINDS
+from .optim.settings import OptimizerSettings
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 

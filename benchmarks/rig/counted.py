@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from anima_core.runtime import memory, transfer
 from anima_core.runtime.counting import ByteCounter
 from anima_core.runtime.devices import backend_of
-from anima_core.runtime.widening import widened
+from anima_core.runtime.upcasting import upcast
 
 
 @contextmanager
 def as_a_card() -> Iterator[None]:
-    """Let a CPU follow a card's plans. What a card would send to RAM is then hidden from the count."""
+    """Let a CPU follow a GPU's plans. What a GPU would send to RAM is then hidden from the count."""
     usual = transfer.ram_like
 
     def hidden(tensor: Tensor, device: torch.device) -> Tensor:
@@ -47,11 +47,11 @@ class _WithWeights(ByteCounter):
 
 
 def counted_peak(run: Callable[[], object], model: nn.Module, device: torch.device, dtype: torch.dtype) -> int:
-    """On a card, its allocator's peak. On a CPU, the model's weights and every tensor that `run` makes."""
+    """On a GPU, its allocator's peak. On a CPU, the model's weights and every tensor that `run` makes."""
     if (backend := backend_of(device)).has_own_memory:
         backend.reset_peak_memory()
         run()
         return backend.peak_memory() or 0
-    with widened(device, dtype), _WithWeights(model) as counter:
+    with upcast(device, dtype), _WithWeights(model) as counter:
         run()
     return counter.peak

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from anima_core.families.anima.config import AnimaConfig
-from anima_core.vae.network import WanVAE, run
+from anima_core.families.wan_vae.network import WanVAE, run
 
 from .setup import CAPTION_TOKENS, CAPTIONS, QWEN3, RANK, Setup
 

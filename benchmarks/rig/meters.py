@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from anima_core.runtime.counting import bytes_of
-from anima_core.runtime.widening import has_half_arithmetic, widened
+from anima_core.runtime.upcasting import has_half_arithmetic, upcast
 
 from .setup import Job, Setup
 
@@ -34,7 +34,7 @@ def hardware(setup: Setup) -> str:
 
 def seconds(run: Callable[[], object], setup: Setup) -> float:
     wait = setup.backend.synchronize
-    with widened(setup.where, setup.dtype):
+    with upcast(setup.where, setup.dtype):
         wait()
         started = time.perf_counter()
         run()

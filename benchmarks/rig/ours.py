@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from anima_core.adapters.settings import LoraSettings
+from anima_core.base.callbacks import QUIET
+from anima_core.base.encoders import EncodedText
 from anima_core.data.batches import Batch
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
@@ -18,18 +20,18 @@ from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import build_qwen3, hidden_states
 from anima_core.families.contract import Family
-from anima_core.protocols import QUIET, EncodedText
+from anima_core.families.generate import generate
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.network import WanVAE
 from anima_core.runtime.attention import choose_kernel, use_kernel
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import generate
+from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.loop import trainee_stepper
-from anima_core.training.planner import Planner
-from anima_core.training.settings import MemorySettings, TrainSettings
-from anima_core.training.step import Stepper
-from anima_core.training.team import ALONE
-from anima_core.training.trainees import trainee_for
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.network import WanVAE
+from anima_core.training.memory.planner import Planner
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.step import Stepper
+from anima_core.training.settings import TrainSettings
+from anima_core.training.trainable import trainable_for
 
 from .setup import CAPTION_TOKENS, CAPTIONS, CFG, QWEN3, RANK, Job, Setup, state_of
 
@@ -67,11 +69,11 @@ def training(
     dtype: torch.dtype,
     family: Family[Any] = ANIMA,
 ) -> Iterator[tuple[Planner, Stepper]]:
-    with trainee_for(family, model, settings) as trainee:
-        planner = Planner(family, model, settings, device, dtype, ALONE, partial(print, file=sys.stderr))
-        trainee.begin(example.seeds)
+    with trainable_for(family, model, settings) as trainable:
+        planner = Planner(family, model, settings, device, dtype, SINGLE_PROCESS, partial(print, file=sys.stderr))
+        trainable.begin(example.seeds)
         with planner.planned(example):
-            yield planner, trainee_stepper(family, model, trainee, settings, dtype)
+            yield planner, trainee_stepper(family, model, trainable, settings, dtype)
 
 
 @contextmanager

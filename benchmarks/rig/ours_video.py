@@ -12,7 +12,7 @@ from anima_core.data.batches import Batch
 from anima_core.families import open_model
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan.text_encoder import HIDDEN
-from anima_core.formats.weights import Weights
+from anima_core.weights.lazy import Weights
 
 from .ours import step_of
 from .setup import CAPTION_TOKENS, Job, Setup

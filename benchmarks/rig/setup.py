@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from anima_core.runtime.devices import Backend, backend_of
-from anima_core.runtime.precision import DTYPES, pick_device
-from anima_core.vae.network import latent_frames
+from anima_core.families.wan_vae.network import latent_frames
+from anima_core.runtime.devices import Backend, backend_of, pick_device
+from anima_core.runtime.precision import DTYPES
 
 Module = TypeVar("Module", bound=nn.Module)
 RANK, CAPTION_TOKENS, PADDED_TOKENS, CAPTIONS, CFG = 32, 100, 512, 8, 4.0
@@ -41,8 +41,8 @@ class Setup:
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--blocks", type=int, help="default: 28 on a card, and 2 on a CPU")
-        parser.add_argument("--pixels", type=int, help="a square picture's side; default: 1024 on a card, else 512")
+        parser.add_argument("--blocks", type=int, help="default: 28 on a GPU, and 2 on a CPU")
+        parser.add_argument("--pixels", type=int, help="a square image's side; default: 1024 on a GPU, else 512")
         parser.add_argument("--device", default="auto", help="cpu, cuda or xpu")
         parser.add_argument("--dtype", choices=DTYPES, default="bf16")
         parser.add_argument("--json", action="store_true")

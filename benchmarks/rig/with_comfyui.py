@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from anima_core.formats.weights import Weights
+from anima_core.weights.lazy import Weights
 
 from .ours import dit
 from .setup import CFG, FULL_ADAPTER_DEPTH, Job, Setup
@@ -45,7 +45,7 @@ def _stock_model(weights: dict[str, torch.Tensor], setup: Setup) -> Any:
 def sample(setup: Setup, way: str) -> Iterator[Job]:
     from comfy.cli_args import args
 
-    args.cpu, args.use_pytorch_cross_attention = setup.where.type == "cpu", True  # as on a card, and its fastest here
+    args.cpu, args.use_pytorch_cross_attention = setup.where.type == "cpu", True  # as on a GPU, and its fastest here
     import comfy.model_management
     import comfy.sample
 

@@ -11,7 +11,7 @@ import torch
 from .peer_work import step_job
 from .setup import CAPTION_TOKENS, RANK, Job, Setup
 
-with mock.patch.object(torch.cuda, "current_device", lambda: 0):  # importing it asks for a card
+with mock.patch.object(torch.cuda, "current_device", lambda: 0):  # importing it asks for a GPU
     from musubi_tuner.networks.lora_wan import create_arch_network
     from musubi_tuner.wan.configs import WAN_CONFIGS
     from musubi_tuner.wan.modules.model import load_wan_model
@@ -23,7 +23,7 @@ def step(setup: Setup, way: str) -> Iterator[Job]:
     model = load_wan_model(WAN_CONFIGS["t2v-1.3B"], setup.where, setup.model, "torch", False, setup.where, setup.dtype)
     network, is_checkpointed = create_arch_network(1.0, RANK, RANK, None, None, model), way == "checkpointed"
     model.requires_grad_(False).train(is_checkpointed)
-    if setup.where.type == "cpu":  # only a card's autocast widens these for it
+    if setup.where.type == "cpu":  # only a GPU's autocast upcasts these for it
         for part in (model.time_embedding, model.time_projection, *(block.norm3 for block in model.blocks)):
             part.float()
     network.apply_to(None, model, False, True)

@@ -20,14 +20,14 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 sys.path.extend(os.path.join(checkout, "src") for checkout in sys.argv[3:])
 sys.path.insert(0, sys.argv[3] if sys.argv[3:] else sys.path[0])
 
-from anima_core.errors import first_line
+from anima_core.base.errors import first_line
 from anima_core.runtime.memory import capped, is_out_of_memory
 from benchmarks.rig import meters
 from benchmarks.rig.setup import Job, Setup
 
 
 class Turns:
-    """A CPU keeps each job warm between its turns. A card is given back after each, so the others have all of it."""
+    """A CPU keeps each job warm between its turns. A GPU is given back after each, so the others have all of it."""
 
     def __init__(self, module: str, setup: Setup) -> None:
         self.module, self.setup = module, setup

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import comfy.model_management as management
 import torch
 
-from ...anima_core.errors import amount_of, cleaning_up
-from ...anima_core.protocols import QUIET
+from ...anima_core.base.callbacks import QUIET
+from ...anima_core.base.errors import amount_of, cleaning_up
 from ...anima_core.runtime.devices import backend_of, use_host
 
 

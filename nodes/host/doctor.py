@@ -11,6 +11,8 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
+from ...anima_core.base.callbacks import Observer
+from ...anima_core.base.encoders import EncodedText
 from ...anima_core.doctor import synthetic
 from ...anima_core.doctor.file_checks import PROMPT
 from ...anima_core.doctor.target import TOLERANCES, Finding, Target, relative_error
@@ -18,15 +20,14 @@ from ...anima_core.families import open_model
 from ...anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
 from ...anima_core.families.anima.family import ANIMA
-from ...anima_core.formats.run_file import ModelFiles
-from ...anima_core.formats.tensor_file import open_weights
-from ...anima_core.protocols import EncodedText, Observer
+from ...anima_core.families.generate import empty_latents, sampling_memory
 from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.fitting import fitted_to
 from ...anima_core.runtime.precision import name_of
-from ...anima_core.runtime.widening import widened
+from ...anima_core.runtime.upcasting import upcast
 from ...anima_core.sampling.euler import SampleSettings
-from ...anima_core.sampling.generate import empty_latents, sampling_memory
+from ...anima_core.training.run import ModelFiles
+from ...anima_core.weights.tensor_file import open_weights
 from .device import empty_gpu
 from .encoders import OwnTextEncoder, OwnVae, codec_of
 from .model import load_model
@@ -72,7 +73,7 @@ def compare_forward(path: Path, target: Target) -> Finding:
     model = ANIMA.load(ANIMA.stored_for(weights, dtype, device), observer=target.observer)
     blocks, working = ANIMA.blocks(model), sampling_memory(ANIMA, model, batch.latents.shape, dtype, together=False)
     use_kernel(blocks, choose_kernel("auto", device, dtype, False, target.observer.note))
-    with fitted_to(device, model, blocks, working), widened(device, dtype):
+    with fitted_to(device, model, blocks, working), upcast(device, dtype):
         condition = ANIMA.condition(model, batch.texts, device, dtype)
         got = ANIMA.velocity(model, batch.latents.to(device, dtype), torch.full([1], _SIGMA, device=device), condition)
     error = relative_error(got, want)

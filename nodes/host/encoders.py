@@ -14,19 +14,20 @@ import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
-from ...anima_core.errors import AnimaError
+from ...anima_core.base.callbacks import QUIET, Observer
+from ...anima_core.base.encoders import EncodedText
+from ...anima_core.base.errors import AnimaError
+from ...anima_core.base.hashing import key_of
 from ...anima_core.families import known_families
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
 from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.families.anima.text_encoder import Qwen3Encoder
 from ...anima_core.families.contract import Family
-from ...anima_core.formats.weights import Weights
-from ...anima_core.hashing import key_of
-from ...anima_core.protocols import QUIET, EncodedText, Observer
+from ...anima_core.families.wan_vae.codec import WanCodec
+from ...anima_core.families.wan_vae.loading import load_vae, vae_dtype
+from ...anima_core.families.wan_vae.network import WanVAE
 from ...anima_core.runtime.quantizing import OFF, require_quantization
-from ...anima_core.vae.codec import WanCodec
-from ...anima_core.vae.loading import load_vae, vae_dtype
-from ...anima_core.vae.network import WanVAE
+from ...anima_core.weights.lazy import Weights
 from .paths import tokenizer_folders
 from .weights import patched_weights, source_files
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...anima_core.hashing import key_of
+from ...anima_core.base.hashing import key_of
 
 
 def of_files(paths: Iterable[Path | str]) -> str:

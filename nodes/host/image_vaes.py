@@ -9,10 +9,10 @@ from typing import Any
 import comfy.latent_formats
 from torch import Tensor
 
-from ...anima_core.errors import AnimaError, require
-from ...anima_core.formats.sd_scripts.files import FLUX, SD, SDXL
-from ...anima_core.formats.tensor_file import open_weights
-from ...anima_core.hashing import key_of
+from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.hashing import key_of
+from ...anima_core.interop.sd_scripts.files import FLUX, SD, SDXL
+from ...anima_core.weights.tensor_file import open_weights
 from .weights import patched_weights, source_files
 
 _CHECKPOINTS = {"conditioner.embedders.": SDXL, "cond_stage_model.": SD, "joint_blocks.": "SD3"}

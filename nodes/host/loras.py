@@ -10,14 +10,14 @@ import comfy.lora
 import comfy.sd
 import torch
 
+from ...anima_core.adapters.files import fitted
+from ...anima_core.adapters.keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
 from ...anima_core.adapters.strengths import Strengths
-from ...anima_core.adapters.updates import Adapter, Decomposed, Update, parameter_name
-from ...anima_core.errors import require
+from ...anima_core.adapters.updates import Adapter, DoRAWeights, Update, parameter_name
+from ...anima_core.base.errors import require
 from ...anima_core.families.anima.family import ANIMA
-from ...anima_core.formats.lora_files import fitted
-from ...anima_core.formats.lora_keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
-from ...anima_core.formats.weights import Weights
-from ...anima_core.lora_jobs import passed_over_by_comfyui, text_with_adapter
+from ...anima_core.jobs.lora import passed_over_by_comfyui, text_with_adapter
+from ...anima_core.weights.lazy import Weights
 from .encoders import OwnTextEncoder, StockTextEncoder
 from .model import PREFIX
 from .weights import opened_model, patched_weights
@@ -27,7 +27,7 @@ def _for_the_host(adapter: Adapter, weights: Weights) -> Adapter:
     """The host divides a DoRA over rows by the lengths of the unchanged weight, so its magnitudes make up for that."""
 
     def corrected(path: str, update: Update) -> Update:
-        if not (isinstance(update, Decomposed) and update.by_rows):
+        if not (isinstance(update, DoRAWeights) and update.by_rows):
             return update
         weight = weights.read(parameter_name(path)).float()
         ratio = update.lengths(weight) / update.lengths(weight + update.inner.delta())

@@ -16,22 +16,23 @@ import comfy.weight_adapter
 import torch
 from torch import Tensor
 
-from ...anima_core.errors import require, some_of
+from ...anima_core.base.callbacks import QUIET, Observer
+from ...anima_core.base.errors import require, some_of
 from ...anima_core.families import open_model
-from ...anima_core.families.anima.config import PATCH
-from ...anima_core.families.anima.context import padded, padded_context, require_matching
+from ...anima_core.families.anima.context import padded_context, require_matching
 from ...anima_core.families.anima.dit import AnimaDiT, Memos
 from ...anima_core.families.anima.family import ANIMA
-from ...anima_core.formats.weights import Weights
-from ...anima_core.protocols import QUIET, Observer
+from ...anima_core.families.padding import padded
+from ...anima_core.families.tokens import PATCH
 from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.layers import Layers
 from ...anima_core.runtime.precision import compute_dtype, storage_dtype
+from ...anima_core.weights.lazy import Weights
 
 PREFIX = "diffusion_model."
 _LORAS, _LORA_METADATA = "anima_loras", "lora_metadata"
 _FOREIGN_OPTIONS = ("patches", "patches_replace", "optimized_attention_override")
-_MOST_KNOWN = 4
+_MAX_KNOWN = 4
 """Prompts, at 118 MB each. The host leaves that much room beside a model."""
 
 
@@ -49,7 +50,7 @@ class HostedDiT(AnimaDiT):
         for earlier, memos in self.known:
             if (earlier.device, earlier.dtype) == (context.device, context.dtype) and torch.equal(earlier, context):
                 return memos
-        if sum(len(earlier) for earlier, _ in self.known) + len(context) > _MOST_KNOWN:
+        if sum(len(earlier) for earlier, _ in self.known) + len(context) > _MAX_KNOWN:
             return None
         self.known.append((context.clone(), {}))
         return self.known[-1][1]

@@ -11,9 +11,9 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ...anima_core.hashing import key_of
-from ...anima_core.training.run_record import records_named
-from ...anima_core.training.saved import make_latest
+from ...anima_core.base.hashing import key_of
+from ...anima_core.training.checkpoints.run_record import records_named
+from ...anima_core.training.checkpoints.saved import make_latest
 from .queueing import Queued
 
 

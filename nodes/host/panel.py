@@ -15,17 +15,18 @@ import comfy.model_management
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ...anima_core.data.video_files import is_video
-from ...anima_core.errors import AnimaError, Cancelled, first_line
-from ...anima_core.training.live import FAILED, FINISHED, PAUSED, STOPPED, LiveRun
-from ...anima_core.training.log import LOG_SUFFIX
+from ...anima_core.base.errors import AnimaError, Cancelled, first_line
+from ...anima_core.data.media.video_files import is_video
+from ...anima_core.training.callbacks.live import LiveRun
+from ...anima_core.training.checkpoints.log import LOG_SUFFIX
+from ...anima_core.training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED
 from ...anima_core.training.settings import OutputSettings
 from . import fingerprints, paths
 from .device import empty_gpu
 from .progress import NodeObserver
 
 EVENT = "anima_nodes.run"
-_SECONDS_BETWEEN_EVENTS, _MOST_RUNS = 0.4, 32
+_SECONDS_BETWEEN_EVENTS, _MAX_RUNS = 0.4, 32
 
 
 class _Bell:
@@ -58,7 +59,7 @@ class Shown:
     prompt_id: str = ""
 
 
-_bell, RUNS = _Bell(), deque[Shown](maxlen=_MOST_RUNS)
+_bell, RUNS = _Bell(), deque[Shown](maxlen=_MAX_RUNS)
 
 
 def files_of(result: Path) -> str:

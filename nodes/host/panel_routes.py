@@ -12,12 +12,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...anima_core.errors import AnimaError, require
-from ...anima_core.formats.tensor_file import SUFFIX
-from ...anima_core.training.live import FINISHED, LiveRun
-from ...anima_core.training.log import LOG_SUFFIX
-from ...anima_core.training.run_record import record_of
-from ...anima_core.training.saved import runs_in, runs_named
+from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.training.callbacks.live import LiveRun
+from ...anima_core.training.checkpoints.log import LOG_SUFFIX
+from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
+from ...anima_core.training.checkpoints.saved import runs_in, runs_named
+from ...anima_core.weights.tensor_file import SUFFIX
 from . import paths
 from .origins import queued_as
 from .panel import RUNS, Shown, files_of

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import folder_paths
 
-from ...anima_core.errors import AnimaError
-from ...anima_core.formats.paths import as_on_disk
-from ...anima_core.formats.toml_file import clean_path
+from ...anima_core.base.errors import AnimaError
+from ...anima_core.base.paths import as_on_disk
+from ...anima_core.base.values import clean_path
 
 SETTING = "AnimaNodes.DatasetFolders"
 PATHS_KEY = "anima_datasets"

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...anima_core.protocols import QUIET, EncodedText
-from ...anima_core.training.previews import PreviewKit
+from ...anima_core.base.callbacks import QUIET
+from ...anima_core.base.encoders import EncodedText
+from ...anima_core.training.callbacks.previews import PreviewKit
 from .device import empty_gpu
 from .encoders import codec_of
 
 
 def preview_kit(texts: Mapping[str, EncodedText], vae: Any) -> PreviewKit:
-    """The VAE was made in inference mode, which the training has left. It gives the card back after each picture."""
+    """The VAE was made in inference mode, which the training has left. It gives the GPU back after each image."""
     codec = codec_of(vae, 0, QUIET)
 
     @torch.inference_mode()

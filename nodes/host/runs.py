@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...anima_core.errors import AnimaError, require, some_of
-from ...anima_core.formats.paths import folded
-from ...anima_core.formats.tensor_file import SUFFIX
-from ...anima_core.training.saved import Checkpoint, checkpoints_of_run, result_of, runs_named
+from ...anima_core.base.errors import AnimaError, require, some_of
+from ...anima_core.base.paths import folded
+from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, result_of, runs_named
+from ...anima_core.weights.tensor_file import SUFFIX
 from . import paths
 
 

@@ -18,22 +18,23 @@ import latent_preview
 import torch
 from torch import Tensor
 
-from ...anima_core.errors import require
-from ...anima_core.families.anima.config import CONTEXT_ROWS
+from ...anima_core.base.callbacks import QUIET
+from ...anima_core.base.encoders import Control
+from ...anima_core.base.errors import require
 from ...anima_core.families.anima.context import HOST_IDS, HOST_WEIGHTS
 from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.families.padding import CONTEXT_ROWS
 from ...anima_core.families.wan.family import WAN
 from ...anima_core.families.wan.start_image import FEATURES, LATENTS
-from ...anima_core.protocols import QUIET, Control
+from ...anima_core.families.wan_vae.latents import denormalise
+from ...anima_core.families.wan_vae.network import LATENT_CHANNELS
 from ...anima_core.sampling.euler import Sampler, SampleSettings
-from ...anima_core.vae.latents import denormalise
-from ...anima_core.vae.network import LATENT_CHANNELS
 from .encoders import Conditioning
 from .weights import require_anima
 
 _EMPTY_LATENT_HINTS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 HOST_START, HOST_FEATURES = "concat_latent_image", "clip_vision_output"
-_LEAST_SIGMA = 1e-4
+_MIN_SIGMA = 1e-4
 """The host gives the denoised latents, and at sigma 0 those say nothing of the velocity."""
 
 
@@ -76,7 +77,7 @@ def _solve(
 
     def velocity(x: Tensor, sigma: Tensor) -> Tensor:
         comfy.model_management.throw_exception_if_processing_interrupted()
-        sigma = sigma.clamp(min=_LEAST_SIGMA)
+        sigma = sigma.clamp(min=_MIN_SIGMA)
         denoised = denoise(x, sigma, **extra_args)
         callback({"i": next(steps), "x": x, "denoised": denoised, "sigma": sigma[0], "sigma_hat": sigma[0]})
         return (x - denoised) / sigma[0]

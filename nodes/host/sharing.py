@@ -9,8 +9,8 @@ import comfy.weight_adapter
 import torch
 from torch import Tensor
 
-from ...anima_core.formats.scaled import row_scales
-from ...anima_core.formats.weights import PLAIN_DTYPES, Packed, Parts
+from ...anima_core.weights.lazy import PLAIN_DTYPES, Packed, Parts
+from ...anima_core.weights.scaled import row_scales
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 

@@ -11,11 +11,11 @@ from comfy_api.latest import io, ui
 from PIL import Image
 from torch import Tensor
 
-from ...anima_core.data.dataset import Dataset
-from ...anima_core.data.images import png_bytes
-from ...anima_core.data.sheet import contact_sheet, sheet_key
-from ...anima_core.formats.files import write_if_missing
-from ...anima_core.protocols import Observer
+from ...anima_core.base.callbacks import Observer
+from ...anima_core.base.files import write_if_missing
+from ...anima_core.data.media.images import png_bytes
+from ...anima_core.data.sources.dataset import Dataset
+from ...anima_core.data.sources.sheet import contact_sheet, sheet_key
 
 
 def sheet_of(dataset: Dataset, observer: Observer) -> tuple[Tensor, ui.SavedResult]:

@@ -16,11 +16,11 @@ from typing import IO, Any
 from aiohttp import web
 from comfy.cli_args import args
 
-from ...anima_core.data.uploads import require_inside, store_uploads
-from ...anima_core.errors import AnimaError, require
-from ...anima_core.formats.archive import Incoming
-from ...anima_core.formats.files import numbered
-from ...anima_core.formats.toml_file import clean_path
+from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.files import numbered
+from ...anima_core.base.values import clean_path
+from ...anima_core.data.intake.archive import Incoming
+from ...anima_core.data.intake.uploads import require_inside, store_uploads
 from . import paths
 from .routes import add_route
 

@@ -53,7 +53,7 @@ app.registerExtension({
       name: "Dataset folders",
       tooltip:
         "Full paths on the machine that runs ComfyUI, separated by semicolons. " +
-        "Any workflow may read pictures and captions anywhere below them.",
+        "Any workflow may read images and captions anywhere below them.",
       type: "text",
       attrs: { placeholder: "D:\\datasets; E:\\art" },
       defaultValue: "",

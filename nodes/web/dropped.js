@@ -43,7 +43,7 @@ export async function droppedFiles(transfer) {
   return { title: entries.length === 1 ? entries[0].name : "", files };
 }
 
-/** A picture travels with its caption and its mask, so that the server can keep them together. */
+/** An image travels with its caption and its mask, so that the server can keep them together. */
 export function batches(files, mostBytes) {
   const subjects = new Map();
   for (const one of files) {

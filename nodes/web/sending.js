@@ -9,11 +9,11 @@ const someOf = (names) => names.slice(0, 3).join(", ") + (names.length > 3 ? ` a
 
 /** Returns the text, and whether it needs the user's attention. */
 export function summary({ path, pictures, videos, others, known, leftOut, renamed, lone }) {
-  const media = several(pictures, "picture") + (videos ? `, ${several(videos, "video")}` : "");
+  const media = several(pictures, "image") + (videos ? `, ${several(videos, "video")}` : "");
   const added = `${media} and ${several(others, "other file")} added to input/${path}.`;
   const notes = Object.entries(leftOut).map(([reason, names]) => `Left out ${someOf(names)}: ${reason}.`);
   if (renamed.length) notes.push(`Renamed with their captions, because the names were taken: ${someOf(renamed)}.`);
-  if (lone.length) notes.push(`No picture or video goes with ${someOf(lone)}.`);
+  if (lone.length) notes.push(`No image or video goes with ${someOf(lone)}.`);
   const lines = [added, ...(known ? [`${several(known, "file")} there already.`] : []), ...notes];
   return [lines.join("\n"), notes.length > 0];
 }

@@ -7,7 +7,7 @@ import { sendFiles, summary } from "./sending.js";
 import { warn } from "./server.js";
 
 const HEIGHT = 68;
-const HINT = "Drop a folder, a zip, or pictures, videos and captions here.";
+const HINT = "Drop a folder, a zip, or images, videos and captions here.";
 const PROPERTY = "anima_upload";
 
 /** By the id that a node keeps in its properties. */
@@ -55,7 +55,7 @@ class Uploads {
     if (slot >= 0 && this.node.isInputConnected(slot)) {
       throw new Error("The path comes over a link. Remove it to upload.");
     }
-    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or pictures and captions.");
+    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or images and captions.");
     const typed = this.change?.path ?? pathWidget(this.node).value.trim();
     const total = await sendFiles(files, typed, title, (path, sent) => {
       if (!typed && !sent) this.setPath(path, "");

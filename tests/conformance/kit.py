@@ -8,20 +8,21 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from anima_core.adapters.keys import read_lora
 from anima_core.adapters.lora import attached
 from anima_core.data.batches import Batch
 from anima_core.families import open_model
 from anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
 from anima_core.families.anima.family import ANIMA
-from anima_core.flow import noised
-from anima_core.formats.lora_keys import read_lora
-from anima_core.formats.tensor_file import open_weights
 from anima_core.runtime.precision import storage_dtype
+from anima_core.sampling.flow import noised
+from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.loop import make_stepper
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.planner import Planner
-from anima_core.training.settings import MemorySettings, TrainSettings
-from anima_core.training.team import ALONE
+from anima_core.training.memory.planner import Planner
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.settings import TrainSettings
+from anima_core.weights.tensor_file import open_weights
 
 from . import synth
 
@@ -126,7 +127,7 @@ class Case:
         """The errors of the LoRA's gradients, under the plan that these settings fix."""
         settings, device = TrainSettings(memory=memory), torch.zeros(1, device=self.device).device
         with self.with_lora() as layers:
-            planner = Planner(ANIMA, self.model, settings, device, self.dtype, ALONE, note)
+            planner = Planner(ANIMA, self.model, settings, device, self.dtype, SINGLE_PROCESS, note)
             with planner.planned(self.batch):
                 stepper = self.stepper(layers)
                 stepper.gradients([self.batch])

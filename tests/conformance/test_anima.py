@@ -6,9 +6,9 @@ import torch
 from anima_core.families.anima.context import adapt
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import hidden_states, load_qwen3
-from anima_core.runtime.checkpointing import checkpointed
+from anima_core.families.generate import empty_latents, generate
+from anima_core.runtime.activations.checkpointing import checkpointed
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
 
 from .kit import TOKENS, Case, encoded, error, expected
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from anima_core.formats.tensor_file import open_weights
-from anima_core.vae import latents
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.loading import load_vae
+from anima_core.families.wan_vae import latents
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.loading import load_vae
+from anima_core.weights.tensor_file import open_weights
 
 from .kit import error, expected
 

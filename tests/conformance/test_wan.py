@@ -4,10 +4,10 @@ import torch
 from anima_core.families import family_of
 from anima_core.families.wan.config import WanConfig
 from anima_core.families.wan.family import WAN
-from anima_core.formats.weights import Weights
-from anima_core.runtime.widening import widened
+from anima_core.runtime.upcasting import upcast
 from anima_core.sampling.euler import SampleSettings, guided
 from anima_core.sampling.unipc import unipc, unipc_sigmas
+from anima_core.weights.lazy import Weights
 
 from ..wan.kit import CPU, WanCase
 from .kit import error, layout
@@ -44,7 +44,7 @@ def test_unipc(stand_in, kind, record_property):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_velocity_in_half_precision(stand_in, kind, dtype, tolerance):
     case = WanCase(stand_in, kind, dtype=dtype)
-    with widened(CPU, dtype):
+    with upcast(CPU, dtype):
         assert error(case.velocity()[0], case.want["velocity"]) < tolerance
 
 

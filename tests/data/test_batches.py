@@ -9,23 +9,23 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
-from anima_core.data.batches import Visit, load_batch
-from anima_core.data.buckets import Buckets
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.images import to_pixels
-from anima_core.data.views import PictureSettings
+from anima_core.data.batches import Sample, load_batch
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.images import to_pixels
+from anima_core.data.media.views import PictureSettings
+from anima_core.data.sources.captions import CaptionSettings
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.context import HIDDEN, IDS
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
-from anima_core.flow import NoiseSettings, noised, target
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import train_run
-from anima_core.training.objective import item_losses
-from anima_core.training.run import run_identity
+from anima_core.families.wan_vae.network import WanVAE
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.runs import train_run
+from anima_core.sampling.flow import NoiseSettings, noised, target
+from anima_core.training.identity import run_identity
+from anima_core.training.objectives.flow import item_losses
 from anima_core.training.settings import TrainSettings
-from anima_core.vae.network import WanVAE
 
 from ..conformance.kit import error
 from ..helpers import Recorder, put
@@ -34,7 +34,7 @@ NOISE = NoiseSettings()
 
 
 def showings(data, count=60, **options):
-    return load_batch(data, [Visit(0, seed) for seed in range(count)], NOISE, 16, **options)
+    return load_batch(data, [Sample(0, seed) for seed in range(count)], NOISE, 16, **options)
 
 
 def test_shuffled_and_dropped_tags_come_from_the_cache_with_the_kept_ones_first(cache_of, pictures, encoder):
@@ -99,7 +99,7 @@ def test_the_loss_counts_what_the_mask_shows_times_the_prior_weight(cache_of, pi
     model, cpu = ANIMA.load(open_model(miniature.MODEL)[1]), torch.device("cpu")
     with_mask((0, 0, 8, 8))
     data = with_mask((0, 0, 64, 24))
-    batch = load_batch(data, [Visit(0, 1), Visit(1, 2)], NOISE, 16)
+    batch = load_batch(data, [Sample(0, 1), Sample(1, 2)], NOISE, 16)
     condition = ANIMA.condition(model, batch.texts, cpu, torch.float32)
     velocity = ANIMA.velocity(model, noised(batch.latents, batch.noise, batch.sigma), batch.sigma, condition)
     squares = (velocity - target(batch.latents, batch.noise)).square()

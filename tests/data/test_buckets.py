@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
+from anima_core.base.errors import AnimaError
 from anima_core.data.batches import epoch_batches
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source, steps_per_epoch
-from anima_core.data.scan import scan
-from anima_core.data.views import PictureSettings, crop_loss
-from anima_core.errors import AnimaError
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.views import PictureSettings, crop_loss
+from anima_core.data.sources.dataset import Source, steps_per_epoch
+from anima_core.data.sources.scan import scan
 
 from ..helpers import draw_pictures
 
@@ -72,7 +72,7 @@ def test_an_epoch_shows_every_item_in_batches_of_one_bucket(tmp_path):
     batches = epoch_batches(items, 4, seed=0, epoch=1)
     assert Counter(v.item for batch in batches for v in batch) == {i: item.repeats for i, item in enumerate(items)}
     assert sorted(map(len, batches)) == [1, 3, 4]
-    assert all(len({items[visit.item].bucket for visit in batch}) == 1 for batch in batches)
+    assert all(len({items[sample.item].bucket for sample in batch}) == 1 for batch in batches)
     assert batches == epoch_batches(items, 4, 0, 1) != epoch_batches(items, 4, 0, 2)
     assert all(steps_per_epoch(items, size) == len(epoch_batches(items, size, 0, 1)) for size in range(1, 9))
     assert steps_per_epoch(items, 4, accumulation=2) == 2

@@ -12,21 +12,23 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from anima_core.data.batches import Visit, load_batch
-from anima_core.data.buckets import Buckets
-from anima_core.data.cache import CachedDataset, build_cache, read_entry
-from anima_core.data.cache_plan import CachePlan
-from anima_core.data.dataset import Dataset, Item, Source
-from anima_core.data.images import fit, to_pixels
-from anima_core.data.scan import scan
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.data.batches import Sample, load_batch
+from anima_core.data.cache.building import CachedDataset, build_cache
+from anima_core.data.cache.entries import read_entry
+from anima_core.data.cache.plan import CachePlan
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.images import fit, to_pixels
+from anima_core.data.sources.dataset import Dataset, Item, Source
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError, Cancelled
 from anima_core.families.anima.context import HIDDEN, IDS
 from anima_core.families.anima.text_encoder import Qwen3Encoder
-from anima_core.flow import NoiseSettings
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import cache_run, load_codec
-from anima_core.training.run import run_identity
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.caching import cache_run
+from anima_core.jobs.encoders import load_codec
+from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.identity import run_identity
 from anima_core.training.settings import TrainSettings
 
 from ..conformance.kit import error
@@ -67,7 +69,7 @@ def test_a_half_written_entry_alone_is_rebuilt(cache_of, pictures):
 def test_a_stopped_job_continues(cache_of, tmp_path):
     folder = draw_pictures(tmp_path / "many", 12)
     with pytest.raises(Cancelled):
-        cache_of(folder, observer=Recorder(stop_at=("Caching pictures", 3)), settings={"vae_batch_size": 1})
+        cache_of(folder, observer=Recorder(stop_at=("Caching images", 3)), settings={"vae_batch_size": 1})
     kept = len(list((tmp_path / "cache/latents").iterdir()))
     assert 3 <= kept < 12 and cache_of(folder).encoded[0] == 12 - kept
 
@@ -145,7 +147,7 @@ def test_torchrun_splits_the_work(run_file, pictures, tmp_path):
             run_file("enable_bucket = true"),
         ]
     done = subprocess.run([*command, "--sd-scripts", "write"], cwd=ROOT, capture_output=True, text=True, timeout=300)
-    shares = re.findall(r"Process (\d) of 2 .*?: (\d+) pictures", done.stdout)
+    shares = re.findall(r"Process (\d) of 2 .*?: (\d+) images", done.stdout)
     assert done.returncode == 0 and sorted(rank for rank, _ in shares) == ["1", "2"], done.stderr
     assert all(int(count) < 20 for _, count in shares) and sum(int(count) for _, count in shares) <= 20
     assert cache_run(read_run_file(tmp_path / "run.toml", print)).encoded == (0, 0)
@@ -163,7 +165,7 @@ def test_text_is_stored_literally_at_its_natural_length(cache_of, pictures, enco
 def test_caption_dropout_swaps_in_the_empty_text_at_the_rate_of_the_moment(cache_of, pictures, rate):
     cache_of(pictures, caption_dropout=0.9)
     data = cache_of(pictures, caption_dropout=rate)
-    texts = load_batch(data, [Visit(0, seed) for seed in range(400)], NoiseSettings(), 16).texts
+    texts = load_batch(data, [Sample(0, seed) for seed in range(400)], NoiseSettings(), 16).texts
     dropped = [text for text in texts if text[IDS].tolist() == [1]]
     assert data.encoded == (0, 0) and len(dropped) / 400 == pytest.approx(rate, abs=0.05 * (0 < rate < 1))
     assert all(len(text[HIDDEN]) == 1 and text[HIDDEN].any() for text in dropped)

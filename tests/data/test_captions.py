@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from anima_core.data.captions import CaptionSettings, without_underscores
-from anima_core.errors import AnimaError
-from anima_core.families.anima.prompts import EMPHASIS, parse_caption, parse_prompt
+from anima_core.base.errors import AnimaError
+from anima_core.data.sources.captions import CaptionSettings, without_underscores
+from anima_core.families.prompts import EMPHASIS, parse_caption, parse_prompt
 
 TAGS = "one, two, three, four, five, six"
 

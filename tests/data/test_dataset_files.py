@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.dataset import Source
-from anima_core.data.scan import scan
-from anima_core.data.views import PictureSettings
-from anima_core.errors import AnimaError
-from anima_core.formats.dataset_file import dataset_file_text, read_dataset
-from anima_core.formats.run_file import read_run_file
+from anima_core.base.errors import AnimaError
+from anima_core.data.media.views import PictureSettings
+from anima_core.data.sources.captions import CaptionSettings
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.dataset_toml import dataset_file_text
+from anima_core.data.sources.scan import scan
+from anima_core.interop.dataset_file import read_dataset
+from anima_core.interop.run_file import read_run_file
 
 from ..helpers import put
 
@@ -131,7 +132,7 @@ def test_metadata_in_a_subset_gives_each_wildcard_line_the_tags(read, tmp_path):
         ("m.json", '{"sub\\new.png": {}}', "control character"),
         ("m.json", '{"a": {"caption": 3}}', "caption of 'a' is not text"),
         ("m.json", '{"a": "x", "a": "y"}', "'a' is there twice"),
-        ("m.json", "", "lists no picture"),
+        ("m.json", "", "lists no image"),
         ("m.json", "3", "must hold an object"),
         pytest.param("m.json", "[" * 100_000, "nested too deeply", id="deep"),
         ("m.jsonl", '{"image_path": "a"}\n{"caption": "x"}', "line 2 has no image_path"),

@@ -1,4 +1,4 @@
-"""An unchanged picture is not opened again, and a changed one always is."""
+"""An unchanged image is not opened again, and a changed one always is."""
 
 import os
 import time
@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 from PIL import Image
 
-from anima_core.data import index
-from anima_core.data.dataset import Source
-from anima_core.data.scan import scan
-from anima_core.errors import Cancelled
+from anima_core.base.errors import Cancelled
+from anima_core.data.sources import index
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 
 from ..helpers import Recorder, draw_pictures
 
@@ -63,7 +63,7 @@ def test_a_file_that_was_just_written_is_hashed_again(check):
 def test_a_stopped_check_keeps_its_work_and_a_damaged_index_is_rebuilt(check, pictures, tmp_path):
     draw_pictures(pictures, 30)
     with pytest.raises(Cancelled):
-        check(Recorder(stop_at=("Checking pictures", 5)))
+        check(Recorder(stop_at=("Checking images", 5)))
     assert 0 < check()[1] <= 25
     (file,) = (tmp_path / "cache/index").glob("*.json")
     file.write_bytes(file.read_bytes()[:-30])

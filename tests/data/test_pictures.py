@@ -1,4 +1,4 @@
-"""Picture files: their formats, how they are shown, and those that cannot be trained."""
+"""Image files: their formats, how they are shown, and those that cannot be trained."""
 
 import io
 import struct
@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageFile
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
-from anima_core.data.images import decode_image
-from anima_core.data.rendering import render_masks, render_pictures
-from anima_core.data.scan import scan
-from anima_core.data.views import PictureSettings, View
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.images import decode_image
+from anima_core.data.media.rendering import render_images, render_masks
+from anima_core.data.media.views import PictureSettings, View
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 
 from ..helpers import put, turned
 
@@ -29,7 +29,7 @@ def test_formats(tmp_path, suffix):
     Image.new("RGB", (96, 48), (200, 40, 40)).save(tmp_path / f"a.{suffix}")
     (item,) = scan([Source(tmp_path, Buckets((64, 64)))]).items
     assert item.size == (96, 48)
-    assert render_pictures(item, [View()])[0].getpixel((9, 9)) == pytest.approx((200, 40, 40), abs=6)
+    assert render_images(item, [View()])[0].getpixel((9, 9)) == pytest.approx((200, 40, 40), abs=6)
 
 
 def test_a_plug_ins_format_is_found_and_a_missing_plug_in_is_named(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_exif_rotation_decides_the_size_the_bucket_and_the_pixels(tmp_path, suff
     if suffix == "tif":
         upright.transpose(Image.Transpose.ROTATE_90).save(path, tiffinfo={274: 6})
     (item,) = scan([Source(tmp_path, Buckets((64, 64)))]).items
-    (shown,) = render_pictures(item, [View()])
+    (shown,) = render_images(item, [View()])
     assert (item.size, item.bucket) == ((64, 256), (32, 128))
     assert shown.getpixel((5, 5))[0] < 20 and shown.getpixel((5, 120))[0] > 235
 
@@ -114,12 +114,12 @@ def test_what_cannot_be_trained_is_named_and_the_rest_is_kept(pictures, monkeypa
     Image.new("RGBA", (64, 64)).save(pictures / "clear.png")
     (pictures / "cut.png").write_bytes((pictures / "0.png").read_bytes()[:200])
     (pictures / "cut.jpg").write_bytes(put(pictures / "cut.jpg", (256, 256)).read_bytes()[:-900])
-    (pictures / "text.jpg").write_text("not a picture")
+    (pictures / "text.jpg").write_text("not an image")
     (pictures / "big.png").write_bytes(png_claiming(13_300, 13_300))
     (pictures / "bomb.png").write_bytes(png_claiming(10**6, 10**6))
     dataset = scan([Source(pictures)])
     reasons = {"tiny.png": "under 32", "long.png": "8 times", "cut.png": "cut off", "cut.jpg": "cut off"}
-    reasons |= {"clear.png": "transparent", "text.jpg": "not a picture"}
+    reasons |= {"clear.png": "transparent", "text.jpg": "not an image"}
     reasons |= {"big.png": "175 megapixels", "bomb.png": "175 megapixels"}
     assert len(dataset.items) == 4 and problems_of(dataset).keys() == reasons.keys()
     assert all(reason in problems_of(dataset)[name] and name in dataset.report() for name, reason in reasons.items())
@@ -130,7 +130,7 @@ def test_an_animation_is_trained_by_its_first_frame_and_said_so(tmp_path):
     frames = [Image.new("RGB", (64, 64), colour) for colour in ("red", "blue")]
     frames[0].save(tmp_path / "a.gif", save_all=True, append_images=frames[1:])
     dataset = scan([Source(tmp_path, default_caption="x")])
-    assert render_pictures(dataset.items[0], [View()])[0].getpixel((0, 0)) == (255, 0, 0)
+    assert render_images(dataset.items[0], [View()])[0].getpixel((0, 0)) == (255, 0, 0)
     assert "only the first" in dataset.report()
 
 
@@ -178,7 +178,7 @@ def test_alpha_as_a_mask_keeps_the_colours_under_it(tmp_path):
     image.putalpha(half_mask(tmp_path / "a.png"))
     image.save(tmp_path / "a.png")
     (plain,), (weighted,) = masked(tmp_path).items, masked(tmp_path, alpha_mask=True).items
-    assert [render_pictures(item, [View()])[0].getpixel((60, 9)) for item in (plain, weighted)] == [
+    assert [render_images(item, [View()])[0].getpixel((60, 9)) for item in (plain, weighted)] == [
         (255,) * 3,
         (255, 0, 0),
     ]

@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from anima_core.data.given import store_pictures
-from anima_core.data.prune import prune
-from anima_core.errors import AnimaError
+from anima_core.base.errors import AnimaError
+from anima_core.data.cache.prune import prune
+from anima_core.data.intake.given import store_images
 
 from ..helpers import ROOT, draw_pictures
 
@@ -81,7 +81,7 @@ def test_another_process_holds_its_entries_until_it_dies(cache_of, pictures):
 
 
 def test_pictures_from_tensors_stay_while_their_dataset_does(cache_of, tmp_path):
-    used, unused, fresh = (store_pictures(tmp_path / "cache", [torch.rand(64, 64, 3)], ["x"]) for _ in range(3))
+    used, unused, fresh = (store_images(tmp_path / "cache", [torch.rand(64, 64, 3)], ["x"]) for _ in range(3))
     cache_of(used)
     age([used, unused], 40)
     prune(tmp_path / "cache")
@@ -94,4 +94,4 @@ def test_the_command_keeps_a_run_files_own_dataset(anima, run_file):
     anima("cache", "run.toml")
     assert "Would delete 0 " in anima("prune", "out/cache", "--dry-run").out
     assert "Deleted 4 " in anima("prune", "run.toml", "--days", 0).out
-    assert "0 pictures, 0 texts" in anima("cache", "run.toml").out
+    assert "0 images, 0 texts" in anima("cache", "run.toml").out

@@ -6,12 +6,12 @@ import sys
 import pytest
 from PIL import Image
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
-from anima_core.data.report import estimated_cache_bytes
-from anima_core.data.scan import scan
-from anima_core.data.sheet import chosen, contact_sheet, sheet_key
-from anima_core.data.views import PictureSettings
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.views import PictureSettings
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.report import estimated_cache_bytes
+from anima_core.data.sources.scan import scan
+from anima_core.data.sources.sheet import chosen, contact_sheet, sheet_key
 
 from ..helpers import ROOT, put
 
@@ -25,7 +25,7 @@ def test_the_report_has_every_part(anima, tmp_path):
     (tmp_path / "set.toml").write_text("[[datasets]]\nenable_bucket = false\n[[datasets.subsets]]\nimage_dir = 'set'")
     report = anima("check", "set.toml", "--resolution", 128).out
     for line in (
-        "4 pictures, 10 per epoch with repeats.",
+        "4 images, 10 per epoch with repeats.",
         "1 x no caption, so it is trained with no text (wide.png)",
         "1 x skipped: a side is under 32 pixels (tiny.png)",
         "(3_cat/copy.png = 3_cat/a.png)",
@@ -47,7 +47,7 @@ def test_a_run_file_is_checked_with_its_own_settings(anima, run_file):
     report = anima(
         "check", run_file("train_batch_size = 2\ngradient_accumulation_steps = 2\nextra_resolutions = [32]")
     ).out
-    assert "4 pictures as 8 items" in report and "Steps per epoch: 2 at batch size 2, with 2 batches" in report
+    assert "4 images as 8 items" in report and "Steps per epoch: 2 at batch size 2, with 2 batches" in report
 
 
 def test_the_report_stays_short_and_its_estimate_is_near(cache_of, tmp_path):
@@ -86,4 +86,4 @@ def test_a_large_dataset_is_sampled_with_its_worst_crop(anima, tmp_path):
 def test_a_check_does_not_wait_for_pytorch(pictures):
     command = [sys.executable, "-X", "importtime", "-m", "anima_core", "check", pictures]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
-    assert "4 pictures" in done.stdout and "torch" not in done.stderr
+    assert "4 images" in done.stdout and "torch" not in done.stderr

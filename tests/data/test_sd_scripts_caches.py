@@ -5,14 +5,14 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.cache import read_entry
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.views import PictureSettings
-from anima_core.errors import AnimaError
+from anima_core.base.errors import AnimaError
+from anima_core.data.cache.entries import read_entry
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.views import PictureSettings
+from anima_core.data.sources.captions import CaptionSettings
 from anima_core.families.anima.context import HIDDEN, IDS
-from anima_core.formats.run_file import read_run_file
-from anima_core.formats.sd_scripts.buckets import TheirBuckets
+from anima_core.interop.run_file import read_run_file
+from anima_core.interop.sd_scripts.buckets import TheirBuckets
 
 from ..conformance.kit import error
 from ..helpers import put, turned
@@ -137,5 +137,5 @@ def test_a_file_with_other_contents_is_named(cache_of, pictures, array):
 
 def test_the_command_writes_and_then_trains_from_the_files(anima, run_file, pictures):
     anima("cache", run_file(), "--sd-scripts", "write")
-    assert "for 4 pictures and 4 texts" in anima("train", run_file("sd_scripts_cache = 'reuse'")).err
+    assert "for 4 images and 4 texts" in anima("train", run_file("sd_scripts_cache = 'reuse'")).err
     assert "already finished" in anima("train", "out/mine.run.toml").err

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.dataset import Source
-from anima_core.data.scan import scan
-from anima_core.errors import AnimaError
+from anima_core.base.errors import AnimaError
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.sources.captions import CaptionSettings
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 
 from ..helpers import ROOT, put
 
@@ -176,7 +176,7 @@ def test_limits(tmp_path):
 def test_a_missing_or_empty_folder_is_an_error(tmp_path):
     with pytest.raises(AnimaError, match="does not exist"):
         scan([Source(tmp_path / "absent")])
-    with pytest.raises(AnimaError, match="no picture to train on"):
+    with pytest.raises(AnimaError, match="no image to train on"):
         scan([Source(tmp_path)]).require_items()
 
 
@@ -189,6 +189,6 @@ def test_a_quoted_japanese_path_in_a_locale_that_is_not_utf_8(tmp_path):
         command = [sys.executable, "-m", "anima_core", "check", *arguments]
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, check=True).stdout
 
-    assert b"1 pictures" in check(f'"{tmp_path / "初音 🌸"}"', "--sheet", tmp_path / "sheet.png")
+    assert b"1 images" in check(f'"{tmp_path / "初音 🌸"}"', "--sheet", tmp_path / "sheet.png")
     (item,) = json.loads(check(tmp_path / "set.toml", "--json"))["items"]
     assert (item["path"], item["caption"]) == (str(picture), "青い髪")

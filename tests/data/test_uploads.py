@@ -8,11 +8,11 @@ import zipfile
 
 import pytest
 
-from anima_core.data import uploads
-from anima_core.data.uploads import store_uploads
-from anima_core.errors import AnimaError
-from anima_core.formats.archive import Incoming
-from anima_core.formats.files import atomic
+from anima_core.base.errors import AnimaError
+from anima_core.base.files import atomic
+from anima_core.data.intake import uploads
+from anima_core.data.intake.archive import Incoming
+from anima_core.data.intake.uploads import store_uploads
 
 
 def zipped(files, method=zipfile.ZIP_DEFLATED):
@@ -165,7 +165,7 @@ def test_limits(upload, folder, monkeypatch):
     ]
     with pytest.raises(AnimaError, match="unpacks to 1 MB"):
         upload({"a.zip": zipped({f"{n}.png": bytes(10_000) for n in range(101)})})
-    monkeypatch.setattr(uploads, "MOST_FILES", 2)
+    monkeypatch.setattr(uploads, "MAX_FILES", 2)
     with pytest.raises(AnimaError, match="holds 3 files"):
         upload({"a.zip": zipped(dict.fromkeys(("1.png", "2.png", "3.png"), "p"))})
     usage = shutil.disk_usage(folder.anchor)._replace(free=1000)

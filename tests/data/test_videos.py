@@ -9,25 +9,27 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from anima_core.data import rendering
+from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.data.batches import epoch_batches, load_batch
-from anima_core.data.buckets import Buckets
-from anima_core.data.cache import LATENTS, build_cache, read_entry
-from anima_core.data.clips import ClipSettings
-from anima_core.data.dataset import Source, steps_per_epoch
-from anima_core.data.images import to_pixels
-from anima_core.data.prune import prune
-from anima_core.data.rendering import render_frames, render_pictures
-from anima_core.data.scan import scan
-from anima_core.data.sheet import contact_sheet
-from anima_core.data.uploads import store_uploads
-from anima_core.data.views import PictureSettings, View
-from anima_core.errors import AnimaError, Cancelled
-from anima_core.flow import NoiseSettings
-from anima_core.formats.archive import Incoming
-from anima_core.formats.dataset_file import dataset_file_text, read_dataset_file
-from anima_core.formats.video import write_sample
-from anima_core.jobs import load_codec
+from anima_core.data.cache.building import build_cache
+from anima_core.data.cache.entries import LATENTS, read_entry
+from anima_core.data.cache.prune import prune
+from anima_core.data.intake.archive import Incoming
+from anima_core.data.intake.uploads import store_uploads
+from anima_core.data.media import rendering
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.clips import ClipSettings
+from anima_core.data.media.images import to_pixels
+from anima_core.data.media.rendering import render_frames, render_images
+from anima_core.data.media.video_output import write_sample
+from anima_core.data.media.views import PictureSettings, View
+from anima_core.data.sources.dataset import Source, steps_per_epoch
+from anima_core.data.sources.dataset_toml import dataset_file_text
+from anima_core.data.sources.scan import scan
+from anima_core.data.sources.sheet import contact_sheet
+from anima_core.interop.dataset_file import read_dataset_file
+from anima_core.jobs.encoders import load_codec
+from anima_core.sampling.flow import NoiseSettings
 
 from ..conformance.kit import error
 from ..helpers import Recorder, put
@@ -162,7 +164,7 @@ def test_colours_are_a_players(tmp_path, size, matrix, levels, is_tagged):
         stream.codec_context.color_range = {"MPEG": 1, "JPEG": 2}[levels] * is_tagged
 
     write_video(tmp_path / "a.mp4", [frame], prepare=tag)
-    shown = render_pictures(found(tmp_path, 1).items[0], [View()])[0]
+    shown = render_images(found(tmp_path, 1).items[0], [View()])[0]
     assert np.abs(np.array(shown.getpixel((20, 20))) - colour).max() <= 3
 
 
@@ -201,7 +203,7 @@ def test_nothing_is_dropped_in_silence(tmp_path):
     assert told["sound.mp4"] == "skipped: it has no video track"
     assert all("cut off" in told[f"{name}.mp4"] for name in ("no_index", "cut", "empty", "playlist"))
     report = dataset.report()
-    assert "3 videos and 1 pictures as 6 items" in report and "Clips: 3 of 9 frames, 2 of 17 frames" in report
+    assert "3 videos and 1 images as 6 items" in report and "Clips: 3 of 9 frames, 2 of 17 frames" in report
     assert "18 became 17" in report and "no effect from frame_stride" in report
 
 
@@ -242,7 +244,7 @@ def test_a_batch_has_one_length_and_a_video_is_held_out_whole(tmp_path, codec, e
     held = {item.path for item in dataset.items if item.held_out}
     assert len(held) == 2 and all(item.held_out == (item.path in held) for item in dataset.items)
     data, batches = build_cache(dataset, encoder, codec, tmp_path / "cache"), epoch_batches(dataset.items, 4, 0, 1)
-    lengths = {load_batch(data, visits, NoiseSettings(), 16).latents.shape[2] for visits in batches}
+    lengths = {load_batch(data, samples, NoiseSettings(), 16).latents.shape[2] for samples in batches}
     assert lengths == {1, 2, 3} and len(batches) == steps_per_epoch(dataset.items, 4)
 
 

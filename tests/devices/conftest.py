@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.lora import LoraSettings
+from anima_core.adapters.settings import LoraSettings
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.runtime.precision import free_device_memory, pick_device
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.run import train
+from anima_core.jobs.training import train
+from anima_core.runtime.devices import pick_device
+from anima_core.runtime.memory import free_device_memory
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings
 
 from ..simulated import MACHINES, Simulation

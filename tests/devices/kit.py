@@ -6,11 +6,12 @@ import torch
 
 from anima_core.adapters.settings import LoraSettings
 from anima_core.families.anima.family import ANIMA
-from anima_core.runtime.precision import compute_dtype, pick_device, storage_dtype
-from anima_core.training.planner import Planner
+from anima_core.runtime.devices import pick_device
+from anima_core.runtime.precision import compute_dtype, storage_dtype
+from anima_core.training.distributed.context import SINGLE_PROCESS
+from anima_core.training.memory.planner import Planner
 from anima_core.training.settings import TrainSettings
-from anima_core.training.team import ALONE
-from anima_core.training.trainees import trainee_for
+from anima_core.training.trainable import trainable_for
 from benchmarks.rig import ours
 from benchmarks.rig.setup import FULL_DEPTH, Setup
 
@@ -24,8 +25,8 @@ def planned_train_lora(note):
     assert (side, inputs["AnimaTrainLoRA"]["batch_size"]) == (1024, 1)
     setup, dtype = Setup(FULL_DEPTH, side, "meta"), compute_dtype("auto", device)
     model, settings = ours.dit(setup).to(storage_dtype(dtype)), TrainSettings(lora=LoraSettings(rank, rank))
-    with trainee_for(ANIMA, model, settings):
-        planner = Planner(ANIMA, model, settings, device, dtype, ALONE, note)
+    with trainable_for(ANIMA, model, settings):
+        planner = Planner(ANIMA, model, settings, device, dtype, SINGLE_PROCESS, note)
         return planner, planner.choose(ours.batch(setup))
 
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
+from anima_core.base.errors import Cancelled
 from anima_core.demo import miniature
 from anima_core.doctor import file_checks, synthetic
 from anima_core.doctor.report import anonymous
 from anima_core.doctor.run import diagnose
-from anima_core.download import PUBLISHED
-from anima_core.errors import Cancelled
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
+from anima_core.jobs.download import PUBLISHED
 from anima_core.runtime.plans import Costs
 
 from ..helpers import Recorder

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from anima_core.adapters.settings import LoraSettings
-from anima_core.errors import Cancelled
+from anima_core.base.errors import Cancelled
 from anima_core.runtime.attention import Attend, choose_kernel
 from anima_core.runtime.attention.kernels import sdpa
-from anima_core.training.results import Results
-from anima_core.training.settings import MemorySettings
+from anima_core.training.checkpoints.results import Results
+from anima_core.training.memory.settings import MemorySettings
 
 from ..conformance.kit import error, plan
 from ..helpers import Recorder

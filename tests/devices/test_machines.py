@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from anima_core.errors import AnimaError, Cancelled
+from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.runtime.attention import choice
 from anima_core.runtime.devices import backend_of, use_host
 from anima_core.runtime.plans import MemoryPlan

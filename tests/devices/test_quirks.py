@@ -7,18 +7,20 @@ import pytest
 import torch
 
 from anima_core.adapters.editing import Budget, extracted
-from anima_core.data.buckets import Buckets
+from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import Anima
-from anima_core.formats.tensor_file import open_weights
-from anima_core.formats.weights import Weights
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.loading import load_vae, vae_dtype
 from anima_core.runtime import streaming
+from anima_core.runtime.devices import pick_device
 from anima_core.runtime.memory import capped, free_memory, is_out_of_memory
-from anima_core.runtime.precision import compute_dtype, pick_device
+from anima_core.runtime.precision import compute_dtype
 from anima_core.runtime.transfer import ram_like
 from anima_core.sampling.unipc import unipc
-from anima_core.training.settings import MemorySettings, TrainSettings
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.loading import load_vae, vae_dtype
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.settings import TrainSettings
+from anima_core.weights.lazy import Weights
+from anima_core.weights.tensor_file import open_weights
 from benchmarks.rig import ours
 from benchmarks.rig.setup import Setup
 
@@ -188,7 +190,7 @@ def test_pinned_ram_stays_below_what_windows_allows(simulate):
 def test_a_model_too_large_to_pin_is_staged_so_that_its_copies_overlap(run, simulate, monkeypatch):
     simulation, memory = simulate("RTX 4090, native"), plan("lean_streamed", DEPTH)
     want, all_pinned = run("b", memory=memory), simulation.pinned.peak
-    monkeypatch.setattr(streaming, "MOST_PINNED", 0)
+    monkeypatch.setattr(streaming, "MAX_PINNED_BYTES", 0)
     simulation.pinned.peak = simulation.streams.overlapped = 0
     assert same(run(memory=memory), want)
     assert simulation.streams.overlapped and not simulation.streams.blocking

@@ -6,17 +6,17 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anima_core.base.encoders import ImageCodec
+from anima_core.base.hashing import key_of
 from anima_core.families.contract import Family
 from anima_core.families.positions import rotate, time_features, video_rotation
 from anima_core.families.tokens import patched, unpatched
-from anima_core.formats.tensor_file import open_weights
-from anima_core.hashing import key_of
-from anima_core.protocols import ImageCodec
+from anima_core.runtime.activations.recomputing import recompute
 from anima_core.runtime.attention import Attend
 from anima_core.runtime.layers import LayerNorm, Linear
-from anima_core.runtime.replay import cheap
 from anima_core.runtime.transfer import send
 from anima_core.sampling.euler import Sampler, SampleSettings
+from anima_core.weights.tensor_file import open_weights
 
 PATCH_VALUES, HEAD_WIDTH = 16 * 2 * 2, 32
 
@@ -29,9 +29,9 @@ class Block(nn.Module):
         self.attend = Attend()
 
     def forward(self, x, grid):
-        q, k, v = self.qkv(cheap(self.norm1, x)).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
+        q, k, v = self.qkv(recompute(self.norm1, x)).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
         x = x + self.out(self.attend(rotate(q, grid), rotate(k, grid), v).flatten(2))
-        return x + self.down(cheap(nn.functional.gelu, self.up(cheap(self.norm2, x))))
+        return x + self.down(recompute(nn.functional.gelu, self.up(recompute(self.norm2, x))))
 
 
 class Network(nn.Module):
@@ -64,7 +64,7 @@ class ByteEncoder:
 
 @dataclass
 class OutlineEncoder:
-    """A `ControlEncoder` for pictures from the dataset's control folder."""
+    """A `ControlEncoder` for images from the dataset's control folder."""
 
     codec: ImageCodec
     from_first_frame = False

@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 from anima_core import families
+from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError
 from anima_core.families.contract import Family
 
 from ..helpers import ROOT

@@ -1,4 +1,4 @@
-"""Parity and a short run on a CUDA card. Nothing here needs a download or a real tokenizer."""
+"""Parity and a short run on a CUDA GPU. Nothing here needs a download or a real tokenizer."""
 
 from dataclasses import replace
 
@@ -6,25 +6,26 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from anima_core.base.errors import Cancelled
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
 from anima_core.demo.run import PROMPTS, demo_run, draw
-from anima_core.errors import Cancelled
+from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import hidden_states, load_qwen3
-from anima_core.formats.prompt_file import Prompt
-from anima_core.formats.tensor_file import open_weights
-from anima_core.formats.weights import Weights
-from anima_core.jobs import train_run
+from anima_core.families.generate import empty_latents, generate
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.loading import load_vae
+from anima_core.jobs.runs import train_run
 from anima_core.runtime.devices import backend_of
 from anima_core.runtime.memory import capped
 from anima_core.runtime.precision import DTYPES
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
-from anima_core.training.optimizer_kinds import KINDS
-from anima_core.training.settings import FineTuneSettings, MemorySettings, PreviewSettings
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.loading import load_vae
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.kinds import KINDS
+from anima_core.training.settings import FineTuneSettings, PreviewSettings
+from anima_core.weights.lazy import Weights
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import TOKENS, Case, error, expected
 from ..helpers import REHEARSED_ON, Recorder, overflowing

@@ -1,4 +1,4 @@
-"""What only a card can show of the memory plans: streams, pinned RAM, kernels, the cap, and never waiting."""
+"""What only a GPU can show of the memory plans: streams, pinned RAM, kernels, the cap, and never waiting."""
 
 import importlib.util
 from dataclasses import replace
@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from anima_core.adapters.settings import LoraSettings
+from anima_core.base.callbacks import QUIET
 from anima_core.demo.run import demo_run
-from anima_core.formats.prompt_file import Prompt
-from anima_core.jobs import train_run
-from anima_core.protocols import QUIET
+from anima_core.evaluation.prompts import Prompt
+from anima_core.jobs.runs import train_run
 from anima_core.runtime.attention import KERNELS
 from anima_core.runtime.memory import capped, free_memory
 from anima_core.runtime.precision import compute_dtype, name_of
 from anima_core.runtime.quantizing import FORMATS
-from anima_core.training.settings import MemorySettings, PreviewSettings, TrainSettings
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.settings import PreviewSettings, TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.counted import counted_peak
 from benchmarks.rig.setup import Setup

@@ -1,19 +1,19 @@
-"""Wan on a card. It needs no tokenizer, and no file but the recorded results."""
+"""Wan on a GPU. It needs no tokenizer, and no file but the recorded results."""
 
 import pytest
 import torch
 
 from anima_core.adapters.settings import LoraSettings
+from anima_core.base.callbacks import QUIET
 from anima_core.data.batches import Batch
 from anima_core.families.wan.family import WAN
-from anima_core.formats.weights import Weights
-from anima_core.protocols import QUIET
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.loading import load_vae
 from anima_core.runtime import streaming
 from anima_core.runtime.fitting import fitted_to
 from anima_core.runtime.precision import compute_dtype
 from anima_core.training.settings import TrainSettings
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.loading import load_vae
+from anima_core.weights.lazy import Weights
 from benchmarks.rig import ours
 
 from ..conformance.kit import PLANS, error, expected, plan, tensors_of
@@ -30,10 +30,10 @@ def test_velocity(stand_in, kind, precision, tolerance):
     assert error(case.velocity()[0], case.want["velocity"]) < tolerance
 
 
-@pytest.mark.parametrize("most_pinned", [0, streaming.MOST_PINNED])
+@pytest.mark.parametrize("most_pinned", [0, streaming.MAX_PINNED_BYTES])
 @pytest.mark.parametrize("name", PLANS)
 def test_each_plan_takes_the_cpus_steps(stand_in, name, most_pinned, monkeypatch):
-    monkeypatch.setattr(streaming, "MOST_PINNED", most_pinned)
+    monkeypatch.setattr(streaming, "MAX_PINNED_BYTES", most_pinned)
 
     def losses(device):
         case, settings = WanCase(stand_in, "i2v"), TrainSettings(lora=LoraSettings(4, 4), memory=plan(name, 2))

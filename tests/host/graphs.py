@@ -4,8 +4,8 @@ import json
 
 from anima_core.demo import miniature
 from anima_core.families.anima.family import ANIMA
+from anima_core.families.generate import empty_latents, generate
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
 from tools.workflows.__main__ import FOLDER
 from tools.workflows.templates import Models
 

@@ -72,7 +72,7 @@ class Outcome:
 
 
 class Host:
-    MOST_UPLOAD_MB = 5
+    MAX_UPLOAD_MB = 5
 
     def __init__(self, base):
         self.base, self.log_file = base, base / "host.log"
@@ -99,7 +99,7 @@ class Host:
         command += [*flags, "--listen", "127.0.0.1", "--port", str(port)]
         command += ["--base-directory", self.base, "--extra-model-paths-config", self.base / "paths.yaml"]
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", "--disable-auto-launch"]
-        command += ["--max-upload-size", str(self.MOST_UPLOAD_MB)]
+        command += ["--max-upload-size", str(self.MAX_UPLOAD_MB)]
         with self.log_file.open("ab") as log:
             env = {**os.environ, "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false", "PYTHONUNBUFFERED": "1"}
             self.process = subprocess.Popen(command, cwd=HOST_DIR, stdout=log, stderr=log, env=env)

@@ -82,7 +82,7 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
         expect(screen.get_by_role("button", name=f"Download {name}")).to_be_visible()
 
     page.run()
-    expect(screen.get_by_role("alert").filter(has_text="Drop pictures and their captions")).to_be_visible()
+    expect(screen.get_by_role("alert").filter(has_text="Drop images and their captions")).to_be_visible()
 
     page.with_node(TRAINER, "app.canvas.selectNode(node)")
     screen.get_by_role("tab", name="Parameters").click()
@@ -100,7 +100,7 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     for path in (host.base / "output/loras").rglob("toadstool*"):
         path.unlink()
     page, result = canvas(), host.base / "output/loras/toadstool.safetensors"
-    panel, pictures = page.panel, page.panel.locator(".anima-pictures img")
+    panel, pictures = page.panel, page.panel.locator(".anima-images img")
     page.open("demo")
     page.look_at(TRAINER, 0.8)
     page.run()
@@ -145,7 +145,7 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     expect(page.panel.locator(".anima-title")).to_have_text(name)
 
     page.change_and_undo(TRAINER)
-    expect(page.page.locator(".anima-report").first).to_have_value(re.compile("24 pictures"))
+    expect(page.page.locator(".anima-report").first).to_have_value(re.compile("24 images"))
     page.wait_for_step(1)
     page.wait_for_step(page.step + 1)
     page.press("Save now")
@@ -234,14 +234,14 @@ def test_dropping_a_dataset_on_its_node(canvas, host, name, tmp_path, vue):
     page.open("check_dataset")
     page.look_at(DATASET, 0.7)
     page.drop(page.point_in(DATASET), source)
-    expect(status).to_contain_text(f"3 pictures and 3 other files added to input/{name}.")
+    expect(status).to_contain_text(f"3 images and 3 other files added to input/{name}.")
     assert stored(target) == stored(source) and page.get(DATASET, "path") == name
 
     other = draw_pictures(tmp_path / "other", 3, seed=2)
-    (other / "big.png").write_bytes(bytes(2**20 * host.MOST_UPLOAD_MB + 1))
+    (other / "big.png").write_bytes(bytes(2**20 * host.MAX_UPLOAD_MB + 1))
     box = page.page.locator(".anima-report").first.bounding_box()
     page.drop((box["x"] + 20, box["y"] + 20), *other.iterdir())
-    expect(status).to_contain_text(re.compile("3 pictures and 3 other files.*0.png to 0_2.png", re.DOTALL))
+    expect(status).to_contain_text(re.compile("3 images and 3 other files.*0.png to 0_2.png", re.DOTALL))
     assert (
         "--max-upload-size" in status.inner_text()
         and (target / "0.png").read_bytes() == (source / "0.png").read_bytes()
@@ -287,10 +287,10 @@ def test_an_upload_holds_back_run_and_outlasts_a_change_of_tabs(canvas, host, na
     page.run()
     expect(screen.get_by_role("alert").filter(has_text=f"The upload to input/{name} is not done")).to_be_visible()
     let_one_through()
-    expect(status).to_contain_text(re.compile("2 pictures.*backup.zip: a zip inside.*goes with stray.txt", re.DOTALL))
+    expect(status).to_contain_text(re.compile("2 images.*backup.zip: a zip inside.*goes with stray.txt", re.DOTALL))
     page.set(DATASET, path=f"input/{name}")
     dataset = next(node for node in page.prompt().values() if node["class_type"] == DATASET)
-    assert "2 pictures" in str(host.run({"1": dataset}).history["outputs"])
+    assert "2 images" in str(host.run({"1": dataset}).history["outputs"])
 
     for picture in (host.base / "input" / name).glob("*.png"):
         picture.write_text("damaged")
@@ -310,5 +310,5 @@ def test_approving_a_folder_in_settings(canvas, host, tmp_path):
     screen.get_by_role("dialog").get_by_text("Anima Nodes").click()
     screen.get_by_role("textbox", name="Dataset folders").fill(str(tmp_path))
     host.wait_for(lambda: host.call("/settings").get("AnimaNodes.DatasetFolders") == str(tmp_path))
-    assert "2 pictures" in host.run({"1": node}).history["outputs"]["1"]["text"][0]
+    assert "2 images" in host.run({"1": node}).history["outputs"]["1"]["text"][0]
     host.call("/settings", {"AnimaNodes.DatasetFolders": ""})

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.sampling.grid import Heading, Row, labelled_grid
+from anima_core.evaluation.grid import Heading, Row, labelled_grid
 
 from . import graphs as g
 from .server import Flow

@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.views import PictureSettings
+from anima_core.data.media.views import PictureSettings
+from anima_core.data.sources.captions import CaptionSettings
 from anima_core.demo import miniature
-from anima_core.formats.run_file import read_run_file
+from anima_core.interop.run_file import read_run_file
 
 from ..conformance.kit import error
 from ..helpers import draw_pictures, put
@@ -46,20 +46,20 @@ def requeue(host, flow, cache):
 def test_queueing_again_after_an_edit_an_addition_and_a_deletion(host, folder, name):
     flow = Flow()
     cache = g.cached(flow, g.ours(flow), name)
-    assert requeue(host, flow, cache).startswith("3 pictures") and requeue(host, flow, cache) == "not run"
+    assert requeue(host, flow, cache).startswith("3 images") and requeue(host, flow, cache) == "not run"
     (folder / "0.txt").write_text(f"edited {name}")
-    assert requeue(host, flow, cache) == "0 pictures, 1 texts"
+    assert requeue(host, flow, cache) == "0 images, 1 texts"
     put(folder / "1.png", (96, 64))
-    assert requeue(host, flow, cache) == "1 pictures, 0 texts"
+    assert requeue(host, flow, cache) == "1 images, 0 texts"
     put(folder / "inner/0.png", (64, 96), f"added {name}")
-    assert requeue(host, flow, cache) == "1 pictures, 1 texts"
+    assert requeue(host, flow, cache) == "1 images, 1 texts"
     (folder / "2.png").unlink()
     report = host.run(flow).text(cache)
-    assert report.startswith("3 pictures are cached") and "0 pictures, 0 texts" in report
+    assert report.startswith("3 images are cached") and "0 images, 0 texts" in report
 
     newest = max((host.base / "user/__anima/cache/latents").iterdir(), key=lambda path: path.stat().st_mtime_ns)
     newest.write_bytes(newest.read_bytes()[:-40])
-    assert requeue(host, flow, cache) == "1 pictures, 0 texts"
+    assert requeue(host, flow, cache) == "1 images, 0 texts"
 
 
 def test_an_encoder_that_changes_under_its_name_has_its_entries_redone(host, folder, name):
@@ -77,9 +77,9 @@ def test_an_encoder_that_changes_under_its_name_has_its_entries_redone(host, fol
     cache = g.cached(flow, g.ours(flow, vae=vae.name, text_encoder=qwen3.name), name)
     host.run(flow)
     save(miniature.VAE, vae, "conv1.bias", 0.5)
-    assert requeue(host, flow, cache) == "3 pictures, 0 texts"
+    assert requeue(host, flow, cache) == "3 images, 0 texts"
     save(miniature.TEXT_ENCODER, qwen3, "embed_tokens.weight", 0.5)
-    assert requeue(host, flow, cache) == "0 pictures, 4 texts"
+    assert requeue(host, flow, cache) == "0 images, 4 texts"
 
 
 def test_a_new_dropout_rate_applies_and_encodes_nothing(host, folder, name):
@@ -91,7 +91,7 @@ def test_a_new_dropout_rate_applies_and_encodes_nothing(host, folder, name):
         g.trained(flow, models.model, cache, f"{name}_{rate}", steps=1)
         encoded = requeue(host, flow, cache)
         losses.append(json.loads((host.base / f"output/loras/{name}_{rate}.log.jsonl").read_text())["loss"])
-    assert encoded == "0 pictures, 0 texts" and losses[0] != losses[1]
+    assert encoded == "0 images, 0 texts" and losses[0] != losses[1]
 
 
 def test_a_chain_with_every_setting_trains_and_notices_its_masks_and_metadata(host, folder, name):
@@ -117,7 +117,7 @@ def test_a_chain_with_every_setting_trains_and_notices_its_masks_and_metadata(ho
     flow.keep(sheet=both[2])
     outcome = host.run(flow)
 
-    assert "4 pictures as 7 items, 18 per epoch" in outcome.text(both) and "limit of 4 T5" in outcome.text(cache)
+    assert "4 images as 7 items, 18 per epoch" in outcome.text(both) and "limit of 4 T5" in outcome.text(cache)
     (shown,) = outcome.history["outputs"][str(both.id)]["images"]
     assert Image.open(host.base / "temp" / shown["filename"]).size[::-1] == outcome["sheet"].shape[1:3]
     run = read_run_file(host.base / f"output/loras/{name}.run.toml", pytest.fail)
@@ -131,7 +131,7 @@ def test_a_chain_with_every_setting_trains_and_notices_its_masks_and_metadata(ho
     put(masks / "1.png")
     assert "Loss masks: 4 of 7" in host.run(flow).text(both)
     (reg / "m.jsonl").write_text(f'{{"image_path": "a.png", "caption": "{name}"}}')
-    assert requeue(host, flow, cache) == "0 pictures, 1 texts"
+    assert requeue(host, flow, cache) == "0 images, 1 texts"
 
 
 def test_images_from_other_nodes(host, folder, name):
@@ -144,12 +144,12 @@ def test_images_from_other_nodes(host, folder, name):
     both = flow.add("AnimaImageDataset", images=batch, texts="one\ntwo", masks=mask, resolution=64, dataset=first[0])
     g.trained(flow, models.model, caching(flow, both, models), name)
     report = host.run(flow).text(both)
-    assert all(part in report for part in ("5 pictures", "star (3)", "two (1)", "Loss masks: 2 of 5", "80x48: 1"))
+    assert all(part in report for part in ("5 images", "star (3)", "two (1)", "Loss masks: 2 of 5", "80x48: 1"))
 
     shutil.rmtree(host.base / "user/__anima/cache")
     assert host.run(flow).ran(both)
     both.inputs["texts"] = "one\ntwo\nthree"
-    assert "2 pictures and 3 lines" in host.run(flow, fails=True).error
+    assert "2 images and 3 lines" in host.run(flow, fails=True).error
 
 
 def test_cancel_keeps_what_is_cached(host, name):
@@ -165,7 +165,7 @@ def test_cancel_keeps_what_is_cached(host, name):
 
     assert host.run(flow, fails=True, meanwhile=cancel).interrupted
     kept = len(list(latents.glob("*.safetensors"))) - before
-    assert kept < 150 and requeue(host, flow, cache).startswith(f"{150 - kept} pictures")
+    assert kept < 150 and requeue(host, flow, cache).startswith(f"{150 - kept} images")
 
 
 def test_pruning_keeps_the_connected_cache(host, folder, name):
@@ -186,7 +186,7 @@ def test_sd_scripts_files_are_written_on_request_and_reused(host, folder, name):
         path.unlink()
     assert "6 files were new" in host.run(flow).text(cache) and len(written) == 6
     cache.inputs["sd_scripts_cache"] = "reuse"
-    assert "for 3 pictures and 3 texts. They cannot be checked" in host.run(flow).text(cache)
+    assert "for 3 images and 3 texts. They cannot be checked" in host.run(flow).text(cache)
 
 
 @pytest.mark.parametrize(

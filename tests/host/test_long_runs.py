@@ -12,8 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from anima_core.demo import miniature
-from anima_core.formats.run_file import read_run_file
-from anima_core.formats.tensor_file import open_weights
+from anima_core.interop.run_file import read_run_file
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..helpers import ROOT, draw_pictures

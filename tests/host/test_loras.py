@@ -5,13 +5,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from anima_core.adapters.editing import merged
+from anima_core.adapters.keys import KEY_STYLES, lora_tensors
 from anima_core.adapters.lora import attached
-from anima_core.adapters.updates import Decomposed
+from anima_core.adapters.updates import DoRAWeights
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.formats.lora_keys import KEY_STYLES, lora_tensors
-from anima_core.vae.latents import normalise
+from anima_core.families.wan_vae.latents import normalise
 
 from ..conformance.kit import error
 from ..helpers import qwen3_lora, random_adapter, random_lora, with_depth
@@ -51,7 +51,7 @@ def test_applying_what_the_stock_loader_would_ignore_or_misjudge(host, name):
     weights = open_model(miniature.MODEL)[1]
     adapter = random_adapter(ANIMA.load(weights), ADAPTERS["lora"])
     for path, factors in adapter.items():
-        adapter[path] = Decomposed(factors, weights.read(f"{path}.weight").float().norm(dim=1, keepdim=True) * 1.1)
+        adapter[path] = DoRAWeights(factors, weights.read(f"{path}.weight").float().norm(dim=1, keepdim=True) * 1.1)
     tensors = lora_tensors(adapter, "comfyui", torch.float32)
     file = save(host, name, {key.replace("diffusion_model.", "net."): t for key, t in tensors.items()})
     flow, strengths = Flow(), {"strength": 0.8, "block_strengths": "0-1=0.5, 4=0"}

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from anima_core.demo import miniature
-from anima_core.formats.run_file import read_run_file
-from anima_core.training.settings import MemorySettings
+from anima_core.interop.run_file import read_run_file
+from anima_core.training.memory.settings import MemorySettings
 
 from ..conformance.kit import error
 from ..helpers import HAS_COMPILER, draw_pictures, random_lora

@@ -144,7 +144,7 @@ def test_uploads_cannot_leave_the_input_folder(host, name):
 
 
 def test_an_upload_is_held_to_the_hosts_limit_and_to_its_form(host, name):
-    status, answer = upload(host, {"1.png": bytes(2**20 * host.MOST_UPLOAD_MB + 1)}, path=name)
+    status, answer = upload(host, {"1.png": bytes(2**20 * host.MAX_UPLOAD_MB + 1)}, path=name)
     assert status == 400 and "--max-upload-size" in answer["error"]
     assert host.send(f"/anima_nodes/upload?path={name}", b"{}")[0] == 400
     assert not (host.base / "input" / name).exists()

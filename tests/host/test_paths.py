@@ -24,7 +24,7 @@ def outside(host, name):
 
 def test_paths_under_the_input_folder(host, folder, name):
     for path in (name, folder, f'"{folder}"', f".\\{name}\\", name.upper()):
-        assert "3 pictures" in check(host, path)
+        assert "3 images" in check(host, path)
 
 
 def test_unapproved_paths_are_refused_with_the_remedy(host, outside, name):
@@ -44,14 +44,14 @@ def test_a_path_inside_a_dataset_file_is_held_to_the_same_rule(host, outside, fo
 
 def test_approval_in_settings_needs_no_restart_and_can_be_withdrawn(host, outside):
     host.call("/settings", {"AnimaNodes.DatasetFolders": f'{host.base / "other"}; "{outside.parent}"'})
-    assert "2 pictures" in check(host, outside)
+    assert "2 images" in check(host, outside)
     host.call("/settings", {"AnimaNodes.DatasetFolders": ""})
     assert "outside the folders" in check(host, outside, fails=True)
 
 
 def test_roots_from_extra_model_paths(host, name):
     draw_pictures(host.base / "listed" / name, 2)
-    assert "2 pictures" in check(host, name)
+    assert "2 images" in check(host, name)
 
 
 def test_a_link_that_the_user_made_counts(host, outside, name):
@@ -59,7 +59,7 @@ def test_a_link_that_the_user_made_counts(host, outside, name):
         (host.base / "input" / name).symlink_to(outside, target_is_directory=True)
     except OSError:
         pytest.skip("this account may not make links")
-    assert "2 pictures" in check(host, name)
+    assert "2 images" in check(host, name)
 
 
 def test_metadata_and_mask_folders_are_held_to_the_same_rule(host, outside, folder, name):

@@ -18,7 +18,7 @@ def refusal(host, flow):
     [
         ("", "has no path"),
         ("absent", "no dataset at"),
-        ("empty", "no picture"),
+        ("empty", "no image"),
         ("bad.toml", "bad.toml"),
         ("..", "Settings"),
     ],
@@ -77,7 +77,7 @@ def test_what_only_the_run_can_tell_is_left_to_it(host, folder, name):
     flow = Flow()
     path = flow.add("StringConcatenate", string_a=name[:3], string_b=name[3:])[0]
     node = flow.add("AnimaDataset", path=path, resolution=64)
-    assert "3 pictures" in host.run(flow).text(node)
+    assert "3 images" in host.run(flow).text(node)
     path.node.inputs["string_b"] = "absent"
     outcome = host.run(flow, fails=True)
     assert not outcome.refusals and "no dataset at" in outcome.error

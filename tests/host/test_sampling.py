@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from anima_core.demo import miniature
-from anima_core.jobs import sample_files
+from anima_core.families.wan_vae.latents import normalise
+from anima_core.jobs.sampling import sample_files
 from anima_core.sampling.euler import SampleSettings
-from anima_core.vae.latents import normalise
 
 from ..conformance.kit import error
 from ..helpers import random_lora, with_depth

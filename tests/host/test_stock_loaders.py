@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from anima_core.adapters.keys import read_lora
 from anima_core.adapters.lora import attached
 from anima_core.families import open_model
 from anima_core.families.anima.tokenizers import find_tokenizers
-from anima_core.formats.lora_keys import read_lora
-from anima_core.formats.tensor_file import open_weights
-from anima_core.vae.latents import normalise
+from anima_core.families.wan_vae.latents import normalise
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..helpers import random_lora, with_depth

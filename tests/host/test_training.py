@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.cli import main
+from anima_core.cli.commands import main
 from anima_core.demo import miniature
-from anima_core.formats.run_file import read_run_file
+from anima_core.interop.run_file import read_run_file
 
 from ..conformance.kit import error
 from ..helpers import random_lora
@@ -84,13 +84,13 @@ def test_settings_nodes_reach_the_run_file_which_repeats_the_run(host, folder, n
 def test_queueing_again_redoes_only_what_changed(host, folder, name):
     flow, cache, training = training_flow(name)
     result = host.base / f"output/loras/{name}.safetensors"
-    assert "3 pictures are cached" in host.run(flow).text(cache)
+    assert "3 images are cached" in host.run(flow).text(cache)
     assert not host.run(flow).ran(training)
 
     first = result.read_bytes()
     (folder / "1.txt").write_text(f"edited for {name}")
     edited = host.run(flow)
-    assert "0 pictures, 1 texts" in edited.text(cache)
+    assert "0 images, 1 texts" in edited.text(cache)
     assert f"{name}_2.safetensors" in edited.text(training) and result.read_bytes() == first
 
     result.with_stem(f"{name}_2").unlink()
@@ -98,7 +98,7 @@ def test_queueing_again_redoes_only_what_changed(host, folder, name):
 
     shutil.rmtree(host.base / "user/__anima/cache")
     rebuilt = host.run(flow)
-    assert "3 pictures, 4 texts" in rebuilt.text(cache) and "already finished" in rebuilt.text(training)
+    assert "3 images, 4 texts" in rebuilt.text(cache) and "already finished" in rebuilt.text(training)
 
 
 def test_cancel_stops_the_sampler(host):

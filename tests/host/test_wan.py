@@ -6,19 +6,19 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from anima_core.adapters.keys import read_lora
 from anima_core.adapters.lora import attached
-from anima_core.data.images import fit, to_pixels
+from anima_core.data.media.images import fit, to_pixels
+from anima_core.evaluation.grid import ClipRow, Heading, grid_frames
 from anima_core.families import open_model
+from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan.family import NEGATIVE, WAN
 from anima_core.families.wan.text_encoder import HIDDEN
-from anima_core.formats.lora_keys import read_lora
-from anima_core.formats.tensor_file import open_weights
-from anima_core.jobs import load_codec
+from anima_core.families.wan_vae.latents import denormalise
+from anima_core.jobs.encoders import load_codec
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
-from anima_core.sampling.grid import ClipRow, Heading, grid_frames
-from anima_core.training.log import read_losses
-from anima_core.vae.latents import denormalise
+from anima_core.training.checkpoints.log import read_losses
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error, tensors_of
 from ..helpers import Recorder, put, random_lora

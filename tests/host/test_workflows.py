@@ -3,7 +3,7 @@ from PIL import Image
 
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
-from anima_core.formats.tensor_file import open_weights
+from anima_core.weights.tensor_file import open_weights
 from tools.workflows.__main__ import FOLDER, generated_files
 from tools.workflows.schema import breaks, inputs_of, ours, read_record, record_of
 from tools.workflows.templates import TEMPLATES
@@ -57,7 +57,7 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
     )
     outcome = host.run(prompt)
     if template == "check_dataset":
-        assert any("3 pictures are cached" in "".join(o.get("text", ())) for o in outcome.history["outputs"].values())
+        assert any("3 images are cached" in "".join(o.get("text", ())) for o in outcome.history["outputs"].values())
         return
     (picture,) = pictures(host, outcome)
     assert len(set(picture.tobytes())) > 20 and "no effect" not in outcome.log

@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.lora import LoraSettings
+from anima_core.adapters.settings import LoraSettings
+from anima_core.base.errors import Cancelled
 from anima_core.demo import miniature
-from anima_core.errors import Cancelled
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.jobs.training import train
 from anima_core.runtime import transfer
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.previews import PreviewKit, encode_prompts
-from anima_core.training.run import train
+from anima_core.training.callbacks.previews import PreviewKit, encode_prompts
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings
 from benchmarks.rig.counted import as_a_card
 
@@ -48,7 +48,7 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
     return run
 
 
-class LateLane(transfer.Lane):
+class LateLane(transfer.TransferStream):
     """A side stream at its slowest: until a copy is waited for, its target holds rubbish."""
 
     def start(self, copies):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from anima_core.errors import Cancelled
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import train_run
-from anima_core.torchrun import own_team
-from anima_core.training.step import Stepper
+from anima_core.base.errors import Cancelled
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.runs import train_run
+from anima_core.training.distributed.torchrun import joined_processes
+from anima_core.training.optim.step import Stepper
 
 from ..helpers import Recorder
 
@@ -31,9 +31,9 @@ def counted(stepper, *args, step=Stepper.step):
 
 if __name__ == "__main__":
     Stepper.step = counted
-    with own_team(torch.device("cpu"), 2) as team:
+    with joined_processes(torch.device("cpu"), 2) as team:
         for file, _, stop in (argument.partition("@") for argument in sys.argv[1:]):
-            observer = Stopper(int(stop) if stop and team.rank == team.processes - 1 else None)
+            observer = Stopper(int(stop) if stop and team.rank == team.world_size - 1 else None)
             try:
                 train_run(read_run_file(Path(file), lambda note: None), observer, team)
                 assert not stop

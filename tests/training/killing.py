@@ -11,12 +11,14 @@ from pathlib import Path
 
 import torch
 
+from anima_core.base import files
 from anima_core.families import open_model
-from anima_core.formats import files, tensor_file
-from anima_core.formats.run_file import read_run_file
-from anima_core.jobs import cache_run
-from anima_core.training import objective, updater
-from anima_core.training.run import train
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.caching import cache_run
+from anima_core.jobs.training import train
+from anima_core.training.objectives import flow as objective
+from anima_core.training.optim import updater
+from anima_core.weights import tensor_file
 
 from ..helpers import Recorder
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.lora import LoraSettings
+from anima_core.adapters.settings import LoraSettings
 from anima_core.families.anima.family import Anima
-from anima_core.training.log import read_log
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.optimizer_kinds import KINDS
+from anima_core.training.checkpoints.log import read_log
+from anima_core.training.optim.kinds import KINDS
+from anima_core.training.optim.settings import OptimizerSettings
 
 DROPOUTS = {"dropout": 0.2, "rank_dropout": 0.2, "module_dropout": 0.2}
 ADAPTERS = {

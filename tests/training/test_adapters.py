@@ -6,18 +6,18 @@ from safetensors.torch import load_file, save_file
 
 from anima_core.adapters.dropout import Dropout
 from anima_core.adapters.editing import merged
-from anima_core.adapters.lora import LoraSettings, attached, fresh_lora
-from anima_core.adapters.settings import Targets
+from anima_core.adapters.files import open_adapter
+from anima_core.adapters.lora import attached, fresh_lora
+from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.adapters.targets import target_paths
-from anima_core.adapters.updates import Decomposed, tensors_of, updated
+from anima_core.adapters.updates import DoRAWeights, tensors_of, updated
+from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.formats.lora_files import open_adapter
-from anima_core.formats.weights import Weights
-from anima_core.training.optimizer import OptimizerSettings
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings
+from anima_core.weights.lazy import Weights
 
 from ..conformance.kit import error
 from ..helpers import random_adapter, random_lora, with_depth
@@ -142,7 +142,7 @@ def test_mistakes_in_targets_are_named(run, observer):
 def test_max_norm_bounds_every_layer(run, kind):
     def norms(**changes):
         layers = layers_of(run(lora=replace(ADAPTERS[kind], **changes), optimizer=OptimizerSettings(0.05))).values()
-        return [float((u.inner if isinstance(u, Decomposed) else u).delta().norm()) for u in layers]
+        return [float((u.inner if isinstance(u, DoRAWeights) else u).delta().norm()) for u in layers]
 
     assert max(norms(max_norm=0.1)) == pytest.approx(0.1, rel=1e-3) and max(norms()) > 0.2
 

@@ -12,18 +12,18 @@ from PIL import Image
 
 from anima_core.adapters import patterns
 from anima_core.adapters.settings import LoraSettings, Targets
-from anima_core.data.batches import Visit, epoch_batches
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
-from anima_core.data.images import decode_layers
-from anima_core.data.scan import scan
-from anima_core.errors import AnimaError
+from anima_core.base.errors import AnimaError
+from anima_core.base.hashing import seed_of
+from anima_core.data.batches import Sample, epoch_batches
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.images import decode_layers
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 from anima_core.families.anima.family import ANIMA, Anima
-from anima_core.formats.tensor_file import open_weights
-from anima_core.hashing import seed_of
-from anima_core.sampling.generate import empty_latents
-from anima_core.training.loop import Plan
+from anima_core.families.generate import empty_latents
+from anima_core.training.schedule import Schedule
 from anima_core.training.settings import TrainSettings
+from anima_core.weights.tensor_file import open_weights
 
 from ..helpers import put
 
@@ -73,7 +73,7 @@ def test_buckets_must_fit_the_models_patches(run, pictures, cache_of):
 
 
 def test_a_huge_image_is_named_and_never_copied_for_nothing(pictures, monkeypatch):
-    monkeypatch.setattr("anima_core.data.scan._MANY_PIXELS", 10)
+    monkeypatch.setattr("anima_core.data.sources.scan._MANY_PIXELS", 10)
     assert "Scale it down" in scan([Source(pictures)]).warnings()[0]
     assert decode_layers(image := Image.new("RGB", (8, 8))).colour is image
 
@@ -81,18 +81,18 @@ def test_a_huge_image_is_named_and_never_copied_for_nothing(pictures, monkeypatc
 def test_millions_of_repeats_are_named_and_can_be_resumed(pictures):
     dataset = scan([Source(pictures, repeats=300_000)])
     assert "with 300,000 repeats, one epoch has 1,200,000 samples" in dataset.warnings()[0]
-    ((epoch, (batch,)),) = Plan(dataset.items, TrainSettings(steps=1_100_001)).steps(1_100_000)
+    ((epoch, (batch,)),) = Schedule(dataset.items, TrainSettings(steps=1_100_001)).steps(1_100_000)
     assert (epoch, len(batch)) == (1, 1)
 
 
 def released_order(items, batch_size, seed, epoch):
     rng = random.Random(seed_of(seed, "epoch", epoch))
-    visits = [Visit(index, rng.getrandbits(63)) for index, item in enumerate(items) for _ in range(item.repeats)]
+    samples = [Sample(index, rng.getrandbits(63)) for index, item in enumerate(items) for _ in range(item.repeats)]
     batches, filling = [], defaultdict(list)
-    for visit in sorted(visits, key=lambda visit: visit.seed):
-        key = items[visit.item].shape, items[visit.item].source.batch_size or batch_size
+    for sample in sorted(samples, key=lambda sample: sample.seed):
+        key = items[sample.item].shape, items[sample.item].source.batch_size or batch_size
         batches += [] if filling[key] else [filling[key]]
-        filling[key].append(visit)
+        filling[key].append(sample)
         if len(filling[key]) == key[1]:
             del filling[key]
     return batches

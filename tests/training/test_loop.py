@@ -4,14 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.flow import TIMESTEP_SAMPLINGS, NoiseSettings
-from anima_core.formats.weights import Weights
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.settings import MemorySettings
+from anima_core.sampling.flow import TIMESTEP_SAMPLINGS, NoiseSettings
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.weights.lazy import Weights
 
 from ..conformance.kit import Case, error
 from ..helpers import Recorder, with_depth

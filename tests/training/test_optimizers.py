@@ -7,19 +7,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from anima_core.adapters.lora import LoraSettings
-from anima_core.data.batches import Visit, load_batch
+from anima_core.adapters.settings import LoraSettings
+from anima_core.base.errors import AnimaError
+from anima_core.data.batches import Sample, load_batch
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.flow import LOSS_TYPES, NoiseSettings
-from anima_core.formats.tensor_file import open_weights
-from anima_core.training import updater
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.optimizer_kinds import KINDS
+from anima_core.sampling.flow import LOSS_TYPES, NoiseSettings
+from anima_core.training.optim import updater
+from anima_core.training.optim.kinds import KINDS
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.optim.updater import Updater
 from anima_core.training.settings import FineTuneSettings, OutputSettings, ValidationSettings
-from anima_core.training.updater import Updater
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from .kit import flat, logged, optimizer
@@ -68,7 +68,7 @@ def test_the_tables_defaults_are_the_librarys(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_optimizer_lowers_the_loss_on_held_out_pictures(run, cache_of, pictures, kind):
     data = cache_of(pictures, validation_split=0.25)
-    for cached in data.items:  # a change that holds for all pictures, so that a few steps can learn it
+    for cached in data.items:  # a change that holds for all images, so that a few steps can learn it
         entry = open_weights(cached.latents)
         save_file({"latents": entry.read("latents") + 1}, cached.latents, dict(entry.metadata))
     result = run(data=data, optimizer=optimizer(kind), steps=12, batch_size=3, validation=ValidationSettings(99))
@@ -156,7 +156,7 @@ def test_each_loss_and_input_perturbation_reach_the_run(run):
 
 def test_input_perturbation_leaves_the_target_alone(cache_of, pictures):
     plain, shaken = (
-        load_batch(cache_of(pictures), [Visit(0, 1)], NoiseSettings(ip_noise_gamma=g), 16) for g in (0, 0.1)
+        load_batch(cache_of(pictures), [Sample(0, 1)], NoiseSettings(ip_noise_gamma=g), 16) for g in (0, 0.1)
     )
     assert torch.equal(plain.noise, shaken.noise) and plain.input_noise is None
     assert float((shaken.input_noise - shaken.noise).std()) == pytest.approx(0.1, rel=0.1)

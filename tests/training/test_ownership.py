@@ -12,23 +12,23 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from anima_core.data.dataset import Source
-from anima_core.data.index import user_cache_folder
-from anima_core.data.scan import scan
+from anima_core.base import files
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.base.toml_file import read_toml
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.index import user_cache_folder
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError, Cancelled
+from anima_core.evaluation.prompts import Prompt
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.formats import files
-from anima_core.formats.metadata import RUN_ID_KEY
-from anima_core.formats.prompt_file import Prompt
-from anima_core.formats.toml_file import read_toml
-from anima_core.training import disk
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.run_files import metadata_of
-from anima_core.training.run_record import RECORD_SUFFIX, record_of
-from anima_core.training.saved import checkpoints_of_run, lineage, previews_of_run, runs_named
+from anima_core.training.checkpoints import disk
+from anima_core.training.checkpoints.run_files import metadata_of
+from anima_core.training.checkpoints.run_record import RECORD_SUFFIX, record_of
+from anima_core.training.checkpoints.saved import checkpoints_of_run, lineage, previews_of_run, runs_named
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, PreviewSettings, SaveSettings
+from anima_core.weights.metadata import RUN_ID_KEY
 
 from ..helpers import Recorder
 from .kit import same
@@ -223,7 +223,7 @@ def test_a_folder_that_cannot_be_locked_is_named(start, observer, monkeypatch):
     def refuse(*args):
         raise NotImplementedError
 
-    monkeypatch.setattr("anima_core.data.locks._acquire", refuse)
+    monkeypatch.setattr("anima_core.base.locks._acquire", refuse)
     assert start(steps=1).path.exists() and "cannot be locked" in observer.text
 
 

@@ -7,20 +7,21 @@ import torch
 from safetensors.torch import load_file
 
 from anima_core.adapters.settings import LoraSettings, Targets
-from anima_core.data.buckets import Buckets
-from anima_core.errors import AnimaError
+from anima_core.base.callbacks import QUIET
+from anima_core.base.errors import AnimaError
+from anima_core.data.media.buckets import Buckets
+from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA, Anima
-from anima_core.formats.prompt_file import Prompt
-from anima_core.protocols import QUIET
+from anima_core.families.generate import generate, sampling_memory
 from anima_core.runtime import memory
 from anima_core.runtime.plans import MemoryPlan
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import generate, sampling_memory
-from anima_core.training.pace import Pace
-from anima_core.training.settings import FineTuneSettings, MemorySettings, PreviewSettings, TrainSettings
-from anima_core.training.survey import largest_batch
+from anima_core.training.memory.pace import Pace
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.memory.survey import largest_batch
+from anima_core.training.settings import FineTuneSettings, PreviewSettings, TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.counted import as_a_card, counted_peak
 from benchmarks.rig.setup import Setup

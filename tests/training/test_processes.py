@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
-from anima_core.formats.run_file import read_run_file
-from anima_core.formats.toml_file import toml_lines
-from anima_core.jobs import train_run
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.runs import train_run
 
 from ..conformance.kit import error
 from ..helpers import ROOT, draw_pictures
@@ -84,7 +84,7 @@ def finish(process):
 def trained(tmp_path_factory):
     """Each run in two processes: once whole, and once with a stop, previews and checkpoints. Then in one process.
 
-    Five pictures are trained, so the last batch of an epoch leaves a process without any.
+    Five images are trained, so the last batch of an epoch leaves a process without any.
     """
     folder, jobs = tmp_path_factory.mktemp("processes"), []
     draw_pictures(folder / "pictures", 8)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from anima_core.formats.prompt_file import Prompt
-from anima_core.training.live import LiveRun
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.run_record import TRAINING, record_of
-from anima_core.training.saved import checkpoints_of_run
+from anima_core.evaluation.prompts import Prompt
+from anima_core.training.callbacks.live import LiveRun
+from anima_core.training.checkpoints.run_record import TRAINING, record_of
+from anima_core.training.checkpoints.saved import checkpoints_of_run
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import PreviewSettings
 
 

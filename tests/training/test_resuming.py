@@ -10,21 +10,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.lora import LoraSettings
-from anima_core.adapters.settings import Targets
+from anima_core.adapters.settings import LoraSettings, Targets
+from anima_core.base import files
+from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
 from anima_core.families.anima.family import Anima
-from anima_core.flow import NoiseSettings
-from anima_core.formats import files
-from anima_core.formats.metadata import About
-from anima_core.formats.tensor_file import open_weights
-from anima_core.formats.weights import Weights
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.optimizer_kinds import KINDS
-from anima_core.training.settings import FineTuneSettings, MemorySettings, OutputSettings, SaveSettings
-from anima_core.training.updater import Updater
+from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.optim.kinds import KINDS
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.optim.updater import Updater
+from anima_core.training.settings import FineTuneSettings, OutputSettings, SaveSettings
+from anima_core.weights.lazy import Weights
+from anima_core.weights.metadata import About
+from anima_core.weights.tensor_file import open_weights
 
 from ..helpers import Recorder
 from .kit import ADAPTERS, DROPOUTS, Failing, flat, logged, optimizer, out_of_memory, same

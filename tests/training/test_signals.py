@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from anima_core.signals import stopping_on_signals
-from anima_core.training.step import Stepper
+from anima_core.cli.signals import stopping_on_signals
+from anima_core.training.optim.step import Stepper
 
 from ..helpers import ROOT
 from .kit import logged, same

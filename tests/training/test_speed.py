@@ -10,12 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from anima_core.adapters.settings import LoraSettings, Targets
-from anima_core.data.buckets import Buckets
+from anima_core.base.callbacks import QUIET
+from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import Anima
-from anima_core.protocols import QUIET
 from anima_core.runtime.counting import ByteCounter
-from anima_core.training import texts
-from anima_core.training.settings import MemorySettings, TrainSettings
+from anima_core.training.memory import texts
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.settings import TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.setup import Setup
 
@@ -101,7 +102,7 @@ def test_a_frozen_llm_adapter_runs_once_for_each_caption_and_frozen_inputs_take_
     families = [Counting() for _ in range(3)]
     remembered = run("a", families[0], steps=12, memory=MemorySettings(gradient_checkpointing=True))
     run("b", families[1], steps=12, lora=LoraSettings(4, 4, targets=Targets(llm_adapter=True)))
-    monkeypatch.setattr(texts, "MOST_BYTES", 0)
+    monkeypatch.setattr(texts, "MAX_BYTES", 0)
     assert same(remembered, run("c", families[2], steps=12))
     assert [family.adapted for family in families] == [4, 12, 12] and families[0].given_gradients == {False}
 

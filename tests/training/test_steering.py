@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from anima_core.errors import AnimaError, Cancelled
-from anima_core.formats.metadata import About
-from anima_core.formats.prompt_file import Prompt
-from anima_core.training.curve import MOST_POINTS, Curve
-from anima_core.training.live import LiveRun
-from anima_core.training.places import checkpoints_of, metadata_of
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.evaluation.prompts import Prompt
+from anima_core.training.callbacks.curve import MAX_POINTS, Curve
+from anima_core.training.callbacks.live import LiveRun
+from anima_core.training.callbacks.steering import RunStart
+from anima_core.training.checkpoints.run_files import checkpoints_of, metadata_of
 from anima_core.training.settings import OutputSettings, PreviewSettings, SaveSettings
-from anima_core.training.steering import Outset
+from anima_core.weights.metadata import About
 
 from .kit import Failing, logged, same
 
@@ -96,7 +96,7 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
     live = LiveRun()
     with pytest.raises(AnimaError, match="first step"):
         live.ask("save")
-    live.begun(Outset(tmp_path / "a.safetensors", 0, 10, 1, ()))
+    live.begun(RunStart(tmp_path / "a.safetensors", 0, 10, 1, ()))
     for request, message in (("preview", "no prompts"), ("delete", "must be one of")):
         with pytest.raises(AnimaError, match=message):
             live.ask(request)
@@ -110,7 +110,7 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
 def test_the_speed_leaves_out_slow_starts_and_previews_and_the_time_left_counts_previews(tmp_path):
     now = [0.0]
     live = LiveRun(clock=lambda: now[0])
-    live.begun(Outset(tmp_path / "a.safetensors", 0, 201, 1, ()))
+    live.begun(RunStart(tmp_path / "a.safetensors", 0, 201, 1, ()))
     for step in range(1, 102):
         now[0] += 500 if step == 1 else 12 if step % 10 == 0 else 2
         live.numbers(step, {"loss": 1.0, "learning_rate": 1e-4})
@@ -134,13 +134,13 @@ def test_a_snapshot_stays_small_and_true_at_100_000_steps():
     assert view["best_step"] == 54_320 and [54_320, 0.1] in view["validation"]
 
 
-@pytest.mark.parametrize("count", [1, MOST_POINTS, MOST_POINTS + 1, 5 * MOST_POINTS + 3])
+@pytest.mark.parametrize("count", [1, MAX_POINTS, MAX_POINTS + 1, 5 * MAX_POINTS + 3])
 def test_a_curve_counts_every_finite_step_once(count):
     curve, rng = Curve(), random.Random(count)
     losses = [rng.random() for _ in range(count)]
     for step, loss in enumerate([*losses, math.nan], 1):
         curve.add(step, loss)
     points = curve.points()
-    assert len(points) <= MOST_POINTS and points[-1].step == count
+    assert len(points) <= MAX_POINTS and points[-1].step == count
     for start, point in zip([0, *(point.step for point in points)], points, strict=False):
         assert point.loss == pytest.approx(sum(losses[start : point.step]) / (point.step - start))

@@ -13,19 +13,17 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.adapters.lora import LoraSettings
-from anima_core.data.buckets import Buckets
-from anima_core.data.captions import CaptionSettings
-from anima_core.data.dataset import Source
-from anima_core.data.scan import scan
+from anima_core.adapters.settings import LoraSettings
+from anima_core.base.errors import AnimaError
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.sources.captions import CaptionSettings
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError
+from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.family import Anima
-from anima_core.flow import NoiseSettings
-from anima_core.formats.metadata import About
-from anima_core.formats.prompt_file import Prompt
-from anima_core.formats.tensor_file import open_weights
-from anima_core.training.optimizer import OptimizerSettings
+from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,
@@ -34,6 +32,8 @@ from anima_core.training.settings import (
     TrackerSettings,
     ValidationSettings,
 )
+from anima_core.weights.metadata import About
+from anima_core.weights.tensor_file import open_weights
 
 from ..helpers import ROOT, draw_pictures
 from .kit import DROPOUTS, logged, optimizer, out_of_memory, same
@@ -179,7 +179,7 @@ def test_validation_can_be_limited_and_says_when_it_has_no_pictures(run, cache_o
     data = cache_of(pictures, validation_split=0.5)
     every, one = (run(f"{n}", data=data, steps=1, validation=ValidationSettings(most_batches=n)) for n in (None, 1))
     assert validations(every)[0] != validations(one)[0]
-    assert not validations(run(validation=ValidationSettings(1))) and "No picture is held out" in observer.text
+    assert not validations(run(validation=ValidationSettings(1))) and "No image is held out" in observer.text
 
 
 def test_tensorboard_gets_numbers_and_previews_across_a_resume(run, cache_of, pictures, tmp_path):
@@ -245,7 +245,7 @@ def test_metadata_for_lora_managers(run, cache_of, pictures, tmp_path):
     assert all(
         metadata[f"modelspec.{k}"] for k in ("sai_model_spec", "architecture", "implementation", "title", "date")
     )
-    assert {"zxq": 4, "picture a": 1}.items() <= json.loads(metadata["ss_tag_frequency"])["pictures"].items()
+    assert {"zxq": 4, "image a": 1}.items() <= json.loads(metadata["ss_tag_frequency"])["pictures"].items()
     assert not any(part in value for value in metadata.values() for part in (tmp_path.name, str(miniature.FOLDER)))
 
 
@@ -256,5 +256,5 @@ def test_a_switch_leaves_the_captions_words_out(run, cache_of, pictures, tmp_pat
         "output": OutputSettings(tmp_path, "a", about=about),
     }
     metadata = open_weights(run(**settings).path).metadata
-    assert not any(word in value for value in metadata.values() for word in ("zxq", "background", "picture a"))
+    assert not any(word in value for value in metadata.values() for word in ("zxq", "background", "image a"))
     assert metadata.get("modelspec.author", "") == about.author and run(**settings).reused

@@ -8,21 +8,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from anima_core.adapters.editing import merged
 from anima_core.adapters.updates import Difference
-from anima_core.errors import AnimaError
+from anima_core.base.errors import AnimaError
 from anima_core.families import open_model, padding
+from anima_core.families.generate import empty_latents, generate
 from anima_core.families.positions import rotate, video_rotation
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan.start_image import with_mask
 from anima_core.families.wan.text_encoder import HIDDEN
-from anima_core.formats.weights import Weights
+from anima_core.families.wan_vae.codec import WanCodec
+from anima_core.families.wan_vae.loading import load_vae
 from anima_core.runtime import fitting, memory, streaming, transfer
 from anima_core.runtime.counting import ByteCounter
-from anima_core.runtime.widening import widened
+from anima_core.runtime.upcasting import upcast
 from anima_core.sampling.euler import SampleSettings
-from anima_core.sampling.generate import empty_latents, generate
 from anima_core.sampling.unipc import unipc, unipc_sigmas
-from anima_core.vae.codec import WanCodec
-from anima_core.vae.loading import load_vae
+from anima_core.weights.lazy import Weights
 
 from ..conformance.kit import error, expected, layout, tensors_of
 from ..helpers import ROOT, Recorder, random_lora
@@ -95,7 +95,7 @@ def test_every_stored_type_runs_in_every_precision_and_takes_no_more_than_its_fi
     weights = opened(tmp_path, STORED[stored](tensors_of("wan_i2v_small")))
     model = WAN.load_quantized(WAN.stored_for(weights, dtype, CPU), "off")
     assert sum(p.nbytes for p in model.parameters()) < 1.03 * (tmp_path / "model.safetensors").stat().st_size
-    with widened(CPU, dtype):
+    with upcast(CPU, dtype):
         got = WanCase(stand_in, "i2v", dtype=dtype).velocity(model=model)
     assert error(got, WanCase(stand_in, "i2v").velocity(model=WAN.load(weights))) < 0.02
 
@@ -113,7 +113,7 @@ def test_fp16_bears_a_stream_beyond_its_range(stand_in, tmp_path):
     tensors = tensors_of("wan_t2v_small")
     tensors["blocks.0.modulation"][:, 5] = 60_000
     model = WAN.load(opened(tmp_path, tensors))
-    with widened(CPU, torch.float16):
+    with upcast(CPU, torch.float16):
         got = WanCase(stand_in, "t2v", dtype=torch.float16).velocity(model=model)
     assert error(got, WanCase(stand_in, "t2v").velocity(model=model)) < 0.01
 
@@ -150,7 +150,7 @@ def test_a_14b_model_is_streamed_from_where_it_lies():
 @pytest.mark.parametrize("merges_padding", [True, False])
 def test_a_long_text_counts_to_its_end_and_leaves_a_short_one_alone(stand_in, merges_padding, monkeypatch):
     case, long = WanCase(stand_in, "i2v"), torch.randn(600, 4096, generator=torch.Generator().manual_seed(0))
-    if not merges_padding:  # as on a card
+    if not merges_padding:  # as on a GPU
 
         def on_a_card(rows, lengths):
             return padding.padded(rows), padding.within([max(n, 512) for n in lengths], rows.device)

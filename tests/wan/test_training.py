@@ -15,27 +15,29 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.cache_settings import CacheSettings
-from anima_core.data.clips import ClipSettings
-from anima_core.data.dataset import Source
-from anima_core.data.report import estimated_cache_bytes
-from anima_core.data.scan import scan
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.data.cache.settings import CacheSettings
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.clips import ClipSettings
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.report import estimated_cache_bytes
+from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.errors import AnimaError, Cancelled
 from anima_core.families import open_model
 from anima_core.families.wan.family import NEGATIVE, WAN, Wan
 from anima_core.families.wan.text_encoder import HIDDEN
-from anima_core.formats.bundle import write_bundle
-from anima_core.formats.run_file import read_run_file
-from anima_core.formats.tensor_file import open_weights
-from anima_core.formats.weights import Weights
-from anima_core.jobs import cache_dataset, cache_run, load_codec
+from anima_core.interop.bundle import write_bundle
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.caching import cache_dataset, cache_run
+from anima_core.jobs.encoders import load_codec
+from anima_core.jobs.training import _Run, train
 from anima_core.runtime import transfer
-from anima_core.training.optimizer import OptimizerSettings
-from anima_core.training.run import _Run, train
-from anima_core.training.settings import MemorySettings, OutputSettings, TrainSettings
-from anima_core.training.survey import largest_batch
+from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.memory.survey import largest_batch
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.settings import OutputSettings, TrainSettings
+from anima_core.weights.lazy import Weights
+from anima_core.weights.tensor_file import open_weights
 from benchmarks.rig.counted import as_a_card
 
 from ..conformance.kit import PLANS, error, plan, tensors_of
@@ -146,7 +148,7 @@ def test_a_cache_for_another_kind_of_model_is_refused_or_trimmed(run, data, wan_
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
 def test_a_musubi_run_file_trains_and_its_previews_are_what_sample_gives(anima, wan_run, wan_files, tmp_path, kind):
     start = put(tmp_path / "my pictures/start.png", (80, 50))
-    image = " --i my pictures\\start.png" * (kind == "i2v")
+    image = " --i my images\\start.png" * (kind == "i2v")
     (tmp_path / "prompts.txt").write_text(
         f"a (cat:1.2) --w 48 --h 32 --f 65 --s 2 --d 3{image}\na fox --s 1\nb --f 1 --s 1 --n"
     )
@@ -192,7 +194,9 @@ def test_the_report_knows_how_large_the_cache_will_be(wan_run, observer, monkeyp
     data = cache_run(read_run_file(wan_run(kind), observer.note))
     tokens = sum(len(data.read_text(cached.text)[HIDDEN]) - 1 for cached in data.items)
     characters = sum(len(item.caption) for item in data.dataset.items)
-    monkeypatch.setattr("anima_core.data.report._CHARACTERS_PER_TOKEN", characters / tokens)  # of the toy tokenizer
+    monkeypatch.setattr(
+        "anima_core.data.sources.report._CHARACTERS_PER_TOKEN", characters / tokens
+    )  # of the toy tokenizer
     assert estimated_cache_bytes(data.dataset.items, kind == "i2v") == pytest.approx(data.disk_bytes, rel=0.1)
 
 
@@ -221,7 +225,7 @@ def test_musubis_keys_and_defaults(wan_run, observer):
         ("t2v", {"dit": miniature.MODEL, "t5": miniature.TEXT_ENCODER}, "trains on stills, and the dataset has clips"),
         ("t2v", {"dit": miniature.MODEL, "task": "t2v-14B"}, "the model is of the anima family"),
         ("i2v", {"clip": None}, "needs CLIP vision"),
-        ("i2v", {"sample_prompts": "lost.txt"}, "Cannot read the picture lost.png"),
+        ("i2v", {"sample_prompts": "lost.txt"}, "Cannot read the image lost.png"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_cached(anima, wan_run, tmp_path, kind, changes, message):
@@ -236,7 +240,7 @@ def test_a_mistake_is_named_before_anything_is_cached(anima, wan_run, tmp_path, 
         ("t2v", ["--frames", 30], "such as 29 or 33, not 30"),
         ("t2v", ["--frames", 5, "--out", "x.png"], "an .mp4 file as --out"),
         ("t2v", ["--image", "a.png"], "takes no start image"),
-        ("i2v", [], "needs a picture"),
+        ("i2v", [], "needs an image"),
         ("i2v", ["--image", "a.png"], "needs CLIP vision"),
     ],
 )
@@ -259,8 +263,8 @@ def test_an_exported_run_takes_its_videos_and_start_images_along(wan_run, tmp_pa
 
 @pytest.mark.parametrize(("processes", "free", "home"), [(1, 10**9, "cpu"), (2, 10**9, "meta"), (2, 10**6, "cpu")])
 def test_several_processes_load_past_ram_if_their_cards_have_room(data, wan_files, monkeypatch, processes, free, home):
-    monkeypatch.setattr("anima_core.training.run.has_own_memory", lambda device: True)
-    monkeypatch.setattr("anima_core.training.run.free_memory", lambda device: free)
+    monkeypatch.setattr("anima_core.jobs.training.has_own_memory", lambda device: True)
+    monkeypatch.setattr("anima_core.jobs.training.free_memory", lambda device: free)
     weights, observer = (
         open_model(wan_files.model("t2v"))[1],
         SimpleNamespace(team=SimpleNamespace(processes=processes)),

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
+from anima_core.cli.terminal import Terminal
 from anima_core.demo import miniature
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.families.anima.tokenizers import METADATA_KEY
-from anima_core.formats.tensor_file import open_weights, write_weights
-from anima_core.formats.weights import Weights
-from anima_core.terminal import Terminal
+from anima_core.weights.lazy import Weights
+from anima_core.weights.tensor_file import open_weights, write_weights
 
 from .dit import train_dit
 from .text import train_qwen3, train_tokenizers

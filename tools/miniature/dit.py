@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from anima_core.data.buckets import Buckets
-from anima_core.data.dataset import Source
+from anima_core.base.callbacks import Observer
+from anima_core.data.media.buckets import Buckets
+from anima_core.data.sources.dataset import Source
 from anima_core.demo import drawings
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
-from anima_core.flow import NoiseSettings
-from anima_core.formats.run_file import ModelFiles, Run
-from anima_core.formats.tensor_file import write_weights
-from anima_core.formats.weights import Weights
-from anima_core.jobs import train_run
-from anima_core.protocols import Observer
-from anima_core.training.optimizer import OptimizerSettings
+from anima_core.jobs.runs import train_run
+from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.optim.settings import OptimizerSettings
+from anima_core.training.run import ModelFiles, Run
 from anima_core.training.settings import OutputSettings, TrainSettings
+from anima_core.weights.lazy import Weights
+from anima_core.weights.tensor_file import write_weights
 
 from . import text
 

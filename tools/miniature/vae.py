@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from anima_core.demo import drawings
-from anima_core.vae import latents
-from anima_core.vae.network import LATENT_CHANNELS, WanVAE, run
+from anima_core.families.wan_vae import latents
+from anima_core.families.wan_vae.network import LATENT_CHANNELS, WanVAE, run
 
 WIDTH = 8
 LATENT_NOISE = 0.2  # keeps the decoder calm when the DiT's latents are a little off
@@ -57,7 +57,7 @@ def train_vae(steps: int) -> WanVAE:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, steps, pct_start=0.05, cycle_momentum=False)
     bar = trange(steps, desc="VAE", mininterval=5)
     for step in bar:
-        side, count = (32, 12) if step < 0.8 * steps else (drawings.SIZE, 6)  # crops are quicker; end on whole pictures
+        side, count = (32, 12) if step < 0.8 * steps else (drawings.SIZE, 6)  # crops are quicker; end on whole images
         corners = [[rng.randint(0, drawings.SIZE - side) for _ in range(2)] for _ in range(count)]
         pixels = pixels_of([doodle(rng)[y : y + side, x : x + side] for x, y in corners])
         z = encode(vae, pixels)

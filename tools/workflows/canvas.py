@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
-from anima_core.download import PUBLISHED, REPOSITORY
+from anima_core.jobs.download import PUBLISHED, REPOSITORY
 
 from .graph import NOTE, Graph, Link, Node
 from .schema import Json, inputs_of
@@ -55,7 +55,7 @@ _EXTRA = {
     "SaveVideo": 400,
     "PreviewImage": 640,
 }
-"""The height of reports, panels and pictures."""
+"""The height of reports, panels and images."""
 
 
 def _note_height(text: str, width: int) -> int:

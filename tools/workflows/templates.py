@@ -22,7 +22,7 @@ _MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n
 )
 _STEPS = (
     "1. Type a **name** below. It names the file, and is the trigger word for your prompts.\n"
-    "2. Drop your folder of pictures and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
+    "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
     "3. Press **Run**. After Pause, Cancel or a crash, Run resumes."
 )
 
@@ -83,7 +83,7 @@ def text_to_image() -> Graph:
 
 def image_to_image() -> Graph:
     graph, _ = _start(
-        "Choose a picture of about a megapixel, describe it, and press **Run**. A lower **denoise** keeps more of it."
+        "Choose an image of about a megapixel, describe it, and press **Run**. A lower **denoise** keeps more of it."
     )
     models, source = _models(graph), graph.group("Source")
     latent = source.add("WanVAEEncode", vae=models.vae, images=source.add("LoadImage", image="example.png")[0])
@@ -92,8 +92,8 @@ def image_to_image() -> Graph:
 
 def check_dataset() -> Graph:
     graph, _ = _start(
-        "Drop your folder of pictures and `.txt` captions on **Anima Dataset**, or set its **path**. Press **Run**.\n\n"
-        "The report names each problem, and the sheet shows the pictures as they will be cropped. Training with the "
+        "Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**. Press **Run**.\n\n"
+        "The report names each problem, and the sheet shows the images as they will be cropped. Training with the "
         "same dataset settings then starts from the cache.\n\n"
         "To check without any model, bypass the loader and the cache node."
     )
@@ -139,7 +139,7 @@ class _Training:
 
 def train_lora() -> Graph:
     t = _Training(
-        "**A character** needs 20 to 60 varied pictures. Caption all that should stay changeable, and leave out what "
+        "**A character** needs 20 to 60 varied images. Caption all that should stay changeable, and leave out what "
         "makes the character. The LoRA lands in `output/loras`.",
         "my_character",
         _CHARACTER_PROMPTS,
@@ -150,8 +150,8 @@ def train_lora() -> Graph:
 
 def train_style_lora() -> Graph:
     t = _Training(
-        "**A style** needs 50 to 300 pictures of varied subjects. Caption the content, and say nothing about the "
-        "style. If pictures hold text, turn **flip** off. The LoRA lands in `output/loras`.",
+        "**A style** needs 50 to 300 images of varied subjects. Caption the content, and say nothing about the "
+        "style. If images hold text, turn **flip** off. The LoRA lands in `output/loras`.",
         "my_style",
         _STYLE_PROMPTS,
     )
@@ -174,7 +174,7 @@ def train_low_memory() -> Graph:
 
 def fine_tune() -> Graph:
     t = _Training(
-        "**A full fine-tune** is for thousands of pictures, and a card with bf16. For a character or a style, a LoRA "
+        "**A full fine-tune** is for thousands of images, and a GPU with bf16. For a character or a style, a LoRA "
         "is the better choice. Each checkpoint takes 4 GB in `output/diffusion_models`.",
         "my_model",
         _STYLE_PROMPTS,
@@ -210,7 +210,7 @@ def train_with_stock_nodes() -> Graph:
         "negative": prompts.add("CLIPTextEncode", "Negative", clip=clip, text=NEGATIVE)[0],
         "latent_image": prompts.add("EmptyLatentImage", width=1024, height=1024)[0],
     }
-    group = t.graph.group("Picture with the LoRA", 480)
+    group = t.graph.group("Image with the LoRA", 480)
     latent = group.add(
         "KSampler", model=trained[0], steps=30, cfg=4.0, sampler_name="euler", scheduler="simple", **inputs
     )
@@ -234,7 +234,7 @@ def demo() -> Graph:
     graph, start = _start(
         "Press **Run**. Nothing needs downloading.\n\n"
         "This **toy model** draws flat shapes at 64x64. It has never seen a toadstool, and learns one here in a minute "
-        "or two on a CPU. Its pictures say nothing about the real Anima's.\n\n"
+        "or two on a CPU. Its images say nothing about the real Anima's.\n\n"
         "Watch the training node, and try its buttons. To train it again, give it another **name**."
     )
     toy = start.add("AnimaToyModel")

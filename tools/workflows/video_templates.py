@@ -70,7 +70,7 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
 def train_wan_text_to_video() -> Graph:
     return _training(
         "**A Wan 2.1 text-to-video LoRA** learns a motion from 10 to 50 videos of over two seconds, each one shot "
-        "without cuts. Pictures in the folder are trained too. The 14B model works in place of the 1.3B.",
+        "without cuts. Images in the folder are trained too. The 14B model works in place of the 1.3B.",
         T2V,
         3.0,
         "a woman in a red coat on a city street, seen from the front",

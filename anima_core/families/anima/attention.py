@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from ...runtime.activations.recomputing import recompute
 from ...runtime.attention import Attend
 from ...runtime.layers import Layers
-from ...runtime.replay import cheap
 from ..positions import Rotation, rotate
-from ..positions import angles as angles
-from ..positions import rotation as rotation
-from .config import EPSILON
+from ..tokens import EPSILON
 
 
 def _placed(x: Tensor, norm: nn.Module, by: Rotation | None) -> Tensor:
@@ -43,9 +41,9 @@ class Attention(nn.Module):
         An empty `memo` takes the source's keys and values, and a filled one gives them.
         """
         heads = (-1, self.head_width)
-        q = cheap(_placed, self.q_proj(x).unflatten(-1, heads), self.q_norm, x_rotation)
+        q = recompute(_placed, self.q_proj(x).unflatten(-1, heads), self.q_norm, x_rotation)
         k, v = memo or (
-            cheap(_placed, self.k_proj(source).unflatten(-1, heads), self.k_norm, source_rotation),
+            recompute(_placed, self.k_proj(source).unflatten(-1, heads), self.k_norm, source_rotation),
             self.v_proj(source).unflatten(-1, heads),
         )
         if memo is not None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ...errors import require
-from ...formats.weights import Weights
-from ..padding import CONTEXT_ROWS as CONTEXT_ROWS
-from ..tokens import EPSILON as EPSILON
+from ...base.errors import require
+from ...weights.lazy import Weights
 from ..tokens import PATCH
 
 T5_VOCABULARY = 32128

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...data.cache_settings import TokenLimit
-from ...errors import require
-from ...protocols import EncodedText
+from ...base.encoders import EncodedText
+from ...base.errors import require
 from ...runtime.transfer import send
-from ..padding import Context, batch_context, within
-from ..padding import padded as padded
-from .config import CONTEXT_ROWS, AdapterConfig
+from ..padding import CONTEXT_ROWS, Context, batch_context, within
+from ..token_limit import TokenLimit
+from .config import AdapterConfig
 from .llm_adapter import LLMAdapter
 
 HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"

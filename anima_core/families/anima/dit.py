@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...runtime.activations.recomputing import recompute
 from ...runtime.layers import PLAIN, Layers
-from ...runtime.replay import cheap
 from ..positions import Rotation, time_features, video_rotation
-from ..tokens import modulate, patched, stream_dtype, unpatched
+from ..tokens import EPSILON, PATCH, modulate, patched, stream_dtype, unpatched
 from .attention import Attention
-from .config import EPSILON, PATCH, AnimaConfig
+from .config import AnimaConfig
 from .llm_adapter import LLMAdapter
 
 Memos = dict[int, list[Tensor]]
@@ -52,7 +52,7 @@ class MLP(nn.Module):
         self.layer2 = layers.linear(c.mlp_width, c.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer2(cheap(F.gelu, self.layer1(x)))
+        return self.layer2(recompute(F.gelu, self.layer1(x)))
 
 
 class Block(nn.Module):
@@ -76,15 +76,15 @@ class Block(nn.Module):
         memo: list[Tensor] | None = None,
     ) -> Tensor:
         shift, scale, gate = (self.adaln_modulation_self_attn(time) + shared).chunk(3, dim=-1)
-        h = cheap(modulate, x, shift, scale, context.dtype)
+        h = recompute(modulate, x, shift, scale, context.dtype)
         x = torch.addcmul(x, gate, self.self_attn(h, h, None, grid, grid))
 
         shift, scale, gate = (self.adaln_modulation_cross_attn(time) + shared).chunk(3, dim=-1)
-        h = cheap(modulate, x, shift, scale, context.dtype)
+        h = recompute(modulate, x, shift, scale, context.dtype)
         x = torch.addcmul(x, gate, self.cross_attn(h, context, mask, memo=memo))
 
         shift, scale, gate = (self.adaln_modulation_mlp(time) + shared).chunk(3, dim=-1)
-        h = cheap(modulate, x, shift, scale, context.dtype)
+        h = recompute(modulate, x, shift, scale, context.dtype)
         return torch.addcmul(x, gate, self.mlp(h))
 
 

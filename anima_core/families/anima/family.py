@@ -11,27 +11,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...data.cache_settings import TokenLimit
-from ...errors import require
-from ...formats.metadata import DEPTH_KEY
-from ...formats.weights import Weights
-from ...protocols import EncodedText, Observer, TextEncoder
+from ...base.callbacks import Observer
+from ...base.encoders import EncodedText, TextEncoder
+from ...base.errors import require
+from ...weights.lazy import Weights
+from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
+from ..padding import CONTEXT_ROWS, Context
+from ..token_limit import TokenLimit
 from . import names
-from .config import CONTEXT_ROWS, AnimaConfig
-from .context import (
-    HIDDEN,
-    HOST_IDS,
-    HOST_WEIGHTS,
-    IDS,
-    ROWS,
-    WEIGHTS,
-    Context,
-    ReusedContext,
-    adapt,
-    context_of,
-    token_limits,
-)
+from .config import AnimaConfig
+from .context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, ROWS, WEIGHTS, ReusedContext, adapt, context_of, token_limits
 from .dit import AnimaDiT
 from .names import PUBLISHED_DEPTHS
 from .text_encoder import Qwen3Encoder

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from ...runtime.layers import Layers
 from ..positions import Rotation, angles, rotation
+from ..tokens import EPSILON
 from .attention import Attention
-from .config import EPSILON, AdapterConfig
+from .config import AdapterConfig
 
 THETA = 10000.0
 

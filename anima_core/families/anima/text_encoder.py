@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...errors import AnimaError, require
-from ...formats.pretrained import open_pretrained
-from ...formats.scaled import unpacked
-from ...formats.weights import Weights
-from ...hashing import key_of
-from ...protocols import QUIET, EncodedText, Observer
+from ...base.callbacks import QUIET, Observer
+from ...base.encoders import EncodedText
+from ...base.errors import AnimaError, require
+from ...base.hashing import key_of
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized
-from .config import EPSILON
+from ...weights.lazy import Weights
+from ...weights.pretrained import open_pretrained
+from ...weights.scaled import unpacked
+from ..tokens import EPSILON
 from .context import HIDDEN, IDS, WEIGHTS
 from .tokenizers import Tokenizers, find_tokenizers
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from ...errors import AnimaError, require
-from ...hashing import key_of
+from ...base.errors import AnimaError, require
+from ...base.hashing import key_of
 from ..prompts import parse_caption, parse_prompt
 from .config import T5_VOCABULARY
 

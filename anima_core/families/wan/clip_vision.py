@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import require
-from ...formats.pretrained import open_pretrained
-from ...formats.scaled import unpacked
-from ...formats.weights import Weights
-from ...hashing import key_of
-from ...protocols import QUIET, Observer
+from ...base.callbacks import QUIET, Observer
+from ...base.errors import require
+from ...base.hashing import key_of
 from ...runtime.layers import Linear, use_own_linears
+from ...weights.lazy import Weights
+from ...weights.pretrained import open_pretrained
+from ...weights.scaled import unpacked
 
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _HEAD_WIDTH = 80
@@ -108,7 +108,7 @@ class ClipVision:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """The whole picture is squeezed into the square. The tower is on the device only while it runs."""
+        """The whole image is squeezed into the square. The tower is on the device only while it runs."""
         size = (self.tower.config.image_size,) * 2
         square = F.interpolate((pixels[None].float() + 1) / 2, size, mode="bicubic", antialias=True)
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))

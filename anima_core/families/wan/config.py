@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from ...errors import AnimaError, require
-from ...formats.weights import Weights
-from ...vae.network import LATENT_CHANNELS, TIME_FACTOR
+from ...base.errors import AnimaError, require
+from ...weights.lazy import Weights
 from ..tokens import PATCH
+from ..wan_vae.network import LATENT_CHANNELS, TIME_FACTOR
 
 HEAD_WIDTH = 128
 TIME_WIDTH = 256

@@ -8,14 +8,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ...flow import TIMESTEPS
+from ...runtime.activations.recomputing import recompute
 from ...runtime.attention import Attend
 from ...runtime.layers import LayerNorm, Linear, RMSNorm
-from ...runtime.products import product
-from ...runtime.replay import cheap
-from ...vae.network import LATENT_CHANNELS
+from ...runtime.matmul import matmul
+from ...sampling.flow import TIMESTEPS
 from ..positions import Rotation, rotate, time_features, video_rotation
 from ..tokens import EPSILON, PATCH, modulate, patched, stream_dtype, unpatched
+from ..wan_vae.network import LATENT_CHANNELS
 from .config import HEAD_WIDTH, START_CHANNELS, TIME_WIDTH, WanConfig
 
 
@@ -45,11 +45,11 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, source: Tensor, grid: Rotation | None, mask: Tensor | None = None, image: Tensor | None = None
     ) -> Tensor:
-        q, k = cheap(_placed, self.q(x), self.norm_q, grid), cheap(_placed, self.k(source), self.norm_k, grid)
+        q, k = recompute(_placed, self.q(x), self.norm_q, grid), recompute(_placed, self.k(source), self.norm_k, grid)
         mixed = self.attend(q, k, _heads(self.v(source)), mask)
         if image is not None:
-            k = cheap(_placed, self.k_img(image), self.norm_k_img)
-            mixed = cheap(torch.add, mixed, self.attend(q, k, _heads(self.v_img(image))))
+            k = recompute(_placed, self.k_img(image), self.norm_k_img)
+            mixed = recompute(torch.add, mixed, self.attend(q, k, _heads(self.v_img(image))))
         return self.o(mixed.flatten(2))
 
 
@@ -67,14 +67,14 @@ class Block(nn.Module):
     ) -> Tensor:
         parts = (self.modulation.flatten(1).float() + time).to(x.dtype).chunk(6, dim=-1)
         shift, scale, gate = parts[:3]
-        h = cheap(modulate, x, shift, scale, text.dtype)
+        h = recompute(modulate, x, shift, scale, text.dtype)
         x = torch.addcmul(x, gate, self.self_attn(h, h, grid))
 
-        x = x + self.cross_attn(cheap(_normed, x, self.norm3, text.dtype), text, None, mask, image)
+        x = x + self.cross_attn(recompute(_normed, x, self.norm3, text.dtype), text, None, mask, image)
 
         shift, scale, gate = parts[3:]
-        h = self.ffn[0](cheap(modulate, x, shift, scale, text.dtype))
-        return torch.addcmul(x, gate, self.ffn[2](cheap(self.ffn[1], h)))
+        h = self.ffn[0](recompute(modulate, x, shift, scale, text.dtype))
+        return torch.addcmul(x, gate, self.ffn[2](recompute(self.ffn[1], h)))
 
 
 class Head(nn.Module):
@@ -97,7 +97,7 @@ class PatchEmbedding(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, latents: Tensor) -> Tensor:
-        return product(patched(latents), self.weight.flatten(1)) + self.bias.to(latents.dtype)
+        return matmul(patched(latents), self.weight.flatten(1)) + self.bias.to(latents.dtype)
 
 
 class ImageEmbedding(nn.Module):

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ...data.cache_settings import TokenLimit
-from ...errors import AnimaError, require
-from ...formats.metadata import DEPTH_KEY
-from ...formats.weights import Weights
-from ...protocols import Control, EncodedText, ImageEncoder, Observer, TextEncoder, VideoCodec
+from ...base.callbacks import Observer
+from ...base.encoders import Control, EncodedText, ImageEncoder, TextEncoder, VideoCodec
+from ...base.errors import AnimaError, require
 from ...runtime.transfer import send
 from ...sampling.euler import Sampler, SampleSettings
 from ...sampling.unipc import unipc, unipc_sigmas
+from ...weights.lazy import Weights
+from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
 from ..padding import CONTEXT_ROWS, batch_context
+from ..token_limit import TokenLimit
 from ..tokens import stream_dtype
 from . import names
 from .clip_vision import ClipVision

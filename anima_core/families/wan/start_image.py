@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...hashing import key_of
-from ...protocols import Control, ImageEncoder, VideoCodec
-from ...vae.network import TIME_FACTOR
+from ...base.encoders import Control, ImageEncoder, VideoCodec
+from ...base.hashing import key_of
+from ..wan_vae.network import TIME_FACTOR
 
 LATENTS, FEATURES = "start_latents", "clip_features"
 """The keys of a `Control`."""
@@ -27,7 +27,7 @@ class StartImageEncoder:
         return key_of("start image", self.codec.identity, self.clip.identity)
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
-        """The latents are those of the picture followed by grey frames."""
+        """The latents are those of the image followed by grey frames."""
         latents = self.codec.encode_frames([pixels, *[torch.zeros_like(pixels)] * (frames - 1)])
         return {LATENTS: latents, FEATURES: self.clip.encode(pixels).half()}
 

@@ -14,16 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ...errors import require
-from ...formats.pretrained import open_pretrained
-from ...formats.scaled import unpacked
-from ...formats.weights import Weights
-from ...hashing import key_of
-from ...protocols import QUIET, EncodedText, Observer
+from ...base.callbacks import QUIET, Observer
+from ...base.encoders import EncodedText
+from ...base.errors import require
+from ...base.hashing import key_of
 from ...runtime.devices import backend_of
 from ...runtime.fitting import fitted_to
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized, require_quantization
+from ...weights.lazy import Weights
+from ...weights.pretrained import open_pretrained
+from ...weights.scaled import unpacked
 from .tokenizer import END_ID, Umt5Tokenizer, find_tokenizer
 
 HIDDEN = "umt5_hidden"

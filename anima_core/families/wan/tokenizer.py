@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import AnimaError, first_line, require
-from ...formats.weights import Weights, raw_bytes
+from ...base.errors import AnimaError, first_line, require
+from ...weights.lazy import Weights, raw_bytes
 from ..prompts import parse_caption, parse_prompt
 
 END_ID = 1

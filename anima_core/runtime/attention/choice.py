@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...errors import first_line, require_choice
+from ...base.errors import first_line, require_choice
 from ..devices import backend_of
 from ..memory import is_out_of_memory
 from .kernels import KERNELS, MATH, Kernel, kernel_function, sdpa

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ...errors import first_line
+from ...base.errors import first_line
 from ..memory import is_out_of_memory
 from ..precision import name_of
 from .kernels import Mix

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...errors import AnimaError, first_line
+from ...base.errors import AnimaError, first_line
 from .backend import Backend, Cpu, Meta
 from .cuda import Cuda, Rocm
 from .host import Host, use_host

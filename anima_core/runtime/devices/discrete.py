@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from ...errors import cleaning_up
+from ...base.errors import cleaning_up
 from . import host
 from .backend import Backend
 

@@ -8,7 +8,7 @@ import torch
 
 from .backend import Backend
 
-_SIDE, _LEAST_SECONDS, _MOST_REPEATS = 2048, 0.1, 256
+_SIDE, _MIN_SECONDS, _MAX_REPEATS = 2048, 0.1, 256
 
 
 @torch.no_grad()
@@ -23,6 +23,6 @@ def matmul_rate(backend: Backend, dtype: torch.dtype) -> float:
         for _ in range(repeats):
             torch.mm(x, x.T, out=result)
         backend.synchronize()
-        if (seconds := time.perf_counter() - started) >= _LEAST_SECONDS or repeats >= _MOST_REPEATS:
+        if (seconds := time.perf_counter() - started) >= _MIN_SECONDS or repeats >= _MAX_REPEATS:
             return repeats * 2 * _SIDE**3 / seconds
         repeats *= 4

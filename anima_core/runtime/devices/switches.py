@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from ...errors import cleaning_up
+from ...base.errors import cleaning_up
 
 
 def _switches() -> Iterator[tuple[bool, Callable[[bool], object]]]:

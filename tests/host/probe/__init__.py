@@ -40,7 +40,7 @@ class Keep:
 
 
 class ShortOfMemory:
-    """A MODEL that the host can load only a third of, as on a small card."""
+    """A MODEL that the host can load only a third of, as on a small GPU."""
 
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"
 
@@ -116,7 +116,7 @@ class TrainedTensors:
 
 
 class RunsOutOfMemory:
-    """Passes a MODEL on, and makes our trainer's forward passes fail as on a full card, from the third on."""
+    """Passes a MODEL on, and makes our trainer's forward passes fail as on a full GPU, from the third on."""
 
     RETURN_TYPES, FUNCTION = ("MODEL",), "run"
 

@@ -1,0 +1,80 @@
+"""Whole adapter files: opening one, fitting it to a model, and saving it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..base.errors import AnimaError, require
+from ..families.checkpoint import finite
+from ..families.contract import Family
+from ..weights.lazy import Weights
+from ..weights.metadata import DEPTH_KEY, HASH_KEY, OWN_RUN_KEYS
+from ..weights.tensor_file import open_weights, payload_hash, write_weights
+from .keys import AdapterFile, lora_tensors, read_adapter, require_shapes, text_lora_tensors
+from .updates import Difference, DoRAWeights, LowRank, Update
+
+_STALE = (*OWN_RUN_KEYS, "sshs_legacy_hash", "modelspec.hash_sha256")
+
+
+def open_adapter(path: Path, family: Family[Any], model: nn.Module | None = None) -> AdapterFile:
+    return read_adapter(open_weights(path), family, model)
+
+
+def low_rank_part(update: Update) -> LowRank | None:
+    return None if isinstance(update, Difference) else update.inner if isinstance(update, DoRAWeights) else update
+
+
+def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int) -> AdapterFile:
+    """For a deeper model that was made by inserting blocks. The inserted ones get no change."""
+    places = list(range(depth)) if made_for == depth else family.block_places(made_for, depth)
+    if places is None:
+        raise AnimaError(
+            f"{file.name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
+            "layers. No way to move it there is known. Use it with the model that it was trained on."
+        )
+    reach = max((block for path in file.layers if (block := family.block_of(path)) is not None), default=0)
+    require(reach < made_for, f"{file.name} has a block {reach}, so it is not for a model of {made_for} blocks.")
+
+    def moved(path: str) -> str:
+        block = family.block_of(path)
+        return path if block is None else re.sub(r"\d+", str(places[block]), path, count=1)
+
+    layers = {moved(path): update for path, update in file.layers.items()}
+    return replace(file, layers=layers, metadata={**file.metadata, DEPTH_KEY: str(depth)})
+
+
+def fitted(
+    file: AdapterFile, family: Family[Any], model: nn.Module, note: Callable[[str], None], made_for: int = 0
+) -> AdapterFile:
+    """Checked against the model, and remapped with a note if need be. `made_for` replaces the judged depth."""
+    depth = len(family.blocks(model))
+    made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, depth)
+    file = remapped(file, family, made_for, depth)
+    require_shapes(file.layers, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
+    if made_for != depth:
+        note(f"{file.name} is taken to be for {made_for} blocks, and was remapped to this model's {depth}.")
+    return file
+
+
+def adapter_weights(file: AdapterFile, family: Family[Any], style: str, dtype: torch.dtype) -> Weights:
+    tensors = lora_tensors(file.layers, style, dtype) | text_lora_tensors(file.text_layers, family, style, dtype)
+    return finite(Weights.of(tensors))
+
+
+def save_adapter(path: Path, file: AdapterFile, family: Family[Any], style: str, dtype: torch.dtype) -> None:
+    """It keeps the source's metadata, except what is no longer true."""
+    weights = adapter_weights(file, family, style, dtype)
+    metadata = {**family.adapter_metadata, **{k: v for k, v in file.metadata.items() if k not in _STALE}}
+    parts = [part for update in file.layers.values() if (part := low_rank_part(update)) is not None]
+    if parts:
+        widest = max(parts, key=lambda part: part.rank)
+        alpha = widest.rank * (1 if style == "comfyui" else widest.scale)
+        metadata |= {"ss_network_dim": str(widest.rank), "ss_network_alpha": f"{alpha:g}"}
+    write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)}, overwrite=False)

@@ -1,0 +1,78 @@
+"""Putting one layer's update together from the tensors that a file has for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ..base.errors import AnimaError, require
+from ..weights.lazy import Weights
+from .updates import Difference, DoRAWeights, LoHaWeights, LoKrWeights, LoRAWeights, LowRank, Update
+
+_LOKR = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b")
+_LOHA = ("hada_w1_b", "hada_w1_a", "hada_w2_b", "hada_w2_a")
+_MAGNITUDES = (
+    "dora_scale",
+    "magnitude",
+    *(f"lora_magnitude_vector{end}" for end in ("", ".weight", ".default.weight")),
+)
+
+PARTS = {
+    **dict.fromkeys(("lora_A.weight", "lora_A.default.weight", "lora_down.weight", "lora.down.weight"), "down"),
+    **dict.fromkeys(("lora_B.weight", "lora_B.default.weight", "lora_up.weight", "lora.up.weight"), "up"),
+    **dict.fromkeys(_MAGNITUDES, "magnitude"),
+    **dict.fromkeys(("diff", "diff_b"), "diff"),
+    **{name: name for name in ("alpha", *_LOKR, *_LOHA)},
+}
+"""From the end of a key to the part that it holds."""
+
+
+def _low_rank(tensors: dict[str, Tensor], alpha: float | None, what: str) -> LowRank:
+    """Takes the tensors that it uses out of `tensors`."""
+
+    def pair(down: str, up: str) -> tuple[Tensor, Tensor]:
+        require(down in tensors and up in tensors, f"{what} lacks one of the two matrices.")
+        a, b = tensors.pop(down), tensors.pop(up)
+        require(len(a) == b.shape[1], f"{what} has matrices of unlike ranks, {len(a)} and {b.shape[1]}.")
+        return a, b
+
+    if tensors.keys() & set(_LOKR):
+        outer, inner, down, rank = tensors.pop("lokr_w1", None), tensors.pop("lokr_w2", None), None, 0
+        if outer is None:
+            a, b = pair("lokr_w1_b", "lokr_w1_a")
+            outer, rank = b @ a, len(a)
+        if inner is None:
+            down, inner = pair("lokr_w2_b", "lokr_w2_a")
+            rank = len(down)
+        return LoKrWeights(outer, inner, down, alpha / rank if rank and alpha is not None else 1.0)
+    if tensors.keys() & set(_LOHA):
+        (down, up), (other_down, other_up) = pair(*_LOHA[:2]), pair(*_LOHA[2:])
+        alike = (len(up), down.shape[1]) == (len(other_up), other_down.shape[1])
+        require(alike, f"{what} has two products of unlike sizes.")
+        return LoHaWeights(down, up, other_down, other_up, len(down) if alpha is None else alpha)
+    down, up = pair("down", "up")
+    return LoRAWeights(down, up, len(down) if alpha is None else alpha)
+
+
+def assemble(stored: Weights, path: str, keys: Mapping[str, str]) -> Update:
+    """`keys` has the file's key for each part."""
+    what, tensors = f"{stored.name}, for {path},", {part: stored.read(key).float() for part, key in keys.items()}
+    for part, tensor in tensors.items():
+        require(bool(tensor.isfinite().all()), f"{stored.name} is damaged: {keys[part]} holds NaN or infinity.")
+        if part not in ("alpha", "magnitude", "diff"):
+            stored.shape(keys[part])
+    alpha, magnitude = tensors.pop("alpha", None), tensors.pop("magnitude", None)
+    require(alpha is None or alpha.numel() == 1, f"{what} has an alpha that is not one number.")
+    if tensors.keys() == {"diff"} and magnitude is None:
+        return Difference(tensors["diff"])
+    inner = _low_rank(tensors, None if alpha is None else float(alpha), what)
+    require(not tensors, f"{what} mixes kinds of adapter: it also has {', '.join(tensors)}.")
+    if magnitude is None:
+        return inner
+    outputs, inputs = inner.shape
+    if magnitude.shape in ((outputs,), (outputs, 1)):
+        return DoRAWeights(inner, magnitude.view(outputs, 1))
+    if magnitude.shape == (1, inputs):
+        return DoRAWeights(inner, magnitude)
+    raise AnimaError(f"{what} has a dora_scale of the shape {list(magnitude.shape)}, for a {outputs}x{inputs} layer.")

@@ -1,0 +1,68 @@
+"""The protocols of text encoders, VAEs and image encoders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EncodedText = dict[str, "Tensor"]
+"""One text at its natural length, on the CPU, with no batch axis. The model family chooses the keys."""
+
+
+class TextEncoder(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same text could encode differently."""
+
+    def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
+        """Encode captions (`literal`) or prompts, whose brackets carry weights."""
+
+
+class ImageCodec(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same pixels could encode differently."""
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Turn `[B, 3, frames, H, W]` in -1..1 into normalised fp32 latents on the CPU."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """The inverse of `encode`, clamped to -1..1."""
+
+
+@runtime_checkable
+class VideoCodec(ImageCodec, Protocol):
+    def encode_frames(self, frames: Sequence[Tensor]) -> Tensor:
+        """One clip's `[C, T, h, w]` latents. Each frame is `[3, H, W]`, as bytes or in -1..1.
+
+        It is causal: the start of a clip has the start of the clip's latents.
+        """
+
+
+class ImageEncoder(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same pixels could encode differently."""
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Turn a `[3, H, W]` image in -1..1 into `[tokens, width]` features on the CPU."""
+
+
+Control = dict[str, "Tensor"]
+"""What a model is told of the image that conditions one item: on the CPU, with no batch axis, under any keys."""
+
+
+class ControlEncoder(Protocol):
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same pixels could encode differently."""
+
+    @property
+    def from_first_frame(self) -> bool:
+        """Whether an item's image is its own first frame, and not its namesake in the dataset's control folder."""
+
+    def encode(self, pixels: Tensor, frames: int) -> Control:
+        """`pixels` is `[3, H, W]` in -1..1, cropped and flipped as the item is, and the item has `frames` frames."""

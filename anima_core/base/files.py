@@ -1,0 +1,183 @@
+"""Writes that leave either the whole new file or whatever was there before.
+
+A job replaces or deletes only what it can prove to be its own. Each write and each `delete` is given that proof.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from .errors import AnimaError, require
+from .hashing import key_of
+
+Proof = Callable[[Path], bool]
+"""Whether the file that is there is the writer's own."""
+Overwrite = Proof | bool
+"""True is for names that are ours by themselves, such as a cache entry's hash."""
+
+TEMPORARY_SUFFIX = ".tmp"
+_TEMPORARY = re.compile(r"\.[0-9a-f]{12}(?:-(?P<machine>[0-9a-f]{6})-(?P<pid>[0-9]{1,9}))?\.tmp")
+_ABANDONED_SECONDS = 3600
+_RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0)
+_SHARING_VIOLATION, _SCANNER_PAUSES = 32, (5.0,) * 12
+"""Windows' error for a new file that a virus scanner is still reading. For a large one that takes a while."""
+_MAX_PATH = 260
+_WINDOWS_PORTS = {f"{port}{number}" for port in ("com", "lpt") for number in "123456789¹²³"}
+_WINDOWS_DEVICES = {"con", "conin$", "conout$", "prn", "aux", "nul", *_WINDOWS_PORTS}
+
+
+class WriteError(AnimaError):
+    """The disk or the system refused."""
+
+
+def replace(source: Path, target: Path) -> None:
+    """Rename over `target`. Windows refuses while a virus scanner or a viewer holds either file, so keep trying."""
+    for attempt, pause in enumerate((*_RETRY_PAUSES, *_SCANNER_PAUSES)):
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if attempt >= len(_RETRY_PAUSES) and getattr(error, "winerror", None) != _SHARING_VIOLATION:
+                raise
+            time.sleep(pause)
+    os.replace(source, target)
+
+
+def _cannot_write(path: Path, error: OSError) -> WriteError:
+    """Windows says only "not found" of a path that is too long, and "denied" of a file that is open."""
+    hint, is_windows = "", platform.system() == "Windows"
+    length = len(os.path.abspath(error.filename2 or error.filename or path))
+    if is_windows and isinstance(error, PermissionError):
+        hint = " If another program has it open, close that."
+    elif is_windows and length >= _MAX_PATH:
+        hint = (
+            f" The path has {length} characters, and Windows allows {_MAX_PATH - 1} unless long paths are enabled. "
+            "Use a shorter name or folder."
+        )
+    return WriteError(f"Cannot write {path}: {error.strerror or error}.{hint}")
+
+
+def _machine() -> str:
+    return key_of(platform.node())[:6]
+
+
+def _temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:12]}-{_machine()}-{os.getpid()}{TEMPORARY_SUFFIX}")
+
+
+def may_write(path: Path, overwrite: Overwrite) -> bool:
+    """An empty file counts as none, because programs reserve a temporary name with one."""
+    if overwrite is True or not os.path.lexists(path):
+        return True
+    with suppress(OSError):
+        return overwrite is not False and path.is_file() and (not path.stat().st_size or overwrite(path))
+    return False
+
+
+def require_replaceable(path: Path, overwrite: Overwrite) -> None:
+    require(
+        may_write(path, overwrite),
+        f"{path} exists already, and this job did not write it. Choose another name, or delete it.",
+    )
+
+
+def delete(path: Path, is_own: Proof) -> None:
+    """Windows refuses while another program has the file open. It then stays until the next time."""
+    with suppress(OSError):
+        if is_own(path):
+            path.unlink()
+
+
+@contextmanager
+def atomic(path: Path, overwrite: Overwrite = True) -> Iterator[BinaryIO]:
+    unfinished = [temporary := _temporary_beside(path)]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        require_replaceable(path, overwrite)
+        if overwrite is False:
+            path.open("xb").close()
+            unfinished.append(path)
+        replace(temporary, path)
+        unfinished.clear()
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        for leftover in unfinished:
+            with suppress(OSError):
+                leftover.unlink()
+
+
+def require_path_fits(path: Path) -> None:
+    """Refuse now a path that would be too long for Windows hours later. Only a try tells if long paths are enabled."""
+    if platform.system() != "Windows" or len(os.path.abspath(path)) < _MAX_PATH:
+        return
+    trial = path.with_name(_temporary_beside(path).name.ljust(len(path.name), "_"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        trial.open("wb").close()
+        trial.unlink()
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def is_abandoned(path: Path) -> bool:
+    """The temporary file of a write that was killed: its process is gone, or no write would take so long."""
+    if not (match := _TEMPORARY.fullmatch(path.name)):
+        return False
+    if match["machine"] == _machine() and not psutil.pid_exists(int(match["pid"])):
+        return True
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+    return False
+
+
+def sweep(folder: Path) -> None:
+    for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+        delete(path, is_abandoned)
+
+
+def write_bytes(path: Path, data: bytes, overwrite: Overwrite = True) -> None:
+    with atomic(path, overwrite=overwrite) as file:
+        file.write(data)
+
+
+def write_if_missing(path: Path, data: bytes) -> None:
+    if not path.exists():
+        write_bytes(path, data, overwrite=lambda there: there.read_bytes() == data)  # another process was as quick
+
+
+def numbered(folder: Path, name: str, suffix: str) -> Iterator[Path]:
+    """`name`, `name_2`, `name_3` and so on."""
+    number = 1
+    while True:
+        yield folder / f"{name}{f'_{number}' if number > 1 else ''}{suffix}"
+        number += 1
+
+
+def unused(folder: Path, name: str, suffix: str, overwrite: Overwrite = False) -> Path:
+    return next(path for path in numbered(folder, name, suffix) if may_write(path, overwrite))
+
+
+def require_file_name(what: str, name: str) -> None:
+    """Refuse a name that would leave its folder, or that Windows cannot store."""
+    is_device = name.split(".")[0].rstrip(" ").lower() in _WINDOWS_DEVICES
+    require(not is_device, f"{what} {name!r} cannot be a file name: Windows reserves it for a device.")
+    plain = not any(c in '<>:"/\\|?*' or c < " " for c in name)
+    require(
+        plain and name.strip(" .") == name and 0 < len(name.encode(errors="replace")) <= 180,
+        f"{what} {name!r} cannot be a file name. Use a short one without folders, "
+        'any of < > : " | ? *, or a dot or space at either end.',
+    )

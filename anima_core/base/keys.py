@@ -1,0 +1,60 @@
+"""The three fates of a key in a run file or dataset file: honoured, noted as having no effect, or refused."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .errors import require
+from .values import Parser, parsed, unknown_key
+
+
+class Field(NamedTuple):
+    """Where a key's value goes: into the field `name` of the settings object called `group`."""
+
+    group: str
+    name: str
+    parser: Parser
+
+
+@dataclass(frozen=True)
+class Keys:
+    fields: Mapping[str, Field]
+    idle: Mapping[str, str]
+    """From space-separated keys to the reason that they cannot matter here."""
+    unsupported: Mapping[str, object]
+    """From a key to a value at which it does nothing. False, 0 and empty values always count as that."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why an unsupported key cannot be honoured."""
+
+    def why_idle(self) -> dict[str, str]:
+        return {key: reason for keys, reason in self.idle.items() for key in keys.split()}
+
+
+def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -> dict[str, dict[str, Any]]:
+    """Sort a file's values into keyword arguments for each group."""
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    why_idle, idle = keys.why_idle(), defaultdict(list)
+    for key, value in values.items():
+        if key in keys.fields:
+            group, name, parser = keys.fields[key]
+            if value != "":
+                groups[group][name] = parsed(key, value, parser)
+        elif key in why_idle:
+            idle[why_idle[key]].append(key)
+        elif key in keys.unsupported:
+            why = f": {keys.reasons[key]}" if key in keys.reasons else ""
+            shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
+            require(not value or value == keys.unsupported[key], f"{shown} is not supported{why}. Remove it.")
+        else:
+            raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
+    for reason, names in idle.items():
+        note(f"No effect from {', '.join(names)}: {reason}.")
+    return groups
+
+
+def spell(keys: Keys, groups: Mapping[str, object]) -> dict[str, Any]:
+    """The inverse of `gather`, for the groups given."""
+    return {key: getattr(groups[f.group], f.name) for key, f in keys.fields.items() if groups.get(f.group) is not None}

@@ -1,0 +1,70 @@
+"""Reading and writing the TOML of run files and dataset files, and checking its values."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import AnimaError
+from .paths import readable
+from .text_file import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def _hint(content: str, complaint: str) -> str:
+    """Quotes the line, since that shows invisible characters."""
+    place = re.search(r"at line (\d+)", complaint)
+    if not place:
+        return ""
+    line = content.split("\n")[int(place[1]) - 1]
+    if re.search(r'"[^"]*\\', line):
+        return " Put Windows paths in 'single quotes'."
+    return f" The line is {line[:80]!r}." + " Retype its no-break spaces." * ("\xa0" in line)
+
+
+def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
+    content, guess = read_text(path)
+    if guess:
+        note(f"{path.name} is not UTF-8, and was read as {guess}.")
+    try:
+        return tomllib.loads(content)
+    except tomllib.TOMLDecodeError as error:
+        raise AnimaError(f"{path} is not valid TOML: {error}.{_hint(content, str(error))}") from error
+    except (RecursionError, ValueError):
+        raise AnimaError(f"{path} is nested too deeply, or holds an impossibly long number.") from None
+
+
+Spell = Callable[[Path], str]
+
+
+def absolute(path: Path) -> str:
+    return readable(path.absolute().as_posix())
+
+
+def toml_lines(values: Mapping[str, object], spell_path: Spell = absolute) -> list[str]:
+    """One line for each value that is not None."""
+
+    def spelled(value: object) -> str:
+        return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False, default=spell_path)
+
+    lines = (f"{key} = {spelled(value)}" for key, value in values.items() if value is not None)
+    return [line.replace("\x7f", "\\u007f") for line in lines]
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Put a file's name in front of any complaint about its contents."""
+    try:
+        yield
+    except AnimaError as error:
+        raise AnimaError(f"{path}: {error}") from error

@@ -1,0 +1,160 @@
+"""The cache of latents, masks, controls and texts. An entry's name is a hash of all that made it, so none is stale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.encoders import ControlEncoder, EncodedText, ImageCodec, TextEncoder
+from ...base.errors import amount_of, require, some_of
+from ...base.files import sweep
+from ...families.token_limit import TokenLimit
+from ...weights.tensor_file import open_weights
+from ..sources.dataset import Dataset
+from . import clip_encoding, encoding
+from .entries import FORMAT_KEY, FORMAT_VERSION, LATENTS, is_whole, read_entry
+from .plan import CachedItem, CachePlan, Lender
+from .settings import WHOLE, CacheSettings, Share
+from .usage import Stamps, holding, read_record, record_file, stamp_of, write_record
+
+__all__ = ["FORMAT_KEY", "FORMAT_VERSION", "LATENTS", "CachedDataset", "CachedItem", "build_cache", "read_entry"]
+
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True)
+class CachedDataset:
+    """A handle to files: it holds no tensors and no encoders."""
+
+    dataset: Dataset
+    folder: Path
+    items: tuple[CachedItem, ...]
+    empty_text: Path
+    encoded: tuple[int, int]
+    """How many images and texts were not in the cache before."""
+    settings: CacheSettings = field(default_factory=CacheSettings)
+    limits: tuple[TokenLimit, ...] = ()
+    """Those that cut something."""
+    disk_bytes: int = 0
+    share: Share = WHOLE
+    family: str = ""
+    """The name of the one whose text encoder made it, if that is known."""
+
+    @property
+    def has_controls(self) -> bool:
+        return any(cached.controls for cached in self.items)
+
+    def without_controls(self) -> CachedDataset:
+        return replace(self, items=tuple(replace(cached, controls=()) for cached in self.items))
+
+    def files(self) -> set[Path]:
+        return {
+            self.empty_text,
+            *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks, *c.controls)),
+        }
+
+    def read_text(self, path: Path) -> EncodedText:
+        text = read_entry(path)
+        for limit in self.limits:
+            text = limit.apply(text)
+        return text
+
+    @contextmanager
+    def in_use(self, observer: Observer = QUIET) -> Iterator[None]:
+        """Nothing that it needs is pruned meanwhile."""
+        files = self.files()
+        with holding(self.folder, [*files, *(source.folder for source in self.dataset.sources)], observer):
+            gone = sum(not stamp_of(path) for path in files)
+            require(not gone, f"{gone} entries of the cache in {self.folder} are missing; cache the dataset again.")
+            yield
+
+    def report(self) -> str:
+        what = "clips and images" if self.dataset.has_clips else "pictures"
+        new = f"Newly encoded: {self.encoded[0]} {what}, {self.encoded[1]} texts."
+        if self.share.processes > 1:
+            return f"Process {self.share.rank + 1} of {self.share.processes} has cached its share. {new}"
+        cached = "cached" + " with their conditioning images" * self.has_controls
+        return f"{len(self.items)} {what} are {cached}, in {amount_of(self.disk_bytes)}. {new}"
+
+
+def _stamps(entries: Sequence[Path], remembered: Stamps, observer: Observer) -> Stamps:
+    stamps = {}
+    for path in entries:
+        stop_if_asked(observer)
+        stamp = stamp_of(path)
+        stamps[path.name] = stamp if stamp and (stamp == remembered.get(path.name) or is_whole(path)) else []
+    return stamps
+
+
+def build_cache(
+    dataset: Dataset,
+    encoder: TextEncoder | None,
+    codec: ImageCodec,
+    folder: Path,
+    observer: Observer = QUIET,
+    settings: CacheSettings | None = None,
+    *,
+    lender: Lender | None = None,
+    share: Share = WHOLE,
+    purpose: str = "",
+    control: ControlEncoder | None = None,
+) -> CachedDataset:
+    """Encode whatever the cache lacks. What is finished stays, also if the job is stopped.
+
+    Without an encoder, only images are cached. A `purpose` other than training has its own record of use.
+    """
+    dataset.require_items()
+    settings = settings or CacheSettings()
+    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender, control)
+    empty_text, items = plan.add_text(""), []
+    for item in dataset.items:
+        stop_if_asked(observer)
+        items.append(plan.add(item))
+    entries, record = plan.entries(), record_file(folder, dataset.sources, purpose)
+    folders = [source.folder for source in dataset.sources]  # images that came as tensors lie in the cache too
+
+    with holding(folder, [*entries, *folders], observer):
+        stamps = _stamps(entries, read_record(record) or {}, observer)
+
+        def to_do(jobs: Mapping[Path, Job]) -> dict[Path, Job]:
+            return {path: job for path, job in jobs.items() if not stamps[path.name] and share.has(path.name)}
+
+        for place in {path.parent for path in entries if not stamps[path.name]} | {record.parent}:
+            sweep(place)
+        try:
+            encoding.copy_entries(to_do(plan.loans), observer)
+            pictures = encoding.encode_images(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
+            pictures += clip_encoding.encode_clips(to_do(plan.clips), codec, observer)
+            if control:
+                clip_encoding.encode_controls(to_do(plan.controls), control, observer)
+            encoding.encode_masks(to_do(plan.masks), observer)
+            texts = encoding.encode_texts(to_do(plan.texts), encoder, observer) if encoder else 0
+        finally:
+            stamps |= _stamps([path for path in entries if not stamps[path.name]], {}, QUIET)
+            write_record(record, {path.name: list[int]() for path in folders} | stamps)
+
+    dataset = replace(dataset, items=tuple(cached.item for cached in items))
+    size = sum(stamp[0] for stamp in stamps.values() if stamp)
+    return CachedDataset(dataset, folder, tuple(items), empty_text, (pictures, texts), settings, (), size, share)
+
+
+def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Observer = QUIET) -> CachedDataset:
+    """Have texts cut to these limits as they are read, and say which that touches."""
+    cut: dict[TokenLimit, dict[str, None]] = {limit: {} for limit in limits}
+    for cached in data.items if limits else ():
+        stop_if_asked(observer)
+        for shapes in (open_weights(path).entries for path in set(cached.all_texts)):
+            for limit in limits:
+                if shapes[limit.keys[0]].shape[0] > limit.tokens:
+                    cut[limit][str(cached.item.path)] = None
+    for limit, paths in cut.items():
+        if paths:
+            names = some_of(Path(path).name for path in paths)
+            observer.note(
+                f"{len(paths)} captions lose their end to the limit of {limit.tokens} {limit.name} tokens: {names}."
+            )
+    return replace(data, limits=tuple(limit for limit in limits if cut[limit]))

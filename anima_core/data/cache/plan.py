@@ -1,0 +1,141 @@
+"""Naming every entry that a dataset needs, after all that makes it, and saying how to make each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ...base.encoders import ControlEncoder
+from ...base.errors import AnimaError
+from ..media.buckets import Size
+from ..media.views import View
+from ..sources.dataset import Item
+from .encoding import Shot
+from .entries import CONTROL, KINDS, LATENTS, MASK, TEXT, entry_path
+
+
+@dataclass(frozen=True, slots=True)
+class CachedItem:
+    item: Item
+    latents: Path
+    text: Path
+    other_latents: tuple[Path, ...] = ()
+    other_texts: tuple[Path, ...] = ()
+    masks: tuple[Path, ...] = ()
+    """One for each of `all_latents`, or none."""
+    controls: tuple[Path, ...] = ()
+    """Likewise."""
+
+    @property
+    def all_latents(self) -> tuple[Path, ...]:
+        return self.latents, *self.other_latents
+
+    @property
+    def all_texts(self) -> tuple[Path, ...]:
+        return self.text, *self.other_texts
+
+
+class Loan(NamedTuple):
+    """An entry that another program has made. It gets a name of its own, so no run that did not ask will meet it."""
+
+    identity: object
+    read: Callable[[], Mapping[str, Tensor]]
+
+
+class Lender(Protocol):
+    def latents(self, item: Item) -> tuple[Size, Mapping[View, Loan]]:
+        """The bucket to train the item in, and whichever of its views there are."""
+
+    def text(self, item: Item, text: str) -> Loan | None: ...
+
+
+def _unusual(**parts: tuple[object, object]) -> list[dict[str, object]]:
+    """Only what differs from its usual value enters a name, so a new setting leaves the old names as they are."""
+    unusual = {name: value for name, (value, usual) in parts.items() if value != usual}
+    return [unusual] if unusual else []
+
+
+def _how_shown(item: Item, view: View) -> list[dict[str, object]]:
+    return _unusual(
+        view=(view, View()),
+        interpolation=(item.source.pictures.interpolation, "lanczos"),
+        colour_under_alpha=(item.masked_by_alpha, False),
+        clip=(item.clip and item.clip.made_by(), None),
+    )
+
+
+class CachePlan:
+    def __init__(
+        self,
+        folder: Path,
+        encoder: str | None,
+        codec: str,
+        lender: Lender | None = None,
+        control: ControlEncoder | None = None,
+    ) -> None:
+        """`encoder` and `codec` are identities. Without the first, texts are named but not made."""
+        self._folders = {kind: folder / kind for kind in KINDS}
+        self._encoder, self._codec, self._lender, self._control = encoder, codec, lender, control
+        self._text_paths: dict[str, Path] = {}
+        self.pictures: dict[Path, Shot] = {}
+        self.clips: dict[Path, Shot] = {}
+        self.controls: dict[Path, Shot] = {}
+        self.masks: dict[Path, Shot] = {}
+        self.texts: dict[Path, str] = {}
+        self.loans: dict[Path, Callable[[], Mapping[str, Tensor]]] = {}
+
+    def entries(self) -> list[Path]:
+        return [*self.pictures, *self.clips, *self.controls, *self.masks, *self.texts, *self.loans]
+
+    def add_text(self, text: str) -> Path:
+        if text not in self._text_paths:
+            path = self._text_paths[text] = entry_path(self._folders[TEXT], self._encoder, text)
+            if self._encoder is not None:
+                self.texts[path] = text
+        return self._text_paths[text]
+
+    def add(self, item: Item) -> CachedItem:
+        bucket, lent = self._lender.latents(item) if self._lender else (item.bucket, {})
+        item = item if bucket == item.bucket else replace(item, bucket=bucket)
+        views = item.views()
+        latents = [self._borrow(LATENTS, lent.get(view), item.digest) or self._add_view(item, view) for view in views]
+        texts = [
+            self._borrow(TEXT, self._lender.text(item, text) if self._lender else None, text) or self.add_text(text)
+            for text in item.texts()
+        ]
+        masks = tuple(self._add_mask(item, item.mask.digest, view) for view in views) if item.mask else ()
+        controls = tuple(self._add_control(item, self._control, view) for view in views) if self._control else ()
+        return CachedItem(item, latents[0], texts[0], tuple(latents[1:]), tuple(texts[1:]), masks, controls)
+
+    def _borrow(self, kind: str, loan: Loan | None, source: str) -> Path | None:
+        if loan is None:
+            return None
+        path = entry_path(self._folders[kind], "borrowed", loan.identity, source)
+        self.loans[path] = loan.read
+        return path
+
+    def _add_view(self, item: Item, view: View) -> Path:
+        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *_how_shown(item, view))
+        (self.clips if item.clip else self.pictures).setdefault(path, Shot(item, view))
+        return path
+
+    def _add_control(self, item: Item, encoder: ControlEncoder, view: View) -> Path:
+        if not (encoder.from_first_frame or item.control):
+            raise AnimaError(
+                f"This model needs a control image for {item.path}. Name their folder as control_directory."
+            )
+        if encoder.from_first_frame and item.control:
+            raise AnimaError("This model starts from each clip's own first frame. Remove control_directory.")
+        picture = item.control.digest if item.control else item.digest
+        path = entry_path(self._folders[CONTROL], encoder.identity, picture, item.bucket, *_how_shown(item, view))
+        self.controls.setdefault(path, Shot(item, view))
+        return path
+
+    def _add_mask(self, item: Item, digest: str, view: View) -> Path:
+        path = entry_path(self._folders[MASK], digest, item.masked_by_alpha, item.bucket, view)
+        self.masks.setdefault(path, Shot(item, view))
+        return path

@@ -1,0 +1,113 @@
+"""Deleting the cache entries that nothing needs. Only files that are named as ours are ever touched."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.errors import amount_of, require
+from ...base.files import is_abandoned
+from ...base.locks import is_held
+from ..intake import given
+from ..sources import index
+from .entries import KINDS, LATENTS, TEXT
+from .usage import HOLDS, RECORDS, no_pruning, read_record
+
+DAYS = 30
+_KEY = "[0-9a-f]{32}"
+_ABANDONED_AFTER = 3600
+
+
+@dataclass(frozen=True)
+class Pruned:
+    entries: int
+    freed: int
+    left: int
+    """Bytes, like `freed`."""
+    dry_run: bool
+
+    def report(self) -> str:
+        deleted, stay = ("Would delete", "would stay") if self.dry_run else ("Deleted", "stay")
+        return f"{deleted} {self.entries} cache entries, of {amount_of(self.freed)}. {amount_of(self.left)} {stay}."
+
+
+def _named(folder: Path, pattern: str) -> Iterator[Path]:
+    with suppress(OSError):
+        yield from (folder / name for name in os.listdir(folder) if re.fullmatch(pattern, name))
+
+
+def _older(path: Path, seconds: float) -> bool:
+    with suppress(OSError):
+        return not seconds or path.stat().st_mtime < time.time() - seconds
+    return False
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    return 0
+
+
+def _delete(path: Path) -> bool:
+    """Windows refuses while another program has the file open. It then goes next time."""
+    try:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str], list[Path]]:
+    """The names that must stay, and the bookkeeping that may go."""
+    live, over = list[Path](), list[Path]()
+    for lock in _named(cache / HOLDS, rf"{_KEY}\.lock"):
+        if not is_held(lock):
+            over.append(lock)
+    for hold in _named(cache / HOLDS, rf"{_KEY}\.json"):
+        (live if is_held(hold.with_suffix(".lock")) else over).append(hold)
+    for record in _named(cache / RECORDS, rf"{_KEY}[-\w]*\.json"):
+        (over if record not in keep and _older(record, seconds) else live).append(record)
+    over += (
+        file for file in _named(cache / index.FOLDER, rf"{_KEY}\.json") if _older(file, max(seconds, DAYS * 86400))
+    )
+    for kind in (*KINDS, RECORDS, HOLDS, index.FOLDER):
+        over += filter(is_abandoned, _named(cache / kind, r"\..*"))
+    return {name for file in live for name in read_record(file) or ()}, over
+
+
+def prune(
+    cache: Path, days: float = DAYS, keep: Collection[Path] = (), dry_run: bool = False, observer: Observer = QUIET
+) -> Pruned:
+    """Keep what each dataset of the last `days` days had when last cached, and what the records in `keep` list."""
+    require(days >= 0, f"The number of days must be 0 or more, not {days}.")
+    require(
+        any((cache / kind).is_dir() for kind in (LATENTS, TEXT, index.FOLDER, given.FOLDER)),
+        f"{cache} is not a cache folder: nothing has been cached there.",
+    )
+    count = freed = left = 0
+    with no_pruning(cache, observer) as has_lock:
+        require(has_lock, f"Cannot lock {cache}, so there is no telling what other runs are using.")
+        needed, over = _needs(cache, days * 86400, keep)
+        entries = [path for kind in KINDS for path in _named(cache / kind, rf"{_KEY}\.safetensors")]
+        for folder in _named(cache / given.FOLDER, _KEY):
+            entries.append(folder)
+            if not _older(folder, max(days * 86400, _ABANDONED_AFTER)):  # its graph may not have cached it yet
+                needed.add(folder.name)
+        for done, path in enumerate(entries, 1):
+            stop_if_asked(observer)
+            size = _size(path)
+            if path.name not in needed and (dry_run or _delete(path)):
+                count, freed = count + 1, freed + size
+            else:
+                left += size
+            observer.progress("Pruning", done, len(entries))
+        for path in () if dry_run else over:
+            _delete(path)
+    return Pruned(count, freed, left, dry_run)

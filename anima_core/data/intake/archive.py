@@ -1,0 +1,61 @@
+"""Reading a zip that someone else made, within limits."""
+
+from __future__ import annotations
+
+import stat
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import IO, NamedTuple
+
+from ...base.errors import AnimaError, amount_of, require
+from ...base.text_file import encoding_of
+
+UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError)
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+"""Python inflates the others without a limit, whatever size they declare."""
+
+
+class Incoming(NamedTuple):
+    name: str
+    """With `/` between folders. It is not to be trusted."""
+    size: int
+    open: Callable[[], IO[bytes]]
+
+
+def _names(members: list[zipfile.ZipInfo]) -> list[str]:
+    """Windows writes names in its own code page and macOS in UTF-8, both without saying so."""
+    raw = {m: m.orig_filename.encode("cp437") for m in members if not m.flag_bits & _UTF8_NAME}
+    encoding = encoding_of(b"\n".join(raw.values()).replace(b"\0", b""))[0]
+    encoding = "cp437" if encoding == "cp1252" else encoding
+    names = (raw[m].decode(encoding, "replace") if m in raw else m.filename for m in members)
+    return [name.replace("\\", "/").removeprefix("./") for name in names]
+
+
+@contextmanager
+def unpacked(file: Incoming, most_files: int, most_bytes: int) -> Iterator[list[Incoming]]:
+    """Its plain files. None gives more bytes than its size says."""
+    with ExitStack() as stack:
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
+        except (*UNREADABLE, OSError, ValueError, NotImplementedError):
+            raise AnimaError(f"{file.name} is not a whole zip file. Zip the folder again, or send its files.") from None
+        members = [m for m in archive.infolist() if not (m.is_dir() or stat.S_ISLNK(m.external_attr >> 16))]
+        size = sum(member.file_size for member in members)
+        require(len(members) <= most_files, f"{file.name} holds {len(members)} files, and the limit is {most_files}.")
+        require(
+            size <= most_bytes, f"{file.name} unpacks to {amount_of(size)}, and the limit is {amount_of(most_bytes)}."
+        )
+        require(not any(m.flag_bits & _ENCRYPTED for m in members), f"{file.name} has a password. Zip it without one.")
+        require(
+            all(member.compress_type in _METHODS for member in members),
+            f"{file.name} is compressed in an unusual way. Zip it with Deflate, or send its files.",
+        )
+        yield [
+            Incoming(name, member.file_size, partial(archive.open, member))
+            for name, member in zip(_names(members), members, strict=True)
+            if not name.endswith("/")
+        ]

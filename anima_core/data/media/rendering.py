@@ -1,0 +1,67 @@
+"""From an item's files to the pixels and the loss mask that are trained."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from ...base.callbacks import QUIET, Observer
+from ...base.errors import AnimaError, require
+from ...base.threads import in_threads
+from ..sources.dataset import Item
+from ..sources.index import digest_of
+from .image_files import open_image
+from .images import Layers, decode_layers
+from .video_files import read_frames
+from .views import View, show
+
+
+def _layers(path: Path, digest: str) -> Layers:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+    require(hashlib.sha256(data).hexdigest() == digest, f"{path} changed after it was checked. Run again.")
+    return decode_layers(open_image(io.BytesIO(data)))
+
+
+def render_frames(
+    item: Item, views: list[View], wanted: Collection[int], observer: Observer = QUIET, checked: bool = True
+) -> Iterator[tuple[int, list[Image.Image]]]:
+    """The frames of an item's video that have these numbers, in their order, each in every view."""
+    assert item.clip
+    if checked:
+        require(digest_of(item.path, observer) == item.digest, f"{item.path} changed after it was checked. Run again.")
+
+    def shown(image: Image.Image) -> list[Image.Image]:
+        return [show(image, item.bucket, view, item.source.pictures.interpolation) for view in views]
+
+    frames = in_threads(shown, read_frames(item.path, item.clip.timing, wanted, observer))
+    yield from zip(sorted(wanted), frames, strict=True)
+
+
+def render_control(item: Item, view: View) -> Image.Image:
+    assert item.control
+    return show(_layers(*item.control).on_white(), item.bucket, view, item.source.pictures.interpolation)
+
+
+def render_images(item: Item, views: list[View]) -> list[Image.Image]:
+    """Of a clip, its first frame."""
+    if item.clip:
+        return next(render_frames(item, views, [item.clip.start]))[1]
+    layers = _layers(item.path, item.digest)
+    image = layers.colour if item.masked_by_alpha else layers.on_white()
+    return [show(image, item.bucket, view, item.source.pictures.interpolation) for view in views]
+
+
+def render_masks(item: Item, views: list[View]) -> list[Image.Image]:
+    """White is trained. Lanczos would ring at a mask's edges."""
+    if item.mask is None:
+        return [Image.new("L", item.bucket, 255) for _ in views]
+    layers = _layers(*item.mask)
+    mask = layers.alpha if item.masked_by_alpha and layers.alpha else layers.as_mask()
+    return [show(mask, item.bucket, view, "bilinear") for view in views]

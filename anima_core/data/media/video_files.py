@@ -1,0 +1,166 @@
+"""Videos through PyAV: their frames as a player shows them, at evenly spaced times."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from ...base.callbacks import Observer, stop_if_asked
+from ...base.errors import AnimaError, require
+from .clips import Timing
+from .image_files import MAX_PIXELS
+
+VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .wmv .flv .mpg .mpeg .mts .m2ts".split())
+_CONTAINERS = "mov,mp4,matroska,webm,avi,asf,flv,mpeg,mpegts"
+"""FFmpeg also reads playlists, whatever their suffix, and those name other files and addresses."""
+_TURNS = {
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+"""By the corner of a display matrix that turns and mirrors."""
+_BT709, _UNTAGGED, _BT2020 = 1, 2, 9
+_HDR_CURVES = (16, 18)
+_FALLBACK_RATE = 25
+
+
+class Video(NamedTuple):
+    size: tuple[int, int]
+    """Upright, in square pixels."""
+    frames: int
+    seconds: float
+    is_hdr: bool
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def pyav() -> Any:
+    try:
+        import av
+    except ImportError as error:
+        raise AnimaError(f"videos need the Python package av ({error})") from error
+    return av
+
+
+@contextmanager
+def _stream_of(path: Path) -> Iterator[Any]:
+    av = pyav()
+    try:
+        with (
+            open(path, "rb") as file,
+            av.open(file, container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as container,
+        ):
+            moving = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            require(bool(moving), "it has no video track")
+            require(moving[0].codec_context is not None, "PyAV cannot decode its codec")
+            require(moving[0].width * moving[0].height <= MAX_PIXELS, "its frames are too large")
+            moving[0].thread_type = "AUTO"
+            yield moving[0]
+    except (av.FFmpegError, OSError, EOFError) as error:
+        raise AnimaError(f"not a video that PyAV can read, or cut off: {getattr(error, 'strerror', error)}") from None
+
+
+def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
+    """Each frame, with the seconds after which it is no longer shown.
+
+    A frame whose timestamp is missing or out of order comes at the usual distance after the one before.
+    """
+    usual = 1 / float(stated_rate or stream.average_rate or stream.guessed_rate or _FALLBACK_RATE)
+    is_stamped = not stated_rate and stream.container.format.name != "avi"  # its stamps are in the order of decoding
+    held, since, origin, packets = None, 0.0, 0.0, 0
+    for packet in stream.container.demux(stream):
+        packets += bool(packet.size)
+        for frame in packet.decode():
+            stamp = frame.time if is_stamped else None
+            if held is None:
+                origin = stamp or 0.0
+            else:
+                since = stamp - origin if stamp is not None and stamp - origin > since else since + usual
+                yield held, since
+            held = frame
+    if held is None:
+        raise AnimaError("it has no frames")
+    require(not _is_cut_off(stream, packets), "it is cut off")
+    own = float(held.duration * stream.time_base) if is_stamped and held.duration else usual
+    yield held, since + own
+
+
+def _is_cut_off(stream: Any, packets: int) -> bool:
+    """An MP4's index lists frames that lie past the file's end. An edit list may only leave some unread."""
+    entries = getattr(stream, "index_entries", None)
+    if not (entries and packets < stream.frames and "mp4" in stream.container.format.name):
+        return False
+    return bool(entries[-1].pos + entries[-1].size > stream.container.size)
+
+
+class _Screen:
+    """Shows a stream's frames as a player does. The first frame says how."""
+
+    def __init__(self, stream: Any, first: Any) -> None:
+        self._turn = None
+        if matrix := first.side_data.get("DISPLAYMATRIX"):
+            a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+            longest = max(map(abs, (a, b, c, d))) or 1
+            signs: Any = tuple((value > 0) - (value < 0) if 2 * abs(value) > longest else 0 for value in (a, b, c, d))
+            self._turn = _TURNS.get(signs)
+        stretch = float(stream.sample_aspect_ratio or 1)
+        self._size = max(round(first.width * min(stretch, 8)), 1), first.height
+        is_hd = first.width >= 1280 or first.height > 576
+        self._matrix = {_UNTAGGED: _BT709 if is_hd else None, _BT2020: _BT2020}.get(first.colorspace)
+        self._has_alpha = any(component.is_alpha for component in first.format.components)
+        self._converter = pyav().video.reformatter.VideoReformatter()
+
+    def show(self, frame: Any) -> Image.Image:
+        """Transparency is on white."""
+        if self._matrix:
+            frame.colorspace = self._matrix
+        ways = pyav().video.reformatter.Interpolation
+        exact = ways.BICUBIC | getattr(ways, "ACCURATE_RND", 0) | getattr(ways, "FULL_CHR_H_INT", 0)
+        shown = self._converter.reformat(
+            frame, *self._size, "rgba" if self._has_alpha else "rgb24", interpolation=exact
+        )
+        image = Image.fromarray(shown.to_ndarray())
+        if self._has_alpha:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return image if self._turn is None else image.transpose(self._turn)
+
+
+def examine_video(path: Path, observer: Observer) -> Video:
+    """It decodes every frame, since headers miscount them and do not show damage. Raises what is wrong with it."""
+    with _stream_of(path) as stream:
+        frames = _timed(stream)
+        (first, seconds), count = next(frames), 1
+        size, is_hdr = _Screen(stream, first).show(first).size, getattr(first, "color_trc", 0) in _HDR_CURVES
+        for _, seconds in frames:  # noqa: B007
+            count += 1
+            stop_if_asked(observer)
+        return Video(size, count, seconds, is_hdr or stream.codec_context.color_trc in _HDR_CURVES)
+
+
+def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: Observer) -> Iterator[Image.Image]:
+    """The evenly spaced frames that have these numbers, in their order."""
+    waiting, screen = sorted(wanted, reverse=True), None
+    try:
+        with _stream_of(path) as stream:
+            for count, (frame, until) in enumerate(_timed(stream, timing.stated_rate), 1):
+                stop_if_asked(observer)
+                screen, image = screen or _Screen(stream, frame), None
+                while waiting and waiting[-1] < (timing.frames_before(until) if timing.rate else count):
+                    waiting.pop()
+                    yield (image := image or screen.show(frame))
+                if not waiting:
+                    return
+    except AnimaError as error:
+        raise AnimaError(f"Cannot read {path}: {error}.") from None
+    raise AnimaError(f"{path} has fewer frames than when it was checked. Run again.")

@@ -1,0 +1,89 @@
+"""sd-scripts' metadata files: JSON from each image to its caption and tags, or JSONL with one image a line."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...base.errors import AnimaError, require
+from ...base.text_file import read_text
+from ...base.toml_file import blaming
+
+SUFFIXES = (".json", ".jsonl")
+MAX_BYTES = 2_000_000_000
+_PICTURE_KEYS, _CAPTION_KEYS = ("image_path", "video_path", "file_name"), ("caption", "text")
+
+
+class Listed(NamedTuple):
+    picture: str
+    caption: str
+    tags: str
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        require(record.setdefault(key, value) == value, f"{key!r} is there twice, with different values.")
+    return record
+
+
+def _parsed(text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        hint = " Write each \\ in a Windows path as \\\\ or /." if "escape" in error.msg else ""
+        near = text[max(error.pos - 30, 0) : error.pos + 30]
+        raise AnimaError(
+            f"line {first_line + error.lineno - 1} is not valid JSON: {error.msg}, near {near!r}.{hint}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise AnimaError("it is nested too deeply, or holds an impossibly long number.") from None
+
+
+def _text(record: dict[str, Any], keys: tuple[str, ...], where: str, joiner: str) -> str:
+    value = next((value for key, value in record.items() if key.strip().lower() in keys and value is not None), "")
+    parts = value if isinstance(value, list) else [value]
+    require(all(isinstance(part, str) for part in parts), f"the {keys[0]} of {where} is not text.")
+    return joiner.join(parts).encode(errors="replace").decode().replace("\r\n", "\n")
+
+
+def _listed(record: Any, where: str, picture: str = "") -> Listed:
+    if picture and isinstance(record, str | list):
+        record = {"caption": record}
+    require(isinstance(record, dict), f'{where} must be an object such as {{"caption": "..."}}.')
+    picture = picture or _text(record, _PICTURE_KEYS, where, "").strip()
+    require(bool(picture), f"{where} has no image_path or video_path.")
+    require(
+        min(picture) >= " ",
+        f"the path {picture!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",
+    )
+    return Listed(picture, _text(record, _CAPTION_KEYS, where, "\n"), _text(record, ("tags",), where, ", "))
+
+
+def _records(text: str, by_line: bool) -> Iterator[Listed]:
+    if by_line:
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield _listed(_parsed(line, number), f"line {number}")
+    elif isinstance(document := _parsed(text), dict):
+        yield from (_listed(record, repr(picture), picture) for picture, record in document.items())
+    else:
+        require(isinstance(document, list), "it must hold an object from each image to its caption.")
+        yield from (_listed(record, f"entry {number}") for number, record in enumerate(document, 1))
+
+
+def read_caption_list(path: Path, encoding: str | None = None) -> tuple[list[Listed], str | None]:
+    """The entries, and the file's encoding if that is a guess."""
+    text, guess = read_text(path, encoding, MAX_BYTES)
+    with blaming(path):
+        entries = sorted(_records(text, path.suffix.lower() == ".jsonl")) if text.strip() else []
+        require(bool(entries), "it lists no image.")
+    return entries, guess
+
+
+def caption_in_json(text: str, path: Path) -> Listed:
+    """One image's own JSON file."""
+    with blaming(path):
+        return _listed(_parsed(text), "the file", path.stem)

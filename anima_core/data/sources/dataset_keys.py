@@ -1,0 +1,100 @@
+"""Every key that a dataset file may hold, at any of its levels."""
+
+from __future__ import annotations
+
+from ...base.keys import Field, Keys
+from ...base.values import flag, integer, integers, number, one_of, path, size, sizes, text
+from ..media.clips import EXTRACTIONS
+from ..media.views import FILTERS
+
+_FILTER_NAMES = {**{name: name for name in FILTERS}, "cubic": "bicubic", "linear": "bilinear", "box": "area"}
+
+_OURS = {
+    "extra_resolutions": Field("sizes", "extra", sizes),
+    "subfolders": Field("source", "subfolders", flag),
+    "caption_encoding": Field("source", "caption_encoding", text),
+    "trigger_word": Field("captions", "trigger", text),
+    "caption_variants": Field("captions", "variants", integer),
+    "clean_underscores": Field("captions", "clean_underscores", flag),
+    "crop_variants": Field("pictures", "crop_variants", integer),
+    "target_frames": Field("clips", "lengths", integers),
+    "frame_extraction": Field(
+        "clips", "extraction", one_of({name: name for name in EXTRACTIONS} | {"sliding": "slide"})
+    ),
+    "frame_stride": Field("clips", "stride", integer),
+    "frame_sample": Field("clips", "samples", integer),
+    "max_frames": Field("clips", "most_frames", integer),
+    "target_fps": Field("clips", "rate", number),
+    "source_fps": Field("clips", "stated_rate", number),
+    "still_images": Field("clips", "stills", flag),
+    "control_directory": Field("source", "control_folder", path),
+    # sd-scripts has these two in its run file only.
+    "masked_loss": Field("pictures", "masks_beside", flag),
+    "prior_loss_weight": Field("source", "prior_loss_weight", number),
+}
+OUR_KEYS = frozenset(_OURS)
+
+SOURCE_FIELDS = {
+    "resolution": Field("buckets", "resolution", size),
+    "enable_bucket": Field("buckets", "enabled", flag),
+    "bucket_reso_steps": Field("buckets", "step", integer),
+    "min_bucket_reso": Field("buckets", "min_side", integer),
+    "max_bucket_reso": Field("buckets", "max_side", integer),
+    "bucket_no_upscale": Field("buckets", "no_upscale", flag),
+    "caption_extension": Field("source", "caption_extension", text),
+    "caption_dropout_rate": Field("source", "caption_dropout", number),
+    "caption_dropout_every_n_epochs": Field("source", "dropout_every_n_epochs", integer),
+    "caption_prefix": Field("captions", "prefix", text),
+    "caption_suffix": Field("captions", "suffix", text),
+    "caption_separator": Field("captions", "separator", text),
+    "keep_tokens": Field("captions", "keep_tags", integer),
+    "keep_tokens_separator": Field("captions", "keep_separator", text),
+    "secondary_separator": Field("captions", "group_separator", text),
+    "shuffle_caption": Field("captions", "shuffle", flag),
+    "caption_tag_dropout_rate": Field("captions", "tag_dropout", number),
+    "enable_wildcard": Field("captions", "wildcards", flag),
+    "flip_aug": Field("pictures", "flip", flag),
+    "random_crop": Field("pictures", "random_crop", flag),
+    "resize_interpolation": Field("pictures", "interpolation", one_of(_FILTER_NAMES | {"lanczos4": "lanczos"})),
+    "alpha_mask": Field("pictures", "alpha_mask", flag),
+    "conditioning_data_dir": Field("pictures", "mask_folder", path),
+    "validation_split": Field("source", "validation_split", number),
+    "validation_seed": Field("source", "validation_seed", integer),
+    **_OURS,
+}
+"""The keys that a run file can set as well."""
+
+SOURCE_REASONS = {
+    "color_aug": "it needs the VAE at every step, and we train from cached latents",
+    "face_crop_aug_range": "it needs the VAE at every step; random_crop works with the cache",
+    "token_warmup_step": "it needs the text encoder at every step, and we train from cached text",
+}
+SOURCE_UNSUPPORTED: dict[str, object] = dict.fromkeys(SOURCE_REASONS)
+
+_OTHER_MODELS = ("multiple_target", "no_resize_control", "control_resolution")
+
+DATASET_KEYS = Keys(
+    fields={
+        **SOURCE_FIELDS,
+        "image_dir": Field("source", "folder", path),
+        "metadata_file": Field("source", "metadata_file", path),
+        "num_repeats": Field("source", "repeats", integer),
+        "class_tokens": Field("source", "default_caption", text),
+        "is_reg": Field("source", "is_reg", flag),
+        "batch_size": Field("source", "batch_size", integer),
+    },
+    idle={
+        "token_warmup_min": "it tunes something that is not in use",
+        "cache_info": "what is known about images is always remembered, and always checked",
+        "cache_directory": "the cache lies in the run's cache_dir, and musubi-tuner's own is not read",
+        "fp_latent_window_size fp_1f_clean_indices fp_1f_target_index fp_1f_no_post": "it belongs to FramePack",
+        "custom_attributes": "Anima's trainer reads none, in sd-scripts either",
+    },
+    unsupported={**SOURCE_UNSUPPORTED, "network_multiplier": 1, "dataset_class": None, **dict.fromkeys(_OTHER_MODELS)},
+    reasons={
+        **SOURCE_REASONS,
+        "network_multiplier": "every dataset trains the adapter at full strength",
+        "dataset_class": "a file may not name Python code to run",
+        **dict.fromkeys(_OTHER_MODELS, "an item is one image or clip, and its control image is cropped as it is"),
+    },
+)

@@ -1,0 +1,170 @@
+"""What is known about images and videos, so that an unchanged one is neither read nor decoded again.
+
+A file counts as unchanged while its size, times and inode are. Facts are filed under the hash of the content, so a
+image that was touched or renamed is hashed again, but not decoded. The index is only a memory: it may be deleted.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import ExifTags
+
+from ...base.callbacks import Observer, stop_if_asked
+from ...base.errors import AnimaError, amount_of, require
+from ...base.files import write_bytes
+from ...base.hashing import key_of
+from ...base.locks import locked
+from ..media.image_files import MAX_BYTES, open_image
+from ..media.images import decode_layers
+from ..media.video_files import examine_video
+
+FOLDER, VERSION = "index", 1
+_CLOCK_GRAIN_NS = 2_100_000_000
+"""A file that is younger than this could change again with no change of its times: FAT counts in two seconds."""
+
+
+class Facts(NamedTuple):
+    digest: str
+    width: int
+    height: int
+    orientation: int
+    animated: bool
+    transparent: bool
+    invisible: bool
+    empty_as_mask: bool
+    frames: int = 0
+    """Only a video has any."""
+    seconds: float = 0.0
+    is_hdr: bool = False
+
+
+def user_cache_folder() -> Path:
+    """Where the index goes when there is no run, and so no cache."""
+    if chosen := os.environ.get("ANIMA_INDEX_DIR"):
+        return Path(chosen)
+    named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(named or os.path.expanduser("~/.cache")) / "anima"
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def _examine(data: bytes, digest: str) -> Facts:
+    image = open_image(io.BytesIO(data))
+    animated = image.format != "MPO" and bool(getattr(image, "is_animated", False))  # phones add a depth map
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    layers = decode_layers(image)
+    return Facts(
+        digest,
+        *layers.colour.size,
+        orientation=int(orientation) if orientation in range(1, 9) else 1,
+        animated=animated,
+        transparent=layers.alpha is not None,
+        invisible=layers.alpha is not None and layers.alpha.getbbox() is None,
+        empty_as_mask=layers.as_mask().getbbox() is None,
+    )
+
+
+def digest_of(path: Path, observer: Observer) -> str:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 24):
+                stop_if_asked(observer)
+                digest.update(chunk)
+    except OSError as error:
+        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+    return digest.hexdigest()
+
+
+class Index:
+    def __init__(self, stored: dict[str, tuple[str, Facts]] | None = None) -> None:
+        self.files = stored or {}
+        self.changed = False
+        self._by_digest = {facts.digest: facts for _, facts in self.files.values()}
+
+    def recall(self, path: Path) -> Facts | None:
+        stamp, facts = self.files.get(os.path.abspath(path), ("", None))
+        with suppress(OSError):
+            if stamp and stamp == _stamp(os.stat(path)):
+                return facts
+        return None
+
+    def learn(self, path: Path) -> Facts | str:
+        """The facts, or what is wrong with the file. Threads may call this at the same time."""
+        try:
+            now, status = time.time_ns(), os.stat(path)
+            require(stat.S_ISREG(status.st_mode), "not a plain file")
+            require(status.st_size <= MAX_BYTES, f"the file is over {amount_of(MAX_BYTES)}")
+            with open(path, "rb") as file:
+                open_image(file, path.suffix.lower())
+                file.seek(0)
+                data = file.read()
+            digest = hashlib.sha256(data).hexdigest()
+            facts = self._by_digest.get(digest) or _examine(data, digest)
+        except AnimaError as error:
+            return str(error)
+        except Exception as error:  # decoders raise many kinds
+            cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+            return f"unreadable or cut off: {cause}"
+        return self._remember(path, now, status, facts)
+
+    def learn_video(self, path: Path, observer: Observer) -> Facts | str:
+        """The same for a video. Its decoder has threads of its own, and it takes long enough to need stopping."""
+        try:
+            now, status = time.time_ns(), os.stat(path)
+            require(stat.S_ISREG(status.st_mode), "not a plain file")
+            digest = digest_of(path, observer)
+            if not (facts := self._by_digest.get(digest)) or not facts.frames:
+                (width, height), *about = examine_video(path, observer)
+                facts = Facts(digest, width, height, 1, False, False, False, False, *about)  # type: ignore[arg-type]
+        except AnimaError as error:
+            return str(error)
+        except OSError as error:
+            return f"unreadable: {error.strerror}"
+        return self._remember(path, now, status, facts)
+
+    def _remember(self, path: Path, now: int, status: os.stat_result, facts: Facts) -> Facts:
+        settled = abs(now - max(status.st_mtime_ns, status.st_ctime_ns)) > _CLOCK_GRAIN_NS
+        self.files[os.path.abspath(path)] = _stamp(status) if settled else "", facts
+        self._by_digest[facts.digest], self.changed = facts, True
+        return facts
+
+
+def _read(file: Path) -> Index:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = json.loads(file.read_bytes())
+        if stored["version"] == VERSION:
+            return Index({path: (stamp, Facts(*facts)) for path, (stamp, facts) in stored["files"].items()})
+    return Index()
+
+
+@contextmanager
+def index_of(folder: Path, cache: Path | None, observer: Observer) -> Iterator[Index]:
+    """One process at a time examines a folder, and the others then find it done. A stopped check keeps its work."""
+    if cache is None:
+        yield Index()
+        return
+    file = cache / FOLDER / f"{key_of(os.path.abspath(folder))}.json"
+    with locked(file.with_suffix(".lock"), observer, f"checking {folder}"):
+        index = _read(file)
+        try:
+            yield index
+        finally:
+            with suppress(AnimaError, OSError):
+                if index.changed:
+                    files = {path: known for path, known in list(index.files.items()) if os.path.exists(path)}
+                    write_bytes(file, json.dumps({"version": VERSION, "files": files}).encode(), overwrite=True)
+                os.utime(file)

@@ -1,0 +1,226 @@
+"""From sources to items, naming whatever cannot be trained or is not as the user would think."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.errors import AnimaError, amount_of, require
+from ...base.paths import readable
+from ...base.text_file import read_text
+from ...base.threads import in_threads
+from ...families.latent_space import MAX_AREA
+from ..media.clips import clips_of
+from ..media.image_files import strict_decoding
+from ..media.video_files import is_video
+from .caption_list import Listed, caption_in_json
+from .captions import TRIGGER_MARK, tidy
+from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
+from .finding import Finder, Found, Permit, guessed
+from .held_out import with_held_out
+from .index import Facts, index_of
+from .outputs import GIVEN_FOLDER
+from .regularisation import balanced
+
+SHORTEST_SIDE = 32
+LONGEST_ASPECT = 8
+MAX_CAPTION_BYTES = 100_000
+MAX_SAMPLES = 50_000_000
+_MANY_SHOWINGS, _MANY_PIXELS = 1_000_000, 100_000_000
+NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
+_NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
+
+Known = dict[Path, Facts | str]
+"""For each image and mask, its facts or what is wrong with it."""
+
+
+def _joined(listed: Listed, source: Source) -> str:
+    """Tags follow the caption, or each of its wildcard lines."""
+    joiner, caption, tags = source.captions.separator.strip() + " ", tidy(listed.caption), tidy(listed.tags)
+    lines = caption.split("\n") if source.captions.wildcards else [caption]
+    return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
+
+
+def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
+    caption, written = "", found.caption
+    if isinstance(written, Path):
+        require(os.path.isfile(written), f"{written} is not a plain file")
+        caption, guess = read_text(written, source.caption_encoding or None, MAX_CAPTION_BYTES)
+        problems += [guessed(written, guess)] if guess else []
+        if caption.strip() and written.name.lower().endswith(".json"):
+            written = caption_in_json(caption, written)
+    if isinstance(written, Listed):
+        caption = _joined(written, source)
+        require(len(caption) <= MAX_CAPTION_BYTES, f"its caption is over {amount_of(MAX_CAPTION_BYTES)}")
+    caption = tidy(caption)
+    if not caption:
+        caption = source.default_caption or (readable(found.named[2]) if found.named else "")
+        text = source.wording.plain_text(caption)
+        message = f"{NO_CAPTION}, so it is trained with {repr(text) if text else 'no text'}"
+        problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))
+    elif TRIGGER_MARK in caption and not source.wording.trigger:
+        problems.append(Problem(found.path, f"its caption holds {TRIGGER_MARK}, but it gets no trigger word"))
+    return caption
+
+
+def _mask_file(source: Source, found: Found) -> Path | None:
+    return found.mask if source.pictures.mask_folder or source.pictures.masks_beside else None
+
+
+def _companion(what: str, file: Path, facts: Facts, known: Known) -> Facts:
+    """The facts of an image that is cropped along with another."""
+    own = known[file]
+    if isinstance(own, str):
+        raise AnimaError(f"its {what} {file.name} is unusable: {own}")
+    stretch = own.width * facts.height / (own.height * facts.width)
+    require(0.97 < stretch < 1.03, f"its {what} has another shape than the image")
+    return own
+
+
+def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: list[Problem]) -> Mask | None:
+    settings = source.pictures
+    if file := _mask_file(source, found):
+        mask = _companion("mask", file, facts, known)
+        require(not mask.empty_as_mask, "its mask is all black, so nothing of it would be trained")
+        require(file != found.path, "it is its own mask. Keep masks in another folder")
+        return Mask(file, mask.digest)
+    if settings.alpha_mask and facts.transparent:
+        return Mask(found.path, facts.digest)
+    if not source.is_reg and (settings.alpha_mask or settings.mask_folder or settings.masks_beside):
+        problems.append(Problem(found.path, "no mask, so all of it is trained"))
+    elif found.mask and not source.is_reg:
+        problems.append(Problem(found.path, "its -masklabel file is not used, because loss masks are off"))
+    return None
+
+
+def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask | None:
+    if not source.control_folder:
+        return None
+    if found.control is None:
+        raise AnimaError(f"{source.control_folder.name} has no control image of its name")
+    return Mask(found.control, _companion("control image", found.control, facts, known).digest)
+
+
+def _items(source: Source, found: Found, known: Known, problems: list[Problem]) -> list[Item]:
+    """Raises the reason to skip it."""
+    facts = known[found.path]
+    if isinstance(facts, str):
+        raise AnimaError(facts)
+    size, repeats = (facts.width, facts.height), source.repeats * (int(found.named[1]) if found.named else 1)
+    require(min(size) >= SHORTEST_SIDE, f"a side is under {SHORTEST_SIDE} pixels")
+    require(max(size) <= LONGEST_ASPECT * min(size), f"more than {LONGEST_ASPECT} times as long as it is wide")
+    require(not facts.invisible, "it is transparent all over")
+    require(repeats > 0, "its folder's name asks for 0 repeats")
+    caption, mask = _caption(source, found, problems), _mask(source, found, facts, known, problems)
+    if facts.animated:
+        problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
+    if math.prod(size) > _MANY_PIXELS:
+        problems.append(Problem(found.path, "over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
+    bucket = source.buckets.choose(size)
+    item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
+    if control := _control(source, found, facts, known):
+        item = replace(item, control=control)
+    if not is_video(found.path):
+        return [item]
+    clips, remarks = clips_of(source.clips, facts.frames, facts.seconds)
+    remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] * facts.is_hdr
+    problems += [Problem(found.path, remark) for remark in remarks]
+    return [replace(item, clip=clip) for clip in clips]
+
+
+def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:
+    files = (file for one in found for file in (one.path, _mask_file(source, one), one.control) if file)
+    with index_of(source.folder, cache, observer) as index, strict_decoding():
+        pictures, videos = list[Path](), list[Path]()
+        for file in dict.fromkeys(file for file in files if file not in known):
+            if facts := index.recall(file):
+                known[file] = facts
+            else:
+                (videos if is_video(file) else pictures).append(file)
+        for stage, new, results in (
+            ("Checking images", pictures, in_threads(index.learn, pictures)),
+            ("Checking videos", videos, (index.learn_video(file, observer) for file in videos)),
+        ):
+            for done, (file, result) in enumerate(zip(new, results, strict=True), 1):
+                stop_if_asked(observer)
+                known[file] = result
+                observer.progress(stage, done, len(new))
+
+
+def _is_taken(source: Source, path: Path) -> bool:
+    return source.clips.takes_videos if is_video(path) else source.clips.stills
+
+
+def _left_out(source: Source, sources: Sequence[Source], cache: Path | None) -> list[Path]:
+    claimed = {folder for other in sources for folder in (other.folder, *other.side_folders)}
+    claimed |= {cache / GIVEN_FOLDER} if cache else set()
+    above = os.path.join(os.path.abspath(source.folder), "")
+    return [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
+
+
+def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator[Path]:
+    """Every file that `scan` would open."""
+    for source in sources:
+        yield from filter(None, [source.metadata_file])
+        for one in Finder(source, _left_out(source, sources, cache)).pictures():
+            if _is_taken(source, one.path):
+                files = one.path, one.caption, _mask_file(source, one), one.control
+                yield from (file for file in files if isinstance(file, Path))
+
+
+def _duplicates(items: Iterable[Item]) -> list[Problem]:
+    first: dict[str, Path] = {}
+    copies = (item for item in items if first.setdefault(item.digest, item.path) != item.path)
+    return [Problem(item.path, "an exact duplicate, which is trained too", first[item.digest]) for item in copies]
+
+
+def _check_amounts(items: Sequence[Item]) -> list[Problem]:
+    width, height = max((item.bucket for item in items), key=math.prod, default=(0, 0))
+    require(
+        width * height <= MAX_AREA,
+        f"The resolution gives a bucket of {width}x{height}, which no GPU can train. The limit is the area of "
+        f"{math.isqrt(MAX_AREA)}x{math.isqrt(MAX_AREA)}, and 1024 is usual.",
+    )
+    showings = sum(item.repeats for item in items)
+    require(showings <= MAX_SAMPLES, f"With repeats, an epoch has {showings:,} images. The limit is {MAX_SAMPLES:,}.")
+    if showings <= max(_MANY_SHOWINGS, 2 * len(items)):
+        return []
+    most = max(items, key=lambda item: item.repeats)
+    return [Problem(most.path.parent, f"with {most.repeats:,} repeats, one epoch has {showings:,} samples")]
+
+
+def scan(
+    sources: Iterable[Source], observer: Observer = QUIET, cache: Path | None = None, permit: Permit | None = None
+) -> Dataset:
+    """With a `cache` folder, images that were checked before are not opened again.
+
+    A folder that one source names, for images, masks or controls, is not also a subfolder of another.
+    """
+    sources = tuple(sources)
+    items, problems, known, passed_over = list[Item](), list[Problem](), Known(), list[Path]()
+    for source in sources:
+        every = Finder(source, _left_out(source, sources, cache), permit, problems).pictures()
+        found = [one for one in every if _is_taken(source, one.path)]
+        passed_over += (one.path for one in every if not _is_taken(source, one.path))
+        problems += [Problem(source.folder, remark) for remark in source.clips.remarks()]
+        _examine(source, found, known, cache, observer)
+        if not every:
+            problems.append(
+                Problem(source.folder, "this folder has no images" + " or videos" * source.clips.takes_videos)
+            )
+        for one in found:
+            stop_if_asked(observer)
+            its_problems: list[Problem] = []
+            try:
+                items += _items(source, one, known, its_problems)
+            except AnimaError as error:
+                its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
+            problems += its_problems
+    problems += [Problem(path, NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known]
+    items, unneeded = balanced(with_held_out(items))
+    problems += _check_amounts(items)
+    return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])))

@@ -1,0 +1,104 @@
+"""A labelled grid of images, for comparing them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageOps
+
+from ..base.errors import AnimaError, require
+from ..data.media.lettering import BACKGROUND, DIM, TEXT, font_for, wrapped
+
+MIN_CELL, MAX_PIXELS, MAX_CLIP_PIXELS = 160, 100_000_000, 300_000_000
+_ROW_LINES = 2
+
+
+class Heading(NamedTuple):
+    title: str
+    detail: str = ""
+
+
+class Row(NamedTuple):
+    label: str
+    pictures: Sequence[Image.Image]
+
+
+class ClipRow(NamedTuple):
+    label: str
+    clips: Sequence[Sequence[Image.Image]]
+
+
+def parse_strengths(written: str) -> list[float]:
+    """Such as `0.5, 0.75, 1`. Empty is 1."""
+    advice = "Write strengths with decimal points and spaces, like 0.5, 0.75, 1"
+    is_unclear = re.search(r"(?<![\d.])0,\d+(?![\d.])" if "." in written else r"\d,\d", written)
+    require(not is_unclear, f"{written.strip()!r} may have a decimal comma. {advice}")
+    strengths = []
+    for part in filter(None, re.split(r"[\s,;，、]+", written)):
+        try:
+            strengths.append(float(part))
+        except ValueError:
+            raise AnimaError(f"{part!r} is not a number. {advice}") from None
+        require(math.isfinite(strengths[-1]), f"{part!r} is not a strength. {advice}")
+    return list(dict.fromkeys(strengths)) or [1.0]
+
+
+def cell_of(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    """The size at which an image is shown. A tiny one is enlarged, to leave room for its label."""
+    side = max(min(longest or max(size), max(size)), MIN_CELL)
+    return max(round(size[0] * side / max(size)), 1), max(round(size[1] * side / max(size)), 1)
+
+
+def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1) -> None:
+    """`cells` has one size for each row."""
+    pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells) * frames
+    most, kind, lower = (MAX_CLIP_PIXELS, "clips", " or frames") if frames > 1 else (MAX_PIXELS, "pictures", "")
+    require(
+        pixels <= most,
+        f"A grid of {columns} by {len(cells)} {kind} would have {pixels // 10**6} megapixels, and the limit is "
+        f"{most // 10**6}. Lower cell_size{lower}, or compare fewer checkpoints, prompts or strengths.",
+    )
+
+
+def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], longest: int = 0) -> Image.Image:
+    """Each row has one image for each heading, under a label of its own."""
+    cells = [cell_of(row.pictures[0].size, longest) for row in rows]
+    require_room(cells, len(headings))
+    side = max(MIN_CELL, *(width for width, _ in cells))
+    size = max(14, side // 20)
+    line, gap = size * 4 // 3, size // 2
+    width = gap + len(headings) * (side + gap)
+    fonts = [font_for(row.label, size) for row in rows]
+    labels = [wrapped(row.label, font, width - 2 * gap, _ROW_LINES) for row, font in zip(rows, fonts, strict=True)]
+    top = 3 * gap + line * (2 + any(heading.detail for heading in headings))
+    height = top + sum(len(lines) * line + cell[1] + 2 * gap for lines, cell in zip(labels, cells, strict=True))
+    grid = Image.new("RGB", (width, height), BACKGROUND)
+    pen = ImageDraw.Draw(grid)
+
+    def write(text: str, x: int, y: int, room: int, colour: str) -> None:
+        font = font_for(text, size)
+        pen.text((x, y), "".join(wrapped(text, font, room, 1)), colour, font)
+
+    write(title, gap, gap, width - 2 * gap, DIM)
+    lefts = [gap + column * (side + gap) for column in range(len(headings))]
+    for x, heading in zip(lefts, headings, strict=True):
+        write(heading.title, x, 2 * gap + line, side, TEXT)
+        write(heading.detail, x, 2 * gap + 2 * line, side, DIM)
+    for row, font, lines, cell in zip(rows, fonts, labels, cells, strict=True):
+        for text in lines:
+            pen.text((gap, top), text, DIM, font)
+            top += line
+        for x, picture in zip(lefts, row.pictures, strict=True):
+            grid.paste(ImageOps.contain(picture, cell, Image.Resampling.LANCZOS), (x, top + gap // 2))
+        top += cell[1] + 2 * gap
+    return grid
+
+
+def grid_frames(title: str, headings: Sequence[Heading], rows: Sequence[ClipRow]) -> Iterator[Image.Image]:
+    """A clip that ends before the longest holds its last frame."""
+    for frame in range(max(len(clip) for row in rows for clip in row.clips)):
+        stills = [Row(row.label, [clip[min(frame, len(clip) - 1)] for clip in row.clips]) for row in rows]
+        yield labelled_grid(title, headings, stills)

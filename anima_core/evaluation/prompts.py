@@ -1,0 +1,56 @@
+"""A prompt to sample, with its size and sampler settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import require
+from ..data.media.clips import MAX_FRAMES
+from ..sampling.euler import Sampler
+
+MAX_PROMPTS, LONGEST_SIDE, MAX_STEPS = 200, 8192, 1000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prompt: str
+    negative_prompt: str = ""
+    width: int = 0
+    """0 is the dataset's."""
+    height: int = 0
+    seed: int = 0
+    sample_steps: int = 30
+    scale: float = 4.0
+    flow_shift: float = 3.0
+    frame_count: int = 0
+    """0 is the dataset's."""
+    image_path: str = ""
+    """The start image or control image, for a model that takes one. Empty is one of the dataset's."""
+
+    def __post_init__(self) -> None:
+        for side in (self.width, self.height):
+            require(0 <= side <= LONGEST_SIDE, f"A preview's sides must be from 1 to {LONGEST_SIDE}, not {side}.")
+        require(0 <= self.seed < 2**64, f"A preview's seed must be from 0 to 2**64 - 1, not {self.seed}.")
+        steps = self.sample_steps
+        require(1 <= steps <= MAX_STEPS, f"A preview's steps must be from 1 to {MAX_STEPS}, not {steps}.")
+        frames = self.frame_count
+        require(0 <= frames <= MAX_FRAMES, f"A preview's frames must be from 1 to {MAX_FRAMES}, not {frames}.")
+        require(self.scale >= 0 and self.flow_shift > 0, "A preview's CFG must be 0 or more, and its shift above 0.")
+
+
+def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[Prompt, ...]:
+    return tuple(replace(p, image_path=str(locate(Path(p.image_path)))) if p.image_path else p for p in prompts)
+
+
+def sampler_defaults(sampler: Sampler) -> dict[str, Any]:
+    """A family's own settings, as `Prompt`'s fields."""
+    usual = sampler.usual
+    return {
+        "negative_prompt": sampler.negative,
+        "sample_steps": usual.steps,
+        "scale": usual.cfg,
+        "flow_shift": usual.shift,
+    }

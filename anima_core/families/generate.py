@@ -1,0 +1,107 @@
+"""From encoded prompts to latents, for any model family."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..base.callbacks import QUIET, Observer
+from ..base.encoders import Control, EncodedText
+from ..base.errors import require
+from ..runtime.memory import free_memory, is_out_of_memory, release_frames
+from ..runtime.upcasting import upcast
+from ..sampling.euler import SampleSettings, Velocity, guided, guided_together
+from ..sampling.flow import noised
+from .contract import Family
+from .latent_space import MAX_AREA, whole_clip
+from .wan_vae.network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, latent_frames
+
+_MARGIN = 1.5
+_CONTROL_FAULTS = {
+    False: "This model needs a start image or control image, and none was given.",
+    True: "This model takes no start image or control image.",
+}
+
+
+def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, frames: int = 1) -> Tensor:
+    multiple = family.size_multiple
+    require(
+        min(width, height) > 0 and width % multiple == height % multiple == 0,
+        f"Width and height must be positive multiples of {multiple}, not {width}x{height}.",
+    )
+    require(
+        width * height <= MAX_AREA, f"{width}x{height} is too large to sample: over {MAX_AREA / 1e6:.0f} megapixels."
+    )
+    require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes stills, not {frames} frames.")
+    near = whole_clip(max(frames, 1))
+    require(frames == near, f"A clip has 4n + 1 frames, such as {near} or {near + TIME_FACTOR}, not {frames}.")
+    return torch.zeros(count, LATENT_CHANNELS, latent_frames(frames), height // SPACE_FACTOR, width // SPACE_FACTOR)
+
+
+def sampling_memory(
+    family: Family[Any], model: nn.Module, shape: Sequence[int], dtype: torch.dtype, together: bool
+) -> int:
+    """An estimate in bytes beside the weights, for latents of this shape with CFG."""
+    tokens = math.prod(shape[2:]) * SPACE_FACTOR**2 // family.size_multiple**2
+    working, held = family.sampling_memory(model, tokens, dtype)
+    return shape[0] * (working * (2 if together else 1) + 2 * held)
+
+
+@torch.no_grad()
+def generate(
+    family: Family[Any],
+    model: nn.Module,
+    positive: Sequence[EncodedText],
+    negative: Sequence[EncodedText],
+    latents: Tensor,
+    settings: SampleSettings,
+    dtype: torch.dtype = torch.float32,
+    observer: Observer = QUIET,
+    together: bool | None = None,
+    controls: Sequence[Control] = (),
+) -> Tensor:
+    """Sample normalised latents, with one text and control for the whole batch or one for each item.
+
+    `latents` gives the shape, and with a denoise below 1 the image to start from. `together` says whether the two
+    passes of CFG are one batch. None is yes, if that fits.
+    """
+    device, count, sigmas = next(model.parameters()).device, len(latents), family.sampler.sigmas(settings)
+    require(bool(controls) == family.takes_control(model), _CONTROL_FAULTS[bool(controls)])
+    noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(settings.seed))
+    start = (noise if settings.denoise == 1 else noised(latents.float().cpu(), noise, sigmas[0])).to(device)
+
+    def for_each(texts: Sequence[EncodedText]) -> list[EncodedText]:
+        require(len(texts) in (1, count), f"{len(texts)} prompts do not fit a batch of {count}.")
+        return list(texts) * (count // len(texts))
+
+    def velocity_for(texts: Sequence[EncodedText]) -> Velocity:
+        condition = family.condition(model, texts, device, dtype)
+        if controls:
+            condition = family.controlled(model, condition, for_each(controls) * (len(texts) // count), device, dtype)
+        condition = family.reused(condition)
+        return lambda x, sigma: family.velocity(model, x.to(dtype), sigma, condition).float()
+
+    def solve(together: bool) -> Tensor:
+        with upcast(device, dtype):
+            if together and settings.cfg != 1:
+                velocity = guided_together(velocity_for(wanted + unwanted), settings.cfg)
+            else:
+                velocity = velocity_for(wanted)
+                velocity = velocity if settings.cfg == 1 else guided(velocity, velocity_for(unwanted), settings.cfg)
+            return family.sampler.solve(velocity, start, sigmas, observer).cpu()
+
+    wanted, unwanted, free = for_each(positive), for_each(negative), free_memory(device)
+    fits = free is None or sampling_memory(family, model, latents.shape, dtype, together=True) * _MARGIN < free
+    try:
+        result = solve(fits if together is None else together)
+    except (RuntimeError, MemoryError) as error:
+        if not (is_out_of_memory(error) and together is None and fits):
+            raise
+        release_frames(error)
+        result = solve(False)
+    require(bool(result.isfinite().all()), "Sampling gave NaN. Check the model and LoRA files, or try bf16 or fp32.")
+    return result

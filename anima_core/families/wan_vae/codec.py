@@ -1,0 +1,226 @@
+"""Runs the VAE over images and clips, a few frames and optionally a strip of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.errors import AnimaError, require
+from ...base.hashing import key_of
+from ...runtime.counting import bytes_of
+from ...runtime.devices import backend_of
+from ...runtime.memory import free_device_memory, free_memory, is_out_of_memory
+from ...weights.lazy import Weights
+from .latents import denormalise, normalise
+from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
+
+_CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
+_PICTURE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
+"""For each pixel, in widths of the network: tensors at their peak, and what convolution kernels may add."""
+_ALL = slice(None)
+
+Pieces = Callable[[slice, slice], Tensor]
+"""Gives some frames and rows of a batch, so that the whole of it need never exist."""
+
+
+def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
+    """Crop the sides to multiples of 8 around the middle, and repeat a clip's last frame to reach 4n + 1."""
+    for axis in (3, 4):
+        excess = pixels.shape[axis] % SPACE_FACTOR
+        pixels = pixels.narrow(axis, excess // 2, pixels.shape[axis] - excess)
+    if lacking := (1 - pixels.shape[2]) % TIME_FACTOR:
+        observer.note(f"The clip has {pixels.shape[2]} frames, so its last one was added {lacking} more times.")
+        pixels = torch.cat([pixels, *[pixels[:, :, -1:]] * lacking], dim=2)
+    return pixels
+
+
+def _require_encodable(frames: int, height: int, width: int) -> None:
+    require(
+        height % SPACE_FACTOR == width % SPACE_FACTOR == 0 and min(height, width) > 0,
+        f"The VAE needs sides that are multiples of {SPACE_FACTOR}, not {width}x{height}.",
+    )
+    require(frames % TIME_FACTOR == 1, f"The VAE needs {TIME_FACTOR}n + 1 frames, not {frames}.")
+
+
+class _HistoryInRam(History):
+    """Each layer's earlier frames are on the device only while that layer runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __setitem__(self, layer: nn.Module, frames: Tensor) -> None:
+        super().__setitem__(layer, frames.cpu())
+
+    def get(self, layer: nn.Module) -> Tensor | None:  # type: ignore[override]
+        return self[layer].to(self._device) if layer in self else None
+
+
+def _spans(frames: int, length: int) -> list[slice]:
+    """Frame 0 alone, and then so many at a time."""
+    return [slice(0, 1), *(slice(start, start + length) for start in range(1, frames, length))]
+
+
+def _cut(x: Tensor) -> Pieces:
+    return lambda frames, rows: x[:, :, frames, rows]
+
+
+def _as_pixels(frame: Tensor) -> Tensor:
+    return frame if frame.is_floating_point() else frame / 127.5 - 1
+
+
+class WanCodec:
+    """The `VideoCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
+
+    `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on. With 0 they take whole
+    images, unless memory is short. Strips overlap by all that those layers can see, so there are no seams.
+    With `history_in_ram`, what the layers remember of earlier frames waits in RAM.
+    """
+
+    def __init__(
+        self, network: WanVAE, chunk_size: int = 0, observer: Observer = QUIET, history_in_ram: bool = False
+    ) -> None:
+        require(chunk_size >= 0, f"The VAE's chunk size must be 0 or more, not {chunk_size}.")
+        self.network, self.chunk_size, self.observer = network, chunk_size, observer
+        self.history_in_ram = history_in_ram
+        self._too_much: float = math.inf
+        """The least working memory that has been seen to fail."""
+        self._has_noted = False
+
+    @cached_property
+    def identity(self) -> str:
+        return key_of("wan-vae", Weights.of(self.network.state_dict()).digest())
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return normalise(self.encode_raw(pixels))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decode_raw(denormalise(latents))
+
+    @torch.no_grad()
+    def encode_raw(self, pixels: Tensor) -> Tensor:
+        _require_encodable(*pixels.shape[2:])
+        return self._within_memory(lambda part, chunk_size: self._encode(_cut(part), part.shape, chunk_size), pixels, 1)
+
+    @torch.no_grad()
+    def encode_frames(self, frames: Sequence[Tensor]) -> Tensor:
+        outline = frames[0][None, :, None].expand(-1, -1, len(frames), -1, -1)
+        _require_encodable(*outline.shape[2:])
+
+        def pieces(span: slice, rows: slice) -> Tensor:
+            return torch.stack([_as_pixels(frame[:, rows]) for frame in frames[span]], dim=1)[None]
+
+        return normalise(self._within_memory(lambda x, chunk: self._encode(pieces, x.shape, chunk), outline, 1))[0]
+
+    @torch.no_grad()
+    def decode_raw(self, raw: Tensor) -> Tensor:
+        require(
+            raw.ndim == 5 and raw.shape[1] == LATENT_CHANNELS,
+            f"This VAE decodes latents of {LATENT_CHANNELS} channels, but these have the shape {list(raw.shape)}.",
+        )
+        return self._within_memory(self._decode, raw, SPACE_FACTOR)
+
+    def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int, scratch: bool = True) -> int:
+        """An estimate in bytes, for `count` items of `x`, whose cells are `scale` pixels wide."""
+        rows = x.shape[-2] * scale
+        rows = min(rows, chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if chunk_size else rows
+        weight = self.network.encoder.conv1.weight
+        each = (_CLIP_VALUES if x.shape[2] > 1 else _PICTURE_VALUES) + _SCRATCH_VALUES * scratch
+        return count * rows * x.shape[-1] * scale * len(weight) * each * weight.element_size()
+
+    def least_decoding_memory(self, latents: Tensor) -> int:
+        """With the network's weights, and in the thinnest strips."""
+        return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
+
+    def _make_room(self, x: Tensor, scale: int) -> None:
+        """For a host that must first put the network on its device."""
+
+    def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
+        """Take the whole batch, else one item at a time, else ever thinner strips.
+
+        What would not fit is not even tried, because Windows would spill into RAM and Linux would end the process.
+        """
+        self._make_room(x, scale)
+        thinner = [size for size in _CHUNK_SIZES if size < (self.chunk_size or x.shape[-2] * scale)]
+        ways = list(dict.fromkeys([(len(x), self.chunk_size), *((1, size) for size in (self.chunk_size, *thinner))]))
+        device = self.network.conv1.weight.device
+        for way in ways:
+            need, free = self.working_memory(x, scale, *way), free_memory(device)
+            if way != ways[-1] and (need >= self._too_much or (free is not None and need > free)):
+                continue
+            if way != ways[0] and not self._has_noted:
+                self._has_noted, how = True, f"strips of {way[1]} rows" if way[1] else "one image at a time"
+                self.observer.note(f"Memory is short, so the VAE works on {how}. The result is the same.")
+            try:
+                results = [work(part, way[1]) for part in x.split(way[0])]
+                return results[0] if len(results) == 1 else torch.cat(results)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._too_much = min(self._too_much, need)
+            free_device_memory()
+        raise AnimaError(
+            f"The device {device} ran out of memory for an image of {x.shape[-1] * scale}x{x.shape[-2] * scale}, "
+            "even in strips. Close other programs that use it, or lower the resolution."
+        )
+
+    def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
+        """A clip goes through all layers a piece at a time. Only strips wait for each other, at the latents' size."""
+        (fine, coarse), frames = self.network.encoding_layers(), shape[2]
+        strips = list(self._strips(shape[3] // SPACE_FACTOR, 1, chunk_size))
+        if len(strips) == 1 and frames > 1:
+            return self._whole([*fine, *coarse], pieces, frames, TIME_FACTOR)[:, :LATENT_CHANNELS].float()
+        parts = [
+            self._whole(fine, pieces, frames, TIME_FACTOR, slice(first * SPACE_FACTOR, last * SPACE_FACTOR))[
+                ..., keep, :
+            ]
+            for first, last, keep in strips
+        ]
+        features = torch.cat(parts, dim=3)
+        return self._whole(coarse, _cut(features), features.shape[2], 1)[:, :LATENT_CHANNELS].float()
+
+    def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
+        (coarse, fine), (count, _, frames, height, width) = self.network.decoding_layers(), raw.shape
+        strips = list(self._strips(height, SPACE_FACTOR, chunk_size))
+        if len(strips) == 1 and frames > 1:
+            layers, source = [*coarse, *fine], raw
+        else:
+            layers, source = fine, self._whole(coarse, _cut(raw), frames, 1)
+        pixels = torch.empty(count, 3, TIME_FACTOR * (frames - 1) + 1, height * SPACE_FACTOR, width * SPACE_FACTOR)
+        for first, last, keep in strips:
+            strip = pixels[..., first * SPACE_FACTOR : last * SPACE_FACTOR, :][..., keep, :]
+            made = self._through(layers, _cut(source), frames, 1, slice(first, last))
+            for span, piece in zip(_spans(pixels.shape[2], TIME_FACTOR), made, strict=True):
+                strip[:, :, span] = piece[..., keep, :]
+        return pixels.clamp_(-1, 1)
+
+    def _strips(self, rows: int, scale: int, chunk_size: int) -> Iterator[tuple[int, int, slice]]:
+        """Each strip's latent rows with their margins, and the part of its result to keep."""
+        step = -(-chunk_size // SPACE_FACTOR) or rows
+        for start in range(0, rows, step):
+            end = min(start + step, rows)
+            first, last = max(start - WanVAE.FINE_REACH, 0), min(end + WanVAE.FINE_REACH, rows)
+            yield first, last, slice((start - first) * scale, (end - first) * scale)
+
+    def _whole(
+        self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice = _ALL
+    ) -> Tensor:
+        return torch.cat(list(self._through(layers, pieces, frames, length, rows)), dim=2)
+
+    def _through(
+        self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice
+    ) -> Iterator[Tensor]:
+        weight, is_clip = self.network.conv1.weight, frames > 1
+        backend = backend_of(weight.device)
+        history: History | None = (_HistoryInRam(weight.device) if self.history_in_ram else {}) if is_clip else None
+        # Convolution kernels want a pixel's channels side by side, and would reorder an image for every layer.
+        order = torch.contiguous_format if is_clip or not backend.prefers_channels_last else torch.channels_last_3d
+        for span in _spans(frames, length):
+            stop_if_asked(self.observer)
+            piece = pieces(span, rows).to(weight.device, weight.dtype, memory_format=order)
+            yield run(layers, piece, history).contiguous().cpu()

@@ -1,1 +1,0 @@
-"""sd-scripts' cache files, which lie beside the pictures."""

@@ -1,0 +1,58 @@
+"""sd-scripts' lists of `name=value` strings. Values are read as literals, and never run."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from ..base.values import number, text
+
+_NEXT_NAME = re.compile(r"[\s,]+(?=[A-Za-z_]\w*\s*=)")
+
+
+def literal(written: str) -> Any:
+    """What is no literal stays text."""
+    if written.lower() in ("true", "false"):
+        return written.lower() == "true"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # patterns have backslashes that Python does not know
+            return ast.literal_eval(written)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return written
+
+
+def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
+    """`several_in_one` is for values that hold no `=` themselves, which people write into one string."""
+    values = {}
+    for entry in map(text, value if isinstance(value, list) else [value]):
+        for argument in filter(str.strip, _NEXT_NAME.split(entry.strip()) if several_in_one else [entry]):
+            name, equals, written = (part.strip() for part in argument.partition("="))
+            if not equals or not name.isidentifier():
+                raise ValueError('a list of "name=value" strings')
+            values[name] = literal(written)
+    return values
+
+
+def optimizer_arguments(value: Any) -> dict[str, Any]:
+    """As fields of `OptimizerSettings`."""
+    fields: dict[str, Any] = {}
+    try:
+        given = {name: v for name, v in named_values(value, several_in_one=True).items() if v is not None}
+        for name in given.keys() & {"betas", "eps", "weight_decay"}:
+            one = given.pop(name)
+            fields[name] = tuple(map(number, one)) if isinstance(one, tuple | list) else number(one)
+        if not isinstance(fields.get("betas", ()), tuple):
+            raise ValueError
+    except ValueError:
+        raise ValueError('a list such as ["betas=0.9,0.99", "eps=1e-8", "weight_decay=0.01"]') from None
+    given = {name: float(v) if v == "inf" else v for name, v in given.items()}
+    return fields | ({"arguments": tuple(given.items())} if given else {})
+
+
+def spelled(values: Mapping[str, object]) -> list[str]:
+    """The inverse of `named_values`."""
+    return [f"{name}={','.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in values.items() if v != ()]

@@ -1,0 +1,133 @@
+"""A run in one folder, with relative paths, to take to another machine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import AnimaError, amount_of, require
+from ..base.paths import readable
+from ..data.sources.dataset import Dataset, Source
+from ..data.sources.scan import files_read, scan
+from ..families.anima.family import ANIMA
+from ..families.contract import Family
+from ..training.run import Run
+from ..weights.tensor_file import SUFFIX
+from .run_file import read_run_file, write_run
+
+_MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
+_MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
+
+
+def _places(source: Source) -> list[Path]:
+    listing = source.metadata_file and source.metadata_file.parent
+    return [Path(os.path.abspath(p)) for p in (source.folder, *source.side_folders, listing) if p]
+
+
+def _roots(sources: Iterable[Source]) -> list[Path]:
+    """Folders that lie within each other are copied as one, because that decides whose images they are."""
+    places = dict.fromkeys(place for source in sources for place in _places(source))
+    return [place for place in places if not any(parent in places for parent in place.parents)]
+
+
+def _copy(files: dict[Path, Path], observer: Observer) -> int:
+    size = 0
+    for done, (source, target) in enumerate(files.items(), 1):
+        stop_if_asked(observer)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            size += Path(shutil.copyfile(source, target)).stat().st_size
+        except OSError as error:
+            raise AnimaError(f"Cannot copy {source} to {target.parent}: {error.strerror}.") from error
+        observer.progress("Copying", done, len(files))
+    return size
+
+
+def _contents(dataset: Dataset) -> list[object]:
+    return [(i.digest, i.clip, i.caption, i.bucket, i.repeats, i.mask and i.mask.digest) for i in dataset.items]
+
+
+def _write(
+    folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer, family: Family[Any]
+) -> tuple[Path, int]:
+    moved = {root: folder / "data" / str(number) / root.name for number, root in enumerate(_roots(run.sources), 1)}
+
+    def inside(path: Path) -> Path:
+        path = Path(os.path.abspath(path))
+        return next(place / path.relative_to(root) for root, place in moved.items() if path.is_relative_to(root))
+
+    def source_inside(source: Source) -> Source:
+        places = source.pictures.mask_folder, source.metadata_file, source.control_folder
+        masks, listing, controls = (path and inside(path) for path in places)
+        pictures = replace(source.pictures, mask_folder=masks)
+        return replace(
+            source, folder=inside(source.folder), pictures=pictures, metadata_file=listing, control_folder=controls
+        )
+
+    read = (Path(os.path.abspath(path)) for path in files_read(run.sources, run.cache_folder)) if with_data else ()
+    files = {path: inside(path) for path in read if path.is_file() and any(map(path.is_relative_to, moved))}
+    settings, models, prompts = run.settings, run.files, list(run.settings.previews.prompts)
+    for index, image in ((index, Path(p.image_path)) for index, p in enumerate(prompts) if p.image_path):
+        place = files.setdefault(image, folder / "previews" / f"{index + 1}{image.suffix}")
+        prompts[index] = replace(prompts[index], image_path=str(place))
+    settings = replace(settings, previews=replace(settings.previews, prompts=tuple(prompts)))
+    if settings.lora and settings.lora.start:
+        files[settings.lora.start] = folder / settings.lora.start.name
+        settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
+    output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
+    for name, kind in _MODEL_FOLDERS.items():
+        if path := getattr(models, name):
+            models = replace(models, **{name: folder / "models" / kind / path.name})
+    sources = tuple(map(source_inside, run.sources))
+    portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
+    size = _copy(files, observer)
+    portable = replace(portable, caching=run.caching if not with_data else replace(run.caching, sd_scripts="off"))
+    file = write_run(
+        folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family
+    )
+    if with_data:
+        for place in (place for source in sources for place in _places(source)):
+            place.mkdir(parents=True, exist_ok=True)  # it may hold nothing that is read
+        copied = scan(read_run_file(file, lambda note: None).sources, observer)
+        require(
+            _contents(copied) == _contents(dataset) and all(i.path.is_relative_to(folder) for i in copied.items),
+            "The dataset's copy would train other images than the dataset does, as when a metadata file has full "
+            "paths. Export without the dataset, and bring it over yourself.",
+        )
+    else:
+        for root, place in moved.items():
+            observer.note(f"Put the folder {root.name} at {place.relative_to(folder).as_posix()}.")
+    return file, size
+
+
+def write_bundle(
+    folder: Path,
+    run: Run,
+    dataset: Dataset,
+    with_data: bool = True,
+    observer: Observer = QUIET,
+    family: Family[Any] = ANIMA,
+) -> str:
+    """`folder` must be new. The models stay out, and are looked for where `anima download models` puts them."""
+    folder = Path(os.path.abspath(folder))
+    require(not folder.exists(), f"{folder} exists already.")
+    require(not run.files.remark, run.files.remark)
+    named = {"diffusion model": run.files.model, "text encoder": run.files.text_encoder, "VAE": run.files.vae}
+    for what, path in named.items():
+        require(path is not None, f"The {what} did not come straight from a file, so a run file cannot name it.")
+    try:
+        file, size = _write(folder, run, dataset, with_data, observer, family)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter, run.files.image_encoder) if path)
+    download = "anima download models\n" * (family is ANIMA)
+    return (
+        f"Copy this folder ({amount_of(size)}) to the other machine, and run in it:\n"
+        f'{download}anima train "{file.name}"\nIt looks under models/ for {models}.'
+    )

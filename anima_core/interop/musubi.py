@@ -1,0 +1,99 @@
+"""musubi-tuner's run files and dataset files, in terms of sd-scripts' keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..base.errors import AnimaError, require
+from ..base.values import parsed, size, text
+from ..data.media.buckets import SIZE_MULTIPLE
+from ..data.media.clips import USUAL_FRAMES
+
+FAMILY = "wan"
+_USUAL_RESOLUTION = [960, 544]
+TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B")
+_OTHER_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control", "a14b": "Wan 2.2", "ti2v": "Wan 2.2"}
+_PLACES = {
+    "image_directory": "image_dir",
+    "video_directory": "image_dir",
+    "image_jsonl_file": "metadata_file",
+    "video_jsonl_file": "metadata_file",
+}
+
+RENAMED = {
+    "dit": "pretrained_model_name_or_path",
+    "t5": "qwen3",
+    "text_encoder": "qwen3",
+    "compile": "torch_compile",
+    "flow_shift": "discrete_flow_shift",
+    "gradient_checkpointing_cpu_offload": "cpu_offload_checkpointing",
+}
+SWITCHES = {
+    "fp8_t5": ("quantize_text_encoder", "fp8"),
+    "flash_attn": ("attention", "flash_attn"),
+    "sage_attn": ("attention", "sage"),
+}
+"""Each stands for a value of another key, which wins if it is there too."""
+IDLE = {
+    "block_swap_h2d_only block_swap_ring_size use_pinned_memory_for_block_swap img_in_txt_in_offloading "
+    "disable_numpy_memmap": "loading and streaming manage themselves",
+    "compile_backend compile_cache_size_limit compile_dynamic compile_fullgraph compile_mode dynamo_dynamic "
+    "dynamo_fullgraph dynamo_mode": "blocks are always compiled in one way",
+    "cuda_allow_tf32 cuda_cudnn_benchmark flash3": "PyTorch's own choice of kernels stays, but for `attention`",
+    "vae_dtype": "the VAE runs in bf16 on GPUs that have it, unless no_half_vae is set",
+    "preserve_distribution_shape": "a range of timesteps always cuts the density off",
+    "guidance_scale force_v2_1_time_embedding offload_inactive_dit": "it belongs to other models",
+}
+REFUSED = {
+    "dit_high_noise timestep_boundary": "it is for Wan 2.2, and only Wan 2.1 is supported",
+    "one_frame": "one-frame training is not supported; images in a dataset are trained as stills",
+    "num_timestep_buckets": "each timestep is drawn on its own",
+    "show_timesteps metadata_arch metadata_reso": "it is about musubi-tuner itself",
+}
+
+
+def task(value: Any) -> str:
+    written = text(value).lower()
+    if other := next((name for mark, name in _OTHER_TASKS.items() if mark in written), None):
+        raise AnimaError(f"task {value!r} is {other}, which is not supported. The tasks are {', '.join(TASKS)}.")
+    if written not in map(str.lower, TASKS):
+        raise ValueError(f"one of: {', '.join(TASKS)}")
+    return next(name for name in TASKS if name.lower() == written)
+
+
+def is_musubi_run(values: Mapping[str, Any]) -> bool:
+    return any(values.get(key) for key in ("task", "t5")) or str(values.get("network_module")).endswith("lora_wan")
+
+
+def with_musubi_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Where they are not sd-scripts'. A plain folder's videos are trained too."""
+    defaults: dict[str, Any] = {"timestep_sampling": "sigma"}
+    defaults |= {"network_train_unet_only": True} if values.get("network_module") else {}
+    defaults |= {} if values.get("dataset_config") else {"target_frames": USUAL_FRAMES, "resolution": _USUAL_RESOLUTION}
+    given = {key: value for key, value in values.items() if key != "fp8_base"}
+    return defaults | given | ({"fp8_scaled": True} if values.get("fp8_base") is True else {})
+
+
+def is_musubi_dataset(table: Mapping[str, Any]) -> bool:
+    return bool(table.keys() & _PLACES.keys())
+
+
+def _with_resolution(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+    """musubi-tuner takes any, such as a video's 640x360."""
+    asked = parsed("resolution", values.get("resolution") or _USUAL_RESOLUTION, size)
+    taken = [side // SIZE_MULTIPLE * SIZE_MULTIPLE or side for side in asked]
+    if taken != list(asked):
+        note("The resolution {}x{} is taken as {}x{}, in multiples of {}.".format(*asked, *taken, SIZE_MULTIPLE))
+    return {**values, "resolution": taken}
+
+
+def as_subset(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+    """It holds images or videos. As in musubi-tuner, videos keep every frame unless a frame rate is given."""
+    places = [key for key in _PLACES if key in values]
+    require(len(places) == 1, f"a dataset has both {' and '.join(places)}. Give each a [[datasets]] table of its own.")
+    subset = {_PLACES.get(key, key): value for key, value in _with_resolution(values, note).items()}
+    if places[0].startswith("image"):
+        return subset | {"target_frames": [], "frame_extraction": "head", "still_images": True}
+    every_frame = {} if subset.get("source_fps") else {"target_fps": 0}
+    return {"target_frames": USUAL_FRAMES, "still_images": False, **every_frame, **subset}

@@ -1,0 +1,109 @@
+"""Caching a dataset's latents and text."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..adapters.files import open_adapter
+from ..adapters.strengths import Strengths
+from ..base.callbacks import QUIET, Observer
+from ..base.encoders import ControlEncoder, ImageCodec, TextEncoder
+from ..base.errors import require
+from ..data.cache.building import CachedDataset, build_cache, with_limits
+from ..data.cache.settings import WHOLE, CacheSettings, Share
+from ..data.sources.dataset import Dataset
+from ..data.sources.scan import scan
+from ..families import likely_family, open_model
+from ..families.anima.family import ANIMA
+from ..families.contract import Family
+from ..families.wan_vae.codec import WanCodec
+from ..interop.sd_scripts.export import write_sd_scripts_cache
+from ..interop.sd_scripts.reuse import SdScriptsLender
+from ..runtime.devices import pick_device
+from ..runtime.memory import claimed
+from ..training.checks import require_trainable
+from ..training.run import ModelFiles, Run
+from ..weights.lazy import Weights
+from .encoders import load_codec, load_control_encoder, load_text_encoder, needed
+
+
+def cache_dataset(
+    family: Family[Any],
+    dataset: Dataset,
+    encoder: TextEncoder,
+    codec: ImageCodec,
+    folder: Path,
+    settings: CacheSettings,
+    observer: Observer = QUIET,
+    share: Share = WHOLE,
+    control: ControlEncoder | None = None,
+) -> CachedDataset:
+    """`build_cache`, with all that the settings ask for around it."""
+    require_trainable(family, dataset)
+    require(
+        settings.sd_scripts == "off" or family is ANIMA,
+        "sd-scripts' cache files are for Anima. Set sd_scripts_cache to off.",
+    )
+    if control and control.from_first_frame and (stills := sum(item.frames == 1 for item in dataset.items)):
+        observer.note(
+            f"{stills} items have one frame. Each is its own start image, and teaches this model next to nothing."
+        )
+    limits = family.token_limits(settings.token_counts)
+    lender = SdScriptsLender(dataset.items) if settings.sd_scripts == "reuse" else None
+    data = build_cache(dataset, encoder, codec, folder, observer, settings, lender=lender, share=share, control=control)
+    data = replace(data, family=family.name)
+    if lender:
+        observer.note(lender.report())
+    if settings.sd_scripts == "write":
+        write_sd_scripts_cache(dataset, encoder, codec, folder, family.name, observer, settings, share)
+    return with_limits(data, limits, observer) if share == WHOLE else data
+
+
+class Encoders(NamedTuple):
+    text: TextEncoder
+    codec: WanCodec
+    control: ControlEncoder | None
+
+
+def load_encoders(run: Run, family: Family[Any], takes_control: bool, observer: Observer) -> tuple[Dataset, Encoders]:
+    files, device = run.files, pick_device(run.device)
+    dataset = scan(run.sources, observer, run.cache_folder)
+    dataset.require_items()
+    require_trainable(family, dataset)
+    no_half, in_ram = run.caching.no_half_vae, run.vae_history_in_ram
+    codec = load_codec(needed(files.vae, "vae"), device, run.vae_chunk_size, observer, no_half, in_ram)
+    control = load_control_encoder(family, files, takes_control, codec, device, observer)
+    adapters = [(open_adapter(path, family), Strengths(strength)) for path, strength in files.merged]
+    return dataset, Encoders(load_text_encoder(family, files, adapters, device, observer), codec, control)
+
+
+def cache_with(
+    run: Run, family: Family[Any], dataset: Dataset, encoders: Encoders, observer: Observer, share: Share = WHOLE
+) -> CachedDataset:
+    text, codec, control = encoders
+    return cache_dataset(family, dataset, text, codec, run.cache_folder, run.caching, observer, share, control)
+
+
+def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
+    """With the model's skeleton."""
+    family, base = open_model(needed(files.model, "pretrained_model_name_or_path, or dit"), files.llm_adapter)
+    skeleton = family.skeleton(base)
+    if files.task:
+        family.require_task(skeleton, files.task)
+    return family, base, skeleton
+
+
+def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
+    """The diffusion model's file only tells what kind of model it is. Without it, the run file's keys tell."""
+    if run.files.model and run.files.model.exists():
+        family, _, skeleton = open_run_model(run.files)
+        takes_control = family.takes_control(skeleton)
+    else:
+        family = likely_family(None, run.family)
+        takes_control = run.files.image_encoder is not None
+    with claimed(pick_device(run.device), run.settings.memory.limit):
+        return cache_with(run, family, *load_encoders(run, family, takes_control, observer), observer, share)

@@ -1,0 +1,100 @@
+"""Fetches the published model files into a ComfyUI-style models folder."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+from huggingface_hub import hf_hub_url
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers
+
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import AnimaError, require
+from ..base.files import replace
+
+REPOSITORY = "circlestone-labs/Anima"
+
+
+class Published(NamedTuple):
+    path: str
+    size: int
+    sha256: str
+
+
+PUBLISHED = (
+    Published(
+        "diffusion_models/anima-base-v1.0.safetensors",
+        4182218328,
+        "bd43b7cffe1ed1153d9c41e7beb2f18cb1273eafbaa3af3edd6a173dc90a006e",
+    ),
+    Published(
+        "text_encoders/qwen_3_06b_base.safetensors",
+        1192135096,
+        "cd2a512003e2f9f3cd3c32a9c3573f820bb28c940f73c57b1ddaa983d9223eba",
+    ),
+    Published(
+        "vae/qwen_image_vae.safetensors",
+        253806246,
+        "a70580f0213e67967ee9c95f05bb400e8fb08307e017a924bf3441223e023d1f",
+    ),
+)
+
+
+def _matches(path: Path, file: Published, observer: Observer) -> bool:
+    if path.stat().st_size != file.size:
+        return False
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 24):
+            stop_if_asked(observer)
+            digest.update(chunk)
+            observer.progress("Checking", stream.tell(), file.size, path.name)
+    return digest.hexdigest() == file.sha256
+
+
+def _fetch(file: Published, part: Path, endpoint: str | None) -> None:
+    """Add the missing bytes to `part`. `hf_hub_download` would start again from nothing in each new process."""
+    have = part.stat().st_size if part.exists() else 0
+    if have >= file.size:
+        return
+    free = shutil.disk_usage(part.parent).free
+    require(free > file.size - have, f"{file.path} needs {file.size - have:,} more bytes, and {free:,} are free.")
+    url = hf_hub_url(REPOSITORY, f"split_files/{file.path}", endpoint=endpoint)
+    try:
+        with part.open("ab") as stream:
+            http_get(url, stream, resume_size=have, headers=build_hf_headers(), expected_size=file.size)
+    except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
+        if have and part.stat().st_size > file.size:  # a mirror sent the whole file, and an old library appended it
+            part.unlink()
+            return _fetch(file, part, endpoint)
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise AnimaError(f"Cannot download {url} ({reason}). Run the command again to continue.") from error
+
+
+def download_models(
+    folder: Path, observer: Observer = QUIET, files: Sequence[Published] = PUBLISHED, endpoint: str | None = None
+) -> list[Path]:
+    """A file gets its name only once its checksum is right, and no existing file is replaced."""
+    observer.note(f"The weights have a non-commercial licence: see https://huggingface.co/{REPOSITORY}.")
+    for file in files:
+        target = folder / file.path
+        if target.exists():
+            require(_matches(target, file, observer), f"{target} is not the published file. Move it away first.")
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        part = target.with_suffix(".part")
+        try:
+            with FileLock(target.with_name(f".{target.name}.lock"), timeout=0):
+                _fetch(file, part, endpoint)
+                if not _matches(part, file, observer):
+                    part.unlink()
+                    raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")
+                replace(part, target)
+        except Timeout:
+            raise AnimaError(f"Another process is downloading {target}.") from None
+    return [folder / file.path for file in files]

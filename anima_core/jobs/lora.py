@@ -1,0 +1,185 @@
+"""Jobs on adapter files, for the command line and the nodes. Each returns what to tell the user."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
+from ..adapters.files import adapter_weights, fitted, low_rank_part, remapped, save_adapter
+from ..adapters.keys import KEY_STYLES, AdapterFile, read_adapter, require_shapes, unmatched_keys
+from ..adapters.report import ROW_DORA_WARNING, has_row_dora
+from ..adapters.strengths import Strengths
+from ..adapters.updates import Adapter, Difference, LoKrWeights
+from ..base.callbacks import QUIET, Observer
+from ..base.errors import amount_of, require, require_choice, some_of
+from ..families import known_families
+from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
+from ..families.contract import Family
+from ..runtime.precision import DTYPES
+from ..weights.lazy import Weights
+from ..weights.metadata import DEPTH_KEY
+from ..weights.scaled import unpacked
+from ..weights.tensor_file import SUFFIX, open_weights, write_weights
+
+_TITLE_KEYS = ("modelspec.title", "ss_output_name")
+
+
+def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
+    """With the family that has the most of its layers."""
+    stored = open_weights(path)
+    family = min(known_families(), key=lambda family: len(unmatched_keys(stored, family)))
+    return read_adapter(stored, family), family
+
+
+def require_new(path: Path) -> None:
+    require(path.suffix == SUFFIX, f"The new file's name must end in {SUFFIX}, and {path} does not.")
+    require(not path.exists(), f"{path} exists already. Choose another name, or delete it.")
+
+
+ChoosePath = Callable[[Weights, int], Path]
+"""From a job's result and its highest rank, the path to use after all. A file that is there holds that result."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a job saves its adapter."""
+
+    path: Path
+    key_style: str = "comfyui"
+    precision: str = "fp32"
+    choose_path: ChoosePath | None = None
+
+    def __post_init__(self) -> None:
+        require_new(self.path)
+        require_choice("The key style", self.key_style, KEY_STYLES)
+        require_choice("The precision to save in", self.precision, DTYPES)
+
+
+def _ranks(adapter: Adapter) -> list[int]:
+    return sorted({part.rank for update in adapter.values() if (part := low_rank_part(update)) is not None})
+
+
+def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
+    path, dtype = target.path, DTYPES[target.precision]
+    if target.choose_path:
+        rank = max(_ranks({**file.layers, **file.text_layers}), default=0)
+        path = target.choose_path(adapter_weights(file, family, target.key_style, dtype), rank)
+        titles = {key: path.stem for key in _TITLE_KEYS if file.metadata.get(key) == target.path.stem}
+        file = replace(file, metadata={**file.metadata, **titles})
+    if not (target.choose_path and path.exists()):
+        save_adapter(path, file, family, target.key_style, dtype)
+    size, count = amount_of(path.stat().st_size), len(file.layers) + len(file.text_layers)
+    saved = f"{path.name} has {count} layers in {target.key_style} keys, and takes {size}."
+    return f"{saved} {ROW_DORA_WARNING}" if has_row_dora(file) else saved
+
+
+def remap(file: AdapterFile, family: Family[Any], target: Target, depth: int, made_for: int = 0) -> str:
+    made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, 0) or depth
+    require(made_for != depth, f"{file.name} needs no remapping for a model of {depth} blocks.")
+    saved = convert(remapped(file, family, made_for, depth), family, target)
+    return f"Remapped from {made_for} blocks to {depth}. {saved}"
+
+
+def _kept(result: Reduced) -> str:
+    ranks = _ranks(result.adapter)
+    at = f" at rank {ranks[0]}" + f" to {ranks[-1]}" * (len(ranks) > 1) if ranks else ""
+    return f"It keeps {result.kept:.1%} of the change's energy{at}."
+
+
+def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budget, observer: Observer = QUIET) -> str:
+    if any(isinstance(low_rank_part(update), LoKrWeights) for update in file.layers.values()):
+        observer.note("A LoKr's change has a high rank, so a LoRA may be larger and still hold little of it.")
+    layers, text = (reduced(part, budget, observer) for part in (file.layers, file.text_layers))
+    stale = ("ss_network_args", "ss_network_module")
+    metadata = {key: value for key, value in file.metadata.items() if key not in stale}
+    saved = convert(AdapterFile(file.name, layers.adapter, text.adapter, metadata), family, target)
+    return f"{saved} {_kept(layers if file.layers else text)}"
+
+
+def passed_over_by_comfyui(adapter: Adapter, weights: Weights) -> str:
+    """It loads a change to a parameter that belongs to no layer, such as Wan's modulation, and samples without it."""
+    bare = [path for path in adapter if path in weights.entries and not path.endswith(".bias")]
+    return f"ComfyUI samples without the changes to {some_of(bare, 1)}. A merged checkpoint has them." * bool(bare)
+
+
+def extract(
+    family: Family[Any],
+    base: Weights,
+    tuned: Weights,
+    target: Target,
+    budget: Budget,
+    device: torch.device | str = "cpu",
+    observer: Observer = QUIET,
+) -> str:
+    depth = len(family.blocks(family.skeleton(base)))
+    family.skeleton(tuned)
+    result = extracted(base, tuned, budget, device, observer)
+    metadata = {**checkpoint_metadata(family, target.path.stem), **family.adapter_metadata}
+    metadata |= {DEPTH_KEY: str(depth), "ss_sd_model_name": base.name, "ss_output_name": target.path.stem}
+    if dense := sum(isinstance(update, Difference) for update in result.adapter.values()):
+        observer.note(f"{dense} gains and biases are stored whole. ComfyUI applies them; some other programs do not.")
+    if warning := passed_over_by_comfyui(result.adapter, base):
+        observer.note(warning)
+    return f"{convert(AdapterFile(tuned.name, result.adapter, {}, metadata), family, target)} {_kept(result)}"
+
+
+def with_adapter(
+    family: Family[Any],
+    base: Weights,
+    file: AdapterFile,
+    strengths: Strengths,
+    note: Callable[[str], None],
+    dtype: torch.dtype | None = None,
+    made_for: int = 0,
+) -> Weights:
+    """A diffusion model's weights with an adapter merged in."""
+    model = family.skeleton(base)
+    layers = fitted(file, family, model, note, made_for).layers
+    return merged(base, layers, strengths.for_layers(family, len(family.blocks(model))), dtype)
+
+
+def text_with_adapter(weights: Weights, file: AdapterFile, strengths: Strengths, dtype: torch.dtype | None) -> Weights:
+    """The same for a text encoder's weights, under any prefix."""
+    prefix = weights.prefix_of(f"{next(iter(file.text_layers))}.weight") or ""
+    layers = {prefix + path: update for path, update in file.text_layers.items()}
+    require_shapes(layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
+    return merged(weights, layers, lambda path: strengths.for_text, dtype)
+
+
+def merge(
+    family: Family[Any],
+    base: Weights,
+    file: AdapterFile,
+    strengths: Strengths,
+    path: Path,
+    precision: str = "bf16",
+    observer: Observer = QUIET,
+    made_for: int = 0,
+    choose_path: ChoosePath | None = None,
+) -> str:
+    require_new(path)
+    require(bool(file.layers), f"{file.name} changes only the text encoder, which is no part of a checkpoint.")
+    weights = with_adapter(family, base, file, strengths, observer.note, DTYPES[precision], made_for)
+    weights = checkpoint_weights(family, weights, DTYPES[precision])
+    path = choose_path(weights, 0) if choose_path else path
+    if not (choose_path and path.exists()):
+        metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
+        write_weights(path, weights, metadata, observer, overwrite=False)
+    left = f" Its {len(file.text_layers)} text encoder layers are no part of it." * bool(file.text_layers)
+    return f"{path.name} is {base.name} with {file.name} merged in.{left}"
+
+
+def merge_text(
+    encoder: Weights, file: AdapterFile, strengths: Strengths, path: Path, observer: Observer = QUIET
+) -> str:
+    require_new(path)
+    require(bool(file.text_layers), f"{file.name} has no text encoder layers.")
+    encoder = unpacked(encoder)
+    weights = finite(text_with_adapter(encoder, file, strengths, None))
+    write_weights(path, weights, dict(encoder.metadata), observer, overwrite=False)
+    return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."

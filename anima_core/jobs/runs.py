@@ -1,0 +1,106 @@
+"""Whole jobs from files on disk, as the command line runs them. Each holds only the models that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from ..adapters.files import open_adapter
+from ..adapters.strengths import Strengths
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import Cancelled, cleaning_up
+from ..data.cache.building import CachedDataset
+from ..data.cache.settings import Share
+from ..evaluation.preview_prompts import encode_controls, shaped
+from ..families.contract import Family
+from ..families.wan_vae.codec import WanCodec
+from ..runtime.devices import pick_device
+from ..runtime.memory import claimed
+from ..training.callbacks.previews import PreviewKit, encode_prompts
+from ..training.callbacks.steering import Steering
+from ..training.callbacks.trackers import Watcher
+from ..training.checks import require_device, require_libraries
+from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
+from ..training.distributed.torchrun import local_share
+from ..training.initial_adapter import initial_adapter
+from ..training.run import Run
+from .caching import cache_with, load_encoders, open_run_model
+from .encoders import release
+from .lora import with_adapter
+from .training import Trained, train
+
+
+def _decoder(codec: WanCodec) -> Callable[[Tensor], Tensor]:
+    """The VAE is on the device only while it decodes."""
+    device = codec.network.conv1.weight.device
+    quiet = WanCodec(codec.network.cpu(), codec.chunk_size, history_in_ram=codec.history_in_ram)
+
+    def decode(latents: Tensor) -> Tensor:
+        try:
+            quiet.network.to(device)
+            return quiet.decode(latents)
+        finally:
+            with cleaning_up("Moving the VAE back to RAM"):
+                quiet.network.cpu()
+
+    return decode
+
+
+def _prepared(
+    run: Run, family: Family[Any], takes_control: bool, observer: Observer, team: DistributedContext
+) -> tuple[CachedDataset, PreviewKit | None]:
+    """Processes split the caching among all, and then on each machine, which may have a disk of its own."""
+    alone, prompts = DistributedObserver(observer, team).unsynced(), run.settings.previews.prompts
+    dataset, encoders = load_encoders(run, family, takes_control, alone)
+    controls = encode_controls(
+        shaped(prompts, family, dataset, lambda note: None), dataset, encoders.control, alone.note
+    )
+    for share in dict.fromkeys([Share(team.rank, team.world_size), local_share()]) if team.world_size > 1 else ():
+        with suppress(Cancelled):
+            cache_with(run, family, dataset, encoders, observer, share)
+        stop_if_asked(DistributedObserver(observer, team))
+    data, codec = cache_with(run, family, dataset, encoders, alone), encoders.codec
+    if not prompts:
+        return data, None
+    return data, PreviewKit(
+        encode_prompts(prompts, encoders.text), _decoder(codec), codec.least_decoding_memory, controls
+    )
+
+
+def train_run(
+    run: Run,
+    observer: Observer = QUIET,
+    team: DistributedContext = SINGLE_PROCESS,
+    *,
+    watchers: Sequence[Watcher] = (),
+    steering: Steering | None = None,
+) -> Trained:
+    """What can fail is tried before the caching."""
+    device = pick_device(run.device)
+    require_libraries(run.settings)
+    require_device(run.settings, device, team.world_size)
+    (family, base, skeleton), note = open_run_model(run.files), DistributedObserver(observer, team).note
+    for path, strength in run.files.merged:
+        base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
+    if run.settings.lora:
+        initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
+    run.settings.memory.require_depth(len(family.blocks(skeleton)))
+    with claimed(device, run.settings.memory.limit):
+        data, kit = _prepared(run, family, family.takes_control(skeleton), observer, team)
+    release()
+    return train(
+        family,
+        base,
+        data,
+        run.settings,
+        device,
+        observer,
+        run.files,
+        kit=kit,
+        watchers=watchers,
+        team=team,
+        steering=steering,
+    )

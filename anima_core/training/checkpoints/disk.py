@@ -1,0 +1,79 @@
+"""Room on the disk for a run's files: checked before the first step, and found or waited for after the last."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ...base.callbacks import stop_if_asked
+from ...base.errors import AnimaError, amount_of, require
+from ...base.files import WriteError
+from ...data.sources.index import user_cache_folder
+from ..distributed.context import DistributedObserver
+from ..schedule import Schedule
+
+_STATE_BYTES = 12
+"""For each trained parameter: itself and Adam's two averages."""
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+def free_room(folder: Path) -> float:
+    """Without limit where the file system does not say, as some network shares and cloud drives do not."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return math.inf
+    return usage.free if usage.total else math.inf
+
+
+def check_room(
+    plan: Schedule, first_step: int, result_bytes: int, parameters: int, note: Callable[[str], None]
+) -> None:
+    saving, total, folder = plan.settings.saving, plan.total_steps(), plan.settings.output.folder
+    free = free_room(folder)
+    require(
+        free >= result_bytes,
+        f"The disk of {folder} has {amount_of(free)} free, and the result needs {amount_of(result_bytes)}. "
+        "Make room, or choose another output folder.",
+    )
+    epochs = (saving.every_epochs or 0) * plan.per_epoch
+    rules = (saving.every_steps, saving.keep_steps), (epochs, (saving.keep_epochs or 0) * epochs)
+    checkpoints = sum(min(total - first_step - 1, kept or total) // every for every, kept in rules if every)
+    needed = (1 + max(min(checkpoints, saving.keep_last or checkpoints), 0)) * result_bytes + parameters * _STATE_BYTES
+    if free < needed:
+        note(
+            f"The disk of {folder} has {amount_of(free)} free, and the result, the checkpoints and the training state "
+            f"need about {amount_of(needed)}. Make room, or keep fewer checkpoints."
+        )
+
+
+def save_somewhere(save: Callable[[Path], Path], path: Path, size: int, observer: DistributedObserver) -> Path:
+    """If `path` cannot be written, the weights go to the user's cache folder. If that fails too, it waits for room."""
+    while True:
+        try:
+            return save(path)
+        except WriteError as error:
+            failure = error
+        try:
+            rescued = save(user_cache_folder() / "rescued" / path.name)
+        except WriteError:
+            if not _waited_for_room(path.parent, size, failure, observer):
+                raise failure from None
+        else:
+            raise AnimaError(f"{failure} The finished weights are in {rescued}. Move them from there.")
+
+
+def _waited_for_room(folder: Path, size: int, failure: WriteError, observer: DistributedObserver) -> bool:
+    def is_full() -> bool:
+        return observer.team.broadcast(lambda: free_room(folder) < size)
+
+    if not is_full():
+        return False
+    observer.note(f"{failure} The run is finished, and waits until {amount_of(size)} are free there.")
+    while is_full():
+        stop_if_asked(observer)
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return True

@@ -1,0 +1,85 @@
+"""A run's log: one JSON object for each step, and one for each validation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...base.callbacks import QUIET
+from ...base.errors import AnimaError, cleaning_up
+from ...base.files import write_bytes
+
+LOG_SUFFIX = ".log.jsonl"
+
+
+class StepRecord(NamedTuple):
+    """Steps and epochs count from 1. A skipped step has no loss."""
+
+    step: int
+    epoch: int
+    loss: float | None
+    learning_rate: float
+    grad_norm: float | None
+
+
+class ValidationRecord(NamedTuple):
+    step: int
+    epoch: int
+    validation_loss: float | None
+
+
+Record = StepRecord | ValidationRecord
+
+
+def _is_log(path: Path) -> bool:
+    """A run has its name only if no log had it. So a log there is its own, even one that a full disk cut short."""
+    with path.open("rb") as file:
+        return b'{"step": '.startswith(file.read(9))
+
+
+@contextmanager
+def step_log(
+    path: Path, earlier: Iterable[dict[str, Any]] = (), note: Callable[[str], None] = QUIET.note
+) -> Iterator[Callable[[Record], object]]:
+    """It starts with the `earlier` entries. A disk that fills up later ends the log, and not the run."""
+    write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in earlier).encode(), overwrite=_is_log)
+    try:
+        file = path.open("ab", buffering=0)
+    except OSError as error:
+        raise AnimaError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def write(record: Record) -> None:
+        try:
+            if not file.closed:
+                file.write(json.dumps(record._asdict()).encode() + b"\n")
+        except OSError as error:
+            file.close()
+            note(f"The log {path} ends at step {record.step}: {error.strerror}.")
+
+    try:
+        yield write
+    finally:
+        with cleaning_up(f"Closing {path.name}"):  # a network share reports failed writes only now
+            file.close()
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """As much as can be read: the result does not depend on its log."""
+    entries = []
+    with suppress(OSError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):
+                if isinstance((entry := json.loads(line))["step"], int):
+                    entries.append(entry)
+    return entries
+
+
+def losses_in(entries: Iterable[dict[str, Any]]) -> list[float]:
+    return [entry["loss"] for entry in entries if isinstance(entry.get("loss"), float)]
+
+
+def read_losses(path: Path) -> list[float]:
+    return losses_in(read_log(path))

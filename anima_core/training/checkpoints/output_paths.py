@@ -1,0 +1,143 @@
+"""Which run a start belongs to: a finished one, one that can go on, or a new one as `name`, `name_2` and so on."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ...base.files import may_write, numbered
+from ...weights.metadata import FORM_KEY, PLANNED_KEY
+from ...weights.tensor_file import SUFFIX
+from ..identity import Identity
+from .log import read_log
+from .run_files import (
+    metadata_of,
+    preview_files,
+    steps_in,
+    weight_files,
+)
+from .run_record import FAILED, FINISHED, TRAINING, RunRecord, parent_of, records_named
+
+TO_GO_ON = "To train it further, set another number of steps."
+
+
+class OutputPaths(NamedTuple):
+    record: RunRecord
+    is_finished: bool = False
+    state: Path | None = None
+    """What to go on from. It is another run's, if that one is being extended."""
+    message: str = ""
+    ends_at: int | None = None
+    """Where the run was finished early, if it is only saved anew."""
+
+    @property
+    def result(self) -> Path:
+        return self.record.result
+
+
+def _state_step(run: RunRecord) -> int:
+    return steps_in(run.own_metadata(run.state))
+
+
+def _ended(run: RunRecord) -> tuple[int, int] | None:
+    """The step at which it was finished, and the steps that were planned. Its result may have been moved away."""
+    if result := run.own_metadata(run.saved):
+        return steps_in(result), steps_in(result, PLANNED_KEY) or steps_in(result)
+    return (_state_step(run), run.planned_steps) if run.status == FINISHED else None
+
+
+def _has_its_place(run: RunRecord) -> bool:
+    return not run.result.exists() and may_write(run.path, run.is_own_record)
+
+
+def _can_start_over(run: RunRecord, new: RunRecord) -> bool:
+    """Nothing is lost if it has trained no step, or was killed before its first state and would do the same again."""
+    if not run.is_own_record(run.path) or _ended(run) or run.result.exists() or run.state.exists():
+        return False
+    if run.status in (TRAINING, FAILED) and all(
+        getattr(run, name) == getattr(new, name) for name in ("identity", "planned_steps", "parent")
+    ):
+        return True
+    has_trained = any(entry.get("loss") is not None and entry["step"] > run.first_step for entry in read_log(run.log))
+    return not has_trained and not any(weight_files(run.result))
+
+
+def _is_free(run: RunRecord) -> bool:
+    files = run.path.exists() or run.log.exists() or any(weight_files(run.result))
+    return not files and not any(preview_files(run.result))
+
+
+def _placed(new: RunRecord, runs: list[RunRecord]) -> RunRecord:
+    """Under the first number that is free, or that holds a start which came to nothing."""
+    known = {run.result: run for run in runs}
+    for result in numbered(new.result.parent, new.name, SUFFIX):
+        if (earlier := known.get(result)) and _can_start_over(earlier, new):
+            return replace(new, result=result, id=earlier.id, digests=earlier.digests)
+        if _is_free(record := replace(new, result=result)):
+            break
+    return record
+
+
+def _why_anew(runs: list[RunRecord], identity: Identity, total: int) -> str:
+    for run in runs:
+        if run.state.exists() and not metadata_of(run.state):
+            return f"{run.state.name} cannot be read"
+        if run.identity == identity.key:
+            for path in (run.state, run.saved):
+                if steps_in(run.own_metadata(path)) > total:
+                    return f"{path.name} is past step {total} already, and a run cannot go back"
+            return f"{run.result.name if run.saved.exists() else run.result.stem} has no {run.state.name} to go on from"
+    for run in reversed(runs):
+        if run.recipe:
+            return f"since {run.result.stem}, {identity.differences(run.recipe)}"
+    return "other files have the name"
+
+
+def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None:
+    saved = [(ended, run) for run in own if run.own_metadata(run.saved).get(FORM_KEY) == form if (ended := _ended(run))]
+    for (step, planned), run in sorted(saved, key=lambda pair: -pair[0][0]):
+        if total not in (step, planned):
+            continue
+        if run.status != FINISHED and planned == total and _state_step(run) == step:
+            message = f"{run.saved.name} is saved. Making up for what its stop cut short."
+            return OutputPaths(replace(run, status=TRAINING), False, run.state, message, step if step < total else None)
+        early = f"This run was finished early, at step {step} of {total}: {run.saved}. {TO_GO_ON}"
+        return OutputPaths(run, True, None, early if step < total else f"This run is already finished: {run.saved}")
+    return None
+
+
+def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPaths:
+    """A run that was finished keeps its files as they are, so its extension is a run of its own."""
+    step, total, ended = _state_step(run), new.planned_steps, _ended(run)
+    ends_at = step if step < total and ended == (step, total) else None
+    is_done = step == total or bool(ends_at)
+    if _has_its_place(run) and not run.owns(run.saved) and (is_done or not ended):
+        parent = run.parent or getattr(parent_of(run), "id", "")
+        record = replace(run, parent=parent, recipe=new.recipe, planned_steps=total, status=TRAINING, saved_as="")
+        return OutputPaths(
+            record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at
+        )
+    record = _placed(replace(new, parent=run.id, first_step=step), runs)
+    doing = f"Saving {run.saved.name} anew" if is_done else f"Extending {run.saved.name} from step {step} to {total}"
+    if not ended:
+        doing = f"Another file has taken {run.result.stem}'s name. Resuming it from step {step} of {total}"
+    return OutputPaths(record, False, run.state, f"{doing}, as {record.result.name}.", ends_at)
+
+
+def find_output_paths(folder: Path, name: str, identity: Identity, form: str, total: int) -> OutputPaths:
+    """`form` stands for how the result is saved. It writes nothing: saving the record claims the place."""
+    runs = records_named(folder, name)
+    own = [run for run in runs if run.identity == identity.key]
+    if finished := _finished(own, form, total):
+        return finished
+    new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
+    new.planned_steps = total
+    if usable := [run for run in own if 0 < _state_step(run) <= total]:
+        return _going_on(max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run))), new, runs)
+    record = _placed(new, runs)
+    if record.result.stem == name:
+        return OutputPaths(record)
+    why = _why_anew([run for run in runs if run.id != record.id], identity, total)
+    return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.")

@@ -1,0 +1,156 @@
+"""The files that a run is for: its checkpoints, the best of them, and its result."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...base.files import delete, unused
+from ...base.hashing import key_of
+from ...base.paths import readable
+from ...data.sources.dataset import Dataset
+from ...weights.lazy import Weights
+from ...weights.metadata import ASKED_KEY, DEPTH_KEY, PLANNED_KEY, RECIPE_KEY, STEPS_KEY, TAGS_KEY, About, run_metadata
+from ...weights.tensor_file import SUFFIX, stored_bytes, write_weights
+from ..distributed.context import DistributedContext, DistributedObserver
+from ..optim.kinds import KINDS
+from ..optim.step import Stepper
+from ..schedule import Schedule
+from ..settings import OutputSettings, SaveSettings, TrainSettings
+from ..trainable import TrainableParameters
+from .disk import save_somewhere
+from .run_files import checkpoints_of, steps_in
+from .run_record import RunRecord
+
+_MAX_TAGS, _MAX_FOLDERS = 1000, 100
+_HEADER_BYTES = 1_000_000
+"""Enough for the names of the tensors and the counts of the tags."""
+_NETWORK_KEYS = ("ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
+_MINIMAL = (DEPTH_KEY, STEPS_KEY, PLANNED_KEY, ASKED_KEY, *_NETWORK_KEYS)
+_NOISE_KEYS = """timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale
+loss_type ip_noise_gamma""".split()
+
+
+def form_of(output: OutputSettings) -> str:
+    """The same weights in another form are another result."""
+    told = {name: value for name, value in asdict(output.about).items() if value != getattr(About, name)}
+    return " ".join([output.key_style, output.precision, *([key_of(told)[:8]] if told else [])])
+
+
+def caption_metadata(dataset: Dataset) -> dict[str, str]:
+    """Tags are counted by the name of their folder, without its path."""
+    tags: dict[str, Counter[str]] = defaultdict(Counter)
+    for item in {item.path: item for item in dataset.items if not item.held_out}.values():
+        wording = item.source.wording
+        own = dict.fromkeys(filter(None, (wording.trigger, *wording.caption_tags(item.caption))))
+        tags[readable(os.path.basename(os.path.dirname(item.path)))].update(own.keys())
+    largest = sorted(tags, key=lambda folder: -tags[folder].total())[:_MAX_FOLDERS]
+    metadata = {TAGS_KEY: json.dumps({folder: dict(tags[folder].most_common(_MAX_TAGS)) for folder in largest})}
+    triggers = ", ".join(dict.fromkeys(filter(None, (source.wording.trigger for source in dataset.sources))))
+    return metadata | ({"modelspec.trigger_phrase": triggers} if triggers else {})
+
+
+def settings_metadata(settings: TrainSettings, plan: Schedule) -> dict[str, str]:
+    optimizer = settings.optimizer
+    values = {
+        "learning_rate": optimizer.learning_rate,
+        "optimizer": KINDS[optimizer.kind].title,
+        "lr_scheduler": optimizer.schedule,
+        "max_train_steps": plan.total_steps(),
+        "batch_size_per_device": settings.batch_size,
+        "total_batch_size": settings.batch_size * settings.accumulation * plan.world_size,
+        "gradient_accumulation_steps": settings.accumulation,
+        "seed": settings.seed,
+        **{name: getattr(settings.noise, name) for name in _NOISE_KEYS},
+    }
+    return {f"ss_{name}": str(value) for name, value in values.items()}
+
+
+def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bool:
+    """Every rule that made it must let it go."""
+    by_epochs = (saving.every_epochs or 0) * per_epoch
+    rules = [
+        (saving.every_steps, saving.keep_steps and step < now - saving.keep_steps),
+        (by_epochs, saving.keep_epochs and step <= now - saving.keep_epochs * by_epochs),
+    ]
+    verdicts = [is_old for interval, is_old in rules if interval and step % interval == 0]
+    return bool(verdicts) and all(verdicts)
+
+
+@dataclass
+class Results:
+    record: RunRecord
+    trainable: TrainableParameters
+    stepper: Stepper
+    dataset: Dataset
+    plan: Schedule
+    base_name: str
+    depth: int
+    marks: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        settings, self.result = self.plan.settings, self.record.result
+        words = caption_metadata(self.dataset) if settings.output.about.caption_words else {}
+        self._told = settings_metadata(settings, self.plan) | words | settings.output.about.metadata()
+
+    @cached_property
+    def result_bytes(self) -> int:
+        return stored_bytes(self.trainable.export(self.plan.settings.output)[0]) + _HEADER_BYTES
+
+    def save(self, path: Path, team: DistributedContext, more: Mapping[str, str] | None = None) -> Path:
+        """The weights as they are now. Only this run's own checkpoints are ever replaced."""
+        output, step = self.plan.settings.output, self.stepper.steps
+        weights, own = self.trainable.export(output, self.stepper.updater.result)
+        metadata = run_metadata(
+            name=path.stem,
+            base_name=self.base_name,
+            depth=self.depth,
+            images=sum(item.repeats for item in self.dataset.items),
+            resolution=self.dataset.sources[0].buckets.resolution,
+            steps=step,
+            epoch=self.plan.epoch_of(step),
+        )
+        metadata |= {**own, **self._told, **(more or {})}
+        if output.about.minimal:
+            metadata = {key: value for key, value in metadata.items() if key in _MINIMAL}
+        marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
+
+        def write(whole: Weights) -> Path:
+            def is_own(there: Path) -> bool:
+                """Under the result's name it would be a checkpoint that the user has put there."""
+                return path != self.result and self.record.owns(there)
+
+            target = unused(path.parent, path.stem, SUFFIX, is_own)
+            write_weights(target, whole, metadata | marks, overwrite=is_own)
+            return target
+
+        return team.write(weights, write)
+
+    def save_result(self, observer: DistributedObserver, more: Mapping[str, str]) -> Path:
+        """Once: a run that was stopped after this has only its last previews left."""
+        record, team = self.record, observer.team
+        if team.broadcast(lambda: steps_in(record.own_metadata(record.saved))) != self.stepper.steps:
+            saved = save_somewhere(lambda path: self.save(path, team, more), self.result, self.result_bytes, observer)
+            record.saved_as = saved.name if saved != self.result else ""
+        return record.saved
+
+    def prune(self, up_to: int) -> None:
+        """Checkpoints ahead of the run, which a kill has left, are about to be written again. Those asked for stay."""
+        saving = self.plan.settings.saving
+        if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
+            return
+        reached = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to}
+        own = {step: path for step, path in reached.items() if self._is_routine(path)}
+        recent = list(own)[-(saving.keep_last or len(own)) :]
+        for step, path in own.items():
+            if step not in recent or _is_expired(step, max(own), saving, self.plan.per_epoch):
+                delete(path, self._is_routine)
+
+    def _is_routine(self, path: Path) -> bool:
+        metadata = self.record.own_metadata(path)
+        return bool(metadata) and ASKED_KEY not in metadata

@@ -1,0 +1,205 @@
+"""A run's record, `<result>.run.json`: which run it is, how far it is meant to go, and which files are its own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import AnimaError, Cancelled
+from ...base.files import may_write, write_bytes
+from ...base.hashing import key_of
+from ...base.toml_file import read_toml
+from ...weights.metadata import PLANNED_KEY, RECIPE_KEY, RUN_ID_KEY, RUN_KEY
+from ...weights.tensor_file import SUFFIX
+from .log import LOG_SUFFIX, read_log
+from .run_files import STATE_SUFFIX, metadata_of, steps_in, weight_files
+
+RECORD_SUFFIX = ".run.json"
+FORMAT_KEY, FORMAT_VERSION = "anima_run_record", 1
+TRAINING, FINISHED, PAUSED, STOPPED, FAILED = "training", "finished", "paused", "stopped", "failed"
+
+
+@dataclass
+class RunRecord:
+    result: Path
+    """Where the result is meant to be. It follows from the record's own name, and is not stored."""
+    id: str
+    name: str
+    """As the user gave it. The result's may have a number after it."""
+    identity: str
+    recipe: dict[str, str] = field(default_factory=dict)
+    parent: str = ""
+    """The id of the run whose state it started from."""
+    first_step: int = 0
+    planned_steps: int = 0
+    steps_per_epoch: int = 0
+    status: str = TRAINING
+    """A run that was killed stays at `TRAINING`."""
+    saved_as: str = ""
+    """The result's file name, if another file had taken its own."""
+    digests: list[str] = field(default_factory=list)
+    """Of the run files that it has written, which hold no mark because users copy and edit them."""
+    prompts: dict[str, list[str]] = field(default_factory=dict)
+    """Those of its previews, by the step from which they were drawn."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What its caller needs to start it again, such as a workflow."""
+
+    @property
+    def path(self) -> Path:
+        return self.result.with_suffix(RECORD_SUFFIX)
+
+    @property
+    def state(self) -> Path:
+        return self.result.with_suffix(STATE_SUFFIX)
+
+    @property
+    def log(self) -> Path:
+        return self.result.with_suffix(LOG_SUFFIX)
+
+    @property
+    def saved(self) -> Path:
+        return self.result.with_name(self.saved_as or self.result.name)
+
+    def own_metadata(self, path: Path) -> Mapping[str, str]:
+        """Empty unless the file holds this run's weights or state."""
+        metadata = metadata_of(path)
+        return metadata if _id_in(metadata, self.result) == self.id else {}
+
+    def owns(self, path: Path) -> bool:
+        return bool(self.own_metadata(path))
+
+    def last_step(self) -> int:
+        """The furthest that it is known to have come."""
+        logged = (entry["step"] for entry in read_log(self.log))
+        return max(*(steps_in(self.own_metadata(path)) for path in (self.state, self.saved)), *logged)
+
+    def resumes_at(self) -> int:
+        return steps_in(self.own_metadata(self.state)) or self.first_step
+
+    def prompts_at(self, step: int) -> list[str]:
+        return next((own for first, own in reversed(self.prompts.items()) if int(first) <= step), [])
+
+    def draws(self, prompts: list[str], first_step: int) -> None:
+        if prompts != self.prompts_at(first_step) or any(int(first) > first_step for first in self.prompts):
+            earlier = {first: own for first, own in self.prompts.items() if int(first) < first_step}
+            self.prompts = earlier | {str(first_step): prompts}
+            self.save()
+
+    def is_own_record(self, path: Path) -> bool:
+        stored = _stored(path)
+        return stored is not None and stored.id == self.id
+
+    def save(self) -> None:
+        values = {name: value for name, value in asdict(self).items() if name != "result"}
+        text = json.dumps({FORMAT_KEY: FORMAT_VERSION, **values})
+        write_bytes(self.path, text.encode(), overwrite=self.is_own_record)
+
+    def write_text(self, path: Path, data: bytes) -> Path:
+        """Where the user's own file is in the way, `a.run.toml` becomes `a.run.2.toml`."""
+        if (digest := _digest(data)) not in self.digests:
+            self.digests.append(digest)
+            self.save()
+
+        def is_own(path: Path) -> bool:
+            return _digest(path.read_bytes()) in self.digests
+
+        others = (path.with_suffix(f".{number}{path.suffix}") for number in count(2))
+        target = next(one for one in chain([path], others) if may_write(one, is_own))
+        write_bytes(target, data, overwrite=is_own)
+        return target
+
+    @contextmanager
+    def keeping_status(self) -> Iterator[None]:
+        """Saves how the run ended. Until then the record may be saved at any time, so its status stays."""
+        outcome = STOPPED
+        try:
+            yield
+            outcome = FINISHED
+        except Exception as error:
+            outcome = PAUSED if isinstance(error, Cancelled) else FAILED
+            raise
+        finally:
+            self.status = outcome
+            with suppress(AnimaError):  # the disk is full, which has been said
+                self.save()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _id_in(metadata: Mapping[str, str], result: Path) -> str | None:
+    """Files from before there were records hold only the identity, which several runs may share."""
+    return metadata.get(RUN_ID_KEY) or (key_of(result.stem, metadata[RUN_KEY]) if RUN_KEY in metadata else None)
+
+
+def number_of(stem: str, name: str) -> int:
+    """1 for `name`, 2 for `name_2` and so on. 0 if no run of that name could have it."""
+    match = re.fullmatch(rf"{re.escape(name)}(?:_([1-9][0-9]{{0,5}}))?", stem)
+    return int(match[1] or 1) if match else 0
+
+
+def _stored(path: Path) -> RunRecord | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        values = json.loads(path.read_bytes())
+        usual = RunRecord(path.with_name(path.name.removesuffix(RECORD_SUFFIX) + SUFFIX), "", "", "")
+        known = {f.name: values[f.name] for f in fields(usual)[1:] if f.name in values}
+        is_sound = all(type(value) is type(getattr(usual, name)) for name, value in known.items())
+        if values[FORMAT_KEY] == FORMAT_VERSION and is_sound:
+            record = RunRecord(usual.result, **known)
+            return record if record.saved.name and all(map(str.isdecimal, record.prompts)) else None
+    return None
+
+
+def _recovered(result: Path) -> RunRecord | None:
+    """What the files of a run without a record say. Its name is in the run file that it wrote."""
+    metadata = next((found for found in map(metadata_of, weight_files(result)) if RUN_KEY in found), {})
+    if not metadata and not result.with_suffix(LOG_SUFFIX).exists():
+        return None
+    record = RunRecord(result, _id_in(metadata, result) or key_of(result.stem), "", metadata.get(RUN_KEY, ""))
+    with suppress(KeyError, ValueError, TypeError):
+        record.recipe = dict(json.loads(metadata[RECIPE_KEY]))
+    with suppress(AnimaError):
+        written = read_toml(result.with_suffix(".run.toml"), lambda note: None)
+        record.name, steps = str(written.get("output_name")), written.get("max_train_steps")
+        record.planned_steps = steps if type(steps) is int and "max_train_epochs" not in written else 0
+    ended = record.own_metadata(result)
+    told = (steps_in(record.own_metadata(path), "ss_max_train_steps") for path in weight_files(result))
+    record.planned_steps = steps_in(ended, PLANNED_KEY) or steps_in(ended) or record.planned_steps
+    record.planned_steps = record.planned_steps or next(filter(None, told), 0)
+    is_finished = bool(ended) or 0 < record.planned_steps <= steps_in(record.own_metadata(record.state))
+    record.status = FINISHED if is_finished else STOPPED
+    return record
+
+
+def record_of(result: Path) -> RunRecord | None:
+    record = _stored(result.with_suffix(RECORD_SUFFIX)) or _recovered(result)
+    if record and not number_of(result.stem, record.name):  # its files were renamed
+        record.name = result.stem
+    return record
+
+
+def records_named(folder: Path, name: str) -> list[RunRecord]:
+    """The runs that were started under this name, in the order of their numbers."""
+    suffixes = RECORD_SUFFIX, LOG_SUFFIX, STATE_SUFFIX, SUFFIX
+    stems = {path.name.removesuffix(s) for path in folder.glob("*.*") for s in suffixes if path.name.endswith(s)}
+    possible = sorted((number, stem) for stem in stems if (number := number_of(stem, name)))
+    records = (record_of(folder / f"{stem}{SUFFIX}") for _, stem in possible)
+    return [record for record in records if record and record.name == name]
+
+
+def parent_of(record: RunRecord) -> RunRecord | None:
+    """Without a stored record, it is the furthest earlier run of the same identity that this one could extend."""
+    others = [other for other in records_named(record.result.parent, record.name) if other.id != record.id]
+    if record.parent or record.is_own_record(record.path) or not record.identity:
+        return next((other for other in others if other.id == record.parent), None)
+    own, reached = number_of(record.result.stem, record.name), record.last_step()
+    earlier = (o for o in others if o.identity == record.identity and number_of(o.result.stem, o.name) < own)
+    return max((other for other in earlier if other.last_step() <= reached), key=RunRecord.last_step, default=None)

@@ -1,0 +1,116 @@
+"""The processes that train together, and the small messages between them. Alone, nothing is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ...base.callbacks import Observer
+from ...base.errors import AnimaError
+from ...weights.lazy import Entry, Weights
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, init=False)
+class DistributedContext:
+    """This process's rank, and collectives. Every process must call its methods in the same order."""
+
+    rank: int
+    world_size: int
+
+    def __init__(self, rank: int = 0, world_size: int = 1, *, processes: int | None = None) -> None:
+        vars(self).update(rank=rank, world_size=processes or world_size)
+
+    @property
+    def is_main_process(self) -> bool:
+        """Only the leader touches the run's files, so the machines need not share a disk."""
+        return self.rank == 0
+
+    def sum(self, value: float) -> float:
+        if self.world_size == 1:
+            return value
+        tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor)
+        return float(tensor)
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag) > 0
+
+    def broadcast(self, make: Callable[[], Value]) -> Value:
+        """Only the leader makes the value, and all get it."""
+        box: list[Any] = [make() if self.is_main_process else None]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def broadcast_weights(self, open_them: Callable[[], Weights]) -> Weights:
+        """Only the leader reads, and all get each tensor."""
+        if self.world_size == 1:
+            return open_them()
+        own = open_them() if self.is_main_process else None
+        name, entries, metadata = self.broadcast(lambda: own and (own.name, own.entries, own.metadata)) or ("", {}, {})
+
+        def read(key: str) -> torch.Tensor:
+            entry: Entry = entries[key]
+            tensor = own.read(key) if own else torch.empty(entry.shape, dtype=entry.dtype)
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
+            return tensor
+
+        return Weights(name, entries, read, metadata)
+
+    def write(self, weights: Weights, write: Callable[[Weights], Value]) -> Value:
+        """Have the leader write weights that may take all processes to read. All get its result, or its error."""
+        if self.world_size == 1:
+            return write(weights)
+        outcome: Any = None
+        if self.is_main_process:
+            try:
+                outcome = write(replace(weights, read=lambda key: weights.read(self.broadcast(lambda: key))))
+            except AnimaError as error:
+                outcome = error
+            self.broadcast(lambda: "")
+        else:
+            while key := self.broadcast(str):
+                with suppress(AnimaError):
+                    weights.read(key)
+        outcome = self.broadcast(lambda: outcome)
+        if isinstance(outcome, AnimaError):
+            raise outcome
+        return outcome
+
+    # The names of the first release.
+    leads, total, leaders, leaders_weights = is_main_process, sum, broadcast, broadcast_weights
+    processes = property(lambda self: self.world_size)
+
+
+SINGLE_PROCESS = DistributedContext()
+
+
+@dataclass(frozen=True)
+class DistributedObserver:
+    """Only the leader reports, and all stop at the same point if one is asked to."""
+
+    observer: Observer
+    team: DistributedContext
+    can_stop: bool = True
+
+    def unsynced(self) -> DistributedObserver:
+        """For work that the processes do not do in step. Several of them stop at the next point where they are."""
+        return replace(self, can_stop=False)
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        if self.team.is_main_process:
+            self.observer.progress(stage, done, total, detail)
+
+    def note(self, message: str) -> None:
+        if self.team.is_main_process:
+            self.observer.note(message)
+
+    def should_stop(self) -> bool:
+        return (self.can_stop or self.team.world_size == 1) and self.team.any(self.observer.should_stop())

@@ -1,0 +1,80 @@
+"""The adapter that a run starts with: a fresh one, a file's, or some layers of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..adapters.files import fitted, open_adapter
+from ..adapters.lora import Lora, Trainable, can_attach, fresh_lora
+from ..adapters.settings import LoraSettings
+from ..adapters.targets import target_paths
+from ..adapters.updates import DoRAWeights, LoHaWeights, LoKrWeights, LowRank, kind_of, tensors_of, times, with_tensors
+from ..base.errors import require, some_of
+from ..families.contract import Family
+
+
+class InitialAdapter(NamedTuple):
+    layers: Lora
+    trained: Collection[str]
+    from_file: Collection[str]
+    settings: LoraSettings
+    """With the file's kind, rank and alpha, if it sets them."""
+
+
+def _inner(update: Trainable) -> LowRank:
+    return update.inner if isinstance(update, DoRAWeights) else update
+
+
+def _in_shape_of(fresh: Trainable, stored: Trainable, name: str, path: str) -> Trainable:
+    """The stored change at the run's own scale."""
+    ours, theirs = _inner(fresh), _inner(stored)
+    shapes = [(kind_of(u), {k: t.shape for k, t in tensors_of(_inner(u)).items()}) for u in (fresh, stored)]
+    require(
+        shapes[0] == shapes[1],
+        f"{name} has a {kind_of(stored)} of rank {theirs.rank} for {path}, and this run's {kind_of(fresh)} of rank "
+        f"{ours.rank} has other matrices. Match its settings, or set dim_from_weights to take them from the file.",
+    )
+    inner = with_tensors(ours, tensors_of(times(theirs, theirs.scale / ours.scale)))
+    return stored._replace(inner=inner) if isinstance(stored, DoRAWeights) else inner
+
+
+def _described(settings: LoraSettings, layers: Lora) -> LoraSettings:
+    widest = max(layers.values(), key=lambda update: _inner(update).rank)
+    inner = _inner(widest)
+    kind = "lokr" if isinstance(inner, LoKrWeights) else "loha" if isinstance(inner, LoHaWeights) else "lora"
+    alpha = abs(inner.scale) * inner.rank or 1
+    return replace(settings, rank=inner.rank, alpha=alpha, kind=kind, dora=isinstance(widest, DoRAWeights))
+
+
+def initial_adapter(
+    family: Family[Any], model: nn.Module, settings: LoraSettings, seed: int, note: Callable[[str], None]
+) -> InitialAdapter:
+    if not settings.start:
+        layers = fresh_lora(model, target_paths(family, model, settings.targets, note), settings, seed)
+        return InitialAdapter(layers, layers, (), settings)
+    file = fitted(open_adapter(settings.start, family, model), family, model, note)
+    linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    odd = [path for path, update in file.layers.items() if path not in linear or not can_attach(update)]
+    require(
+        bool(file.layers) and not odd,
+        f"Training cannot go on from {file.name}: only low-rank changes to linear layers and DoRAs over columns can, "
+        f"and it has others ({some_of(odd or file.text_layers, 2)}). Apply it to the model, or name it in "
+        "base_weights, and train a new adapter on top.",
+    )
+    if file.text_layers:
+        note(f"The text encoder layers of {file.name} are left out, because the text encoder stays frozen.")
+    stored: Any = {path: file.layers[path] for path, _ in model.named_modules() if path in file.layers}
+    if settings.shape_from_start:
+        described = _described(settings, stored)
+        kinds = some_of(sorted({kind_of(update) for update in stored.values()}))
+        note(f"Going on from {file.name}, with its {len(stored)} layers: {kinds}, up to rank {described.rank}.")
+        return InitialAdapter(stored, stored, stored, described)
+    fresh = fresh_lora(model, target_paths(family, model, settings.targets, note), settings, seed)
+    taken = {path: _in_shape_of(fresh[path], stored[path], file.name, path) for path in fresh if path in stored}
+    if kept := len(stored) - len(taken):
+        note(f"{kept} layers of {file.name} are not among this run's. They stay in the result as they are.")
+    return InitialAdapter({**stored, **fresh, **taken}, fresh, stored, settings)

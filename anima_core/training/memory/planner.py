@@ -1,0 +1,244 @@
+"""Choosing the fastest memory plan that fits, and a smaller one when it turns out not to."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...base.callbacks import Observer
+from ...base.errors import AnimaError, Cancelled, amount_of, cleaning_up, first_line
+from ...data.batches import Batch
+from ...families.contract import Family
+from ...runtime import memory
+from ...runtime.arrangement import Arrangement
+from ...runtime.attention import Kernel, use_kernel
+from ...runtime.attention.choice import KernelChoice
+from ...runtime.attention.kernels import MATH
+from ...runtime.attention.trial import Shape
+from ...runtime.compiling import Compiler
+from ...runtime.counting import bytes_of
+from ...runtime.devices import backend_of
+from ...runtime.devices.probe import matmul_rate
+from ...runtime.plans import Costs, MemoryPlan
+from ...runtime.precision import name_of
+from ...runtime.upcasting import upcast
+from ..distributed.context import DistributedContext
+from ..optim.step import Stepper, StepResult
+from ..settings import TrainSettings
+from .fallback import Fallback, FastPath
+from .pace import Pace, Workload, workload
+from .settings import MemorySettings
+from .survey import attention_shapes, meta_twin, survey
+from .texts import TextMemo
+
+HEADING = "Memory plan: "
+USABLE = 0.93
+"""The share of the free memory that tensors can fill. The rest goes to gaps between them and to kernels' scratch."""
+_STEP_DOWN = 0.85
+"""After running out, the next plan takes at most this share of the last."""
+
+
+def retries(settings: MemorySettings, team: DistributedContext) -> bool:
+    return settings.retry is not False and not settings.fused_backward and team.world_size == 1
+
+
+class Planner:
+    """`model` has its trainee, and may still be in RAM. Under every plan the gradients are the same to the bit."""
+
+    def __init__(
+        self,
+        family: Family[Any],
+        model: nn.Module,
+        settings: TrainSettings,
+        device: torch.device,
+        dtype: torch.dtype,
+        team: DistributedContext,
+        note: Callable[[str], None],
+        shown: Callable[[str], None] = lambda description: None,
+    ) -> None:
+        device = torch.empty(0, device=device).device  # with its index
+        self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
+        self.team, self.note, self.shown, self.backend = team, note, shown, backend_of(device)
+        self.pace = Pace(note, partial(matmul_rate, self.backend, dtype))
+        self.shards = 1 if settings.lora else team.world_size
+        blocks, parts, wishes = family.blocks(model), family.text_parts(model), settings.memory
+        is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
+        self.texts = (
+            TextMemo(partial(family.prepare_text, model, device=device, dtype=dtype)) if parts and is_frozen else None
+        )
+        self.can_offload = memory.has_own_memory(device)
+        self.can_stream = self.can_offload and bool(settings.lora)
+        self.plans = wishes.plans(len(blocks), self.can_offload, self.can_stream)
+        streamed = parts if is_frozen and self.can_stream else ()
+        self.arrangement = Arrangement(
+            model, blocks, device, streamed, Compiler(note) if wishes.compile else None, note
+        )
+        self.attention = KernelChoice(wishes.attention, device, dtype, True, note, wishes.split_attention)
+        self._twin = meta_twin(model) if self.backend.is_gpu or self.attention.is_fast else None
+        self._shapes: dict[torch.Size, list[Shape]] = {}
+        self.kernel = Kernel()
+        self.costs: Costs | None = None
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.arrangement.plan
+
+    def _free(self) -> float | None:
+        """For the whole run, so what the model has taken already counts."""
+        free, limit = memory.free_memory(self.device), self.settings.memory.limit
+        if free is None:
+            return limit
+        free //= 1 if self.backend.has_own_memory else self.team.world_size
+        free += bytes_of(p for p in self.model.parameters() if p.device == self.device)
+        return min(free, limit or free)
+
+    def _survey(self, batch: Batch, for_previews: int) -> Costs | None:
+        try:
+            parts = self.arrangement.text_parts
+            costs = survey(self.family, self.model, batch, self.settings, self.dtype, parts, self.shards)
+            costs.peak(self.plans[0])
+        except (RuntimeError, TypeError, NotImplementedError) as error:
+            self.note(f"This model's memory cannot be counted in advance ({first_line(error)}).")
+            return None
+        return replace(costs, between_steps=max(costs.between_steps, for_previews))
+
+    def _first_within(self, plans: Sequence[MemoryPlan], most: float | None) -> MemoryPlan:
+        """With nothing to go by, the safe choice is all the checkpointing that is allowed."""
+        if self.costs is None or most is None:
+            return next(plan for plan in plans if plan.checkpointed == plans[-1].checkpointed)
+        return self.costs.first_within(plans, most)
+
+    def _described(self, plan: MemoryPlan) -> str:
+        about = f". It takes about {amount_of(self.costs.peak(plan))}" if self.costs else ""
+        return plan.describe(len(self.arrangement.blocks)) + about
+
+    def _announce(self, plan: MemoryPlan, free: float | None) -> None:
+        wishes, depth = self.settings.memory, len(self.arrangement.blocks)
+        of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
+        speed = (
+            f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * wishes.compile
+        )
+        description = f"{self._described(plan)}{of_free}. {speed}."
+        self.shown(description)
+        self.note(HEADING + description)
+        if free is None or not self.costs:
+            return
+        left_alone = MemorySettings(compile=wishes.compile).plans(depth, self.can_offload, self.can_stream)
+        own = self._first_within(left_alone, free * USABLE)
+        if self.costs.peak(plan) > free * USABLE:
+            remedy = "Leave the memory settings to the planner" if own not in self.plans else "Close other programs"
+            self.note(f"That may not fit. {remedy}, or use smaller batches, images or previews.")
+        elif own.checkpointed < plan.checkpointed or own.streamed < plan.streamed:
+            self.note(f"Left to the planner, the same run would be faster, with {own.describe(depth)}.")
+
+    def _shapes_of(self, batch: Batch) -> list[Shape]:
+        """Empty for a model that cannot run on the meta device."""
+        key = batch.latents.shape
+        if self._twin is not None and key not in self._shapes:
+            self._shapes[key] = []
+            with suppress(RuntimeError, TypeError, NotImplementedError):
+                self._shapes[key] = attention_shapes(self.family, self._twin, batch, self.settings, self.dtype)
+        return self._shapes.get(key, [])
+
+    def _use_kernel_for(self, batches: Sequence[Batch]) -> None:
+        """Each bucket's shapes are tried before its first step."""
+        self.attention.verify(shape for batch in batches for shape in self._shapes_of(batch))
+        if self.attention.name != self.kernel.name:
+            self.kernel = self.attention.kernel
+            use_kernel(self.arrangement.blocks, self.kernel)
+
+    def choose(self, batch: Batch, for_previews: int = 0) -> MemoryPlan:
+        """Choose and announce the kernel and the plan for this batch, with so many bytes left between steps."""
+        self._use_kernel_for([batch])
+        self.costs, free = self._survey(batch, for_previews), self._free()
+        plan = self._first_within(self.plans, free and free * USABLE)
+        self._announce(plan, free)
+        return plan
+
+    @contextmanager
+    def planned(self, batch: Batch, for_previews: int = 0) -> Iterator[None]:
+        """Put the model on the device, under the plan that `choose` gives."""
+        plan = self.choose(batch, for_previews)
+        with self.arrangement.entered():
+            while True:
+                try:
+                    self.arrangement.follow(plan, moving=self.shards == 1)
+                    break
+                except (RuntimeError, MemoryError) as error:
+                    plan = self._smaller(error)
+            yield
+
+    def _smaller(self, error: BaseException) -> MemoryPlan:
+        """The plan to go on with after this error, which is raised again if there is none."""
+        later = self.plans[self.plans.index(self.plan) + 1 :]
+        if not (later and memory.is_out_of_memory(error) and retries(self.settings.memory, self.team)):
+            raise error
+        memory.release_frames(error)
+        plan = self._first_within(later, self.costs.peak(self.plan) * _STEP_DOWN) if self.costs else later[0]
+        self.shown(f"{self._described(plan)}.")
+        self.note(f"The device ran out of memory, so the run goes on with {self._described(plan)}.")
+        return plan
+
+    def _prepared(self, batch: Batch) -> Batch:
+        with upcast(self.device, self.dtype):
+            return replace(batch, texts=[self.texts(text) for text in batch.texts]) if self.texts else batch
+
+    def _fast_path(self) -> FastPath | None:
+        """The most suspect of those that are on."""
+        arrangement, attention, name = self.arrangement, self.attention, self.attention.name
+        if arrangement.compiler and arrangement.compiler.is_on:
+            return FastPath(arrangement.compiler.turn, arrangement.compiler.give_up)
+        if arrangement.overlaps_copies:
+            return FastPath(arrangement.overlap_copies, arrangement.transfers.announce)
+        if attention.is_fast:
+            return FastPath(partial(attention.turn, name), partial(attention.give_up, name))
+        return None
+
+    def workload(self, batches: Sequence[Batch]) -> Workload:
+        shapes = [self._shapes_of(batch) for batch in batches]
+        return workload(self.arrangement.blocks, self.plan, shapes, self.kernel.name == MATH)
+
+    def step(self, stepper: Stepper, batches: Sequence[Batch], rate: float, observer: Observer) -> StepResult:
+        """`stepper.step`, again on the same batches for as long as there is a way to make it work."""
+        plan, before, fallback = self.plan, stepper.counters, Fallback(self._fast_path)
+        while True:
+            try:
+                if plan != self.plan:
+                    self.arrangement.follow(plan)
+                self._use_kernel_for(batches)
+                started = time.perf_counter()
+                result = stepper.step([self._prepared(batch) for batch in batches], rate, observer)
+                can_repeat = result.skipped and stepper.updater.updates == before.updates
+                if not (can_repeat and self.team.any(fallback.turn_off_next())):
+                    break
+            except Exception as error:
+                if stepper.is_torn or self.team.world_size > 1 or isinstance(error, AnimaError | Cancelled):
+                    raise
+                stepper.clear()
+                if memory.is_out_of_memory(error):
+                    plan = self._smaller(error)
+                elif not fallback.turn_off_next(error):
+                    raise fallback.first_error or error from None
+            stepper.rewind(before)
+            if self.texts:
+                self.texts.forget_unsettled()
+        seconds = time.perf_counter() - started
+        fallback.settle(has_worked=not result.skipped)
+        self._after_step(batches, seconds)
+        return result
+
+    def _after_step(self, batches: Sequence[Batch], seconds: float) -> None:
+        if self.texts:
+            self.texts.settle()
+        if self.backend.is_gpu:
+            with cleaning_up("Checking the step's pace"):
+                self.backend.keep_within_cap()
+                kind = self.plan, self.kernel.name, *(batch.latents.shape for batch in batches)
+                self.pace.record(kind, seconds, self.workload(batches))

@@ -1,0 +1,178 @@
+"""What a run's step would take under each plan, counted on a twin of its model on the meta device.
+
+The twin runs the real code, so the count holds for any family, adapter and precision. Blocks that are alike are run
+once.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ...data.batches import Batch, Sample, load_batch
+from ...data.cache.building import CachedDataset
+from ...families.contract import Family
+from ...runtime.activations.checkpointing import wrapped
+from ...runtime.activations.recomputing import Work
+from ...runtime.arrangement import keeping
+from ...runtime.attention.layer import attention_layers
+from ...runtime.attention.trial import Shape
+from ...runtime.counting import ByteCounter, bytes_of
+from ...runtime.plans import CHECKPOINTED, OFFLOADED, Costs, Passes
+from ...runtime.streaming import streamable
+from ..objectives.flow import item_losses
+from ..optim.kinds import KINDS
+from ..optim.updater import VALUES_AT_ONCE
+from ..settings import TrainSettings
+
+_META = torch.device("meta")
+
+
+def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
+    """One item of the shape whose batches have the most tokens, as often as they hold items."""
+    items, showings, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
+    for index, item in enumerate(items):
+        kind = item.shape, item.source.batch_size or settings.batch_size
+        showings[kind] += item.repeats
+        first.setdefault(kind, index)
+    shape, size = max(showings, key=lambda kind: items[first[kind]].volume * min(kind[1], showings[kind]))
+    samples = [Sample(first[shape, size], 0)] * min(size, showings[shape, size])
+    return load_batch(data, samples, settings.noise, token_side)
+
+
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def meta_twin(model: nn.Module) -> nn.Module:
+    empties: dict[int, Any] = {id(buffer): buffer.to(_META) for buffer in model.buffers()}
+    empties |= {id(p): nn.Parameter(torch.empty_like(p, device=_META), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, empties)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+class _Joined(torch.autograd.Function):
+    """Stands in for a block: the tokens pass through, and gradients reach all else that it is given."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
+        ctx.others = others
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *map(torch.empty_like, ctx.others)
+
+
+def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str) -> Passes:
+    """Its input counts as its own, and its result as the next block's."""
+    size = bytes_of(args[:1])
+    with ByteCounter() as counter:
+        result = keeping(how, block, (args[0].clone(), *args[1:]))
+        kept = counter.live - size
+        if not result.requires_grad:
+            return Passes(0, counter.peak)
+        total = result.sum()
+        del result
+        total.backward()
+    block.zero_grad()
+    return Passes(kept, counter.peak + size)
+
+
+@torch.no_grad()
+def attention_shapes(
+    family: Family[Any], twin: nn.Module, batch: Batch, settings: TrainSettings, dtype: torch.dtype
+) -> list[Shape]:
+    """What one block of a `meta_twin` attends over."""
+    blocks, shapes = family.blocks(twin), list[Shape]()
+
+    def record(index: int, forward: Work, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Tensor:
+        shapes.extend([Shape.of(q[:1], k)] * len(q) if settings.memory.split_attention else [Shape.of(q, k)])
+        return torch.empty_like(q)
+
+    with wrapped(attention_layers(blocks[:1]), record), wrapped(blocks[1:], lambda _, work, x, *rest, **named: x):
+        item_losses(family, twin, batch, settings.noise, _META, dtype)
+    return shapes
+
+
+def optimizer_bytes(parameters: Sequence[nn.Parameter], settings: TrainSettings) -> tuple[int, int]:
+    """What it holds, and what its step adds to that and to the gradients."""
+    kind, given = KINDS[settings.optimizer.kind], dict(settings.optimizer.arguments)
+    values, is_narrow = sum(map(Tensor.numel, parameters)), settings.fine_tune.bf16_weights
+    copies = bool(settings.optimizer.ema_decay) + bool(given.get("amsgrad")) + ("beta1" in given)
+    each = kind.state_bytes + 4 * copies + 2 * (is_narrow and not settings.fine_tune.stochastic_rounding)
+    opened = 8 * (values if kind.all_at_once else min(values, VALUES_AT_ONCE)) * is_narrow
+    return values * each, opened + 12 * max(map(Tensor.numel, parameters))
+
+
+def survey(
+    family: Family[Any],
+    model: nn.Module,
+    batch: Batch,
+    settings: TrainSettings,
+    dtype: torch.dtype,
+    text_parts: Sequence[nn.Module] = (),
+    shards: int = 1,
+) -> Costs:
+    """`model` has its trainee. `text_parts` are the ones that a thrifty plan would stream."""
+    twin, calls = meta_twin(model), list[tuple[Any, ...]]()
+    blocks, parameters = family.blocks(twin), _trained(twin)
+    if not any(map(_trained, family.text_parts(twin))):
+        batch = replace(batch, texts=[family.prepare_text(twin, batch.texts[0], _META, dtype)] * len(batch.texts))
+
+    def pass_by(index: int, forward: Work, x: Tensor, *rest: Any) -> Tensor:
+        calls.append(tree_map_only(Tensor, _leaf, (x, *rest)))
+        sources = [t for t in (*rest, *_trained(blocks[index])[:1]) if isinstance(t, Tensor) and t.requires_grad]
+        return _Joined.apply(x, *sources)
+
+    with torch.enable_grad(), wrapped(blocks, pass_by), ByteCounter() as counter:
+        loss = item_losses(family, twin, batch, settings.noise, _META, dtype).sum()
+        kept = counter.live
+        loss.backward()
+    twin.zero_grad()
+    kinds = [
+        [args[0].requires_grad, *((name, p.shape, p.dtype, p.requires_grad) for name, p in one.named_parameters())]
+        for one, args in zip(blocks, calls, strict=True)
+    ]
+    alike = [kinds.index(kind) for kind in kinds]
+
+    @cache
+    def counted(index: int, how: str) -> Passes:
+        with torch.enable_grad():
+            return _passes_of_block(blocks[index], calls[index], how)
+
+    def block(index: int, how: str) -> Passes:
+        if how != OFFLOADED:
+            return counted(alike[index], how)
+        size, (held, peak) = bytes_of(calls[index][:1]), counted(alike[index], CHECKPOINTED)
+        return Passes(max(held - size, 0), peak + size)
+
+    gradients, (state, stepping) = bytes_of(parameters) // shards, optimizer_bytes(parameters, settings)
+    resident = (bytes_of(twin.parameters()) + state) // shards
+    resident += 2 * max(bytes_of(one.parameters()) for one in blocks) * (shards > 1)
+    left = [bytes_of(_trained(one)) // shards for one in blocks]
+    if settings.memory.fused_backward:  # its steps come in the middle of the backward pass
+        resident += stepping + min(gradients, VALUES_AT_ONCE * parameters[0].element_size())
+        left, gradients, stepping = [], 0, 0
+    elif settings.accumulation > 1:
+        resident, left, gradients = resident + gradients, [], 0
+    return Costs(
+        resident,
+        [bytes_of(streamable(one)) for one in blocks],
+        sum(bytes_of(streamable(part)) for part in text_parts),
+        left,
+        block,
+        Passes(kept, counter.peak),
+        gradients + stepping,
+    )

@@ -1,0 +1,53 @@
+"""A trained parameter as its optimizer sees it: a plain fp32 tensor, also if the model holds bf16 or shards."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed.shards import gathered, is_sharded, local, own_rows
+
+
+class Master:
+    """Unless the parameter can serve as it is, `tensor` has values only between `open` and `close`.
+
+    bf16 is the upper half of fp32, so a bf16 weight and a 16-bit `remainder` make an exact fp32 one.
+    """
+
+    def __init__(self, parameter: nn.Parameter, whole: bool, stochastic: bool) -> None:
+        """`whole` gives the optimizer all rows of a sharded parameter, in every process."""
+        self.parameter, self.whole = parameter, whole
+        self.is_narrow = parameter.dtype == torch.bfloat16
+        self.is_direct = not (self.is_narrow or is_sharded(parameter))
+        self.remainder = None
+        if self.is_narrow and not stochastic:
+            self.remainder = torch.zeros_like(local(parameter), dtype=torch.int16)
+        self.tensor = parameter if self.is_direct else nn.Parameter(torch.empty(0, device=parameter.device))
+
+    def value(self) -> Tensor:
+        """This process's rows, in fp32. They may be the parameter's own memory."""
+        value = local(self.parameter).float()
+        return value if self.remainder is None else (value.view(torch.int32) + self.remainder).view(torch.float32)
+
+    def open(self) -> None:
+        if self.is_direct or self.parameter.grad is None:
+            return
+        value, grad = self.value(), local(self.parameter.grad).float()
+        if self.whole:
+            value, grad = gathered(value, self.parameter), gathered(grad, self.parameter)
+        self.tensor.data, self.parameter.grad = value, None
+        self.tensor.grad = grad
+
+    def close(self, seed: int) -> None:
+        if self.is_direct or self.tensor.grad is None:
+            return
+        value = own_rows(self.tensor.data, self.parameter) if self.whole else self.tensor.data
+        self.tensor.grad, self.tensor.data = None, value.new_empty(0)
+        weight, bits = local(self.parameter), value.view(torch.int32)
+        if self.is_narrow and self.remainder is None:
+            generator = torch.Generator(value.device).manual_seed(seed)
+            luck = torch.randint(1 << 16, value.shape, generator=generator, device=value.device, dtype=torch.int32)
+            value = ((bits + luck) & -(1 << 16)).view(torch.float32) + value * 0  # a NaN must stay one
+        weight.copy_(value)
+        if self.remainder is not None:
+            self.remainder.copy_((bits - weight.float().view(torch.int32)).clamp(-(1 << 15), (1 << 15) - 1))

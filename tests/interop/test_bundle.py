@@ -1,0 +1,50 @@
+import json
+
+import pytest
+from safetensors.torch import save_file
+
+from anima_core.base.errors import AnimaError
+from anima_core.data.sources.scan import scan
+from anima_core.demo import miniature
+from anima_core.interop.bundle import write_bundle
+from anima_core.interop.run_file import read_run_file
+
+from ..helpers import draw_pictures, put, random_lora
+from ..training.kit import same
+
+
+def test_an_exported_folder_trains_the_same_run_elsewhere(anima, run_file, pictures, tmp_path, monkeypatch):
+    draw_pictures(pictures / "3_inner thing", 2, seed=5)
+    for index in range(4):
+        put(tmp_path / f"masks/{index}.png")
+    (pictures / "0_0064x0064_anima.npz").write_bytes(b"large")
+    (tmp_path / "prompts.txt").write_text("a star --s 1")
+    save_file(random_lora(miniature.MODEL), "start.safetensors")
+    more = "conditioning_data_dir = 'masks'\nsample_prompts = 'prompts.txt'\nnetwork_weights = 'start.safetensors'\n"
+    run = read_run_file(run_file(f"{more}validation_split = 0.2"), print)
+    anima("train", "run.toml")
+    assert 'anima train "mine.run.toml"' in write_bundle(tmp_path / "bundle", run, scan(run.sources))
+
+    rented = (tmp_path / "bundle").rename(tmp_path / "rented")
+    pictures.rename(tmp_path / "gone")
+    assert not any(str(tmp_path) in file.read_text() for file in rented.glob("*.toml")) and not list(
+        rented.rglob("*.npz")
+    )
+    for kind, file in (
+        ("diffusion_models", miniature.MODEL),
+        ("text_encoders", miniature.TEXT_ENCODER),
+        ("vae", miniature.VAE),
+    ):
+        (rented / "models" / kind).mkdir(parents=True)
+        (rented / "models" / kind / file.name).write_bytes(file.read_bytes())
+    monkeypatch.chdir(rented)
+    anima("train", "mine.run.toml")
+    assert same(rented / "output/mine.safetensors", tmp_path / "out/mine.safetensors")
+
+
+def test_an_export_that_would_differ_is_refused_and_leaves_nothing(run_file, pictures, tmp_path):
+    (listing := pictures / "list.json").write_text(json.dumps({str(pictures / "0.png"): {"caption": "a"}}))
+    run = read_run_file(run_file(f"in_json = '{listing}'"), print)
+    with pytest.raises(AnimaError, match="full paths"):
+        write_bundle(tmp_path / "bundle", run, scan(run.sources))
+    assert not (tmp_path / "bundle").exists()
