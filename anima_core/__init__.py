@@ -34,7 +34,7 @@ _API = {
     "OutputSettings": "training.settings",
     "TrainSettings": "training.settings",
 }
-__all__ = sorted(_API)
+__all__ = [*_API]  # noqa: PLE0604
 
 moved.install()
 

@@ -39,7 +39,11 @@ def test_a_layer_imports_only_the_layers_before_it(layer):
 
 
 def test_the_source_uses_no_old_path():
-    gone = {old for old in moved.MODULES if not (PACKAGE / old.replace(".", "/")).with_suffix(".py").exists()}
+    gone = {
+        old
+        for old in moved.MODULES
+        if not any((PACKAGE / (old.replace(".", "/") + end)).exists() for end in ("", ".py"))
+    }
     used = {name for folder in (PACKAGE, ROOT / "nodes") for path in folder.rglob("*.py") for name in imports(path)}
     assert not {name for name in used if name in moved.NAMES or name.rpartition(".")[0] in gone}
 
