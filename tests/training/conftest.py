@@ -66,6 +66,6 @@ class LateLane(transfer.TransferStream):
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr(transfer, "Lane", LateLane)
+    monkeypatch.setattr(transfer, "TransferStream", LateLane)
     with as_a_card():
         yield

@@ -84,7 +84,7 @@ def test_every_kind_lowers_the_validation_loss_and_resumes_exactly(run, kind):
 def test_every_memory_plan_gives_the_same_weights(run, observer, monkeypatch):
     want = run("usual", steps=2)
     assert all(t.abs().max() > 0 for key, t in load_file(want.path).items() if "lora_B" in key)
-    monkeypatch.setattr(transfer, "Lane", LateLane)
+    monkeypatch.setattr(transfer, "TransferStream", LateLane)
     with as_a_card():
         for name, (_, told) in PLANS.items():
             assert same(run(name, steps=2, memory=plan(name, 2)), want) and told in observer.text
