@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from comfy_api.latest import io
 
+from ..anima_core import AnimaError, ModelFiles
 from ..anima_core.base.encoders import ControlEncoder
-from ..anima_core.base.errors import AnimaError, require
+from ..anima_core.base.errors import require
 from ..anima_core.data.cache.building import CachedDataset
 from ..anima_core.data.cache.prune import DAYS, prune
 from ..anima_core.data.cache.settings import SD_SCRIPTS_MODES, CacheSettings
 from ..anima_core.data.cache.usage import records_of
 from ..anima_core.data.sources.dataset import Dataset
+from ..anima_core.families import family_of_encoders
 from ..anima_core.interop.sd_scripts.export import write_sd_scripts_cache
 from ..anima_core.interop.sd_scripts.files import SD, SDXL, latents_file, text_file
 from ..anima_core.jobs.caching import cache_dataset
-from ..anima_core.training.run import ModelFiles
 from . import sockets
 from .host import fingerprints, paths
-from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
-from .host.image_vaes import StockImageCodec, is_image_vae
+from .host.encoders import StockImageEncoder, codec_of, text_encoder_of, vae_of
+from .host.image_vaes import StockImageCodec, is_family_vae, is_image_vae
 from .host.progress import NodeObserver
 from .host.queueing import Queued, clip_vision_file, insist
 
@@ -142,7 +143,7 @@ class AnimaCacheDataset(io.ComfyNode):
         clip_vision: Any = None,
     ) -> io.NodeOutput:
         require(vae is not None, _NO_VAE)
-        if is_image_vae(vae):
+        if is_image_vae(vae) and (text_encoder is None or not is_family_vae(vae)):
             return _for_another_model(dataset, vae, sd_scripts_cache, vae_batch_size)
         require(
             sd_scripts_cache in SD_SCRIPTS_MODES, f"{sd_scripts_cache} needs that model's VAE. For Anima, choose write."
@@ -151,19 +152,20 @@ class AnimaCacheDataset(io.ComfyNode):
         observer = NodeObserver()
         settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
         encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
-        family, control = encoder.family, None
+        family, control = family_of_encoders(encoder.family, vae_of(vae).space), None
         if clip_vision is not None or any(source.control_folder for source in dataset.sources):
             control = family.control_encoder(codec, clip_vision and StockImageEncoder(clip_vision))
         data = cache_dataset(family, dataset, encoder, codec, paths.cache_folder(), settings, observer, control=control)
         _cached.record(data.files())
         if sd_scripts_cache == "write":
-            _cached.record(
-                file for item in dataset.items for file in (latents_file(item, family.name), text_file(item))
-            )
-        files = ModelFiles(text_encoder=encoder.path, vae=codec.vae.path, text_quantization=encoder.quantization)
-        image_encoder = None if clip_vision is None else clip_vision_file(cls.hidden.prompt)
-        handle = CacheHandle(data, replace(files, image_encoder=image_encoder), control)
-        return io.NodeOutput(handle, ui=observer.report(data.report()))
+            _cached.record(file for item in dataset.items for file in (latents_file(item), text_file(item)))
+        files = ModelFiles(
+            text_encoder=encoder.path,
+            vae=vae_of(vae).path,
+            text_quantization=encoder.quantization,
+            image_encoder=None if clip_vision is None else clip_vision_file(cls.hidden.prompt),
+        )
+        return io.NodeOutput(CacheHandle(data, files, control), ui=observer.report(data.report()))
 
 
 class AnimaPruneCache(io.ComfyNode):

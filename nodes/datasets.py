@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
@@ -15,10 +14,8 @@ from ..anima_core.base.values import clean_path
 from ..anima_core.data.intake.given import match_captions, store_images
 from ..anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
 from ..anima_core.data.sources.dataset import Dataset, Source
-from ..anima_core.data.sources.finding import Finder
-from ..anima_core.data.sources.folders import walk
-from ..anima_core.data.sources.scan import scan
 from ..anima_core.interop.dataset_file import read_dataset
+from ..anima_core.jobs.datasets import add_sources, has_images, watched_files
 from . import sockets
 from .host import fingerprints, paths
 from .host.progress import NodeObserver
@@ -141,7 +138,7 @@ def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) ->
 def _check_path(node: Queued) -> None:
     sources = _sources(node.value("path"), lambda note: None, {})
     require(
-        any(source.metadata_file or Finder(source, permit=paths.approved).has_pictures() for source in sources),
+        any(has_images(source, paths.approved) for source in sources),
         f"There is no image to train on in {some_of(source.folder for source in sources)}. {_HOW}",
     )
 
@@ -150,21 +147,8 @@ def _check_options(node: Queued) -> None:
     _sources(node.value("path"), lambda note: None, _options(**node.values(but=("path", "dataset"))))
 
 
-def _files(source: Source) -> Iterator[Path]:
-    if source.metadata_file:
-        yield source.metadata_file
-        listed = {found.path.parent for found in Finder(source, permit=paths.approved).pictures()}
-        for folder in sorted(listed):
-            yield from (folder / name for _, names in walk(folder, subfolders=False) for name in names)
-    for root in filter(None, (None if source.metadata_file else source.folder, *source.side_folders)):
-        yield from (folder / name for folder, names in walk(root) for name in names)
-
-
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
-    """The chain is scanned as one, since regularisation and duplicates reach across its links."""
-    chain = scan([*(earlier.sources if earlier else ()), *sources], observer, paths.cache_folder(), paths.approved)
-    own = tuple(item for item in chain.items if any(item.source is source for source in sources))
-    Dataset(tuple(sources), own, chain.problems).require_pictures()
+    chain = add_sources(earlier, sources, observer, paths.cache_folder(), paths.approved)
     (sheet, file), report = sheet_of(chain, observer), chain.report()
     return io.NodeOutput(chain, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 
@@ -198,7 +182,7 @@ class AnimaDataset(io.ComfyNode):
         """NaN never equals itself, so a path that comes over a link, or that fails, is looked at on every run."""
         try:
             sources = _sources(path or "", lambda note: None, {})
-            files = (file for source in sources for file in _files(source))
+            files = (file for source in sources for file in watched_files(source, paths.approved))
             return fingerprints.of_files([paths.approved(clean_path(path or "")), *files])
         except AnimaError:
             return float("nan")

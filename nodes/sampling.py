@@ -10,8 +10,10 @@ from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.families.wan.family import WAN
 from ..anima_core.sampling.euler import SampleSettings
 from . import sockets
+from .host.anima import require_anima_inputs
 from .host.encoders import Conditioning
-from .host.sampling import sample, sample_video
+from .host.sampling import sample
+from .host.wan import require_wan_inputs
 
 
 def _settings_inputs(usual: SampleSettings) -> list[Any]:
@@ -58,7 +60,8 @@ class AnimaEulerSampler(io.ComfyNode):
     def execute(
         cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
     ) -> io.NodeOutput:
-        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings)))
+        require_anima_inputs(model, positive=positive, negative=negative)
+        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings), family=ANIMA))
 
 
 class WanUniPCSampler(io.ComfyNode):
@@ -84,4 +87,5 @@ class WanUniPCSampler(io.ComfyNode):
     def execute(
         cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
     ) -> io.NodeOutput:
-        return io.NodeOutput(sample_video(model, positive, negative, latent, SampleSettings(**settings)))
+        require_wan_inputs(model, positive=positive, negative=negative)
+        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings), family=WAN))

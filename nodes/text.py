@@ -8,9 +8,9 @@ from comfy_api.latest import io
 
 from ..anima_core.families.anima.family import ANIMA
 from . import sockets
+from .host.anima import adapted
 from .host.encoders import Conditioning, text_encoder_of
 from .host.progress import NodeObserver
-from .host.sampling import adapted
 
 
 class Qwen3T5Encode(io.ComfyNode):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..anima_core.data.media.images import batch_to_pixels
 from ..anima_core.families.wan_vae.codec import encodable
+from ..anima_core.families.wan_vae.loading import WAN_VAE
 from . import sockets
 from .host.encoders import codec_of
 from .host.progress import NodeObserver
@@ -51,7 +52,7 @@ class WanVAEEncode(io.ComfyNode):
     def execute(cls, vae: Any, images: Tensor, mode: str, chunk_size: int) -> io.NodeOutput:
         observer, pixels = NodeObserver(), batch_to_pixels(images)
         pixels = encodable(pixels.transpose(0, 2) if mode == "video" else pixels, observer)
-        encode = codec_of(vae, chunk_size, observer).encode_raw
+        encode = codec_of(vae, chunk_size, observer, space=WAN_VAE).encode_raw
         return io.NodeOutput({"samples": _one_by_one(encode, pixels, "Encoding", observer)})
 
 
@@ -75,6 +76,6 @@ class WanVAEDecode(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, latent: dict[str, Any], chunk_size: int) -> io.NodeOutput:
         observer, raw = NodeObserver(), latent["samples"]
-        decode = codec_of(vae, chunk_size, observer).decode_raw
+        decode = codec_of(vae, chunk_size, observer, space=WAN_VAE).decode_raw
         pixels = _one_by_one(decode, raw.unsqueeze(2) if raw.ndim == 4 else raw, "Decoding", observer)
         return io.NodeOutput((pixels.permute(0, 2, 3, 4, 1).flatten(0, 1) + 1) / 2)

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from ..anima_core.base.errors import require
 from ..anima_core.data.media.clips import MAX_FRAMES
-from ..anima_core.data.media.images import batch_to_pixels, fit, to_image, to_pixels
+from ..anima_core.evaluation.preview_prompts import encode_control, first_image
 from ..anima_core.evaluation.prompts import LONGEST_SIDE
 from ..anima_core.families.generate import empty_latents
-from ..anima_core.families.latent_space import FRAME_STEP
 from ..anima_core.families.wan.family import WAN
 from . import sockets
 from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
 from .host.progress import NodeObserver
 from .host.queueing import Queued, insist
-from .host.sampling import with_start_image
+from .host.sampling import with_control
 from .widgets import words
 
 
@@ -52,7 +51,7 @@ class WanVideoPrompt(io.ComfyNode):
                     default=usual.frames,
                     min=1,
                     max=MAX_FRAMES,
-                    step=FRAME_STEP,
+                    step=WAN.latent_space.time_factor,
                     tooltip=f"4n + 1, at {WAN.frame_rate} a second. Wan was trained on up to 81.",
                 ),
                 io.Image.Input(
@@ -92,8 +91,8 @@ class WanVideoPrompt(io.ComfyNode):
                 require(
                     vae is not None and clip_vision is not None, "A start image needs vae and clip_vision connected."
                 )
-                picture = fit(to_image(batch_to_pixels(start_image[:1].cpu())[0]), (width, height))
-                encoder = WAN.control_encoder(codec_of(vae, 0, observer), StockImageEncoder(clip_vision))
-                control = encoder.encode(to_pixels(picture)[:, 0], frames)
-                texts = [with_start_image(text, control) for text in texts]
+                codec = codec_of(vae, 0, observer, space=WAN.latent_space)
+                encoder = WAN.control_encoder(codec, StockImageEncoder(clip_vision))
+                control = encode_control(encoder, first_image(start_image), (width, height), frames)
+                texts = [with_control(WAN, text, control) for text in texts]
         return io.NodeOutput(*texts, latent)

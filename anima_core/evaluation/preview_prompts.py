@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from ..base.encoders import Control, ControlEncoder
 from ..base.errors import AnimaError, first_line, require
 from ..data.media.image_files import open_image, strict_decoding
-from ..data.media.images import decode_layers, fit, to_pixels
+from ..data.media.images import batch_to_pixels, decode_layers, fit, to_image, to_pixels
 from ..data.media.rendering import render_control, render_images
 from ..data.media.video_files import is_video
 from ..data.media.views import View
 from ..data.sources.dataset import Dataset
 from ..families.contract import Family
-from ..families.latent_space import whole_clip
 from .prompts import Prompt
 
 ControlKey = tuple[str, int, int, int]
@@ -48,9 +48,10 @@ def shaped(
     fitted = []
     for prompt in sized(prompts, size, family.size_multiple, note):
         asked = prompt.frame_count or length
-        frames = whole_clip(asked) if family.frame_rate else 1
+        frames = family.latent_space.whole_clip(asked) if family.frame_rate else 1
         if frames != asked:
-            why = "clips have 4n + 1" if family.frame_rate else f"the {family.name} family makes stills"
+            step = family.latent_space.time_factor
+            why = f"clips have {step}n + 1" if family.frame_rate else f"the {family.name} family makes stills"
             note(f"A preview of {asked} frames will have {frames}, since {why}.")
         fitted.append(replace(prompt, frame_count=frames))
     return fitted
@@ -66,6 +67,15 @@ def read_image(path: Path) -> Image.Image:
         raise AnimaError(
             f"Cannot read the image {path}: {getattr(error, 'strerror', 0) or first_line(error)}."
         ) from None
+
+
+def first_image(images: Tensor) -> Image.Image:
+    """Take the first of a ComfyUI IMAGE batch."""
+    return to_image(batch_to_pixels(images[:1].cpu())[0])
+
+
+def encode_control(encoder: ControlEncoder, image: Image.Image, size: tuple[int, int], frames: int) -> Control:
+    return encoder.encode(to_pixels(fit(image, size))[:, 0], frames)
 
 
 def control_key(prompt: Prompt) -> ControlKey:
@@ -87,8 +97,8 @@ def encode_controls(
     for path, width, height, frames in keys:
         shown = replace(item, bucket=(width, height))
         if path:
-            picture = fit(read_image(Path(path)), shown.bucket)
+            image = read_image(Path(path))
         else:
-            picture = render_control(shown, View()) if item.control else render_images(shown, [View()])[0]
-        controls[path, width, height, frames] = encoder.encode(to_pixels(picture)[:, 0], frames)
+            image = render_control(shown, View()) if item.control else render_images(shown, [View()])[0]
+        controls[path, width, height, frames] = encode_control(encoder, image, shown.bucket, frames)
     return controls

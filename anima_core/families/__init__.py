@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
@@ -17,10 +18,12 @@ from ..weights.scaled import unpacked
 from ..weights.tensor_file import open_weights
 from .anima.family import ANIMA
 from .contract import Family
+from .latent_space import LatentSpace
 from .wan.family import WAN
 
 ENTRY_POINTS = "anima_core.families"
 FAMILIES: list[Family[Any]] = [ANIMA, WAN]
+DEFAULT_FAMILY: Family[Any] = ANIMA
 
 
 def register(family: Family[Any]) -> None:
@@ -78,8 +81,29 @@ def open_model(path: Path, extra: Path | None = None) -> tuple[Family[Any], Weig
 
 
 def likely_family(model: Path | None, name: str = "") -> Family[Any]:
-    """For work that can do without the model: its family if its file is at hand, else the named one, else Anima."""
+    """Find the family for work that needs no model: by the file if it is readable, else by name, else the default."""
     with suppress(AnimaError):
         if model:
             return family_of(open_sharded(model))
-    return next((family for family in known_families() if family.name == name), ANIMA)
+    return next((family for family in known_families() if family.name == name), DEFAULT_FAMILY)
+
+
+def family_of_encoders(text_family: Family[Any], space: LatentSpace) -> Family[Any]:
+    """Find the family that goes with a text encoder and a VAE. Families can share either one."""
+    for family in (text_family, *known_families()):
+        if family.reads_texts_of(text_family) and family.latent_space == space:
+            return family
+    raise AnimaError("The text encoder and the VAE belong to different model families.")
+
+
+def family_of_run(model: Path | None, values: Mapping[str, Any]) -> Family[Any]:
+    """Find a run file's family by its model. Without that file, `task`, `network_module` or a key like `t5` tells."""
+    families, task = known_families()[::-1], str(values.get("task")).lower()
+    module = str(values.get("network_module")).removeprefix("musubi_tuner.")
+    own_keys = {key for key, value in values.items() if value} - {"text_encoder"}
+    named = (
+        *(family for family in families if task in map(str.lower, family.tasks)),
+        *(family for family in families if module == family.adapter_metadata.get("ss_network_module")),
+        *(family for family in families if family.run_file_keys.get("qwen3") in own_keys),
+    )
+    return likely_family(model, named[0].name if named else "")

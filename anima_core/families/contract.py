@@ -18,11 +18,14 @@ from ..runtime.quantizing import OFF, fill_quantized
 from ..runtime.storing import stored_for
 from ..sampling.euler import Sampler
 from ..weights.lazy import Weights
+from .latent_space import LatentSpace
 from .token_limit import TokenLimit
+from .wan_vae.loading import WAN_VAE
 
 Model = TypeVar("Model", bound=nn.Module)
 GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
 """The groups of layers that presets, learning rates and strengths can name."""
+DEFAULT_SPACE = WAN_VAE
 
 
 class Family(ABC, Generic[Model]):
@@ -38,6 +41,7 @@ class Family(ABC, Generic[Model]):
     checkpoint_metadata: ClassVar[Mapping[str, str]] = {}
     text_prefix: ClassVar[str] = "text_encoders."
     """What ComfyUI's adapter files put before the text encoder's layers."""
+    latent_space: ClassVar[LatentSpace] = DEFAULT_SPACE
     sampler: ClassVar[Sampler] = Sampler()
     frame_rate: ClassVar[int] = 0
     """The frames a second of its videos. 0 is a family that knows only stills."""
@@ -45,6 +49,12 @@ class Family(ABC, Generic[Model]):
     """Frozen 16-bit and 8-bit weights stay in their stored type, so that a large model is shared and never copied."""
     run_file_keys: ClassVar[Mapping[str, str]] = {"qwen3": "text_encoder"}
     """From Anima's keys for the models' files to those that this family's run files are written with."""
+    tasks: ClassVar[tuple[str, ...]] = ()
+    """The values that a run file's `task` may have."""
+    has_sd_scripts_cache: ClassVar[bool] = False
+    """Whether sd-scripts' `_anima.npz` cache files hold this family's latents and texts."""
+    download_command: ClassVar[str] = ""
+    """The command that fetches its published models, for the instructions of an exported run."""
     comfyui_tokenizers: ClassVar[frozenset[str]] = frozenset()
     """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
 
@@ -98,9 +108,23 @@ class Family(ABC, Generic[Model]):
         """The result of `condition`, with one control for each of its texts."""
         raise AnimaError(f"The {self.name} family's models take no start image or control image.")
 
+    def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add this family's defaults to a run file's keys and values, where they differ from sd-scripts'."""
+        return values
+
+    def parse_task(self, task: str) -> str:
+        """Find a run file's `task` among `tasks`, in any letter case."""
+        known = {name.lower(): name for name in self.tasks}
+        require(not known or task.lower() in known, f"task is {task!r}, but must be one of: {', '.join(self.tasks)}.")
+        return known.get(task.lower(), task)
+
     def require_task(self, model: Model, task: str) -> None:
         """Refuse a run file whose `task` is not what the model does."""
-        raise AnimaError(f"task is {task!r}, but the model is of the {self.name} family. Remove it.")
+        require(task in self.tasks, f"task is {task!r}, but the model is of the {self.name} family. Remove it.")
+
+    def control_to_comfyui(self, control: Control) -> dict[str, Any]:
+        """Turn a `Control` into the extras of ComfyUI's conditioning. `clip_vision_output` is the features' tensor."""
+        raise AnimaError(f"The {self.name} family cannot give ComfyUI's sampler a start image or control image.")
 
     def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
         """From one entry of ComfyUI's conditioning, whose rows are `[tokens, width]` in fp32 on the CPU."""

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import Control, EncodedText
 from ..base.errors import require
+from ..base.sizes import MAX_AREA
 from ..runtime.memory import free_memory, is_out_of_memory, release_frames
 from ..runtime.upcasting import upcast
 from ..sampling.euler import SampleSettings, Velocity, guided, guided_together
 from ..sampling.flow import noised
 from .contract import Family
-from .latent_space import MAX_AREA, whole_clip
-from .wan_vae.network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, latent_frames
 
 _MARGIN = 1.5
 _CONTROL_FAULTS = {
@@ -28,7 +27,7 @@ _CONTROL_FAULTS = {
 
 
 def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, frames: int = 1) -> Tensor:
-    multiple = family.size_multiple
+    multiple, space = family.size_multiple, family.latent_space
     require(
         min(width, height) > 0 and width % multiple == height % multiple == 0,
         f"Width and height must be positive multiples of {multiple}, not {width}x{height}.",
@@ -37,16 +36,16 @@ def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, 
         width * height <= MAX_AREA, f"{width}x{height} is too large to sample: over {MAX_AREA / 1e6:.0f} megapixels."
     )
     require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes stills, not {frames} frames.")
-    near = whole_clip(max(frames, 1))
-    require(frames == near, f"A clip has 4n + 1 frames, such as {near} or {near + TIME_FACTOR}, not {frames}.")
-    return torch.zeros(count, LATENT_CHANNELS, latent_frames(frames), height // SPACE_FACTOR, width // SPACE_FACTOR)
+    near, step = space.whole_clip(max(frames, 1)), space.time_factor
+    require(frames == near, f"A clip has {step}n + 1 frames, such as {near} or {near + step}, not {frames}.")
+    return torch.zeros(count, *space.shape(width, height, frames))
 
 
 def sampling_memory(
     family: Family[Any], model: nn.Module, shape: Sequence[int], dtype: torch.dtype, together: bool
 ) -> int:
     """An estimate in bytes beside the weights, for latents of this shape with CFG."""
-    tokens = math.prod(shape[2:]) * SPACE_FACTOR**2 // family.size_multiple**2
+    tokens = math.prod(shape[2:]) * family.latent_space.space_factor**2 // family.size_multiple**2
     working, held = family.sampling_memory(model, tokens, dtype)
     return shape[0] * (working * (2 if together else 1) + 2 * held)
 

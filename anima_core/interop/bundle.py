@@ -14,7 +14,7 @@ from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
 from ..data.sources.dataset import Dataset, Source
 from ..data.sources.scan import files_read, scan
-from ..families.anima.family import ANIMA
+from ..families import DEFAULT_FAMILY
 from ..families.contract import Family
 from ..training.run import Run
 from ..weights.tensor_file import SUFFIX
@@ -111,7 +111,7 @@ def write_bundle(
     dataset: Dataset,
     with_data: bool = True,
     observer: Observer = QUIET,
-    family: Family[Any] = ANIMA,
+    family: Family[Any] = DEFAULT_FAMILY,
 ) -> str:
     """`folder` must be new. The models stay out, and are looked for where `anima download models` puts them."""
     folder = Path(os.path.abspath(folder))
@@ -126,7 +126,7 @@ def write_bundle(
         shutil.rmtree(folder, ignore_errors=True)
         raise
     models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter, run.files.image_encoder) if path)
-    download = "anima download models\n" * (family is ANIMA)
+    download = f"{family.download_command}\n" if family.download_command else ""
     return (
         f"Copy this folder ({amount_of(size)}) to the other machine, and run in it:\n"
         f'{download}anima train "{file.name}"\nIt looks under models/ for {models}.'

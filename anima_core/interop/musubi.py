@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..base.errors import AnimaError, require
+from ..base.errors import require
 from ..base.values import parsed, size, text
 from ..data.media.buckets import SIZE_MULTIPLE
 from ..data.media.clips import USUAL_FRAMES
 
-FAMILY = "wan"
 _USUAL_RESOLUTION = [960, 544]
-TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B")
-_OTHER_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control", "a14b": "Wan 2.2", "ti2v": "Wan 2.2"}
 _PLACES = {
     "image_directory": "image_dir",
     "video_directory": "image_dir",
@@ -53,26 +50,8 @@ REFUSED = {
 }
 
 
-def task(value: Any) -> str:
-    written = text(value).lower()
-    if other := next((name for mark, name in _OTHER_TASKS.items() if mark in written), None):
-        raise AnimaError(f"task {value!r} is {other}, which is not supported. The tasks are {', '.join(TASKS)}.")
-    if written not in map(str.lower, TASKS):
-        raise ValueError(f"one of: {', '.join(TASKS)}")
-    return next(name for name in TASKS if name.lower() == written)
-
-
-def is_musubi_run(values: Mapping[str, Any]) -> bool:
-    return any(values.get(key) for key in ("task", "t5")) or str(values.get("network_module")).endswith("lora_wan")
-
-
-def with_musubi_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Where they are not sd-scripts'. A plain folder's videos are trained too."""
-    defaults: dict[str, Any] = {"timestep_sampling": "sigma"}
-    defaults |= {"network_train_unet_only": True} if values.get("network_module") else {}
-    defaults |= {} if values.get("dataset_config") else {"target_frames": USUAL_FRAMES, "resolution": _USUAL_RESOLUTION}
-    given = {key: value for key, value in values.items() if key != "fp8_base"}
-    return defaults | given | ({"fp8_scaled": True} if values.get("fp8_base") is True else {})
+task = text
+"""Any name is read here. The model's family checks it."""
 
 
 def is_musubi_dataset(table: Mapping[str, Any]) -> bool:

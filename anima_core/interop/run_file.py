@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from ..adapters.metadata import network_module
 from ..base.errors import require
 from ..base.files import write_bytes
 from ..base.keys import gather, spell
@@ -16,7 +17,7 @@ from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import SOURCE_FIELDS
 from ..data.sources.dataset_toml import dataset_file_text
-from ..families import likely_family
+from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
 from ..training.run import ModelFiles, Run
 from ..training.settings import TrainSettings
@@ -27,7 +28,6 @@ from .run_keys import RUN_KEYS
 from .run_settings import read_settings, settings_values
 
 FORMAT_VERSION = 1
-_ANIMAS_MODULE = "networks.lora_anima"
 
 
 def _flattened(document: dict[str, Any]) -> dict[str, Any]:
@@ -40,19 +40,24 @@ def _flattened(document: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _with_usual_keys(groups: dict[str, dict[str, Any]]) -> None:
+def _grouped(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, dict[str, Any]]:
+    """Parse the values into their groups, with musubi-tuner's keys under sd-scripts' names."""
+    groups = gather(values, RUN_KEYS, note)
     for key, value in groups["renamed"].items():
         group, name, _ = RUN_KEYS.fields[musubi.RENAMED[key]]
         require(groups[group].setdefault(name, value) == value, f"{key} and {musubi.RENAMED[key]} differ. Keep one.")
     for usual, value in (musubi.SWITCHES[key] for key, is_on in groups["switches"].items() if is_on):
         group, name, _ = RUN_KEYS.fields[usual]
         groups[group].setdefault(name, value)
+    return groups
 
 
-def _files(groups: dict[str, dict[str, Any]], path: Path) -> ModelFiles:
+def _files(groups: dict[str, dict[str, Any]], path: Path, family: Family[Any]) -> ModelFiles:
     located: dict[str, Any] = {
         name: beside_or_here(v, path) if isinstance(v, Path) else v for name, v in groups["files"].items()
     }
+    if "task" in located:
+        located["task"] = family.parse_task(located["task"])
     loras, multipliers = (groups["special"].get(name, ()) for name in ("base_weights", "multipliers"))
     require(not loras or len(multipliers) <= len(loras), "base_weights_multiplier has more entries than base_weights.")
     merged = zip((beside_or_here(lora, path) for lora in loras), chain(multipliers, repeat(1.0)), strict=False)
@@ -74,14 +79,12 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         values = _flattened(document)
         version = values.get("run_file_version", FORMAT_VERSION)
         require(version == FORMAT_VERSION, f"run_file_version is {version!r}, which needs a newer Anima Nodes.")
-        family = musubi.FAMILY if musubi.is_musubi_run(values) else ""
-        values = musubi.with_musubi_defaults(values) if family else values
-        groups = gather(values, RUN_KEYS, note)
-        _with_usual_keys(groups)
-        model = groups["files"].get("model")
-        sampler = likely_family(model and beside_or_here(model, path), family).sampler
-        settings = read_settings(groups, lambda named: beside_or_here(named, path), note, sampler)
-        files = _files(groups, path)
+        model = _grouped(values, lambda message: None)["files"].get("model")
+        family = family_of_run(model and beside_or_here(model, path), values)
+        values = dict(family.with_run_defaults(values))
+        groups = _grouped(values, note)
+        settings = read_settings(groups, lambda named: beside_or_here(named, path), note, family.sampler)
+        files = _files(groups, path, family)
         caching, dataset_file = CacheSettings(**groups["cache"]), groups["special"].get("dataset_file")
         sources = [] if dataset_file else _sources(groups, path, note)
     if dataset_file:
@@ -91,7 +94,8 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
         defaults["num_repeats"] = groups["source"].get("repeats", 1)
         sources = read_dataset_file(beside_or_here(dataset_file, path), note, defaults)
     places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
-    return Run(files, tuple(sources), settings, **places, caching=caching, family=family)
+    name = "" if family is DEFAULT_FAMILY else family.name
+    return Run(files, tuple(sources), settings, **places, caching=caching, family=name)
 
 
 TextWriter = Callable[[Path, bytes], Path]
@@ -126,8 +130,8 @@ def write_run(
         **settings_values(run.settings, prompts_file),
     }
     if family:
-        module = family.adapter_metadata.get("ss_network_module", _ANIMAS_MODULE)
-        values |= {"network_module": module} if values.get("network_module") == _ANIMAS_MODULE else {}
+        if run.settings.lora and not network_module(run.settings.lora):
+            values["network_module"] = family.adapter_metadata.get("ss_network_module", values["network_module"])
         values = {family.run_file_keys.get(key, key): value for key, value in values.items()}
     lines = [*(f"# {line}" for line in run.files.remark.splitlines()), *toml_lines(values, spell_path), ""]
     return write(file, "\n".join(lines).encode(errors="replace"))

@@ -18,9 +18,8 @@ from ..data.cache.settings import WHOLE, CacheSettings, Share
 from ..data.sources.dataset import Dataset
 from ..data.sources.scan import scan
 from ..families import likely_family, open_model
-from ..families.anima.family import ANIMA
 from ..families.contract import Family
-from ..families.wan_vae.codec import WanCodec
+from ..families.latent_space import Codec
 from ..interop.sd_scripts.export import write_sd_scripts_cache
 from ..interop.sd_scripts.reuse import SdScriptsLender
 from ..runtime.devices import pick_device
@@ -45,7 +44,7 @@ def cache_dataset(
     """`build_cache`, with all that the settings ask for around it."""
     require_trainable(family, dataset)
     require(
-        settings.sd_scripts == "off" or family is ANIMA,
+        settings.sd_scripts == "off" or family.has_sd_scripts_cache,
         "sd-scripts' cache files are for Anima. Set sd_scripts_cache to off.",
     )
     if control and control.from_first_frame and (stills := sum(item.frames == 1 for item in dataset.items)):
@@ -54,28 +53,31 @@ def cache_dataset(
         )
     limits = family.token_limits(settings.token_counts)
     lender = SdScriptsLender(dataset.items) if settings.sd_scripts == "reuse" else None
-    data = build_cache(dataset, encoder, codec, folder, observer, settings, lender=lender, share=share, control=control)
+    space = family.latent_space
+    data = build_cache(
+        dataset, encoder, codec, folder, observer, settings, lender=lender, share=share, control=control, space=space
+    )
     data = replace(data, family=family.name)
     if lender:
         observer.note(lender.report())
     if settings.sd_scripts == "write":
-        write_sd_scripts_cache(dataset, encoder, codec, folder, family.name, observer, settings, share)
+        write_sd_scripts_cache(dataset, encoder, codec, folder, observer=observer, settings=settings, share=share)
     return with_limits(data, limits, observer) if share == WHOLE else data
 
 
 class Encoders(NamedTuple):
     text: TextEncoder
-    codec: WanCodec
+    codec: Codec
     control: ControlEncoder | None
 
 
 def load_encoders(run: Run, family: Family[Any], takes_control: bool, observer: Observer) -> tuple[Dataset, Encoders]:
-    files, device = run.files, pick_device(run.device)
-    dataset = scan(run.sources, observer, run.cache_folder)
+    files, device, space = run.files, pick_device(run.device), family.latent_space
+    dataset = scan(run.sources, observer, run.cache_folder, frame_step=space.time_factor)
     dataset.require_items()
     require_trainable(family, dataset)
     no_half, in_ram = run.caching.no_half_vae, run.vae_history_in_ram
-    codec = load_codec(needed(files.vae, "vae"), device, run.vae_chunk_size, observer, no_half, in_ram)
+    codec = load_codec(needed(files.vae, "vae"), device, run.vae_chunk_size, observer, no_half, in_ram, space)
     control = load_control_encoder(family, files, takes_control, codec, device, observer)
     adapters = [(open_adapter(path, family), Strengths(strength)) for path, strength in files.merged]
     return dataset, Encoders(load_text_encoder(family, files, adapters, device, observer), codec, control)

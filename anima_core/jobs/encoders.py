@@ -15,9 +15,8 @@ from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, TextEncoder, VideoCodec
 from ..base.errors import AnimaError
-from ..families.contract import Family
-from ..families.wan_vae.codec import WanCodec
-from ..families.wan_vae.loading import load_vae, vae_dtype
+from ..families.contract import DEFAULT_SPACE, Family
+from ..families.latent_space import Codec, LatentSpace
 from ..runtime.memory import free_device_memory
 from ..runtime.quantizing import OFF, require_quantization
 from ..training.run import ModelFiles
@@ -44,10 +43,11 @@ def load_codec(
     observer: Observer = QUIET,
     no_half: bool = False,
     history_in_ram: bool = False,
-) -> WanCodec:
-    dtype = torch.float32 if no_half else vae_dtype(device)
+    space: LatentSpace = DEFAULT_SPACE,
+) -> Codec:
+    dtype = torch.float32 if no_half else space.vae_dtype(device)
     stored = open_pickled(path) if path.suffix.lower() == ".pth" else open_weights(path)
-    return WanCodec(load_vae(stored, device, dtype, observer), chunk_size, observer, history_in_ram)
+    return space.codec(space.load_vae(stored, device, dtype, observer), chunk_size, observer, history_in_ram)
 
 
 def load_text_encoder(

@@ -16,7 +16,7 @@ from ..data.cache.building import CachedDataset
 from ..data.cache.settings import Share
 from ..evaluation.preview_prompts import encode_controls, shaped
 from ..families.contract import Family
-from ..families.wan_vae.codec import WanCodec
+from ..families.latent_space import Codec
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.callbacks.previews import PreviewKit, encode_prompts
@@ -33,10 +33,10 @@ from .lora import with_adapter
 from .training import Trained, train
 
 
-def _decoder(codec: WanCodec) -> Callable[[Tensor], Tensor]:
+def _decoder(codec: Codec) -> Callable[[Tensor], Tensor]:
     """The VAE is on the device only while it decodes."""
-    device = codec.network.conv1.weight.device
-    quiet = WanCodec(codec.network.cpu(), codec.chunk_size, history_in_ram=codec.history_in_ram)
+    device = next(codec.network.parameters()).device
+    quiet = type(codec)(codec.network.cpu(), codec.chunk_size, QUIET, codec.history_in_ram)
 
     def decode(latents: Tensor) -> Tensor:
         try:

@@ -16,8 +16,7 @@ from ..adapters.strengths import Strengths
 from ..adapters.updates import Adapter, LoRAWeights, times
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
-from ..data.media.images import fit, to_pixels
-from ..evaluation.preview_prompts import read_image
+from ..evaluation.preview_prompts import encode_control, read_image
 from ..families import open_model
 from ..families.generate import empty_latents, generate, sampling_memory
 from ..runtime.attention import choose_kernel, use_kernel
@@ -64,14 +63,14 @@ def sample_files(
     require_quantization(quantize, where)
     require(image is not None or not family.takes_control(skeleton), f"{base.name} needs an image. Give it as --image.")
     require(image is None or family.takes_control(skeleton), f"{base.name} takes no start image. Leave --image out.")
-    pixels = to_pixels(fit(read_image(image), size))[:, 0] if image else None
+    start_image = read_image(image) if image else None
     file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
     file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()
     strength = strengths.for_layers(family, len(family.blocks(skeleton)))
     beside, rest = _split(file, skeleton, strength)
-    codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer)
-    control = load_control_encoder(family, files, pixels is not None, codec, where, observer)
-    controls = [control.encode(pixels, frames)] if control and pixels is not None else []
+    codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
+    control = load_control_encoder(family, files, start_image is not None, codec, where, observer)
+    controls = [encode_control(control, start_image, size, frames)] if control and start_image else []
     del control
 
     encoder = load_text_encoder(family, files, [(file, strengths)], where, observer)

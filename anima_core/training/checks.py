@@ -42,6 +42,13 @@ def require_device(settings: TrainSettings, device: torch.device, processes: int
 def require_trainable(family: Family[Any], dataset: Dataset) -> None:
     require_stills_or_video(family, dataset)
     multiple = family.size_multiple
+    space = family.latent_space
+    uneven = sorted({item.frames for item in dataset.items if item.frames != space.whole_clip(item.frames)})
+    require(
+        not uneven,
+        f"The {family.name} family needs clips of {space.time_factor}n + 1 frames, not {some_of(uneven)}. "
+        "Change target_frames.",
+    )
     odd = dict.fromkeys("{}x{}".format(*i.bucket) for i in dataset.items if any(side % multiple for side in i.bucket))
     require(
         not odd,
@@ -66,6 +73,10 @@ def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: C
         family.reads_texts_of(cached_by),
         f"The dataset was cached with the {data.family} family's text encoder, and the model is of the {family.name} "
         "family. Load the text encoder that belongs to the model.",
+    )
+    require(
+        family.latent_space == cached_by.latent_space,
+        f"The dataset was cached with the {data.family} family's VAE. Load the one that belongs to the model.",
     )
     require_trainable(family, data.dataset)
     if family.takes_control(model):

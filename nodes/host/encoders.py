@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,18 @@ from torch import Tensor, nn
 
 from ...anima_core.base.callbacks import QUIET, Observer
 from ...anima_core.base.encoders import EncodedText
-from ...anima_core.base.errors import AnimaError
+from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.hashing import key_of
 from ...anima_core.families import known_families
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
 from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.families.anima.text_encoder import Qwen3Encoder
-from ...anima_core.families.contract import Family
-from ...anima_core.families.wan_vae.codec import WanCodec
-from ...anima_core.families.wan_vae.loading import load_vae, vae_dtype
-from ...anima_core.families.wan_vae.network import WanVAE
+from ...anima_core.families.contract import DEFAULT_SPACE, Family
+from ...anima_core.families.latent_space import Codec, LatentSpace
 from ...anima_core.runtime.quantizing import OFF, require_quantization
 from ...anima_core.weights.lazy import Weights
 from .paths import tokenizer_folders
-from .weights import patched_weights, source_files
+from .weights import ANY_PARAMETER, patched_weights, source_files
 
 Conditioning = list[list[Any]]
 
@@ -148,36 +147,52 @@ class StockImageEncoder:
 
 class OwnVae:
     def __init__(
-        self, weights: Weights, path: Path | None, observer: Observer, dtype: torch.dtype | None = None
+        self,
+        weights: Weights,
+        path: Path | None,
+        observer: Observer,
+        dtype: torch.dtype | None = None,
+        space: LatentSpace = DEFAULT_SPACE,
     ) -> None:
         device, offload = comfy.model_management.vae_device(), comfy.model_management.vae_offload_device()
-        self.weights, self.path = weights, path
-        self.network: WanVAE = load_vae(weights, offload, dtype or vae_dtype(device), observer)
+        self.weights, self.path, self.space, self.dtype = weights, path, space, dtype or space.vae_dtype(device)
+        self.network = space.load_vae(weights, offload, self.dtype, observer)
         self.patcher = _managed(self.network, device, offload)
 
     @cached_property
     def in_fp32(self) -> OwnVae:
-        return OwnVae(self.weights, self.path, QUIET, torch.float32)
+        return OwnVae(self.weights, self.path, QUIET, torch.float32, self.space)
 
 
-class HostedCodec(WanCodec):
-    def __init__(self, vae: OwnVae, chunk_size: int, observer: Observer) -> None:
-        super().__init__(vae.network, chunk_size, observer)
-        self.vae = vae
-
-    def _make_room(self, x: Tensor, scale: int) -> None:
-        _make_ready(self.vae.patcher, self.working_memory(x, scale, len(x), self.chunk_size))
+def _from_stock(vae: Any, observer: Observer) -> OwnVae:
+    """Load a stock VAE's weights in the first latent space that takes them."""
+    weights = patched_weights(vae.patcher, "", "The connected VAE", names=ANY_PARAMETER)
+    path = next(iter(source_files(vae.patcher)), None)
+    for space in (family.latent_space for family in known_families() if family.latent_space != DEFAULT_SPACE):
+        with suppress(AnimaError):
+            return OwnVae(weights, path, observer, space=space)
+    return OwnVae(weights, path, observer)
 
 
 _bridged: weakref.WeakKeyDictionary[Any, OwnVae] = weakref.WeakKeyDictionary()
 
 
-def codec_of(handle: Any, chunk_size: int, observer: Observer, no_half: bool = False) -> HostedCodec:
-    """A stock VAE lends its weights to our network, because its own encoder takes a batch for a clip."""
-    if not isinstance(handle, OwnVae):
-        if handle not in _bridged:
-            weights = patched_weights(handle.patcher, "", "The connected VAE")
-            _bridged[handle] = OwnVae(weights, next(iter(source_files(handle.patcher)), None), observer)
-        handle = _bridged[handle]
-    widen = no_half and handle.network.conv1.weight.dtype != torch.float32
-    return HostedCodec(handle.in_fp32 if widen else handle, chunk_size, observer)
+def vae_of(handle: Any, observer: Observer = QUIET) -> OwnVae:
+    """A stock VAE's weights run in our network, because the stock encoder treats a batch of images as one clip."""
+    if isinstance(handle, OwnVae):
+        return handle
+    if handle not in _bridged:
+        _bridged[handle] = _from_stock(handle, observer)
+    return _bridged[handle]
+
+
+def codec_of(
+    handle: Any, chunk_size: int, observer: Observer, no_half: bool = False, space: LatentSpace | None = None
+) -> Codec:
+    """Wrap either kind of VAE in its codec. With a `space`, refuse the VAE of any other."""
+    vae = vae_of(handle, observer)
+    require(space in (None, vae.space), "The connected VAE belongs to another model family.")
+    vae = vae.in_fp32 if no_half and vae.dtype != torch.float32 else vae
+    codec = vae.space.codec(vae.network, chunk_size, observer)
+    codec.make_room = partial(_make_ready, vae.patcher)
+    return codec

@@ -13,6 +13,7 @@ from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.hashing import key_of
 from ...anima_core.interop.sd_scripts.files import FLUX, SD, SDXL
 from ...anima_core.weights.tensor_file import open_weights
+from .encoders import vae_of
 from .weights import patched_weights, source_files
 
 _CHECKPOINTS = {"conditioner.embedders.": SDXL, "cond_stage_model.": SD, "joint_blocks.": "SD3"}
@@ -20,6 +21,13 @@ _CHECKPOINTS = {"conditioner.embedders.": SDXL, "cond_stage_model.": SD, "joint_
 
 def is_image_vae(vae: Any) -> bool:
     return getattr(vae, "latent_dim", None) == 2 and vae.downscale_ratio == 8 and vae.latent_channels in (4, 16)
+
+
+def is_family_vae(vae: Any) -> bool:
+    """Whether a model family trains in this VAE's latent space."""
+    with suppress(AnimaError):
+        return bool(vae_of(vae))
+    return False
 
 
 def _origin(vae: Any) -> str | None:

@@ -15,7 +15,6 @@ from ...anima_core.adapters.keys import AdapterFile, lora_tensors, require_shape
 from ...anima_core.adapters.strengths import Strengths
 from ...anima_core.adapters.updates import Adapter, DoRAWeights, Update, parameter_name
 from ...anima_core.base.errors import require
-from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.jobs.lora import passed_over_by_comfyui, text_with_adapter
 from ...anima_core.weights.lazy import Weights
 from .encoders import OwnTextEncoder, StockTextEncoder
@@ -63,10 +62,10 @@ def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengt
         return handle
     if isinstance(handle, OwnTextEncoder):
         return handle.changed(lambda weights: text_with_adapter(weights, file, strengths, torch.float32))
-    clip = StockTextEncoder(handle).clip
-    weights = patched_weights(clip.patcher, ANIMA.text_prefix.removeprefix("text_encoders."), "The text encoder")
+    clip, family = handle, StockTextEncoder(handle).family
+    weights = patched_weights(clip.patcher, family.text_prefix.removeprefix("text_encoders."), "The text encoder")
     require_shapes(file.text_layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
-    tensors = text_lora_tensors(_for_the_host(file.text_layers, weights), ANIMA, "comfyui", torch.float32)
+    tensors = text_lora_tensors(_for_the_host(file.text_layers, weights), family, "comfyui", torch.float32)
     patched = comfy.sd.load_lora_for_models(None, clip, tensors, 0, strengths.for_text)[1]
     before, after = (sum(map(len, one.patcher.patches.values())) for one in (clip, patched))
     require(after > before, "This ComfyUI cannot put Qwen3 layers on its CLIP. Update it, or use the Anima loader.")

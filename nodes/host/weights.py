@@ -24,7 +24,7 @@ from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
 from .sharing import parts_of, shared
 
 _PARAMETER = re.compile(r".*\.(weight|bias|gamma)")
-_ANY_PARAMETER = re.compile(r"(?!.*\.(weight_scale\w*|input_scale|comfy_quant)$).*")
+ANY_PARAMETER = re.compile(r"(?!.*\.(weight_scale\w*|input_scale|comfy_quant)$).*")
 
 
 def source_files(patcher: Any) -> list[Path]:
@@ -112,7 +112,7 @@ def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[A
     if isinstance(model.model, comfy.model_base.Anima):
         require_anima(model)
         return ANIMA, patched_weights(model, PREFIX, name, dtype)
-    weights, families = patched_weights(model, PREFIX, name, dtype, _ANY_PARAMETER), known_families()
+    weights, families = patched_weights(model, PREFIX, name, dtype, ANY_PARAMETER), known_families()
     family = next((family for family in families if family is not ANIMA and family.recognises(weights)), None)
     if family is None:
         kind = type(model.model).__name__

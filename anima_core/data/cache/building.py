@@ -12,6 +12,8 @@ from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.encoders import ControlEncoder, EncodedText, ImageCodec, TextEncoder
 from ...base.errors import amount_of, require, some_of
 from ...base.files import sweep
+from ...families.contract import DEFAULT_SPACE
+from ...families.latent_space import LatentSpace
 from ...families.token_limit import TokenLimit
 from ...weights.tensor_file import open_weights
 from ..sources.dataset import Dataset
@@ -102,6 +104,7 @@ def build_cache(
     share: Share = WHOLE,
     purpose: str = "",
     control: ControlEncoder | None = None,
+    space: LatentSpace = DEFAULT_SPACE,
 ) -> CachedDataset:
     """Encode whatever the cache lacks. What is finished stays, also if the job is stopped.
 
@@ -109,7 +112,7 @@ def build_cache(
     """
     dataset.require_items()
     settings = settings or CacheSettings()
-    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender, control)
+    plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender, control, space)
     empty_text, items = plan.add_text(""), []
     for item in dataset.items:
         stop_if_asked(observer)
@@ -128,10 +131,10 @@ def build_cache(
         try:
             encoding.copy_entries(to_do(plan.loans), observer)
             pictures = encoding.encode_images(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
-            pictures += clip_encoding.encode_clips(to_do(plan.clips), codec, observer)
+            pictures += clip_encoding.encode_clips(to_do(plan.clips), codec, observer, space)
             if control:
                 clip_encoding.encode_controls(to_do(plan.controls), control, observer)
-            encoding.encode_masks(to_do(plan.masks), observer)
+            encoding.encode_masks(to_do(plan.masks), observer, space)
             texts = encoding.encode_texts(to_do(plan.texts), encoder, observer) if encoder else 0
         finally:
             stamps |= _stamps([path for path in entries if not stamps[path.name]], {}, QUIET)

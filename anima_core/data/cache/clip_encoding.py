@@ -11,7 +11,8 @@ from PIL import Image
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.encoders import ControlEncoder, ImageCodec, VideoCodec
 from ...base.errors import AnimaError
-from ...families.wan_vae.network import latent_frames
+from ...families.contract import DEFAULT_SPACE
+from ...families.latent_space import LatentSpace
 from ..media.images import to_bytes, to_pixels
 from ..media.rendering import render_control, render_frames, render_images
 from ..media.views import View
@@ -48,7 +49,9 @@ def _span(item: Item) -> range:
     return item.clip.span if item.clip else range(1)
 
 
-def encode_clips(shots: Mapping[Path, Shot], codec: ImageCodec, observer: Observer) -> int:
+def encode_clips(
+    shots: Mapping[Path, Shot], codec: ImageCodec, observer: Observer, space: LatentSpace = DEFAULT_SPACE
+) -> int:
     """The VAE is causal, so of clips with one start only the longest is encoded."""
     if not shots:
         return 0
@@ -64,7 +67,8 @@ def encode_clips(shots: Mapping[Path, Shot], codec: ImageCodec, observer: Observ
             for paths, frames in _in_order(item, merged, observer):
                 latents = codec.encode_frames(list(map(to_bytes, frames)))
                 for path in paths:
-                    yield Made(path, {LATENTS: latents[:, : latent_frames(shots[path].item.frames)]}, item.path.name)
+                    length = space.latent_frames(shots[path].item.frames)
+                    yield Made(path, {LATENTS: latents[:, :length]}, item.path.name)
 
     return store("Caching clips", entries(), len(shots), observer)
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.encoders import ImageCodec, TextEncoder
 from ...base.threads import in_threads
-from ...families.wan_vae.network import SPACE_FACTOR
+from ...families.contract import DEFAULT_SPACE
+from ...families.latent_space import LatentSpace
 from ..media.images import to_pixels
 from ..media.rendering import render_images, render_masks
 from ..media.views import View
@@ -91,12 +92,12 @@ def encode_images(shots: Mapping[Path, Shot], codec: ImageCodec, batch_size: int
     return store("Caching images", entries(), len(shots), observer)
 
 
-def encode_masks(shots: Mapping[Path, Shot], observer: Observer) -> int:
+def encode_masks(shots: Mapping[Path, Shot], observer: Observer, space: LatentSpace = DEFAULT_SPACE) -> int:
     """`[1, 1, h, w]`: each latent cell's weight is the mean of its pixels'."""
 
     def entries() -> Iterator[Made]:
         for path, mask in _rendered(shots, render_masks):
-            weights = F.avg_pool2d(torch.from_numpy(np.array(mask))[None, None] / 255, SPACE_FACTOR)
+            weights = F.avg_pool2d(torch.from_numpy(np.array(mask))[None, None] / 255, space.space_factor)
             yield Made(path, {MASK: weights}, shots[path].item.path.name)
 
     return store("Caching masks", entries(), len(shots), observer)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ...base.encoders import ControlEncoder
 from ...base.errors import AnimaError
+from ...families.contract import DEFAULT_SPACE
+from ...families.latent_space import LatentSpace
 from ..media.buckets import Size
 from ..media.views import View
 from ..sources.dataset import Item
@@ -76,10 +78,12 @@ class CachePlan:
         codec: str,
         lender: Lender | None = None,
         control: ControlEncoder | None = None,
+        space: LatentSpace = DEFAULT_SPACE,
     ) -> None:
         """`encoder` and `codec` are identities. Without the first, texts are named but not made."""
         self._folders = {kind: folder / kind for kind in KINDS}
         self._encoder, self._codec, self._lender, self._control = encoder, codec, lender, control
+        self._mask_scale = _unusual(space_factor=(space.space_factor, DEFAULT_SPACE.space_factor))
         self._text_paths: dict[str, Path] = {}
         self.pictures: dict[Path, Shot] = {}
         self.clips: dict[Path, Shot] = {}
@@ -136,6 +140,6 @@ class CachePlan:
         return path
 
     def _add_mask(self, item: Item, digest: str, view: View) -> Path:
-        path = entry_path(self._folders[MASK], digest, item.masked_by_alpha, item.bucket, view)
+        path = entry_path(self._folders[MASK], digest, item.masked_by_alpha, item.bucket, view, *self._mask_scale)
         self.masks.setdefault(path, Shot(item, view))
         return path

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...base.errors import require, require_choice
-from ...families.latent_space import FRAME_STEP, whole_clip
+from ...base.sizes import FRAME_STEP, whole_clip
 
 EXTRACTIONS = ("head", "chunk", "slide", "uniform", "full")
 USUAL_FRAMES, USUAL_RATE = 33, 16.0
@@ -80,12 +80,16 @@ class ClipSettings:
 
     @property
     def whole_lengths(self) -> list[int]:
-        return [] if self.extraction == "full" else sorted({whole_clip(length) for length in self.lengths})
+        return self.lengths_for(FRAME_STEP)
 
-    def remarks(self) -> list[str]:
-        """What is not as the user has set it."""
-        odd = (length for length in self.lengths if length != whole_clip(length) and self.extraction != "full")
-        remarks = [f"clips have 4n + 1 frames, so {length} became {whole_clip(length)}" for length in odd]
+    def lengths_for(self, step: int) -> list[int]:
+        """The lengths, rounded down to `step * n + 1` frames."""
+        return [] if self.extraction == "full" else sorted({whole_clip(length, step) for length in self.lengths})
+
+    def remarks(self, step: int = FRAME_STEP) -> list[str]:
+        """List the settings that were rounded or have no effect."""
+        rounded = ((length, whole_clip(length, step)) for length in self.lengths if self.extraction != "full")
+        remarks = [f"clips have {step}n + 1 frames, so {old} became {new}" for old, new in rounded if old != new]
         readers = {
             "frame_stride": (self.stride != 1, "slide"),
             "frame_sample": (self.samples != 1, "uniform"),
@@ -106,22 +110,24 @@ class ClipSettings:
             return [index * last // max(count - 1, 1) for index in range(count)]
         return list(range(0, last + 1, {"head": last + 1, "chunk": length, "slide": self.stride}[self.extraction]))
 
-    def clips(self, timing: Timing, frames: int) -> list[Clip]:
+    def clips(self, timing: Timing, frames: int, step: int = FRAME_STEP) -> list[Clip]:
         if self.extraction == "full":
-            return [Clip(0, whole_clip(min(frames, self.most_frames)), timing, frames)]
-        fitting = (length for length in self.whole_lengths if length <= frames)
+            return [Clip(0, whole_clip(min(frames, self.most_frames), step), timing, frames)]
+        fitting = (length for length in self.lengths_for(step) if length <= frames)
         return [Clip(start, n, timing, frames) for n in fitting for start in self._starts(frames - n, n)]
 
 
-def clips_of(settings: ClipSettings, own_frames: int, seconds: float) -> tuple[list[Clip], list[str]]:
+def clips_of(
+    settings: ClipSettings, own_frames: int, seconds: float, step: int = FRAME_STEP
+) -> tuple[list[Clip], list[str]]:
     """A video's clips, and what its user should hear of them. Raises the reason if there is none."""
     timing, frames = settings.timed(own_frames, seconds)
-    clips, remarks = settings.clips(timing, frames), []
-    for length in (length for length in settings.whole_lengths if length > frames):
+    clips, remarks = settings.clips(timing, frames, step), []
+    for length in (length for length in settings.lengths_for(step) if length > frames):
         takes = f", which take {length / timing.rate:.2g} s at {timing.rate:g} a second" if timing.rate else ""
         require(bool(clips), f"too short for a clip of {length} frames{takes}")
         remarks.append(f"too short for {length} frames{takes}, so only its shorter clips are trained")
-    if settings.extraction == "full" and frames <= FRAME_STEP < settings.most_frames:
+    if settings.extraction == "full" and frames <= step < settings.most_frames:
         remarks.append("too short for a clip, so only its first frame is trained")
     if timing.own_rate < _SAME_RATE * timing.rate:
         remarks.append(f"slower than {timing.rate:g} frames a second, so some of its frames are repeated")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...base.errors import require, some_of
+from ...base.sizes import FRAME_STEP
 from ...base.text_file import require_encoding
-from ...families.latent_space import FRAME_STEP
 from ..media.buckets import Buckets, Size
 from ..media.clips import Clip, ClipSettings
 from ..media.views import PictureSettings, View

@@ -11,9 +11,9 @@ from pathlib import Path
 from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.errors import AnimaError, amount_of, require
 from ...base.paths import readable
+from ...base.sizes import FRAME_STEP, MAX_AREA
 from ...base.text_file import read_text
 from ...base.threads import in_threads
-from ...families.latent_space import MAX_AREA
 from ..media.clips import clips_of
 from ..media.image_files import strict_decoding
 from ..media.video_files import is_video
@@ -105,7 +105,7 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
     return Mask(found.control, _companion("control image", found.control, facts, known).digest)
 
 
-def _items(source: Source, found: Found, known: Known, problems: list[Problem]) -> list[Item]:
+def _items(source: Source, found: Found, known: Known, problems: list[Problem], frame_step: int) -> list[Item]:
     """Raises the reason to skip it."""
     facts = known[found.path]
     if isinstance(facts, str):
@@ -126,7 +126,7 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem]) 
         item = replace(item, control=control)
     if not is_video(found.path):
         return [item]
-    clips, remarks = clips_of(source.clips, facts.frames, facts.seconds)
+    clips, remarks = clips_of(source.clips, facts.frames, facts.seconds, frame_step)
     remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] * facts.is_hdr
     problems += [Problem(found.path, remark) for remark in remarks]
     return [replace(item, clip=clip) for clip in clips]
@@ -194,10 +194,15 @@ def _check_amounts(items: Sequence[Item]) -> list[Problem]:
 
 
 def scan(
-    sources: Iterable[Source], observer: Observer = QUIET, cache: Path | None = None, permit: Permit | None = None
+    sources: Iterable[Source],
+    observer: Observer = QUIET,
+    cache: Path | None = None,
+    permit: Permit | None = None,
+    frame_step: int = FRAME_STEP,
 ) -> Dataset:
-    """With a `cache` folder, images that were checked before are not opened again.
+    """Find and check the items of all sources. Clips get `frame_step * n + 1` frames.
 
+    With a `cache` folder, images that were checked before are not opened again.
     A folder that one source names, for images, masks or controls, is not also a subfolder of another.
     """
     sources = tuple(sources)
@@ -206,7 +211,7 @@ def scan(
         every = Finder(source, _left_out(source, sources, cache), permit, problems).pictures()
         found = [one for one in every if _is_taken(source, one.path)]
         passed_over += (one.path for one in every if not _is_taken(source, one.path))
-        problems += [Problem(source.folder, remark) for remark in source.clips.remarks()]
+        problems += [Problem(source.folder, remark) for remark in source.clips.remarks(frame_step)]
         _examine(source, found, known, cache, observer)
         if not every:
             problems.append(
@@ -216,7 +221,7 @@ def scan(
             stop_if_asked(observer)
             its_problems: list[Problem] = []
             try:
-                items += _items(source, one, known, its_problems)
+                items += _items(source, one, known, its_problems, frame_step)
             except AnimaError as error:
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems

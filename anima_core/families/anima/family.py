@@ -55,6 +55,8 @@ class Anima(Family[AnimaDiT]):
     }
     text_prefix = names.TEXT_PREFIX
     run_file_keys: ClassVar[Mapping[str, str]] = {}
+    has_sd_scripts_cache = True
+    download_command = "anima download models"
     comfyui_tokenizers = frozenset({"qwen3_06b", "t5xxl"})
 
     def recognises(self, stored: Weights) -> bool:

@@ -23,10 +23,12 @@ from ..contract import Family
 from ..padding import CONTEXT_ROWS, batch_context
 from ..token_limit import TokenLimit
 from ..tokens import stream_dtype
+from ..wan_vae.latents import denormalise
 from . import names
 from .clip_vision import ClipVision
 from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
 from .dit import WanDiT
+from .run_file import TASKS, UNSUPPORTED_TASKS, with_musubi_defaults
 from .start_image import FEATURES, LATENTS, StartImageEncoder, with_mask
 from .text_encoder import HIDDEN, Umt5Encoder
 
@@ -72,6 +74,7 @@ class Wan(Family[WanDiT]):
     frame_rate = 16
     keeps_stored_weights = True
     run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}
+    tasks = TASKS
     comfyui_tokenizers = frozenset({"umt5xxl"})
 
     def recognises(self, stored: Weights) -> bool:
@@ -90,6 +93,14 @@ class Wan(Family[WanDiT]):
 
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
+
+    def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return with_musubi_defaults(values)
+
+    def parse_task(self, task: str) -> str:
+        other = next((name for mark, name in UNSUPPORTED_TASKS.items() if mark in task.lower()), None)
+        require(not other, f"task {task!r} is {other}, which is not supported. The tasks are {', '.join(TASKS)}.")
+        return super().parse_task(task)
 
     def require_task(self, model: WanDiT, task: str) -> None:
         kind, _, size = task.partition("-")
@@ -115,6 +126,13 @@ class Wan(Family[WanDiT]):
         """Its padding is zeros, like ours."""
         length = int((rows.any(dim=-1) * torch.arange(1, len(rows) + 1)).max())
         return {HIDDEN: rows[: max(length, 1)].clone()}
+
+    def control_to_comfyui(self, control: Control) -> dict[str, Any]:
+        """Give what the stock WanImageToVideo node does. Its mask is 0 on the given frame."""
+        raw = denormalise(control[LATENTS][None])
+        mask = torch.ones_like(raw[:, :1])
+        mask[:, :, 0] = 0
+        return {"concat_latent_image": raw, "concat_mask": mask, "clip_vision_output": control[FEATURES][None].float()}
 
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
         require("qwen3" not in counts, "Wan has no Qwen3, so its only token limit is T5's.")

@@ -16,6 +16,7 @@ from ...runtime.counting import bytes_of
 from ...runtime.devices import backend_of
 from ...runtime.memory import free_device_memory, free_memory, is_out_of_memory
 from ...weights.lazy import Weights
+from ..latent_space import Codec, as_pixels
 from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
@@ -70,11 +71,7 @@ def _cut(x: Tensor) -> Pieces:
     return lambda frames, rows: x[:, :, frames, rows]
 
 
-def _as_pixels(frame: Tensor) -> Tensor:
-    return frame if frame.is_floating_point() else frame / 127.5 - 1
-
-
-class WanCodec:
+class WanCodec(Codec):
     """The `VideoCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
 
     `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on. With 0 they take whole
@@ -82,25 +79,20 @@ class WanCodec:
     With `history_in_ram`, what the layers remember of earlier frames waits in RAM.
     """
 
-    def __init__(
-        self, network: WanVAE, chunk_size: int = 0, observer: Observer = QUIET, history_in_ram: bool = False
-    ) -> None:
-        require(chunk_size >= 0, f"The VAE's chunk size must be 0 or more, not {chunk_size}.")
-        self.network, self.chunk_size, self.observer = network, chunk_size, observer
-        self.history_in_ram = history_in_ram
-        self._too_much: float = math.inf
-        """The least working memory that has been seen to fail."""
-        self._has_noted = False
+    network: WanVAE
+    _too_much = math.inf
+    """The least working memory that has been seen to fail."""
+    _has_noted = False
 
     @cached_property
     def identity(self) -> str:
         return key_of("wan-vae", Weights.of(self.network.state_dict()).digest())
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        return normalise(self.encode_raw(pixels))
+    def normalise(self, raw: Tensor) -> Tensor:
+        return normalise(raw)
 
-    def decode(self, latents: Tensor) -> Tensor:
-        return self.decode_raw(denormalise(latents))
+    def denormalise(self, latents: Tensor) -> Tensor:
+        return denormalise(latents)
 
     @torch.no_grad()
     def encode_raw(self, pixels: Tensor) -> Tensor:
@@ -113,7 +105,7 @@ class WanCodec:
         _require_encodable(*outline.shape[2:])
 
         def pieces(span: slice, rows: slice) -> Tensor:
-            return torch.stack([_as_pixels(frame[:, rows]) for frame in frames[span]], dim=1)[None]
+            return torch.stack([as_pixels(frame[:, rows]) for frame in frames[span]], dim=1)[None]
 
         return normalise(self._within_memory(lambda x, chunk: self._encode(pieces, x.shape, chunk), outline, 1))[0]
 
@@ -137,15 +129,12 @@ class WanCodec:
         """With the network's weights, and in the thinnest strips."""
         return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
 
-    def _make_room(self, x: Tensor, scale: int) -> None:
-        """For a host that must first put the network on its device."""
-
     def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
         """Take the whole batch, else one item at a time, else ever thinner strips.
 
         What would not fit is not even tried, because Windows would spill into RAM and Linux would end the process.
         """
-        self._make_room(x, scale)
+        self.make_room(self.working_memory(x, scale, len(x), self.chunk_size))
         thinner = [size for size in _CHUNK_SIZES if size < (self.chunk_size or x.shape[-2] * scale)]
         ways = list(dict.fromkeys([(len(x), self.chunk_size), *((1, size) for size in (self.chunk_size, *thinner))]))
         device = self.network.conv1.weight.device

@@ -10,7 +10,9 @@ from ...base.callbacks import QUIET, Observer
 from ...base.errors import require
 from ...runtime.precision import compute_dtype
 from ...weights.lazy import Weights
-from .network import LATENT_CHANNELS, WanVAE
+from ..latent_space import LatentSpace
+from .codec import WanCodec
+from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, WanVAE
 
 _FROM_DIFFUSERS = (
     (r"(resnets\.\d|down_blocks\.\d+)\.norm1\.", r"\1.residual.0."),
@@ -60,3 +62,6 @@ def load_vae(
     weights.require_fit(vae)
     weights.cast(dtype).fill(vae, device, observer)
     return vae
+
+
+WAN_VAE = LatentSpace(LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, load_vae, WanCodec, vae_dtype)

@@ -26,7 +26,7 @@ def stored_size(item: Item) -> Size:
     return item.size[::-1] if item.orientation >= 5 else item.size
 
 
-def latents_file(item: Item, model: str) -> Path:
+def latents_file(item: Item, model: str = ANIMA) -> Path:
     width, height = stored_size(item)
     return item.path.with_name(f"{item.path.stem}_{width:04}x{height:04}_{model}.npz")
 
