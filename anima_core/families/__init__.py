@@ -97,13 +97,9 @@ def family_of_encoders(text_family: Family[Any], space: LatentSpace) -> Family[A
 
 
 def family_of_run(model: Path | None, values: Mapping[str, Any]) -> Family[Any]:
-    """Find a run file's family by its model. Without that file, `task`, `network_module` or a key like `t5` tells."""
-    families, task = known_families()[::-1], str(values.get("task")).lower()
-    module = str(values.get("network_module")).removeprefix("musubi_tuner.")
-    own_keys = {key for key, value in values.items() if value} - {"text_encoder"}
-    named = (
-        *(family for family in families if task in map(str.lower, family.tasks)),
-        *(family for family in families if module == family.adapter_metadata.get("ss_network_module")),
-        *(family for family in families if family.run_file_keys.get("qwen3") in own_keys),
-    )
+    """Find a run file's family by its model. Without that file, `task` tells, then `network_module`, then any key."""
+    families, module = known_families(), str(values.get("network_module")).removeprefix("musubi_tuner.")
+    by_keys = [family for family in families if family.recognises_run(values)]
+    by_module = [family for family in families[::-1] if family.adapter_metadata.get("ss_network_module") == module]
+    named = by_keys + by_module if values.get("task") else by_module + by_keys
     return likely_family(model, named[0].name if named else "")

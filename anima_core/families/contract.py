@@ -108,6 +108,10 @@ class Family(ABC, Generic[Model]):
         """The result of `condition`, with one control for each of its texts."""
         raise AnimaError(f"The {self.name} family's models take no start image or control image.")
 
+    def recognises_run(self, values: Mapping[str, Any]) -> bool:
+        """Whether a run file's keys and values are this family's. It is asked only if the model's file is missing."""
+        return str(values.get("task")).lower() in map(str.lower, self.tasks)
+
     def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Add this family's defaults to a run file's keys and values, where they differ from sd-scripts'."""
         return values

@@ -65,7 +65,8 @@ class Network(nn.Module):
         grid = video_rotation((frames, height // 2, width // 2), HEAD_WIDTH, 100, x.device)
         for block in self.blocks:
             x = block(x, grid)
-        return unpatched(self.head(x), frames, height, width)
+        clean = unpatched(self.head(x), frames, height, width)
+        return (noisy - clean) / sigma.clamp(min=0.1).view(-1, 1, 1, 1, 1)
 
 
 class Tiles(Family[Network]):

@@ -28,7 +28,7 @@ from . import names
 from .clip_vision import ClipVision
 from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
 from .dit import WanDiT
-from .run_file import TASKS, UNSUPPORTED_TASKS, with_musubi_defaults
+from .run_file import FAMILY, TASKS, UNSUPPORTED_TASKS, is_musubi_run, with_musubi_defaults
 from .start_image import FEATURES, LATENTS, StartImageEncoder, with_mask
 from .text_encoder import HIDDEN, Umt5Encoder
 
@@ -57,7 +57,7 @@ def _require_width(what: str, given: Tensor, wanted: int) -> None:
 
 
 class Wan(Family[WanDiT]):
-    name = "wan"
+    name = FAMILY
     size_multiple = 16
     checkpoint_prefix = ""
     checkpoint_metadata: ClassVar[Mapping[str, str]] = {
@@ -93,6 +93,9 @@ class Wan(Family[WanDiT]):
 
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
+
+    def recognises_run(self, values: Mapping[str, Any]) -> bool:
+        return is_musubi_run(values)
 
     def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         return with_musubi_defaults(values)

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+FAMILY = "wan"
 TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B")
 UNSUPPORTED_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control", "a14b": "Wan 2.2", "ti2v": "Wan 2.2"}
+
+
+def is_musubi_run(values: Mapping[str, Any]) -> bool:
+    return any(values.get(key) for key in ("task", "t5")) or str(values.get("network_module")).endswith("lora_wan")
 
 
 def with_musubi_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
