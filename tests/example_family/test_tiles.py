@@ -46,14 +46,14 @@ def run_file(tmp_path, monkeypatch):
 
 def test_it_caches_trains_previews_and_samples_in_its_own_latent_space(anima, run_file):
     Path("prompts.txt").write_text("red")
-    recipe = "max_train_steps = 60\nlearning_rate = 0.003\nlr_scheduler = 'cosine'\ntrain_batch_size = 8"
+    recipe = "max_train_steps = 100\nlearning_rate = 0.02\nlr_scheduler = 'cosine'\ntrain_batch_size = 8"
     anima("train", run_file(f"{recipe}\nsample_prompts = 'prompts.txt'\ntask = 'TILES-s'"))
     shapes = {
         kind: {load_file(f)[kind].shape for f in Path("out/cache", kind).iterdir()} for kind in ("latents", "mask")
     }
     assert shapes == {"latents": {(48, 1, 4, 4)}, "mask": {(1, 1, 4, 4)}}
     anima("sample", "--model", "out/last.safetensors", *FILES, "--prompt", "red", "--out", "x.png")
-    for file in ("out/sample/last-step000060-01-seed0.png", "x.png"):
+    for file in ("out/sample/last-step000100-01-seed0.png", "x.png"):
         assert np.array(Image.open(file)).mean((0, 1)) == pytest.approx((223, 30, 30), abs=25)
 
 
