@@ -25,6 +25,7 @@ from .host.encoders import StockImageEncoder, codec_of, text_encoder_of, vae_of
 from .host.image_vaes import StockImageCodec, is_family_vae, is_image_vae
 from .host.progress import NodeObserver
 from .host.queueing import Queued, clip_vision_file, insist
+from .widgets import added, switch, whole
 
 _WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
 _NO_VAE = "Connect the loader's vae to the cache node."
@@ -40,12 +41,12 @@ class CacheHandle:
     data: CachedDataset
     encoders: ModelFiles
     control: ControlEncoder | None = None
-    """For the previews' start images."""
+    """Encodes the previews' start images."""
 
 
 @dataclass(frozen=True)
 class OtherModelsCache:
-    """Takes a `CacheHandle`'s place on the edge, and fails the node that tries to use it."""
+    """Stands in for a `CacheHandle` of SD, SDXL or FLUX latents, and fails any node that tries to train on it."""
 
     model: str
 
@@ -55,8 +56,7 @@ class OtherModelsCache:
 
 
 def _token_limit(name: str, tokenizer: str) -> Any:
-    tooltip = f"Cut captions after so many {tokenizer} tokens, and say so. 0 keeps them whole."
-    return io.Int.Input(name, default=0, min=0, max=100_000, optional=True, tooltip=tooltip)
+    return whole(name, 0, 0, 100_000, f"Truncate captions after this many {tokenizer} tokens. 0 is no limit.")
 
 
 def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -> io.NodeOutput:
@@ -99,20 +99,13 @@ class AnimaCacheDataset(io.ComfyNode):
                     optional=True,
                     tooltip="reuse trains from sd-scripts' .npz files, which cannot be checked against the images. "
                     "write puts such files beside the images, for Anima or for a connected SD, SDXL or FLUX VAE. "
-                    "The last two name the model where the VAE's file does not.",
+                    "Use write_sd or write_sdxl if the VAE's file does not tell which it is.",
                 ),
-                _token_limit("qwen3_max_tokens", "Qwen3"),
-                _token_limit("t5_max_tokens", "T5"),
-                io.Int.Input(
-                    "vae_batch_size",
-                    default=0,
-                    min=0,
-                    max=256,
-                    optional=True,
-                    tooltip="Images that are encoded at once. 0 chooses by their size.",
-                ),
-                io.Boolean.Input(
-                    "no_half_vae", default=False, optional=True, tooltip="Run Anima's VAE in fp32 on a GPU too."
+                *added(
+                    _token_limit("qwen3_max_tokens", "Qwen3"),
+                    _token_limit("t5_max_tokens", "T5"),
+                    whole("vae_batch_size", 0, 0, 256, "How many images are encoded at once. 0 chooses by their size."),
+                    switch("no_half_vae", False, "Run the VAE in fp32 on a GPU too."),
                 ),
                 sockets.clip_vision_input(),
             ],
@@ -178,15 +171,9 @@ class AnimaPruneCache(io.ComfyNode):
             search_aliases=["clear cache", "free disk space", "clean up"],
             description="Frees disk space by deleting cache entries that no recent dataset and no running job needs.",
             inputs=[
-                io.Int.Input(
-                    "days",
-                    default=DAYS,
-                    min=0,
-                    max=10_000,
-                    tooltip="Keep what the datasets of so many days need, as they were last cached. 0 keeps none.",
-                ),
-                io.Boolean.Input("dry_run", default=False, tooltip="Only say what would be deleted."),
-                sockets.Cache.Input("keep", optional=True, tooltip="A cached dataset that stays in any case."),
+                whole("days", DAYS, 0, 10_000, "Keep the entries of datasets cached in this many days. 0 keeps none."),
+                switch("dry_run", False, "Only say what would be deleted."),
+                sockets.Cache.Input("keep", optional=True, tooltip="A cached dataset that is always kept."),
             ],
             outputs=[io.String.Output(display_name="report", tooltip="What was deleted, and what stays.")],
             is_output_node=True,

@@ -45,10 +45,10 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             node_id="AnimaCompareCheckpoints",
             display_name="Compare Anima Checkpoints",
             category="Anima/training",
-            description="Draws a labelled grid of a run's checkpoints and the base model, for prompts and strengths.",
+            description="Samples a labelled grid of a run's checkpoints and the base model, for prompts and strengths.",
             search_aliases=["xy plot", "grid", "epochs", "choose checkpoint", "test lora", "lora strength"],
             inputs=[
-                io.Model.Input("model", tooltip="The base model, without the LoRA. It draws the first column."),
+                io.Model.Input("model", tooltip="The base model, without the LoRA. It makes the first column."),
                 sockets.text_encoder_input(or_wan=True),
                 sockets.vae_input(),
                 words(
@@ -58,8 +58,8 @@ class AnimaCompareCheckpoints(io.ComfyNode):
                 *prompting.text_inputs(for_video=True),
                 prompting.trigger_input(),
                 words("strengths", "Such as 0.6, 0.8, 1. Each prompt gets a row for each.", "1"),
-                whole("checkpoints", 6, 1, 100, "At most so many: the last, the best, and an even choice of the rest."),
-                *prompting.picture_inputs(1024, "For lines without their own."),
+                whole("checkpoints", 6, 1, 100, "The most to show: the last, the best, and others evenly spaced."),
+                *prompting.picture_inputs(1024, "For prompts without --w and --h."),
                 whole("cell_size", 512, 0, LONGEST_SIDE, "An image's longer side in the grid. 0 is its full size."),
                 *added(
                     whole("frames", USUAL_FRAMES, 1, MAX_FRAMES, "For a video model's lines without --f."),
@@ -77,7 +77,7 @@ class AnimaCompareCheckpoints(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, run: str | None = None, **_: Any) -> str | float:
-        """A name that comes over a link is not known here. Then this runs again when the training node does."""
+        """Hash the run's files. A linked name is unknown here, so the node then reruns with the training node."""
         try:
             return fingerprints.of_files(c.path for c in find_run(run).checkpoints) if run else ""
         except AnimaError:

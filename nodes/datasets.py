@@ -1,4 +1,4 @@
-"""Naming a dataset: by its path, or as images from other nodes."""
+"""The dataset nodes: from a path, or from other nodes' images."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .host.progress import NodeObserver
 from .host.queueing import Queued, insist, refusal
 from .host.sheets import sheet_of
 from .host.uploads import require_uploaded
-from .widgets import added, number, whole
+from .widgets import added, number, switch, whole
 
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
@@ -32,6 +32,11 @@ _stored = fingerprints.Ledger()
 
 
 def _shared_inputs() -> list[Any]:
+    trigger = "Goes first in every caption that lacks it, and replaces [trigger]."
+    regularisation = (
+        "These images show the general class, to keep the model from forgetting it. An epoch trains them as often as "
+        "all other connected images together."
+    )
     return [
         io.Int.Input(
             "resolution",
@@ -39,43 +44,19 @@ def _shared_inputs() -> list[Any]:
             min=SIZE_MULTIPLE,
             max=LONGEST_SIDE,
             step=SIZE_MULTIPLE,
-            tooltip="Images are scaled to about this many pixels squared, and keep their shape.",
+            tooltip="Images are scaled to about the area of this square, and keep their aspect ratio.",
         ),
-        io.Int.Input("repeats", default=1, min=1, max=1000, tooltip="How often an epoch shows each image."),
-        io.Float.Input(
-            "caption_dropout",
-            default=0.0,
-            min=0,
-            max=1,
-            step=0.01,
-            tooltip="The share of samples that get the empty text in place of their caption.",
-        ),
-        io.Boolean.Input("buckets", default=True, tooltip="Off crops every image to a square."),
-        io.Boolean.Input("upscale", default=True, tooltip="Off trains small images at their own size."),
+        whole("repeats", 1, 1, 1000, "How often each image is trained in an epoch."),
+        number("caption_dropout", 0.0, 0, 1, "The share of samples that are trained with an empty caption."),
+        switch("buckets", True, "Off crops every image to a square."),
+        switch("upscale", True, "Off trains small images at their own size."),
         sockets.Dataset.Input("dataset", optional=True, tooltip="Another dataset to add this one to."),
         sockets.CaptionOptions.Input("captions", optional=True, tooltip="Shuffling, tag dropout, wildcards and more."),
         sockets.PictureOptions.Input("pictures", optional=True, tooltip="Resolutions, flips, crops and loss masks."),
-        io.String.Input(
-            "trigger_word",
-            default="",
-            optional=True,
-            tooltip="Goes first in every caption that lacks it, and replaces [trigger].",
-        ),
-        io.Boolean.Input(
-            "regularisation",
-            default=False,
-            optional=True,
-            tooltip="These images show the general class, to keep the model from forgetting it. An epoch shows "
-            "them as often as all other images of the chain together.",
-        ),
-        io.Float.Input(
-            "prior_loss_weight",
-            default=1.0,
-            min=0,
-            max=100,
-            step=0.01,
-            optional=True,
-            tooltip="How much the loss of regularisation images counts.",
+        *added(
+            io.String.Input("trigger_word", default="", tooltip=trigger),
+            switch("regularisation", False, regularisation),
+            number("prior_loss_weight", 1.0, 0, 100, "How much the loss of regularisation images counts."),
         ),
     ]
 
@@ -179,7 +160,7 @@ class AnimaDataset(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, path: str | None = None, **_: Any) -> str | float:
-        """NaN never equals itself, so a path that comes over a link, or that fails, is looked at on every run."""
+        """Hash the dataset's files. A linked or failing path gives NaN, so the node then runs every time."""
         try:
             sources = _sources(path or "", lambda note: None, {})
             files = (file for source in sources for file in watched_files(source, paths.approved))
@@ -231,12 +212,12 @@ class AnimaImageDataset(io.ComfyNode):
     def execute(
         cls, images: list[Tensor], texts: list[Any], masks: list[Tensor] | None = None, **lists: list[Any]
     ) -> io.NodeOutput:
-        """The host hands every input over as a list."""
+        """ComfyUI passes every input as a list."""
         observer, widgets = NodeObserver(), {name: values[0] for name, values in lists.items()}
         captions = [str(line) for text in texts for line in (text if isinstance(text, list) else [text])]
         folder = store_images(
             paths.cache_folder(),
-            [picture for batch in images for picture in batch],
+            [image for batch in images for image in batch],
             match_captions(captions, [len(batch) for batch in images]),
             [mask for batch in masks or () for mask in batch.reshape(-1, *batch.shape[-2:])],
             observer,

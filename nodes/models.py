@@ -55,7 +55,7 @@ class AnimaLoader(io.ComfyNode):
                     list(PRECISIONS),
                     default="auto",
                     optional=True,
-                    tooltip="For sampling. auto is the first of bf16, fp16 and fp32 that ComfyUI trusts on this GPU.",
+                    tooltip="For sampling. auto is the first of bf16, fp16 and fp32 that ComfyUI supports on this GPU.",
                 ),
                 *added(
                     choice(
@@ -67,7 +67,7 @@ class AnimaLoader(io.ComfyNode):
                     choice(
                         "quantize_text_encoder",
                         QUANTIZATIONS,
-                        "Hold it in 8 bits, which saves 0.4 GB and changes its results a little. int8 is the closer.",
+                        "Store it in 8 bits, which saves 0.4 GB and changes its results a little. int8 is more exact.",
                     ),
                 ),
             ],

@@ -14,26 +14,18 @@ from .host.anima import require_anima_inputs
 from .host.encoders import Conditioning
 from .host.sampling import sample
 from .host.wan import require_wan_inputs
+from .widgets import number, whole
 
 
 def _settings_inputs(usual: SampleSettings) -> list[Any]:
     return [
         sockets.seed_input("The same seed and settings give the same image.", True),
-        io.Int.Input("steps", default=usual.steps, min=1, max=1000, tooltip="More steps are slower and cleaner."),
+        whole("steps", usual.steps, 1, 1000, "More steps are slower and cleaner."),
         io.Float.Input(
-            "cfg", default=usual.cfg, min=0, max=100, step=0.1, round=0.01, tooltip="How hard to follow the prompt."
+            "cfg", default=usual.cfg, min=0, max=100, step=0.1, round=0.01, tooltip="How strongly to follow the prompt."
         ),
-        io.Float.Input(
-            "shift",
-            default=usual.shift,
-            min=0.01,
-            max=100,
-            step=0.01,
-            tooltip="Higher values spend more steps on composition, and lower ones on detail.",
-        ),
-        io.Float.Input(
-            "denoise", default=1.0, min=0, max=1, step=0.01, tooltip="Below 1, part of the input image stays."
-        ),
+        number("shift", usual.shift, 0.01, 100, "Higher values spend more steps on composition, lower ones on detail."),
+        number("denoise", 1.0, 0, 1, "Below 1, part of the input image stays."),
     ]
 
 
@@ -72,7 +64,7 @@ class WanUniPCSampler(io.ComfyNode):
             display_name="Wan UniPC Sampler",
             category="Anima/Wan",
             search_aliases=["ksampler", "text to video", "image to video", "uni_pc"],
-            description="Samples a Wan 2.1 video with UniPC, on Wan's own schedule. A run's previews are made alike.",
+            description="Samples a Wan 2.1 video with UniPC, on Wan's own schedule. Training previews use it too.",
             inputs=[
                 io.Model.Input("model", tooltip="A Wan 2.1 model from the stock loader, with or without LoRAs."),
                 io.Conditioning.Input("positive", tooltip="From Wan Video Prompt, or from the stock nodes."),

@@ -1,4 +1,4 @@
-"""From a prompt to conditioning."""
+"""Encoding Anima's prompts as conditioning."""
 
 from __future__ import annotations
 

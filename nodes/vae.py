@@ -1,4 +1,4 @@
-"""Between IMAGE, which is `[B, H, W, C]` in 0..1, and LATENT, which is raw `[B, 16, T, H/8, W/8]`."""
+"""Converting between IMAGE, which is `[B, H, W, C]` in 0..1, and LATENT, which is raw `[B, 16, T, H/8, W/8]`."""
 
 from __future__ import annotations
 

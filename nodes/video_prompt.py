@@ -1,4 +1,4 @@
-"""All that a video is to be: its prompts, size and length, and the image that it starts from."""
+"""A Wan video's prompts, size, length and start image."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class WanVideoPrompt(io.ComfyNode):
                     min=1,
                     max=MAX_FRAMES,
                     step=WAN.latent_space.time_factor,
-                    tooltip=f"4n + 1, at {WAN.frame_rate} a second. Wan was trained on up to 81.",
+                    tooltip=f"4n + 1, at {WAN.frame_rate} fps. Wan was trained on up to 81.",
                 ),
                 io.Image.Input(
                     "start_image", optional=True, tooltip="For an image-to-video model. It is cropped to the size."

@@ -36,9 +36,9 @@ class ImageCodec(Protocol):
 @runtime_checkable
 class VideoCodec(ImageCodec, Protocol):
     def encode_frames(self, frames: Sequence[Tensor]) -> Tensor:
-        """One clip's `[C, T, h, w]` latents. Each frame is `[3, H, W]`, as bytes or in -1..1.
+        """Encode one clip to `[C, T, h, w]` latents. Each frame is `[3, H, W]`, in uint8 or in -1..1.
 
-        It is causal: the start of a clip has the start of the clip's latents.
+        It must be causal: the first frames of a clip alone give the first latent frames of the whole clip.
         """
 
 
@@ -52,7 +52,7 @@ class ImageEncoder(Protocol):
 
 
 Control = dict[str, "Tensor"]
-"""What a model is told of the image that conditions one item: on the CPU, with no batch axis, under any keys."""
+"""One item's encoded start image or control image: on the CPU, with no batch axis, under any keys."""
 
 
 class ControlEncoder(Protocol):
@@ -62,7 +62,7 @@ class ControlEncoder(Protocol):
 
     @property
     def from_first_frame(self) -> bool:
-        """Whether an item's image is its own first frame, and not its namesake in the dataset's control folder."""
+        """Whether the image is the item's first frame, and not the file of its name in the control folder."""
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
-        """`pixels` is `[3, H, W]` in -1..1, cropped and flipped as the item is, and the item has `frames` frames."""
+        """Encode a `[3, H, W]` image in -1..1, cropped and flipped like its item, which has `frames` frames."""

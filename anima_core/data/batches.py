@@ -21,7 +21,7 @@ from .sources.dataset import Item
 
 
 class Sample(NamedTuple):
-    """One sample of one item."""
+    """One use of an item in an epoch, with the seed of its noise, timestep and augmentation."""
 
     item: int
     seed: int
@@ -36,11 +36,11 @@ class Batch:
     loss_weights: Tensor | None = None
     """`[B, 1, 1, h, w]`, from loss masks and the prior-loss weight."""
     input_noise: Tensor | None = None
-    """What the model is shown in place of `noise`, which stays in the target."""
+    """The noise that is added to the input in place of `noise`, which stays in the target."""
     seeds: tuple[int, ...] = ()
-    """For each item's dropout."""
+    """Each item's seed for adapter dropout."""
     is_filler: bool = False
-    """It counts for nothing. A process that has no item of a short batch must still take part in the step."""
+    """A batch with no weight in the loss, for a process that got no item but must still take part in the step."""
     controls: Sequence[Control] = ()
     """One for each item, or none."""
 
@@ -49,7 +49,7 @@ class EpochBatches(Sequence[list[Sample]]):
     """An epoch's batches, held in arrays: repeats can make millions of them."""
 
     def __init__(self, items: Sequence[Item], sizes: Sequence[int], rng: random.Random) -> None:
-        """`sizes` has each item's batch size. A batch comes where its first visit does."""
+        """`sizes` has each item's batch size. Batches are ordered by the seed of their first sample."""
         numbers: dict[tuple[object, int], int] = {}
         groups = [numbers.setdefault((item.shape, size), len(numbers)) for item, size in zip(items, sizes, strict=True)]
         shown = np.repeat(np.arange(len(items), dtype=np.int32), [item.repeats for item in items])
@@ -78,7 +78,7 @@ class EpochBatches(Sequence[list[Sample]]):
 def epoch_batches(
     items: Sequence[Item], batch_size: int, seed: int, epoch: int, processes: int = 1
 ) -> Sequence[list[Sample]]:
-    """Every item as often as it repeats, in batches of one bucket. Batches that do not fill up are kept.
+    """Shuffle the items, with their repeats, into batches of one bucket. Incomplete batches are kept.
 
     `batch_size` is for each process, and a batch holds the items of all.
     """

@@ -32,7 +32,7 @@ class ClipRow(NamedTuple):
 
 
 def parse_strengths(written: str) -> list[float]:
-    """Such as `0.5, 0.75, 1`. Empty is 1."""
+    """Parse a list such as `0.5, 0.75, 1`. An empty one means 1."""
     advice = "Write strengths with decimal points and spaces, like 0.5, 0.75, 1"
     is_unclear = re.search(r"(?<![\d.])0,\d+(?![\d.])" if "." in written else r"\d,\d", written)
     require(not is_unclear, f"{written.strip()!r} may have a decimal comma. {advice}")
@@ -47,15 +47,15 @@ def parse_strengths(written: str) -> list[float]:
 
 
 def cell_of(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The size at which an image is shown. A tiny one is enlarged, to leave room for its label."""
+    """Choose an image's size in the grid. A tiny one is enlarged, to leave room for its label."""
     side = max(min(longest or max(size), max(size)), MIN_CELL)
     return max(round(size[0] * side / max(size)), 1), max(round(size[1] * side / max(size)), 1)
 
 
 def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1) -> None:
-    """`cells` has one size for each row."""
+    """Refuse a grid that is too large. `cells` has one size for each row."""
     pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells) * frames
-    most, kind, lower = (MAX_CLIP_PIXELS, "clips", " or frames") if frames > 1 else (MAX_PIXELS, "pictures", "")
+    most, kind, lower = (MAX_CLIP_PIXELS, "clips", " or frames") if frames > 1 else (MAX_PIXELS, "images", "")
     require(
         pixels <= most,
         f"A grid of {columns} by {len(cells)} {kind} would have {pixels // 10**6} megapixels, and the limit is "
@@ -64,7 +64,7 @@ def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1
 
 
 def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], longest: int = 0) -> Image.Image:
-    """Each row has one image for each heading, under a label of its own."""
+    """Draw the grid. Each row has a label, and one image for each heading."""
     cells = [cell_of(row.pictures[0].size, longest) for row in rows]
     require_room(cells, len(headings))
     side = max(MIN_CELL, *(width for width, _ in cells))
@@ -91,14 +91,14 @@ def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], 
         for text in lines:
             pen.text((gap, top), text, DIM, font)
             top += line
-        for x, picture in zip(lefts, row.pictures, strict=True):
-            grid.paste(ImageOps.contain(picture, cell, Image.Resampling.LANCZOS), (x, top + gap // 2))
+        for x, image in zip(lefts, row.pictures, strict=True):
+            grid.paste(ImageOps.contain(image, cell, Image.Resampling.LANCZOS), (x, top + gap // 2))
         top += cell[1] + 2 * gap
     return grid
 
 
 def grid_frames(title: str, headings: Sequence[Heading], rows: Sequence[ClipRow]) -> Iterator[Image.Image]:
-    """A clip that ends before the longest holds its last frame."""
+    """Draw a grid for each frame. A clip that ends before the longest holds its last frame."""
     for frame in range(max(len(clip) for row in rows for clip in row.clips)):
         stills = [Row(row.label, [clip[min(frame, len(clip) - 1)] for clip in row.clips]) for row in rows]
         yield labelled_grid(title, headings, stills)

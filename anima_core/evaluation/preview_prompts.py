@@ -1,4 +1,4 @@
-"""Filling in what a preview's prompt leaves to the model's family and to the dataset."""
+"""Completing preview prompts with sizes, lengths and start images from the family and the dataset."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def sized(
 def shaped(
     prompts: Iterable[Prompt], family: Family[Any], dataset: Dataset, note: Callable[[str], None]
 ) -> list[Prompt]:
-    """With a size and a length that the family can make. A dataset of clips lends those of its commonest."""
+    """Give each prompt a size and a length that the family can make, by default the dataset's most common."""
     shapes = Counter(item.shape for item in dataset.items if item.frames > 1)
     size, length = shapes.most_common(1)[0][0] if shapes else (dataset.sources[0].buckets.resolution, 1)
     fitted = []
@@ -51,19 +51,19 @@ def shaped(
         frames = family.latent_space.whole_clip(asked) if family.frame_rate else 1
         if frames != asked:
             step = family.latent_space.time_factor
-            why = f"clips have {step}n + 1" if family.frame_rate else f"the {family.name} family makes stills"
+            why = f"clips have {step}n + 1" if family.frame_rate else f"the {family.name} family makes images"
             note(f"A preview of {asked} frames will have {frames}, since {why}.")
         fitted.append(replace(prompt, frame_count=frames))
     return fitted
 
 
 def read_image(path: Path) -> Image.Image:
-    """Upright, with transparency on white."""
+    """Read an image upright, with transparency on white."""
     require(not is_video(path), f"{path} is a video, but an image is needed.")
     try:
         with strict_decoding():
             return decode_layers(open_image(io.BytesIO(path.read_bytes()), path.suffix.lower())).on_white()
-    except Exception as error:  # decoders raise many kinds
+    except Exception as error:  # decoders raise many exception types
         raise AnimaError(
             f"Cannot read the image {path}: {getattr(error, 'strerror', 0) or first_line(error)}."
         ) from None
@@ -85,7 +85,7 @@ def control_key(prompt: Prompt) -> ControlKey:
 def encode_controls(
     prompts: Iterable[Prompt], dataset: Dataset, encoder: ControlEncoder | None, note: Callable[[str], None]
 ) -> dict[ControlKey, Control]:
-    """For `shaped` prompts. Those that name no image get a held-out item's, or else the first clip's."""
+    """Encode the start images of `shaped` prompts. The default is a held-out item's, or else the first clip's."""
     keys, controls = dict.fromkeys(map(control_key, prompts)), {}
     if encoder is None:
         if any(path for path, *_ in keys):

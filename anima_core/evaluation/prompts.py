@@ -19,16 +19,16 @@ class Prompt:
     prompt: str
     negative_prompt: str = ""
     width: int = 0
-    """0 is the dataset's."""
+    """0 uses the dataset's size."""
     height: int = 0
     seed: int = 0
     sample_steps: int = 30
     scale: float = 4.0
     flow_shift: float = 3.0
     frame_count: int = 0
-    """0 is the dataset's."""
+    """0 uses the dataset's clip length."""
     image_path: str = ""
-    """The start image or control image, for a model that takes one. Empty is one of the dataset's."""
+    """The start image or control image, for a model that takes one. Empty uses one from the dataset."""
 
     def __post_init__(self) -> None:
         for side in (self.width, self.height):
@@ -46,7 +46,7 @@ def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[
 
 
 def sampler_defaults(sampler: Sampler) -> dict[str, Any]:
-    """A family's own settings, as `Prompt`'s fields."""
+    """Return a family's sampling defaults as `Prompt`'s fields."""
     usual = sampler.usual
     return {
         "negative_prompt": sampler.negative,

@@ -27,7 +27,7 @@ DEFAULT_FAMILY: Family[Any] = ANIMA
 
 
 def register(family: Family[Any]) -> None:
-    """It is asked before those that are known already, so it can claim a variant of theirs."""
+    """Add a family. It is asked before the known ones, so it can claim a variant of one of them."""
     require(isinstance(family, Family), f"{family!r} is not an instance of a Family.")
     if family not in FAMILIES:
         require(
@@ -36,8 +36,8 @@ def register(family: Family[Any]) -> None:
         FAMILIES.insert(0, family)
 
 
-def _answer_to_own_name() -> None:
-    """ComfyUI imports us under its own name for the pack, and another package's imports must find this very copy."""
+def _alias_library() -> None:
+    """Alias this library as `anima_core`. ComfyUI imports it under another name, and plug-ins must find this copy."""
     root = __name__.rpartition(".")[0]
     for name, module in list(sys.modules.items()) if "anima_core" not in sys.modules else ():
         if f"{name}.".startswith(f"{root}."):
@@ -46,11 +46,11 @@ def _answer_to_own_name() -> None:
 
 @cache
 def _load_entry_points() -> str:
-    """Returns what to say of those that failed."""
+    """Register installed packages' families, and return a message about those that failed."""
     failures = ""
     for point in entry_points(group=ENTRY_POINTS):
         try:
-            _answer_to_own_name()
+            _alias_library()
             register(point.load())
         except Exception as error:  # another package's fault must not stop the other families
             failures += f"; {point.name} failed to load: {first_line(error)}"
@@ -59,7 +59,7 @@ def _load_entry_points() -> str:
 
 
 def known_families() -> list[Family[Any]]:
-    """With those of installed packages."""
+    """List all families, including those of installed packages."""
     _load_entry_points()
     return list(FAMILIES)
 

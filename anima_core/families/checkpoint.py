@@ -15,7 +15,7 @@ from .contract import Family
 
 
 def finite(weights: Weights) -> Weights:
-    """Reading a weight that is not finite is an error, so no file with one gets written."""
+    """Make reading a NaN or infinite weight an error, so that no file with one is written."""
 
     def read(key: str) -> Tensor:
         tensor = weights.read(key)

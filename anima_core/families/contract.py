@@ -29,26 +29,26 @@ DEFAULT_SPACE = WAN_VAE
 
 
 class Family(ABC, Generic[Model]):
-    """Latents are normalised `[B, C, T, H, W]`, and sigma is fp32 `[B]` in 0..1."""
+    """A kind of diffusion model. Latents are normalised `[B, C, T, H, W]`, and sigma is fp32 `[B]` in 0..1."""
 
     name: ClassVar[str]
     size_multiple: ClassVar[int]
     """An image's sides must be multiples of this many pixels, which is also the side of one token."""
     checkpoint_prefix: ClassVar[str]
-    """What full checkpoints put before each parameter's name."""
+    """The prefix of each parameter's name in full checkpoints."""
     adapter_metadata: ClassVar[Mapping[str, str]]
-    """What tells LoRA managers which model an adapter is for."""
+    """The metadata that tells LoRA managers which model an adapter is for."""
     checkpoint_metadata: ClassVar[Mapping[str, str]] = {}
     text_prefix: ClassVar[str] = "text_encoders."
-    """What ComfyUI's adapter files put before the text encoder's layers."""
+    """The prefix of the text encoder's layers in ComfyUI's adapter files."""
     latent_space: ClassVar[LatentSpace] = DEFAULT_SPACE
     sampler: ClassVar[Sampler] = Sampler()
     frame_rate: ClassVar[int] = 0
-    """The frames a second of its videos. 0 is a family that knows only stills."""
+    """The frames per second of its videos, or 0 for an image model."""
     keeps_stored_weights: ClassVar[bool] = False
-    """Frozen 16-bit and 8-bit weights stay in their stored type, so that a large model is shared and never copied."""
+    """Keep frozen 16-bit and 8-bit weights in their stored dtype, so that a large model is shared, not copied."""
     run_file_keys: ClassVar[Mapping[str, str]] = {"qwen3": "text_encoder"}
-    """From Anima's keys for the models' files to those that this family's run files are written with."""
+    """Maps sd-scripts' keys for the model files to the keys that this family's run files are written with."""
     tasks: ClassVar[tuple[str, ...]] = ()
     """The values that a run file's `task` may have."""
     has_sd_scripts_cache: ClassVar[bool] = False
@@ -81,11 +81,11 @@ class Family(ABC, Generic[Model]):
 
     @abstractmethod
     def velocity(self, model: Model, noisy: Tensor, sigma: Tensor, condition: Any) -> Tensor:
-        """Predict `noise - latents`, computing in the type of `noisy`."""
+        """Predict `noise - latents`, computing in the dtype of `noisy`."""
 
     @abstractmethod
     def blocks(self, model: Model) -> Sequence[nn.Module]:
-        """The repeated units, which memory plans are applied to. Each takes the tokens first, and returns them."""
+        """List the transformer blocks, for memory plans. Each takes the tokens first, and returns them."""
 
     @abstractmethod
     def default_targets(self, model: Model) -> list[str]:
@@ -99,13 +99,13 @@ class Family(ABC, Generic[Model]):
         raise AnimaError(f"The {self.name} family has no image encoder, so it cannot use {path.name}.")
 
     def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
-        """What turns that image into a `Control`, for the cache and for sampling."""
+        """Make the encoder that turns that image into a `Control`, for the cache and for sampling."""
         raise AnimaError(f"The {self.name} family's models take no start image or control image.")
 
     def controlled(
         self, model: Model, condition: Any, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
     ) -> Any:
-        """The result of `condition`, with one control for each of its texts."""
+        """Add one control for each text to the result of `condition`."""
         raise AnimaError(f"The {self.name} family's models take no start image or control image.")
 
     def recognises_run(self, values: Mapping[str, Any]) -> bool:
@@ -131,15 +131,15 @@ class Family(ABC, Generic[Model]):
         raise AnimaError(f"The {self.name} family cannot give ComfyUI's sampler a start image or control image.")
 
     def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
-        """From one entry of ComfyUI's conditioning, whose rows are `[tokens, width]` in fp32 on the CPU."""
+        """Convert one entry of ComfyUI's conditioning. `rows` is `[tokens, width]`, in fp32 on the CPU."""
         raise AnimaError(f"The {self.name} family cannot use ComfyUI's text encoders.")
 
     def reads_texts_of(self, other: Family[Any]) -> bool:
-        """Families that take the same text encoder from ComfyUI can use each other's cached texts."""
+        """Whether both families use the same text encoder, and so can share cached texts."""
         return (self.comfyui_tokenizers or self.name) == (other.comfyui_tokenizers or other.name)
 
     def require_adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int, name: str) -> None:
-        """Refuse an adapter whose layers exist in a model of `depth` blocks, but are other layers there."""
+        """Refuse an adapter for another depth, whose block numbers mean other layers in a model of `depth` blocks."""
         return None
 
     def text_parts(self, model: Model) -> Sequence[nn.Module]:
@@ -151,23 +151,23 @@ class Family(ABC, Generic[Model]):
         return text
 
     def reused(self, condition: Any) -> Any:
-        """A condition for many passes with unchanged weights, which may remember what it costs to work out."""
+        """Wrap a condition for many passes with unchanged weights, so that it may cache keys and values."""
         return condition
 
     def sampling_memory(self, model: Model, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
-        """Bytes for one item: what a pass without gradients works in, and what its `reused` condition holds."""
+        """Estimate one item's bytes: the activations of a pass without gradients, and its `reused` condition."""
         widest = max((layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear)), default=0)
         return 4 * tokens * widest * dtype.itemsize, 0
 
     def quantizable(self, model: Model) -> list[str]:
-        """The linear layers that bear 8-bit weights. What the first and the last block get wrong weighs the most."""
+        """List the linear layers to quantize. The first and the last block are left out, as errors there cost most."""
         inner = range(1, len(self.blocks(model)) - 1)
         return [path for path in self.default_targets(model) if self.block_of(path) in inner]
 
     def quantized_text_encoder(
         self, encoder: TextEncoder, kind: str, device: torch.device, observer: Observer
     ) -> TextEncoder:
-        """Another encoder, on `device`, with 8-bit weights."""
+        """Return a copy of the encoder on `device`, with 8-bit weights."""
         raise AnimaError(f"The {self.name} family's text encoder has no 8-bit form.")
 
     def group_of(self, path: str) -> str:
@@ -179,15 +179,15 @@ class Family(ABC, Generic[Model]):
         return int(match[1]) if (match := re.match(r"blocks\.(\d+)\.", path)) else None
 
     def layer_paths(self, depth: int) -> list[str]:
-        """Every layer with a weight in a model of this depth, so that adapter files can be read without a model."""
+        """List the layers with weights in a model of this depth, so that adapter files can be read without one."""
         return []
 
     def text_paths(self, depth: int) -> list[str]:
-        """The same for the text encoder."""
+        """List the text encoder's layers in the same way."""
         return []
 
     def other_names(self, path: str) -> list[str]:
-        """What other libraries call a layer."""
+        """List the names that other libraries give a layer."""
         return []
 
     def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
@@ -195,31 +195,31 @@ class Family(ABC, Generic[Model]):
         return depth
 
     def block_places(self, made_for: int, depth: int) -> list[int] | None:
-        """Where a shallower model's blocks lie in a deeper one that was grown from it, if that is known."""
+        """Map a shallower model's blocks to their indices in a deeper one grown from it, if that is known."""
         return None
 
     def adapted_text_encoder(self, encoder: TextEncoder, change: Callable[[Weights], Weights]) -> TextEncoder:
-        """Another encoder with changed weights, which go by the names of `text_paths`."""
+        """Return a copy of the encoder with changed weights, which are named as in `text_paths`."""
         raise AnimaError(f"The {self.name} family's text encoder takes no adapters.")
 
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
-        """How to cut an encoded text to so many tokens of each named tokenizer."""
+        """Say how to truncate an encoded text, given a token count for each named tokenizer."""
         require(not counts, f"The {self.name} family takes no token limits.")
         return []
 
     def stored_for(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> Weights:
-        """Frozen weights, in the types to hold them in for computing in `dtype` on `device`."""
+        """Cast frozen weights to the dtypes to store them in, for computing in `dtype` on `device`."""
         return stored_for(weights, dtype, device, self.keeps_stored_weights)
 
     def skeleton(self, weights: Weights) -> Model:
-        """The module on the meta device, checked key by key against the result of `own_weights`."""
+        """Build the module on the meta device, and check it key by key against the result of `own_weights`."""
         with torch.device("meta"):
             model = self.build(weights)
         weights.require_fit(model)
         return model
 
     def load(self, weights: Weights, device: torch.device | str = "cpu", observer: Observer = QUIET) -> Model:
-        """A frozen model. Tensors that are already on the device are shared with `weights`, not copied."""
+        """Load a frozen model. Tensors that are already on the device are shared with `weights`, not copied."""
         model = self.skeleton(weights)
         weights.fill(model, device, observer)
         return model
@@ -227,7 +227,7 @@ class Family(ABC, Generic[Model]):
     def load_quantized(
         self, weights: Weights, kind: str, device: torch.device | str = "cpu", observer: Observer = QUIET
     ) -> Model:
-        """The same, with the `quantizable` layers in 8 bits unless `kind` is off."""
+        """Load a frozen model with the `quantizable` layers in 8 bits, unless `kind` is off."""
         if kind == OFF and not (self.keeps_stored_weights and weights.packed):
             return self.load(weights, device, observer)
         model = self.skeleton(weights)

@@ -1,4 +1,4 @@
-"""From encoded prompts to latents, for any model family."""
+"""Sampling latents from encoded prompts, for any model family."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..sampling.flow import noised
 from .contract import Family
 
 _MARGIN = 1.5
-_CONTROL_FAULTS = {
+_CONTROL_ERRORS = {
     False: "This model needs a start image or control image, and none was given.",
     True: "This model takes no start image or control image.",
 }
@@ -35,7 +35,7 @@ def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, 
     require(
         width * height <= MAX_AREA, f"{width}x{height} is too large to sample: over {MAX_AREA / 1e6:.0f} megapixels."
     )
-    require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes stills, not {frames} frames.")
+    require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes images, not {frames} frames.")
     near, step = space.whole_clip(max(frames, 1)), space.time_factor
     require(frames == near, f"A clip has {step}n + 1 frames, such as {near} or {near + step}, not {frames}.")
     return torch.zeros(count, *space.shape(width, height, frames))
@@ -44,7 +44,7 @@ def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, 
 def sampling_memory(
     family: Family[Any], model: nn.Module, shape: Sequence[int], dtype: torch.dtype, together: bool
 ) -> int:
-    """An estimate in bytes beside the weights, for latents of this shape with CFG."""
+    """Estimate the bytes, without the weights, to sample latents of this shape with CFG."""
     tokens = math.prod(shape[2:]) * family.latent_space.space_factor**2 // family.size_multiple**2
     working, held = family.sampling_memory(model, tokens, dtype)
     return shape[0] * (working * (2 if together else 1) + 2 * held)
@@ -66,10 +66,10 @@ def generate(
     """Sample normalised latents, with one text and control for the whole batch or one for each item.
 
     `latents` gives the shape, and with a denoise below 1 the image to start from. `together` says whether the two
-    passes of CFG are one batch. None is yes, if that fits.
+    passes of CFG are one batch. With None, they are if that fits in VRAM.
     """
     device, count, sigmas = next(model.parameters()).device, len(latents), family.sampler.sigmas(settings)
-    require(bool(controls) == family.takes_control(model), _CONTROL_FAULTS[bool(controls)])
+    require(bool(controls) == family.takes_control(model), _CONTROL_ERRORS[bool(controls)])
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(settings.seed))
     start = (noise if settings.denoise == 1 else noised(latents.float().cpu(), noise, sigmas[0])).to(device)
 

@@ -33,7 +33,7 @@ def padded(rows: Tensor) -> Tensor:
 
 
 def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
-    """Give each text its own padding. `rows` is `[B, longest, width]`, with zeros after each text's end."""
+    """Pad a batch of texts, each as if alone. `rows` is `[B, longest, width]`, with zeros after each text's end."""
     if not rows.is_cpu or rows.dtype not in (torch.float32, torch.bfloat16):
         return Context(padded(rows), within([max(length, CONTEXT_ROWS) for length in lengths], rows.device))
     # Zero rows have equal keys and values, so n of them are one with log(n) added to its score. A GPU

@@ -1,4 +1,4 @@
-"""Rotary positions, and the features of a time."""
+"""Rotary position embeddings (RoPE), and sinusoidal timestep features."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 def angles(length: int, dims: int, theta: float, device: torch.device) -> Tensor:
-    """`[length, dims / 2]`: each position times each frequency. With `**`, older PyTorch would wait for a GPU."""
+    """Multiply each position by each frequency. Older PyTorch would sync with the GPU on `**`, hence `torch.pow`."""
     frequencies = 1 / torch.pow(theta, torch.arange(0, dims, 2, device=device, dtype=torch.float32) / dims)
     return torch.outer(torch.arange(length, device=device, dtype=torch.float32), frequencies)
 
@@ -25,7 +25,7 @@ def rotation(turns: Tensor) -> Rotation:
 
 
 def video_rotation(grid: tuple[int, int, int], head_width: int, side_theta: float, device: torch.device) -> Rotation:
-    """For a grid of frames, rows and columns. Rows and columns take a third of a head each, and frames the rest."""
+    """Make 3-D RoPE for frames, rows and columns. Rows and columns take a third of a head each, frames the rest."""
     side = 2 * (head_width // 6)
     axes = (
         angles(grid[0], head_width - 2 * side, 10000, device)[:, None, None],
@@ -41,8 +41,8 @@ def time_features(sigma: Tensor, width: int) -> Tensor:
     return torch.cat([turns.cos(), turns.sin()], dim=-1)
 
 
-def _halves_turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """Each half is computed in fp32 and rounded straight into its place."""
+def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """Rotate in fp32, and round each half straight into the output."""
     result = torch.empty_like(x, memory_format=torch.contiguous_format)
     (a, b), (first, second) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
     torch.addcmul(a * cos, b, sin, value=-sign, out=first)
@@ -50,31 +50,31 @@ def _halves_turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return result
 
 
-def _neighbours_turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+def _rotate_interleaved(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.complex(cos, sin * sign)).flatten(-2).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):
-    """It moves a third of the bytes that the plain formula does. The gradient is the rotation back."""
+    """RoPE with a third of the plain formula's memory traffic. The gradient is the inverse rotation."""
 
     @staticmethod
-    def forward(ctx: Any, turned: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.by = turned, cos, sin
-        return turned(x, cos, sin, 1)
+    def forward(ctx: Any, rotate_by: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.by = rotate_by, cos, sin
+        return rotate_by(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        turned, cos, sin = ctx.by
-        return None, turned(grad, cos, sin, -1), None, None
+        rotate_by, cos, sin = ctx.by
+        return None, rotate_by(grad, cos, sin, -1), None, None
 
 
 def rotate(x: Tensor, by: Rotation | None, neighbours: bool = False) -> Tensor:
-    """The first half of a head pairs with its second half, unless `neighbours` pair with each other."""
+    """Apply RoPE. A head's first half pairs with its second half, or with `neighbours`, adjacent values pair."""
     if by is None:
         return x
     if not torch.compiler.is_compiling() and backend_of(x.device).writes_strided_out:
-        return _Rotate.apply(_neighbours_turned if neighbours else _halves_turned, x, *by)
+        return _Rotate.apply(_rotate_interleaved if neighbours else _rotate_halves, x, *by)
     axis, pairs = (-1, x.unflatten(-1, (-1, 2))) if neighbours else (-2, x.unflatten(-1, (2, -1)))
-    (cos, sin), (a, b) = by, pairs.chunk(2, dim=axis)  # a compiler would keep the result of a `cat`
+    (cos, sin), (a, b) = by, pairs.chunk(2, dim=axis)  # torch.compile would save a `cat` for backward
     return (a * torch.stack([cos, sin], dim=axis) + b * torch.stack([-sin, cos], dim=axis)).flatten(-2).to(x.dtype)

@@ -23,7 +23,7 @@ def _unescaped(text: str) -> str:
 
 
 def _top_level(text: str) -> list[str]:
-    """Cut before and after each outermost pair of brackets. After a stray `)`, nothing is outermost any more."""
+    """Split before and after each outermost pair of brackets. After a stray `)`, no pair is outermost."""
     cuts, depth = [0], 0
     for bracket in _BRACKET.finditer(text):
         step = 1 if bracket[0] == "(" else -1
@@ -54,5 +54,5 @@ def parse_prompt(prompt: str) -> list[Piece]:
 
 
 def parse_caption(caption: str) -> list[Piece]:
-    """Captions are literal: brackets stay, and escaped ones lose their backslash."""
+    """Read a caption literally: brackets stay, and escaped ones lose their backslash."""
     return [Piece(_unescaped(caption), 1.0)] if caption else []

@@ -10,7 +10,7 @@ from ..base.encoders import EncodedText
 
 
 class TokenLimit(NamedTuple):
-    """Cuts a cached text as it is read, so changing a limit encodes nothing again."""
+    """Truncates a cached text as it is read, so that changing a limit re-encodes nothing."""
 
     name: str
     tokens: int

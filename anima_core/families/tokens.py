@@ -1,4 +1,4 @@
-"""What diffusion transformers do to their stream of tokens, which is `[B, tokens, width]`."""
+"""Patching and modulation of a diffusion transformer's tokens, which are `[B, tokens, width]`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ EPSILON = 1e-6
 
 
 def stream_dtype(compute: torch.dtype) -> torch.dtype:
-    """Published weights drive the residual stream past fp16's range."""
+    """Choose the residual stream's dtype. With published weights it overflows fp16."""
     return torch.float32 if compute == torch.float16 else compute
 
 
 def patched(latents: Tensor) -> Tensor:
-    """From `[B, C, T, H, W]`. Each patch is flattened in the order (channel, row, column)."""
+    """Turn `[B, C, T, H, W]` into tokens. Each patch is flattened in the order (channel, row, column)."""
     x = latents.unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
     return x.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)
 
 
 def unpatched(tokens: Tensor, frames: int, height: int, width: int) -> Tensor:
-    """Unlike an input patch, an output patch is ordered (row, column, channel)."""
+    """Turn tokens back into latents. Unlike an input patch, an output patch is ordered (row, column, channel)."""
     patches = tokens.view(len(tokens), frames, height // PATCH, width // PATCH, PATCH, PATCH, -1)
     return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(tokens), -1, frames, height, width)
 

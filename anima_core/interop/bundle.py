@@ -1,4 +1,4 @@
-"""A run in one folder, with relative paths, to take to another machine."""
+"""Exporting a run to one folder, with relative paths, to take to another machine."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models"
 _MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
 
 
-def _places(source: Source) -> list[Path]:
+def _folders(source: Source) -> list[Path]:
     listing = source.metadata_file and source.metadata_file.parent
     return [Path(os.path.abspath(p)) for p in (source.folder, *source.side_folders, listing) if p]
 
 
 def _roots(sources: Iterable[Source]) -> list[Path]:
-    """Folders that lie within each other are copied as one, because that decides whose images they are."""
-    places = dict.fromkeys(place for source in sources for place in _places(source))
+    """List the outermost folders. Nested ones are copied with them, as nesting decides which source has an image."""
+    places = dict.fromkeys(place for source in sources for place in _folders(source))
     return [place for place in places if not any(parent in places for parent in place.parents)]
 
 
@@ -91,7 +91,7 @@ def _write(
         folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family
     )
     if with_data:
-        for place in (place for source in sources for place in _places(source)):
+        for place in (place for source in sources for place in _folders(source)):
             place.mkdir(parents=True, exist_ok=True)  # it may hold nothing that is read
         copied = scan(read_run_file(file, lambda note: None).sources, observer)
         require(
@@ -113,7 +113,7 @@ def write_bundle(
     observer: Observer = QUIET,
     family: Family[Any] = DEFAULT_FAMILY,
 ) -> str:
-    """`folder` must be new. The models stay out, and are looked for where `anima download models` puts them."""
+    """Export a run into a new folder, without the models, and return instructions for running it."""
     folder = Path(os.path.abspath(folder))
     require(not folder.exists(), f"{folder} exists already.")
     require(not run.files.remark, run.files.remark)

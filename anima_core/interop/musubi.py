@@ -11,7 +11,7 @@ from ..data.media.buckets import SIZE_MULTIPLE
 from ..data.media.clips import USUAL_FRAMES
 
 _USUAL_RESOLUTION = [960, 544]
-_PLACES = {
+_SOURCE_KEYS = {
     "image_directory": "image_dir",
     "video_directory": "image_dir",
     "image_jsonl_file": "metadata_file",
@@ -31,21 +31,21 @@ SWITCHES = {
     "flash_attn": ("attention", "flash_attn"),
     "sage_attn": ("attention", "sage"),
 }
-"""Each stands for a value of another key, which wins if it is there too."""
+"""Flags that set another key. That key wins if the file has both."""
 IDLE = {
     "block_swap_h2d_only block_swap_ring_size use_pinned_memory_for_block_swap img_in_txt_in_offloading "
-    "disable_numpy_memmap": "loading and streaming manage themselves",
+    "disable_numpy_memmap": "loading and block swapping are automatic",
     "compile_backend compile_cache_size_limit compile_dynamic compile_fullgraph compile_mode dynamo_dynamic "
-    "dynamo_fullgraph dynamo_mode": "blocks are always compiled in one way",
-    "cuda_allow_tf32 cuda_cudnn_benchmark flash3": "PyTorch's own choice of kernels stays, but for `attention`",
+    "dynamo_fullgraph dynamo_mode": "torch.compile always runs with the same options",
+    "cuda_allow_tf32 cuda_cudnn_benchmark flash3": "PyTorch chooses the kernels; only `attention` can be set",
     "vae_dtype": "the VAE runs in bf16 on GPUs that have it, unless no_half_vae is set",
-    "preserve_distribution_shape": "a range of timesteps always cuts the density off",
+    "preserve_distribution_shape": "min_timestep and max_timestep always truncate the distribution",
     "guidance_scale force_v2_1_time_embedding offload_inactive_dit": "it belongs to other models",
 }
 REFUSED = {
     "dit_high_noise timestep_boundary": "it is for Wan 2.2, and only Wan 2.1 is supported",
-    "one_frame": "one-frame training is not supported; images in a dataset are trained as stills",
-    "num_timestep_buckets": "each timestep is drawn on its own",
+    "one_frame": "one-frame training is not supported; images in a dataset are trained as still images",
+    "num_timestep_buckets": "each timestep is sampled independently",
     "show_timesteps metadata_arch metadata_reso": "it is about musubi-tuner itself",
 }
 
@@ -55,11 +55,11 @@ task = text
 
 
 def is_musubi_dataset(table: Mapping[str, Any]) -> bool:
-    return bool(table.keys() & _PLACES.keys())
+    return bool(table.keys() & _SOURCE_KEYS.keys())
 
 
 def _with_resolution(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
-    """musubi-tuner takes any, such as a video's 640x360."""
+    """Round the resolution down. musubi-tuner accepts any, such as a video's 640x360."""
     asked = parsed("resolution", values.get("resolution") or _USUAL_RESOLUTION, size)
     taken = [side // SIZE_MULTIPLE * SIZE_MULTIPLE or side for side in asked]
     if taken != list(asked):
@@ -68,10 +68,10 @@ def _with_resolution(values: Mapping[str, Any], note: Callable[[str], None]) -> 
 
 
 def as_subset(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
-    """It holds images or videos. As in musubi-tuner, videos keep every frame unless a frame rate is given."""
-    places = [key for key in _PLACES if key in values]
+    """Convert a musubi-tuner dataset to an sd-scripts subset. Videos keep every frame unless a rate is given."""
+    places = [key for key in _SOURCE_KEYS if key in values]
     require(len(places) == 1, f"a dataset has both {' and '.join(places)}. Give each a [[datasets]] table of its own.")
-    subset = {_PLACES.get(key, key): value for key, value in _with_resolution(values, note).items()}
+    subset = {_SOURCE_KEYS.get(key, key): value for key, value in _with_resolution(values, note).items()}
     if places[0].startswith("image"):
         return subset | {"target_frames": [], "frame_extraction": "head", "still_images": True}
     every_frame = {} if subset.get("source_fps") else {"target_fps": 0}

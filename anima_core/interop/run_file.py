@@ -99,7 +99,7 @@ def read_run_file(path: Path, note: Callable[[str], None]) -> Run:
 
 
 TextWriter = Callable[[Path, bytes], Path]
-"""Returns the path that it has taken."""
+"""Writes a file, and returns the path that it used."""
 
 
 def _replacing(path: Path, data: bytes) -> Path:
@@ -145,6 +145,6 @@ def write_run_file(
     family: Family[Any] | None = None,
     write: TextWriter = _replacing,
 ) -> None:
-    """The run file beside a run's result. No setting that changes the result is left to a default."""
+    """Write the run file beside a run's result. Every setting that changes the result is spelled out."""
     run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
     write_run(result, run, family=family, write=write)

@@ -41,7 +41,7 @@ def cache_dataset(
     share: Share = WHOLE,
     control: ControlEncoder | None = None,
 ) -> CachedDataset:
-    """`build_cache`, with all that the settings ask for around it."""
+    """Check the dataset against the family and cache it, with its token limits and sd-scripts' files."""
     require_trainable(family, dataset)
     require(
         settings.sd_scripts == "off" or family.has_sd_scripts_cache,
@@ -91,7 +91,7 @@ def cache_with(
 
 
 def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
-    """With the model's skeleton."""
+    """Open a run's model and check its `task`. Returns the family, the weights and a meta-device module."""
     family, base = open_model(needed(files.model, "pretrained_model_name_or_path, or dit"), files.llm_adapter)
     skeleton = family.skeleton(base)
     if files.task:
@@ -100,7 +100,7 @@ def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
 
 
 def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
-    """The diffusion model's file only tells what kind of model it is. Without it, the run file's keys tell."""
+    """Cache a run's dataset. The model's file only identifies the family; without it, the run file's keys do."""
     if run.files.model and run.files.model.exists():
         family, _, skeleton = open_run_model(run.files)
         takes_control = family.takes_control(skeleton)

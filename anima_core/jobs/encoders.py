@@ -57,7 +57,7 @@ def load_text_encoder(
     device: torch.device,
     observer: Observer,
 ) -> TextEncoder:
-    """One that is to be quantized is never whole on the device."""
+    """Load the text encoder and merge adapters into it. One to be quantized is loaded into RAM first."""
     kind = files.text_quantization or OFF
     require_quantization(kind, device)
     home = device if kind == OFF else torch.device("cpu")
@@ -72,7 +72,7 @@ def load_text_encoder(
 def load_control_encoder(
     family: Family[Any], files: ModelFiles, is_taken: bool, codec: VideoCodec, device: torch.device, observer: Observer
 ) -> ControlEncoder | None:
-    """`is_taken` says whether the model is conditioned on an image."""
+    """Load the encoder of start images or control images. `is_taken` says whether the model uses them."""
     path = files.image_encoder
     if not is_taken:
         if path:

@@ -1,4 +1,4 @@
-"""Whole jobs from files on disk, as the command line runs them. Each holds only the models that it needs."""
+"""Training a `Run` from files on disk, as `anima train` does. Only the models in use are kept in memory."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from .training import Trained, train
 
 
 def _decoder(codec: Codec) -> Callable[[Tensor], Tensor]:
-    """The VAE is on the device only while it decodes."""
+    """Make a preview decoder whose VAE is on the device only while it decodes."""
     device = next(codec.network.parameters()).device
     quiet = type(codec)(codec.network.cpu(), codec.chunk_size, QUIET, codec.history_in_ram)
 
@@ -52,17 +52,20 @@ def _decoder(codec: Codec) -> Callable[[Tensor], Tensor]:
 def _prepared(
     run: Run, family: Family[Any], takes_control: bool, observer: Observer, team: DistributedContext
 ) -> tuple[CachedDataset, PreviewKit | None]:
-    """Processes split the caching among all, and then on each machine, which may have a disk of its own."""
-    alone, prompts = DistributedObserver(observer, team).unsynced(), run.settings.previews.prompts
-    dataset, encoders = load_encoders(run, family, takes_control, alone)
+    """Cache the dataset and encode the previews' prompts.
+
+    The caching is split among all processes, and then again on each machine, which may have a disk of its own.
+    """
+    local, prompts = DistributedObserver(observer, team).unsynced(), run.settings.previews.prompts
+    dataset, encoders = load_encoders(run, family, takes_control, local)
     controls = encode_controls(
-        shaped(prompts, family, dataset, lambda note: None), dataset, encoders.control, alone.note
+        shaped(prompts, family, dataset, lambda note: None), dataset, encoders.control, local.note
     )
     for share in dict.fromkeys([Share(team.rank, team.world_size), local_share()]) if team.world_size > 1 else ():
         with suppress(Cancelled):
             cache_with(run, family, dataset, encoders, observer, share)
         stop_if_asked(DistributedObserver(observer, team))
-    data, codec = cache_with(run, family, dataset, encoders, alone), encoders.codec
+    data, codec = cache_with(run, family, dataset, encoders, local), encoders.codec
     if not prompts:
         return data, None
     return data, PreviewKit(
@@ -78,7 +81,7 @@ def train_run(
     watchers: Sequence[Watcher] = (),
     steering: Steering | None = None,
 ) -> Trained:
-    """What can fail is tried before the caching."""
+    """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
     require_libraries(run.settings)
     require_device(run.settings, device, team.world_size)

@@ -30,10 +30,10 @@ from .encoders import load_codec, load_control_encoder, load_text_encoder, neede
 
 
 def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]) -> tuple[Lora, Adapter]:
-    """What can stay beside the weights does, because merging into half precision rounds some of it away."""
+    """Split off the LoRA layers that can run unmerged, since merging into half precision rounds part of them away."""
     linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    beside = {p: times(u, strength(p)) for p, u in file.layers.items() if p in linear and isinstance(u, LoRAWeights)}
-    return beside, {path: update for path, update in file.layers.items() if path not in beside}
+    unmerged = {p: times(u, strength(p)) for p, u in file.layers.items() if p in linear and isinstance(u, LoRAWeights)}
+    return unmerged, {path: update for path, update in file.layers.items() if path not in unmerged}
 
 
 def sample_files(
@@ -54,7 +54,7 @@ def sample_files(
     frames: int = 1,
     image: Path | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One image or clip for each prompt: the normalised latents, and their pixels."""
+    """Sample one image or clip for each prompt. Returns the normalised latents and their pixels."""
     where = pick_device(device)
     dtype = compute_dtype(precision, where)
     family, base = open_model(needed(files.model, "a model"), files.llm_adapter)
@@ -67,7 +67,7 @@ def sample_files(
     file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
     file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()
     strength = strengths.for_layers(family, len(family.blocks(skeleton)))
-    beside, rest = _split(file, skeleton, strength)
+    unmerged, rest = _split(file, skeleton, strength)
     codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
     control = load_control_encoder(family, files, start_image is not None, codec, where, observer)
     controls = [encode_control(control, start_image, size, frames)] if control and start_image else []
@@ -82,9 +82,9 @@ def sample_files(
     model = family.load_quantized(weights, quantize, "cpu", observer)
     blocks, working = family.blocks(model), sampling_memory(family, skeleton, start.shape, dtype, together=False)
     use_kernel(blocks, choose_kernel(attention, where, dtype, False, observer.note))
-    with attached(model, beside), fitted_to(where, model, blocks, working) as streamed:
+    with attached(model, unmerged), fitted_to(where, model, blocks, working) as streamed:
         if streamed:
-            observer.note(f"The device cannot hold the model, so {streamed} of its blocks are streamed from RAM.")
+            observer.note(f"The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.")
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer, controls=controls)
     del model, blocks
     release()

@@ -13,7 +13,7 @@ from ..base.errors import require
 from .flow import shifted
 
 Velocity = Callable[[Tensor, Tensor], Tensor]
-"""From fp32 latents and a sigma for each to fp32 velocities."""
+"""Maps fp32 latents and their sigmas to fp32 velocities."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SampleSettings:
         require(0 <= self.seed < 2**64, f"seed must be between 0 and 2**64 - 1, not {self.seed}.")
 
     def sigmas(self) -> Tensor:
-        """Falling to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step at all."""
+        """Return the sigmas, down to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step."""
         if self.denoise == 0:
             return torch.zeros(1)
         total = int(self.steps / self.denoise)
@@ -47,7 +47,7 @@ def guided(positive: Velocity, negative: Velocity, cfg: float) -> Velocity:
 
 
 def guided_together(both: Velocity, cfg: float) -> Velocity:
-    """`both` takes the batch twice, for the positive and then the negative texts."""
+    """Apply CFG in one pass. `both` gets the batch twice, for the positive and then the negative texts."""
 
     def velocity(x: Tensor, sigma: Tensor) -> Tensor:
         positive, negative = both(torch.cat([x, x]), torch.cat([sigma, sigma])).chunk(2)
@@ -57,7 +57,7 @@ def guided_together(both: Velocity, cfg: float) -> Velocity:
 
 
 def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:
-    """Carry `x` from the first sigma to the last."""
+    """Integrate `x` from the first sigma to the last."""
     sigmas, steps = sigmas.to(x.device), len(sigmas) - 1
     for step in range(steps):
         stop_if_asked(observer)
@@ -68,7 +68,7 @@ def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
 
 @dataclass(frozen=True)
 class Sampler:
-    """How a family's models are sampled, with the settings for whatever a prompt leaves out."""
+    """A family's schedule and solver, with its defaults for whatever a prompt leaves out."""
 
     sigmas: Callable[[SampleSettings], Tensor] = SampleSettings.sigmas
     solve: Callable[[Velocity, Tensor, Tensor, Observer], Tensor] = euler

@@ -1,4 +1,4 @@
-"""UniPC of the second order: each step is predicted, and then redone with the model's answer at its end."""
+"""Second-order UniPC: each step is predicted, and then corrected with the model's output at its end."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from ..base.callbacks import QUIET, Observer, stop_if_asked
 from .euler import SampleSettings, Velocity
 from .flow import TIMESTEPS, shifted
 
-_HIGHEST = 0.999
+_MAX_SIGMA = 0.999
 
 
 def unipc_sigmas(settings: SampleSettings) -> Tensor:
-    """Falling to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step at all."""
+    """Return the sigmas, down to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step."""
     if settings.denoise == 0:
         return torch.zeros(1)
     left = torch.arange(settings.steps, -1, -1, dtype=torch.float64)
-    return shifted(left * _HIGHEST / int(settings.steps / settings.denoise), settings.shift).float()
+    return shifted(left * _MAX_SIGMA / int(settings.steps / settings.denoise), settings.shift).float()
 
 
 def _log_ratio(sigma: float) -> float:
@@ -28,7 +28,7 @@ def _log_ratio(sigma: float) -> float:
 
 
 def unipc(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:
-    """Carry `x` from the first sigma to the last, which is 0. The model is asked once a step, at whole timesteps."""
+    """Integrate `x` from the first sigma to 0. The model runs once a step, at integer timesteps."""
     levels: list[float] = sigmas.tolist()
     steps = len(levels) - 1
     if not steps:

@@ -1,4 +1,4 @@
-"""What a user should hear about a run's settings before its first step."""
+"""Errors and warnings about a run's settings and dataset, before its first step."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
     videos = dict.fromkeys(item.path.name for item in dataset.items if item.frames > 1)
     require(
         bool(family.frame_rate) or not videos,
-        f"The {family.name} family trains on stills, and the dataset has clips ({some_of(videos, 2)}). Use a video "
-        "model, or set target_frames to 1 to train on single frames.",
+        f"The {family.name} family trains on still images, and the dataset has clips ({some_of(videos, 2)}). Use a "
+        "video model, or set target_frames to 1 to train on single frames.",
     )
 
 
 def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: Callable[[str], None]) -> CachedDataset:
-    """Refuse a cache that was made for another kind of model, and leave out what this one does not read."""
+    """Refuse a cache that was made for another kind of model, and drop controls that this one does not use."""
     cached_by = next((known for known in known_families() if known.name == data.family), family)
     require(
         family.reads_texts_of(cached_by),
@@ -95,7 +95,7 @@ def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: C
     return data.without_controls() if data.has_controls else data
 
 
-def _idle_keeping(saving: SaveSettings) -> list[str]:
+def _unused_keep_settings(saving: SaveSettings) -> list[str]:
     pairs = {
         "save_last_n_steps": (saving.keep_steps, saving.every_steps),
         "save_last_n_epochs": (saving.keep_epochs, saving.every_epochs),
@@ -112,7 +112,7 @@ def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str
         "this timestep sampling, weighting and loss": settings.noise.idle_settings(),
         f"{title} and this schedule": optimizer.idle_settings(),
         "this kind of adapter": settings.lora.idle_settings() if settings.lora else [],
-        "no such checkpoints": _idle_keeping(settings.saving),
+        "no such checkpoints": _unused_keep_settings(settings.saving),
     }
     for cause, names in idle.items():
         if names:

@@ -19,14 +19,14 @@ class ModelFiles:
     qwen3_tokenizer: Path | None = None
     t5_tokenizer: Path | None = None
     remark: str = ""
-    """Whatever about the models a run file has no key for. It is written as a comment."""
+    """Facts about the models that a run file has no key for. They are written as a comment."""
     merged: tuple[tuple[Path, float], ...] = ()
     """Adapters that are merged into the model before it is trained, with their strengths."""
     text_quantization: str | None = None
-    """The 8-bit form that the text encoder is held in."""
+    """The text encoder's 8-bit format."""
     image_encoder: Path | None = None
     task: str | None = None
-    """What the run file expects the model to be."""
+    """The run file's `task`, which is checked against the model."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:
@@ -46,4 +46,4 @@ class Run:
     """How long one of several processes waits for the others."""
     vae_history_in_ram: bool = False
     family: str = ""
-    """The name of the one that its keys speak of, for caching without the model's file."""
+    """The family's name, or empty for the default. Caching uses it when the model's file is missing."""

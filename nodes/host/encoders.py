@@ -1,4 +1,4 @@
-"""Our text encoder and VAE under the host's memory management, and the stock ones behind the core's protocols."""
+"""Our text encoder and VAE under ComfyUI's memory management, and stock ones behind the library's protocols."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Conditioning = list[list[Any]]
 
 
 class AnimaEncoder(nn.Module):
-    """A holder that the host can assign `.device` to. It logs this class's name when it loads one."""
+    """A wrapper that ComfyUI can assign `.device` to. It logs this class's name when it loads one."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ def _managed(network: nn.Module, device: torch.device, offload: torch.device) ->
 
 
 def _make_ready(patcher: Any, working_memory: int = 0) -> None:
-    """Plain layers do not survive a partial load."""
+    """Load a model fully, since plain PyTorch layers break under ComfyUI's partial loading."""
     comfy.model_management.load_models_gpu([patcher], memory_required=working_memory, force_full_load=True)
 
 
@@ -71,7 +71,7 @@ class OwnTextEncoder:
         return None if self.core.quantization == OFF else self.core.quantization
 
     def changed(self, change: Callable[[Weights], Weights]) -> OwnTextEncoder:
-        """Another one, which no file holds."""
+        """Return a copy with changed weights, and so with no path."""
         other, offload = copy.copy(self), self.patcher.offload_device
         other.path, other.core = None, self.core.changed(change)
         other.patcher = _managed(other.core.model.to(offload), self.patcher.load_device, offload)
@@ -90,7 +90,7 @@ _digests: weakref.WeakKeyDictionary[Any, tuple[object, str]] = weakref.WeakKeyDi
 
 
 def _digest_of(patcher: Any, name: str) -> str:
-    """Remembered, since reading UMT5 takes many seconds."""
+    """Hash a model's patched weights. The result is cached, since reading UMT5 takes many seconds."""
     if _digests.get(patcher, (None,))[0] != patcher.patches_uuid:
         _digests[patcher] = patcher.patches_uuid, patched_weights(patcher, "", name).digest()
     return _digests[patcher][1]
@@ -124,7 +124,7 @@ class StockTextEncoder:
 
 
 def text_encoder_of(handle: Any, family: Family[Any] | None = None) -> OwnTextEncoder | StockTextEncoder:
-    """With a `family`, it must be that one's."""
+    """Wrap either kind of text encoder. With a `family`, refuse that of any other."""
     encoder = handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
     if family and not family.reads_texts_of(encoder.family):
         own, wanted = encoder.family.name.capitalize(), family.name.capitalize()

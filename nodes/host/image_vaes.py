@@ -1,4 +1,4 @@
-"""The host's own SD, SDXL and FLUX VAEs, for writing sd-scripts' latent files of those models."""
+"""ComfyUI's own SD, SDXL and FLUX VAEs, for writing sd-scripts' latent files of those models."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_family_vae(vae: Any) -> bool:
 
 
 def _origin(vae: Any) -> str | None:
-    """SD's and SDXL's VAEs have the same layers, as have FLUX's and SD3's. The file that it came from may tell."""
+    """Guess a VAE's model from its file, since SD's and SDXL's have the same layers, as have FLUX's and SD3's."""
     for path in source_files(vae.patcher)[:1]:
         with suppress(AnimaError):
             keys = open_weights(path).entries

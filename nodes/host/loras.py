@@ -1,4 +1,4 @@
-"""Putting an adapter file of any style on a MODEL or a text encoder, as patches that the host applies."""
+"""Applying an adapter file of any key style to a MODEL or a text encoder, as ComfyUI patches."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from .model import PREFIX
 from .weights import opened_model, patched_weights
 
 
-def _for_the_host(adapter: Adapter, weights: Weights) -> Adapter:
-    """The host divides a DoRA over rows by the lengths of the unchanged weight, so its magnitudes make up for that."""
+def _for_comfyui(adapter: Adapter, weights: Weights) -> Adapter:
+    """Rescale row-wise DoRA magnitudes, since ComfyUI divides by the norms of the weight before the update."""
 
     def corrected(path: str, update: Update) -> Update:
         if not (isinstance(update, DoRAWeights) and update.by_rows):
@@ -44,7 +44,7 @@ def model_with_adapter(
     if warning := passed_over_by_comfyui(file.layers, weights):
         note(warning)
     strength = strengths.for_layers(family, len(family.blocks(skeleton)))
-    tensors = lora_tensors(_for_the_host(file.layers, weights), "comfyui", torch.float32)
+    tensors = lora_tensors(_for_comfyui(file.layers, weights), "comfyui", torch.float32)
     layers = {path.removesuffix(".bias") for path in file.layers}
     names = {PREFIX + path: PREFIX + parameter_name(path, weights.entries) for path in layers}
     by_strength: dict[float, dict[str, Any]] = defaultdict(dict)
@@ -65,8 +65,8 @@ def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengt
     clip, family = handle, StockTextEncoder(handle).family
     weights = patched_weights(clip.patcher, family.text_prefix.removeprefix("text_encoders."), "The text encoder")
     require_shapes(file.text_layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
-    tensors = text_lora_tensors(_for_the_host(file.text_layers, weights), family, "comfyui", torch.float32)
+    tensors = text_lora_tensors(_for_comfyui(file.text_layers, weights), family, "comfyui", torch.float32)
     patched = comfy.sd.load_lora_for_models(None, clip, tensors, 0, strengths.for_text)[1]
     before, after = (sum(map(len, one.patcher.patches.values())) for one in (clip, patched))
-    require(after > before, "This ComfyUI cannot put Qwen3 layers on its CLIP. Update it, or use the Anima loader.")
+    require(after > before, "This ComfyUI cannot patch this text encoder. Update it, or use Load Anima.")
     return patched

@@ -1,4 +1,4 @@
-"""Our DiT as a stock MODEL."""
+"""Our Anima DiT as a stock MODEL."""
 
 from __future__ import annotations
 
@@ -32,25 +32,25 @@ from ...anima_core.weights.lazy import Weights
 PREFIX = "diffusion_model."
 _LORAS, _LORA_METADATA = "anima_loras", "lora_metadata"
 _FOREIGN_OPTIONS = ("patches", "patches_replace", "optimized_attention_override")
-_MAX_KNOWN = 4
-"""Prompts, at 118 MB each. The host leaves that much room beside a model."""
+_MAX_CACHED_PROMPTS = 4
+"""The most prompts whose keys and values are cached, at 118 MB each. ComfyUI leaves that much VRAM free."""
 
 
 class HostedDiT(AnimaDiT):
-    """The same parameters, behind the interface of the host's own Anima module."""
+    """The same parameters, behind the interface of ComfyUI's own Anima module."""
 
     dtype: torch.dtype
     known: list[tuple[Tensor, Memos]] | None = None
-    """During one sampling, the contexts that it has shown so far, with their keys and values."""
+    """The contexts seen so far in this sampling, with their cached keys and values."""
 
     def _memos(self, context: Tensor) -> Memos | None:
-        """The host joins its contexts anew for each step, so they are known by their values."""
+        """Find a context's key-value cache by value, since ComfyUI concatenates its contexts anew for each step."""
         if self.known is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return None
         for earlier, memos in self.known:
             if (earlier.device, earlier.dtype) == (context.device, context.dtype) and torch.equal(earlier, context):
                 return memos
-        if sum(len(earlier) for earlier, _ in self.known) + len(context) > _MAX_KNOWN:
+        if sum(len(earlier) for earlier, _ in self.known) + len(context) > _MAX_CACHED_PROMPTS:
             return None
         self.known.append((context.clone(), {}))
         return self.known[-1][1]
@@ -78,7 +78,7 @@ class HostedDiT(AnimaDiT):
         foreign += ["a ControlNet"] if options.get("control") else []
         require(
             not foreign,
-            f"Another node has patched this model's insides ({some_of(foreign)}), which only ComfyUI's own Anima "
+            f"Another node has patched this model's internals ({some_of(foreign)}), which only ComfyUI's own Anima "
             "module supports. Load the model with the stock Load Diffusion Model node; the Anima nodes take it too.",
         )
         height, width = x.shape[-2:]
@@ -135,7 +135,7 @@ def load_model(
     attention: str = "auto",
     disable_dynamic: bool = False,
 ) -> Any:
-    """`disable_dynamic` is passed by the host when it reloads a model. Ours is never dynamic."""
+    """Load an Anima file as a MODEL. ComfyUI passes `disable_dynamic` when it reloads one; ours is never dynamic."""
     patcher = hosted(open_model(path, adapter)[1], precision, observer, attention)
     patcher.cached_patcher_init = (load_model, (path, adapter, precision, QUIET, attention))
     return patcher
@@ -147,7 +147,7 @@ def hosted(weights: Weights, precision: str, observer: Observer = QUIET, attenti
     compute = compute_dtype(precision, device)
     stored = compute if precision == "fp32" else storage_dtype(compute)
 
-    # Built from the host's layers, because only they keep working when it loads a model partly.
+    # Built from ComfyUI's layers, because only they keep working when it loads a model partly.
     ops = comfy.ops.manual_cast
     with torch.device("meta"):
         dit = HostedDiT(config, Layers(ops.Linear, ops.RMSNorm, ops.Embedding))

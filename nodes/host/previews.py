@@ -1,4 +1,4 @@
-"""A run's previews, inside a node."""
+"""Decoding a run's previews inside a node."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .encoders import codec_of
 
 
 def preview_kit(texts: Mapping[str, EncodedText], vae: Any) -> PreviewKit:
-    """The VAE was made in inference mode, which the training has left. It gives the GPU back after each image."""
+    """Make the previews' decoder. It re-enters inference mode, in which the VAE was made, and frees VRAM after."""
     codec = codec_of(vae, 0, QUIET)
 
     @torch.inference_mode()

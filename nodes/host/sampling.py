@@ -1,6 +1,6 @@
 """Runs a family's sampler on a stock MODEL.
 
-The host makes each prediction, so partial loads, LoRAs, masks and other nodes' patches all keep working.
+ComfyUI makes each prediction, so partial loads, LoRAs, masks and other nodes' patches all keep working.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from .encoders import Conditioning
 
 _EMPTY_LATENT_HINTS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 _MIN_SIGMA = 1e-4
-"""The host gives the denoised latents, and at sigma 0 those say nothing of the velocity."""
+"""ComfyUI returns denoised latents, from which the velocity cannot be recovered at sigma 0."""
 
 
 def _solve(
@@ -38,7 +38,7 @@ def _solve(
     disable: bool,
     sampler: Sampler,
 ) -> Tensor:
-    """`sampler.solve`, with the signature of the host's samplers."""
+    """`sampler.solve`, with the signature of ComfyUI's samplers."""
     steps = itertools.count()
 
     def velocity(x: Tensor, sigma: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def sample(
         )
         start = comfy.sample.sample_custom(
             model,
-            noise / sigmas[0] if settings.denoise == 1 else noise,  # the host multiplies it by the first sigma
+            noise / sigmas[0] if settings.denoise == 1 else noise,  # ComfyUI multiplies it by the first sigma
             settings.cfg,
             comfy.samplers.KSAMPLER(_solve, {"sampler": sampler}),
             sigmas,

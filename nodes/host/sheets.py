@@ -19,7 +19,7 @@ from ...anima_core.data.sources.sheet import contact_sheet, sheet_key
 
 
 def sheet_of(dataset: Dataset, observer: Observer) -> tuple[Tensor, ui.SavedResult]:
-    """As an IMAGE, and as a file for the canvas. A sheet that has not changed is not drawn again."""
+    """Return the sheet as an IMAGE, and as a file for the canvas. An unchanged sheet is not drawn again."""
     file = Path(folder_paths.get_temp_directory()) / f"anima_sheet_{sheet_key(dataset)}.png"
     if not file.exists():
         write_if_missing(file, png_bytes(contact_sheet(dataset, observer=observer)))

@@ -28,14 +28,14 @@ ANY_PARAMETER = re.compile(r"(?!.*\.(weight_scale\w*|input_scale|comfy_quant)$).
 
 
 def source_files(patcher: Any) -> list[Path]:
-    """The files that a loader read this from, as far as the host remembers them."""
+    """List the files that a loader read this from, as far as ComfyUI records them."""
     arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1][:2]
     named = (path for argument in arguments for path in (argument if isinstance(argument, list) else [argument]))
     return [Path(path) for path in named if isinstance(path, str | Path)]
 
 
 def _require_whole(model: Any) -> None:
-    """The stock loader cuts a deeper file to its own depth, and leaves missing weights as garbage, with no error."""
+    """Refuse a model that the stock loader silently cut to fewer blocks, or left with uninitialised weights."""
     try:
         stored = open_weights(source_files(model)[0])
     except (IndexError, AnimaError):
@@ -78,7 +78,7 @@ class _ParametersOnly:
 def patched_weights(
     patcher: Any, prefix: str, name: str, dtype: torch.dtype | None = None, names: re.Pattern[str] = _PARAMETER
 ) -> Weights:
-    """Each tensor is made when it is read. Unpatched ones share the host's memory, and must not be written to.
+    """Give lazy weights with the patches applied. Unpatched ones share ComfyUI's memory, so never write to them.
 
     `model_state_dict` is no use here: after sampling it holds whichever LoRA was applied last.
     """
@@ -107,7 +107,7 @@ def patched_weights(
 
 
 def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[Any], Weights]:
-    """As `open_model` does for a file."""
+    """Find a MODEL's family and weights, as `open_model` does for a file."""
     name, files = next((path.name for path in source_files(model)), "The model"), source_files(model)[:1]
     if isinstance(model.model, comfy.model_base.Anima):
         require_anima(model)
@@ -118,14 +118,14 @@ def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[A
         kind = type(model.model).__name__
         raise AnimaError(f"This node needs an Anima model or a Wan 2.1 model, but was given {kind}.")
     for file in (file for file in files if file.suffix == SUFFIX and file.is_file()):
-        family.skeleton(open_model(file)[1])  # the stock loader leaves missing weights as garbage
+        family.skeleton(open_model(file)[1])  # the stock loader leaves missing weights uninitialised
     weights = family.own_weights(weights)
     family.skeleton(weights)
     return family, weights
 
 
 def copied_bytes(model: Any, weights: Weights, is_quantized: bool) -> int:
-    """About what a training's frozen weights take beside the host's own."""
+    """Estimate the RAM that training's frozen weights take in addition to ComfyUI's own."""
     patched = {str(key).removeprefix(PREFIX) for key in model.patches}
     counts = {key: math.prod(entry.shape) for key, entry in weights.entries.items()}
     if is_quantized:
@@ -140,7 +140,7 @@ def load_checkpoint(family: Family[Any], path: Path, observer: Observer) -> Any:
 
 
 def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
-    """A new MODEL, as the stock LoRA loader would make it."""
+    """Return a new MODEL with the LoRA, as the stock LoRA loader would."""
     patched = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0.0)[0]
     patched.set_attachments("lora_metadata", dict(lora.metadata))
     return patched

@@ -222,7 +222,11 @@ def test_musubis_keys_and_defaults(wan_run, observer):
         ("t2v", {"qwen3": "other.safetensors"}, "t5 and qwen3 differ"),
         ("t2v", {"sd_scripts_cache": "write"}, "for Anima"),
         ("t2v", {"target_frames": 81, "still_images": False}, "too short for a clip of 81 frames"),
-        ("t2v", {"dit": miniature.MODEL, "t5": miniature.TEXT_ENCODER}, "trains on stills, and the dataset has clips"),
+        (
+            "t2v",
+            {"dit": miniature.MODEL, "t5": miniature.TEXT_ENCODER},
+            "trains on still images, and the dataset has clips",
+        ),
         ("t2v", {"dit": miniature.MODEL, "task": "t2v-14B"}, "the model is of the anima family"),
         ("i2v", {"clip": None}, "needs CLIP vision"),
         ("i2v", {"sample_prompts": "lost.txt"}, "Cannot read the image lost.png"),

@@ -40,11 +40,11 @@ class CachedDataset:
     """How many images and texts were not in the cache before."""
     settings: CacheSettings = field(default_factory=CacheSettings)
     limits: tuple[TokenLimit, ...] = ()
-    """Those that cut something."""
+    """The token limits that truncate at least one text."""
     disk_bytes: int = 0
     share: Share = WHOLE
     family: str = ""
-    """The name of the one whose text encoder made it, if that is known."""
+    """The name of the family whose encoders made it, if that is known."""
 
     @property
     def has_controls(self) -> bool:
@@ -67,7 +67,7 @@ class CachedDataset:
 
     @contextmanager
     def in_use(self, observer: Observer = QUIET) -> Iterator[None]:
-        """Nothing that it needs is pruned meanwhile."""
+        """Protect this dataset's entries from pruning, and check that they all exist."""
         files = self.files()
         with holding(self.folder, [*files, *(source.folder for source in self.dataset.sources)], observer):
             gone = sum(not stamp_of(path) for path in files)
@@ -75,7 +75,7 @@ class CachedDataset:
             yield
 
     def report(self) -> str:
-        what = "clips and images" if self.dataset.has_clips else "pictures"
+        what = "clips and images" if self.dataset.has_clips else "images"
         new = f"Newly encoded: {self.encoded[0]} {what}, {self.encoded[1]} texts."
         if self.share.processes > 1:
             return f"Process {self.share.rank + 1} of {self.share.processes} has cached its share. {new}"
@@ -118,7 +118,7 @@ def build_cache(
         stop_if_asked(observer)
         items.append(plan.add(item))
     entries, record = plan.entries(), record_file(folder, dataset.sources, purpose)
-    folders = [source.folder for source in dataset.sources]  # images that came as tensors lie in the cache too
+    folders = [source.folder for source in dataset.sources]  # images that came as tensors are in the cache too
 
     with holding(folder, [*entries, *folders], observer):
         stamps = _stamps(entries, read_record(record) or {}, observer)
@@ -130,8 +130,8 @@ def build_cache(
             sweep(place)
         try:
             encoding.copy_entries(to_do(plan.loans), observer)
-            pictures = encoding.encode_images(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
-            pictures += clip_encoding.encode_clips(to_do(plan.clips), codec, observer, space)
+            images = encoding.encode_images(to_do(plan.pictures), codec, settings.vae_batch_size, observer)
+            images += clip_encoding.encode_clips(to_do(plan.clips), codec, observer, space)
             if control:
                 clip_encoding.encode_controls(to_do(plan.controls), control, observer)
             encoding.encode_masks(to_do(plan.masks), observer, space)
@@ -142,11 +142,11 @@ def build_cache(
 
     dataset = replace(dataset, items=tuple(cached.item for cached in items))
     size = sum(stamp[0] for stamp in stamps.values() if stamp)
-    return CachedDataset(dataset, folder, tuple(items), empty_text, (pictures, texts), settings, (), size, share)
+    return CachedDataset(dataset, folder, tuple(items), empty_text, (images, texts), settings, (), size, share)
 
 
 def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Observer = QUIET) -> CachedDataset:
-    """Have texts cut to these limits as they are read, and say which that touches."""
+    """Apply token limits whenever a text is read, and note which captions they truncate."""
     cut: dict[TokenLimit, dict[str, None]] = {limit: {} for limit in limits}
     for cached in data.items if limits else ():
         stop_if_asked(observer)
@@ -158,6 +158,6 @@ def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Obs
         if paths:
             names = some_of(Path(path).name for path in paths)
             observer.note(
-                f"{len(paths)} captions lose their end to the limit of {limit.tokens} {limit.name} tokens: {names}."
+                f"{len(paths)} captions are truncated at the limit of {limit.tokens} {limit.name} tokens: {names}."
             )
     return replace(data, limits=tuple(limit for limit in limits if cut[limit]))

@@ -21,7 +21,7 @@ from .encoding import Made, Shot, store
 from .entries import LATENTS, is_whole
 
 Spans = dict[tuple[range, View], list[Path]]
-"""The entries that are made from each run of frames."""
+"""Maps each range of frames and view to the entries that are made from it."""
 
 
 def _by_video(shots: Mapping[Path, Shot], span_of: Callable[[Item], range]) -> list[tuple[Item, Spans]]:
@@ -33,7 +33,7 @@ def _by_video(shots: Mapping[Path, Shot], span_of: Callable[[Item], range]) -> l
 
 
 def _in_order(item: Item, spans: Spans, observer: Observer) -> Iterator[tuple[list[Path], list[Image.Image]]]:
-    """Each run's entries and frames. Only the frames of the run at hand are kept."""
+    """Yield each range's entries and frames. Only the current range's frames are kept in memory."""
     waiting = sorted((key for key in spans if not all(map(is_whole, spans[key]))), key=lambda key: key[0].start)
     views = list(dict.fromkeys(view for _, view in waiting))
     frames = render_frames(item, views, {number for span, _ in waiting for number in span}, observer)
@@ -52,7 +52,7 @@ def _span(item: Item) -> range:
 def encode_clips(
     shots: Mapping[Path, Shot], codec: ImageCodec, observer: Observer, space: LatentSpace = DEFAULT_SPACE
 ) -> int:
-    """The VAE is causal, so of clips with one start only the longest is encoded."""
+    """Encode the clips. The VAE is causal, so of clips with the same start only the longest is encoded."""
     if not shots:
         return 0
     if not isinstance(codec, VideoCodec):
@@ -73,7 +73,7 @@ def encode_clips(
     return store("Caching clips", entries(), len(shots), observer)
 
 
-def _control_pictures(shots: Mapping[Path, Shot], observer: Observer) -> Iterator[tuple[Path, Image.Image]]:
+def _control_images(shots: Mapping[Path, Shot], observer: Observer) -> Iterator[tuple[Path, Image.Image]]:
     starts = {path: shot for path, shot in shots.items() if shot.item.clip and not shot.item.control}
     for item, spans in _by_video(starts, lambda item: _span(item)[:1]):
         for paths, (frame,) in _in_order(item, spans, observer):
@@ -85,10 +85,10 @@ def _control_pictures(shots: Mapping[Path, Shot], observer: Observer) -> Iterato
 
 def encode_controls(shots: Mapping[Path, Shot], encoder: ControlEncoder, observer: Observer) -> int:
     def entries() -> Iterator[Made]:
-        for path, picture in _control_pictures(shots, observer):
+        for path, image in _control_images(shots, observer):
             stop_if_asked(observer)
             item = shots[path].item
-            yield Made(path, encoder.encode(to_pixels(picture)[:, 0], item.frames), item.path.name)
+            yield Made(path, encoder.encode(to_pixels(image)[:, 0], item.frames), item.path.name)
 
     stage = "Caching start images" if encoder.from_first_frame else "Caching control images"
     return store(stage, entries(), len(shots), observer)

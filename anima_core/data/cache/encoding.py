@@ -25,7 +25,7 @@ from ..sources.dataset import Item
 from .entries import LATENTS, MASK, compact, is_whole, write_entry
 
 _BATCH_PIXELS, _MAX_IMAGES = 1024 * 1024, 16
-"""One image of that size keeps a GPU busy, so only smaller ones are batched unasked."""
+"""One image of that size keeps a GPU busy, so by default only smaller ones are batched."""
 _BATCH_CHARACTERS, _MAX_TEXTS = 16_000, 32
 
 
@@ -53,7 +53,7 @@ def store(stage: str, entries: Iterable[Made], total: int, observer: Observer) -
 def _rendered(
     shots: Mapping[Path, Shot], render: Callable[[Item, list[View]], list[Image.Image]]
 ) -> Iterator[tuple[Path, Image.Image]]:
-    """Bucket by bucket, decoding an image once for all its views."""
+    """Render the images bucket by bucket, decoding each file once for all its crops and flips."""
     of_item: dict[int, list[Path]] = defaultdict(list)
     for path in sorted(shots, key=lambda path: shots[path].item.bucket):
         of_item[id(shots[path].item)].append(path)
@@ -93,7 +93,7 @@ def encode_images(shots: Mapping[Path, Shot], codec: ImageCodec, batch_size: int
 
 
 def encode_masks(shots: Mapping[Path, Shot], observer: Observer, space: LatentSpace = DEFAULT_SPACE) -> int:
-    """`[1, 1, h, w]`: each latent cell's weight is the mean of its pixels'."""
+    """Cache loss masks as `[1, 1, h, w]`, where each latent cell's weight is the mean of its pixels'."""
 
     def entries() -> Iterator[Made]:
         for path, mask in _rendered(shots, render_masks):
@@ -118,5 +118,5 @@ def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Obse
 
 
 def copy_entries(loans: Mapping[Path, Callable[[], Mapping[str, Tensor]]], observer: Observer) -> int:
-    entries = in_threads(lambda path: Made(path, loans[path](), "a borrowed entry"), loans)
+    entries = in_threads(lambda path: Made(path, loans[path](), "a reused entry"), loans)
     return store("Copying entries", entries, len(loans), observer)

@@ -1,4 +1,4 @@
-"""One file of the cache. It is whole or it is absent, and its name is a hash of all that made it."""
+"""One file of the cache. It is written atomically, and its name is a hash of all that made it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def is_whole(path: Path) -> bool:
 
 
 def write_entry(path: Path, tensors: Mapping[str, Tensor], what: str) -> None:
-    """Another process may have made it meanwhile. Theirs then stays, because they may be reading it."""
+    """Write an entry, unless another process has done so meanwhile: it may be reading that file."""
     require(all(t.isfinite().all() for t in tensors.values()), f"Encoding {what} gave NaN. Check the encoder's file.")
     try:
         if not is_whole(path):
@@ -50,7 +50,7 @@ def write_entry(path: Path, tensors: Mapping[str, Tensor], what: str) -> None:
 
 
 def compact(text: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Text states in fp16, which is finer than the bf16 that models read them in, unless they would overflow it."""
+    """Cast text states to fp16 unless they would overflow. That is finer than the bf16 that models read them in."""
 
     def fits(tensor: Tensor) -> bool:
         return tensor.ndim > 1 and tensor.is_floating_point() and bool(tensor.abs().max() < torch.finfo(torch.half).max)

@@ -1,4 +1,4 @@
-"""Naming every entry that a dataset needs, after all that makes it, and saying how to make each."""
+"""Listing the cache entries that a dataset needs, with each one's hashed name and inputs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class CachedItem:
     masks: tuple[Path, ...] = ()
     """One for each of `all_latents`, or none."""
     controls: tuple[Path, ...] = ()
-    """Likewise."""
+    """One for each of `all_latents`, or none."""
 
     @property
     def all_latents(self) -> tuple[Path, ...]:
@@ -42,7 +42,7 @@ class CachedItem:
 
 
 class Loan(NamedTuple):
-    """An entry that another program has made. It gets a name of its own, so no run that did not ask will meet it."""
+    """An entry from another program's cache. It gets its own name, so only runs that ask for reuse read it."""
 
     identity: object
     read: Callable[[], Mapping[str, Tensor]]
@@ -50,19 +50,19 @@ class Loan(NamedTuple):
 
 class Lender(Protocol):
     def latents(self, item: Item) -> tuple[Size, Mapping[View, Loan]]:
-        """The bucket to train the item in, and whichever of its views there are."""
+        """Return the bucket to train the item in, and the views that the other cache has."""
 
     def text(self, item: Item, text: str) -> Loan | None: ...
 
 
-def _unusual(**parts: tuple[object, object]) -> list[dict[str, object]]:
-    """Only what differs from its usual value enters a name, so a new setting leaves the old names as they are."""
+def _non_default(**parts: tuple[object, object]) -> list[dict[str, object]]:
+    """Keep only non-default values for a name's hash, so that a new setting leaves the old names as they are."""
     unusual = {name: value for name, (value, usual) in parts.items() if value != usual}
     return [unusual] if unusual else []
 
 
-def _how_shown(item: Item, view: View) -> list[dict[str, object]]:
-    return _unusual(
+def _view_key(item: Item, view: View) -> list[dict[str, object]]:
+    return _non_default(
         view=(view, View()),
         interpolation=(item.source.pictures.interpolation, "lanczos"),
         colour_under_alpha=(item.masked_by_alpha, False),
@@ -83,7 +83,7 @@ class CachePlan:
         """`encoder` and `codec` are identities. Without the first, texts are named but not made."""
         self._folders = {kind: folder / kind for kind in KINDS}
         self._encoder, self._codec, self._lender, self._control = encoder, codec, lender, control
-        self._mask_scale = _unusual(space_factor=(space.space_factor, DEFAULT_SPACE.space_factor))
+        self._mask_scale = _non_default(space_factor=(space.space_factor, DEFAULT_SPACE.space_factor))
         self._text_paths: dict[str, Path] = {}
         self.pictures: dict[Path, Shot] = {}
         self.clips: dict[Path, Shot] = {}
@@ -123,7 +123,7 @@ class CachePlan:
         return path
 
     def _add_view(self, item: Item, view: View) -> Path:
-        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *_how_shown(item, view))
+        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *_view_key(item, view))
         (self.clips if item.clip else self.pictures).setdefault(path, Shot(item, view))
         return path
 
@@ -134,8 +134,8 @@ class CachePlan:
             )
         if encoder.from_first_frame and item.control:
             raise AnimaError("This model starts from each clip's own first frame. Remove control_directory.")
-        picture = item.control.digest if item.control else item.digest
-        path = entry_path(self._folders[CONTROL], encoder.identity, picture, item.bucket, *_how_shown(item, view))
+        digest = item.control.digest if item.control else item.digest
+        path = entry_path(self._folders[CONTROL], encoder.identity, digest, item.bucket, *_view_key(item, view))
         self.controls.setdefault(path, Shot(item, view))
         return path
 

@@ -30,7 +30,7 @@ class Pruned:
     entries: int
     freed: int
     left: int
-    """Bytes, like `freed`."""
+    """In bytes, like `freed`."""
     dry_run: bool
 
     def report(self) -> str:
@@ -56,7 +56,7 @@ def _size(path: Path) -> int:
 
 
 def _delete(path: Path) -> bool:
-    """Windows refuses while another program has the file open. It then goes next time."""
+    """Try to delete a path. Windows refuses while another program has it open; the next pruning tries again."""
     try:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     except OSError:
@@ -65,27 +65,27 @@ def _delete(path: Path) -> bool:
 
 
 def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str], list[Path]]:
-    """The names that must stay, and the bookkeeping that may go."""
-    live, over = list[Path](), list[Path]()
+    """Return the names of the entries to keep, and the bookkeeping files to delete."""
+    live, expired = list[Path](), list[Path]()
     for lock in _named(cache / HOLDS, rf"{_KEY}\.lock"):
         if not is_held(lock):
-            over.append(lock)
+            expired.append(lock)
     for hold in _named(cache / HOLDS, rf"{_KEY}\.json"):
-        (live if is_held(hold.with_suffix(".lock")) else over).append(hold)
+        (live if is_held(hold.with_suffix(".lock")) else expired).append(hold)
     for record in _named(cache / RECORDS, rf"{_KEY}[-\w]*\.json"):
-        (over if record not in keep and _older(record, seconds) else live).append(record)
-    over += (
+        (expired if record not in keep and _older(record, seconds) else live).append(record)
+    expired += (
         file for file in _named(cache / index.FOLDER, rf"{_KEY}\.json") if _older(file, max(seconds, DAYS * 86400))
     )
     for kind in (*KINDS, RECORDS, HOLDS, index.FOLDER):
-        over += filter(is_abandoned, _named(cache / kind, r"\..*"))
-    return {name for file in live for name in read_record(file) or ()}, over
+        expired += filter(is_abandoned, _named(cache / kind, r"\..*"))
+    return {name for file in live for name in read_record(file) or ()}, expired
 
 
 def prune(
     cache: Path, days: float = DAYS, keep: Collection[Path] = (), dry_run: bool = False, observer: Observer = QUIET
 ) -> Pruned:
-    """Keep what each dataset of the last `days` days had when last cached, and what the records in `keep` list."""
+    """Delete all entries but those of the last `days` days' datasets, of running jobs, and of records in `keep`."""
     require(days >= 0, f"The number of days must be 0 or more, not {days}.")
     require(
         any((cache / kind).is_dir() for kind in (LATENTS, TEXT, index.FOLDER, given.FOLDER)),
@@ -94,7 +94,7 @@ def prune(
     count = freed = left = 0
     with no_pruning(cache, observer) as has_lock:
         require(has_lock, f"Cannot lock {cache}, so there is no telling what other runs are using.")
-        needed, over = _needs(cache, days * 86400, keep)
+        needed, expired = _needs(cache, days * 86400, keep)
         entries = [path for kind in KINDS for path in _named(cache / kind, rf"{_KEY}\.safetensors")]
         for folder in _named(cache / given.FOLDER, _KEY):
             entries.append(folder)
@@ -108,6 +108,6 @@ def prune(
             else:
                 left += size
             observer.progress("Pruning", done, len(entries))
-        for path in () if dry_run else over:
+        for path in () if dry_run else expired:
             _delete(path)
     return Pruned(count, freed, left, dry_run)

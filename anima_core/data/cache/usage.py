@@ -1,4 +1,4 @@
-"""Who needs which cache entries. Pruning spares what a running job holds, and what a recent dataset had.
+"""Records of which cache entries are in use. Pruning keeps those of running jobs and of recent datasets.
 
 A dataset's record also has each entry's size and time, so that an untouched entry need not be opened to be trusted.
 """
@@ -23,7 +23,7 @@ from ..sources.dataset_toml import dataset_file_text
 RECORDS, HOLDS, VERSION = "used", "held", 1
 
 Stamps = dict[str, list[int]]
-"""From a name to its file's size and time of change, or to nothing if it is not known to be whole."""
+"""Maps an entry's name to its size and mtime, or to an empty list if it is not known to be complete."""
 
 
 def stamp_of(path: Path) -> list[int]:
@@ -51,7 +51,7 @@ def read_record(file: Path) -> Stamps | None:
 
 
 def write_record(file: Path, stamps: Mapping[str, list[int]]) -> None:
-    """A cache that cannot be written to still serves."""
+    """Write a record, ignoring errors so that a read-only cache still works."""
     with suppress(AnimaError):
         write_bytes(file, json.dumps({"version": VERSION, "entries": stamps}).encode(), overwrite=True)
 

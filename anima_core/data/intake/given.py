@@ -23,7 +23,7 @@ FOLDER = GIVEN_FOLDER
 
 
 def match_captions(captions: Sequence[str], batch_sizes: Sequence[int]) -> list[str]:
-    """One caption for each image, from one for each image, each batch or all; or from one text's lines."""
+    """Give each image a caption, from a list with one per image, per batch or for all, or from one text's lines."""
     count = sum(batch_sizes)
     if len(captions) == 1 and count > 1:
         captions = captions[0].strip("\r\n").splitlines() or [""]
@@ -38,7 +38,7 @@ def match_captions(captions: Sequence[str], batch_sizes: Sequence[int]) -> list[
 
 
 def _image(values: Tensor) -> Image.Image:
-    """From `[H, W]` or `[H, W, C]` in 0..1."""
+    """Convert a `[H, W]` or `[H, W, C]` tensor in 0..1."""
     if values.ndim not in (2, 3) or (values.ndim == 3 and not 1 <= values.shape[2] <= 4):
         raise AnimaError(f"An image or mask has the shape {list(values.shape)}, not height, width and channels.")
     require(bool(values.isfinite().all()), "An image or mask holds NaN. Check the node that made it.")
@@ -52,10 +52,10 @@ def store_images(
     masks: Sequence[Tensor] = (),
     observer: Observer = QUIET,
 ) -> Path:
-    """The folder is named for its content, so other images never meet it."""
+    """Write the images, captions and masks to a folder in the cache, named by a hash of its content."""
     require(bool(pictures), "There is no image to train on.")
     require(len(masks) in (0, 1, len(pictures)), f"There are {len(pictures)} images and {len(masks)} masks.")
-    tensors = {f"{number:06}.png": picture for number, picture in enumerate(pictures, 1)}
+    tensors = {f"{number:06}.png": image for number, image in enumerate(pictures, 1)}
     if masks:
         tensors |= {f"{n + 1:06}{MASK_ENDING}.png": masks[n % len(masks)] for n in range(len(pictures))}
 

@@ -1,4 +1,4 @@
-"""Putting files that came from another machine into a dataset's folder. None leaves it, and none is overwritten."""
+"""Storing uploaded files in a dataset's folder. No name may lead outside it, and no file is overwritten."""
 
 from __future__ import annotations
 
@@ -33,18 +33,18 @@ class Receipt:
     pictures: int = 0
     others: int = 0
     known: int = 0
-    """They were there already, with the same content."""
+    """Files that were there already, with the same content."""
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """Names, by the reason."""
+    """The names of the rejected files, by reason."""
     videos: int = 0
     renamed: dict[str, str] = field(default_factory=dict)
     """The new name of each image or video whose own was taken. Its caption and mask are renamed with it."""
     lone_captions: list[str] = field(default_factory=list)
-    """They are stored, but the folder has no image or video for them."""
+    """Captions that were stored, but have no image or video in the folder."""
 
 
 def require_inside(root: Path, name: str, what: str = "The name") -> Path:
-    """`name` below `root`, also when links are followed."""
+    """Join `name` to `root`, refusing a path that leads outside it, also through links."""
     parts = name.replace("\\", "/").split("/")
     require(len(parts) <= DEEPEST, f"{what} {name!r} is more than {DEEPEST} folders deep.")
     require(parts[0] != "" and ".." not in parts, f"{what} {name!r} would leave its folder.")
@@ -57,7 +57,7 @@ def require_inside(root: Path, name: str, what: str = "The name") -> Path:
 
 
 def _without_top(files: Sequence[Incoming]) -> list[Incoming]:
-    """A zip of one folder is that folder's content, unless its name says how often it repeats."""
+    """Drop a zip's single top folder from its names, unless it gives repeats, as `10_cat` does."""
     tops = {file.name.partition("/")[0] for file in files}
     if (
         len(tops) != 1
@@ -95,7 +95,7 @@ def _is_media(name: str) -> bool:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """What an image has in common with its caption and its mask, and the rest, such as `.png.txt`."""
+    """Split a name into the stem that an image shares with its caption and mask, and the rest, such as `.png.txt`."""
     stem = os.path.splitext(name)[0]
     if not _is_media(name) and _is_media(stem):
         stem = os.path.splitext(stem)[0]
@@ -120,7 +120,7 @@ def _require_room(folder: Path, files: Iterable[Incoming]) -> None:
 def _origins(
     given: Sequence[Incoming], most_bytes: int, stack: ExitStack, receipt: Receipt
 ) -> Iterator[list[Incoming]]:
-    """The loose files, and then each zip's. A name means one thing only within one of these."""
+    """Yield the loose files, and then each zip's. Captions are matched to images only within one of these."""
     files = list(filter(_is_wanted, (file._replace(name=file.name.replace("\\", "/")) for file in given)))
     zips = [file for file in files if _suffix(file.name) == ".zip" and "/" not in file.name]
     yield [file for file in files if file not in zips]
@@ -143,7 +143,7 @@ class _Upload:
     _listings: dict[Path, dict[str, list[Path]]] = field(default_factory=dict)
 
     def _stored_as(self, stem: str) -> list[Path]:
-        """The folder's images, captions and masks that have this stem."""
+        """List the folder's images, captions and masks that have this stem."""
         parent, slash, name = stem.rpartition("/")
         folder = require_inside(self.folder, parent) if slash else self.folder
         if folder not in self._listings:
@@ -154,7 +154,7 @@ class _Upload:
         return self._listings[folder][folded(name)]
 
     def _fits(self, group: list[Incoming], stem: str) -> bool:
-        """Under this stem, no caption or mask would describe another image than its own."""
+        """Whether storing the group under this stem pairs no caption or mask with the wrong image."""
         there = self._stored_as(stem)
         pairs = [(file, path) for file in group for path in there]
         alike = [(file, path) for file, path in pairs if folded(_split(file.name)[1]) == folded(_split(path.name)[1])]
@@ -170,7 +170,7 @@ class _Upload:
         return next(one for one in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if self._fits(group, one))
 
     def _store(self, file: Incoming, name: str) -> str:
-        """Returns why not, if it was not."""
+        """Store one file. Returns the reason for rejecting it, or an empty string."""
         try:
             target = require_inside(self.folder, name)
         except AnimaError:
@@ -192,7 +192,7 @@ class _Upload:
         return ""
 
     def add(self, group: list[Incoming]) -> None:
-        """Files with one stem, images first. They keep one stem, which gets a number if it is taken."""
+        """Store files with one stem, images first. The stem gets a number if it is taken."""
         left_out = self.receipt.left_out
         if len({folded(file.name) for file in group}) < len(group):
             left_out["several files have one name, so drop each folder by itself"] += [file.name for file in group]
@@ -233,7 +233,7 @@ def _groups(files: list[Incoming], receipt: Receipt) -> Iterable[list[Incoming]]
 
 
 def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> Receipt:
-    """Zips are unpacked. `most_bytes` is the limit for one file, and a zip may unpack to `UNPACKED_TIMES` that."""
+    """Store files, unpacking zips. `most_bytes` limits one file, and a zip may unpack to `UNPACKED_TIMES` that."""
     upload = _Upload(folder, most_bytes, receipt := Receipt())
     with ExitStack() as stack:
         origins = list(_origins(given, most_bytes, stack, receipt))

@@ -47,7 +47,7 @@ class Buckets:
 
     @cached_property
     def _sizes(self) -> list[Size]:
-        """From the tallest shape to the widest."""
+        """All bucket sizes, from the tallest to the widest."""
         area = math.prod(self.resolution)
         least = max(self.step, self.min_side or 0)
         most = min(self.max_side or LONGEST_SIDE, LONGEST_SIDE) // self.step * self.step
@@ -61,7 +61,7 @@ class Buckets:
         return [largest[aspect] for aspect in sorted(largest)]
 
     def choose(self, size: Size) -> Size:
-        """The bucket that crops least."""
+        """Choose the bucket that crops least."""
         if not self.enabled:
             return self.resolution
         aspect = size[0] / size[1]

@@ -19,14 +19,14 @@ class Timing(NamedTuple):
     """How a video's own frames become evenly spaced ones."""
 
     rate: float
-    """Theirs. 0 takes each of the video's frames once."""
+    """The target frame rate. 0 takes each of the video's frames once."""
     stated_rate: float
-    """Replaces the video's timestamps, unless it is 0."""
+    """A source frame rate that replaces the video's timestamps, unless it is 0."""
     own_rate: float
-    """The video's average."""
+    """The video's average frame rate."""
 
     def frames_before(self, seconds: float) -> int:
-        """How many of them show what the video shows before this time.
+        """Count the resampled frames that come before this time.
 
         Each looks nearly half a frame ahead, or rounded timestamps would repeat some frames and skip others.
         """
@@ -38,7 +38,7 @@ class Clip(NamedTuple):
     frames: int
     timing: Timing
     among: int
-    """The number of evenly spaced frames in the whole video."""
+    """The number of resampled frames in the whole video."""
 
     @property
     def span(self) -> range:
@@ -54,11 +54,11 @@ class ClipSettings:
     """In frames. Without any, videos are not trained, unless the extraction is `full`."""
     extraction: str = "head"
     stride: int = 1
-    """Between the starts of sliding clips."""
+    """The frames between the starts of sliding clips."""
     samples: int = 1
     """The number of uniform clips."""
     most_frames: int = 129
-    """For `full`."""
+    """The longest clip of the `full` extraction."""
     rate: float = USUAL_RATE
     stated_rate: float = 0.0
     stills: bool = True
@@ -99,7 +99,7 @@ class ClipSettings:
         return remarks + [f"no effect from {name}, which is for the extraction {reader}" for name, reader in idle]
 
     def timed(self, frames: int, seconds: float) -> tuple[Timing, int]:
-        """For a video with so many frames of its own, with the number that they become."""
+        """Return the timing of a video with `frames` frames, and its number of frames after resampling."""
         seconds = frames / self.stated_rate if self.stated_rate else seconds
         timing = Timing(self.rate, self.stated_rate if self.rate else 0, frames / seconds)
         return timing, timing.frames_before(seconds) if self.rate else frames
@@ -120,7 +120,7 @@ class ClipSettings:
 def clips_of(
     settings: ClipSettings, own_frames: int, seconds: float, step: int = FRAME_STEP
 ) -> tuple[list[Clip], list[str]]:
-    """A video's clips, and what its user should hear of them. Raises the reason if there is none."""
+    """Cut a video into clips, and return them with warnings. Raises if it gives none."""
     timing, frames = settings.timed(own_frames, seconds)
     clips, remarks = settings.clips(timing, frames, step), []
     for length in (length for length in settings.lengths_for(step) if length > frames):

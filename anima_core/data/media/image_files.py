@@ -30,7 +30,7 @@ def _load_plug_ins() -> None:
 
 
 def _formats() -> dict[str, str]:
-    """From suffix to format. Pillow's documents, icons and layered files are no training images."""
+    """Map suffixes to Pillow's formats, leaving out documents, icons and layered files."""
     _load_plug_ins()
     return {
         suffix: name
@@ -40,7 +40,7 @@ def _formats() -> dict[str, str]:
 
 
 def image_suffixes() -> set[str]:
-    """With those that need a plug-in which is not installed, so that such images are reported and not overlooked."""
+    """List image suffixes, also of formats whose plug-in is missing, so that such files are reported."""
     return {*_BUILT_IN, *_PLUG_INS, *_formats()}
 
 
@@ -61,7 +61,7 @@ def open_image(file: BinaryIO, suffix: str = "") -> Image.Image:
 
 @contextmanager
 def strict_decoding() -> Iterator[None]:
-    """Other node packs tell Pillow, for the whole process, to fill cut-off images with grey."""
+    """Make truncated images an error. Other node packs tell Pillow, process-wide, to fill them with grey."""
     before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield

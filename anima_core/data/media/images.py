@@ -1,4 +1,4 @@
-"""Images as a viewer shows them, and as tensors."""
+"""Decoding images as a viewer would show them, and converting them to and from tensors."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Layers(NamedTuple):
         return Image.composite(self.colour, Image.new("RGB", self.colour.size, "white"), self.alpha)
 
     def as_mask(self) -> Image.Image:
-        """The red channel, as in sd-scripts. What is transparent counts as black."""
+        """Read it as a loss mask: the red channel, as in sd-scripts. Transparent pixels count as black."""
         red = self.colour.getchannel("R")
         return red if self.alpha is None else ImageChops.multiply(red, self.alpha)
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Pillow's own conversion copies an image that needs none, which is 0.7 GB for the largest."""
+    """Convert only if needed. Pillow would copy the image anyway, which is 0.7 GB for the largest."""
     return image if image.mode == mode else image.convert(mode)
 
 
@@ -73,7 +73,7 @@ def decode_layers(image: Image.Image) -> Layers:
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright 8-bit sRGB, with transparency on white."""
+    """Decode to upright 8-bit sRGB, with transparency on white."""
     return decode_layers(open_image(io.BytesIO(data))).on_white()
 
 
@@ -83,19 +83,19 @@ def fit(image: Image.Image, bucket: Size) -> Image.Image:
 
 
 def to_pixels(image: Image.Image) -> Tensor:
-    """`[3, 1, H, W]` in -1..1."""
+    """Convert to a `[3, 1, H, W]` tensor in -1..1."""
     return (to_bytes(image) / 127.5 - 1).unsqueeze(1)
 
 
 def to_bytes(image: Image.Image) -> Tensor:
-    """`[3, H, W]` in 0..255."""
+    """Convert to a `[3, H, W]` uint8 tensor."""
     import torch  # checking a dataset should not wait for it
 
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def batch_to_pixels(images: Tensor) -> Tensor:
-    """From `[B, H, W, C]` in 0..1, as ComfyUI holds images, to `[B, 3, 1, H, W]`, with transparency on white."""
+    """Convert ComfyUI's `[B, H, W, C]` in 0..1 to `[B, 3, 1, H, W]` in -1..1, with transparency on white."""
     colour = images[..., :3].expand(*images.shape[:-1], 3)
     if images.shape[-1] == 4:
         colour = 1 + images[..., 3:] * (colour - 1)

@@ -1,4 +1,4 @@
-"""Writing on the sheets that we draw."""
+"""Fonts, colours and line wrapping for contact sheets and grids."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def _font(name: str, size: int) -> ImageFont.FreeTypeFont | None:
 
 
 def _can_draw(font: ImageFont.FreeTypeFont, text: str) -> bool:
-    """A font draws the same box for each character that it lacks."""
+    """Whether the font has every character. It draws the same box for each one that it lacks."""
     box = bytes(font.getmask("\uffff"))
     return all(bytes(font.getmask(one)) != box for one in set(text) if not (one.isascii() or one.isspace()))
 
 
 def font_for(text: str, size: int = 12) -> Font:
-    """Pillow's own font has little beyond ASCII. Unifont has every script, for machines without a finer font."""
+    """Choose a font for a text. Pillow's own has little beyond ASCII; the bundled Unifont has every script."""
     if text.isascii():
         return ImageFont.load_default(size)
     installed = (font for name in _SYSTEM_FONTS if (font := _font(name, size)) and _can_draw(font, text))
@@ -45,7 +45,7 @@ def font_for(text: str, size: int = 12) -> Font:
 
 
 def wrapped(text: str, font: Font, width: int, most: int) -> list[str]:
-    """At most so many lines, of which the last ends in dots if text is left out."""
+    """Wrap a text into at most `most` lines. The last ends in dots if text is left out."""
     lines, rest = list[str](), text
     while rest and len(lines) < most:
         line = rest[: min(width // 2, _LONGEST_LINE)].partition("\n")[0]

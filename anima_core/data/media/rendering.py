@@ -1,4 +1,4 @@
-"""From an item's files to the pixels and the loss mask that are trained."""
+"""Rendering an item's files into the cropped pixels and the loss mask that are trained."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _layers(path: Path, digest: str) -> Layers:
 def render_frames(
     item: Item, views: list[View], wanted: Collection[int], observer: Observer = QUIET, checked: bool = True
 ) -> Iterator[tuple[int, list[Image.Image]]]:
-    """The frames of an item's video that have these numbers, in their order, each in every view."""
+    """Yield the wanted frames of an item's video in order, each in every view."""
     assert item.clip
     if checked:
         require(digest_of(item.path, observer) == item.digest, f"{item.path} changed after it was checked. Run again.")
@@ -50,7 +50,7 @@ def render_control(item: Item, view: View) -> Image.Image:
 
 
 def render_images(item: Item, views: list[View]) -> list[Image.Image]:
-    """Of a clip, its first frame."""
+    """Render an image, or a clip's first frame, in each view."""
     if item.clip:
         return next(render_frames(item, views, [item.clip.start]))[1]
     layers = _layers(item.path, item.digest)
@@ -59,7 +59,7 @@ def render_images(item: Item, views: list[View]) -> list[Image.Image]:
 
 
 def render_masks(item: Item, views: list[View]) -> list[Image.Image]:
-    """White is trained. Lanczos would ring at a mask's edges."""
+    """Render the loss mask in each view. White is trained. Bilinear is used, as Lanczos would ring at the edges."""
     if item.mask is None:
         return [Image.new("L", item.bucket, 255) for _ in views]
     layers = _layers(*item.mask)

@@ -18,7 +18,7 @@ from .image_files import MAX_PIXELS
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .wmv .flv .mpg .mpeg .mts .m2ts".split())
 _CONTAINERS = "mov,mp4,matroska,webm,avi,asf,flv,mpeg,mpegts"
 """FFmpeg also reads playlists, whatever their suffix, and those name other files and addresses."""
-_TURNS = {
+_TRANSPOSES = {
     (0, 1, -1, 0): Image.Transpose.ROTATE_270,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -27,7 +27,7 @@ _TURNS = {
     (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
-"""By the corner of a display matrix that turns and mirrors."""
+"""Maps the signs of a display matrix's top-left 2x2 to a rotation or flip."""
 _BT709, _UNTAGGED, _BT2020 = 1, 2, 9
 _HDR_CURVES = (16, 18)
 _FALLBACK_RATE = 25
@@ -72,7 +72,7 @@ def _stream_of(path: Path) -> Iterator[Any]:
 
 
 def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
-    """Each frame, with the seconds after which it is no longer shown.
+    """Yield each frame with the time in seconds at which it ends.
 
     A frame whose timestamp is missing or out of order comes at the usual distance after the one before.
     """
@@ -97,23 +97,23 @@ def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
 
 
 def _is_cut_off(stream: Any, packets: int) -> bool:
-    """An MP4's index lists frames that lie past the file's end. An edit list may only leave some unread."""
+    """Whether an MP4's index lists frames past the file's end. Unread packets alone may be due to an edit list."""
     entries = getattr(stream, "index_entries", None)
     if not (entries and packets < stream.frames and "mp4" in stream.container.format.name):
         return False
     return bool(entries[-1].pos + entries[-1].size > stream.container.size)
 
 
-class _Screen:
-    """Shows a stream's frames as a player does. The first frame says how."""
+class _FrameConverter:
+    """Converts frames to images as a player would show them, with settings read from the first frame."""
 
     def __init__(self, stream: Any, first: Any) -> None:
-        self._turn = None
+        self._transpose = None
         if matrix := first.side_data.get("DISPLAYMATRIX"):
             a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
             longest = max(map(abs, (a, b, c, d))) or 1
             signs: Any = tuple((value > 0) - (value < 0) if 2 * abs(value) > longest else 0 for value in (a, b, c, d))
-            self._turn = _TURNS.get(signs)
+            self._transpose = _TRANSPOSES.get(signs)
         stretch = float(stream.sample_aspect_ratio or 1)
         self._size = max(round(first.width * min(stretch, 8)), 1), first.height
         is_hd = first.width >= 1280 or first.height > 576
@@ -122,7 +122,7 @@ class _Screen:
         self._converter = pyav().video.reformatter.VideoReformatter()
 
     def show(self, frame: Any) -> Image.Image:
-        """Transparency is on white."""
+        """Convert one frame, with transparency on white."""
         if self._matrix:
             frame.colorspace = self._matrix
         ways = pyav().video.reformatter.Interpolation
@@ -133,15 +133,15 @@ class _Screen:
         image = Image.fromarray(shown.to_ndarray())
         if self._has_alpha:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-        return image if self._turn is None else image.transpose(self._turn)
+        return image if self._transpose is None else image.transpose(self._transpose)
 
 
 def examine_video(path: Path, observer: Observer) -> Video:
-    """It decodes every frame, since headers miscount them and do not show damage. Raises what is wrong with it."""
+    """Measure a video by decoding every frame, since headers miscount them and hide damage. Raises if unusable."""
     with _stream_of(path) as stream:
         frames = _timed(stream)
         (first, seconds), count = next(frames), 1
-        size, is_hdr = _Screen(stream, first).show(first).size, getattr(first, "color_trc", 0) in _HDR_CURVES
+        size, is_hdr = _FrameConverter(stream, first).show(first).size, getattr(first, "color_trc", 0) in _HDR_CURVES
         for _, seconds in frames:  # noqa: B007
             count += 1
             stop_if_asked(observer)
@@ -149,16 +149,16 @@ def examine_video(path: Path, observer: Observer) -> Video:
 
 
 def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: Observer) -> Iterator[Image.Image]:
-    """The evenly spaced frames that have these numbers, in their order."""
-    waiting, screen = sorted(wanted, reverse=True), None
+    """Yield the resampled frames that have these numbers, in order."""
+    waiting, converter = sorted(wanted, reverse=True), None
     try:
         with _stream_of(path) as stream:
             for count, (frame, until) in enumerate(_timed(stream, timing.stated_rate), 1):
                 stop_if_asked(observer)
-                screen, image = screen or _Screen(stream, frame), None
+                converter, image = converter or _FrameConverter(stream, frame), None
                 while waiting and waiting[-1] < (timing.frames_before(until) if timing.rate else count):
                     waiting.pop()
-                    yield (image := image or screen.show(frame))
+                    yield (image := image or converter.show(frame))
                 if not waiting:
                     return
     except AnimaError as error:

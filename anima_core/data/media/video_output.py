@@ -23,7 +23,7 @@ def suffix_for(frames: int) -> str:
 
 
 def mp4_bytes(pixels: Tensor, rate: int, mark: str = "") -> bytes:
-    """From `[3, frames, H, W]` in -1..1."""
+    """Encode `[3, frames, H, W]` pixels in -1..1 as an MP4."""
     av, buffer = pyav(), io.BytesIO()
     encoder = next((name for name in _ENCODERS if name in av.codecs_available), None)
     if encoder is None:
@@ -48,7 +48,7 @@ def mp4_bytes(pixels: Tensor, rate: int, mark: str = "") -> bytes:
 
 
 def write_sample(path: Path, pixels: Tensor, rate: int, mark: str = "") -> None:
-    """The path's suffix chooses the format. With a `mark`, it replaces only a file that has the same."""
+    """Write a PNG or an MP4, by the path's suffix. With a `mark`, only a file with the same mark is replaced."""
     is_video = path.suffix.lower() == VIDEO_SUFFIX
     data = mp4_bytes(pixels, rate, mark) if is_video else png_bytes(to_image(pixels), mark)
     write_bytes(path, data, overwrite=marked(mark) if mark else True)

@@ -18,7 +18,7 @@ from ..media.views import PictureSettings, View
 from .captions import CaptionSettings
 
 NO_CAPTION, SKIPPED = "no caption", "skipped"
-"""How the messages of those two kinds of problem begin."""
+"""The prefixes of those two kinds of problem message."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Source:
     """Replaces the guess for captions that are not Unicode."""
     dropout_every_n_epochs: int = 0
     is_reg: bool = False
-    """Regularisation images are shown as often as all the others together, and get no trigger word."""
+    """Regularisation images are sampled as often as all the others together, and get no trigger word."""
     prior_loss_weight: float = 1.0
     validation_split: float = 0.0
     """The share of its images that is held out for the validation loss."""
@@ -80,7 +80,7 @@ class Source:
 
 class Mask(NamedTuple):
     path: Path
-    """The image's own, if the mask is its alpha."""
+    """The image's own path, if the mask is its alpha channel."""
     digest: str
 
 
@@ -91,16 +91,16 @@ class Item:
     digest: str
     """A hash of the file's bytes."""
     size: Size
-    """The upright original's."""
+    """The size of the upright original."""
     bucket: Size
     caption: str
-    """Before any of the caption settings."""
+    """The caption as written, before any of the caption settings."""
     repeats: int
     mask: Mask | None = None
     orientation: int = 1
     """EXIF's code. From 5 up, the file stores width and height the other way round."""
     clip: Clip | None = None
-    """The part of a video that it is."""
+    """The part of the video that this item is."""
     control: Mask | None = None
     """Its image in the source's control folder."""
 
@@ -115,12 +115,12 @@ class Item:
 
     @property
     def volume(self) -> int:
-        """What its latents' size goes by: the pixels of one frame for each of their own."""
+        """Its pixels per frame times its latent frames, to rank items and estimate sizes without a model."""
         return self.bucket[0] * self.bucket[1] * (1 + self.frames // FRAME_STEP)
 
     @property
     def held_out(self) -> bool:
-        """It is cached for the validation loss, and never trained."""
+        """Whether it is cached for the validation loss, and never trained."""
         return self.repeats == 0
 
     @property
@@ -135,10 +135,10 @@ class Item:
 
 
 def steps_per_epoch(items: Iterable[Item], batch_size: int, accumulation: int = 1, processes: int = 1) -> int:
-    showings: Counter[tuple[object, int]] = Counter()
+    samples: Counter[tuple[object, int]] = Counter()
     for item in items:
-        showings[item.shape, (item.source.batch_size or batch_size) * processes] += item.repeats
-    batches = sum(-(-count // size) for (_, size), count in showings.items())
+        samples[item.shape, (item.source.batch_size or batch_size) * processes] += item.repeats
+    batches = sum(-(-count // size) for (_, size), count in samples.items())
     return -(-batches // accumulation)
 
 
@@ -169,7 +169,7 @@ class Dataset:
     def require_pictures(self) -> None:
         why = some_of((f"{problem.path.name}: {problem.message}" for problem in self.problems), 3)
         folders = some_of(source.folder for source in self.sources)
-        what = "image or clip" if any(source.clips.takes_videos for source in self.sources) else "picture"
+        what = "image or clip" if any(source.clips.takes_videos for source in self.sources) else "image"
         require(bool(self.items), f"There is no {what} to train on in {folders}. {why}".strip())
 
     def require_items(self) -> None:
@@ -181,7 +181,7 @@ class Dataset:
         )
 
     def warnings(self) -> list[str]:
-        """What the user should hear before the first step, in a few lines however large the dataset is."""
+        """Summarise the problems in a few lines, however large the dataset is."""
         from .report import warning_lines
 
         return warning_lines(self)

@@ -26,7 +26,7 @@ MASK_ENDING = "-masklabel"
 REPEATS = re.compile(r"(\d{1,3})_(.+)")
 """DreamBooth folders are named for their repeats and their subject, as in `10_sks dog`."""
 
-_NOT_PICTURES = (MASK_ENDING, "-condlabel")  # OneTrainer's
+_LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer's
 CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap", ".tags", ".tag", ".text", ".wd14")
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Found:
     caption: Path | Listed | None = None
     mask: Path | None = None
     hint: str = ""
-    """Where a missing caption might be."""
+    """Advice on where a missing caption might be."""
     named: re.Match[str] | None = None
     """The match of `REPEATS` on its DreamBooth folder."""
     control: Path | None = None
@@ -54,27 +54,27 @@ class Finder:
     _suffixes: set[str] = field(default_factory=image_suffixes)
 
     def pictures(self) -> list[Found]:
-        """And videos, whichever of the two the source trains."""
+        """Find the source's images and videos."""
         source = self.source
         _require_folder("dataset", source.folder)
         found = list(self._listed(source.metadata_file) if source.metadata_file else self._in_folders())
         if source.pictures.mask_folder:
-            for one, mask in zip(found, self._namesakes("mask", source.pictures.mask_folder, found), strict=True):
+            for one, mask in zip(found, self._matching_files("mask", source.pictures.mask_folder, found), strict=True):
                 one.mask = mask
         if source.control_folder:
-            for one, control in zip(found, self._namesakes("control", source.control_folder, found), strict=True):
+            for one, control in zip(found, self._matching_files("control", source.control_folder, found), strict=True):
                 one.control = control
         return found
 
     def has_pictures(self) -> bool:
-        """Looks no further into the folders than the first."""
+        """Whether there is any image or video. It stops at the first."""
         _require_folder("dataset", self.source.folder)
         return any(self._in_folders())
 
-    def _namesakes(self, what: str, folder: Path, found: list[Found]) -> Iterator[Path | None]:
-        """Each has its image's path, with any suffix; or just its name, if no other image has that."""
+    def _matching_files(self, what: str, folder: Path, found: list[Found]) -> Iterator[Path | None]:
+        """Find each image's file in `folder`: at the same path with any suffix, or by name if that is unique."""
         _require_folder(what, folder)
-        masks = Names(filter(self._is_picture, self._below(folder)))
+        masks = Names(filter(self._is_image, self._below(folder)))
         uses = Counter(stem.name for stem in {one.path.with_suffix("") for one in found})
         for one in found:
             inside = one.path.is_relative_to(self.source.folder)
@@ -84,14 +84,14 @@ class Finder:
             mask = masks.find(name) or next((match for wanted in stems for match in masks.with_stem(wanted)), None)
             yield folder / mask if mask else None
 
-    def _is_picture(self, name: str) -> bool:
+    def _is_image(self, name: str) -> bool:
         return os.path.splitext(name)[1].lower() in self._suffixes
 
     def _is_media(self, name: str) -> bool:
-        return self._is_picture(name) or os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
+        return self._is_image(name) or os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
 
     def _is_subject(self, name: str) -> bool:
-        return self._is_media(name) and not os.path.splitext(name)[0].lower().endswith(_NOT_PICTURES)
+        return self._is_media(name) and not os.path.splitext(name)[0].lower().endswith(_LABEL_ENDINGS)
 
     def _walk(self, root: Path, leave_out: Collection[Path], subfolders: bool) -> Iterator[tuple[Path, list[str]]]:
         unreadable: list[Path] = []
@@ -132,7 +132,7 @@ class Finder:
         root = Path(os.path.abspath(self.source.folder))
 
         @cache
-        def pictures_in(folder: Path) -> tuple[Path, Names]:
+        def images_in(folder: Path) -> tuple[Path, Names]:
             if self.permit and not folder.is_relative_to(root):
                 self.permit(folder)
             folder = as_on_disk(folder, root if folder.is_relative_to(root) else folder if self.permit else None)
@@ -140,8 +140,8 @@ class Finder:
 
         def look_up(written: str, entry: Listed) -> Found | None:
             place, name = os.path.split(os.path.abspath(os.path.join(root, written)))
-            folder, names = pictures_in(Path(place))
-            alike = sorted(names.with_stem(name), key=lambda one: self._is_picture(one) != self.source.clips.stills)
+            folder, names = images_in(Path(place))
+            alike = sorted(names.with_stem(name), key=lambda one: self._is_image(one) != self.source.clips.stills)
             match = names.find(name) or next(iter(alike), None)  # older files leave out the suffix
             mask = match and names.find(f"{os.path.splitext(match)[0]}{MASK_ENDING}.png")
             return Found(folder / match, entry, folder / mask if mask else None) if match else None

@@ -29,7 +29,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _listing(folder: Path) -> tuple[list[str], list[str]]:
-    """The names of its folders, and of its files."""
+    """Return the names of a folder's subfolders, and of its files."""
     try:
         with os.scandir(folder) as entries:
             found = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_clutter(entry.name))
@@ -41,7 +41,7 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
 def walk(
     root: Path, leave_out: Collection[Path] = (), subfolders: bool = True, unreadable: list[Path] | None = None
 ) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its file names, in a fixed order.
+    """Yield each folder with its file names, in a fixed order.
 
     Links are followed, but no folder comes twice, and none that holds the root. Subfolders that cannot be listed are
     added to `unreadable`.

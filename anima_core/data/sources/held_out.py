@@ -11,7 +11,7 @@ from .dataset import Item
 
 
 def with_held_out(items: Sequence[Item]) -> list[Item]:
-    """Held-out items get 0 repeats.
+    """Choose the validation items, and give them 0 repeats.
 
     An image's bytes decide, so its copies and its other resolutions go with it, and adding images to a folder
     changes little of the choice. A split between 0 and 1 leaves at least one image on either side, if there are two.

@@ -1,7 +1,7 @@
-"""What is known about images and videos, so that an unchanged one is neither read nor decoded again.
+"""An index of facts about images and videos, so that an unchanged one is neither read nor decoded again.
 
-A file counts as unchanged while its size, times and inode are. Facts are filed under the hash of the content, so a
-image that was touched or renamed is hashed again, but not decoded. The index is only a memory: it may be deleted.
+A file counts as unchanged while its size, times and inode are. Facts are filed under the hash of the content, so an
+image that was touched or renamed is hashed again, but not decoded. The index is only a cache: it may be deleted.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from ..media.video_files import examine_video
 
 FOLDER, VERSION = "index", 1
 _CLOCK_GRAIN_NS = 2_100_000_000
-"""A file that is younger than this could change again with no change of its times: FAT counts in two seconds."""
+"""A younger file could change again with no change of its timestamps: FAT's have a resolution of two seconds."""
 
 
 class Facts(NamedTuple):
@@ -44,13 +44,13 @@ class Facts(NamedTuple):
     invisible: bool
     empty_as_mask: bool
     frames: int = 0
-    """Only a video has any."""
+    """0 for an image."""
     seconds: float = 0.0
     is_hdr: bool = False
 
 
 def user_cache_folder() -> Path:
-    """Where the index goes when there is no run, and so no cache."""
+    """Return the folder for the index when there is no run, and so no cache."""
     if chosen := os.environ.get("ANIMA_INDEX_DIR"):
         return Path(chosen)
     named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
@@ -103,7 +103,7 @@ class Index:
         return None
 
     def learn(self, path: Path) -> Facts | str:
-        """The facts, or what is wrong with the file. Threads may call this at the same time."""
+        """Examine an image, and return its facts or what is wrong with it. It is thread-safe."""
         try:
             now, status = time.time_ns(), os.stat(path)
             require(stat.S_ISREG(status.st_mode), "not a plain file")
@@ -116,13 +116,13 @@ class Index:
             facts = self._by_digest.get(digest) or _examine(data, digest)
         except AnimaError as error:
             return str(error)
-        except Exception as error:  # decoders raise many kinds
+        except Exception as error:  # decoders raise many exception types
             cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
             return f"unreadable or cut off: {cause}"
         return self._remember(path, now, status, facts)
 
     def learn_video(self, path: Path, observer: Observer) -> Facts | str:
-        """The same for a video. Its decoder has threads of its own, and it takes long enough to need stopping."""
+        """Examine a video in the same way. Its decoder has its own threads, and the observer can cancel it."""
         try:
             now, status = time.time_ns(), os.stat(path)
             require(stat.S_ISREG(status.st_mode), "not a plain file")
@@ -153,7 +153,7 @@ def _read(file: Path) -> Index:
 
 @contextmanager
 def index_of(folder: Path, cache: Path | None, observer: Observer) -> Iterator[Index]:
-    """One process at a time examines a folder, and the others then find it done. A stopped check keeps its work."""
+    """Lock, load and finally save a folder's index, so that other processes and a stopped check reuse the work."""
     if cache is None:
         yield Index()
         return

@@ -1,4 +1,4 @@
-"""DreamBooth's regularisation images, which an epoch shows as often as the images that are being taught."""
+"""DreamBooth's regularisation images, which an epoch samples as often as the training images."""
 
 from __future__ import annotations
 
@@ -11,22 +11,26 @@ from .dataset import Item, Problem
 
 
 def balanced(items: Sequence[Item]) -> tuple[list[Item], list[Problem]]:
-    """Each resolution is balanced on its own. The images' own repeats only set their shares."""
-    taught: Counter[Size] = Counter()
-    offered: Counter[Size] = Counter()
+    """Set the regularisation images' repeats, for each resolution on its own. Their own repeats set their shares."""
+    training: Counter[Size] = Counter()
+    regularising: Counter[Size] = Counter()
     for item in items:
-        (offered if item.source.is_reg else taught)[item.source.buckets.resolution] += item.repeats
-    if not taught.total() or not offered:
+        (regularising if item.source.is_reg else training)[item.source.buckets.resolution] += item.repeats
+    if not training.total() or not regularising:
         return list(items), []
     kept, problems, passed = [], [], Counter[Size]()
     for item in items:
         if item.source.is_reg:
             size = item.source.buckets.resolution
-            wanted, before = taught[size] or taught.total(), passed[size]
+            wanted, before = training[size] or training.total(), passed[size]
             passed[size] += item.repeats
-            item = replace(item, repeats=passed[size] * wanted // offered[size] - before * wanted // offered[size])
+            item = replace(
+                item, repeats=passed[size] * wanted // regularising[size] - before * wanted // regularising[size]
+            )
         if item.repeats or not item.source.is_reg:
             kept.append(item)
         else:
-            problems.append(Problem(item.path, "not needed: regularisation images outnumber the others' showings"))
+            problems.append(
+                Problem(item.path, "not needed: regularisation images outnumber the others with their repeats")
+            )
     return kept, problems

@@ -1,4 +1,4 @@
-"""What a dataset will train, in words. It needs no model and opens no image."""
+"""The dataset report. It needs no model and opens no image."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
 
 def short_name(dataset: Dataset, path: Path) -> str:
-    """The path within its source, after the source's own name if there are several."""
+    """Shorten a path to its part within its source, with the source's name if there are several."""
     folders = {source.folder for source in dataset.sources}
     root = next((parent for parent in path.parents if parent in folders), None)
     return readable(path.relative_to(root.parent if len(folders) > 1 else root).as_posix() if root else path)
 
 
 def _some(names: Iterable[str], count: int, limit: int = _MAX_NAMES) -> str:
-    """Like `some_of`, but makes only the names that it shows."""
+    """Like `some_of`, but it consumes only the names that it shows."""
     shown = [name for name, _ in zip(names, range(limit), strict=False)]
     return ", ".join(shown) + (f" and {count - limit} more" if count > limit else "")
 
@@ -50,9 +50,10 @@ def warning_lines(dataset: Dataset) -> list[str]:
 
 
 def estimated_cache_bytes(items: Iterable[Item], start_images: bool = False) -> int:
-    """A latent frame takes one byte for each pixel, and a mask a sixteenth of that. Control latents take as much again.
+    """Estimate the cache's size without a model, for the default VAE and text encoders.
 
-    Texts count as Wan's where a source takes videos, and else as Anima's.
+    A latent frame takes one byte for each pixel, a mask a sixteenth of that, and control latents as much again.
+    Texts are sized for UMT5 where a source takes videos, and otherwise for Qwen3.
     """
     sizes: dict[object, float] = {}
     for item in items:
@@ -88,19 +89,19 @@ def _steps_line(items: Sequence[Item], batch_size: int | None, accumulation: int
 
 def _folder_lines(dataset: Dataset) -> Iterator[str]:
     counts = Counter((os.path.dirname(item.path), item.source.is_reg) for item in dataset.items)
-    showings: Counter[tuple[str, bool]] = Counter()
+    samples: Counter[tuple[str, bool]] = Counter()
     for item in dataset.items:
-        showings[os.path.dirname(item.path), item.source.is_reg] += item.repeats
+        samples[os.path.dirname(item.path), item.source.is_reg] += item.repeats
     if len(counts) > 1:
         yield "Folders:"
         for (folder, is_reg), count in list(counts.items())[:_MAX_FOLDERS]:
             name = short_name(dataset, Path(folder, "_"))[:-2] or Path(folder).name
-            yield f"  {name}: {count} items, {showings[folder, is_reg]} per epoch" + ", as regularisation" * is_reg
+            yield f"  {name}: {count} items, {samples[folder, is_reg]} per epoch" + ", as regularisation" * is_reg
         if len(counts) > _MAX_FOLDERS:
             yield f"  and {len(counts) - _MAX_FOLDERS} more"
 
 
-def _picture_lines(dataset: Dataset) -> Iterator[str]:
+def _image_lines(dataset: Dataset) -> Iterator[str]:
     items = dataset.items
     buckets = Counter(item.bucket for item in items)
     yield "Buckets: " + some_of((f"{w}x{h}: {count}" for (w, h), count in buckets.most_common()), _MAX_BUCKETS)
@@ -157,11 +158,11 @@ def _caption_lines(dataset: Dataset) -> Iterator[str]:
 
 
 def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation: int = 1) -> str:
-    """Without a `batch_size`, it counts the steps for a few common ones."""
+    """Write the report. Without a `batch_size`, it counts the steps for a few common ones."""
     items, warnings = dataset.items, [f"Warning: {line}" for line in warning_lines(dataset)]
-    pictures, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
-    count = f"{videos} videos and " * bool(videos) + f"{pictures} images"
-    count += f" as {len(items)} items" * (len(items) != pictures + videos)
+    images, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
+    count = f"{videos} videos and " * bool(videos) + f"{images} images"
+    count += f" as {len(items)} items" * (len(items) != images + videos)
     head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats.", *warnings]
     if not items:
         return "\n".join(head)
@@ -172,7 +173,7 @@ def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation
             _disk_line(items),
             *_folder_lines(dataset),
             *_clip_lines(dataset),
-            *_picture_lines(dataset),
+            *_image_lines(dataset),
             *_caption_lines(dataset),
         ]
     )

@@ -1,4 +1,4 @@
-"""From sources to items, naming whatever cannot be trained or is not as the user would think."""
+"""Scanning sources into items, and reporting whatever cannot be trained or may surprise the user."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
 MAX_CAPTION_BYTES = 100_000
 MAX_SAMPLES = 50_000_000
-_MANY_SHOWINGS, _MANY_PIXELS = 1_000_000, 100_000_000
+_MANY_SAMPLES, _MANY_PIXELS = 1_000_000, 100_000_000
 NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
 _NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
 
@@ -39,7 +39,7 @@ Known = dict[Path, Facts | str]
 
 
 def _joined(listed: Listed, source: Source) -> str:
-    """Tags follow the caption, or each of its wildcard lines."""
+    """Append the tags to the caption, or to each of its wildcard lines."""
     joiner, caption, tags = source.captions.separator.strip() + " ", tidy(listed.caption), tidy(listed.tags)
     lines = caption.split("\n") if source.captions.wildcards else [caption]
     return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
@@ -72,7 +72,7 @@ def _mask_file(source: Source, found: Found) -> Path | None:
 
 
 def _companion(what: str, file: Path, facts: Facts, known: Known) -> Facts:
-    """The facts of an image that is cropped along with another."""
+    """Return the facts of a mask or control image, after checking that it has its image's aspect ratio."""
     own = known[file]
     if isinstance(own, str):
         raise AnimaError(f"its {what} {file.name} is unusable: {own}")
@@ -106,7 +106,7 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
 
 
 def _items(source: Source, found: Found, known: Known, problems: list[Problem], frame_step: int) -> list[Item]:
-    """Raises the reason to skip it."""
+    """Make a file's items, or raise the reason to skip it."""
     facts = known[found.path]
     if isinstance(facts, str):
         raise AnimaError(facts)
@@ -135,14 +135,14 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
 def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:
     files = (file for one in found for file in (one.path, _mask_file(source, one), one.control) if file)
     with index_of(source.folder, cache, observer) as index, strict_decoding():
-        pictures, videos = list[Path](), list[Path]()
+        images, videos = list[Path](), list[Path]()
         for file in dict.fromkeys(file for file in files if file not in known):
             if facts := index.recall(file):
                 known[file] = facts
             else:
-                (videos if is_video(file) else pictures).append(file)
+                (videos if is_video(file) else images).append(file)
         for stage, new, results in (
-            ("Checking images", pictures, in_threads(index.learn, pictures)),
+            ("Checking images", images, in_threads(index.learn, images)),
             ("Checking videos", videos, (index.learn_video(file, observer) for file in videos)),
         ):
             for done, (file, result) in enumerate(zip(new, results, strict=True), 1):
@@ -163,7 +163,7 @@ def _left_out(source: Source, sources: Sequence[Source], cache: Path | None) -> 
 
 
 def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator[Path]:
-    """Every file that `scan` would open."""
+    """List every file that `scan` would open."""
     for source in sources:
         yield from filter(None, [source.metadata_file])
         for one in Finder(source, _left_out(source, sources, cache)).pictures():
@@ -185,12 +185,12 @@ def _check_amounts(items: Sequence[Item]) -> list[Problem]:
         f"The resolution gives a bucket of {width}x{height}, which no GPU can train. The limit is the area of "
         f"{math.isqrt(MAX_AREA)}x{math.isqrt(MAX_AREA)}, and 1024 is usual.",
     )
-    showings = sum(item.repeats for item in items)
-    require(showings <= MAX_SAMPLES, f"With repeats, an epoch has {showings:,} images. The limit is {MAX_SAMPLES:,}.")
-    if showings <= max(_MANY_SHOWINGS, 2 * len(items)):
+    samples = sum(item.repeats for item in items)
+    require(samples <= MAX_SAMPLES, f"With repeats, an epoch has {samples:,} images. The limit is {MAX_SAMPLES:,}.")
+    if samples <= max(_MANY_SAMPLES, 2 * len(items)):
         return []
     most = max(items, key=lambda item: item.repeats)
-    return [Problem(most.path.parent, f"with {most.repeats:,} repeats, one epoch has {showings:,} samples")]
+    return [Problem(most.path.parent, f"with {most.repeats:,} repeats, one epoch has {samples:,} samples")]
 
 
 def scan(

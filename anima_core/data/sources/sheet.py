@@ -23,7 +23,7 @@ _SIDE, _GAP, _LINE, _TEXT_LINES = 240, 12, 16, 4
 
 
 def chosen(items: Sequence[Item], count: int) -> list[Item]:
-    """An even spread, with the images that lose most to their crop."""
+    """Choose items evenly across the dataset, including those that lose most to their crop."""
     worst = sorted(range(len(items)), key=lambda index: -crop_loss(items[index].size, items[index].bucket))
     shown = set(worst[: count // 6])
     others, wanted = sorted(worst[count // 6 :]), count - len(shown)
@@ -31,16 +31,16 @@ def chosen(items: Sequence[Item], count: int) -> list[Item]:
     return [items[index] for index in sorted(shown)]
 
 
-def _tinted(item: Item, picture: Image.Image) -> Image.Image:
-    """What a loss mask leaves out."""
+def _tinted(item: Item, image: Image.Image) -> Image.Image:
+    """Tint what a loss mask leaves out."""
     if not item.mask:
-        return picture
-    tinted = Image.blend(picture, Image.new("RGB", picture.size, "#200040"), 0.75)
-    return Image.composite(picture, tinted, render_masks(item, item.views()[:1])[0])
+        return image
+    tinted = Image.blend(image, Image.new("RGB", image.size, "#200040"), 0.75)
+    return Image.composite(image, tinted, render_masks(item, item.views()[:1])[0])
 
 
 def _four_frames(clips: Sequence[tuple[Item, Clip]], observer: Observer) -> Iterator[Image.Image]:
-    """For clips of one video, which is read once."""
+    """Tile four frames of each clip of one video, which is read once."""
     first, side = clips[0][0], _SIDE // 2
     numbers = [[clip.span[index * (clip.frames - 1) // 3] for index in range(4)] for _, clip in clips]
     rendered = render_frames(first, first.views()[:1], {n for four in numbers for n in four}, observer, checked=False)
@@ -55,8 +55,8 @@ def _four_frames(clips: Sequence[tuple[Item, Clip]], observer: Observer) -> Iter
 
 def _thumbnails(items: Sequence[Item], observer: Observer) -> Iterator[Image.Image]:
     def still(item: Item) -> Image.Image:
-        picture = _tinted(item, render_images(item, item.views()[:1])[0])
-        return ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.LANCZOS)
+        image = _tinted(item, render_images(item, item.views()[:1])[0])
+        return ImageOps.contain(image, (_SIDE, _SIDE), Image.Resampling.LANCZOS)
 
     for video, group in groupby(items, lambda item: item.clip and (item.path, id(item.source))):
         if video:
@@ -88,11 +88,11 @@ def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = 
     sheet = Image.new("RGB", (_GAP + columns * width, top + -(-len(items) // columns) * height), BACKGROUND)
     draw = ImageDraw.Draw(sheet)
     draw.text((_GAP, _GAP), f"{len(items)} of {len(dataset.items)}, as they are trained", DIM, font_for(""))
-    for index, (item, picture) in enumerate(zip(items, _thumbnails(items, observer), strict=True)):
+    for index, (item, image) in enumerate(zip(items, _thumbnails(items, observer), strict=True)):
         stop_if_asked(observer)
         x, y = _GAP + index % columns * width, top + index // columns * height
         draw.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), FRAME)
-        sheet.paste(picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2))
+        sheet.paste(image, (x + (_SIDE - image.width) // 2, y + (_SIDE - image.height) // 2))
         name, facts, text = _labels(dataset, item)
         font, colour = font_for(name + text), TEXT if item.caption else ALARM
         lines = [(line, DIM) for label in (name, facts) for line in wrapped(label, font, _SIDE, 1)]

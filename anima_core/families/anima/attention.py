@@ -11,7 +11,7 @@ from ..positions import Rotation, rotate
 from ..tokens import EPSILON
 
 
-def _placed(x: Tensor, norm: nn.Module, by: Rotation | None) -> Tensor:
+def _norm_and_rotate(x: Tensor, norm: nn.Module, by: Rotation | None) -> Tensor:
     return rotate(norm(x), by)
 
 
@@ -36,14 +36,14 @@ class Attention(nn.Module):
         source_rotation: Rotation | None = None,
         memo: list[Tensor] | None = None,
     ) -> Tensor:
-        """`mask` is `[B, source tokens]`: true where a token counts, or a number to add to its score.
+        """Attend from `x` to `source`. `mask` is `[B, source tokens]`: true for real tokens, or an additive bias.
 
-        An empty `memo` takes the source's keys and values, and a filled one gives them.
+        `memo` is a key-value cache: an empty list is filled, and a filled one is used.
         """
         heads = (-1, self.head_width)
-        q = recompute(_placed, self.q_proj(x).unflatten(-1, heads), self.q_norm, x_rotation)
+        q = recompute(_norm_and_rotate, self.q_proj(x).unflatten(-1, heads), self.q_norm, x_rotation)
         k, v = memo or (
-            recompute(_placed, self.k_proj(source).unflatten(-1, heads), self.k_norm, source_rotation),
+            recompute(_norm_and_rotate, self.k_proj(source).unflatten(-1, heads), self.k_norm, source_rotation),
             self.v_proj(source).unflatten(-1, heads),
         )
         if memo is not None:

@@ -1,4 +1,4 @@
-"""From encoded texts to what the DiT attends to: the LLM adapter's output, with its padding."""
+"""Turning encoded texts into the DiT's cross-attention context: the LLM adapter's output, with its padding."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from .llm_adapter import LLMAdapter
 HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
 """The keys of an `EncodedText`."""
 HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
-"""What ComfyUI's conditioning calls the last two."""
+"""The names of the last two in ComfyUI's conditioning."""
 ROWS = "adapted_rows"
 """The only key of a text that has been through the adapter."""
 
 
 class ReusedContext(Context):
-    """For many passes with the same weights."""
+    """A context with a key-value cache, for many passes with the same weights."""
 
     @cached_property
     def memos(self) -> dict[int, list[Tensor]]:
@@ -34,7 +34,7 @@ class ReusedContext(Context):
 
 
 def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:
-    """Qwen3 is causal, so its first states are those of the shortened text. T5's ids keep their closing one."""
+    """Make the limits. Qwen3 is causal, so its states can simply be truncated. T5's ids keep their end token."""
     kinds = {"qwen3": ("Qwen3", (HIDDEN,), False), "t5": ("T5", (IDS, WEIGHTS), True)}
     return [TokenLimit(name, counts[kind], keys, last) for kind, (name, keys, last) in kinds.items() if kind in counts]
 
@@ -53,7 +53,7 @@ def require_matching(config: AdapterConfig, hidden: Tensor, ids: Tensor) -> None
 
 
 def adapt(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The adapter's weighted output, `[B, longest, width]`, with zeros after each text's end."""
+    """Run the adapter and apply prompt weights. Returns `[B, longest, width]`, with zeros after each text's end."""
     hidden, ids, weights = (pad_sequence([t[key] for t in texts], batch_first=True) for key in (HIDDEN, IDS, WEIGHTS))
     require_matching(adapter.config, hidden, ids)
     masks = [within([len(text[key]) for text in texts], device) for key in (IDS, HIDDEN)]
@@ -69,7 +69,7 @@ def context_of(adapter: LLMAdapter, texts: Sequence[EncodedText], device: torch.
 
 
 def padded_context(rows: Tensor) -> Context:
-    """For rows that come with their padding. Only a CPU gains from knowing where that starts."""
+    """Wrap rows that are padded already. Only on a CPU does it pay to find where the padding starts."""
     if not rows.is_cpu or rows.shape[1] != CONTEXT_ROWS or rows.requires_grad or torch.compiler.is_compiling():
         return Context(rows, None)
     lengths = (rows.any(dim=-1) * torch.arange(1, CONTEXT_ROWS + 1)).amax(dim=1).tolist()

@@ -1,6 +1,6 @@
 """Anima's diffusion transformer. Attribute names are the checkpoint's keys.
 
-It computes in the type of its input. In fp16 the residual stream and the modulation stay in fp32,
+It computes in the dtype of its input. In fp16 the residual stream and the modulation stay in fp32,
 because the published weights drive them past fp16's range.
 """
 
@@ -19,7 +19,7 @@ from .config import AnimaConfig
 from .llm_adapter import LLMAdapter
 
 Memos = dict[int, list[Tensor]]
-"""Each block's keys and values of one context. It starts empty, and holds for as long as the weights do."""
+"""Each block's cached keys and values for one context. It starts empty, and is valid until the weights change."""
 
 
 def grid_rotation(frames: int, rows: int, columns: int, head_width: int, device: torch.device) -> Rotation:
@@ -105,7 +105,7 @@ class PatchEmbedding(nn.Module):
         self.proj = nn.Sequential(nn.Identity(), layers.linear(PATCH**2 * (c.channels + 1), c.width, bias=False))
 
     def forward(self, latents: Tensor) -> Tensor:
-        """Append an all-zero channel first."""
+        """Embed the patches, after appending the all-zero padding-mask channel that the weights expect."""
         return self.proj(patched(F.pad(latents, (0, 0, 0, 0, 0, 0, 0, 1))))
 
 
@@ -123,7 +123,7 @@ class AnimaDiT(nn.Module):
     def forward(
         self, latents: Tensor, sigma: Tensor, context: Tensor, mask: Tensor | None = None, memos: Memos | None = None
     ) -> Tensor:
-        """The velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding."""
+        """Predict the velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding."""
         frames, height, width = latents.shape[2:]
         rows, columns = height // PATCH, width // PATCH
         stream = stream_dtype(latents.dtype)

@@ -1,4 +1,4 @@
-"""Anima, as the rest of the library sees it."""
+"""The `Family` of Anima."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
 
 
 def _adapter_weights(stored: Weights) -> Weights:
-    """The LLM adapter in a file of its own, or in another whole checkpoint."""
+    """Take the LLM adapter from a file of its own, or from another full checkpoint."""
     prefix = stored.prefix_of("blocks.0.norm_cross_attn.weight")
     if prefix is None:
         stored.refuse("an LLM adapter")
@@ -151,7 +151,7 @@ class Anima(Family[AnimaDiT]):
         return encoder.changed(change)
 
     def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
-        """Without our metadata, it is taken to be for the shallowest published model that has its highest block."""
+        """Read the depth from our metadata, or assume the shallowest published model that has the adapter's blocks."""
         reach = 1 + max((block for path in paths if (block := self.block_of(path)) is not None), default=-1)
         if not reach:
             return depth

@@ -1,4 +1,4 @@
-"""The LLM adapter: T5's token ids ask, Qwen3's states answer, and the DiT reads the result."""
+"""The LLM adapter: embedded T5 token ids cross-attend to Qwen3's hidden states, giving the DiT's context."""
 
 from __future__ import annotations
 
@@ -24,11 +24,16 @@ class AdapterBlock(nn.Module):
         self.mlp = nn.Sequential(layers.linear(c.width, c.mlp_width), nn.GELU(), layers.linear(c.mlp_width, c.width))
 
     def forward(
-        self, x: Tensor, source: Tensor, masks: tuple[Tensor | None, Tensor | None], own: Rotation, theirs: Rotation
+        self,
+        x: Tensor,
+        source: Tensor,
+        masks: tuple[Tensor | None, Tensor | None],
+        x_rotation: Rotation,
+        source_rotation: Rotation,
     ) -> Tensor:
         normed = self.norm_self_attn(x)
-        x = x + self.self_attn(normed, normed, masks[0], own, own)
-        x = x + self.cross_attn(self.norm_cross_attn(x), source, masks[1], own, theirs)
+        x = x + self.self_attn(normed, normed, masks[0], x_rotation, x_rotation)
+        x = x + self.cross_attn(self.norm_cross_attn(x), source, masks[1], x_rotation, source_rotation)
         return x + self.mlp(self.norm_mlp(x))
 
 
@@ -45,8 +50,10 @@ class LLMAdapter(nn.Module):
         self, ids: Tensor, source: Tensor, ids_mask: Tensor | None = None, source_mask: Tensor | None = None
     ) -> Tensor:
         """`ids` is `[B, T5 tokens]` and `source` is `[B, Qwen tokens, width]`. Masks are true on real tokens."""
-        own, theirs = (rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)) for t in (ids, source))
+        x_rotation, source_rotation = (
+            rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)) for t in (ids, source)
+        )
         x = self.embed(ids).to(source.dtype)
         for block in self.blocks:
-            x = block(x, source, (ids_mask, source_mask), own, theirs)
+            x = block(x, source, (ids_mask, source_mask), x_rotation, source_rotation)
         return self.norm(self.out_proj(x))

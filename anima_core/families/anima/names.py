@@ -1,4 +1,4 @@
-"""What Anima's layers are called, here and elsewhere, and where they lie in the deeper models."""
+"""The names of Anima's layers, here and in diffusers, and their block numbers in the deeper models."""
 
 from __future__ import annotations
 
@@ -47,6 +47,6 @@ def qwen3_paths(depth: int) -> list[str]:
 
 
 def block_places(made_for: int, depth: int) -> list[int] | None:
-    """The deeper models were made by inserting blocks, so equal block numbers are different layers."""
+    """Map block numbers to a deeper model. It was made by inserting blocks, so equal numbers are different layers."""
     inserted = _INSERTED.get((made_for, depth))
     return None if inserted is None else [index for index in range(depth) if index not in inserted]

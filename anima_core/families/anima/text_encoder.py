@@ -29,7 +29,7 @@ THETA = 1e6
 
 
 def build_qwen3(theta: float = THETA, epsilon: float = EPSILON, **sizes: int) -> Any:
-    """A `Qwen3Model` whose layers compute in their input's type. `sizes` are `Qwen3Config`'s."""
+    """Build a `Qwen3Model` whose layers compute in their input's dtype. `sizes` go to `Qwen3Config`."""
     from transformers import Qwen3Config, Qwen3Model
 
     # transformers 4 calls the field rope_theta, and 5 has moved it into rope_parameters.
@@ -46,7 +46,7 @@ def build_qwen3(theta: float = THETA, epsilon: float = EPSILON, **sizes: int) ->
 
 
 def _open(path: Path) -> tuple[Weights, float, float]:
-    """The weights, RoPE theta and norm epsilon."""
+    """Return the weights, the RoPE theta and the norm epsilon."""
     weights, config = open_pretrained(path)
     try:
         theta = (config.get("rope_parameters") or config).get("rope_theta", THETA)
@@ -82,7 +82,7 @@ def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIE
 
 
 def quantizable(qwen3: Any) -> list[str]:
-    """All linear layers but those of the first and the last block. The embedding and the norms stay too."""
+    """List the linear layers of all blocks but the first and the last."""
     inner = list(enumerate(qwen3.layers))[1:-1]
     return [f"layers.{n}.{path}" for n, block in inner for path, m in block.named_modules() if isinstance(m, Linear)]
 
@@ -112,7 +112,7 @@ class Qwen3Encoder:
         fallbacks: Mapping[str, Path] | None = None,
         observer: Observer = QUIET,
     ) -> Qwen3Encoder:
-        """`tokenizers` and `fallbacks` map "qwen3" and "t5" to folders; see `find_tokenizers`."""
+        """Load the encoder. `tokenizers` and `fallbacks` map "qwen3" and "t5" to folders; see `find_tokenizers`."""
         model, weights = load_qwen3(path, device, observer)
         rows = model.config.vocab_size
         return cls(model, find_tokenizers(path, weights.metadata, rows, tokenizers or {}, fallbacks or {}))
@@ -129,7 +129,7 @@ class Qwen3Encoder:
         return Qwen3Encoder(model.to(device), self.tokenizers, kind)
 
     def changed(self, change: Callable[[Weights], Weights]) -> Qwen3Encoder:
-        """Another encoder, which shares with this one the plain weights that stay as they are."""
+        """Return a copy with changed weights. It shares the unchanged, unquantized ones with this encoder."""
         return self._remade(change, self.quantization, self.model.embed_tokens.weight.device, QUIET)
 
     def quantized(self, kind: str, device: torch.device | str, observer: Observer = QUIET) -> Qwen3Encoder:

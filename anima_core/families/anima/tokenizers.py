@@ -37,7 +37,7 @@ class Tokenizers:
         return key_of(self.qwen3.to_str(), self.t5.to_str())
 
     def __call__(self, text: str, *, literal: bool) -> Tokens:
-        """Nothing is ever cut off."""
+        """Tokenize a text with both tokenizers, without truncation."""
         qwen3, t5, weights = [], [], []
         for piece, weight in (parse_caption if literal else parse_prompt)(text):
             qwen3 += self.qwen3.encode(piece, add_special_tokens=False).ids
@@ -54,7 +54,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _load(kind: str, source: Path | str) -> Tokenizer:
-    """`source` is a folder, or the name of a repository on the hub."""
+    """Load a tokenizer from a folder, or from a Hugging Face repository."""
     import transformers
     from huggingface_hub import hf_hub_download
 
@@ -83,7 +83,7 @@ def find_tokenizers(
     named: Mapping[str, Path | None],
     fallbacks: Mapping[str, Path],
 ) -> Tokenizers:
-    """Take each from the folder that the user named, else the encoder itself, else the host's folder, else the hub.
+    """Load each from the folder that the user named, else the encoder itself, else ComfyUI's folder, else the hub.
 
     Files that merely lie beside a single-file encoder are never used: a models folder is shared by many models.
     """

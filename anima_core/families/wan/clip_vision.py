@@ -22,7 +22,7 @@ from ...weights.scaled import unpacked
 
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _HEAD_WIDTH = 80
-"""ViT-H's. No shape tells it."""
+"""ViT-H's head width, which cannot be read from the weights' shapes."""
 _FROM_WAN = (
     (r"^cls_embedding$", "embeddings.class_embedding"),
     (r"^pos_embedding$", "embeddings.position_embedding.weight"),
@@ -38,7 +38,7 @@ _FROM_WAN = (
 
 
 def _from_wan(stored: Weights) -> Weights:
-    """That file has a text tower too, and each attention's three projections in one."""
+    """Convert Wan's own file, which also has a text tower, and fused q, k and v projections."""
     tensors: dict[str, Tensor] = {}
     for key in (key for key in stored.entries if key.startswith("visual.") and key != "visual.head"):
         name, tensor = key.removeprefix("visual."), stored.read(key)
@@ -53,7 +53,7 @@ def _from_wan(stored: Weights) -> Weights:
 
 
 def _own_weights(stored: Weights) -> Weights:
-    """Without the last layer, since Wan reads the state before it."""
+    """Rename the weights, and drop the last layer: Wan uses the penultimate hidden state."""
     stored = _from_wan(stored) if "visual.cls_embedding" in stored.entries else stored
     prefix = stored.prefix_of("embeddings.class_embedding")
     if prefix is None:
@@ -108,7 +108,7 @@ class ClipVision:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """The whole image is squeezed into the square. The tower is on the device only while it runs."""
+        """Encode an image, resized to a square without cropping. The model is on the device only while it runs."""
         size = (self.tower.config.image_size,) * 2
         square = F.interpolate((pixels[None].float() + 1) / 2, size, mode="bicubic", antialias=True)
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))

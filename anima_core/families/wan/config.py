@@ -1,4 +1,4 @@
-"""A Wan 2.1 network's sizes, and telling it from its relatives. The defaults are the 1.3B model's."""
+"""A Wan 2.1 network's sizes, and detection of unsupported variants. The defaults are the 1.3B model's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..wan_vae.network import LATENT_CHANNELS, TIME_FACTOR
 HEAD_WIDTH = 128
 TIME_WIDTH = 256
 START_CHANNELS = TIME_FACTOR + LATENT_CHANNELS
-"""What image-to-video appends to the latents: a mask, and the start image's latents."""
+"""The channels that image-to-video appends to the latents: a mask, and the start image's latents."""
 PUBLISHED_SIZES = {1536: "1.3B", 5120: "14B"}
 PUBLISHED_DEPTHS = (30, 40)
 
@@ -37,7 +37,7 @@ class WanConfig:
     depth: int = 30
     text_width: int = 4096
     image_width: int = 0
-    """That of the CLIP features. 0 is a text-to-video model."""
+    """The width of the CLIP features, or 0 for a text-to-video model."""
 
     @classmethod
     def of(cls, weights: Weights) -> WanConfig:
@@ -76,6 +76,6 @@ def require_wan_2_1(weights: Weights) -> None:
         raise AnimaError(f"{weights.name} is {variant}. Only {supported}")
     require(
         _has(weights, "img_emb.") or not _WAN_2_2.search(weights.name),
-        f"{weights.name} is, by its name, one of Wan 2.2 T2V's two halves, whose layers are those of Wan 2.1. Only "
+        f"{weights.name} is, by its name, one of Wan 2.2 T2V's two experts, whose layers are those of Wan 2.1. Only "
         f"{supported} If it is one of them, rename the file.",
     )

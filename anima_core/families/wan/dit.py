@@ -1,6 +1,6 @@
 """Wan 2.1's diffusion transformer. Attribute names are the checkpoint's keys.
 
-It computes in the type of its input. The time's path is always in fp32, and in fp16 the residual stream is too.
+It computes in the dtype of its input. The timestep embedding is always in fp32, and in fp16 the residual stream is too.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ def _heads(x: Tensor) -> Tensor:
     return x.unflatten(-1, (-1, HEAD_WIDTH))
 
 
-def _placed(x: Tensor, norm: nn.Module, by: Rotation | None = None) -> Tensor:
-    """The norm is over the whole width."""
+def _norm_and_rotate(x: Tensor, norm: nn.Module, by: Rotation | None = None) -> Tensor:
+    """Normalise over the whole width, split into heads, and apply RoPE."""
     return rotate(_heads(norm(x)), by, neighbours=True)
 
 
@@ -45,10 +45,13 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, source: Tensor, grid: Rotation | None, mask: Tensor | None = None, image: Tensor | None = None
     ) -> Tensor:
-        q, k = recompute(_placed, self.q(x), self.norm_q, grid), recompute(_placed, self.k(source), self.norm_k, grid)
+        q, k = (
+            recompute(_norm_and_rotate, self.q(x), self.norm_q, grid),
+            recompute(_norm_and_rotate, self.k(source), self.norm_k, grid),
+        )
         mixed = self.attend(q, k, _heads(self.v(source)), mask)
         if image is not None:
-            k = recompute(_placed, self.k_img(image), self.norm_k_img)
+            k = recompute(_norm_and_rotate, self.k_img(image), self.norm_k_img)
             mixed = recompute(torch.add, mixed, self.attend(q, k, _heads(self.v_img(image))))
         return self.o(mixed.flatten(2))
 
@@ -126,7 +129,7 @@ class WanDiT(nn.Module):
     def forward(
         self, latents: Tensor, sigma: Tensor, text: Tensor, mask: Tensor | None = None, image: Tensor | None = None
     ) -> Tensor:
-        """The velocity of `[B, C, T, H, W]` latents. `text` is from `text_embedding`, and `image` from `img_emb`."""
+        """Predict the velocity of latents. `text` is from `text_embedding`, and `image` from `img_emb`."""
         frames, height, width = latents.shape[2:]
         time = self.time_embedding(time_features(sigma.float() * TIMESTEPS, TIME_WIDTH))
         for_blocks = self.time_projection(time)

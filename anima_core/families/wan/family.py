@@ -1,4 +1,4 @@
-"""Wan 2.1, as the rest of the library sees it."""
+"""The `Family` of Wan 2.1."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ NEGATIVE = (
     "watermark, on-screen text, warped anatomy, melting limbs, low quality"
 )
 _ANCHOR, _DIFFUSERS_ANCHOR = "head.modulation", "condition_embedder.time_proj.weight"
-_PACKED_ALONG = ("vae.", "text_encoders.")
+_BUNDLED_MODELS = ("vae.", "text_encoders.")
 """The other models in an all-in-one checkpoint."""
 
 
@@ -89,7 +89,7 @@ class Wan(Family[WanDiT]):
             f"{stored.name} is a Wan model with diffusers' names. Use ComfyUI's repackaged file, or Wan's own.",
         )
         prefix = stored.prefix_of(_ANCHOR) or stored.prefix_of("patch_embedding.weight") or ""
-        return stored.renamed(lambda key: None if key.startswith(_PACKED_ALONG) else key.removeprefix(prefix))
+        return stored.renamed(lambda key: None if key.startswith(_BUNDLED_MODELS) else key.removeprefix(prefix))
 
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
@@ -126,7 +126,7 @@ class Wan(Family[WanDiT]):
         return encoder.quantized(kind, device, observer)
 
     def text_from_comfyui(self, rows: Tensor, extras: Mapping[str, Any]) -> EncodedText:
-        """Its padding is zeros, like ours."""
+        """Strip ComfyUI's zero padding, which `condition` adds again."""
         length = int((rows.any(dim=-1) * torch.arange(1, len(rows) + 1)).max())
         return {HIDDEN: rows[: max(length, 1)].clone()}
 
@@ -144,7 +144,7 @@ class Wan(Family[WanDiT]):
     def condition(
         self, model: WanDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype
     ) -> Condition:
-        """The padding goes through `text_embedding` too."""
+        """Pad and embed the texts. The padding goes through `text_embedding` too."""
         rows = pad_sequence([text[HIDDEN] for text in texts], batch_first=True)
         _require_width("text encoder", rows, model.config.text_width)
         rows, mask = batch_context(send(rows, device, dtype), [len(text[HIDDEN]) for text in texts])
@@ -200,7 +200,7 @@ class Wan(Family[WanDiT]):
         return [name] if (name := names.diffusers_name(path)) else []
 
     def adapter_depth(self, paths: Sequence[str], metadata: Mapping[str, str], depth: int) -> int:
-        """Wan's depths differ in width too, so with a model at hand the shapes decide."""
+        """Guess the depth only without a model. Wan's sizes differ in width too, so with one the shapes decide."""
         reach = 1 + max((block for path in paths if (block := self.block_of(path)) is not None), default=-1)
         if depth or not reach:
             return depth

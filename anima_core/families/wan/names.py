@@ -1,4 +1,4 @@
-"""What Wan's layers are called, here and in diffusers."""
+"""The names of Wan's layers, here and in diffusers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What an image-to-video model is told of its start image."""
+"""Encoding the start image of an image-to-video model."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ class StartImageEncoder:
         return key_of("start image", self.codec.identity, self.clip.identity)
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
-        """The latents are those of the image followed by grey frames."""
+        """Encode the image followed by grey frames with the VAE, and the image alone with CLIP."""
         latents = self.codec.encode_frames([pixels, *[torch.zeros_like(pixels)] * (frames - 1)])
         return {LATENTS: latents, FEATURES: self.clip.encode(pixels).half()}
 
 
 def with_mask(latents: Tensor) -> Tensor:
-    """Put the channels before `[B, C, T, H, W]` that say which frames are given: only the first."""
+    """Prepend the mask channels to `[B, C, T, H, W]` latents. They mark the first frame as given."""
     mask = latents.new_zeros(len(latents), TIME_FACTOR, *latents.shape[2:])
     mask[:, :, 0] = 1
     return torch.cat([mask, latents], dim=1)

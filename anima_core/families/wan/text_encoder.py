@@ -46,7 +46,7 @@ _FROM_WAN = (
 
 
 class _FeedForward(nn.Module):
-    """The library's own would cast its activations to the type that the last weight is stored in."""
+    """Replaces transformers' own, which would cast its activations to the dtype that `wo` is stored in."""
 
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class _FeedForward(nn.Module):
 
 
 def _own_weights(stored: Weights) -> Weights:
-    """The table, and the encoder's stack without a prefix."""
+    """Keep the embedding table and the encoder's stack, without their prefix."""
     if "token_embedding.weight" in stored.entries:
         for pattern, name in _FROM_WAN:
             stored = stored.renamed(lambda key: re.sub(pattern, name, key))  # noqa: B023
@@ -81,7 +81,7 @@ def _own_weights(stored: Weights) -> Weights:
 
 
 def _skeleton(weights: Weights) -> Any:
-    """Without the table, which is 2 GB and never needs to leave RAM."""
+    """Build the stack on the meta device, without the embedding table, which is 2 GB and can stay in RAM."""
     from transformers import UMT5Config, UMT5EncoderModel
 
     buckets, heads = weights.shape(_POSITIONS.format(0))
@@ -106,7 +106,7 @@ def _skeleton(weights: Weights) -> Any:
 
 @dataclass(frozen=True)
 class Umt5Encoder:
-    """Wan's `TextEncoder`. It computes in fp32, and is read only when a text is to be encoded."""
+    """Wan's `TextEncoder`. It computes in fp32, and loads its weights only when a text needs encoding."""
 
     weights: Weights
     tokenizer: Umt5Tokenizer
@@ -150,7 +150,7 @@ class Umt5Encoder:
         keep_packed = backend_of(self.device).holds_fp8
         fill_quantized(stack, weights, inner, self.quantization, "cpu", self.observer, keep_packed)
         for layer in (layer for layer in stack.modules() if not isinstance(layer, Linear)):
-            for parameter in layer.parameters(recurse=False):  # the library's norms compute in their weight's type
+            for parameter in layer.parameters(recurse=False):  # transformers' norms compute in their weight's dtype
                 parameter.data = parameter.data.float()
         return stack
 
@@ -166,7 +166,7 @@ class Umt5Encoder:
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
-        """A weight scales a row's distance from that of the empty text, as in ComfyUI."""
+        """Encode texts. A prompt weight scales a token's distance from the empty text's state, as in ComfyUI."""
         tokens = [self.tokenizer(text, literal=literal) for text in texts]
         *states, empty = self._states([*(ids for ids, _ in tokens), [END_ID]])
         for hidden, (_, weights) in zip(states, tokens, strict=True):

@@ -25,7 +25,7 @@ class Umt5Tokenizer:
     ids_of: Callable[[str], list[int]]
 
     def __call__(self, text: str, *, literal: bool) -> tuple[list[int], list[float]]:
-        """The ids, and the weight of each. Nothing is ever cut off."""
+        """Return the token ids and their prompt weights, without truncation."""
         pieces = (parse_caption if literal else parse_prompt)(text)
         pairs = [(token, weight) for piece, weight in pieces for token in self.ids_of(piece)]
         return [*(token for token, _ in pairs), END_ID], [*(weight for _, weight in pairs), 1.0]
@@ -51,7 +51,7 @@ def _file_in(folder: Path) -> Path | None:
 
 
 def find_tokenizer(encoder: Path, stored: Weights, rows: int, named: Path | None) -> Umt5Tokenizer:
-    """From the folder that the user named, else the encoder, else where Wan's repositories keep it, else the hub."""
+    """Load it from the named folder, else the encoder's file, else its place in a Wan repository, else the hub."""
     require(
         not named or bool(_file_in(named)), f"{named} is not a tokenizer's folder: it has no {' or '.join(_FILES)}."
     )
@@ -65,7 +65,7 @@ def find_tokenizer(encoder: Path, stored: Weights, rows: int, named: Path | None
 
             file = Path(hf_hub_download(_HUB, _FILES[0]))
         tokenizer = _parsed(file.read_bytes() if file and not is_embedded else bytes(raw_bytes(stored.read(EMBEDDED))))
-    except Exception as error:  # the libraries raise many kinds
+    except Exception as error:  # the libraries raise many exception types
         raise AnimaError(
             f"Cannot load UMT5's tokenizer from {source} ({first_line(error)}). Use ComfyUI's repackaged encoder, "
             "which holds it, or name its folder with --t5-tokenizer or t5_tokenizer_path."

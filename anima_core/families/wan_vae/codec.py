@@ -21,12 +21,12 @@ from .latents import denormalise, normalise
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
 _CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
-_PICTURE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
-"""For each pixel, in widths of the network: tensors at their peak, and what convolution kernels may add."""
+_IMAGE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
+"""Values per pixel, in multiples of the network's width: peak activations, and convolution workspace."""
 _ALL = slice(None)
 
 Pieces = Callable[[slice, slice], Tensor]
-"""Gives some frames and rows of a batch, so that the whole of it need never exist."""
+"""Returns a slice of a batch's frames and rows, so that the whole batch need never be in memory."""
 
 
 def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
@@ -49,7 +49,7 @@ def _require_encodable(frames: int, height: int, width: int) -> None:
 
 
 class _HistoryInRam(History):
-    """Each layer's earlier frames are on the device only while that layer runs."""
+    """A `History` in RAM. Each layer's cached frames are on the device only while that layer runs."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class _HistoryInRam(History):
 
 
 def _spans(frames: int, length: int) -> list[slice]:
-    """Frame 0 alone, and then so many at a time."""
+    """Split frames into slices: frame 0 alone, and then `length` at a time."""
     return [slice(0, 1), *(slice(start, start + length) for start in range(1, frames, length))]
 
 
@@ -72,16 +72,16 @@ def _cut(x: Tensor) -> Pieces:
 
 
 class WanCodec(Codec):
-    """The `VideoCodec` of Anima and Wan 2.1. It computes wherever the network is, and answers on the CPU.
+    """The codec of Anima and Wan 2.1, which can tile an image in strips and stream a clip.
 
     `chunk_size` is the height in pixels of the strips that the memory-hungry layers work on. With 0 they take whole
-    images, unless memory is short. Strips overlap by all that those layers can see, so there are no seams.
-    With `history_in_ram`, what the layers remember of earlier frames waits in RAM.
+    images, unless memory is short. Strips overlap by those layers' receptive field, so there are no seams.
+    With `history_in_ram`, the layers' cache of earlier frames is kept in RAM.
     """
 
     network: WanVAE
-    _too_much = math.inf
-    """The least working memory that has been seen to fail."""
+    _failed_bytes = math.inf
+    """The smallest working memory that has caused an out-of-memory error."""
     _has_noted = False
 
     @cached_property
@@ -118,19 +118,19 @@ class WanCodec(Codec):
         return self._within_memory(self._decode, raw, SPACE_FACTOR)
 
     def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int, scratch: bool = True) -> int:
-        """An estimate in bytes, for `count` items of `x`, whose cells are `scale` pixels wide."""
+        """Estimate the bytes of activations for `count` items of `x`, whose cells are `scale` pixels wide."""
         rows = x.shape[-2] * scale
         rows = min(rows, chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if chunk_size else rows
         weight = self.network.encoder.conv1.weight
-        each = (_CLIP_VALUES if x.shape[2] > 1 else _PICTURE_VALUES) + _SCRATCH_VALUES * scratch
+        each = (_CLIP_VALUES if x.shape[2] > 1 else _IMAGE_VALUES) + _SCRATCH_VALUES * scratch
         return count * rows * x.shape[-1] * scale * len(weight) * each * weight.element_size()
 
     def least_decoding_memory(self, latents: Tensor) -> int:
-        """With the network's weights, and in the thinnest strips."""
+        """Estimate the bytes to decode in the thinnest strips, including the weights."""
         return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
 
     def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
-        """Take the whole batch, else one item at a time, else ever thinner strips.
+        """Run `work` on the whole batch, else on one item at a time, else in ever thinner strips.
 
         What would not fit is not even tried, because Windows would spill into RAM and Linux would end the process.
         """
@@ -140,7 +140,7 @@ class WanCodec(Codec):
         device = self.network.conv1.weight.device
         for way in ways:
             need, free = self.working_memory(x, scale, *way), free_memory(device)
-            if way != ways[-1] and (need >= self._too_much or (free is not None and need > free)):
+            if way != ways[-1] and (need >= self._failed_bytes or (free is not None and need > free)):
                 continue
             if way != ways[0] and not self._has_noted:
                 self._has_noted, how = True, f"strips of {way[1]} rows" if way[1] else "one image at a time"
@@ -151,7 +151,7 @@ class WanCodec(Codec):
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            self._too_much = min(self._too_much, need)
+            self._failed_bytes = min(self._failed_bytes, need)
             free_device_memory()
         raise AnimaError(
             f"The device {device} ran out of memory for an image of {x.shape[-1] * scale}x{x.shape[-2] * scale}, "
@@ -159,7 +159,7 @@ class WanCodec(Codec):
         )
 
     def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
-        """A clip goes through all layers a piece at a time. Only strips wait for each other, at the latents' size."""
+        """Encode a clip a few frames at a time. Strips are joined at the latents' size, before the coarse layers."""
         (fine, coarse), frames = self.network.encoding_layers(), shape[2]
         strips = list(self._strips(shape[3] // SPACE_FACTOR, 1, chunk_size))
         if len(strips) == 1 and frames > 1:
@@ -189,7 +189,7 @@ class WanCodec(Codec):
         return pixels.clamp_(-1, 1)
 
     def _strips(self, rows: int, scale: int, chunk_size: int) -> Iterator[tuple[int, int, slice]]:
-        """Each strip's latent rows with their margins, and the part of its result to keep."""
+        """Yield each strip's first and last latent row, with margins, and the part of its result to keep."""
         step = -(-chunk_size // SPACE_FACTOR) or rows
         for start in range(0, rows, step):
             end = min(start + step, rows)
@@ -207,7 +207,7 @@ class WanCodec(Codec):
         weight, is_clip = self.network.conv1.weight, frames > 1
         backend = backend_of(weight.device)
         history: History | None = (_HistoryInRam(weight.device) if self.history_in_ram else {}) if is_clip else None
-        # Convolution kernels want a pixel's channels side by side, and would reorder an image for every layer.
+        # Convolution kernels prefer channels-last, and would otherwise convert an image at every layer.
         order = torch.contiguous_format if is_clip or not backend.prefers_channels_last else torch.channels_last_3d
         for span in _spans(frames, length):
             stop_if_asked(self.observer)

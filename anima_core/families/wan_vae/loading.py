@@ -1,4 +1,4 @@
-"""The VAE from a file with Wan's key names or with diffusers'."""
+"""Loading the VAE from a file with Wan's key names or with diffusers'."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _wan_name(key: str) -> str:
 
 
 def vae_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where it is fast, and otherwise fp32."""
+    """Choose bf16 where it is fast, and otherwise fp32."""
     return torch.bfloat16 if compute_dtype("auto", device) == torch.bfloat16 else torch.float32
 
 

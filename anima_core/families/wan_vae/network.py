@@ -166,7 +166,7 @@ class Decoder(nn.Module):
 
 
 class WanVAE(nn.Module):
-    """Each direction is two lists of layers for `run`: coarse ones at the latents' size, and fine ones above it.
+    """The VAE. Each direction is two lists of layers: coarse ones at the latents' size, and fine ones above it.
 
     The fine layers take nearly all the memory, and see no further than `FINE_REACH` latent rows.
     """
@@ -181,13 +181,13 @@ class WanVAE(nn.Module):
         self.decoder = Decoder(width)
 
     def encoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """Fine, then coarse. The first `LATENT_CHANNELS` of the output are the posterior's mean."""
+        """Return the fine and the coarse layers. The output's first `LATENT_CHANNELS` are the posterior's mean."""
         e = self.encoder
         down = list(e.downsamples)
         return [e.conv1, *down[:-2]], [*down[-2:], *e.middle, *e.head, self.conv1]
 
     def decoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """Coarse, then fine."""
+        """Return the coarse and the fine layers."""
         d = self.decoder
         up = list(d.upsamples)
         return [self.conv2, d.conv1, *d.middle, *up[:3]], [*up[3:], *d.head]

@@ -1,4 +1,4 @@
-"""The bucket that sd-scripts gives an image. It encodes again, in silence, whatever is cached at another size."""
+"""The bucket that sd-scripts gives an image. It silently re-encodes whatever is cached at another size."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class TheirBuckets:
 
     @classmethod
     def of(cls, ours: Buckets) -> TheirBuckets:
-        """What is not set takes sd-scripts' default, upcast where that would make it refuse the resolution."""
+        """Fill in sd-scripts' defaults, with the limits widened where it would refuse the resolution."""
         step = _STEP if "step" in ours.left_out and ours.step == SIZE_MULTIPLE else ours.step
         least = ours.min_side or min(_MIN_SIDE, *ours.resolution)
         most = ours.max_side or max(_MAX_SIDE, *ours.resolution)
@@ -32,7 +32,7 @@ class TheirBuckets:
         )
 
     def settings(self) -> str:
-        """The keys under which sd-scripts chooses the same."""
+        """Spell out the settings with which sd-scripts chooses these buckets."""
         keys = ["resolution = [{}, {}]".format(*self.resolution), f"enable_bucket = {str(self.enabled).lower()}"]
         if self.enabled:
             keys += [f"bucket_reso_steps = {self.step}", f"min_bucket_reso = {self.min_side}"]
@@ -52,7 +52,7 @@ class TheirBuckets:
         return sorted({*pairs, *(pair[::-1] for pair in pairs), *[(square, square)] * (square > 0)})
 
     def choose(self, stored: Size) -> Size | None:
-        """`stored` is the size before EXIF's rotation. None means that sd-scripts cannot train this image."""
+        """Choose a bucket for a size before EXIF rotation. None means that sd-scripts cannot train this image."""
         if not self.enabled:
             return self.resolution
         aspect = stored[0] / stored[1]
@@ -63,7 +63,7 @@ class TheirBuckets:
         return (self._down(width), self._down(height)) if min(width, height) >= self.step else None
 
     def _shrunk(self, aspect: float) -> Size:
-        """One side is rounded to the step: whichever then keeps the shape better."""
+        """Scale down, rounding to the step whichever side then keeps the aspect ratio better."""
         exact_width = math.sqrt(math.prod(self.resolution) * aspect)
         width, height = self._down(exact_width + 0.5), self._down(math.prod(self.resolution) / exact_width + 0.5)
         by_width, by_height = (width, int(width / aspect + 0.5)), (int(height * aspect + 0.5), height)

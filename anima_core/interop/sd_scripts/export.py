@@ -33,8 +33,8 @@ from .buckets import TheirBuckets
 _TOKENS = 512
 
 
-def _as_they_see_it(dataset: Dataset, model: str, share: Share, observer: Observer) -> list[Item]:
-    """Each item in sd-scripts' bucket, with one crop and one text."""
+def _as_sd_scripts_items(dataset: Dataset, model: str, share: Share, observer: Observer) -> list[Item]:
+    """Put each item in sd-scripts' bucket, with one crop and one text."""
 
     @cache
     def plain(source: Source) -> tuple[Source, TheirBuckets]:
@@ -85,7 +85,7 @@ def _latent_arrays(cached: CachedItem, model: str) -> dict[str, Any]:
 
 
 def _text_arrays(data: CachedDataset, cached: CachedItem) -> tuple[dict[str, Any], bool]:
-    """The arrays, and whether the text had to be cut."""
+    """Return a text file's arrays, and whether the text was truncated."""
     whole = text = read_entry(cached.text)
     limits = token_limits({"qwen3": _TOKENS, "t5": _TOKENS} | data.settings.token_counts)
     for limit in limits:
@@ -101,8 +101,8 @@ def _text_arrays(data: CachedDataset, cached: CachedItem) -> tuple[dict[str, Any
     }, text is not whole
 
 
-def _rivals(items: Sequence[Item], model: str) -> Iterator[str]:
-    """Older files that sd-scripts may take in place of ours. They are the user's, so they are only named."""
+def _older_files(items: Sequence[Item], model: str) -> Iterator[str]:
+    """List older files that sd-scripts may use in place of ours. They are the user's, so they are not deleted."""
     ours = {files.latents_file(item, model) for item in items}
     stems = {item.path.with_suffix("") for item in items}
     pattern = re.compile(rf"(.+?)(_\d{{4,}}x\d{{4,}}_{model}){'?' if model in (files.SD, files.SDXL) else ''}\.npz")
@@ -122,16 +122,16 @@ def write_sd_scripts_cache(
     settings: CacheSettings | None = None,
     share: Share = WHOLE,
 ) -> None:
-    """`codec` gives latents at the scale that sd-scripts expects for `model`. Text is written only with an encoder."""
+    """Write the files. `codec` must scale latents as sd-scripts does for `model`. Texts need an `encoder`."""
     require(not dataset.has_clips, "sd-scripts' cache files are for images, and the dataset has videos.")
-    items = _as_they_see_it(dataset, model, share, observer)
+    items = _as_sd_scripts_items(dataset, model, share, observer)
     if not items:
         return
     theirs = replace(dataset, items=tuple(items))
     data = build_cache(theirs, encoder, codec, folder, observer, settings, purpose=f"{model}-{share.rank}")
-    of_picture: dict[Path, list[CachedItem]] = defaultdict(list)
+    by_image: dict[Path, list[CachedItem]] = defaultdict(list)
     for cached in data.items:
-        of_picture[cached.item.path].append(cached)
+        by_image[cached.item.path].append(cached)
 
     def write(sizes: list[CachedItem]) -> tuple[int, bool]:
         first, cut = sizes[0], False
@@ -146,20 +146,20 @@ def write_sd_scripts_cache(
         return written, cut
 
     written = cut = 0
-    for done, (count, was_cut) in enumerate(in_threads(write, of_picture.values()), 1):
+    for done, (count, was_cut) in enumerate(in_threads(write, by_image.values()), 1):
         stop_if_asked(observer)
         written, cut = written + count, cut + was_cut
-        observer.progress("Writing sd-scripts' files", done, len(of_picture))
+        observer.progress("Writing sd-scripts' files", done, len(by_image))
     keys = "; and ".join(dict.fromkeys(TheirBuckets.of(source.buckets).settings() for source in dataset.sources))
     observer.note(
-        f"sd-scripts' {model} files lie beside {len(of_picture)} images; {written} files were new or changed. "
+        f"sd-scripts' {model} files are beside {len(by_image)} images; {written} files were new or changed. "
         f"It uses them under these settings: {keys}."
     )
     if cut:
-        observer.note(f"{cut} captions lose their end in those files, which have a fixed number of tokens.")
+        observer.note(f"{cut} captions are truncated in those files, which have a fixed number of tokens.")
     if any(
         s.pictures.random_crop or (encoder and (s.captions.wildcards or s.captions.by_tag)) for s in dataset.sources
     ):
         observer.note("Those files hold one crop and one text for each image, and so no variants.")
-    if rivals := sorted(_rivals(items, model)):
-        observer.note(f"sd-scripts may prefer these older files, which you should delete: {some_of(rivals)}.")
+    if older := sorted(_older_files(items, model)):
+        observer.note(f"sd-scripts may prefer these older files, which you should delete: {some_of(older)}.")

@@ -36,12 +36,12 @@ def text_file(item: Item) -> Path:
 
 
 def ending(bucket: Size, model: str) -> str:
-    """Files for SD and SDXL hold one size, and the others any number."""
+    """Return the suffix of an array's name. SD and SDXL files hold one size, and the others any number."""
     return "" if model in (SD, SDXL) else f"_{bucket[1] // SPACE_FACTOR}x{bucket[0] // SPACE_FACTOR}"
 
 
 def namesakes(items: Iterable[Item]) -> set[Path]:
-    """Images such as `a.png` and `a.jpg`, whose cache files have the same names."""
+    """Find images such as `a.png` and `a.jpg`, whose cache files would have the same names."""
     by_stem: dict[str, set[Path]] = defaultdict(set)
     for item in items:
         by_stem[str(item.path.with_suffix(""))].add(item.path)
@@ -49,7 +49,7 @@ def namesakes(items: Iterable[Item]) -> set[Path]:
 
 
 def checksums(path: Path) -> dict[str, int]:
-    """Each array's name and checksum, from the file's table of contents. A missing or damaged file has none."""
+    """Read each array's name and CRC from the zip directory. A missing or damaged file has none."""
     try:
         with zipfile.ZipFile(path) as archive:
             return {member.filename.removesuffix(".npy"): member.CRC for member in archive.infolist()}
@@ -68,7 +68,7 @@ def read_arrays(path: Path, names: Iterable[str] | None = None) -> Arrays:
 def update_file(
     path: Path, arrays: Mapping[str, Any], keep: Callable[[str], bool] | None = None, compress: bool = False
 ) -> bool:
-    """`keep` chooses among the arrays that are there. The answer is whether the file had to be written."""
+    """Write arrays, with the existing ones that `keep` accepts. Returns whether the file changed."""
     try:
         old = read_arrays(path)
     except AnimaError:
@@ -76,6 +76,6 @@ def update_file(
     new = {**{name: array for name, array in old.items() if keep and keep(name)}, **arrays}
     if new.keys() == old.keys() and all(np.array_equal(old[name], array) for name, array in arrays.items()):
         return False
-    with atomic(path, overwrite=True) as file:  # the arrays of it that still hold are written again
+    with atomic(path, overwrite=True) as file:  # the arrays that are kept are written again
         (np.savez_compressed if compress else np.savez)(file, **new)
     return True

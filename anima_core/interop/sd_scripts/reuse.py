@@ -1,4 +1,4 @@
-"""Training from sd-scripts' Anima files. They do not say what made them, so they are taken on trust."""
+"""Reusing sd-scripts' Anima cache files. They do not record their source, so they cannot be checked."""
 
 from __future__ import annotations
 
@@ -25,28 +25,28 @@ from .buckets import TheirBuckets
 
 _TEXT_ARRAYS = (files.EMBEDS, files.EMBEDS_MASK, files.T5_IDS, files.T5_MASK)
 _MIN_AREA = 0.7
-"""Of our bucket's. A smaller size was cached for another resolution."""
+"""A fraction of our bucket's area. A smaller size was cached for another resolution."""
 
 
-def _require_sound(sound: bool, path: Path) -> None:
-    require(sound, f"{path} does not hold what sd-scripts writes for Anima. Delete it, and it is encoded anew.")
+def _require_valid(is_valid: bool, path: Path) -> None:
+    require(is_valid, f"{path} does not hold what sd-scripts writes for Anima. Delete it, and it is encoded anew.")
 
 
 def _read_latents(path: Path, name: str, bucket: Size) -> dict[str, Tensor]:
     array, sides = files.read_arrays(path, [name])[name], (bucket[1] // SPACE_FACTOR, bucket[0] // SPACE_FACTOR)
     shapes = (LATENT_CHANNELS, *sides), (LATENT_CHANNELS, 1, *sides)
-    _require_sound(array.shape in shapes and array.dtype.kind == "f", path)
+    _require_valid(array.shape in shapes and array.dtype.kind == "f", path)
     latents = torch.tensor(array).float().reshape(shapes[1])
-    _require_sound(bool(latents.isfinite().all()), path)
+    _require_valid(bool(latents.isfinite().all()), path)
     return {LATENTS: latents}
 
 
 def _read_text(path: Path) -> dict[str, Tensor]:
     hidden, hidden_mask, ids, ids_mask = files.read_arrays(path, _TEXT_ARRAYS).values()
-    _require_sound(hidden.ndim == 2 and hidden.shape[:1] == hidden_mask.shape and hidden.dtype.kind == "f", path)
-    _require_sound(ids.ndim == 1 and ids.shape == ids_mask.shape and ids.dtype.kind == "i", path)
+    _require_valid(hidden.ndim == 2 and hidden.shape[:1] == hidden_mask.shape and hidden.dtype.kind == "f", path)
+    _require_valid(ids.ndim == 1 and ids.shape == ids_mask.shape and ids.dtype.kind == "i", path)
     states, tokens = torch.tensor(hidden[hidden_mask != 0]).float(), torch.tensor(ids[ids_mask != 0]).int()
-    _require_sound(bool(len(states) and len(tokens) and states.isfinite().all() and tokens.min() >= 0), path)
+    _require_valid(bool(len(states) and len(tokens) and states.isfinite().all() and tokens.min() >= 0), path)
     return compact({HIDDEN: states, IDS: tokens, WEIGHTS: torch.ones(len(tokens))})
 
 
@@ -65,11 +65,11 @@ def _bucket_among(item: Item, names: Mapping[str, int]) -> Size | None:
 
 
 class SdScriptsLender:
-    """Lends what is there and would be right, and counts why the rest is not lent."""
+    """Offers sd-scripts' usable files to our cache, and counts the reasons why the rest are not usable."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._namesakes = files.namesakes(items)
-        self._pictures: Counter[str] = Counter()
+        self._images: Counter[str] = Counter()
         self._texts: Counter[str] = Counter()
 
     def latents(self, item: Item) -> tuple[Size, Mapping[View, Loan]]:
@@ -84,7 +84,7 @@ class SdScriptsLender:
             "were cached at another resolution": bucket is None,
         }
         refusal = next((reason for reason, applies in refusals.items() if applies), "")
-        self._pictures[refusal] += 1
+        self._images[refusal] += 1
         if refusal or bucket is None:
             return item.bucket, {}
         end = files.ending(bucket, files.ANIMA)
@@ -96,7 +96,7 @@ class SdScriptsLender:
         }
 
     def text(self, item: Item, text: str) -> Loan | None:
-        """sd-scripts caches a caption's first line as it stands in its file."""
+        """Offer a cached text only if it is a one-line caption as written, since that is what sd-scripts caches."""
         if not text:
             return None
         path, as_written = files.text_file(item), text == item.caption and "\n" not in text
@@ -112,9 +112,9 @@ class SdScriptsLender:
 
     def report(self) -> str:
         lines = [
-            f"Reusing sd-scripts' files for {self._pictures['']} images and {self._texts['']} texts. They cannot be "
+            f"Reusing sd-scripts' files for {self._images['']} images and {self._texts['']} texts. They cannot be "
             "checked against their source: if an image, caption or encoder has changed since, the old one is trained."
         ]
-        for what, counts in (("pictures", self._pictures), ("texts", self._texts)):
+        for what, counts in (("images", self._images), ("texts", self._texts)):
             lines += [f"{count} {what} {reason}, and are encoded here." for reason, count in counts.items() if reason]
         return " ".join(lines)
