@@ -82,7 +82,13 @@ def test_writing_names_what_sd_scripts_will_get_wrong(cache_of, tmp_path, observ
     turned(Image.open(tmp_path / "set/twin.png").resize((64, 128)), tmp_path / "set/phone.jpg")
     cache_of(tmp_path / "set", settings=WRITE, observer=observer, captions=CaptionSettings(shuffle=True))
     assert (tmp_path / "set/phone_0128x0064_anima.npz").exists() and not list(tmp_path.glob("set/twin*.npz"))
-    for part in ("twin.jpg, twin.png", "upright: phone.jpg", "1 captions lose", "no variants", "resized_0999x0999"):
+    for part in (
+        "twin.jpg, twin.png",
+        "upright: phone.jpg",
+        "1 captions are truncated",
+        "no variants",
+        "resized_0999x0999",
+    ):
         assert part in observer.text
 
 

@@ -37,7 +37,7 @@ def opened(tmp_path, tensors, name="model"):
 
 def test_the_loop_cache_adapters_planner_and_panel_do_not_name_it():
     folders = [*(f"anima_core/{name}" for name in ("training", "data", "adapters", "runtime")), "nodes/web"]
-    files = [file for folder in folders for file in (ROOT / folder).iterdir() if file.suffix in (".py", ".js")]
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".js")]
     assert len(files) > 60 and not [f.name for f in files if re.search(r"(?i)\bwan(?!t|db)|umt5", f.read_text("utf-8"))]
 
 

@@ -147,7 +147,7 @@ def test_a_cache_for_another_kind_of_model_is_refused_or_trimmed(run, data, wan_
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
 def test_a_musubi_run_file_trains_and_its_previews_are_what_sample_gives(anima, wan_run, wan_files, tmp_path, kind):
-    start = put(tmp_path / "my pictures/start.png", (80, 50))
+    start = put(tmp_path / "my images/start.png", (80, 50))
     image = " --i my images\\start.png" * (kind == "i2v")
     (tmp_path / "prompts.txt").write_text(
         f"a (cat:1.2) --w 48 --h 32 --f 65 --s 2 --d 3{image}\na fox --s 1\nb --f 1 --s 1 --n"
@@ -266,14 +266,14 @@ def test_an_exported_run_takes_its_videos_and_start_images_along(wan_run, tmp_pa
 
 
 @pytest.mark.parametrize(("processes", "free", "home"), [(1, 10**9, "cpu"), (2, 10**9, "meta"), (2, 10**6, "cpu")])
-def test_several_processes_load_past_ram_if_their_cards_have_room(data, wan_files, monkeypatch, processes, free, home):
+def test_several_processes_load_past_ram_if_their_gpus_have_room(data, wan_files, monkeypatch, processes, free, home):
     monkeypatch.setattr("anima_core.jobs.training.has_own_memory", lambda device: True)
     monkeypatch.setattr("anima_core.jobs.training.free_memory", lambda device: free)
     weights, observer = (
         open_model(wan_files.model("t2v"))[1],
-        SimpleNamespace(team=SimpleNamespace(processes=processes)),
+        SimpleNamespace(team=SimpleNamespace(world_size=processes)),
     )
-    run = _Run(WAN, weights, data, TrainSettings(), torch.device("meta"), observer, None, None, (), None)
+    run = _Run(WAN, weights, data, TrainSettings(), torch.device("meta"), observer, None, None, (), None, None)
     assert str(run._first_home(weights)) == home
 
 

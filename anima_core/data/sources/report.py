@@ -14,7 +14,7 @@ from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoc
 
 _MAX_WARNINGS, _MAX_NAMES, _MAX_BUCKETS, _MAX_TAGS, _MAX_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
 _HEAVY_CROP, _UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
-_QWEN3_TOKEN_BYTES, _UMT5_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 8192, 3.5
+_IMAGE_MODEL_TOKEN_BYTES, _VIDEO_MODEL_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 8192, 3.5
 _CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
 
@@ -53,7 +53,7 @@ def estimated_cache_bytes(items: Iterable[Item], start_images: bool = False) -> 
     """Estimate the cache's size without a model, for the default VAE and text encoders.
 
     A latent frame takes one byte for each pixel, a mask a sixteenth of that, and control latents as much again.
-    Texts are sized for UMT5 where a source takes videos, and otherwise for Qwen3.
+    A source that takes videos is assumed to be for a video model, whose text encoder is wider.
     """
     sizes: dict[object, float] = {}
     for item in items:
@@ -63,7 +63,7 @@ def estimated_cache_bytes(items: Iterable[Item], start_images: bool = False) -> 
         wording = item.source.wording
         lines = wording.lines(item.caption)
         tokens = sum(len(line) + len(wording.trigger) for line in lines) / _CHARACTERS_PER_TOKEN + len(lines)
-        token_bytes = _UMT5_TOKEN_BYTES if item.source.clips.takes_videos else _QWEN3_TOKEN_BYTES
+        token_bytes = _VIDEO_MODEL_TOKEN_BYTES if item.source.clips.takes_videos else _IMAGE_MODEL_TOKEN_BYTES
         sizes[item.caption, id(wording)] = tokens * wording.turns(lines) * token_bytes
     return round(sum(sizes.values()))
 
