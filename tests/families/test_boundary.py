@@ -61,7 +61,7 @@ def test_a_dataset_is_checked_without_torch_and_suits_the_default_vae():
     [
         ("anima", "t5 = 'x'", ""),
         ("anima", "qwen3 = 'x'\nnetwork_module = 'networks.lora_wan'", ""),
-        ("wan", "text_encoder = 'x'", "wan"),
+        ("wan", "t5 = 'x'", "wan"),
         ("missing", "t5 = 'x'", "wan"),
         ("missing", "text_encoder = 'x'\ntask = 't2v-14b'", "wan"),
         ("missing", "text_encoder = 'x'\nnetwork_module = 'musubi_tuner.networks.lora_wan'", "wan"),

@@ -98,7 +98,8 @@ class Wan(Family[WanDiT]):
         return is_musubi_run(values)
 
     def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return with_musubi_defaults(values)
+        """A run file in sd-scripts' own keys keeps sd-scripts' defaults."""
+        return with_musubi_defaults(values) if is_musubi_run(values) else values
 
     def parse_task(self, task: str) -> str:
         other = next((name for mark, name in UNSUPPORTED_TASKS.items() if mark in task.lower()), None)
