@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _API = {
     "AnimaError": "base.errors",
     "Cancelled": "base.errors",
-    "Observer": "base.callbacks",
+    "Callback": "training.callbacks.base",
     "LoraSettings": "adapters.settings",
     "Targets": "adapters.settings",
     "Buckets": "data.media.buckets",

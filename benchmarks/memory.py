@@ -18,7 +18,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from anima_core.adapters.settings import LoraSettings
-from anima_core.base.callbacks import QUIET
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.generate import generate, sampling_memory
 from anima_core.families.wan_vae.codec import WanCodec
@@ -50,11 +49,11 @@ def _training(setup: Setup, name: str) -> Iterator[Figures]:
     model, batch, memory = ours.dit(setup).cpu(), ours.batch(setup), _plans(setup.blocks)[name]
     fill_quantized(model, Weights.of(model.state_dict()), ANIMA.quantizable(model), memory.quantize)
     settings, where, dtype = TrainSettings(lora=LoraSettings(RANK, RANK), memory=memory), setup.where, setup.dtype
-    with as_a_card(), ours.training(model, batch, settings, where, dtype) as (planner, stepper):
+    with as_a_card(), ours.training(model, batch, settings, where, dtype) as (planner, trainer):
         assert planner.costs
-        planner.step(stepper, [ours.batch(Setup(setup.blocks, 16))], 1e-4, QUIET)
-        unseen = bytes_of(state_of(stepper.optimizer)) * (where.type == "cpu")
-        peak = counted_peak(lambda: planner.step(stepper, [batch], 1e-4, QUIET), model, where, dtype)
+        planner.step(trainer, [ours.batch(Setup(setup.blocks, 16))], 1e-4)
+        unseen = bytes_of(state_of(trainer.updater.chunks[0][0])) * (where.type == "cpu")
+        peak = counted_peak(lambda: planner.step(trainer, [batch], 1e-4), model, where, dtype)
         yield f"Training, {name}", planner.costs.peak(planner.plan), peak + unseen
         if name == "smallest":
             texts, start, how = [ours.caption()], setup.latents(), SampleSettings(1)

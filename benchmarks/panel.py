@@ -29,7 +29,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "run.safetensors"
-        with step_log(result.with_suffix(LOG_SUFFIX)) as log:
+        with step_log(result.with_suffix(LOG_SUFFIX), lambda step: 1, (), print) as log:
             for record in records:
                 log(record)
         started = time.perf_counter()

@@ -40,10 +40,10 @@ def test_the_floor_counts_the_matmuls_that_a_step_makes(monkeypatch):
     attention = 2 * 3.5 * 4 * setup.tokens * (setup.tokens + PADDED_TOKENS) * 2048
     in_place = {torch.ops.aten.addmm_: lambda total, a, b, **rest: 2 * a[0] * a[1] * b[1]}
     with (
-        ours.training(model, batch, settings, setup.where, setup.dtype) as (_, stepper),
+        ours.training(model, batch, settings, setup.where, setup.dtype) as (_, trainer),
         FlopCounterMode(display=False, custom_mapping=in_place) as counter,
     ):
-        stepper.losses(batch).sum().backward()
+        trainer.losses(batch).sum().backward()
     assert counter.get_total_flops() + attention == pytest.approx(floors.flops(setup, "step"), rel=0.01)
 
 

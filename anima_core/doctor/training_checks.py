@@ -18,13 +18,14 @@ from ..data.batches import Batch
 from ..families.anima.family import ANIMA
 from ..runtime.counting import bytes_of
 from ..runtime.devices.probe import matmul_rate
+from ..training.callbacks.base import Callback
 from ..training.distributed.context import SINGLE_PROCESS
-from ..training.loop import trainee_stepper
 from ..training.memory.planner import Planner
 from ..training.memory.settings import MemorySettings
-from ..training.optim.step import Stepper
+from ..training.objectives.base import Denoiser
 from ..training.settings import TrainSettings
 from ..training.trainable import trainable_for
+from ..training.trainer import Trainer
 from ..weights.lazy import Weights
 from . import synthetic
 from .device_checks import against_estimate, peak_of
@@ -43,36 +44,48 @@ _PLANS = {
 _REFERENCE = _RESIDENT(gradient_checkpointing=False, lean_activations=False, attention="math")
 
 
+class _Notes(Callback):
+    """Collects what the trainer says of failed fast paths and of running out of memory."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.messages = observer, list[str]()
+
+    def note(self, message: str) -> None:
+        self.messages.append(message)
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()
+
+
 @dataclass
 class _Training:
     planner: Planner
-    stepper: Stepper
+    trainer: Trainer
     batch: Batch
     notes: list[str]
-    """Of the fast paths that have failed, and of running out of memory."""
 
-    def step(self, observer: Observer, rate: float = _LEARNING_RATE) -> float:
-        return self.planner.step(self.stepper, [self.batch], rate, observer).loss
+    def step(self, rate: float = _LEARNING_RATE) -> float:
+        return self.planner.step(self.trainer, [self.batch], rate).loss
 
-    def gradients(self, observer: Observer) -> tuple[float, Tensor]:
-        loss = self.stepper.gradients([self.batch], observer).loss
-        return loss, torch.cat([p.grad.flatten() for p in self.stepper.parameters if p.grad is not None]).cpu()
+    def gradients(self) -> tuple[float, Tensor]:
+        loss = float(self.trainer.backward([self.batch]))
+        self.trainer.updater.clip_grad_norm()
+        return loss, torch.cat([p.grad.flatten() for p in self.trainer.parameters if p.grad is not None]).cpu()
 
 
 @contextmanager
 def _training(
-    weights: Weights, batch: Batch, memory: MemorySettings, device: torch.device, dtype: torch.dtype
+    weights: Weights, batch: Batch, memory: MemorySettings, device: torch.device, dtype: torch.dtype, observer: Observer
 ) -> Iterator[_Training]:
-    model, notes = ANIMA.load(weights), list[str]()
+    denoiser, notes = Denoiser(ANIMA, ANIMA.load(weights), device, dtype), _Notes(observer)
     settings = TrainSettings(lora=LoraSettings(_RANK, _RANK), memory=memory)
-    with trainable_for(ANIMA, model, settings) as trainable:
+    with trainable_for(ANIMA, denoiser.model, settings) as trainable:
         for parameter in (parameter for parameter in trainable.parameters() if not parameter.any()):
             parameter.data += synthetic.noise(*parameter.shape) / 50  # or the down matrices would get no gradient
-        planner = Planner(ANIMA, model, settings, device, dtype, SINGLE_PROCESS, notes.append)
+        planner = Planner(denoiser, settings, SINGLE_PROCESS, notes.note)
         with planner.planned(batch):
-            notes.clear()
-            stepper = trainee_stepper(ANIMA, model, trainable, settings, dtype, note=notes.append)
-            yield _Training(planner, stepper, batch, notes)
+            notes.messages.clear()
+            yield _Training(planner, Trainer(denoiser, trainable, settings, planner, notes), batch, notes.messages)
 
 
 def _stored(weights: Weights, target: Target) -> Weights:
@@ -92,18 +105,22 @@ class _Plans:
     @cached_property
     def reference(self) -> tuple[Tensor, float]:
         """The gradients in fp32 on the CPU, and what an update takes off the loss."""
-        with _training(self.weights, self.batch, _REFERENCE, torch.device("cpu"), torch.float32) as training:
-            before, gradients = training.gradients(self.target.observer)
-            training.stepper.updater.step(_LEARNING_RATE)
+        with _training(
+            self.weights, self.batch, _REFERENCE, torch.device("cpu"), torch.float32, self.target.observer
+        ) as training:
+            before, gradients = training.gradients()
+            training.trainer.updater.step(_LEARNING_RATE)
             with torch.no_grad():
-                return gradients, before - float(training.stepper.losses(self.batch))
+                return gradients, before - float(training.trainer.losses(self.batch))
 
     def check(self, memory: MemorySettings) -> Finding:
-        target, observer, (want, wanted_drop) = self.target, self.target.observer, self.reference
-        with _training(_stored(self.weights, target), self.batch, memory, target.device, target.dtype) as training:
-            training.step(observer, rate=0)  # it finds fp16's loss scale, and leaves streamed blocks mid-cycle
-            error = relative_error(training.gradients(observer)[1], want)
-            drop = training.step(observer) - training.step(observer)
+        target, (want, wanted_drop) = self.target, self.reference
+        with _training(
+            _stored(self.weights, target), self.batch, memory, target.device, target.dtype, target.observer
+        ) as training:
+            training.step(rate=0)  # it finds fp16's loss scale, and leaves streamed blocks mid-cycle
+            error = relative_error(training.gradients()[1], want)
+            drop = training.step() - training.step()
         is_right = error < TOLERANCES[target.dtype] and abs(drop / wanted_drop - 1) < 0.2
         detail = f"gradients are off by {error:.1e}; a step lowers the loss by {drop:.3g} (fp32: {wanted_drop:.3g})"
         return is_right, with_notes(detail, training.notes)
@@ -121,12 +138,12 @@ class _FullStep:
         weights = _stored(synthetic.model_weights(sizes.config, same_blocks=True), target)
         batch, others = synthetic.batch(sizes.config, sizes.side, sizes.side), backend.allocated_memory()
         rate = matmul_rate(backend, target.dtype)
-        with _training(weights, batch, MemorySettings(), target.device, target.dtype) as training:
-            planner, step = training.planner, partial(training.step, target.observer)
-            planner.step(training.stepper, [synthetic.batch(sizes.config, 32, 32)], _LEARNING_RATE, target.observer)
+        with _training(weights, batch, MemorySettings(), target.device, target.dtype, target.observer) as training:
+            planner, step = training.planner, training.step
+            planner.step(training.trainer, [synthetic.batch(sizes.config, 32, 32)], _LEARNING_RATE)
             peak = peak_of(step, backend, planner.model) - others
             if backend.peak_memory() is None:  # the optimizer's state is older than the count
-                peak += 2 * bytes_of(training.stepper.parameters)
+                peak += 2 * bytes_of(training.trainer.parameters)
             notes = list(training.notes)  # later ones would only repeat the finding on speed
             seconds = statistics.median(self._times(training))
         assert planner.costs
@@ -147,7 +164,7 @@ class _FullStep:
         times: list[float] = []
         while len(times) < _MAX_TIMED_STEPS and sum(times) < _TIMING_SECONDS:
             started = time.perf_counter()
-            training.step(self.target.observer)
+            training.step()
             times.append(time.perf_counter() - started)
         return times
 

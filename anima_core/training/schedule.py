@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..data.batches import Sample, epoch_batches
+from ..base.threads import in_threads
+from ..data.batches import Batch, Sample, epoch_batches, load_batch
+from ..data.cache.building import CachedDataset
 from ..data.sources.dataset import Item, steps_per_epoch
 from .settings import TrainSettings
 
@@ -41,3 +43,15 @@ class Schedule:
         skips = enumerate(itertools.chain([into], itertools.repeat(0)), epochs + 1)
         endless = ((epoch, step) for epoch, skipped in skips for step in self.epoch(epoch, skipped))
         return itertools.islice(endless, self.total_steps() - start)
+
+    def load(
+        self, data: CachedDataset, size_multiple: int, rank: int, start: int
+    ) -> Generator[list[Batch], None, None]:
+        """Each step's batches for one process, read ahead in threads."""
+
+        def own_part(samples: list[Sample], epoch: int) -> Batch:
+            own = samples[rank :: self.world_size]
+            batch = load_batch(data, own or samples[:1], self.settings.noise, size_multiple, epoch)
+            return batch if own else replace(batch, is_filler=True)
+
+        yield from in_threads(lambda step: [own_part(one, step[0]) for one in step[1]], self.steps(start), ahead=2)

@@ -40,8 +40,8 @@ class TrainableParameters(Protocol):
     def parameters(self) -> list[nn.Parameter]:
         """In the order of `rates`."""
 
-    def begin(self, seeds: tuple[int, ...]) -> None:
-        """Called before a batch, with the seeds for its dropout, or with none."""
+    def seed_dropout(self, seeds: tuple[int, ...]) -> None:
+        """Set the seeds of the next batch. With none, there is no dropout."""
 
     def constrain(self, updater: Updater) -> None:
         """Called after an update."""
@@ -72,7 +72,7 @@ class AdapterParameters:
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for _, parameter, _ in self._trained()]
 
-    def begin(self, seeds: tuple[int, ...]) -> None:
+    def seed_dropout(self, seeds: tuple[int, ...]) -> None:
         self.dropout.seeds = seeds
 
     def constrain(self, updater: Updater) -> None:
@@ -97,7 +97,7 @@ class ModelParameters:
         """Looked up each time, because sharding replaces them."""
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
-    def begin(self, seeds: tuple[int, ...]) -> None:
+    def seed_dropout(self, seeds: tuple[int, ...]) -> None:
         """The model has no dropout."""
 
     def constrain(self, updater: Updater) -> None:

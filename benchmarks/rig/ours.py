@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -25,13 +24,12 @@ from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.network import WanVAE
 from anima_core.runtime.attention import choose_kernel, use_kernel
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.distributed.context import SINGLE_PROCESS
-from anima_core.training.loop import trainee_stepper
 from anima_core.training.memory.planner import Planner
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.optim.step import Stepper
+from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
-from anima_core.training.trainable import trainable_for
+from anima_core.training.setup import planned_trainer
+from anima_core.training.trainer import Trainer
 
 from .setup import CAPTION_TOKENS, CAPTIONS, CFG, QWEN3, RANK, Job, Setup, state_of
 
@@ -68,25 +66,23 @@ def training(
     device: torch.device,
     dtype: torch.dtype,
     family: Family[Any] = ANIMA,
-) -> Iterator[tuple[Planner, Stepper]]:
-    with trainable_for(family, model, settings) as trainable:
-        planner = Planner(family, model, settings, device, dtype, SINGLE_PROCESS, partial(print, file=sys.stderr))
-        trainable.begin(example.seeds)
-        with planner.planned(example):
-            yield planner, trainee_stepper(family, model, trainable, settings, dtype)
+) -> Iterator[tuple[Planner, Trainer]]:
+    with planned_trainer(Denoiser(family, model, device, dtype), settings, example) as trainer:
+        assert trainer.planner
+        yield trainer.planner, trainer
 
 
 @contextmanager
 def step_of(family: Family[Any], model: Any, example: Batch, setup: Setup, way: str) -> Iterator[Job]:
     settings = TrainSettings(lora=LoraSettings(RANK, RANK), memory=PLANS[way])
-    with training(model, example, settings, setup.where, setup.dtype, family) as (planner, stepper):
+    with training(model, example, settings, setup.where, setup.dtype, family) as (planner, trainer):
 
         def run() -> None:
-            result, compiler = planner.step(stepper, [example], 1e-4, QUIET), planner.arrangement.compiler
+            result, compiler = planner.step(trainer, [example], 1e-4), planner.arrangement.compiler
             if result.skipped or (compiler and not compiler.is_on):
                 raise RuntimeError("the step was not finite" if result.skipped else "no working compiler")
 
-        yield Job(run, lambda: [*model.parameters(), *state_of(stepper.optimizer)], list(model.blocks))
+        yield Job(run, lambda: [*model.parameters(), *state_of(trainer.updater.chunks[0][0])], list(model.blocks))
 
 
 def step(setup: Setup, way: str) -> AbstractContextManager[Job]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from anima_core.training.loop import make_stepper
 from safetensors.torch import load_file, save_file
 
 from anima_core.adapters.keys import read_lora
@@ -17,7 +18,6 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.runtime.precision import storage_dtype
 from anima_core.sampling.flow import noised
 from anima_core.training.distributed.context import SINGLE_PROCESS
-from anima_core.training.loop import make_stepper
 from anima_core.training.memory.planner import Planner
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim.settings import OptimizerSettings

@@ -10,6 +10,7 @@ from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype, storage_dtype
 from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.memory.planner import Planner
+from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
 from anima_core.training.trainable import trainable_for
 from benchmarks.rig import ours
@@ -26,7 +27,7 @@ def planned_train_lora(note):
     setup, dtype = Setup(FULL_DEPTH, side, "meta"), compute_dtype("auto", device)
     model, settings = ours.dit(setup).to(storage_dtype(dtype)), TrainSettings(lora=LoraSettings(rank, rank))
     with trainable_for(ANIMA, model, settings):
-        planner = Planner(ANIMA, model, settings, device, dtype, SINGLE_PROCESS, note)
+        planner = Planner(Denoiser(ANIMA, model, device, dtype), settings, SINGLE_PROCESS, note)
         return planner, planner.choose(ours.batch(setup))
 
 

@@ -78,10 +78,10 @@ def test_a_mac_attends_in_chunks_that_the_plan_counts(simulate):
     model, batch = narrow_model(setup), ours.batch(setup)
     del model.blocks[2:]
     settings = TrainSettings(memory=plan("lean", 2))
-    with ours.training(model, batch, settings, simulation.device, setup.dtype) as (planner, stepper):
-        stepper.step([ours.batch(Setup(2, 16))], 1e-4)
+    with ours.training(model, batch, settings, simulation.device, setup.dtype) as (planner, trainer):
+        trainer.train_step([ours.batch(Setup(2, 16))], 1e-4)
         simulation.vram.reset_peak()
-        stepper.step([batch], 1e-4)
+        trainer.train_step([batch], 1e-4)
         assert planner.costs.peak(planner.plan) == pytest.approx(simulation.vram.peak, rel=0.15)
         assert planner.kernel.name == "math"
 

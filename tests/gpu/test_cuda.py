@@ -60,10 +60,10 @@ def test_velocity_and_euler(case, precision):
 
 def test_gradients_and_losses(case, precision):
     with case.with_lora() as layers:
-        stepper = case.stepper(layers)
-        stepper.gradients([case.batch])
+        trainer = case.trainer(layers)
+        trainer.backward([case.batch])
         assert max(case.gradient_errors(layers)) < 5 * TOLERANCES[precision]
-        losses = [stepper.step([case.batch], 1e-3).loss for _ in range(3)]
+        losses = [trainer.train_step([case.batch], 1e-3).loss for _ in range(3)]
     assert error(torch.tensor(losses), case.want["losses"]) < TOLERANCES[precision]
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from anima_core.adapters.settings import LoraSettings
-from anima_core.base.callbacks import QUIET
 from anima_core.demo.run import demo_run
 from anima_core.evaluation.prompts import Prompt
 from anima_core.jobs.runs import train_run
@@ -65,10 +64,10 @@ def test_each_kernel_that_the_card_has(stand_in, setup, observer, name):
 def test_streams_change_no_gradient_at_the_real_width(setup):
     def gradients(name):
         _, batch, context = training(setup, plan(name, DEPTH))
-        with context as (_, stepper):
+        with context as (_, trainer):
             for _ in range(3):
-                stepper.gradients([batch])
-            return torch.cat([parameter.grad.flatten() for parameter in stepper.parameters]).cpu()
+                trainer.backward([batch])
+            return torch.cat([parameter.grad.flatten() for parameter in trainer.parameters]).cpu()
 
     want = gradients("whole")
     assert max(error(gradients(name), want) for name in ("lean_streamed", "smallest")) < 2e-2
@@ -78,25 +77,27 @@ def test_streams_change_no_gradient_at_the_real_width(setup):
 def test_the_estimate_holds_and_a_step_never_waits(setup, name):
     others = torch.cuda.memory_allocated(DEVICE)
     model, batch, context = training(setup, plan(name, DEPTH))
-    with context as (planner, stepper):
-        planner.step(stepper, [batch], 1e-4, QUIET)
-        peak = counted_peak(lambda: planner.step(stepper, [batch], 1e-4, QUIET), model, setup.where, setup.dtype)
+    with context as (planner, trainer):
+        planner.step(trainer, [batch], 1e-4)
+        peak = counted_peak(lambda: planner.step(trainer, [batch], 1e-4), model, setup.where, setup.dtype)
         assert planner.costs.peak(planner.plan) == pytest.approx(peak - others, rel=0.15)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            stepper.updater.step_unless(1e-4, ~stepper._queue_gradients([batch], QUIET).isfinite().all())
+            trainer.updater.step_unless(
+                1e-4, ~(trainer.backward([batch]) + trainer.updater.clip_grad_norm()).isfinite()
+            )
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_card_that_fills_up_makes_the_run_step_down(setup):
     _, batch, context = training(setup, MemorySettings())
-    with context as (planner, stepper):
+    with context as (planner, trainer):
         before, first = free_memory(setup.where), planner.plan
         room = (planner.costs.peak(first) - torch.cuda.memory_allocated(DEVICE)) * 0.4
         with capped(setup.where, room):
             assert free_memory(setup.where) <= room + 1
-            assert not planner.step(stepper, [batch], 1e-4, QUIET).skipped and planner.plan != first
+            assert not planner.step(trainer, [batch], 1e-4).skipped and planner.plan != first
         assert free_memory(setup.where) > before - 2 * room
 
 

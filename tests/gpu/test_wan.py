@@ -39,8 +39,8 @@ def test_each_plan_takes_the_cpus_steps(stand_in, name, most_pinned, monkeypatch
         case, settings = WanCase(stand_in, "i2v"), TrainSettings(lora=LoraSettings(4, 4), memory=plan(name, 2))
         noise, latents = case.want["noise"][None], case.want["unipc"][None]
         batch = Batch(latents, [case.text()], noise, torch.tensor([0.6]), seeds=(0,), controls=case.controls)
-        with ours.training(case.model, batch, settings, device, torch.float32, WAN) as (planner, stepper):
-            return [planner.step(stepper, [batch], 1e-3, QUIET).loss for _ in range(3)]
+        with ours.training(case.model, batch, settings, device, torch.float32, WAN) as (planner, trainer):
+            return [planner.step(trainer, [batch], 1e-3).loss for _ in range(3)]
 
     assert losses(CARD) == pytest.approx(losses(CPU), rel=5e-3)
 

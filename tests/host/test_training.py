@@ -75,7 +75,8 @@ def test_settings_nodes_reach_the_run_file_which_repeats_the_run(host, folder, n
     assert (s.noise.discrete_flow_shift, s.memory.gradient_checkpointing, run.sources[0].repeats) == (3, False, 2)
 
     want = load_file(result.rename(result.with_name(f"{name}_graph.safetensors")))
-    result.with_suffix(".state").unlink()
+    for suffix in (".state", ".run.json", ".log.jsonl"):
+        result.with_suffix(suffix).unlink()
     assert main(["train", str(result.with_suffix(".run.toml"))]) == 0
     got = load_file(result)
     assert max(error(got[key], want[key]) for key in want) < 1e-2

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from anima_core.training.loop import trainee_stepper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +20,6 @@ from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype
 from anima_core.sampling.euler import SampleSettings, euler
 from anima_core.sampling.flow import NoiseSettings
-from anima_core.training.loop import trainee_stepper
 from anima_core.training.objectives.flow import item_losses
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import FineTuneSettings, TrainSettings

@@ -23,7 +23,7 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
     """A short run on the miniature. With `stop_at`, it is cancelled after that step."""
 
     def run(
-        name="a", family=ANIMA, base=None, data=None, observer=observer, stop_at=None, decode=None, live=None, **changes
+        name="a", family=ANIMA, base=None, data=None, observer=observer, stop_at=None, decode=None, live=None, callbacks=(), **changes
     ):
         usual = TrainSettings(
             steps=3, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
@@ -39,7 +39,7 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
                 family, base, data, settings, torch.device("cpu"), live, kit=kit, watchers=[live], steering=live
             )
         if stop_at is None:
-            return train(family, base, data, settings, torch.device("cpu"), observer, kit=kit)
+            return train(family, base, data, settings, torch.device("cpu"), observer, kit=kit, callbacks=callbacks)
         stopper = Recorder(("Training", stop_at))
         with pytest.raises(Cancelled):
             train(family, base, data, settings, torch.device("cpu"), stopper, kit=kit)

@@ -9,7 +9,7 @@ from anima_core.base.errors import Cancelled
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.runs import train_run
 from anima_core.training.distributed.torchrun import joined_processes
-from anima_core.training.optim.step import Stepper
+from anima_core.training.trainer import Trainer
 
 from ..helpers import Recorder
 
@@ -23,14 +23,14 @@ class Stopper(Recorder):
         return self.step is not None and self.taken >= self.step
 
 
-def counted(stepper, *args, step=Stepper.step):
-    result = step(stepper, *args)
-    observer.taken = stepper.steps
+def counted(trainer, *args, step=Trainer.train_step):
+    result = step(trainer, *args)
+    observer.taken = trainer.step
     return result
 
 
 if __name__ == "__main__":
-    Stepper.step = counted
+    Trainer.train_step = counted
     with joined_processes(torch.device("cpu"), 2) as team:
         for file, _, stop in (argument.partition("@") for argument in sys.argv[1:]):
             observer = Stopper(int(stop) if stop and team.rank == team.world_size - 1 else None)

@@ -26,7 +26,7 @@ PLACES = {
     "in a save": (tensor_file, "raw_bytes"),
     "before a rename": (files, "replace"),
     "in a step": (objective.flow, "target"),
-    "in an update": (updater.Updater, "average"),
+    "in an update": (updater.Updater, "update_ema"),
 }
 
 

@@ -44,13 +44,13 @@ def test_it_gives_the_usual_result_and_resumes_as_either(run, kind, weights, pla
 
 
 def test_few_gradients_exist_at_once(run, monkeypatch):
-    shares, step_run = [], Updater.step_run
+    shares, step_chunk = [], Updater.step_chunk
 
     def watched(self, number):
         shares.append(sum(p.numel() for p in self.masters if p.grad is not None) / sum(p.numel() for p in self.masters))
-        step_run(self, number)
+        step_chunk(self, number)
 
-    monkeypatch.setattr(Updater, "step_run", watched)
+    monkeypatch.setattr(Updater, "step_chunk", watched)
     run(memory=FUSED, **full(steps=1))
     assert len(shares) > 10 and max(shares) < 0.25
 
@@ -70,9 +70,9 @@ def test_running_out_is_not_retried_and_saves_only_a_whole_step(run, observer, m
     with pytest.raises(AnimaError, match="out of memory"):
         run(family=Failing({2}, out_of_memory), memory=FUSED, **full())
     assert "resume it from step 1" in observer.text
-    step_run = Updater.step_run
+    step_chunk = Updater.step_chunk
     with monkeypatch.context() as patch, pytest.raises(AnimaError, match="out of memory"):
-        patch.setattr(Updater, "step_run", lambda self, n: out_of_memory() if n == 3 else step_run(self, n))
+        patch.setattr(Updater, "step_chunk", lambda self, n: out_of_memory() if n == 3 else step_chunk(self, n))
         run(memory=FUSED, **full())
     assert "middle of step 2" in observer.text and same(run(memory=FUSED, **full()), run("b", **full()))
 

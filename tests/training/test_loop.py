@@ -49,20 +49,25 @@ def test_accumulation_equals_a_larger_batch_even_when_uneven(run):
 
 def test_clipping(small):
     with small.with_lora() as layers:
-        stepper = small.stepper(layers)
-        norm = stepper.gradients([small.batch]).grad_norm
-        stepper.settings = replace(stepper.settings, max_grad_norm=norm / 4)
-        assert stepper.gradients([small.batch]).grad_norm == norm
-        assert torch.cat([p.grad.flatten() for p in stepper.parameters]).norm() == pytest.approx(norm / 4, rel=1e-3)
+        trainer = small.trainer(layers)
+
+        def clipped():
+            trainer.backward([small.batch])
+            return float(trainer.updater.clip_grad_norm())
+
+        norm = clipped()
+        trainer.updater.settings = replace(trainer.updater.settings, max_grad_norm=norm / 4)
+        assert clipped() == norm
+        assert torch.cat([p.grad.flatten() for p in trainer.parameters]).norm() == pytest.approx(norm / 4, rel=1e-3)
 
 
 def test_fp16_redoes_a_step_whose_gradients_overflow(stand_in):
     case = Case(stand_in, dtype=torch.float16)
     with case.with_lora() as layers:
-        stepper = case.stepper(layers)
-        stepper.scale = 2.0**30
-        losses = [stepper.step([case.batch], 1e-3).loss for _ in range(3)]
-    assert stepper.scale < 2.0**30 and error(torch.tensor(losses), case.want["losses"]) < 1e-2
+        trainer = case.trainer(layers)
+        trainer.scaler.scale = 2.0**30
+        losses = [trainer.train_step([case.batch], 1e-3).loss for _ in range(3)]
+    assert trainer.scaler.scale < 2.0**30 and error(torch.tensor(losses), case.want["losses"]) < 1e-2
 
 
 def test_each_timestep_sampling_and_weighting_reaches_the_loss(run):

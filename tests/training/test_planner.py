@@ -1,5 +1,6 @@
 """Choosing a plan, stepping down, and what the plans cost."""
 
+from PIL import Image
 from dataclasses import replace
 
 import pytest
@@ -57,7 +58,7 @@ def test_other_runs_are_the_same_under_small_plans(run, card, tmp_path, changes)
     partly = replace(partly, streamed_blocks=4 if changes.get("lora", True) else None)
     assert same(run("a", memory=plan("whole", DEPTH), **changes), run("b", memory=partly, **changes))
     for picture in (tmp_path / "sample").glob("a-*"):
-        assert picture.read_bytes() == picture.with_name("b" + picture.name[1:]).read_bytes()
+        assert Image.open(picture).tobytes() == Image.open(picture.with_name("b" + picture.name[1:])).tobytes()
 
 
 def test_the_plan_is_stated_before_the_first_step_and_follows_the_free_memory(run, card, monkeypatch):
@@ -181,11 +182,11 @@ def test_the_estimate_is_within_15_percent_of_the_counted_bytes(name, changes):
     setup = Setup(DEPTH, 512)
     model, batch = narrow_model(setup), ours.batch(setup)
     settings = TrainSettings(**{"lora": LoraSettings(8, 8), "memory": plan(name, DEPTH), **changes})
-    with as_a_card(), ours.training(model, batch, settings, CPU, setup.dtype) as (planner, stepper):
+    with as_a_card(), ours.training(model, batch, settings, CPU, setup.dtype) as (planner, trainer):
 
         def steps():
             for example in (ours.batch(Setup(DEPTH, 16)), batch):
-                planner.step(stepper, [example] * settings.accumulation, 1e-4, QUIET)
+                planner.step(trainer, [example] * settings.accumulation, 1e-4)
 
         assert planner.costs.peak(planner.plan) == pytest.approx(counted_peak(steps, model, CPU, setup.dtype), rel=0.15)
 

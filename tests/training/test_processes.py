@@ -173,11 +173,11 @@ def test_two_machines_with_disks_of_their_own_stop_on_sigterm_and_resume(tmp_pat
 def test_a_failed_process_ends_the_run_with_its_error(tmp_path):
     draw_pictures(tmp_path / "pictures", 4)
     (tmp_path / "failing.py").write_text(
-        "import os, sys, torch\nfrom anima_core.cli import main\nfrom anima_core.training.step import Stepper\n"
-        "def gradients(self, batches, observer, usual=Stepper._queue_gradients):\n"
+        "import os, sys, torch\nfrom anima_core.cli import main\nfrom anima_core.training.trainer import Trainer\n"
+        "def gradients(self, batches, usual=Trainer.backward):\n"
         "    if self.steps == 2 and self.team.rank == 1:\n        raise torch.OutOfMemoryError\n"
-        "    return usual(self, batches, observer)\n"
-        "Stepper._queue_gradients = gradients\nsys.exit(main())\n"
+        "    return usual(self, batches)\n"
+        "Trainer.backward = gradients\nsys.exit(main())\n"
     )
     done = finish(launch("failing", "train", write_run(tmp_path, "mine", **RUNS["adapter"]), cwd=tmp_path))
     assert done.returncode != 0 and "anima: Process 2 of 2: The device cpu ran out of memory" in done.stderr, (

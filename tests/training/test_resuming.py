@@ -172,7 +172,9 @@ def test_state_is_saved_by_the_clock(run, tmp_path, monkeypatch):
                 self.now, seen[done] = 120 * done, (tmp_path / "a.state").exists() and state_step(tmp_path)
 
     clock, seen = Clock(), {}
-    monkeypatch.setattr("anima_core.training.session.time", type("time", (), {"monotonic": lambda: clock.now}))
+    monkeypatch.setattr(
+        "anima_core.training.callbacks.checkpoints.time", type("time", (), {"monotonic": lambda: clock.now})
+    )
     run(steps=7, observer=clock)
     assert [seen[step] for step in (3, 4, 6, 7)] == [False, 3, 3, 6]
 
@@ -201,9 +203,9 @@ def test_five_stops_keep_the_work_and_give_the_memory_back(run, tmp_path, fault)
 
 
 def test_an_update_that_is_broken_off_is_never_saved(run, tmp_path, monkeypatch, observer):
-    average = Updater.average
+    average = Updater.update_ema
     with monkeypatch.context() as patch, pytest.raises(AnimaError, match="out of memory"):
-        patch.setattr(Updater, "average", lambda self: out_of_memory() if self.updates == 4 else average(self))
+        patch.setattr(Updater, "update_ema", lambda self: out_of_memory() if self.updates == 4 else average(self))
         run(steps=5, saving=SaveSettings(every_steps=2))
     assert state_step(tmp_path) == 2 and "it goes on from step 2" in observer.text
     assert same(run(steps=5), run("whole", steps=5))

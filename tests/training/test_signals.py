@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from anima_core.cli.signals import stopping_on_signals
-from anima_core.training.optim.step import Stepper
+from anima_core.training.trainer import Trainer
 
 from ..helpers import ROOT
 from .kit import logged, same
@@ -38,17 +38,17 @@ def test_a_run_killed_at_20_seeded_points_always_resumes_to_the_same_weights(run
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_in_the_middle_of_an_update_saves_first(anima, run_file, tmp_path, monkeypatch, name):
-    number, clip = getattr(signal, name), Stepper._clip
+    number, backward = getattr(signal, name), Trainer.backward
     earlier = signal.signal(number, signal.default_int_handler)
 
-    def signalling(stepper):
-        if stepper.steps == 1:
+    def signalling(trainer, batches):
+        if trainer.step == 1:
             signal.raise_signal(number)
-        return clip(stepper)
+        return backward(trainer, batches)
 
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "_clip", signalling)
+            patch.setattr(Trainer, "backward", signalling)
             assert "resume it from step 2" in anima("train", run_file(BUSY), status=128 + number).err
         assert signal.getsignal(number) is signal.default_int_handler
     finally:

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from anima_core.adapters.settings import LoraSettings, Targets
-from anima_core.base.callbacks import QUIET
 from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import Anima
 from anima_core.runtime.counting import ByteCounter
@@ -31,18 +30,18 @@ def test_a_lean_block_keeps_at_most_60_kib_for_each_token_at_the_real_width():
     setup = Setup(2, 512, "meta")
     model, batch = ours.dit(setup), ours.batch(setup)
     settings, levels = TrainSettings(lora=LoraSettings(32, 32), memory=plan("lean", 2)), []
-    with ours.training(model, batch, settings, META, setup.dtype) as (_, stepper), ByteCounter() as counter:
+    with ours.training(model, batch, settings, META, setup.dtype) as (_, trainer), ByteCounter() as counter:
         for block in model.blocks:
             block.register_forward_hook(lambda *unused: levels.append(counter.live))
-        stepper.losses(batch)
+        trainer.losses(batch)
     assert 52 < (levels[1] - levels[0]) / 1024 / setup.tokens <= 60
 
 
 def matmul_flops(small, name):
     settings = TrainSettings(lora=LoraSettings(4, 4), memory=plan(name, 2))
-    with ours.training(small.model, small.batch, settings, CPU, torch.float32) as (_, stepper):
+    with ours.training(small.model, small.batch, settings, CPU, torch.float32) as (_, trainer):
         with FlopCounterMode(display=False) as counter:
-            stepper.gradients([small.batch])
+            trainer.backward([small.batch])
         return counter.get_total_flops()
 
 
@@ -64,19 +63,19 @@ def test_a_checkpointed_block_does_not_repeat_its_last_matmul():
     setup = Setup(1, 512, "meta")
     model, batch = ours.dit(setup), ours.batch(setup)
     settings = TrainSettings(lora=LoraSettings(32, 32), memory=plan("checkpointed", 1))
-    with ours.training(model, batch, settings, META, setup.dtype) as (_, stepper), Operations() as operations:
-        stepper.losses(batch).sum().backward()
+    with ours.training(model, batch, settings, META, setup.dtype) as (_, trainer), Operations() as operations:
+        trainer.losses(batch).sum().backward()
     weights = [args[2].shape for name, args in operations.seen if name == "addmm_"]
     assert (weights.count((2048, 8192)), weights.count((8192, 2048))) == (2, 1)
 
 
 def test_no_value_is_read_before_the_update_is_queued(small, monkeypatch):
-    with ours.training(small.model, small.batch, TrainSettings(), CPU, torch.float32) as (planner, stepper):
-        planner.step(stepper, [small.batch], 1e-3, QUIET)
+    with ours.training(small.model, small.batch, TrainSettings(), CPU, torch.float32) as (planner, trainer):
+        planner.step(trainer, [small.batch], 1e-3)
         tolist = torch.Tensor.tolist
         with Operations() as operations:
             monkeypatch.setattr(torch.Tensor, "tolist", lambda x: operations.seen.append(("tolist", ())) or tolist(x))
-            planner.step(stepper, [small.batch] * 2, 1e-3, QUIET)
+            planner.step(trainer, [small.batch] * 2, 1e-3)
     waits = ("_local_scalar_dense", "tolist", "nonzero", "equal", "_fused_adamw_")
     assert [name for name, _ in operations.seen if name in waits] == ["_fused_adamw_", "tolist"]
 

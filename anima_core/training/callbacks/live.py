@@ -19,8 +19,8 @@ from ..checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, TRAINING
 from ..checkpoints.saved import lineage, previews_of_run
 from ..checkpoints.verdict import best_step, is_worse, verdict
 from ..memory.planner import HEADING
+from .base import PREVIEW, REQUESTS, Callback, RunStart
 from .curve import MAX_POINTS, Curve
-from .steering import PREVIEW, REQUESTS, RunStart
 
 PAUSE = "pause"
 PREPARING = "preparing"
@@ -31,8 +31,8 @@ def _short(value: float) -> float:
     return float(f"{value:.5g}")
 
 
-class LiveRun:
-    """An `Observer`, a `Watcher` and a `Steering` in one. `changed` is called from whichever thread made the change."""
+class LiveRun(Callback):
+    """A callback that collects what a panel shows. `changed` is called from whichever thread made the change."""
 
     def __init__(self, changed: Callable[[], None] = lambda: None, clock: Callable[[], float] = time.monotonic) -> None:
         self._changed, self._clock, self._lock = changed, clock, threading.RLock()
@@ -110,7 +110,7 @@ class LiveRun:
     def should_stop(self) -> bool:
         return PAUSE in self._asked
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def on_log(self, step: int, values: Mapping[str, float]) -> None:
         with self._lock:
             self._add(step, values)
             if "learning_rate" in values:
@@ -119,20 +119,20 @@ class LiveRun:
                     self._gaps.append(self._last_step_at - before)
         self._changed()
 
-    def picture(self, step: int, index: int, path: Path) -> None:
+    def on_preview(self, step: int, index: int, path: Path) -> None:
         with self._lock:
             self._previews.setdefault(step, {})[index] = path
             self._prompts[step] = [prompt.prompt for prompt in self.outset.prompts]
             self._drawn += 1
         self._changed()
 
-    def planned(self, description: str) -> None:
+    def on_plan(self, description: str) -> None:
         self._plan = description
 
-    def begun(self, outset: RunStart) -> None:
-        self.recall(outset.result, identity=outset.identity)
+    def on_run_start(self, start: RunStart) -> None:
+        self.recall(start.result, identity=start.identity)
         with self._lock:
-            self.state, self.outset, self._step = TRAINING, outset, outset.step
+            self.state, self.outset, self._step = TRAINING, start, start.step
         self._changed()
 
     def requests(self) -> Collection[str]:
@@ -141,13 +141,19 @@ class LiveRun:
             self._taken |= new
             return new
 
-    def met(self, request: str, path: Path | None) -> None:
+    def on_request_done(self, request: str, path: Path | None) -> None:
         with self._lock:
             self._asked.discard(request)
             self._taken.discard(request)
             if path:
                 self._notes.append(f"Saved {path.name}.")
         self._changed()
+
+    # It also serves as a `Watcher` and a `Steering`.
+    numbers, picture, planned, met = on_log, on_preview, on_plan, on_request_done
+
+    def begun(self, outset: RunStart) -> None:
+        self.on_run_start(outset)
 
     def ask(self, request: str) -> None:
         """Asking twice for the same before it is met counts once."""

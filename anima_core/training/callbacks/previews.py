@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...base.callbacks import Observer
 from ...base.encoders import Control, EncodedText, TextEncoder
-from ...base.errors import AnimaError
+from ...base.errors import AnimaError, Cancelled, first_line
 from ...base.marks import preview_mark
 from ...data.media.video_output import suffix_for, write_sample
 from ...data.sources.outputs import PREVIEW_FOLDER
@@ -22,7 +22,11 @@ from ...families.contract import Family
 from ...families.generate import empty_latents, generate, sampling_memory
 from ...runtime.memory import free_device_memory, is_out_of_memory
 from ...sampling.euler import SampleSettings
-from ..distributed.engines import Engine
+from ..checkpoints.run_record import RunRecord
+from ..distributed.context import DistributedObserver
+from ..trainer import Trainer
+from .base import PREVIEW, Callback
+from .progress import BetweenSteps
 
 FOLDER = PREVIEW_FOLDER
 
@@ -51,60 +55,91 @@ def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str,
 
 
 @dataclass
-class Previewer:
-    family: Family[Any]
-    model: nn.Module
-    engine: Engine
-    dtype: torch.dtype
+class PreviewCallback(Callback):
     prompts: list[Prompt]
     kit: PreviewKit
-    result: Path
-    writes: bool = True
-    run_id: str = ""
-    _complaints: set[str] = field(default_factory=set)
+    record: RunRecord
+    _drawn_step: int = -1
+    _failures: set[str] = field(default_factory=set)
 
     def paths(self, step: int) -> list[Path]:
-        names = (f"{n:02}-seed{p.seed}{suffix_for(p.frame_count)}" for n, p in enumerate(self.prompts, 1))
-        return [self.result.parent / FOLDER / f"{self.result.stem}-step{step:06}-{name}" for name in names]
+        result, names = self.record.result, (f"seed{p.seed}{suffix_for(p.frame_count)}" for p in self.prompts)
+        return [
+            result.parent / FOLDER / f"{result.stem}-step{step:06}-{n:02}-{name}" for n, name in enumerate(names, 1)
+        ]
 
-    def _latents(self, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
-        """An error is handed back, because sharded modules must see their forward pass end."""
+    def _are_drawn(self, step: int) -> bool:
+        return step > 0 and all(map(Path.exists, self.paths(step)))
+
+    def record_prompts(self, step: int) -> None:
+        """Note in the run's record from which step on previews have these prompts."""
+        self.record.set_prompts([prompt.prompt for prompt in self.prompts], step + self._are_drawn(step))
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if not trainer.distributed.broadcast(lambda: self._are_drawn(trainer.step)):
+            self.on_step_end(trainer)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        step, settings = trainer.step, trainer.settings.previews
+        is_due = settings.is_due(step, trainer.schedule.per_epoch) or (step == 0 and settings.at_start)
+        if is_due and not trainer.may_be_diverging and step not in (trainer.total_steps, trainer.stop_at):
+            self._draw_all(trainer)
+
+    def on_request(self, trainer: Trainer, request: str) -> None:
+        if request == PREVIEW:
+            self._draw_all(trainer)
+
+    def on_result_saved(self, trainer: Trainer) -> None:
+        try:
+            self._draw_all(trainer)
+        except Exception as error:  # the result is saved, and only a stop may keep it from being returned
+            if isinstance(error, Cancelled):
+                raise
+            trainer.observer.note(f"The last preview was left out: {first_line(error)}.")
+
+    def _draw_all(self, trainer: Trainer) -> None:
+        step, distributed = trainer.step, trainer.distributed
+        if self._drawn_step == step or not (distributed.is_main_process or trainer.engine.shards):
+            return
+        self._drawn_step = step
+        observer = BetweenSteps(DistributedObserver(trainer.callbacks, distributed).unsynced(), trainer)
+        with trainer.evaluating():
+            for index, (prompt, path) in enumerate(zip(self.prompts, self.paths(step), strict=True)):
+                failure = self._draw(trainer, prompt, path, observer)
+                free_device_memory()
+                if not failure:
+                    trainer.callbacks.on_preview(step, index, path)
+                elif failure not in self._failures:
+                    self._failures.add(failure)
+                    observer.note(f"Preview {index + 1} was left out at step {step}, and the run goes on. {failure}")
+
+    def _latents(self, trainer: Trainer, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
+        """An error is returned, because sharded modules must see their forward pass end."""
+        family, model, dtype = trainer.denoiser.family, trainer.denoiser.model, trainer.denoiser.dtype
         positive, negative = ([self.kit.texts[text]] for text in (prompt.prompt, prompt.negative_prompt))
         settings = SampleSettings(prompt.sample_steps, prompt.scale, prompt.flow_shift, seed=prompt.seed)
-        start = empty_latents(self.family, prompt.width, prompt.height, frames=prompt.frame_count or 1)
+        start = empty_latents(family, prompt.width, prompt.height, frames=prompt.frame_count or 1)
         controls = [control for key, control in self.kit.controls.items() if key == control_key(prompt)]
         try:
-            together = False if self.engine.shards else None  # all processes must make the same calls
-            return generate(
-                self.family, self.model, positive, negative, start, settings, self.dtype, observer, together, controls
-            )
+            together = False if trainer.engine.shards else None  # all processes must make the same calls
+            return generate(family, model, positive, negative, start, settings, dtype, observer, together, controls)
         except AnimaError as error:
             return error
 
-    def _draw(self, prompt: Prompt, path: Path, observer: Observer) -> str:
+    def _draw(self, trainer: Trainer, prompt: Prompt, path: Path, observer: Observer) -> str:
         """Returns what went wrong, if anything did."""
-        in_step_with_others = self.engine.shards
+        is_collective = trainer.engine.shards
         try:
-            latents = self.engine.look(lambda: self._latents(prompt, observer))
-            in_step_with_others = False
+            latents = trainer.engine.infer(lambda: self._latents(trainer, prompt, observer))
+            is_collective = False
             if isinstance(latents, AnimaError):
                 return str(latents)
-            if self.writes:
-                write_sample(path, self.kit.decode(latents)[0], self.family.frame_rate, mark=preview_mark(self.run_id))
+            if trainer.distributed.is_main_process:
+                rate = trainer.denoiser.family.frame_rate
+                write_sample(path, self.kit.decode(latents)[0], rate, mark=preview_mark(self.record.id))
         except (AnimaError, RuntimeError, MemoryError) as error:
-            if in_step_with_others:
+            if is_collective:
                 raise
             size = f"{prompt.width}x{prompt.height}" + f" and {prompt.frame_count} frames" * (prompt.frame_count > 1)
             return f"At {size} it ran out of memory; make it smaller." if is_out_of_memory(error) else str(error)
         return ""
-
-    def draw(self, step: int, observer: Observer) -> Iterator[tuple[int, Path]]:
-        """Yields each prompt's index with its image."""
-        for index, (prompt, path) in enumerate(zip(self.prompts, self.paths(step), strict=True)):
-            complaint = self._draw(prompt, path, observer)
-            free_device_memory()
-            if not complaint:
-                yield index, path
-            elif complaint not in self._complaints:
-                self._complaints.add(complaint)
-                observer.note(f"Preview {index + 1} was left out at step {step}, and the run goes on. {complaint}")

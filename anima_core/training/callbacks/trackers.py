@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,21 +18,12 @@ from ...data.media.clips import Timing
 from ...data.media.video_files import examine_video, is_video, read_frames
 from ..identity import Identity
 from ..settings import TRACKERS, TrackerSettings
+from .base import Callback
 
 _MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 _FRAMES_SHOWN = 5
 _ANONYMOUS = {"host": "anima", "disable_git": True, "x_disable_meta": True, "x_save_requirements": False}
 """W&B would upload the command line, the folders, the machine's name and the packages with their paths."""
-
-
-class Watcher(Protocol):
-    """Whatever follows a run as it goes."""
-
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
-        """Some of `loss`, `learning_rate`, `grad_norm` and `validation_loss`."""
-
-    def picture(self, step: int, index: int, path: Path) -> None:
-        """The preview of the prompt with this index: a PNG or an MP4."""
 
 
 def _library(name: str) -> Any:
@@ -53,11 +44,11 @@ class _TensorBoard:
     def __init__(self, folder: Path, first_step: int) -> None:
         self.writer = _library("tensorboard").SummaryWriter(str(folder), purge_step=first_step, flush_secs=30)
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def on_log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
 
-    def picture(self, step: int, index: int, path: Path) -> None:
+    def on_preview(self, step: int, index: int, path: Path) -> None:
         """TensorBoard plays videos only through a further package, so it gets some frames side by side."""
         if is_video(path):
             count = examine_video(path, QUIET).frames
@@ -91,10 +82,10 @@ class _WeightsAndBiases:
         )
         self.run.define_metric("*", step_metric="step")
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def on_log(self, step: int, values: Mapping[str, float]) -> None:
         self.run.log({**values, "step": step})
 
-    def picture(self, step: int, index: int, path: Path) -> None:
+    def on_preview(self, step: int, index: int, path: Path) -> None:
         media = self.wandb.Video(str(path), format="mp4") if is_video(path) else self.wandb.Image(str(path))
         self.run.log({f"preview/{index + 1}": media, "step": step})
 
@@ -102,11 +93,11 @@ class _WeightsAndBiases:
         self.run.finish(exit_code=int(failed))
 
 
-class Trackers:
-    """One `Watcher` for them all. A tracker that fails is dropped with a note, since the run matters more."""
+class Trackers(Callback):
+    """One callback for them all. A tracker that fails is dropped with a note, since the run matters more."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
-        self.note = note
+        self.warn = note
         self.open: dict[str, _TensorBoard | _WeightsAndBiases] = {}
 
     def each(self, call: Callable[[Any], None]) -> None:
@@ -115,19 +106,19 @@ class Trackers:
                 call(tracker)
             except Exception as error:
                 del self.open[name]
-                self.note(f"Logging to {name} has failed, and the run goes on without it: {error}")
+                self.warn(f"Logging to {name} has failed, and the run goes on without it: {error}")
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
-        self.each(lambda tracker: tracker.numbers(step, values))
+    def on_log(self, step: int, values: Mapping[str, float]) -> None:
+        self.each(lambda tracker: tracker.on_log(step, values))
 
-    def picture(self, step: int, index: int, path: Path) -> None:
-        self.each(lambda tracker: tracker.picture(step, index, path))
+    def on_preview(self, step: int, index: int, path: Path) -> None:
+        self.each(lambda tracker: tracker.on_preview(step, index, path))
 
 
 @contextmanager
 def tracking(
     settings: TrackerSettings, result: Path, identity: Identity, start: int, note: Callable[[str], None]
-) -> Iterator[Watcher]:
+) -> Iterator[Callback]:
     """A resumed run goes on in the same place."""
     folder, name = settings.folder or result.parent / "logs", settings.prefix + result.stem
     trackers, failed = Trackers(note), True

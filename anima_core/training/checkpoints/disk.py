@@ -1,4 +1,4 @@
-"""Room on the disk for a run's files: checked before the first step, and found or waited for after the last."""
+"""Disk space for a run's files: checked before the first step, and found or waited for after the last."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...base.callbacks import stop_if_asked
+from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import WriteError
 from ...data.sources.index import user_cache_folder
-from ..distributed.context import DistributedObserver
+from ..distributed.context import DistributedContext
 from ..schedule import Schedule
 
 _STATE_BYTES = 12
@@ -30,16 +30,16 @@ def free_room(folder: Path) -> float:
 
 
 def check_room(
-    plan: Schedule, first_step: int, result_bytes: int, parameters: int, note: Callable[[str], None]
+    schedule: Schedule, first_step: int, result_bytes: int, parameters: int, note: Callable[[str], None]
 ) -> None:
-    saving, total, folder = plan.settings.saving, plan.total_steps(), plan.settings.output.folder
+    saving, total, folder = schedule.settings.saving, schedule.total_steps(), schedule.settings.output.folder
     free = free_room(folder)
     require(
         free >= result_bytes,
         f"The disk of {folder} has {amount_of(free)} free, and the result needs {amount_of(result_bytes)}. "
         "Make room, or choose another output folder.",
     )
-    epochs = (saving.every_epochs or 0) * plan.per_epoch
+    epochs = (saving.every_epochs or 0) * schedule.per_epoch
     rules = (saving.every_steps, saving.keep_steps), (epochs, (saving.keep_epochs or 0) * epochs)
     checkpoints = sum(min(total - first_step - 1, kept or total) // every for every, kept in rules if every)
     needed = (1 + max(min(checkpoints, saving.keep_last or checkpoints), 0)) * result_bytes + parameters * _STATE_BYTES
@@ -50,7 +50,9 @@ def check_room(
         )
 
 
-def save_somewhere(save: Callable[[Path], Path], path: Path, size: int, observer: DistributedObserver) -> Path:
+def save_somewhere(
+    save: Callable[[Path], Path], path: Path, size: int, observer: Observer, distributed: DistributedContext
+) -> Path:
     """If `path` cannot be written, the weights go to the user's cache folder. If that fails too, it waits for room."""
     while True:
         try:
@@ -60,15 +62,17 @@ def save_somewhere(save: Callable[[Path], Path], path: Path, size: int, observer
         try:
             rescued = save(user_cache_folder() / "rescued" / path.name)
         except WriteError:
-            if not _waited_for_room(path.parent, size, failure, observer):
+            if not _waited_for_room(path.parent, size, failure, observer, distributed):
                 raise failure from None
         else:
             raise AnimaError(f"{failure} The finished weights are in {rescued}. Move them from there.")
 
 
-def _waited_for_room(folder: Path, size: int, failure: WriteError, observer: DistributedObserver) -> bool:
+def _waited_for_room(
+    folder: Path, size: int, failure: WriteError, observer: Observer, distributed: DistributedContext
+) -> bool:
     def is_full() -> bool:
-        return observer.team.broadcast(lambda: free_room(folder) < size)
+        return distributed.broadcast(lambda: free_room(folder) < size)
 
     if not is_full():
         return False

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, cleaning_up
 from ...base.files import write_bytes
+from ..callbacks.base import Callback
 
 LOG_SUFFIX = ".log.jsonl"
 
@@ -40,27 +41,37 @@ def _is_log(path: Path) -> bool:
         return b'{"step": '.startswith(file.read(9))
 
 
+@dataclass
+class _LogCallback(Callback):
+    """A disk that fills up ends the log, and not the run."""
+
+    file: BinaryIO
+    epoch_of: Callable[[int], int]
+    warn: Callable[[str], None]
+
+    def on_log(self, step: int, values: Mapping[str, float]) -> None:
+        kind = StepRecord if "learning_rate" in values else ValidationRecord
+        entry = {**dict.fromkeys(kind._fields), "step": step, "epoch": self.epoch_of(step), **values}
+        try:
+            if not self.file.closed:
+                self.file.write(json.dumps(entry).encode() + b"\n")
+        except OSError as error:
+            self.file.close()
+            self.warn(f"The log {self.file.name} ends at step {step}: {error.strerror}.")
+
+
 @contextmanager
 def step_log(
-    path: Path, earlier: Iterable[dict[str, Any]] = (), note: Callable[[str], None] = QUIET.note
-) -> Iterator[Callable[[Record], object]]:
-    """It starts with the `earlier` entries. A disk that fills up later ends the log, and not the run."""
+    path: Path, epoch_of: Callable[[int], int], earlier: Iterable[dict[str, Any]], note: Callable[[str], None]
+) -> Iterator[Callback]:
+    """Start the log with the `earlier` entries, and give the callback that adds to it."""
     write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in earlier).encode(), overwrite=_is_log)
     try:
         file = path.open("ab", buffering=0)
     except OSError as error:
         raise AnimaError(f"Cannot write {path}: {error.strerror}.") from error
-
-    def write(record: Record) -> None:
-        try:
-            if not file.closed:
-                file.write(json.dumps(record._asdict()).encode() + b"\n")
-        except OSError as error:
-            file.close()
-            note(f"The log {path} ends at step {record.step}: {error.strerror}.")
-
     try:
-        yield write
+        yield _LogCallback(file, epoch_of, note)
     finally:
         with cleaning_up(f"Closing {path.name}"):  # a network share reports failed writes only now
             file.close()

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...base.files import may_write, numbered
+from ...base.callbacks import Observer
+from ...base.errors import AnimaError
+from ...base.files import may_write, numbered, sweep
+from ...base.locks import locked
+from ...data.sources.outputs import PREVIEW_FOLDER
 from ...weights.metadata import FORM_KEY, PLANNED_KEY
 from ...weights.tensor_file import SUFFIX
 from ..identity import Identity
+from ..schedule import Schedule
 from .log import read_log
 from .run_files import (
     metadata_of,
@@ -19,6 +26,7 @@ from .run_files import (
     weight_files,
 )
 from .run_record import FAILED, FINISHED, TRAINING, RunRecord, parent_of, records_named
+from .saved import make_latest
 
 TO_GO_ON = "To train it further, set another number of steps."
 
@@ -141,3 +149,32 @@ def find_output_paths(folder: Path, name: str, identity: Identity, form: str, to
         return OutputPaths(record)
     why = _why_anew([run for run in runs if run.id != record.id], identity, total)
     return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.")
+
+
+@contextmanager
+def claim_output_paths(
+    schedule: Schedule, identity: Identity, form: str, origin: dict[str, Any], observer: Observer
+) -> Iterator[OutputPaths]:
+    """Find the run's paths, keep its name locked, and record how it ends."""
+    folder, name = schedule.settings.output.folder, schedule.settings.output.name
+    with locked(folder / f".{name}.lock", observer, f"training under the name {name}") as is_locked:
+        if not is_locked:
+            observer.note(
+                f"{folder} cannot be locked. Start no second run under the name {name} while this one trains, or they "
+                "would write the same files."
+            )
+        with locked(folder / ".runs.claim", observer, "starting a run"):  # `a` may want the paths of `a_2`
+            for one in (folder, folder / PREVIEW_FOLDER):
+                sweep(one)
+            paths = find_output_paths(folder, name, identity, form, schedule.total_steps())
+            record = paths.record
+            if not paths.is_finished:
+                record.steps_per_epoch, record.origin = schedule.per_epoch, origin
+                record.save()
+            else:
+                make_latest(record)
+                if origin and origin != record.origin and record.is_own_record(record.path):
+                    with suppress(AnimaError):  # a finished run is reused on a full disk too
+                        replace(record, origin=origin).save()
+        with nullcontext() if paths.is_finished else record.keeping_status():
+            yield paths

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from ...base.errors import AnimaError
+
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from ...base.files import delete, unused
@@ -17,12 +20,11 @@ from ...data.sources.dataset import Dataset
 from ...weights.lazy import Weights
 from ...weights.metadata import ASKED_KEY, DEPTH_KEY, PLANNED_KEY, RECIPE_KEY, STEPS_KEY, TAGS_KEY, About, run_metadata
 from ...weights.tensor_file import SUFFIX, stored_bytes, write_weights
-from ..distributed.context import DistributedContext, DistributedObserver
+from ..distributed.context import DistributedContext
 from ..optim.kinds import KINDS
-from ..optim.step import Stepper
 from ..schedule import Schedule
 from ..settings import OutputSettings, SaveSettings, TrainSettings
-from ..trainable import TrainableParameters
+from ..trainer import Trainer
 from .disk import save_somewhere
 from .run_files import checkpoints_of, steps_in
 from .run_record import RunRecord
@@ -38,8 +40,8 @@ loss_type ip_noise_gamma""".split()
 
 def form_of(output: OutputSettings) -> str:
     """The same weights in another form are another result."""
-    told = {name: value for name, value in asdict(output.about).items() if value != getattr(About, name)}
-    return " ".join([output.key_style, output.precision, *([key_of(told)[:8]] if told else [])])
+    changed = {name: value for name, value in asdict(output.about).items() if value != getattr(About, name)}
+    return " ".join([output.key_style, output.precision, *([key_of(changed)[:8]] if changed else [])])
 
 
 def caption_metadata(dataset: Dataset) -> dict[str, str]:
@@ -55,15 +57,15 @@ def caption_metadata(dataset: Dataset) -> dict[str, str]:
     return metadata | ({"modelspec.trigger_phrase": triggers} if triggers else {})
 
 
-def settings_metadata(settings: TrainSettings, plan: Schedule) -> dict[str, str]:
+def settings_metadata(settings: TrainSettings, schedule: Schedule) -> dict[str, str]:
     optimizer = settings.optimizer
     values = {
         "learning_rate": optimizer.learning_rate,
         "optimizer": KINDS[optimizer.kind].title,
         "lr_scheduler": optimizer.schedule,
-        "max_train_steps": plan.total_steps(),
+        "max_train_steps": schedule.total_steps(),
         "batch_size_per_device": settings.batch_size,
-        "total_batch_size": settings.batch_size * settings.accumulation * plan.world_size,
+        "total_batch_size": settings.batch_size * settings.accumulation * schedule.world_size,
         "gradient_accumulation_steps": settings.accumulation,
         "seed": settings.seed,
         **{name: getattr(settings.noise, name) for name in _NOISE_KEYS},
@@ -84,38 +86,48 @@ def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bo
 
 @dataclass
 class Results:
+    """Writes and prunes a run's checkpoints and its result."""
+
     record: RunRecord
-    trainable: TrainableParameters
-    stepper: Stepper
     dataset: Dataset
-    plan: Schedule
+    schedule: Schedule
     base_name: str
-    depth: int
     marks: Mapping[str, str]
+    _failures: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        settings, self.result = self.plan.settings, self.record.result
+        settings, self.result = self.schedule.settings, self.record.result
         words = caption_metadata(self.dataset) if settings.output.about.caption_words else {}
-        self._told = settings_metadata(settings, self.plan) | words | settings.output.about.metadata()
+        self._metadata = settings_metadata(settings, self.schedule) | words | settings.output.about.metadata()
 
-    @cached_property
-    def result_bytes(self) -> int:
-        return stored_bytes(self.trainable.export(self.plan.settings.output)[0]) + _HEADER_BYTES
+    def size(self, trainer: Trainer) -> int:
+        """The bytes of one file."""
+        return stored_bytes(trainer.trainable.export(self.schedule.settings.output)[0]) + _HEADER_BYTES
 
-    def save(self, path: Path, team: DistributedContext, more: Mapping[str, str] | None = None) -> Path:
-        """The weights as they are now. Only this run's own checkpoints are ever replaced."""
-        output, step = self.plan.settings.output, self.stepper.steps
-        weights, own = self.trainable.export(output, self.stepper.updater.result)
+    @contextmanager
+    def tolerating_failure(self, trainer: Trainer, always_say: bool = False) -> Iterator[None]:
+        """A full disk may have room again by the morning, and a stopped run would have lost the night."""
+        try:
+            yield
+        except AnimaError as error:
+            if always_say or str(error) not in self._failures:
+                self._failures.add(str(error))
+                trainer.observer.note(f"Saving failed at step {trainer.step}, and the run goes on. {error}")
+
+    def save(self, trainer: Trainer, path: Path, distributed: DistributedContext, more: Mapping[str, str]) -> Path:
+        """Save the weights as they are now. Only this run's own checkpoints are ever replaced."""
+        output, step = self.schedule.settings.output, trainer.step
+        weights, own = trainer.trainable.export(output, trainer.updater.result)
         metadata = run_metadata(
             name=path.stem,
             base_name=self.base_name,
-            depth=self.depth,
+            depth=len(trainer.denoiser.family.blocks(trainer.denoiser.model)),
             images=sum(item.repeats for item in self.dataset.items),
             resolution=self.dataset.sources[0].buckets.resolution,
             steps=step,
-            epoch=self.plan.epoch_of(step),
+            epoch=self.schedule.epoch_of(step),
         )
-        metadata |= {**own, **self._told, **(more or {})}
+        metadata |= {**own, **self._metadata, **more}
         if output.about.minimal:
             metadata = {key: value for key, value in metadata.items() if key in _MINIMAL}
         marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
@@ -129,26 +141,26 @@ class Results:
             write_weights(target, whole, metadata | marks, overwrite=is_own)
             return target
 
-        return team.write(weights, write)
+        return distributed.write(weights, write)
 
-    def save_result(self, observer: DistributedObserver, more: Mapping[str, str]) -> Path:
-        """Once: a run that was stopped after this has only its last previews left."""
-        record, team = self.record, observer.team
-        if team.broadcast(lambda: steps_in(record.own_metadata(record.saved))) != self.stepper.steps:
-            saved = save_somewhere(lambda path: self.save(path, team, more), self.result, self.result_bytes, observer)
+    def save_result(self, trainer: Trainer, more: Mapping[str, str]) -> None:
+        """Unless it is there: a run that was stopped after this has only its last previews left."""
+        record, distributed = self.record, trainer.distributed
+        if distributed.broadcast(lambda: steps_in(record.own_metadata(record.saved))) != trainer.step:
+            save = partial(self.save, trainer, distributed=distributed, more=more)
+            saved = save_somewhere(save, self.result, self.size(trainer), trainer.observer, distributed)
             record.saved_as = saved.name if saved != self.result else ""
-        return record.saved
 
     def prune(self, up_to: int) -> None:
         """Checkpoints ahead of the run, which a kill has left, are about to be written again. Those asked for stay."""
-        saving = self.plan.settings.saving
+        saving = self.schedule.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return
         reached = {step: path for step, path in checkpoints_of(self.result).items() if step <= up_to}
         own = {step: path for step, path in reached.items() if self._is_routine(path)}
         recent = list(own)[-(saving.keep_last or len(own)) :]
         for step, path in own.items():
-            if step not in recent or _is_expired(step, max(own), saving, self.plan.per_epoch):
+            if step not in recent or _is_expired(step, max(own), saving, self.schedule.per_epoch):
                 delete(path, self._is_routine)
 
     def _is_routine(self, path: Path) -> bool:

@@ -86,7 +86,7 @@ class RunRecord:
     def prompts_at(self, step: int) -> list[str]:
         return next((own for first, own in reversed(self.prompts.items()) if int(first) <= step), [])
 
-    def draws(self, prompts: list[str], first_step: int) -> None:
+    def set_prompts(self, prompts: list[str], first_step: int) -> None:
         if prompts != self.prompts_at(first_step) or any(int(first) > first_step for first in self.prompts):
             earlier = {first: own for first, own in self.prompts.items() if int(first) < first_step}
             self.prompts = earlier | {str(first_step): prompts}

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...base.errors import require
+from ..objectives.base import Denoiser
 
 Result = TypeVar("Result")
 
@@ -34,17 +35,17 @@ class Engine:
         """Run the model, for a backward pass."""
         return work()
 
-    def look(self, work: Callable[[], Result]) -> Result:
+    def infer(self, work: Callable[[], Result]) -> Result:
         """Run the model without gradients. With shards, all processes must."""
         with torch.no_grad():
             return work()
 
-    def accumulating(self) -> AbstractContextManager[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """For every batch of a step but the last."""
         return nullcontext()
 
 
-class Replicas(Engine):
+class DDPEngine(Engine):
     """DDP sees the trained parameters alone, so the frozen model is never sent."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -53,21 +54,21 @@ class Replicas(Engine):
     def forward(self, work: Callable[[], Result]) -> Result:
         return self.root(work)
 
-    def accumulating(self) -> AbstractContextManager[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         return self.root.no_sync()
 
 
-class Shards(Engine):
+class FSDPEngine(Engine):
     """It replaces the model's parameters, and moves them to the device a block at a time."""
 
     shards = True
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device, processes: int) -> None:
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device, world_size: int) -> None:
         require(torch.__version__ >= "2.6", "A full fine-tune in several processes needs PyTorch 2.6 or later.")
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh, policy = init_device_mesh(device.type, (processes,)), MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        mesh, policy = init_device_mesh(device.type, (world_size,)), MixedPrecisionPolicy(reduce_dtype=torch.float32)
         if any(parameter.requires_grad and parameter.dtype == torch.float32 for parameter in model.parameters()):
             model.float()  # older versions want one type, also for frozen parameters
         self.root: Any = _Root(model)
@@ -77,8 +78,16 @@ class Shards(Engine):
     def forward(self, work: Callable[[], Result]) -> Result:
         return self.root(work)
 
-    def look(self, work: Callable[[], Result]) -> Result:
+    def infer(self, work: Callable[[], Result]) -> Result:
         with torch.no_grad():
             result = self.root(work)
         self.root.reshard()  # the root stays whole for a backward pass, and would miss the next change of the shards
         return result
+
+
+def engine_for(denoiser: Denoiser, adapter: Sequence[nn.Parameter] | None, world_size: int) -> Engine:
+    if world_size == 1:
+        return Engine()
+    if adapter is not None:
+        return DDPEngine(adapter)
+    return FSDPEngine(denoiser.model, denoiser.family.blocks(denoiser.model), denoiser.device, world_size)

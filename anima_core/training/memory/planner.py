@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
-from ...base.callbacks import Observer
 from ...base.errors import AnimaError, Cancelled, amount_of, cleaning_up, first_line
 from ...data.batches import Batch
-from ...families.contract import Family
 from ...runtime import memory
 from ...runtime.arrangement import Arrangement
 from ...runtime.attention import Kernel, use_kernel
@@ -30,13 +27,17 @@ from ...runtime.plans import Costs, MemoryPlan
 from ...runtime.precision import name_of
 from ...runtime.upcasting import upcast
 from ..distributed.context import DistributedContext
-from ..optim.step import Stepper, StepResult
+from ..objectives.base import Denoiser
+from ..optim.updater import StepResult
 from ..settings import TrainSettings
 from .fallback import Fallback, FastPath
 from .pace import Pace, Workload, workload
 from .settings import MemorySettings
 from .survey import attention_shapes, meta_twin, survey
 from .texts import TextMemo
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
 
 HEADING = "Memory plan: "
 USABLE = 0.93
@@ -45,43 +46,56 @@ _STEP_DOWN = 0.85
 """After running out, the next plan takes at most this share of the last."""
 
 
-def retries(settings: MemorySettings, team: DistributedContext) -> bool:
-    return settings.retry is not False and not settings.fused_backward and team.world_size == 1
+def retries(settings: MemorySettings, distributed: DistributedContext) -> bool:
+    return settings.retry is not False and not settings.fused_backward and distributed.world_size == 1
+
+
+def out_of_memory_error(
+    settings: TrainSettings, device: torch.device, distributed: DistributedContext, has_clips: bool
+) -> AnimaError:
+    asked, remedy = settings.memory, "Free some"
+    if asked.gradient_checkpointing is False or asked.checkpointed_blocks is not None:
+        remedy = "Leave gradient checkpointing to the planner"
+    elif asked.streamed_blocks is not None and settings.lora and memory.has_own_memory(device):
+        remedy = "Leave blocks_to_swap to the planner"
+    elif not (asked.gradient_checkpointing or retries(asked, distributed)):
+        remedy = "Turn on gradient checkpointing"
+    lighter = "" if settings.lora else ", or choose bf16 weights, Adafactor and the fused backward pass"
+    return AnimaError(
+        f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
+        f"batch size{', the number of frames' * has_clips} or the resolution{lighter}."
+    )
 
 
 class Planner:
-    """`model` has its trainee, and may still be in RAM. Under every plan the gradients are the same to the bit."""
+    """The model may still be in RAM. Every plan gives the same gradients, bit for bit."""
 
     def __init__(
         self,
-        family: Family[Any],
-        model: nn.Module,
+        denoiser: Denoiser,
         settings: TrainSettings,
-        device: torch.device,
-        dtype: torch.dtype,
-        team: DistributedContext,
+        distributed: DistributedContext,
         note: Callable[[str], None],
-        shown: Callable[[str], None] = lambda description: None,
+        on_plan: Callable[[str], None] = lambda description: None,
     ) -> None:
+        family, model, device, dtype = denoiser.family, denoiser.model, denoiser.device, denoiser.dtype
         device = torch.empty(0, device=device).device  # with its index
         self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
-        self.team, self.note, self.shown, self.backend = team, note, shown, backend_of(device)
+        self.distributed, self.note, self.on_plan, self.backend = distributed, note, on_plan, backend_of(device)
         self.pace = Pace(note, partial(matmul_rate, self.backend, dtype))
-        self.shards = 1 if settings.lora else team.world_size
-        blocks, parts, wishes = family.blocks(model), family.text_parts(model), settings.memory
+        self.shards = 1 if settings.lora else distributed.world_size
+        blocks, parts, asked = family.blocks(model), family.text_parts(model), settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
         self.texts = (
             TextMemo(partial(family.prepare_text, model, device=device, dtype=dtype)) if parts and is_frozen else None
         )
         self.can_offload = memory.has_own_memory(device)
         self.can_stream = self.can_offload and bool(settings.lora)
-        self.plans = wishes.plans(len(blocks), self.can_offload, self.can_stream)
+        self.plans = asked.plans(len(blocks), self.can_offload, self.can_stream)
         streamed = parts if is_frozen and self.can_stream else ()
-        self.arrangement = Arrangement(
-            model, blocks, device, streamed, Compiler(note) if wishes.compile else None, note
-        )
-        self.attention = KernelChoice(wishes.attention, device, dtype, True, note, wishes.split_attention)
-        self._twin = meta_twin(model) if self.backend.is_gpu or self.attention.is_fast else None
+        self.arrangement = Arrangement(model, blocks, device, streamed, Compiler(note) if asked.compile else None, note)
+        self.attention = KernelChoice(asked.attention, device, dtype, True, note, asked.split_attention)
+        self._meta_copy = meta_twin(model) if self.backend.is_gpu or self.attention.is_fast else None
         self._shapes: dict[torch.Size, list[Shape]] = {}
         self.kernel = Kernel()
         self.costs: Costs | None = None
@@ -95,7 +109,7 @@ class Planner:
         free, limit = memory.free_memory(self.device), self.settings.memory.limit
         if free is None:
             return limit
-        free //= 1 if self.backend.has_own_memory else self.team.world_size
+        free //= 1 if self.backend.has_own_memory else self.distributed.world_size
         free += bytes_of(p for p in self.model.parameters() if p.device == self.device)
         return min(free, limit or free)
 
@@ -109,28 +123,28 @@ class Planner:
             return None
         return replace(costs, between_steps=max(costs.between_steps, for_previews))
 
-    def _first_within(self, plans: Sequence[MemoryPlan], most: float | None) -> MemoryPlan:
+    def _first_within(self, plans: Sequence[MemoryPlan], max_bytes: float | None) -> MemoryPlan:
         """With nothing to go by, the safe choice is all the checkpointing that is allowed."""
-        if self.costs is None or most is None:
+        if self.costs is None or max_bytes is None:
             return next(plan for plan in plans if plan.checkpointed == plans[-1].checkpointed)
-        return self.costs.first_within(plans, most)
+        return self.costs.first_within(plans, max_bytes)
 
     def _described(self, plan: MemoryPlan) -> str:
         about = f". It takes about {amount_of(self.costs.peak(plan))}" if self.costs else ""
         return plan.describe(len(self.arrangement.blocks)) + about
 
     def _announce(self, plan: MemoryPlan, free: float | None) -> None:
-        wishes, depth = self.settings.memory, len(self.arrangement.blocks)
+        asked, depth = self.settings.memory, len(self.arrangement.blocks)
         of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
         speed = (
-            f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * wishes.compile
+            f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * asked.compile
         )
         description = f"{self._described(plan)}{of_free}. {speed}."
-        self.shown(description)
+        self.on_plan(description)
         self.note(HEADING + description)
         if free is None or not self.costs:
             return
-        left_alone = MemorySettings(compile=wishes.compile).plans(depth, self.can_offload, self.can_stream)
+        left_alone = MemorySettings(compile=asked.compile).plans(depth, self.can_offload, self.can_stream)
         own = self._first_within(left_alone, free * USABLE)
         if self.costs.peak(plan) > free * USABLE:
             remedy = "Leave the memory settings to the planner" if own not in self.plans else "Close other programs"
@@ -141,10 +155,10 @@ class Planner:
     def _shapes_of(self, batch: Batch) -> list[Shape]:
         """Empty for a model that cannot run on the meta device."""
         key = batch.latents.shape
-        if self._twin is not None and key not in self._shapes:
+        if self._meta_copy is not None and key not in self._shapes:
             self._shapes[key] = []
             with suppress(RuntimeError, TypeError, NotImplementedError):
-                self._shapes[key] = attention_shapes(self.family, self._twin, batch, self.settings, self.dtype)
+                self._shapes[key] = attention_shapes(self.family, self._meta_copy, batch, self.settings, self.dtype)
         return self._shapes.get(key, [])
 
     def _use_kernel_for(self, batches: Sequence[Batch]) -> None:
@@ -178,11 +192,11 @@ class Planner:
     def _smaller(self, error: BaseException) -> MemoryPlan:
         """The plan to go on with after this error, which is raised again if there is none."""
         later = self.plans[self.plans.index(self.plan) + 1 :]
-        if not (later and memory.is_out_of_memory(error) and retries(self.settings.memory, self.team)):
+        if not (later and memory.is_out_of_memory(error) and retries(self.settings.memory, self.distributed)):
             raise error
         memory.release_frames(error)
         plan = self._first_within(later, self.costs.peak(self.plan) * _STEP_DOWN) if self.costs else later[0]
-        self.shown(f"{self._described(plan)}.")
+        self.on_plan(f"{self._described(plan)}.")
         self.note(f"The device ran out of memory, so the run goes on with {self._described(plan)}.")
         return plan
 
@@ -205,28 +219,34 @@ class Planner:
         shapes = [self._shapes_of(batch) for batch in batches]
         return workload(self.arrangement.blocks, self.plan, shapes, self.kernel.name == MATH)
 
-    def step(self, stepper: Stepper, batches: Sequence[Batch], rate: float, observer: Observer) -> StepResult:
-        """`stepper.step`, again on the same batches for as long as there is a way to make it work."""
-        plan, before, fallback = self.plan, stepper.counters, Fallback(self._fast_path)
+    def step(self, trainer: Trainer, batches: Sequence[Batch], rate: float) -> StepResult:
+        """Call `trainer.train_step`. If it fails, repeat it under a smaller plan, or without a fast path."""
+        plan, fallback = self.plan, Fallback(self._fast_path)
+        step, updates, scaling = trainer.step, trainer.updater.updates, trainer.scaler.state_dict()
         while True:
             try:
                 if plan != self.plan:
                     self.arrangement.follow(plan)
                 self._use_kernel_for(batches)
                 started = time.perf_counter()
-                result = stepper.step([self._prepared(batch) for batch in batches], rate, observer)
-                can_repeat = result.skipped and stepper.updater.updates == before.updates
-                if not (can_repeat and self.team.any(fallback.turn_off_next())):
+                result = trainer.train_step([self._prepared(batch) for batch in batches], rate)
+                can_repeat = result.skipped and trainer.updater.updates == updates
+                if not (can_repeat and self.distributed.any(fallback.turn_off_next())):
                     break
             except Exception as error:
-                if stepper.is_torn or self.team.world_size > 1 or isinstance(error, AnimaError | Cancelled):
+                if (
+                    trainer.updater.is_mid_update
+                    or self.distributed.world_size > 1
+                    or isinstance(error, AnimaError | Cancelled)
+                ):
                     raise
-                stepper.clear()
+                trainer.zero_grad()
                 if memory.is_out_of_memory(error):
                     plan = self._smaller(error)
                 elif not fallback.turn_off_next(error):
                     raise fallback.first_error or error from None
-            stepper.rewind(before)
+            trainer.step = step
+            trainer.scaler.load_state_dict(scaling)
             if self.texts:
                 self.texts.forget_unsettled()
         seconds = time.perf_counter() - started

@@ -7,11 +7,11 @@ once.
 from __future__ import annotations
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,10 @@ from ...runtime.arrangement import keeping
 from ...runtime.attention.layer import attention_layers
 from ...runtime.attention.trial import Shape
 from ...runtime.counting import ByteCounter, bytes_of
-from ...runtime.plans import CHECKPOINTED, OFFLOADED, Costs, Passes
+from ...runtime.plans import CHECKPOINTED, OFFLOADED, WHOLE, Costs, Passes
 from ...runtime.streaming import streamable
-from ..objectives.flow import item_losses
+from ..objectives.base import Denoiser
+from ..objectives.selection import objective_for
 from ..optim.kinds import KINDS
 from ..optim.updater import VALUES_AT_ONCE
 from ..settings import TrainSettings
@@ -38,13 +39,13 @@ _META = torch.device("meta")
 
 def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
     """One item of the shape whose batches have the most tokens, as often as they hold items."""
-    items, showings, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
+    items, counts, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
     for index, item in enumerate(items):
         kind = item.shape, item.source.batch_size or settings.batch_size
-        showings[kind] += item.repeats
+        counts[kind] += item.repeats
         first.setdefault(kind, index)
-    shape, size = max(showings, key=lambda kind: items[first[kind]].volume * min(kind[1], showings[kind]))
-    samples = [Sample(first[shape, size], 0)] * min(size, showings[shape, size])
+    shape, size = max(counts, key=lambda kind: items[first[kind]].volume * min(kind[1], counts[kind]))
+    samples = [Sample(first[shape, size], 0)] * min(size, counts[shape, size])
     return load_batch(data, samples, settings.noise, token_side)
 
 
@@ -60,6 +61,13 @@ def meta_twin(model: nn.Module) -> nn.Module:
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+class _Call(NamedTuple):
+    """One of a block's forward passes. An objective may make several."""
+
+    args: tuple[Any, ...]
+    has_grad: bool
 
 
 class _Joined(torch.autograd.Function):
@@ -102,7 +110,7 @@ def attention_shapes(
         return torch.empty_like(q)
 
     with wrapped(attention_layers(blocks[:1]), record), wrapped(blocks[1:], lambda _, work, x, *rest, **named: x):
-        item_losses(family, twin, batch, settings.noise, _META, dtype)
+        objective_for(settings).losses(Denoiser(family, twin, _META, dtype), batch)
     return shapes
 
 
@@ -125,38 +133,45 @@ def survey(
     text_parts: Sequence[nn.Module] = (),
     shards: int = 1,
 ) -> Costs:
-    """`model` has its trainee. `text_parts` are the ones that a thrifty plan would stream."""
-    twin, calls = meta_twin(model), list[tuple[Any, ...]]()
+    """`model` has its trainable parameters. `text_parts` are the ones that a thrifty plan would stream."""
+    twin, calls = meta_twin(model), defaultdict[int, list[_Call]](list)
     blocks, parameters = family.blocks(twin), _trained(twin)
     if not any(map(_trained, family.text_parts(twin))):
         batch = replace(batch, texts=[family.prepare_text(twin, batch.texts[0], _META, dtype)] * len(batch.texts))
 
     def pass_by(index: int, forward: Work, x: Tensor, *rest: Any) -> Tensor:
-        calls.append(tree_map_only(Tensor, _leaf, (x, *rest)))
+        calls[index].append(_Call(tree_map_only(Tensor, _leaf, (x, *rest)), torch.is_grad_enabled()))
         sources = [t for t in (*rest, *_trained(blocks[index])[:1]) if isinstance(t, Tensor) and t.requires_grad]
         return _Joined.apply(x, *sources)
 
     with torch.enable_grad(), wrapped(blocks, pass_by), ByteCounter() as counter:
-        loss = item_losses(family, twin, batch, settings.noise, _META, dtype).sum()
+        loss = objective_for(settings).losses(Denoiser(family, twin, _META, dtype), batch).sum()
         kept = counter.live
         loss.backward()
     twin.zero_grad()
     kinds = [
-        [args[0].requires_grad, *((name, p.shape, p.dtype, p.requires_grad) for name, p in one.named_parameters())]
-        for one, args in zip(blocks, calls, strict=True)
+        [
+            *((call.has_grad, call.args[0].shape, call.args[0].requires_grad) for call in calls[index]),
+            *((name, p.shape, p.dtype, p.requires_grad) for name, p in one.named_parameters()),
+        ]
+        for index, one in enumerate(blocks)
     ]
     alike = [kinds.index(kind) for kind in kinds]
 
     @cache
-    def counted(index: int, how: str) -> Passes:
-        with torch.enable_grad():
-            return _passes_of_block(blocks[index], calls[index], how)
+    def counted(index: int, number: int, how: str) -> Passes:
+        args, has_grad = calls[index][number]
+        if has_grad and how == OFFLOADED:
+            size, (held, peak) = bytes_of(args[:1]), counted(index, number, CHECKPOINTED)
+            return Passes(max(held - size, 0), peak + size)
+        with torch.set_grad_enabled(has_grad):
+            return _passes_of_block(blocks[index], args, how if has_grad else WHOLE)
 
     def block(index: int, how: str) -> Passes:
-        if how != OFFLOADED:
-            return counted(alike[index], how)
-        size, (held, peak) = bytes_of(calls[index][:1]), counted(alike[index], CHECKPOINTED)
-        return Passes(max(held - size, 0), peak + size)
+        """All passes keep their activations at once, and one at a time is at its peak."""
+        passes = [counted(alike[index], number, how) for number in range(len(calls[index]))]
+        kept = sum(one.kept for one in passes)
+        return Passes(kept, kept + max(one.peak - one.kept for one in passes))
 
     gradients, (state, stepping) = bytes_of(parameters) // shards, optimizer_bytes(parameters, settings)
     resident = (bytes_of(twin.parameters()) + state) // shards

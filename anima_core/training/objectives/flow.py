@@ -1,36 +1,31 @@
-"""The loss."""
+"""The flow-matching loss."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data.batches import Batch
-from ...families.contract import Family
 from ...runtime.transfer import send
 from ...sampling import flow
+from .base import Denoiser, Objective
 
 
-def item_losses(
-    family: Family[Any],
-    model: nn.Module,
-    batch: Batch,
-    settings: flow.NoiseSettings,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The weighted error of the predicted velocity, for each item, in fp32."""
-    latents, noise, sigma = (
-        send(tensor, device, torch.float32) for tensor in (batch.latents, batch.noise, batch.sigma)
-    )
-    condition = family.condition(model, batch.texts, device, dtype)
-    if batch.controls:
-        condition = family.controlled(model, condition, batch.controls, device, dtype)
-    shown = noise if batch.input_noise is None else send(batch.input_noise, device)
-    velocity = family.velocity(model, flow.noised(latents, shown, sigma).to(dtype), sigma, condition)
-    error = settings.penalties(velocity.float() - flow.target(latents, noise), sigma)
-    if batch.loss_weights is not None:
-        error = error * send(batch.loss_weights, device)
-    return error.flatten(1).mean(1) * settings.loss_weights(sigma)
+@dataclass(frozen=True)
+class FlowLoss(Objective):
+    """The error of the predicted velocity, weighted by the loss mask and the timestep."""
+
+    settings: flow.NoiseSettings = field(default_factory=flow.NoiseSettings)
+
+    def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
+        device = denoiser.device
+        latents, noise, sigma = (send(t, device, torch.float32) for t in (batch.latents, batch.noise, batch.sigma))
+        condition = denoiser.condition(batch.texts, batch.controls)
+        input_noise = noise if batch.input_noise is None else send(batch.input_noise, device)
+        velocity = denoiser.velocity(flow.noised(latents, input_noise, sigma), sigma, condition)
+        error = self.settings.penalties(velocity - flow.target(latents, noise), sigma)
+        if batch.loss_weights is not None:
+            error = error * send(batch.loss_weights, device)
+        return error.flatten(1).mean(1) * self.settings.loss_weights(sigma)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +15,37 @@ from ...base.errors import first_line, require
 from ...base.hashing import seed_of
 from ...runtime.devices import backend_of
 from ...runtime.memory import is_out_of_memory
+from ..distributed.context import SINGLE_PROCESS, DistributedContext
 from ..distributed.shards import local
 from .fused_adamw import fused_adamw_fault
 from .kinds import KINDS
 from .masters import Master
 from .settings import OptimizerSettings
 
-SHARE = "anima_share"
+LR_MULTIPLIER = "anima_share"
 """In an optimizer's group: its learning rate over the schedule's."""
 VALUES_AT_ONCE = 1 << 26
 
 
-def _in_runs(masters: Sequence[Master]) -> Iterator[list[Master]]:
-    run, size = list[Master](), 0
+class StepResult(NamedTuple):
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+
+    @property
+    def skipped(self) -> bool:
+        return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
+
+
+def _chunked(masters: Sequence[Master]) -> Iterator[list[Master]]:
+    chunk, size = list[Master](), 0
     for master in masters:
-        if run and size + master.parameter.numel() > VALUES_AT_ONCE:
-            yield run
-            run, size = [], 0
-        run.append(master)
+        if chunk and size + master.parameter.numel() > VALUES_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(master)
         size += master.parameter.numel()
-    yield run
+    yield chunk
 
 
 class Updater:
@@ -43,25 +55,29 @@ class Updater:
         self,
         parameters: Sequence[nn.Parameter],
         settings: OptimizerSettings,
-        shares: Sequence[float] | None = None,
+        multipliers: Sequence[float] | None = None,
         stochastic: bool = False,
-        in_runs: bool = False,
+        chunked: bool = False,
         note: Callable[[str], None] = QUIET.note,
     ) -> None:
-        """`in_runs` takes a few at a time whatever they are, for a caller of `step_run`."""
-        kind, shares = KINDS[settings.kind], shares or [1.0] * len(parameters)
+        """`chunked` takes a few at a time whatever they are, for a caller of `step_chunk`."""
+        kind, multipliers = KINDS[settings.kind], multipliers or [1.0] * len(parameters)
         require(
-            len(set(shares)) == 1 or not (kind.all_at_once or settings.sets_own_rate),
+            len(set(multipliers)) == 1 or not (kind.all_at_once or settings.sets_own_rate),
             f"{kind.title} finds one learning rate for all layers, so it cannot take LoRA+ or several rates.",
         )
         self.settings, self.updates = settings, 0
+        self.is_mid_update = False
+        """The weights are those of no step. The trainer resets it when its step is complete."""
         self.masters = {parameter: Master(parameter, not kind.elementwise, stochastic) for parameter in parameters}
-        self.shares = dict(zip(parameters, shares, strict=True))
+        self.multipliers = dict(zip(parameters, multipliers, strict=True))
         masters = list(self.masters.values())
-        together = kind.all_at_once or (not in_runs and all(master.is_direct for master in masters))
-        self.runs = [(settings.build(self._groups(run)), run) for run in ([masters] if together else _in_runs(masters))]
-        self._optimizer_of = {master.parameter: optimizer for optimizer, run in self.runs for master in run}
-        self._built = [(group, dict(group)) for optimizer, _ in self.runs for group in optimizer.param_groups]
+        together = kind.all_at_once or (not chunked and all(master.is_direct for master in masters))
+        self.chunks = [
+            (settings.build(self._groups(chunk)), chunk) for chunk in ([masters] if together else _chunked(masters))
+        ]
+        self._optimizer_of = {master.parameter: optimizer for optimizer, chunk in self.chunks for master in chunk}
+        self._built = [(group, dict(group)) for optimizer, _ in self.chunks for group in optimizer.param_groups]
         self.averages = {p: master.value().clone() for p, master in self.masters.items()} if settings.ema_decay else {}
         self._note, device = note, parameters[0].device
         if self.is_fused and backend_of(device).is_gpu and (fault := fused_adamw_fault(device)):
@@ -69,11 +85,11 @@ class Updater:
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.runs[0][0].defaults.get("fused"))
+        return bool(self.chunks[0][0].defaults.get("fused"))
 
     def _unfuse(self, reason: str) -> None:
         """The plain AdamW has the same state, but counts its steps on the CPU."""
-        for optimizer, _ in self.runs:
+        for optimizer, _ in self.chunks:
             optimizer.defaults["fused"] = None
             for state in filter(None, optimizer.state.values()):
                 state["step"] = state["step"].cpu()
@@ -107,24 +123,29 @@ class Updater:
             optimizer.param_groups = groups
             optimizer.step()
 
-    def _groups(self, run: Sequence[Master]) -> list[dict[str, Any]]:
-        shares = dict.fromkeys(self.shares[master.parameter] for master in run)
-        return [{"params": [m.tensor for m in run if self.shares[m.parameter] == s], SHARE: s} for s in shares]
+    def _groups(self, chunk: Sequence[Master]) -> list[dict[str, Any]]:
+        multipliers = dict.fromkeys(self.multipliers[master.parameter] for master in chunk)
+        return [
+            {"params": [m.tensor for m in chunk if self.multipliers[m.parameter] == s], LR_MULTIPLIER: s}
+            for s in multipliers
+        ]
 
     def state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
         """What the optimizer keeps for it. Changes take effect."""
         return self._optimizer_of[parameter].state[self.masters[parameter].tensor]
 
     def group_counters(self) -> dict[str, dict[str, Any]]:
-        """What the optimizer has changed in its groups, such as Prodigy's estimate, by their shares."""
+        """What the optimizer has changed in its groups, such as Prodigy's estimate, by their multipliers."""
         return {
-            repr(group[SHARE]): {k: v for k, v in group.items() if k not in ("lr", "params") and v != built.get(k)}
+            repr(group[LR_MULTIPLIER]): {
+                k: v for k, v in group.items() if k not in ("lr", "params") and v != built.get(k)
+            }
             for group, built in self._built
         }
 
     def set_group_counters(self, counters: dict[str, dict[str, Any]]) -> None:
         for group, _ in self._built:
-            group.update(counters[repr(group[SHARE])])
+            group.update(counters[repr(group[LR_MULTIPLIER])])
 
     def companions(self, parameter: Any) -> list[Tensor]:
         """A schedule-free optimizer's second copy of the weights."""
@@ -142,26 +163,27 @@ class Updater:
     def begin(self, rate: float) -> None:
         if not self.settings.sets_own_rate:
             for group, _ in self._built:
-                group["lr"] = rate * group[SHARE]
+                group["lr"] = rate * group[LR_MULTIPLIER]
         self.updates += 1
 
     @torch.no_grad()
-    def step_run(self, number: int) -> None:
-        optimizer, run = self.runs[number]
-        for master in run:
+    def step_chunk(self, number: int) -> None:
+        (optimizer, chunk), self.is_mid_update = self.chunks[number], True
+        for master in chunk:
             master.open()
         if self.is_fused:
             self._step_fused(optimizer)
         else:
             optimizer.step()
-        for index, master in enumerate(run):
+        for index, master in enumerate(chunk):
             if not master.is_direct:
                 master.close(seed_of("rounding", self.updates, number, index))
 
     def step(self, rate: float) -> None:
+        self.is_mid_update = True
         self.begin(rate)
-        for number in range(len(self.runs)):
-            self.step_run(number)
+        for number in range(len(self.chunks)):
+            self.step_chunk(number)
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -170,15 +192,43 @@ class Updater:
 
     def step_unless(self, rate: float, is_bad: Tensor) -> None:
         """If `is_bad` turns out true, nothing but `updates` has changed."""
-        optimizer: Any = self.runs[0][0]
+        optimizer: Any = self.chunks[0][0]
         optimizer.grad_scale, optimizer.found_inf = None, is_bad.float()
         try:
             self.step(rate)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
 
+    def clip_grad_norm(self, shards: DistributedContext = SINGLE_PROCESS) -> Tensor:
+        """Returns the norm before clipping. `shards` are the processes that the gradients are split over."""
+        max_norm = self.settings.max_grad_norm or math.inf
+        if all(master.is_direct for master in self.masters.values()):
+            return nn.utils.clip_grad_norm_(list(self.masters), max_norm)
+        grads = [local(parameter.grad) for parameter in self.masters if parameter.grad is not None]
+        squares = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float32) for g in grads]).square().sum()
+        norm = math.sqrt(shards.sum(float(squares)))
+        if max_norm < norm < math.inf:
+            torch._foreach_mul_(grads, max_norm / (norm + 1e-6))
+        return squares.new_full((), norm)
+
+    def step_if_finite(
+        self, loss: Tensor, grad_norm: Tensor, rate: float, distributed: DistributedContext
+    ) -> StepResult:
+        """`loss` is this process's share. Where it can, the step is queued before the GPU is waited for."""
+        outcome = torch.stack([loss, grad_norm.to(loss.device)])
+        if is_queued := self.can_skip_on_device and distributed.world_size == 1:
+            self.step_unless(rate, ~outcome.isfinite().all())
+        share, norm = outcome.tolist()
+        result = StepResult(distributed.sum(share), norm)
+        if is_queued:
+            self.updates -= result.skipped
+        elif not result.skipped:
+            self.step(rate)
+        self.is_mid_update = not result.skipped
+        return result
+
     @torch.no_grad()
-    def average(self) -> None:
+    def update_ema(self) -> None:
         """The average forgets quickly at first, or the untrained start would linger in it."""
         decay = min(self.settings.ema_decay, self.updates / (self.updates + 9))
         for parameter, average in self.averages.items():
@@ -205,7 +255,7 @@ class Updater:
         return bool(self.averages) or self.settings.is_schedule_free
 
     @contextmanager
-    def showing_result(self) -> Iterator[None]:
+    def result_weights(self) -> Iterator[None]:
         """The model holds the result meanwhile, and afterwards the very bits that it had."""
         kept = {}
         try:

@@ -1,0 +1,131 @@
+"""Saving checkpoints, the training state and the result."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from ...base.errors import AnimaError, Cancelled, cleaning_up
+from ...base.files import delete
+from ...runtime.memory import release_frames
+from ...weights.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
+from ..checkpoints.output_paths import TO_GO_ON
+from ..checkpoints.results import Results
+from ..checkpoints.run_files import checkpoint_path
+from ..checkpoints.state import save_state
+from ..distributed.context import SINGLE_PROCESS, DistributedContext
+from ..trainer import Diverged, Trainer
+from .base import SAVE, Callback
+
+_STATE_SECONDS, _TRAINING_PER_SAVING = 300, 20
+
+
+def _validation_metadata(trainer: Trainer) -> dict[str, str]:
+    is_current = trainer.state.last_step == trainer.step and trainer.state.last_loss is not None
+    return {VALIDATION_KEY: repr(trainer.state.last_loss)} if is_current else {}
+
+
+class CheckpointCallback(Callback):
+    def __init__(self, results: Results, has_previews: bool) -> None:
+        self.results, self.record, self.settings = results, results.record, results.schedule.settings.saving
+        self.has_previews, self.is_pruned = has_previews, False
+        self.saved_step, self.requested_step = 0, -1
+        self.saved_at, self.save_seconds = time.monotonic(), 0.0
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self.saved_step = trainer.step
+        self._save_if_due(trainer, only_if_missing=True)  # a kill may have come before this step's checkpoint
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        if trainer.step == trainer.last_good_step:  # the last checkpoint's weights work, so older ones may go
+            self._prune(trainer, trainer.step - 1)
+        self._save_if_due(trainer)
+
+    def on_request(self, trainer: Trainer, request: str) -> Path | None:
+        if request != SAVE:
+            return None
+        self.requested_step, path = trainer.step, None
+        with self.results.tolerating_failure(trainer, always_say=True):
+            path = self._save_checkpoint(trainer, trainer.distributed)
+            self._save_state(trainer, trainer.distributed)
+        return path
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self.settings.keep_state or self.has_previews:  # after a kill, the last previews are drawn from it
+            with self.results.tolerating_failure(trainer):
+                self._save_state(trainer, trainer.distributed)
+        early = {PLANNED_KEY: str(trainer.total_steps)} if trainer.stop_at else {}
+        self.results.save_result(trainer, _validation_metadata(trainer) | early)
+
+    def on_result_saved(self, trainer: Trainer) -> None:
+        with cleaning_up("Deleting old checkpoints"):
+            self._prune(trainer, trainer.step)
+        if trainer.stop_at:
+            further = f" {TO_GO_ON}" * self.settings.keep_state
+            trainer.observer.note(f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}")
+
+    def discard_state(self) -> None:
+        """For the main process, once the last previews are drawn."""
+        if not self.settings.keep_state:
+            delete(self.record.state, self.record.owns)
+
+    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
+        """Save a stopped run. Only a cancel or a divergence reaches all processes at the same point."""
+        release_frames(error)
+        trainer.zero_grad()
+        is_collective, note = isinstance(error, Cancelled | Diverged), trainer.observer.note
+        if not (trainer.distributed.is_main_process or is_collective) or not (
+            trainer.updater.updates or self.saved_step
+        ):
+            return
+        outlook = f"Started again, it goes on from {f'step {self.saved_step}' if self.saved_step else 'the beginning'}."
+        if trainer.updater.is_mid_update or (trainer.engine.shards and not is_collective):
+            note(f"Stopped in the middle of step {trainer.step + 1}, where no state can be saved. {outlook}")
+            return
+        distributed = trainer.distributed if is_collective else SINGLE_PROCESS
+        try:
+            if not isinstance(error, Diverged):
+                self._save_state(trainer, distributed)
+                outlook = f"Start the same run again to resume it from step {trainer.step}."
+            checkpoint = self._save_checkpoint(trainer, distributed, only_if_missing=True)
+            note(f"Stopped early. {outlook} The weights so far are in {checkpoint}.")
+        except (AnimaError, RuntimeError, MemoryError) as failure:
+            note(f"Stopped early, and saving failed: {failure} {outlook}")
+
+    def _save_if_due(self, trainer: Trainer, only_if_missing: bool = False) -> None:
+        if trainer.may_be_diverging or trainer.step in (trainer.total_steps, trainer.stop_at):
+            return
+        if is_due := self.settings.is_due(trainer.step, trainer.schedule.per_epoch):
+            with self.results.tolerating_failure(trainer):
+                self._save_checkpoint(trainer, trainer.distributed, only_if_missing)
+        minutes = self.settings.state_minutes
+        interval = minutes * 60 if minutes else max(_STATE_SECONDS, _TRAINING_PER_SAVING * self.save_seconds)
+        is_due = is_due or time.monotonic() - self.saved_at >= interval
+        if trainer.step == trainer.last_good_step and trainer.distributed.any(is_due):
+            with self.results.tolerating_failure(trainer):
+                self._save_state(trainer, trainer.distributed)
+
+    def _save_checkpoint(
+        self, trainer: Trainer, distributed: DistributedContext, only_if_missing: bool = False
+    ) -> Path:
+        path = checkpoint_path(self.record.result, trainer.step)
+        if not (only_if_missing and distributed.broadcast(lambda: self.record.owns(path))):
+            requested = {ASKED_KEY: "true"} if self.requested_step == trainer.step else {}
+            path = self.results.save(trainer, path, distributed, _validation_metadata(trainer) | requested)
+        self.is_pruned = False
+        return path
+
+    def _save_state(self, trainer: Trainer, distributed: DistributedContext) -> None:
+        if trainer.step == self.saved_step or not trainer.updater.updates:
+            return
+        started = time.monotonic()
+        try:
+            save_state(self.record, trainer.state_dict(), self.results.marks, distributed)
+            self.saved_step = trainer.step
+        finally:
+            self.saved_at, self.save_seconds = time.monotonic(), time.monotonic() - started
+
+    def _prune(self, trainer: Trainer, up_to: int) -> None:
+        if trainer.distributed.is_main_process and not self.is_pruned:
+            self.results.prune(up_to)
+        self.is_pruned = True

@@ -1,0 +1,44 @@
+"""The training's progress bar."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from ...base.callbacks import Observer
+from ..trainer import Trainer
+from .base import Callback
+
+_SMOOTHED_STEPS = 50
+
+
+@dataclass
+class ProgressCallback(Callback):
+    losses: list[float]
+    """Those of the whole run so far."""
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        trainer.observer.progress("Training", trainer.step, trainer.total_steps)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        status = "skipped: NaN"
+        if not trainer.last_result.skipped:
+            self.losses.append(trainer.last_result.loss)
+            status = f"loss {fmean(self.losses[-_SMOOTHED_STEPS:]):.4f}"
+        trainer.observer.progress("Training", trainer.step, trainer.total_steps, status)
+
+
+class BetweenSteps(Callback):
+    """An observer that shows validation and previews on the training's own bar."""
+
+    def __init__(self, observer: Observer, trainer: Trainer) -> None:
+        self.observer, self.step, self.total = observer, trainer.step, trainer.total_steps
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self.observer.progress("Training", self.step, self.total, f"{stage.lower()} {done}/{total}")
+
+    def note(self, message: str) -> None:
+        self.observer.note(message)
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()

@@ -1,0 +1,215 @@
+"""The one training loop, for adapters and full weights of every model family."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.errors import AnimaError, cleaning_up
+from ..data.batches import Batch
+from ..data.cache.building import CachedDataset
+from ..runtime.upcasting import upcast
+from ..weights.lazy import Weights
+from ..weights.metadata import STEPS_KEY
+from .callbacks.base import FINISH, REQUESTS, Callback, CallbackList
+from .distributed.context import SINGLE_PROCESS, DistributedContext
+from .distributed.engines import engine_for
+from .memory.planner import Planner
+from .objectives.base import Denoiser
+from .objectives.selection import objective_for
+from .optim.fused_backward import fused_backward_step
+from .optim.loss_scaler import LossScaler
+from .optim.state import load_optimizer_state, optimizer_state
+from .optim.updater import StepResult, Updater
+from .schedule import Schedule
+from .settings import TrainSettings
+from .trainable import TrainableParameters
+
+MAX_SKIPS_IN_A_ROW, _MAX_SKIPS_AT_THE_END = 10, 3
+_COUNTERS_KEY = "anima_counters"
+
+
+class Diverged(AnimaError):
+    """Too many steps in a row were skipped."""
+
+
+@dataclass
+class TrainingState:
+    """The validation results so far. Its fields are stored under these names."""
+
+    pictures: str = ""
+    """A hash of the validation set, since losses on other images cannot be compared."""
+    last_step: int = -1
+    last_loss: float | None = None
+    best_step: int = 0
+    best_loss: float | None = None
+    best_file: str = ""
+
+
+class Trainer:
+    """Owns the model, its trainable parameters, the optimizer and the step count. Callbacks do all else."""
+
+    schedule: Schedule
+    last_result: StepResult
+
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        trainable: TrainableParameters,
+        settings: TrainSettings,
+        planner: Planner | None = None,
+        observer: Observer = QUIET,
+        distributed: DistributedContext = SINGLE_PROCESS,
+    ) -> None:
+        """Without a `planner`, the model must be on its device, and keeps all activations."""
+        self.denoiser, self.trainable, self.settings = denoiser, trainable, settings
+        self.planner, self.observer, self.distributed = planner, observer, distributed
+        self.objective = objective_for(settings)
+        self.engine = engine_for(denoiser, trainable.parameters() if settings.lora else None, distributed.world_size)
+        self.parameters, rates = trainable.parameters(), list(trainable.rates.values())
+        optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
+        multipliers = [rate / optimizer.learning_rate for rate in rates]
+        stochastic, chunked = settings.fine_tune.stochastic_rounding, settings.memory.fused_backward
+        self.updater = Updater(self.parameters, optimizer, multipliers, stochastic, chunked, observer.note)
+        self.scaler = LossScaler(enabled=denoiser.dtype == torch.float16)
+        self.callbacks, self.state = CallbackList(), TrainingState()
+        self.step = self.last_good_step = 0
+        """`step` counts skipped steps too."""
+        self.stop_at: int | None = None
+        """The step at which the run finishes early."""
+
+    def fit(self, data: CachedDataset, callbacks: Sequence[Callback] = ()) -> None:
+        """Train from the present step to the last."""
+        self.schedule = Schedule(data.dataset.items, self.settings, self.distributed.world_size)
+        self.callbacks = CallbackList(callbacks, self.distributed.is_main_process)
+        steps = self.schedule.load(data, self.denoiser.family.size_multiple, self.distributed.rank, self.step)
+        try:
+            self.callbacks.on_train_begin(self)
+            with closing(steps):
+                while self.step != self.stop_at and (batches := next(steps, None)):
+                    rate = self.updater.settings.rate_at(self.step, self.total_steps)
+                    result = self.planner.step(self, batches, rate) if self.planner else self.train_step(batches, rate)
+                    self._log(result, rate)
+                    self.callbacks.on_step_end(self)
+                    self._handle_requests()
+                    self._require_progress()
+            self.callbacks.on_train_end(self)
+        except BaseException as error:
+            with cleaning_up("Saving the stopped run"):
+                self.callbacks.on_exception(self, error)
+            raise
+        if skipped := self.step - self.updater.updates:
+            self.observer.note(f"{skipped} of {self.step} steps were skipped, because their loss was not finite.")
+        self.callbacks.on_result_saved(self)
+
+    def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
+        """Take one optimizer step. If the loss or a gradient is not finite, it changes nothing but the step count."""
+        while True:
+            if self.settings.memory.fused_backward:
+                stop_if_asked(self.observer)
+                with upcast(self.denoiser.device, self.denoiser.dtype):
+                    loss = self.losses(batches[0]).sum() / len(batches[0].latents)
+                    result = fused_backward_step(self.updater, loss, learning_rate)
+            else:
+                loss = self.backward(batches)
+                grad_norm = self.updater.clip_grad_norm(self.distributed if self.engine.shards else SINGLE_PROCESS)
+                result = self.updater.step_if_finite(loss, grad_norm, learning_rate, self.distributed)
+            has_overflowed = result.skipped and math.isfinite(result.loss)
+            if not (has_overflowed and self.scaler.back_off()):
+                break
+        if not result.skipped:
+            self.trainable.constrain(self.updater)
+            self.updater.update_ema()
+            self.scaler.update()
+        self.step += 1
+        self.updater.is_mid_update = False
+        self.zero_grad()
+        return result
+
+    def backward(self, batches: Sequence[Batch]) -> Tensor:
+        """Accumulate the gradient of the mean loss over all processes' samples. Returns this process's share of it."""
+        self.zero_grad()
+        count = self.distributed.sum(sum(len(batch.latents) for batch in batches if not batch.is_filler))
+        scale, shares = self.scaler.scale * self.distributed.world_size, []  # DDP and FSDP average over the processes
+        for number, batch in enumerate(batches, 1):
+            stop_if_asked(self.observer)
+            syncing = self.engine.no_sync() if number < len(batches) else nullcontext()
+            with syncing, upcast(self.denoiser.device, self.denoiser.dtype):
+                losses = self.engine.forward(partial(self.losses, batch))
+                share = losses.sum() / (math.inf if batch.is_filler else count)
+                (share * scale).backward()
+            shares.append(share.detach())
+        self.scaler.unscale(self.parameters)
+        return torch.stack(shares).sum()
+
+    def losses(self, batch: Batch) -> Tensor:
+        self.trainable.seed_dropout(batch.seeds)
+        return self.objective.losses(self.denoiser, batch)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Meanwhile the model has the weights that would be saved, such as their EMA, and no dropout."""
+        self.trainable.seed_dropout(())
+        self.denoiser.set_strength(1)
+        with self.updater.result_weights():
+            yield
+
+    @property
+    def total_steps(self) -> int:
+        return self.schedule.total_steps()
+
+    @property
+    def may_be_diverging(self) -> bool:
+        """Several steps in a row were skipped, so these weights should replace no file."""
+        return self.last_good_step + 1 < self.step < self.total_steps
+
+    def _log(self, result: StepResult, rate: float) -> None:
+        self.last_result, values = result, {"learning_rate": self.updater.effective_rate(rate)}
+        if not result.skipped:
+            self.last_good_step, values = self.step, {"loss": result.loss, **values, "grad_norm": result.grad_norm}
+        self.callbacks.on_log(self.step, values)
+
+    def _handle_requests(self) -> None:
+        if self.step != self.last_good_step or self.step == self.total_steps:
+            return
+        requests = self.distributed.broadcast(self.callbacks.requests)
+        for request in (request for request in REQUESTS if request in requests):
+            path = self.callbacks.on_request(self, request)
+            if request == FINISH:
+                self.stop_at = self.step
+            else:
+                self.callbacks.on_request_done(request, path)
+
+    def _require_progress(self) -> None:
+        skips, total = self.step - self.last_good_step, self.total_steps
+        if skips >= min(MAX_SKIPS_IN_A_ROW if self.step < total else _MAX_SKIPS_AT_THE_END, total):
+            reached, self.step = self.step, self.last_good_step  # a resumed run should not pass over their data
+            raise Diverged(
+                f"The loss or its gradient was NaN or infinite for {skips} steps in a row, up to step {reached}. "
+                "Lower the learning rate, prefer bf16 to fp16, and check the model's file."
+            )
+
+    def state_dict(self) -> Weights:
+        """All that resuming needs, read lazily. The schedule, the data's order and all noise follow from the step."""
+        tensors, counters = optimizer_state(self.updater, self.trainable.rates)
+        counters |= {**self.scaler.state_dict(), "validation": asdict(self.state)}
+        return replace(tensors, metadata={STEPS_KEY: str(self.step), _COUNTERS_KEY: json.dumps(counters)})
+
+    def load_state_dict(self, state: Weights) -> None:
+        counters = json.loads(state.metadata[_COUNTERS_KEY])
+        load_optimizer_state(self.updater, self.trainable.rates, state, counters)
+        self.scaler.load_state_dict(counters)
+        self.state = TrainingState(**counters["validation"])
+        self.step = self.last_good_step = int(state.metadata[STEPS_KEY])
