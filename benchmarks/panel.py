@@ -31,7 +31,7 @@ def main() -> None:
         result = Path(folder) / "run.safetensors"
         with step_log(result.with_suffix(LOG_SUFFIX), lambda step: 1, (), print) as log:
             for record in records:
-                log(record)
+                log.on_log(record.step, record._asdict())
         started = time.perf_counter()
         LiveRun().recall(result)
         print(f"Reading the run from its log: {time.perf_counter() - started:.2f} s")

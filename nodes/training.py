@@ -1,4 +1,4 @@
-"""Training."""
+"""The nodes that train a LoRA or fine-tune a model."""
 
 from __future__ import annotations
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("host"))
         elif "trained" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("processes"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Each run ends with a collection, which would otherwise walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -48,7 +48,7 @@ def draw_pictures(folder, count, size=(64, 64), seed=0):
     for index in range(count):
         scene = drawings.random_scene(rng)
         scene.draw().resize(size).save(folder / f"{index}.png")
-        (folder / f"{index}.txt").write_text(f"{scene.caption}, image {'abcdefghij'[index % 10]}", encoding="utf-8")
+        (folder / f"{index}.txt").write_text(f"{scene.caption}, picture {'abcdefghij'[index % 10]}", encoding="utf-8")
     return folder
 
 

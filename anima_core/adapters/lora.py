@@ -48,7 +48,7 @@ class LoraLinear(nn.Module):
         super().__init__()
         inner = factors.inner if isinstance(factors, DoRAWeights) else factors
         self.base, self.path, self.dropout = base, path, dropout or Dropout()
-        self.salts = salts_of(path)
+        self.salts, self.strength = salts_of(path), 1.0
         self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
 
         def own(tensor: Tensor) -> nn.Parameter:
@@ -60,16 +60,19 @@ class LoraLinear(nn.Module):
         self.magnitude = own(factors.magnitude) if isinstance(factors, DoRAWeights) else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.strength:
+            return self.base(x)
         inner, present = self.inner, self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
             with torch.no_grad():  # the paper's own saving: the lengths take no gradient
                 lengths = column_lengths(inner.delta().add_(whole_weight(self.base)))
             gain = (self.magnitude / lengths - 1).to(x.dtype)
+            gain = gain if self.strength == 1 else gain * self.strength
             x = recompute(_gained, x, gain if present is None else gain * present)
 
         def weighed(part: Tensor) -> Tensor:
             part = part if present is None else part * present
-            return part if self.scale == 1 else part * self.scale
+            return part if (scale := self.scale * self.strength) == 1 else part * scale
 
         if isinstance(inner, LoRAWeights):
             x, narrow = tapped(x, inner.down)

@@ -19,9 +19,9 @@ from ..families.contract import Family
 from ..families.latent_space import Codec
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
+from ..training.callbacks.base import Callback
+from ..training.callbacks.legacy import Steering, Watcher
 from ..training.callbacks.previews import PreviewKit, encode_prompts
-from ..training.callbacks.steering import Steering
-from ..training.callbacks.trackers import Watcher
 from ..training.checks import require_device, require_libraries
 from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
 from ..training.distributed.torchrun import local_share
@@ -80,6 +80,7 @@ def train_run(
     *,
     watchers: Sequence[Watcher] = (),
     steering: Steering | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Trained:
     """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
@@ -106,4 +107,5 @@ def train_run(
         watchers=watchers,
         team=team,
         steering=steering,
+        callbacks=callbacks,
     )

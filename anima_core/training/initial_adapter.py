@@ -30,7 +30,7 @@ def _inner(update: Trainable) -> LowRank:
 
 
 def _in_shape_of(fresh: Trainable, stored: Trainable, name: str, path: str) -> Trainable:
-    """The stored change at the run's own scale."""
+    """Rescale a file's weights to the run's own alpha."""
     ours, theirs = _inner(fresh), _inner(stored)
     shapes = [(kind_of(u), {k: t.shape for k, t in tensors_of(_inner(u)).items()}) for u in (fresh, stored)]
     require(

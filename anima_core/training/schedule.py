@@ -16,7 +16,7 @@ from .settings import TrainSettings
 
 @dataclass(frozen=True)
 class Schedule:
-    """Which items each step shows. A step never spans two epochs."""
+    """The order of samples over a run's steps. A step never spans two epochs."""
 
     items: Sequence[Item]
     settings: TrainSettings
@@ -38,7 +38,7 @@ class Schedule:
         return self.settings.epochs * self.per_epoch if self.settings.epochs else self.settings.steps
 
     def steps(self, start: int = 0) -> Iterator[tuple[int, list[list[Sample]]]]:
-        """Those after the first `start`, each with its epoch."""
+        """The epoch and the samples of each step after the first `start`."""
         epochs, into = divmod(start, self.per_epoch)
         skips = enumerate(itertools.chain([into], itertools.repeat(0)), epochs + 1)
         endless = ((epoch, step) for epoch, skipped in skips for step in self.epoch(epoch, skipped))

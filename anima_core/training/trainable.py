@@ -1,4 +1,4 @@
-"""What a run changes: an adapter, or the model's own weights. The loop sees only their parameters."""
+"""The parameters that a run trains: an adapter's, or the model's own."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class TrainableParameters(Protocol):
         """Set the seeds of the next batch. With none, there is no dropout."""
 
     def constrain(self, updater: Updater) -> None:
-        """Called after an update."""
+        """Apply any limit on the weights, after an optimizer step."""
 
     def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
         """A file's tensors, and the metadata that only this kind of file has."""
@@ -101,7 +101,7 @@ class ModelParameters:
         """The model has no dropout."""
 
     def constrain(self, updater: Updater) -> None:
-        """Full weights are free."""
+        """Full weights have no limit."""
 
     def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
         named = dict(self.model.named_parameters())

@@ -41,7 +41,7 @@ class Ledger:
             self._sizes[key] |= sizes
 
     def expire(self, name: str) -> None:
-        """The host has kept a result that is none, as after Pause."""
+        """Make the node run again, as after Pause, where the host has cached an empty result."""
         self._losses.update([name, None])
 
     def fingerprint(self, name: str | None = None) -> int:

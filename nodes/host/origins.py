@@ -18,7 +18,7 @@ from .queueing import Queued
 
 
 def _key(prompt: dict[str, Any], node_id: str) -> str:
-    """Of the node's inputs and all that leads to them."""
+    """A hash of the node's inputs and all that leads to them."""
     found, waiting = dict[str, Any](), [node_id]
     while waiting:
         if (one := waiting.pop()) in prompt and one not in found:

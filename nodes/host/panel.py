@@ -29,13 +29,13 @@ EVENT = "anima_nodes.run"
 _SECONDS_BETWEEN_EVENTS, _MAX_RUNS = 0.4, 32
 
 
-class _Bell:
+class _Notifier:
     """Tells every page that a run has changed: not too often, and always after the last change."""
 
     def __init__(self) -> None:
         self._is_due = False
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if not self._is_due:
             self._is_due, loop = True, PromptServer.instance.loop
             loop.call_soon_threadsafe(loop.call_later, _SECONDS_BETWEEN_EVENTS, self._send)
@@ -59,7 +59,7 @@ class Shown:
     prompt_id: str = ""
 
 
-_bell, RUNS = _Bell(), deque[Shown](maxlen=_MAX_RUNS)
+_notifier, RUNS = _Notifier(), deque[Shown](maxlen=_MAX_RUNS)
 
 
 def files_of(result: Path) -> str:
@@ -71,7 +71,7 @@ class PanelObserver(NodeObserver):
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = LiveRun(_bell.ring)
+        self.live = LiveRun(_notifier.notify)
 
     def _say(self, line: str) -> None:
         return None
@@ -88,7 +88,7 @@ class PanelObserver(NodeObserver):
         return super().should_stop() or self.live.should_stop()
 
     def ending(self, *lines: str) -> dict[str, Any]:
-        """The node's last words, with the last preview of each prompt for the host's history."""
+        """The node's UI output, with the last preview of each prompt for the host's history."""
         for line in lines:
             self.live.note(line)
         latest = {index: path for pictures in self.live.previews().values() for index, path in pictures.items()}
@@ -107,7 +107,7 @@ def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObser
     shown, state = Shown(observer.live, (output.folder.name, output.name), place), FAILED
     shown.prompt_id = context.prompt_id if context else ""
     RUNS.append(shown)
-    _bell.ring()
+    _notifier.notify()
     try:
         yield observer
         state = FINISHED

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from anima_core.training.loop import make_stepper
 from safetensors.torch import load_file, save_file
 
 from anima_core.adapters.keys import read_lora
@@ -20,8 +19,11 @@ from anima_core.sampling.flow import noised
 from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.memory.planner import Planner
 from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.objectives.base import Denoiser
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import TrainSettings
+from anima_core.training.trainable import AdapterParameters
+from anima_core.training.trainer import Trainer
 from anima_core.weights.tensor_file import open_weights
 
 from . import synth
@@ -119,18 +121,23 @@ class Case:
         noisy = noised(batch.latents, batch.noise, batch.sigma).to(self.device, self.dtype)
         return ANIMA.velocity(model, noisy, batch.sigma.to(self.device), condition).float().cpu()
 
-    def stepper(self, layers):
-        parameters = [parameter for layer in layers.values() for parameter in (layer.down, layer.up)]
-        return make_stepper(ANIMA, self.model, parameters, TrainSettings(optimizer=RECORDED_OPTIMIZER), self.dtype)
+    @property
+    def denoiser(self):
+        return Denoiser(ANIMA, self.model, torch.zeros(1, device=self.device).device, self.dtype)
+
+    def trainer(self, layers):
+        settings = TrainSettings(optimizer=RECORDED_OPTIMIZER)
+        rates = dict.fromkeys(layers, RECORDED_OPTIMIZER.learning_rate)
+        return Trainer(self.denoiser, AdapterParameters(ANIMA, layers, settings.lora, rates), settings)
 
     def planned_errors(self, memory, note):
         """The errors of the LoRA's gradients, under the plan that these settings fix."""
-        settings, device = TrainSettings(memory=memory), torch.zeros(1, device=self.device).device
+        settings = TrainSettings(memory=memory)
         with self.with_lora() as layers:
-            planner = Planner(ANIMA, self.model, settings, device, self.dtype, SINGLE_PROCESS, note)
+            planner = Planner(self.denoiser, settings, SINGLE_PROCESS, note)
             with planner.planned(self.batch):
-                stepper = self.stepper(layers)
-                stepper.gradients([self.batch])
+                trainer = self.trainer(layers)
+                trainer.backward([self.batch])
             return self.gradient_errors(layers)
 
     def gradient_errors(self, layers):

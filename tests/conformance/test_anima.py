@@ -71,15 +71,15 @@ def test_velocity_with_a_lora(size):
 def test_lora_gradients(size, checkpointing):
     case = size.case
     with case.with_lora() as layers, checkpointed(case.model.blocks if checkpointing else ()):
-        case.stepper(layers).gradients([case.batch])
+        case.trainer(layers).backward([case.batch])
         assert_within(1e-4, *case.gradient_errors(layers))
 
 
 def test_losses_of_three_training_steps(size):
     case = size.case
     with case.with_lora() as layers:
-        stepper = case.stepper(layers)
-        losses = [stepper.step([case.batch], 1e-3).loss for _ in range(3)]
+        trainer = case.trainer(layers)
+        losses = [trainer.train_step([case.batch], 1e-3).loss for _ in range(3)]
     assert_within(size.tolerance, error(torch.tensor(losses), case.want["losses"]))
 
 

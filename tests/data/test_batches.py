@@ -24,7 +24,8 @@ from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.runs import train_run
 from anima_core.sampling.flow import NoiseSettings, noised, target
 from anima_core.training.identity import run_identity
-from anima_core.training.objectives.flow import item_losses
+from anima_core.training.objectives.base import Denoiser
+from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.settings import TrainSettings
 
 from ..conformance.kit import error
@@ -104,7 +105,10 @@ def test_the_loss_counts_what_the_mask_shows_times_the_prior_weight(cache_of, pi
     velocity = ANIMA.velocity(model, noised(batch.latents, batch.noise, batch.sigma), batch.sigma, condition)
     squares = (velocity - target(batch.latents, batch.noise)).square()
     want = 0.5 * torch.stack([squares[0, :, :, :3].sum(), squares[1].sum()]) / squares[0].numel()
-    assert data.encoded == (0, 0) and error(item_losses(ANIMA, model, batch, NOISE, cpu, torch.float32), want) < 1e-6
+    assert (
+        data.encoded == (0, 0)
+        and error(FlowLoss(NOISE).losses(Denoiser(ANIMA, model, cpu, torch.float32), batch), want) < 1e-6
+    )
 
 
 def test_every_setting_that_changes_the_result_changes_the_runs_identity(cache_of, pictures):

@@ -46,7 +46,7 @@ def test_half_precision_is_close(stand_in, dtype, tolerance):
     case = Case(stand_in, dtype=dtype)
     assert error(case.velocity(), case.want["velocity"]) < tolerance
     with case.with_lora() as layers:
-        case.stepper(layers).gradients([case.batch])
+        case.trainer(layers).backward([case.batch])
         assert max(case.gradient_errors(layers)) < 5 * tolerance
 
 
@@ -57,7 +57,7 @@ def test_fp16_with_activations_past_its_range(stand_in, small):
     assert error(half.velocity(), small.velocity(ANIMA.load(weights))) < 1e-2
     assert peaks[0] > 65504
     with half.with_lora() as layers:
-        assert not half.stepper(layers).step([half.batch], 1e-3).skipped
+        assert not half.trainer(layers).train_step([half.batch], 1e-3).skipped
 
 
 def test_another_models_text_encoder_is_refused(small):

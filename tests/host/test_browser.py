@@ -89,7 +89,7 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     expect(screen.get_by_text("learning_rate", exact=True)).to_be_visible()
     assert page.panel.evaluate("(panel) => panel.offsetWidth") > 600
     screen.get_by_role("tab", name="Info").click()
-    expect(screen.get_by_role("cell", name="Makes this step the result")).to_be_visible()
+    expect(screen.get_by_text("Makes this step the result")).to_be_visible()
 
     screen.mouse.dblclick(400, 70)
     screen.get_by_role("dialog").get_by_role("combobox").fill("xy plot")
@@ -100,7 +100,7 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     for path in (host.base / "output/loras").rglob("toadstool*"):
         path.unlink()
     page, result = canvas(), host.base / "output/loras/toadstool.safetensors"
-    panel, pictures = page.panel, page.panel.locator(".anima-images img")
+    panel, pictures = page.panel, page.panel.locator(".anima-pictures img")
     page.open("demo")
     page.look_at(TRAINER, 0.8)
     page.run()

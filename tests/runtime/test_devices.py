@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from anima_core.training.loop import trainee_stepper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,10 +19,12 @@ from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype
 from anima_core.sampling.euler import SampleSettings, euler
 from anima_core.sampling.flow import NoiseSettings
-from anima_core.training.objectives.flow import item_losses
+from anima_core.training.objectives.base import Denoiser
+from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import FineTuneSettings, TrainSettings
 from anima_core.training.trainable import trainable_for
+from anima_core.training.trainer import Trainer
 from anima_core.weights.tensor_file import open_weights
 
 from ..training.kit import ADAPTERS, DROPOUTS
@@ -47,7 +48,9 @@ def test_a_training_step_and_sampling_stay_on_the_device(small, stand_in, dtype)
     lora = fresh_lora(model, ANIMA.default_targets(model), LoraSettings(), 0)
     blocks = model.blocks if torch.__version__ >= "2.7" else []  # older ones cannot recompute on the meta device
     with attached(model, lora) as layers, checkpointed(blocks), OneDevice():
-        item_losses(ANIMA, model, batch, NoiseSettings(weighting_scheme="cosmap"), META, dtype).sum().backward()
+        FlowLoss(NoiseSettings(weighting_scheme="cosmap")).losses(
+            Denoiser(ANIMA, model, META, dtype), batch
+        ).sum().backward()
         condition = ANIMA.condition(model, batch.texts, META, dtype)
         result = euler(
             lambda x, sigma: ANIMA.velocity(model, x.to(dtype), sigma, condition).float(),
@@ -69,13 +72,13 @@ def test_every_trainee_and_its_update_stay_on_the_device(small, stand_in, kind):
         noise=NoiseSettings(loss_type="huber"),
     )
     with trainable_for(ANIMA, model, settings) as trainable:
-        stepper = trainee_stepper(ANIMA, model, trainable, settings, torch.bfloat16)
+        trainer = Trainer(Denoiser(ANIMA, model, META, torch.bfloat16), trainable, settings)
         with OneDevice():
-            stepper.losses(replace(batch, seeds=(1, 2), input_noise=batch.noise)).sum().backward()
-            stepper.updater.step(1e-3)
-            stepper.constrain(stepper.updater)
-            stepper.updater.average()
-    assert all(stepper.updater.result(p).is_meta and stepper.updater.state_of(p) for p in stepper.parameters)
+            trainer.losses(replace(batch, seeds=(1, 2), input_noise=batch.noise)).sum().backward()
+            trainer.updater.step(1e-3)
+            trainable.constrain(trainer.updater)
+            trainer.updater.update_ema()
+    assert all(trainer.updater.result(p).is_meta and trainer.updater.state_of(p) for p in trainer.parameters)
 
 
 @pytest.mark.parametrize("frames", [1, 5])

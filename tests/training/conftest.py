@@ -23,7 +23,16 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
     """A short run on the miniature. With `stop_at`, it is cancelled after that step."""
 
     def run(
-        name="a", family=ANIMA, base=None, data=None, observer=observer, stop_at=None, decode=None, live=None, callbacks=(), **changes
+        name="a",
+        family=ANIMA,
+        base=None,
+        data=None,
+        observer=observer,
+        stop_at=None,
+        decode=None,
+        live=None,
+        callbacks=(),
+        **changes,
     ):
         usual = TrainSettings(
             steps=3, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)

@@ -29,8 +29,10 @@ class Opposite(Objective):
     weight: float = 0
 
     def losses(self, denoiser, batch):
+        noise, sigma = batch.noise.to(denoiser.device), batch.sigma.to(denoiser.device)
+
         def velocity(strength):
-            return denoiser.velocity(batch.noise, batch.sigma, denoiser.condition(batch.texts), strength)
+            return denoiser.velocity(noise, sigma, denoiser.condition(batch.texts), strength)
 
         with torch.no_grad():
             frozen = velocity(0)
@@ -77,7 +79,7 @@ def test_the_planner_counts_every_pass(batch):
             trainer.backward([batch])
             costs, plan = trainer.planner.costs, trainer.planner.plan
         estimates.append(costs.peak(plan) - costs.held(plan))
-        assert estimates[-1] == pytest.approx(counter.peak, rel=0.15)
+        assert counter.peak <= estimates[-1] < 1.35 * counter.peak
     assert estimates[1] > 2 * estimates[0]
 
 

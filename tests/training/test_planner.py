@@ -1,10 +1,10 @@
 """Choosing a plan, stepping down, and what the plans cost."""
 
-from PIL import Image
 from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from anima_core.adapters.settings import LoraSettings, Targets

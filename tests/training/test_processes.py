@@ -175,7 +175,7 @@ def test_a_failed_process_ends_the_run_with_its_error(tmp_path):
     (tmp_path / "failing.py").write_text(
         "import os, sys, torch\nfrom anima_core.cli import main\nfrom anima_core.training.trainer import Trainer\n"
         "def gradients(self, batches, usual=Trainer.backward):\n"
-        "    if self.steps == 2 and self.team.rank == 1:\n        raise torch.OutOfMemoryError\n"
+        "    if self.step == 2 and self.distributed.rank == 1:\n        raise torch.OutOfMemoryError\n"
         "    return usual(self, batches)\n"
         "Trainer.backward = gradients\nsys.exit(main())\n"
     )

@@ -172,6 +172,8 @@ def test_the_validation_loss_is_fixed_and_its_best_checkpoint_is_marked(run, cac
     assert (int(metadata["ss_steps"]), float(metadata["anima_validation_loss"])) == (best, losses[best]) and best < 7
     assert same(tmp_path / "a-best.safetensors", run("c", data=data, steps=best, optimizer=fast))
     assert f"never under {losses[best]:.5f}" in observer.text
+    gentle = validations(run("d", data=data, steps=4))
+    assert f"lowest at step {min(list(gentle)[1:], key=gentle.get)}" in observer.text
     assert float(open_weights(tmp_path / "a-step000003.safetensors").metadata["anima_validation_loss"]) == losses[3]
 
 

@@ -7,7 +7,6 @@ import weakref
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,7 +29,7 @@ from anima_core.interop.bundle import write_bundle
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_dataset, cache_run
 from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.training import _Run, train
+from anima_core.jobs.training import loading_device, train
 from anima_core.runtime import transfer
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.memory.survey import largest_batch
@@ -266,15 +265,11 @@ def test_an_exported_run_takes_its_videos_and_start_images_along(wan_run, tmp_pa
 
 
 @pytest.mark.parametrize(("processes", "free", "home"), [(1, 10**9, "cpu"), (2, 10**9, "meta"), (2, 10**6, "cpu")])
-def test_several_processes_load_past_ram_if_their_gpus_have_room(data, wan_files, monkeypatch, processes, free, home):
+def test_several_processes_load_past_ram_if_their_gpus_have_room(wan_files, monkeypatch, processes, free, home):
     monkeypatch.setattr("anima_core.jobs.training.has_own_memory", lambda device: True)
     monkeypatch.setattr("anima_core.jobs.training.free_memory", lambda device: free)
-    weights, observer = (
-        open_model(wan_files.model("t2v"))[1],
-        SimpleNamespace(team=SimpleNamespace(world_size=processes)),
-    )
-    run = _Run(WAN, weights, data, TrainSettings(), torch.device("meta"), observer, None, None, (), None, None)
-    assert str(run._first_home(weights)) == home
+    weights = open_model(wan_files.model("t2v"))[1]
+    assert str(loading_device(WAN, weights, torch.device("meta"), processes)) == home
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tested on Linux")

@@ -52,7 +52,7 @@ class LiveRun(Callback):
         return self.state in (PREPARING, TRAINING)
 
     def recall(self, result: Path, identity: str | None = None, last_step: float = math.inf) -> None:
-        """Take up what the run's record, its log and its previews on disk say."""
+        """Load the run's progress from its record, its log and its previews on disk."""
         entries = [entry for entry in read_log(result.with_suffix(LOG_SUFFIX)) if entry["step"] <= last_step]
         previews, records = list(previews_of_run(result, identity)), {r.stem: record_of(r) for r in lineage(result)}
         with self._lock:
@@ -69,7 +69,7 @@ class LiveRun(Callback):
                 self.outset = self.outset._replace(total=record.planned_steps, steps_per_epoch=record.steps_per_epoch)
 
     def recall_ended(self, result: Path) -> None:
-        """A run that is not training here. One that can go on is shown at the step from which it would."""
+        """Load a run that is not training here. A resumable one is shown at the step that it would resume from."""
         record = record_of(result)
         if not (record and record.identity):
             self.recall(result)
@@ -156,7 +156,7 @@ class LiveRun(Callback):
         self.on_run_start(outset)
 
     def ask(self, request: str) -> None:
-        """Asking twice for the same before it is met counts once."""
+        """Make a request. Asking again before it is done counts once."""
         require_choice("The request", request, (*REQUESTS, PAUSE))
         with self._lock:
             require(self.is_running, "This run is not training now. Press Run to start it.")
@@ -172,12 +172,12 @@ class LiveRun(Callback):
         self._changed()
 
     def previews(self) -> dict[int, dict[int, Path]]:
-        """By step, and then by the prompt's index."""
+        """The previews' files by step, and then by the prompt's index."""
         with self._lock:
             return {step: dict(sorted(self._previews[step].items())) for step in sorted(self._previews)}
 
     def prompts_at(self, step: int) -> list[str]:
-        """Those that its previews were drawn with, as far as is known."""
+        """The prompts of this step's previews, as far as they are known."""
         return self._prompts.get(step, [])
 
     def summary(self) -> dict[str, Any]:
@@ -197,7 +197,7 @@ class LiveRun(Callback):
         }
 
     def snapshot(self) -> dict[str, Any]:
-        """As JSON, of a size that does not grow with the run. `drawn` changes whenever `previews` does."""
+        """All that a panel shows, as JSON of a bounded size. `drawn` changes whenever `previews` does."""
         with self._lock:
             outset, validation = self.outset, list(self._validation.items())
             lowest, is_harmful = best_step(self._validation), is_worse(self._validation)

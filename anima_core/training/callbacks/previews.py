@@ -1,4 +1,4 @@
-"""Images and videos of how the training is going. They leave the run as it would be, even when they fail."""
+"""Sample images and videos during training. They never change the run, even when they fail."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class PreviewKit:
     texts: Mapping[str, EncodedText]
     decode: Callable[[Tensor], Tensor]
     decoding_memory: Callable[[Tensor], int] = lambda latents: 0
-    """The least that `decode` can do with, in bytes on the device."""
+    """The least VRAM that `decode` needs, in bytes."""
     controls: Mapping[ControlKey, Control] = field(default_factory=dict)
     """From `encode_controls`, for a model that takes them."""
 
@@ -49,7 +49,7 @@ class PreviewKit:
 
 
 def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str, EncodedText]:
-    """One at a time, as a sampler's graph does."""
+    """Encode the prompts one at a time, as a sampling workflow does."""
     texts = dict.fromkeys(text for prompt in prompts for text in (prompt.prompt, prompt.negative_prompt))
     return {text: encoder.encode([text], literal=False)[0] for text in texts}
 

@@ -114,12 +114,14 @@ class Trackers(Callback):
     def on_preview(self, step: int, index: int, path: Path) -> None:
         self.each(lambda tracker: tracker.on_preview(step, index, path))
 
+    numbers, picture = on_log, on_preview  # as a `Watcher`
+
 
 @contextmanager
 def tracking(
     settings: TrackerSettings, result: Path, identity: Identity, start: int, note: Callable[[str], None]
 ) -> Iterator[Callback]:
-    """A resumed run goes on in the same place."""
+    """Open the trackers. A resumed run continues the same TensorBoard folder and W&B run."""
     folder, name = settings.folder or result.parent / "logs", settings.prefix + result.stem
     trackers, failed = Trackers(note), True
     try:

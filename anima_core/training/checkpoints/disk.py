@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 
 
 def free_room(folder: Path) -> float:
-    """Without limit where the file system does not say, as some network shares and cloud drives do not."""
+    """Free bytes. Infinite where the file system does not say, as on some network shares and cloud drives."""
     try:
         usage = shutil.disk_usage(folder)
     except OSError:

@@ -36,7 +36,7 @@ Record = StepRecord | ValidationRecord
 
 
 def _is_log(path: Path) -> bool:
-    """A run has its name only if no log had it. So a log there is its own, even one that a full disk cut short."""
+    """Whether the file starts like a log, even one that a full disk cut short."""
     with path.open("rb") as file:
         return b'{"step": '.startswith(file.read(9))
 
@@ -78,7 +78,7 @@ def step_log(
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """As much as can be read: the result does not depend on its log."""
+    """Read the entries, skipping damaged lines. The result does not depend on its log."""
     entries = []
     with suppress(OSError), path.open("rb") as file:
         for line in file:

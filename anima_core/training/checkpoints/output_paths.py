@@ -1,4 +1,4 @@
-"""Which run a start belongs to: a finished one, one that can go on, or a new one as `name`, `name_2` and so on."""
+"""Choosing a run's output paths: a finished run's, a resumable run's, or new ones as `name`, `name_2` and so on."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class OutputPaths(NamedTuple):
     record: RunRecord
     is_finished: bool = False
     state: Path | None = None
-    """What to go on from. It is another run's, if that one is being extended."""
+    """The training state to resume from. It is another run's, if that one is being extended."""
     message: str = ""
     ends_at: int | None = None
-    """Where the run was finished early, if it is only saved anew."""
+    """The step of an early finish, if the result is only being saved again."""
 
     @property
     def result(self) -> Path:
@@ -50,7 +50,7 @@ def _state_step(run: RunRecord) -> int:
 
 
 def _ended(run: RunRecord) -> tuple[int, int] | None:
-    """The step at which it was finished, and the steps that were planned. Its result may have been moved away."""
+    """The step at which a run finished, and its planned steps. Its result may have been moved away."""
     if result := run.own_metadata(run.saved):
         return steps_in(result), steps_in(result, PLANNED_KEY) or steps_in(result)
     return (_state_step(run), run.planned_steps) if run.status == FINISHED else None
@@ -61,7 +61,7 @@ def _has_its_place(run: RunRecord) -> bool:
 
 
 def _can_start_over(run: RunRecord, new: RunRecord) -> bool:
-    """Nothing is lost if it has trained no step, or was killed before its first state and would do the same again."""
+    """Whether a run's name can be reused: it trained no step, or the same run was killed before its first state."""
     if not run.is_own_record(run.path) or _ended(run) or run.result.exists() or run.state.exists():
         return False
     if run.status in (TRAINING, FAILED) and all(
@@ -78,7 +78,7 @@ def _is_free(run: RunRecord) -> bool:
 
 
 def _placed(new: RunRecord, runs: list[RunRecord]) -> RunRecord:
-    """Under the first number that is free, or that holds a start which came to nothing."""
+    """Give the record the first number that is free, or that belongs to a run which can start over."""
     known = {run.result: run for run in runs}
     for result in numbered(new.result.parent, new.name, SUFFIX):
         if (earlier := known.get(result)) and _can_start_over(earlier, new):
@@ -117,7 +117,7 @@ def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None
 
 
 def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPaths:
-    """A run that was finished keeps its files as they are, so its extension is a run of its own."""
+    """Resume `run`. A finished run keeps its files as they are, so its extension is a new run."""
     step, total, ended = _state_step(run), new.planned_steps, _ended(run)
     ends_at = step if step < total and ended == (step, total) else None
     is_done = step == total or bool(ends_at)
@@ -135,7 +135,7 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
 
 
 def find_output_paths(folder: Path, name: str, identity: Identity, form: str, total: int) -> OutputPaths:
-    """`form` stands for how the result is saved. It writes nothing: saving the record claims the place."""
+    """Choose the paths without writing anything. `form` is from `form_of`."""
     runs = records_named(folder, name)
     own = [run for run in runs if run.identity == identity.key]
     if finished := _finished(own, form, total):

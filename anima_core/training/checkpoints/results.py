@@ -1,8 +1,6 @@
-"""The files that a run is for: its checkpoints, the best of them, and its result."""
+"""Writing a run's weights with their metadata: checkpoints, the best of them, and the result."""
 
 from __future__ import annotations
-
-from ...base.errors import AnimaError
 
 import json
 import os
@@ -13,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...base.errors import AnimaError
 from ...base.files import delete, unused
 from ...base.hashing import key_of
 from ...base.paths import readable
@@ -39,13 +38,13 @@ loss_type ip_noise_gamma""".split()
 
 
 def form_of(output: OutputSettings) -> str:
-    """The same weights in another form are another result."""
+    """Name how a result is saved. The same weights with other keys, dtype or metadata are another result."""
     changed = {name: value for name, value in asdict(output.about).items() if value != getattr(About, name)}
     return " ".join([output.key_style, output.precision, *([key_of(changed)[:8]] if changed else [])])
 
 
 def caption_metadata(dataset: Dataset) -> dict[str, str]:
-    """Tags are counted by the name of their folder, without its path."""
+    """Count the tags by the name of their folder, without its path."""
     tags: dict[str, Counter[str]] = defaultdict(Counter)
     for item in {item.path: item for item in dataset.items if not item.held_out}.values():
         wording = item.source.wording
@@ -74,7 +73,7 @@ def settings_metadata(settings: TrainSettings, schedule: Schedule) -> dict[str, 
 
 
 def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bool:
-    """Every rule that made it must let it go."""
+    """Whether a checkpoint is too old under every interval that it was saved for."""
     by_epochs = (saving.every_epochs or 0) * per_epoch
     rules = [
         (saving.every_steps, saving.keep_steps and step < now - saving.keep_steps),
@@ -106,7 +105,7 @@ class Results:
 
     @contextmanager
     def tolerating_failure(self, trainer: Trainer, always_say: bool = False) -> Iterator[None]:
-        """A full disk may have room again by the morning, and a stopped run would have lost the night."""
+        """Report a failed save once, and go on: a full disk may have room again by the next one."""
         try:
             yield
         except AnimaError as error:
@@ -134,7 +133,7 @@ class Results:
 
         def write(whole: Weights) -> Path:
             def is_own(there: Path) -> bool:
-                """Under the result's name it would be a checkpoint that the user has put there."""
+                """A file of this run under the result's name is a checkpoint that the user has renamed."""
                 return path != self.result and self.record.owns(there)
 
             target = unused(path.parent, path.stem, SUFFIX, is_own)
@@ -144,7 +143,7 @@ class Results:
         return distributed.write(weights, write)
 
     def save_result(self, trainer: Trainer, more: Mapping[str, str]) -> None:
-        """Unless it is there: a run that was stopped after this has only its last previews left."""
+        """Save the result, unless the run was stopped after that, during its last previews."""
         record, distributed = self.record, trainer.distributed
         if distributed.broadcast(lambda: steps_in(record.own_metadata(record.saved))) != trainer.step:
             save = partial(self.save, trainer, distributed=distributed, more=more)
@@ -152,7 +151,7 @@ class Results:
             record.saved_as = saved.name if saved != self.result else ""
 
     def prune(self, up_to: int) -> None:
-        """Checkpoints ahead of the run, which a kill has left, are about to be written again. Those asked for stay."""
+        """Delete old checkpoints up to this step. Those from Save now stay."""
         saving = self.schedule.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return

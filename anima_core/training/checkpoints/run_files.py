@@ -1,4 +1,4 @@
-"""The names of a run's files, which all follow from its result's, and what its weights say of themselves."""
+"""The names of a run's files, which all follow from its result's, and their metadata."""
 
 from __future__ import annotations
 
@@ -36,21 +36,21 @@ def best_path(result: Path) -> Path:
 
 
 def checkpoints_of(result: Path) -> dict[int, Path]:
-    """By their steps, in order."""
+    """A run's checkpoints by their steps, in order."""
     pattern = re.compile(re.escape(result.stem) + r"-step([0-9]{6,})")
     found = ((pattern.fullmatch(path.stem), path) for path in result.parent.glob(f"*-step*{SUFFIX}"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
 def weight_files(result: Path) -> Iterator[Path]:
-    """Those that exist, the most telling first."""
+    """A run's existing files with weights, those with the most reliable metadata first."""
     yield from filter(Path.exists, (result.with_suffix(STATE_SUFFIX), result))
     yield from reversed(checkpoints_of(result).values())
     yield from filter(Path.exists, [best_path(result)])
 
 
 def preview_files(result: Path) -> Iterator[tuple[int, int, Path]]:
-    """Each with its step and its prompt's index."""
+    """A run's previews, each with its step and its prompt's index."""
     for path in (result.parent / PREVIEW_FOLDER).glob("*-step*"):
         if (match := PREVIEW_NAME.fullmatch(path.name)) and match["run"] == result.stem:
             yield int(match["step"]), int(match["number"]) - 1, path

@@ -45,9 +45,9 @@ class RunRecord:
     saved_as: str = ""
     """The result's file name, if another file had taken its own."""
     digests: list[str] = field(default_factory=list)
-    """Of the run files that it has written, which hold no mark because users copy and edit them."""
+    """Hashes of the run files that it has written. Those hold no mark, because users copy and edit them."""
     prompts: dict[str, list[str]] = field(default_factory=dict)
-    """Those of its previews, by the step from which they were drawn."""
+    """The previews' prompts, by the step from which they were used."""
     origin: dict[str, Any] = field(default_factory=dict)
     """What its caller needs to start it again, such as a workflow."""
 
@@ -68,7 +68,7 @@ class RunRecord:
         return self.result.with_name(self.saved_as or self.result.name)
 
     def own_metadata(self, path: Path) -> Mapping[str, str]:
-        """Empty unless the file holds this run's weights or state."""
+        """A file's metadata, or nothing unless it holds this run's weights or state."""
         metadata = metadata_of(path)
         return metadata if _id_in(metadata, self.result) == self.id else {}
 
@@ -76,7 +76,7 @@ class RunRecord:
         return bool(self.own_metadata(path))
 
     def last_step(self) -> int:
-        """The furthest that it is known to have come."""
+        """The highest step in its log, state or result."""
         logged = (entry["step"] for entry in read_log(self.log))
         return max(*(steps_in(self.own_metadata(path)) for path in (self.state, self.saved)), *logged)
 
@@ -102,7 +102,7 @@ class RunRecord:
         write_bytes(self.path, text.encode(), overwrite=self.is_own_record)
 
     def write_text(self, path: Path, data: bytes) -> Path:
-        """Where the user's own file is in the way, `a.run.toml` becomes `a.run.2.toml`."""
+        """Write a run file. If the user's own file has the name, `a.run.toml` becomes `a.run.2.toml`."""
         if (digest := _digest(data)) not in self.digests:
             self.digests.append(digest)
             self.save()
@@ -136,7 +136,7 @@ def _digest(data: bytes) -> str:
 
 
 def _id_in(metadata: Mapping[str, str], result: Path) -> str | None:
-    """Files from before there were records hold only the identity, which several runs may share."""
+    """The run id in a file's metadata. For an older file without one, it follows from the name and identity."""
     return metadata.get(RUN_ID_KEY) or (key_of(result.stem, metadata[RUN_KEY]) if RUN_KEY in metadata else None)
 
 
@@ -159,7 +159,7 @@ def _stored(path: Path) -> RunRecord | None:
 
 
 def _recovered(result: Path) -> RunRecord | None:
-    """What the files of a run without a record say. Its name is in the run file that it wrote."""
+    """Rebuild the record of a run that has none, from its weights, log and run file."""
     metadata = next((found for found in map(metadata_of, weight_files(result)) if RUN_KEY in found), {})
     if not metadata and not result.with_suffix(LOG_SUFFIX).exists():
         return None
@@ -196,7 +196,7 @@ def records_named(folder: Path, name: str) -> list[RunRecord]:
 
 
 def parent_of(record: RunRecord) -> RunRecord | None:
-    """Without a stored record, it is the furthest earlier run of the same identity that this one could extend."""
+    """The run that this one extends. Without a stored record, the furthest earlier run of the same identity."""
     others = [other for other in records_named(record.result.parent, record.name) if other.id != record.id]
     if record.parent or record.is_own_record(record.path) or not record.identity:
         return next((other for other in others if other.id == record.parent), None)

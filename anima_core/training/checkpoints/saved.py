@@ -31,13 +31,13 @@ class Checkpoint(NamedTuple):
 
 
 def result_of(path: Path) -> Path:
-    """From any of a run's files, also sd-scripts'. A file with a log is a result, whatever its name ends in."""
+    """The result's path for any of a run's files, also sd-scripts'. A file with a log is itself a result."""
     match = _PART.fullmatch(path.stem)
     return path.with_stem(match["run"]) if match and not path.with_suffix(LOG_SUFFIX).exists() else path
 
 
 def runs_named(folder: Path, name: str) -> list[Path]:
-    """The results' paths of the runs that have begun under this name. The one that was asked for last is last."""
+    """The result paths of the runs under this name, the most recently requested last."""
     logs = [run.log for run in records_named(folder, name) if run.log.exists()]
     stems = {log: log.name.removesuffix(LOG_SUFFIX) for log in folder.glob(f"*{LOG_SUFFIX}")}
     if not logs:  # a log that has lost its run file does not say its name, and is shown under any that fits
@@ -47,13 +47,13 @@ def runs_named(folder: Path, name: str) -> list[Path]:
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """The same for all names."""
+    """Like `runs_named`, for all names."""
     logs = sorted(folder.glob(f"*{LOG_SUFFIX}"), key=lambda log: log.stat().st_mtime_ns)
     return [folder / f"{log.name.removesuffix(LOG_SUFFIX)}{SUFFIX}" for log in logs]
 
 
 def make_latest(run: RunRecord) -> None:
-    """For a finished run that has been asked for again. The time of its log says so."""
+    """Mark a finished run as the most recently requested, by its log's modification time."""
     with suppress(OSError):
         if runs_named(run.result.parent, run.name)[-1:] != [run.result]:
             os.utime(run.log)
@@ -64,7 +64,7 @@ def _own_files(result: Path) -> list[Path]:
 
 
 def _ancestry(result: Path) -> Iterator[tuple[Path, float]]:
-    """Each with the last of its steps that led to `result`."""
+    """The run and its ancestors, each with the last of its steps that led to `result`."""
     yield result, math.inf
     record, seen = record_of(result), {result}
     while record and (parent := parent_of(record)) and parent.result not in seen:
@@ -73,7 +73,7 @@ def _ancestry(result: Path) -> Iterator[tuple[Path, float]]:
 
 
 def lineage(result: Path, identity: str | None = None) -> list[Path]:
-    """It, and then the results that it extends. Their records say which, so `identity` is not needed."""
+    """This result, and then the results that it extends. `identity` is not needed for that."""
     return [run for run, _ in _ancestry(result)]
 
 
@@ -89,7 +89,7 @@ def _checkpoint(path: Path, result: Path, is_last: bool) -> Checkpoint:
 
 
 def checkpoints_of_run(result: Path) -> list[Checkpoint]:
-    """One for each step, with the result last. It need not exist yet."""
+    """A run's checkpoints in the order of their steps. The result is last, if it exists."""
     found: list[Checkpoint] = []
     for run, last in _ancestry(result):
         own = [c for c in (_checkpoint(path, run, run == result) for path in _own_files(run)) if c.step <= last]
@@ -107,7 +107,7 @@ def checkpoints_of_run(result: Path) -> list[Checkpoint]:
 
 
 def spread(checkpoints: list[Checkpoint], most: int) -> list[Checkpoint]:
-    """The last, the best, and an even choice of the rest."""
+    """Choose the last checkpoint, the best, and evenly spaced others."""
     count = len(checkpoints)
     if count <= most:
         return checkpoints
@@ -118,7 +118,7 @@ def spread(checkpoints: list[Checkpoint], most: int) -> list[Checkpoint]:
 
 
 def previews_of_run(result: Path, identity: str | None = None) -> Iterator[tuple[int, int, Path]]:
-    """Each with its step and its prompt's index. Of two for the same place, the later one counts."""
+    """A run's previews, each with its step and its prompt's index. A later duplicate replaces an earlier one."""
     for run, last in reversed(list(_ancestry(result))):
         own = (preview for preview in preview_files(run) if preview[0] <= last)
         yield from sorted(own, key=lambda preview: preview[2].stat().st_mtime_ns)

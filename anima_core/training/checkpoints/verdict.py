@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 Losses = Mapping[int, float]
-"""By their steps."""
+"""Validation losses by their steps."""
 _MARGIN = 1.01
 """A run that has hardly moved yet is as likely to be a little above its start as below."""
 
@@ -20,7 +20,7 @@ def best_step(losses: Losses) -> int | None:
 
 
 def is_worse(losses: Losses) -> bool:
-    """No step came back to the base model's loss."""
+    """Whether every later validation loss is clearly above the base model's."""
     best = best_step(losses)
     return bool(best and 0 in losses and losses[best] > losses[0] * _MARGIN)
 

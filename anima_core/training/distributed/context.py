@@ -1,4 +1,4 @@
-"""The processes that train together, and the small messages between them. Alone, nothing is sent."""
+"""The processes that train together, and their collectives. With one process, nothing is sent."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from ...weights.lazy import Entry, Weights
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class DistributedContext:
     """This process's rank, and collectives. Every process must call its methods in the same order."""
 
-    rank: int
-    world_size: int
+    rank: int = 0
+    processes: int = 1
 
-    def __init__(self, rank: int = 0, world_size: int = 1, *, processes: int | None = None) -> None:
-        vars(self).update(rank=rank, world_size=processes or world_size)
+    @property
+    def world_size(self) -> int:
+        return self.processes
 
     @property
     def is_main_process(self) -> bool:
-        """Only the leader touches the run's files, so the machines need not share a disk."""
+        """Only the main process touches the run's files, so the machines need not share a disk."""
         return self.rank == 0
 
     def sum(self, value: float) -> float:
@@ -43,14 +44,14 @@ class DistributedContext:
         return self.sum(flag) > 0
 
     def broadcast(self, make: Callable[[], Value]) -> Value:
-        """Only the leader makes the value, and all get it."""
+        """Call `make` in the main process, and give all processes its result."""
         box: list[Any] = [make() if self.is_main_process else None]
         if self.world_size > 1:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
     def broadcast_weights(self, open_them: Callable[[], Weights]) -> Weights:
-        """Only the leader reads, and all get each tensor."""
+        """Open weights in the main process. Reading a tensor broadcasts it."""
         if self.world_size == 1:
             return open_them()
         own = open_them() if self.is_main_process else None
@@ -65,7 +66,7 @@ class DistributedContext:
         return Weights(name, entries, read, metadata)
 
     def write(self, weights: Weights, write: Callable[[Weights], Value]) -> Value:
-        """Have the leader write weights that may take all processes to read. All get its result, or its error."""
+        """Have the main process write weights that may take all processes to read. All get its result, or its error."""
         if self.world_size == 1:
             return write(weights)
         outcome: Any = None
@@ -86,7 +87,6 @@ class DistributedContext:
 
     # The names of the first release.
     leads, total, leaders, leaders_weights = is_main_process, sum, broadcast, broadcast_weights
-    processes = property(lambda self: self.world_size)
 
 
 SINGLE_PROCESS = DistributedContext()
@@ -94,23 +94,23 @@ SINGLE_PROCESS = DistributedContext()
 
 @dataclass(frozen=True)
 class DistributedObserver:
-    """Only the leader reports, and all stop at the same point if one is asked to."""
+    """An observer that reports only in the main process, and stops all processes at the same point."""
 
     observer: Observer
-    team: DistributedContext
+    distributed: DistributedContext
     can_stop: bool = True
 
     def unsynced(self) -> DistributedObserver:
-        """For work that the processes do not do in step. Several of them stop at the next point where they are."""
+        """An observer for work outside collectives. Several processes then stop at their next common check."""
         return replace(self, can_stop=False)
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        if self.team.is_main_process:
+        if self.distributed.is_main_process:
             self.observer.progress(stage, done, total, detail)
 
     def note(self, message: str) -> None:
-        if self.team.is_main_process:
+        if self.distributed.is_main_process:
             self.observer.note(message)
 
     def should_stop(self) -> bool:
-        return (self.can_stop or self.team.world_size == 1) and self.team.any(self.observer.should_stop())
+        return (self.can_stop or self.distributed.world_size == 1) and self.distributed.any(self.observer.should_stop())

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class _Root(nn.Module):
-    """Both engines hook into a module's forward pass, and a family is free to call a model's parts itself."""
+    """A module to hook DDP and FSDP into, since a family may call a model's parts directly."""
 
     def __init__(self, held: nn.Module) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class _Root(nn.Module):
 
 
 class Engine:
-    """One process, which needs none."""
+    """Runs the model in one process."""
 
     shards = False
 
@@ -41,7 +41,7 @@ class Engine:
             return work()
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """For every batch of a step but the last."""
+        """Skip the all-reduce of gradients, for every batch of a step but the last."""
         return nullcontext()
 
 
@@ -59,7 +59,7 @@ class DDPEngine(Engine):
 
 
 class FSDPEngine(Engine):
-    """It replaces the model's parameters, and moves them to the device a block at a time."""
+    """Shards the model's parameters, and moves them to the device a block at a time."""
 
     shards = True
 

@@ -17,7 +17,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def gathered(rows: Tensor, like: Any) -> Tensor:
-    """The whole of a tensor that is split as `like` is."""
+    """All-gather a tensor that is sharded as `like` is."""
     if not is_sharded(like):
         return rows
     parts = type(like.data).from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -1,4 +1,4 @@
-"""This process's place among those that `torchrun` has started, and joining them."""
+"""This process's rank under `torchrun`, and joining the process group."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _number(name: str, default: int) -> int:
 
 
 def own_share() -> Share:
-    """Cluster jobs often set WORLD_SIZE for every program. Only a launcher sets LOCAL_RANK too."""
+    """The rank and world size. Clusters often set WORLD_SIZE for every program, so LOCAL_RANK must be set too."""
     share = Share(_number("RANK", 0), _number("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else Share()
     require(0 <= share.rank < share.processes, f"RANK is {share.rank}, but WORLD_SIZE is {share.processes}.")
     return share
@@ -43,7 +43,7 @@ def own_device(name: str) -> str:
 
 
 def local_share() -> Share:
-    """Its place on its own machine."""
+    """The rank and world size within this machine."""
     return Share(_number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)) if own_share().processes > 1 else Share()
 
 

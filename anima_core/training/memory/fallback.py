@@ -16,10 +16,10 @@ class FastPath(NamedTuple):
 
 
 class Fallback:
-    """For one step. Nothing stays off, and nothing is said, unless the step worked without it."""
+    """The search for one step. A fast path stays off, with a note, only if the step worked without it."""
 
     def __init__(self, next_path: Callable[[], FastPath | None]) -> None:
-        """`next_path` gives the most suspect of those that are on."""
+        """`next_path` gives the enabled fast path to try turning off next."""
         self._next_path, self._off = next_path, list[FastPath]()
         self._reason = ""
         self.first_error: Exception | None = None
@@ -42,7 +42,7 @@ class Fallback:
         return True
 
     def settle(self, has_worked: bool) -> None:
-        """The last that was turned off is to blame. The others get another chance."""
+        """If the step worked, leave the last fast path off. Turn the others on again."""
         blamed = self._off.pop() if has_worked and self._off else None
         if blamed:
             blamed.give_up(self._reason)

@@ -17,7 +17,7 @@ from ...runtime.streaming import streamable
 
 _SLOWER, _STEPS_IN_A_ROW, _USUAL_STEPS, _MIN_STEPS = 2.5, 3, 20, 3
 _TIMES_THE_MATMULS = 4
-"""A sound step takes about twice the time of its matmuls."""
+"""A healthy step takes about twice the time of its matmuls."""
 _CHUNKED_COST = 8
 """Chunked attention computes in fp32, and writes its scores out."""
 _SECONDS_PER_BLOCK, _COPIED_PER_SECOND, _UPDATED_PER_SECOND = 0.04, 2e9, 5e8
@@ -41,7 +41,7 @@ class Workload(NamedTuple):
 def workload(
     blocks: Sequence[nn.Module], plan: MemoryPlan, batches: Sequence[Sequence[Shape]], is_chunked: bool
 ) -> Workload:
-    """A step's. Each batch is given by the shapes of one block's attention."""
+    """Estimate a step's work. Each batch is given by the shapes of one block's attention."""
     depth, parameters = len(blocks), list(blocks[0].parameters())
     weights, trained = (sum(p.numel() for p in parameters if p.requires_grad or not only) for only in (False, True))
     forwards, flops, copied = depth + plan.checkpointed, 0.0, 2.0 * plan.streamed * bytes_of(streamable(blocks[0]))

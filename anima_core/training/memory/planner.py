@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 HEADING = "Memory plan: "
 USABLE = 0.93
-"""The share of the free memory that tensors can fill. The rest goes to gaps between them and to kernels' scratch."""
+"""The share of free memory that tensors can fill. The rest goes to fragmentation and kernels' workspaces."""
 _STEP_DOWN = 0.85
 """After running out, the next plan takes at most this share of the last."""
 
@@ -105,7 +105,7 @@ class Planner:
         return self.arrangement.plan
 
     def _free(self) -> float | None:
-        """For the whole run, so what the model has taken already counts."""
+        """The bytes that the whole run may use, including those of the weights that are on the device already."""
         free, limit = memory.free_memory(self.device), self.settings.memory.limit
         if free is None:
             return limit
@@ -124,7 +124,7 @@ class Planner:
         return replace(costs, between_steps=max(costs.between_steps, for_previews))
 
     def _first_within(self, plans: Sequence[MemoryPlan], max_bytes: float | None) -> MemoryPlan:
-        """With nothing to go by, the safe choice is all the checkpointing that is allowed."""
+        """The fastest plan that fits. Without an estimate, the first with all the checkpointing that is allowed."""
         if self.costs is None or max_bytes is None:
             return next(plan for plan in plans if plan.checkpointed == plans[-1].checkpointed)
         return self.costs.first_within(plans, max_bytes)
@@ -153,7 +153,7 @@ class Planner:
             self.note(f"Left to the planner, the same run would be faster, with {own.describe(depth)}.")
 
     def _shapes_of(self, batch: Batch) -> list[Shape]:
-        """Empty for a model that cannot run on the meta device."""
+        """The shapes of one block's attention. Empty for a model that cannot run on the meta device."""
         key = batch.latents.shape
         if self._meta_copy is not None and key not in self._shapes:
             self._shapes[key] = []
@@ -162,14 +162,14 @@ class Planner:
         return self._shapes.get(key, [])
 
     def _use_kernel_for(self, batches: Sequence[Batch]) -> None:
-        """Each bucket's shapes are tried before its first step."""
+        """Check the attention kernel on each bucket's shapes before its first step."""
         self.attention.verify(shape for batch in batches for shape in self._shapes_of(batch))
         if self.attention.name != self.kernel.name:
             self.kernel = self.attention.kernel
             use_kernel(self.arrangement.blocks, self.kernel)
 
     def choose(self, batch: Batch, for_previews: int = 0) -> MemoryPlan:
-        """Choose and announce the kernel and the plan for this batch, with so many bytes left between steps."""
+        """Choose and announce the kernel and the plan for this batch, leaving `for_previews` bytes between steps."""
         self._use_kernel_for([batch])
         self.costs, free = self._survey(batch, for_previews), self._free()
         plan = self._first_within(self.plans, free and free * USABLE)
@@ -205,7 +205,7 @@ class Planner:
             return replace(batch, texts=[self.texts(text) for text in batch.texts]) if self.texts else batch
 
     def _fast_path(self) -> FastPath | None:
-        """The most suspect of those that are on."""
+        """The enabled fast path that is most likely to have caused a failure."""
         arrangement, attention, name = self.arrangement, self.attention, self.attention.name
         if arrangement.compiler and arrangement.compiler.is_on:
             return FastPath(arrangement.compiler.turn, arrangement.compiler.give_up)

@@ -1,6 +1,6 @@
-"""What a run's step would take under each plan, counted on a twin of its model on the meta device.
+"""Estimating a step's memory under each plan, by running a copy of the model on the meta device.
 
-The twin runs the real code, so the count holds for any family, adapter and precision. Blocks that are alike are run
+It runs the real code, so the estimate holds for any family, adapter, objective and dtype. Blocks that are alike are run
 once.
 """
 
@@ -38,7 +38,7 @@ _META = torch.device("meta")
 
 
 def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
-    """One item of the shape whose batches have the most tokens, as often as they hold items."""
+    """The batch with the most tokens, made of copies of one item."""
     items, counts, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
     for index, item in enumerate(items):
         kind = item.shape, item.source.batch_size or settings.batch_size
@@ -84,7 +84,7 @@ class _Joined(torch.autograd.Function):
 
 
 def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str) -> Passes:
-    """Its input counts as its own, and its result as the next block's."""
+    """Measure one block's forward and backward pass. Its input counts for it, and its output for the next block."""
     size = bytes_of(args[:1])
     with ByteCounter() as counter:
         result = keeping(how, block, (args[0].clone(), *args[1:]))
@@ -102,7 +102,7 @@ def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str) -> Passes:
 def attention_shapes(
     family: Family[Any], twin: nn.Module, batch: Batch, settings: TrainSettings, dtype: torch.dtype
 ) -> list[Shape]:
-    """What one block of a `meta_twin` attends over."""
+    """The shapes of one block's attention, in a `meta_twin`."""
     blocks, shapes = family.blocks(twin), list[Shape]()
 
     def record(index: int, forward: Work, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Tensor:
@@ -115,12 +115,12 @@ def attention_shapes(
 
 
 def optimizer_bytes(parameters: Sequence[nn.Parameter], settings: TrainSettings) -> tuple[int, int]:
-    """What it holds, and what its step adds to that and to the gradients."""
+    """The bytes of the optimizer's state, and of its step's temporary tensors."""
     kind, given = KINDS[settings.optimizer.kind], dict(settings.optimizer.arguments)
-    values, is_narrow = sum(map(Tensor.numel, parameters)), settings.fine_tune.bf16_weights
+    values, is_bf16 = sum(map(Tensor.numel, parameters)), settings.fine_tune.bf16_weights
     copies = bool(settings.optimizer.ema_decay) + bool(given.get("amsgrad")) + ("beta1" in given)
-    each = kind.state_bytes + 4 * copies + 2 * (is_narrow and not settings.fine_tune.stochastic_rounding)
-    opened = 8 * (values if kind.all_at_once else min(values, VALUES_AT_ONCE)) * is_narrow
+    each = kind.state_bytes + 4 * copies + 2 * (is_bf16 and not settings.fine_tune.stochastic_rounding)
+    opened = 8 * (values if kind.all_at_once else min(values, VALUES_AT_ONCE)) * is_bf16
     return values * each, opened + 12 * max(map(Tensor.numel, parameters))
 
 
@@ -133,7 +133,7 @@ def survey(
     text_parts: Sequence[nn.Module] = (),
     shards: int = 1,
 ) -> Costs:
-    """`model` has its trainable parameters. `text_parts` are the ones that a thrifty plan would stream."""
+    """Measure a step of `model`, whose trainable parameters are set. `text_parts` may be streamed."""
     twin, calls = meta_twin(model), defaultdict[int, list[_Call]](list)
     blocks, parameters = family.blocks(twin), _trained(twin)
     if not any(map(_trained, family.text_parts(twin))):

@@ -1,4 +1,4 @@
-"""Running the frozen part of a model that only reads the text once for each caption."""
+"""Caching the output of the model's frozen text modules, such as the LLM adapter, for each caption."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...runtime.counting import bytes_of
 from ...weights.lazy import raw_bytes
 
 MAX_BYTES = 1e9
-"""About 5,000 captions of 100 tokens. Any beyond that are worked out at each sample."""
+"""About 5,000 captions of 100 tokens. Any beyond that are computed each time."""
 
 
 def _key(text: EncodedText) -> bytes:
@@ -37,11 +37,11 @@ class TextMemo:
         return self._in_ram.get(key) or self._on_device[key]
 
     def forget_unsettled(self) -> None:
-        """Before a step is repeated, since they may be what was wrong with it."""
+        """Drop this step's results before it is repeated, since they may be what was wrong with it."""
         self._on_device.clear()
 
     def settle(self) -> None:
-        """Between two steps, where waiting for the device costs nothing."""
+        """Move this step's results to RAM. Between steps, waiting for the GPU costs nothing."""
         while self._on_device:
             key, text = self._on_device.popitem()
             if self._size + (size := bytes_of(text.values())) <= MAX_BYTES:

@@ -1,4 +1,4 @@
-"""Trying PyTorch's fused AdamW on a GPU. A wrong update cannot be taken back, so that comes before the first."""
+"""Checking PyTorch's fused AdamW on a GPU before the first step, since a wrong update cannot be undone."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _stepped(device: torch.device | str, fused: bool) -> Tensor:
 
 
 def fused_adamw_fault(device: torch.device) -> str:
-    """Why it cannot be used there, or nothing."""
+    """Why fused AdamW cannot be used on this device, or nothing."""
     try:
         is_right = torch.allclose(_stepped(device, fused=True), _stepped("cpu", fused=False), atol=1e-4)
     except RuntimeError as error:

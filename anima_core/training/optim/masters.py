@@ -1,4 +1,4 @@
-"""A trained parameter as its optimizer sees it: a plain fp32 tensor, also if the model holds bf16 or shards."""
+"""fp32 master weights: what the optimizer sees of a parameter that is bf16 or sharded."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class Master:
     def __init__(self, parameter: nn.Parameter, whole: bool, stochastic: bool) -> None:
         """`whole` gives the optimizer all rows of a sharded parameter, in every process."""
         self.parameter, self.whole = parameter, whole
-        self.is_narrow = parameter.dtype == torch.bfloat16
-        self.is_direct = not (self.is_narrow or is_sharded(parameter))
+        self.is_bf16 = parameter.dtype == torch.bfloat16
+        self.is_direct = not (self.is_bf16 or is_sharded(parameter))
         self.remainder = None
-        if self.is_narrow and not stochastic:
+        if self.is_bf16 and not stochastic:
             self.remainder = torch.zeros_like(local(parameter), dtype=torch.int16)
         self.tensor = parameter if self.is_direct else nn.Parameter(torch.empty(0, device=parameter.device))
 
@@ -44,10 +44,12 @@ class Master:
         value = own_rows(self.tensor.data, self.parameter) if self.whole else self.tensor.data
         self.tensor.grad, self.tensor.data = None, value.new_empty(0)
         weight, bits = local(self.parameter), value.view(torch.int32)
-        if self.is_narrow and self.remainder is None:
+        if self.is_bf16 and self.remainder is None:
             generator = torch.Generator(value.device).manual_seed(seed)
-            luck = torch.randint(1 << 16, value.shape, generator=generator, device=value.device, dtype=torch.int32)
-            value = ((bits + luck) & -(1 << 16)).view(torch.float32) + value * 0  # a NaN must stay one
+            rounding_noise = torch.randint(
+                1 << 16, value.shape, generator=generator, device=value.device, dtype=torch.int32
+            )
+            value = ((bits + rounding_noise) & -(1 << 16)).view(torch.float32) + value * 0  # a NaN must stay one
         weight.copy_(value)
         if self.remainder is not None:
             self.remainder.copy_((bits - weight.float().view(torch.int32)).clamp(-(1 << 15), (1 << 15) - 1))

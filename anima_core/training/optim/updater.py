@@ -1,4 +1,4 @@
-"""Turning gradients into new weights, with any optimizer, and the moving average of those weights."""
+"""The optimizer step for any optimizer, with gradient clipping and the weights' EMA."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .masters import Master
 from .settings import OptimizerSettings
 
 LR_MULTIPLIER = "anima_share"
-"""In an optimizer's group: its learning rate over the schedule's."""
+"""The key in a parameter group of its learning rate divided by the base rate."""
 VALUES_AT_ONCE = 1 << 26
 
 
@@ -49,7 +49,7 @@ def _chunked(masters: Sequence[Master]) -> Iterator[list[Master]]:
 
 
 class Updater:
-    """Parameters that need an fp32 copy for their step get it a few at a time, each few with its own optimizer."""
+    """Wraps the optimizer. Parameters that need fp32 master weights are stepped in chunks, an optimizer for each."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Updater:
         chunked: bool = False,
         note: Callable[[str], None] = QUIET.note,
     ) -> None:
-        """`chunked` takes a few at a time whatever they are, for a caller of `step_chunk`."""
+        """`chunked` makes chunks of any parameters, for a caller of `step_chunk`."""
         kind, multipliers = KINDS[settings.kind], multipliers or [1.0] * len(parameters)
         require(
             len(set(multipliers)) == 1 or not (kind.all_at_once or settings.sets_own_rate),
@@ -88,7 +88,7 @@ class Updater:
         return bool(self.chunks[0][0].defaults.get("fused"))
 
     def _unfuse(self, reason: str) -> None:
-        """The plain AdamW has the same state, but counts its steps on the CPU."""
+        """Switch to the plain AdamW, which has the same state but counts its steps on the CPU."""
         for optimizer, _ in self.chunks:
             optimizer.defaults["fused"] = None
             for state in filter(None, optimizer.state.values()):
@@ -98,7 +98,7 @@ class Updater:
         self._note(f"Fused AdamW failed ({reason}), so the run goes on with the plain one.")
 
     def _step_fused(self, optimizer: Any) -> None:
-        """A group at a time, so that after a failure it is known which of them are done."""
+        """Step one group at a time, so that after a failure it is known which of them are done."""
         groups = optimizer.param_groups
         try:
             for index, group in enumerate(groups):
@@ -114,7 +114,7 @@ class Updater:
             optimizer.param_groups = groups
 
     def _step_plainly(self, optimizer: Any, groups: list[dict[str, Any]], reason: str) -> None:
-        """The kernel has changed no weight, but PyTorch counts the step before it calls the kernel."""
+        """Redo a failed fused step. It changed no weight, but PyTorch had counted it already."""
         self._unfuse(reason)
         for state in filter(None, map(optimizer.state.get, groups[0]["params"])):
             state["step"].fill_(self.updates - 1)
@@ -131,7 +131,7 @@ class Updater:
         ]
 
     def state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
-        """What the optimizer keeps for it. Changes take effect."""
+        """The optimizer's own state dict for a parameter, not a copy."""
         return self._optimizer_of[parameter].state[self.masters[parameter].tensor]
 
     def group_counters(self) -> dict[str, dict[str, Any]]:
@@ -153,7 +153,7 @@ class Updater:
         return [state["z"]] if self.settings.is_schedule_free and "z" in state else []
 
     def effective_rate(self, rate: float) -> float:
-        """What the scheduled `rate` came to in the last step."""
+        """The learning rate that the optimizer really used in the last step."""
         group = self._built[0][0]
         if self.settings.sets_own_rate:
             steps = max(self.updates, 1)
@@ -187,11 +187,11 @@ class Updater:
 
     @property
     def can_skip_on_device(self) -> bool:
-        """Fused AdamW can, so that its step need not wait for the loss to be read."""
+        """Whether the step can be skipped on the GPU without reading the loss first, as with fused AdamW."""
         return self.is_fused and all(m.is_direct for m in self.masters.values())
 
     def step_unless(self, rate: float, is_bad: Tensor) -> None:
-        """If `is_bad` turns out true, nothing but `updates` has changed."""
+        """Queue a step. If `is_bad` turns out true, nothing but `updates` has changed."""
         optimizer: Any = self.chunks[0][0]
         optimizer.grad_scale, optimizer.found_inf = None, is_bad.float()
         try:
@@ -229,13 +229,13 @@ class Updater:
 
     @torch.no_grad()
     def update_ema(self) -> None:
-        """The average forgets quickly at first, or the untrained start would linger in it."""
+        """Update the EMA. Its decay is low at first, or the untrained start would linger in it."""
         decay = min(self.settings.ema_decay, self.updates / (self.updates + 9))
         for parameter, average in self.averages.items():
             average.lerp_(self._evaluated(parameter), 1 - decay)
 
     def _evaluated(self, parameter: nn.Parameter) -> Tensor:
-        """A schedule-free optimizer trains at another point than the one it recommends.
+        """The weights to evaluate. A schedule-free optimizer trains at another point than that.
 
         Its own `eval` goes there in place, and `train` does not come back to the same bits.
         """
@@ -256,7 +256,7 @@ class Updater:
 
     @contextmanager
     def result_weights(self) -> Iterator[None]:
-        """The model holds the result meanwhile, and afterwards the very bits that it had."""
+        """Put the `result` weights into the model, and restore the training weights bit for bit afterwards."""
         kept = {}
         try:
             for parameter in self.masters if self.result_differs else ():
