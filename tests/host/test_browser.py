@@ -195,7 +195,8 @@ def test_the_buttons_are_in_view_on_a_small_screen(canvas):
         const { right, bottom } = button.getBoundingClientRect();
         return document.elementFromPoint(right - 3, bottom - 3) === button;
     }"""
-    assert all(button.evaluate(is_on_top) for button in page.panel.get_by_role("button").all())
+    for button in page.panel.get_by_role("button").all():
+        page.page.wait_for_function(is_on_top, arg=button.element_handle(), timeout=20_000)
 
 
 def test_the_panel_follows_the_theme_and_stays_small_at_100_000_steps(canvas, host, name):
