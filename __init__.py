@@ -10,7 +10,7 @@ def comfy_entrypoint() -> object:
 
 
 def __getattr__(name: str) -> object:
-    """Every ComfyUI looks for this name first. One that is too old finds no nodes there, and so looks no further."""
+    """Give a ComfyUI that is too old an empty `NODE_CLASS_MAPPINGS`, so that it never calls `comfy_entrypoint`."""
     if name == "NODE_CLASS_MAPPINGS":
         from .nodes.host.age import is_too_old
 

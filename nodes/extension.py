@@ -1,4 +1,4 @@
-"""What the pack registers with the host."""
+"""Registers the pack's nodes and routes with ComfyUI."""
 
 from __future__ import annotations
 

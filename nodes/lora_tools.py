@@ -1,4 +1,4 @@
-"""Making new files from adapters and fine-tunes. None is ever overwritten."""
+"""The nodes that convert, remap, resize, extract and merge LoRAs. They never overwrite a file."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ def _stem(lora_name: str) -> str:
 
 
 def _name_input(folder: str) -> Any:
-    return words("name", f"The new file's, in output/{folder}. Empty derives it, and one that is taken gets a number.")
+    return words("name", f"The file name in output/{folder}. Empty picks one. A name that is taken gets a number.")
 
 
 def _budget_inputs(rank: int) -> list[Any]:
-    keep = "Give a layer a lower rank where that keeps this share of its change. 1 gives all the same rank."
+    keep = "Each layer gets the lowest rank that keeps this share of its change. 1 always uses the full rank."
     return [whole("rank", rank, 1, 1024, "The highest rank."), number("keep", 1, 0.01, 1, keep, 0.001)]
 
 
@@ -55,7 +55,7 @@ def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
             *inputs,
             _name_input("loras"),
             choice("key_style", KEY_STYLES, "ComfyUI loads both. Some other programs need kohya."),
-            choice("precision", DTYPES, "fp32 doubles the file.", "bf16"),
+            choice("precision", DTYPES, "fp32 doubles the file's size.", "bf16"),
         ],
         outputs=[
             io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),

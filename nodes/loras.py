@@ -26,11 +26,11 @@ def lora_input() -> Any:
 
 
 def made_for_input() -> Any:
-    return whole("made_for", 0, 0, 999, "The number of blocks that it was trained on. 0 judges that from the file.")
+    return whole("made_for", 0, 0, 999, "The number of blocks in the model that it was trained on. 0 detects it.")
 
 
 def strength_inputs() -> list[Any]:
-    rules = "Further factors for blocks and groups of layers, such as 0-13=0.5, 20=0, mlp=0.8, text_encoder=0"
+    rules = "Multipliers for blocks and groups of layers, such as 0-13=0.5, 20=0, mlp=0.8, text_encoder=0"
     return [number("strength", 1, -100, 100, "For the whole LoRA."), words("block_strengths", rules), made_for_input()]
 
 
@@ -54,7 +54,7 @@ class AnimaInspectLoRA(io.ComfyNode):
             display_name="Inspect Anima LoRA",
             category=CATEGORY,
             search_aliases=["lora metadata", "lora info", "trigger words"],
-            description="Says what a LoRA holds, what it was trained on, and whether the stock loader applies it.",
+            description="Shows a LoRA's contents, what it was trained on, and whether the stock loader applies it.",
             inputs=[lora_input()],
             outputs=[io.String.Output(display_name="report", tooltip="Its kind, layers, ranks, blocks and tags.")],
             is_output_node=True,

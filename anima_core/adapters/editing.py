@@ -16,7 +16,7 @@ from ..runtime.devices import backend_of
 from ..weights.lazy import Entry, Weights
 from .updates import Adapter, Difference, DoRAWeights, LoRAWeights, LowRank, Update, parameter_name, updated
 
-_SPARE_DIRECTIONS, _POWER_STEPS = 16, 4
+_OVERSAMPLING, _POWER_STEPS = 16, 4
 
 
 def merged(
@@ -25,7 +25,7 @@ def merged(
     strength: Callable[[str], float] = lambda path: 1.0,
     dtype: torch.dtype | None = None,
 ) -> Weights:
-    """Each weight is changed when it is read. Those that change are rounded once, to `dtype` or else their own."""
+    """Merge an adapter lazily, as each weight is read. Changed weights are rounded once, to `dtype` or their own."""
     paths = {parameter_name(path, weights.entries): path for path in adapter if strength(path)}
     changed = {key: Entry(weights.entries[key].shape, dtype or weights.entries[key].dtype) for key in paths}
 
@@ -41,7 +41,7 @@ def merged(
 class Budget:
     rank: int
     keep: float = 1.0
-    """A layer gets a lower rank where that keeps this share of its change's energy."""
+    """Each layer gets the lowest rank that keeps this share of its change's squared Frobenius norm."""
 
     def __post_init__(self) -> None:
         require(self.rank >= 1, f"The rank must be at least 1, not {self.rank}.")
@@ -51,12 +51,12 @@ class Budget:
 class Reduced(NamedTuple):
     adapter: dict[str, Update]
     kept: float
-    """The share of the change's energy, its sum of squares, that is left."""
+    """The share of the change's squared Frobenius norm that is left."""
 
 
-def _leading(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The SVD's first directions, by subspace iteration where that is quicker."""
-    width = 2 * rank + _SPARE_DIRECTIONS
+def _top_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute at least the top `rank` singular vectors, by randomized SVD where that is quicker."""
+    width = 2 * rank + _OVERSAMPLING
     if 2 * width >= min(matrix.shape):
         return torch.linalg.svd(matrix, full_matrices=False)
     probe = torch.randn(matrix.shape[1], width, generator=torch.Generator().manual_seed(0))
@@ -68,14 +68,14 @@ def _leading(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, float, float]:
-    """The nearest LoRA, its energy and the change's."""
+    """Return the nearest LoRA within the budget, its squared norm, and that of the whole change."""
     if isinstance(change, LoRAWeights):
         (left, a), (right, b) = torch.linalg.qr(change.up), torch.linalg.qr(change.down.T)
         u, s, vh = torch.linalg.svd(a @ b.T * change.scale, full_matrices=False)
         u, vh, whole = left @ u, vh @ right.T, float(s.square().sum())
     else:
         dense = change if isinstance(change, Tensor) else change.delta()
-        (u, s, vh), whole = _leading(dense, budget.rank), float(dense.square().sum())
+        (u, s, vh), whole = _top_svd(dense, budget.rank), float(dense.square().sum())
     energy = s[: budget.rank].square().cumsum(0)
     rank = min(len(energy), int((energy < budget.keep * whole).sum()) + 1) if budget.keep < 1 else len(energy)
     root = s[:rank].sqrt()
@@ -87,14 +87,16 @@ def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, f
 
 
 def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Reduced:
-    """Every kind becomes a LoRA. A DoRA keeps its magnitudes."""
+    """Reduce an adapter's rank by SVD. Every kind becomes a LoRA, and a DoRA keeps its magnitudes."""
     result, kept, whole = dict(adapter), 0.0, 0.0
     for done, (path, update) in enumerate(adapter.items(), 1):
         stop_if_asked(observer)
         if not isinstance(update, Difference):
-            factors, some, all_ = _truncated(update.inner if isinstance(update, DoRAWeights) else update, budget)
+            factors, layer_kept, layer_whole = _truncated(
+                update.inner if isinstance(update, DoRAWeights) else update, budget
+            )
             result[path] = update._replace(inner=factors) if isinstance(update, DoRAWeights) else factors
-            kept, whole = kept + some, whole + all_
+            kept, whole = kept + layer_kept, whole + layer_whole
         observer.progress("Reducing", done, len(adapter))
     return Reduced(result, min(kept / whole, 1) if whole else 1)
 
@@ -102,10 +104,13 @@ def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Red
 def extracted(
     base: Weights, tuned: Weights, budget: Budget, device: torch.device | str = "cpu", observer: Observer = QUIET
 ) -> Reduced:
-    """Layers that have not changed are left out. Gains and biases are kept whole."""
+    """Extract a LoRA from a fine-tune. Unchanged layers are left out, and norm weights and biases are stored whole."""
     shapes = [{key: entry.shape for key, entry in weights.entries.items()} for weights in (base, tuned)]
-    unlike = sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()})
-    require(not unlike, f"{tuned.name} is no fine-tune of {base.name}: they differ in size, at {some_of(unlike, 2)}.")
+    mismatched = sorted({key for key, _ in shapes[0].items() ^ shapes[1].items()})
+    require(
+        not mismatched,
+        f"{tuned.name} is no fine-tune of {base.name}: their shapes differ at {some_of(mismatched, 2)}.",
+    )
     result, kept, whole = dict[str, Update](), 0.0, 0.0
     device = device if backend_of(device).has_linalg else "cpu"
     for done, key in enumerate(base.entries, 1):
@@ -113,13 +118,13 @@ def extracted(
         before, after = base.read(key).to(device), tuned.read(key).to(device)
         if not (torch.equal(before.to(after.dtype), after) or torch.equal(after.to(before.dtype), before)):
             change, path = after.float() - before.float(), key.removesuffix(".weight")
-            some = all_ = float(change.square().sum())
-            require(math.isfinite(all_), f"{key} is NaN or infinite in {base.name} or {tuned.name}.")
+            layer_kept = layer_whole = float(change.square().sum())
+            require(math.isfinite(layer_whole), f"{key} is NaN or infinite in {base.name} or {tuned.name}.")
             if change.ndim == 2:
-                result[path], some, all_ = _truncated(change, budget)
+                result[path], layer_kept, layer_whole = _truncated(change, budget)
             else:
                 result[path] = Difference(change.cpu())
-            kept, whole = kept + some, whole + all_
+            kept, whole = kept + layer_kept, whole + layer_whole
         observer.progress("Extracting", done, len(base.entries))
     require(bool(whole), f"{tuned.name} has the same weights as {base.name}, so there is nothing to extract.")
     return Reduced(result, min(kept / whole, 1))

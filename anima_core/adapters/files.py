@@ -32,15 +32,17 @@ def low_rank_part(update: Update) -> LowRank | None:
 
 
 def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int) -> AdapterFile:
-    """For a deeper model that was made by inserting blocks. The inserted ones get no change."""
+    """Remap an adapter to a deeper model that was made by inserting blocks. The inserted blocks are not adapted."""
     places = list(range(depth)) if made_for == depth else family.block_places(made_for, depth)
     if places is None:
         raise AnimaError(
             f"{file.name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
-            "layers. No way to move it there is known. Use it with the model that it was trained on."
+            "layers. It cannot be remapped. Use it with the model that it was trained on."
         )
-    reach = max((block for path in file.layers if (block := family.block_of(path)) is not None), default=0)
-    require(reach < made_for, f"{file.name} has a block {reach}, so it is not for a model of {made_for} blocks.")
+    last_block = max((block for path in file.layers if (block := family.block_of(path)) is not None), default=0)
+    require(
+        last_block < made_for, f"{file.name} has a block {last_block}, so it is not for a model of {made_for} blocks."
+    )
 
     def moved(path: str) -> str:
         block = family.block_of(path)
@@ -53,13 +55,13 @@ def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int) 
 def fitted(
     file: AdapterFile, family: Family[Any], model: nn.Module, note: Callable[[str], None], made_for: int = 0
 ) -> AdapterFile:
-    """Checked against the model, and remapped with a note if need be. `made_for` replaces the judged depth."""
+    """Check an adapter against a model, and remap it with a note if needed. `made_for` overrides its detected depth."""
     depth = len(family.blocks(model))
     made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, depth)
     file = remapped(file, family, made_for, depth)
     require_shapes(file.layers, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
     if made_for != depth:
-        note(f"{file.name} is taken to be for {made_for} blocks, and was remapped to this model's {depth}.")
+        note(f"{file.name} seems to be for {made_for} blocks, and was remapped to this model's {depth}.")
     return file
 
 
@@ -69,12 +71,12 @@ def adapter_weights(file: AdapterFile, family: Family[Any], style: str, dtype: t
 
 
 def save_adapter(path: Path, file: AdapterFile, family: Family[Any], style: str, dtype: torch.dtype) -> None:
-    """It keeps the source's metadata, except what is no longer true."""
+    """Write an adapter file with the source's metadata, except for hashes and run ids that no longer apply."""
     weights = adapter_weights(file, family, style, dtype)
     metadata = {**family.adapter_metadata, **{k: v for k, v in file.metadata.items() if k not in _STALE}}
     parts = [part for update in file.layers.values() if (part := low_rank_part(update)) is not None]
     if parts:
-        widest = max(parts, key=lambda part: part.rank)
-        alpha = widest.rank * (1 if style == "comfyui" else widest.scale)
-        metadata |= {"ss_network_dim": str(widest.rank), "ss_network_alpha": f"{alpha:g}"}
+        largest = max(parts, key=lambda part: part.rank)
+        alpha = largest.rank * (1 if style == "comfyui" else largest.scale)
+        metadata |= {"ss_network_dim": str(largest.rank), "ss_network_alpha": f"{alpha:g}"}
     write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)}, overwrite=False)

@@ -1,4 +1,4 @@
-"""An adapter's tensors under their names in files. We read every style, and write the two that ComfyUI loads."""
+"""Maps adapters to and from state dict keys. Every key style is read, and the two that ComfyUI loads are written."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class AdapterFile:
     name: str
     layers: Adapter
     text_layers: Adapter = field(default_factory=dict)
-    """The text encoder's."""
+    """The text encoder's layers."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     styles: tuple[str, ...] = ()
     """How its keys were named: one of `KEY_STYLES`, or a description of a style that ComfyUI ignores."""
 
 
 def _parts(update: Update, fold: bool) -> tuple[dict[str, Tensor], float | None]:
-    """The tensors by the ends of their keys, and alpha. Without alpha, a loader applies no scale."""
+    """Return the tensors by key suffix, and alpha. Without alpha, a loader applies no scale."""
     if isinstance(update, Difference):
         return {"diff": update.values}, None
     if isinstance(update, DoRAWeights):
@@ -67,7 +67,7 @@ def _tensors(adapter: Adapter, style: str, dtype: torch.dtype, dotted: str, unde
         name = dotted + layer if is_dotted else underscored + layer.replace(".", "_")
         parts, alpha = _parts(update, fold=style == "comfyui")
         for part, tensor in parts.items():
-            # A magnitude is the weight's whole length, so rounding it would undo most of what it has learned.
+            # A magnitude is a full weight norm, not a change, so rounding it would undo most of what it has learned.
             stored = tensor.to(torch.float32 if part == "dora_scale" else dtype).contiguous()
             tensors[f"{name}.{part if layer == path else 'diff_b'}"] = stored
         if alpha is not None:
@@ -76,7 +76,7 @@ def _tensors(adapter: Adapter, style: str, dtype: torch.dtype, dotted: str, unde
 
 
 def lora_tensors(lora: Adapter, style: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The `comfyui` style has no alpha, so the scale is folded into one of each layer's factors."""
+    """Build an adapter's state dict. The `comfyui` style has no alpha, so the scale is folded into one matrix."""
     return _tensors(lora, style, dtype, _COMFYUI, _KOHYA)
 
 
@@ -85,7 +85,7 @@ def text_lora_tensors(lora: Adapter, family: Family[Any], style: str, dtype: tor
 
 
 def _spellings(names: Iterable[str], dotted: Iterable[str], underscored: Iterable[str]) -> dict[str, str]:
-    """Each full name with its prefix. An underscore may have been a dot, so such names can only be looked up."""
+    """Map each possible key name to its prefix. An underscore may have been a dot, so names cannot be parsed."""
     names = list(names)
     return {
         **{prefix + name: prefix for prefix in dotted for name in names},
@@ -94,7 +94,7 @@ def _spellings(names: Iterable[str], dotted: Iterable[str], underscored: Iterabl
 
 
 def _known_names(stored: Weights, family: Family[Any], model: nn.Module | None) -> dict[str, tuple[bool, str, str]]:
-    """From a layer's name in a file to whether it is the text encoder's, its path, and the style."""
+    """Map a layer's name in a file to (is it in the text encoder, its module path, its key style)."""
     numbers = (int(n) for key in stored.entries for n in re.findall(r"(?:blocks|layers)[._](\d{1,3})[._]", key))
     depth = 1 + max(numbers, default=0)
     own = [name.removesuffix(".weight") for name, _ in model.named_parameters()] if model else []
@@ -143,7 +143,7 @@ def read_adapter(stored: Weights, family: Family[Any], model: nn.Module | None =
 
 
 def require_shapes(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]], name: str) -> None:
-    """`shapes` has the model's parameters."""
+    """Raise unless the adapter fits a model with these parameter shapes."""
     absent = [path for path in adapter if parameter_name(path, shapes) not in shapes]
     require(not absent, f"{name} has keys that match no layer of this model: {some_of(absent, 2)}.")
     for path, update in adapter.items():
@@ -155,7 +155,7 @@ def require_shapes(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]], name
 
 
 def read_lora(stored: Weights, family: Family[Any], model: nn.Module) -> Lora:
-    """An adapter that can be attached to this very model as it is."""
+    """Read an adapter that must be attachable to this model without remapping or merging."""
     file = read_adapter(stored, family, model)
     require_shapes(file.layers, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
     family.require_adapter_depth(list(file.layers), file.metadata, len(family.blocks(model)), file.name)

@@ -15,7 +15,7 @@ from ..base.errors import AnimaError, amount_of
 from ..base.hashing import seed_of
 from ..runtime.activations.recomputing import recompute
 from ..runtime.layers import stored, whole_weight, with_frozen_lora
-from ..runtime.matmul import add_frozen, matmul, tapped
+from ..runtime.matmul import add_frozen, matmul, matmul_with_input
 from .dropout import Dropout, salts_of
 from .settings import LoraSettings, by_pattern
 from .updates import (
@@ -31,18 +31,18 @@ from .updates import (
 
 Trainable = LowRank | DoRAWeights
 Lora = Mapping[str, Trainable]
-"""Changes by the path of their layer."""
+"""Adapter weights by layer path."""
 
 _TRAINING_BYTES = 16
 """For each parameter: itself, its gradient and Adam's two averages, in fp32."""
 
 
-def _gained(x: Tensor, gain: Tensor) -> Tensor:
+def _scale_input(x: Tensor, gain: Tensor) -> Tensor:
     return torch.addcmul(x, x, gain)
 
 
 class LoraLinear(nn.Module):
-    """Its fp32 parameters have the names of the update's tensors, such as `down` and `up`."""
+    """A frozen linear layer plus a trainable adapter, whose fp32 parameters have names such as `down` and `up`."""
 
     def __init__(self, base: nn.Linear, factors: Trainable, path: str = "", dropout: Dropout | None = None) -> None:
         super().__init__()
@@ -51,34 +51,34 @@ class LoraLinear(nn.Module):
         self.salts, self.strength = salts_of(path), 1.0
         self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
 
-        def own(tensor: Tensor) -> nn.Parameter:
+        def as_parameter(tensor: Tensor) -> nn.Parameter:
             return nn.Parameter(tensor.to(base.weight.device, torch.float32, copy=True).contiguous())
 
         for name, tensor in tensors_of(inner).items():
-            setattr(self, name, own(tensor))
+            setattr(self, name, as_parameter(tensor))
         self.inner = with_tensors(inner, dict(self.named_parameters(recurse=False)))
-        self.magnitude = own(factors.magnitude) if isinstance(factors, DoRAWeights) else None
+        self.magnitude = as_parameter(factors.magnitude) if isinstance(factors, DoRAWeights) else None
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.strength:
             return self.base(x)
         inner, present = self.inner, self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
-            with torch.no_grad():  # the paper's own saving: the lengths take no gradient
-                lengths = column_lengths(inner.delta().add_(whole_weight(self.base)))
-            gain = (self.magnitude / lengths - 1).to(x.dtype)
+            with torch.no_grad():  # as in the DoRA paper, the norms are detached to save memory
+                norms = column_lengths(inner.delta().add_(whole_weight(self.base)))
+            gain = (self.magnitude / norms - 1).to(x.dtype)
             gain = gain if self.strength == 1 else gain * self.strength
-            x = recompute(_gained, x, gain if present is None else gain * present)
+            x = recompute(_scale_input, x, gain if present is None else gain * present)
 
-        def weighed(part: Tensor) -> Tensor:
+        def scaled(part: Tensor) -> Tensor:
             part = part if present is None else part * present
             return part if (scale := self.scale * self.strength) == 1 else part * scale
 
         if isinstance(inner, LoRAWeights):
-            x, narrow = tapped(x, inner.down)
-            update = matmul(weighed(self.dropout.thinned(self.salts, narrow)), inner.up)
+            x, hidden = matmul_with_input(x, inner.down)
+            update = matmul(scaled(self.dropout.thinned(self.salts, hidden)), inner.up)
         else:
-            update = weighed(inner.apply(x, partial(self.dropout.thinned, self.salts)))
+            update = scaled(inner.apply(x, partial(self.dropout.thinned, self.salts)))
         result = with_frozen_lora(self.base, x, add_frozen(update, x, *stored(self.base)))
         return result if self.base.bias is None else result + self.base.bias.to(x.dtype)
 
@@ -90,7 +90,7 @@ class LoraLinear(nn.Module):
 
     @torch.no_grad()
     def limit_norm(self, most: float, companions: Callable[[Tensor], Iterable[Tensor]] = lambda factor: ()) -> None:
-        """`companions` gives the optimizer's own copies of a factor, which must shrink with it."""
+        """Scale the change down to a norm of `most`. `companions` gives the optimizer's copies, which shrink too."""
         factors = tensors_of(self.inner).values()
         ratio = (most / self.inner.norm()).clamp(max=1) ** (1 / len(factors))
         for factor in factors:
@@ -98,8 +98,8 @@ class LoraLinear(nn.Module):
                 tensor.mul_(ratio)
 
 
-def _split(side: int, factor: int) -> tuple[int, int]:
-    """A side as the product of the outer matrix's and the inner one's, which is never the shorter. LyCORIS's rule."""
+def _factorize(side: int, factor: int) -> tuple[int, int]:
+    """Factorise a dimension for LoKr into (smaller, larger), by LyCORIS's rule."""
     if factor > 0 and side % factor == 0:
         factor = min(factor, side // factor)
     most = math.isqrt(side) if factor < 0 else min(factor, math.isqrt(side))
@@ -107,26 +107,29 @@ def _split(side: int, factor: int) -> tuple[int, int]:
     return outer, side // outer
 
 
-def _fresh(shape: torch.Size, rank: int, alpha: float, settings: LoraSettings, generator: torch.Generator) -> LowRank:
-    def like_linear(rows: int, columns: int) -> Tensor:
+def _initial_weights(
+    shape: torch.Size, rank: int, alpha: float, settings: LoraSettings, generator: torch.Generator
+) -> LowRank:
+    def kaiming_uniform(rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns).uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
 
     outputs, inputs = shape
     if settings.kind == "lora":
-        return LoRAWeights(like_linear(rank, inputs), torch.zeros(outputs, rank), alpha)
+        return LoRAWeights(kaiming_uniform(rank, inputs), torch.zeros(outputs, rank), alpha)
     if settings.kind == "loha":
         down, other_down = torch.randn(2, rank, inputs, generator=generator)
         up = torch.randn(outputs, rank, generator=generator) / 10
         return LoHaWeights(down, up, other_down, torch.zeros(outputs, rank), alpha)
-    (outer_rows, rows), (outer_columns, columns) = _split(outputs, settings.factor), _split(inputs, settings.factor)
-    outer = like_linear(outer_rows, outer_columns)
+    outer_rows, rows = _factorize(outputs, settings.factor)
+    outer_columns, columns = _factorize(inputs, settings.factor)
+    outer = kaiming_uniform(outer_rows, outer_columns)
     if settings.full_matrix or rank >= max(rows, columns) / 2:
         return LoKrWeights(outer, torch.zeros(rows, columns), None, 1.0)  # no loader applies an alpha to this form
-    return LoKrWeights(outer, like_linear(rows, rank), torch.zeros(rank, columns), alpha / rank)
+    return LoKrWeights(outer, kaiming_uniform(rows, rank), torch.zeros(rank, columns), alpha / rank)
 
 
 def _require_ram(layers: Collection[tuple[torch.Size, int]], kind: str) -> None:
-    """Each layer is its weight's shape and its rank. A LoKr never outgrows its layer, whatever the rank."""
+    """Refuse ranks that cannot fit in RAM. `layers` has (shape, rank) pairs. A LoKr never outgrows its layer."""
     pairs = {"lora": 1, "loha": 2}.get(kind, 0)
     needed = _TRAINING_BYTES * pairs * sum(rank * sum(shape) for shape, rank in layers)
     if needed > (ram := psutil.virtual_memory().total):
@@ -138,7 +141,7 @@ def _require_ram(layers: Collection[tuple[torch.Size, int]], kind: str) -> None:
 
 
 def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings, seed: int) -> Lora:
-    """An adapter that changes nothing yet, and is the same on every device."""
+    """Initialise an adapter whose change is zero, with the same values on every device."""
     layers = {
         path: (model.get_parameter(f"{path}.weight").shape, by_pattern(path, settings.targets.ranks, settings.rank))
         for path in targets
@@ -148,7 +151,7 @@ def fresh_lora(model: nn.Module, targets: Iterable[str], settings: LoraSettings,
     for path, (shape, rank) in layers.items():
         alpha = settings.alpha * rank / settings.rank if settings.alpha_follows_rank else settings.alpha
         generator = torch.Generator().manual_seed(seed_of(seed, "lora", path))
-        lora[path] = inner = _fresh(shape, rank, alpha, settings, generator)
+        lora[path] = inner = _initial_weights(shape, rank, alpha, settings, generator)
         if settings.dora:
             lora[path] = DoRAWeights(inner, column_lengths(whole_weight(model.get_submodule(path))))
     return lora

@@ -9,7 +9,7 @@ from .settings import LoraSettings
 
 
 def network_module(settings: LoraSettings) -> str | None:
-    """What sd-scripts would train this kind with, if not with the family's own module."""
+    """The `network_module` that sd-scripts uses for this kind of adapter, or None for the family's default."""
     return "lycoris.kohya" if settings.kind != "lora" or settings.dora else None
 
 

@@ -1,4 +1,4 @@
-"""Putting one layer's update together from the tensors that a file has for it."""
+"""Builds one layer's update from its tensors in a file."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ PARTS = {
     **dict.fromkeys(("diff", "diff_b"), "diff"),
     **{name: name for name in ("alpha", *_LOKR, *_LOHA)},
 }
-"""From the end of a key to the part that it holds."""
+"""Maps a key's suffix to the part that it holds."""
 
 
 def _low_rank(tensors: dict[str, Tensor], alpha: float | None, what: str) -> LowRank:
-    """Takes the tensors that it uses out of `tensors`."""
+    """Build a LoRA, LoKr or LoHa, removing the tensors that it uses from `tensors`."""
 
     def pair(down: str, up: str) -> tuple[Tensor, Tensor]:
         require(down in tensors and up in tensors, f"{what} lacks one of the two matrices.")
         a, b = tensors.pop(down), tensors.pop(up)
-        require(len(a) == b.shape[1], f"{what} has matrices of unlike ranks, {len(a)} and {b.shape[1]}.")
+        require(len(a) == b.shape[1], f"{what} has matrices of different ranks, {len(a)} and {b.shape[1]}.")
         return a, b
 
     if tensors.keys() & set(_LOKR):
@@ -49,14 +49,14 @@ def _low_rank(tensors: dict[str, Tensor], alpha: float | None, what: str) -> Low
     if tensors.keys() & set(_LOHA):
         (down, up), (other_down, other_up) = pair(*_LOHA[:2]), pair(*_LOHA[2:])
         alike = (len(up), down.shape[1]) == (len(other_up), other_down.shape[1])
-        require(alike, f"{what} has two products of unlike sizes.")
+        require(alike, f"{what} has LoHa matrices of different sizes.")
         return LoHaWeights(down, up, other_down, other_up, len(down) if alpha is None else alpha)
     down, up = pair("down", "up")
     return LoRAWeights(down, up, len(down) if alpha is None else alpha)
 
 
 def assemble(stored: Weights, path: str, keys: Mapping[str, str]) -> Update:
-    """`keys` has the file's key for each part."""
+    """Read and check one layer's update. `keys` maps each part to its key in the file."""
     what, tensors = f"{stored.name}, for {path},", {part: stored.read(key).float() for part, key in keys.items()}
     for part, tensor in tensors.items():
         require(bool(tensor.isfinite().all()), f"{stored.name} is damaged: {keys[part]} holds NaN or infinity.")

@@ -1,4 +1,4 @@
-"""Users' regular expressions for layers. One can arrive in a shared workflow, so none may take long."""
+"""Matches users' regular expressions against layer paths, with a time limit, since workflows get shared."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..base.errors import AnimaError, require
 
 MAX_SECONDS = 2.0
 MAX_REPEATS = 100_000
-"""`regex` writes counted repeats out when it compiles, which its time limit does not cover."""
+"""`regex` expands counted repeats when it compiles, which its time limit does not cover."""
 
 
 def require_pattern(pattern: str) -> None:
@@ -27,7 +27,7 @@ def require_pattern(pattern: str) -> None:
 
 
 def matching(pattern: str, paths: Iterable[str]) -> set[str]:
-    """The paths that it matches as a whole."""
+    """Return the paths that the pattern matches in full."""
     deadline = time.process_time() + MAX_SECONDS
     try:
         return {p for p in paths if regex.fullmatch(pattern, p, timeout=max(deadline - time.process_time(), 0))}

@@ -1,4 +1,4 @@
-"""What an adapter file holds, as facts and in words."""
+"""Describes an adapter file, as JSON or as text."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .keys import KEY_STYLES, AdapterFile
 from .updates import DoRAWeights, kind_of
 
 ROW_DORA_WARNING = (
-    "It is a DoRA over rows, which ComfyUI's stock loader scales otherwise than it was trained. "
+    "It is a DoRA over rows, which ComfyUI's stock loader scales wrongly. "
     "Apply Anima LoRA and merging give the trained result."
 )
 _SHOWN = {
@@ -86,10 +86,12 @@ def adapter_report(file: AdapterFile, family: Family[Any]) -> str:
     if facts["ranks"]:
         lines.append(f"Rank: {some_of(facts['ranks'], 8)}. Scale: {some_of(f'{s:g}' for s in facts['scales'])}.")
     if norms:
-        judged = "its metadata" if DEPTH_KEY in file.metadata else "its highest block"
-        lines.append(f"Blocks: {_ranges(norms)}. By {judged}, it is for a model of {facts['made_for_blocks']} blocks.")
+        evidence = "its metadata" if DEPTH_KEY in file.metadata else "its highest block"
+        lines.append(
+            f"Blocks: {_ranges(norms)}. By {evidence}, it is for a model of {facts['made_for_blocks']} blocks."
+        )
         lines.append("Size of the change, by block: " + ", ".join(f"{b}: {norm:.3g}" for b, norm in norms.items()))
-        lines += ["Warning: it changes no block, since its factors are zero."] * (not any(norms.values()))
+        lines += ["Warning: it changes no block, since its weights are zero."] * (not any(norms.values()))
     lines += [f"Warning: {ROW_DORA_WARNING}"] * has_row_dora(file)
     lines += [f"{label}: {file.metadata[key][:200]}" for key, label in _SHOWN.items() if file.metadata.get(key)]
     if tags := _tags(file):

@@ -1,4 +1,4 @@
-"""How strongly an adapter acts on each part of a model."""
+"""An adapter's strength for each block and group of layers."""
 
 from __future__ import annotations
 

@@ -14,8 +14,12 @@ from .settings import PRESETS, Targets, block_numbers, by_pattern
 
 
 def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: Callable[[str], None]) -> list[str]:
-    """In the model's own order."""
-    depth, blocks, usual = len(family.blocks(model)), block_numbers(targets.blocks), set(family.default_targets(model))
+    """List the paths of the linear layers to adapt, in the model's order."""
+    depth, blocks, defaults = (
+        len(family.blocks(model)),
+        block_numbers(targets.blocks),
+        set(family.default_targets(model)),
+    )
     beyond = sorted(number for number in blocks if number >= depth)
     require(not beyond, f"The model's blocks are 0 to {depth - 1}, so there is no block {some_of(beyond, 1)}.")
 
@@ -25,23 +29,26 @@ def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: 
             return ".blocks." in path
         if blocks and block not in blocks:
             return False
-        if path in usual:
+        if path in defaults:
             return targets.preset == Targets.preset or group in PRESETS[targets.preset]
         return targets.modulation and group == "modulation" and block is not None
 
     linear = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)]
-    open_to = [path for path in linear if targets.llm_adapter or family.group_of(path) != "llm_adapter"]
-    matches = {pattern: matching(pattern, open_to) for pattern in targets.patterns}
+    eligible = [path for path in linear if targets.llm_adapter or family.group_of(path) != "llm_adapter"]
+    matches = {pattern: matching(pattern, eligible) for pattern in targets.patterns}
     included, excluded = ({p for one in some for p in matches[one]} for some in (targets.include, targets.exclude))
-    paths = [path for path in open_to if path in included or (is_chosen(path) and path not in excluded)]
+    paths = [path for path in eligible if path in included or (is_chosen(path) and path not in excluded)]
     groups = set(map(family.group_of, paths))
     for group, is_asked in (("modulation", targets.modulation), ("llm_adapter", targets.llm_adapter)):
         if is_asked and group not in groups:
-            note(f"No effect from training the {group} layers: this model has no such linear layers to choose.")
-    for patterns, among in ((targets.exclude + targets.include, open_to), (dict(targets.ranks + targets.rates), paths)):
-        if idle := [pattern for pattern in patterns if matches[pattern].isdisjoint(among)]:
+            note(f"No effect from training the {group} layers: this model has no such linear layers.")
+    for patterns, among in (
+        (targets.exclude + targets.include, eligible),
+        (dict(targets.ranks + targets.rates), paths),
+    ):
+        if unmatched := [pattern for pattern in patterns if matches[pattern].isdisjoint(among)]:
             note(
-                f"No layer that could be trained matches {some_of(idle)}. A pattern must match a whole path, "
-                f"such as {min(usual)}."
+                f"No layer that could be trained matches {some_of(unmatched)}. A pattern must match a whole path, "
+                f"such as {min(defaults)}."
             )
     return [path for path in paths if by_pattern(path, targets.ranks, 1)]

@@ -1,7 +1,7 @@
-"""The forms in which an adapter holds its change to one layer.
+"""One layer's weights for each kind of adapter: LoRA, LoKr, LoHa, DoRA and dense differences.
 
-The low-rank forms can all give their dense `delta`, and `apply` it to an input without the layer. `apply` passes the
-narrowest activations that it has through `drop`. `zeroed` names the factor that training starts at zero.
+Each low-rank kind has `delta`, its dense weight change, and `apply`, its unscaled output without the base layer, in
+which `drop` applies dropout. `zeroed` names the matrix that is initialised to zero.
 """
 
 from __future__ import annotations
@@ -114,20 +114,20 @@ class LoHaWeights(NamedTuple):
     def zeroed(self) -> str:
         return "other_up"
 
-    def _product(self) -> Tensor:
+    def _hadamard(self) -> Tensor:
         return (self.up @ self.down) * (self.other_up @ self.other_down)
 
     def delta(self) -> Tensor:
-        return self._product() * self.scale
+        return self._hadamard() * self.scale
 
     def norm(self) -> Tensor:
-        return self._product().norm() * abs(self.scale)
+        return self._hadamard().norm() * abs(self.scale)
 
     def apply(self, x: Tensor, drop: Drop) -> Tensor:
-        """The product is made again for the backward pass, or three copies of the model would wait for it."""
+        """Apply the dense change under checkpointing, which would otherwise save three model-sized matrices."""
 
         def dense(x: Tensor) -> Tensor:
-            return F.linear(x, self._product().to(x.dtype))
+            return F.linear(x, self._hadamard().to(x.dtype))
 
         return drop(checkpoint(dense, x, use_reentrant=False, preserve_rng_state=False))
 
@@ -140,7 +140,7 @@ def column_lengths(weight: Tensor) -> Tensor:
 
 
 class DoRAWeights(NamedTuple):
-    """DoRA: the changed weight keeps its directions, and takes its lengths from `magnitude`."""
+    """DoRA: the changed weight keeps its directions, and takes its norms from `magnitude`."""
 
     inner: LowRank
     magnitude: Tensor
@@ -159,7 +159,7 @@ class DoRAWeights(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A dense change, for the gains and biases that no low-rank form can hold."""
+    """A dense change, for norm weights and biases, which no low-rank adapter can hold."""
 
     values: Tensor
 
@@ -185,7 +185,7 @@ def kind_of(update: Update) -> str:
 
 
 def parameter_name(path: str, parameters: Collection[str] = ()) -> str:
-    """A path names a layer's weight, unless it is itself a bias or one of the model's `parameters`."""
+    """Append `.weight` to a layer's path, unless it already names a bias or one of `parameters`."""
     return path if path.endswith(".bias") or path in parameters else f"{path}.weight"
 
 

@@ -11,6 +11,10 @@ class AnimaError(Exception):
     """A problem that the user can fix. The message names the cause and is fit to show as it is."""
 
 
+class MissingPackage(AnimaError):
+    """A package must be installed first. No file is at fault, so a job should stop, not skip one."""
+
+
 class Cancelled(Exception):
     """The observer asked a job to stop."""
 
@@ -23,13 +27,13 @@ def some_of(names: Iterable[object], limit: int = 4) -> str:
 
 
 def amount_of(size: float) -> str:
-    """A number of bytes, for a message."""
+    """Format a number of bytes, such as "1.5 GB"."""
     unit, name = next((pair for pair in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "KB"))
     return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception, for a message."""
+    """Shorten another library's exception for use in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
 
 

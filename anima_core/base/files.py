@@ -1,6 +1,6 @@
-"""Writes that leave either the whole new file or whatever was there before.
+"""Atomic writes: they leave either the whole new file or the old one.
 
-A job replaces or deletes only what it can prove to be its own. Each write and each `delete` is given that proof.
+A job replaces or deletes only files that it wrote itself. Each write and each `delete` takes a check for that.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from .errors import AnimaError, require
 from .hashing import key_of
 
 Proof = Callable[[Path], bool]
-"""Whether the file that is there is the writer's own."""
+"""Checks that an existing file was written by this job."""
 Overwrite = Proof | bool
-"""True is for names that are ours by themselves, such as a cache entry's hash."""
+"""Pass True only where the name alone shows that the file is ours, such as a cache entry's hash."""
 
 TEMPORARY_SUFFIX = ".tmp"
 _TEMPORARY = re.compile(r"\.[0-9a-f]{12}(?:-(?P<machine>[0-9a-f]{6})-(?P<pid>[0-9]{1,9}))?\.tmp")
@@ -37,7 +37,7 @@ _WINDOWS_DEVICES = {"con", "conin$", "conout$", "prn", "aux", "nul", *_WINDOWS_P
 
 
 class WriteError(AnimaError):
-    """The disk or the system refused."""
+    """The operating system refused a write, as when the disk is full."""
 
 
 def replace(source: Path, target: Path) -> None:
@@ -53,7 +53,7 @@ def replace(source: Path, target: Path) -> None:
 
 
 def _cannot_write(path: Path, error: OSError) -> WriteError:
-    """Windows says only "not found" of a path that is too long, and "denied" of a file that is open."""
+    """Explain a failed write. Windows reports a too long path as "not found", and an open file as "denied"."""
     hint, is_windows = "", platform.system() == "Windows"
     length = len(os.path.abspath(error.filename2 or error.filename or path))
     if is_windows and isinstance(error, PermissionError):
@@ -75,7 +75,7 @@ def _temporary_beside(path: Path) -> Path:
 
 
 def may_write(path: Path, overwrite: Overwrite) -> bool:
-    """An empty file counts as none, because programs reserve a temporary name with one."""
+    """Whether `path` is free or ours. An empty file counts as free, since programs reserve temporary names so."""
     if overwrite is True or not os.path.lexists(path):
         return True
     with suppress(OSError):
@@ -91,7 +91,7 @@ def require_replaceable(path: Path, overwrite: Overwrite) -> None:
 
 
 def delete(path: Path, is_own: Proof) -> None:
-    """Windows refuses while another program has the file open. It then stays until the next time."""
+    """Delete a file if it is ours. If that fails, as on Windows while it is open, it is left for next time."""
     with suppress(OSError):
         if is_own(path):
             path.unlink()
@@ -121,7 +121,7 @@ def atomic(path: Path, overwrite: Overwrite = True) -> Iterator[BinaryIO]:
 
 
 def require_path_fits(path: Path) -> None:
-    """Refuse now a path that would be too long for Windows hours later. Only a try tells if long paths are enabled."""
+    """Fail early on a path that is too long for Windows. Only a test write shows if long paths are enabled."""
     if platform.system() != "Windows" or len(os.path.abspath(path)) < _MAX_PATH:
         return
     trial = path.with_name(_temporary_beside(path).name.ljust(len(path.name), "_"))
@@ -134,7 +134,7 @@ def require_path_fits(path: Path) -> None:
 
 
 def is_abandoned(path: Path) -> bool:
-    """The temporary file of a write that was killed: its process is gone, or no write would take so long."""
+    """Whether this is the temporary file of a killed write: its process is gone, or it is over an hour old."""
     if not (match := _TEMPORARY.fullmatch(path.name)):
         return False
     if match["machine"] == _machine() and not psutil.pid_exists(int(match["pid"])):
@@ -156,7 +156,7 @@ def write_bytes(path: Path, data: bytes, overwrite: Overwrite = True) -> None:
 
 def write_if_missing(path: Path, data: bytes) -> None:
     if not path.exists():
-        write_bytes(path, data, overwrite=lambda there: there.read_bytes() == data)  # another process was as quick
+        write_bytes(path, data, overwrite=lambda there: there.read_bytes() == data)  # another process may be first
 
 
 def numbered(folder: Path, name: str, suffix: str) -> Iterator[Path]:

@@ -7,10 +7,10 @@ import json
 
 
 def key_of(*parts: object) -> str:
-    """A name for JSON-like values that is the same on every machine."""
+    """Hash JSON-like values, with the same result on every machine."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def seed_of(*parts: object) -> int:
-    """A seed for one purpose, so that no random choice depends on how many others came before it."""
+    """Derive a seed for one purpose, so that no random choice depends on how many others came before it."""
     return int(key_of(*parts)[:15], 16)

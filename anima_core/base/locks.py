@@ -25,7 +25,7 @@ def _acquire(lock: FileLock, observer: Observer, waiting_for: str) -> None:
 
 @contextmanager
 def locked(path: Path, observer: Observer, waiting_for: str) -> Iterator[bool]:
-    """Gives False where no lock can be had, as on a disk that is read-only, full or without locks."""
+    """Hold a file lock. Yields False if the disk is read-only or full, or does not support locks."""
     lock = FileLock(path, thread_local=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

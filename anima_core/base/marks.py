@@ -1,4 +1,4 @@
-"""A line inside the images, videos and latents that we write, by which a later job knows that it may replace them."""
+"""Comments that we embed in images, videos and latents, so that a later job knows that it may replace them."""
 
 from __future__ import annotations
 

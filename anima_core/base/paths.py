@@ -1,4 +1,4 @@
-"""Finding a path that was written on another system, where letter case and Unicode form did not matter."""
+"""Resolves paths that were written on a system that ignores letter case and Unicode form."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def readable(name: Path | str) -> str:
-    """Under a locale that is not UTF-8, the system's names arrive with their bytes escaped."""
+    """Make a file name printable. Under a locale that is not UTF-8, Python gives names with escaped bytes."""
     try:
         return str(name).encode(errors="surrogateescape").decode(errors="replace")
     except UnicodeError:
@@ -18,19 +18,19 @@ def readable(name: Path | str) -> str:
 
 
 def folded(name: str) -> str:
-    """Equal for names that Windows or macOS would take for the same."""
+    """Normalise a name, so that names which Windows or macOS treats as the same compare equal."""
     if name.isascii():
         return name.lower()
     return name if "\ufffd" in (text := readable(name)) else unicodedata.normalize("NFC", text).casefold()
 
 
 def is_from_windows(path: Path | str) -> bool:
-    """Whether it has a drive letter, on a system that has none."""
+    """Whether the path has a drive letter, and this system is not Windows."""
     return os.name != "nt" and re.match(r"[A-Za-z]:[/\\]", str(path)) is not None
 
 
 def as_on_disk(path: Path, start: Path | None = None) -> Path:
-    """`path` as the disk spells it, if just one spelling is there. Nothing above `start` is looked at."""
+    """Correct a path's case and Unicode form, if exactly one file matches. Only parts below `start` are tried."""
     if os.path.exists(path):
         return path
     found = start or Path(path.anchor)

@@ -1,26 +1,23 @@
-"""Text files as people save them: with or without a byte-order mark, in UTF-16, or in a Windows code page."""
+"""Reads text files as people save them: in UTF-8, UTF-16 or a Windows code page."""
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import AnimaError, amount_of, require
+from .errors import AnimaError, MissingPackage, amount_of
 
 MAX_BYTES = 10_000_000
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Western text, misread as double bytes, shows as single wide characters stuck to Latin letters.
-_STUCK_TO_A_LETTER = re.compile(r"(?<=[A-Za-z])[^\0-\x7f](?![^\0-\x7f])|(?<![^\0-\x7f])[^\0-\x7f](?=[A-Za-z])")
+CHARDET = "chardet>=7.4.3"
+EAST_ASIAN = ("cp932", "gb18030", "cp949", "big5")
+_ASCII = bytes(range(1, 128))
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = ("cp1252", "utf-8", *_WIDE, *EAST_ASIAN)
+"""Each further candidate makes the guess for a short caption worse: with cp1251, "déjà vu" is read as Russian."""
 
 
 class Text(NamedTuple):
@@ -29,37 +26,32 @@ class Text(NamedTuple):
     """The encoding, if it had to be guessed."""
 
 
-def _likelihood(data: bytes, encoding: str) -> float:
-    """The share of the wide characters that are everyday ones in that code page."""
+def detect_encoding(data: bytes, name: object, candidates: tuple[str, ...] = _ENCODINGS) -> str:
+    """Return the likeliest candidate, or the first if none fits. Plain UTF-8 needs no chardet, which ComfyUI lacks."""
+    with suppress(UnicodeError):
+        if "\0" not in data.decode().rstrip("\0"):
+            return "utf-8"
     try:
-        text = data.decode(encoding)
-    except UnicodeError:
-        return 0
-    codes = [c.encode(encoding, "replace") for c in _STUCK_TO_A_LETTER.sub("", text) if not c.isascii()]
-    everyday = [len(code) == 2 and (code[0] <= 0x98 if encoding == "cp932" else min(code) >= 0xA1) for code in codes]
-    return sum(everyday) / sum(not c.isascii() for c in text)
+        import chardet
+
+        sample = data[max(len(data) - len(data.lstrip(_ASCII)) - 1000, 0) :]  # chardet judges by the start alone
+        found = chardet.detect(
+            sample, include_encodings=candidates, no_match_encoding=candidates[0], compat_names=False
+        )["encoding"]
+    except (ImportError, TypeError):  # TypeError is from an older chardet
+        raise MissingPackage(
+            f"{name} is not UTF-8, and reading other encodings needs the package chardet. Install it with "
+            f'`"{sys.executable}" -m pip install "{CHARDET}"`, and restart.'
+        ) from None
+    return "gbk" if found == "gb18030" else found or candidates[0]
 
 
-def _has_stray_zeros(data: bytes) -> bool:
-    """UTF-16 has many zeros if it is mostly Latin, and is otherwise hardly ever valid UTF-8."""
-    return data.count(0) < len(data) / 20 and "\ufffd" not in data.decode(errors="replace")
-
-
-def encoding_of(data: bytes, fallback: str | None = None) -> tuple[str, bool]:
-    """The encoding, and whether that is a guess."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding, False
-    if b"\0" in data.rstrip(b"\0") and len(data) % 2 == 0 and not _has_stray_zeros(data):
-        return ("utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"), False
-    try:
-        data.decode("utf-8")
-    except UnicodeError:
-        if fallback:
-            return fallback, False
-        likelihood, encoding = max((_likelihood(data, encoding), encoding) for encoding in ("cp932", "gbk"))
-        return (encoding if likelihood > 0.6 else "cp1252"), True
-    return "utf-8", False
+def encoding_of(data: bytes, fallback: str | None = None, name: object = "The text") -> tuple[str, bool]:
+    """Return the encoding, and whether it is a guess. `fallback` is used for all that is not valid Unicode."""
+    encoding = detect_encoding(data, name)
+    if encoding in _WIDE or (encoding == "utf-8" and data.decode(errors="ignore").encode() == data):
+        return encoding, False
+    return fallback or encoding, not fallback
 
 
 def require_encoding(name: str) -> None:
@@ -79,10 +71,12 @@ def read_text(path: Path, fallback: str | None = None, limit: int = MAX_BYTES) -
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
     if max(size, len(data)) > limit:
         raise AnimaError(f"{path} is too large: the limit for such a file is {amount_of(limit)}.")
-    encoding, guessed = encoding_of(data, fallback)
+    encoding, guessed = encoding_of(data, fallback, path)
     try:
         text = data.decode(encoding).rstrip("\0\x1a").replace("\ufeff", "")
     except UnicodeError as error:
         raise AnimaError(f"{path} is not readable text (tried {encoding}). Save it as UTF-8.") from error
-    require(not re.search(r"[\0-\x08\x0e-\x1f]", text), f"{path} holds binary data, not text.")
+    if control := re.search(r"[\0-\x08\x0e-\x1f]", text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise AnimaError(f"{path} holds binary data: line {line} has the control character {control[0]!r}.")
     return Text(re.sub(r"\r+\n|\r", "\n", text), encoding if guessed else None)

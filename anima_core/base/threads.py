@@ -1,4 +1,4 @@
-"""Reading ahead on threads. Child processes are no option, because they crash inside ComfyUI."""
+"""Prefetches on threads, because worker processes crash inside ComfyUI."""
 
 from __future__ import annotations
 

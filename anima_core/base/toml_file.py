@@ -1,4 +1,4 @@
-"""Reading and writing the TOML of run files and dataset files, and checking its values."""
+"""Reads and writes the TOML of run files and dataset files."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ else:
     import tomli as tomllib
 
 
-def _hint(content: str, complaint: str) -> str:
-    """Quotes the line, since that shows invisible characters."""
-    place = re.search(r"at line (\d+)", complaint)
+def _hint(content: str, message: str) -> str:
+    """Suggest a fix for a syntax error. The line is quoted with `repr`, which shows invisible characters."""
+    place = re.search(r"at line (\d+)", message)
     if not place:
         return ""
     line = content.split("\n")[int(place[1]) - 1]
@@ -54,16 +54,16 @@ def absolute(path: Path) -> str:
 def toml_lines(values: Mapping[str, object], spell_path: Spell = absolute) -> list[str]:
     """One line for each value that is not None."""
 
-    def spelled(value: object) -> str:
+    def formatted(value: object) -> str:
         return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False, default=spell_path)
 
-    lines = (f"{key} = {spelled(value)}" for key, value in values.items() if value is not None)
+    lines = (f"{key} = {formatted(value)}" for key, value in values.items() if value is not None)
     return [line.replace("\x7f", "\\u007f") for line in lines]
 
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Put a file's name in front of any complaint about its contents."""
+    """Prefix any `AnimaError` with the file's path."""
     try:
         yield
     except AnimaError as error:

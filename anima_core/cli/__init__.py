@@ -1,0 +1,5 @@
+"""The `anima` command."""
+
+from .commands import main
+
+__all__ = ["main"]

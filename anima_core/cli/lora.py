@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from ..jobs.lora import Target
 
 _PRECISIONS = ("fp32", "bf16", "fp16")
-_BLOCKS_HELP = 'further factors, such as "0-13=0.5, 20=0, mlp=0.8"'
+_BLOCKS_HELP = 'strengths for blocks and layer groups, such as "0-13=0.5, 20=0, mlp=0.8"'
 
 
 def _opened(args: argparse.Namespace) -> tuple[AdapterFile, Family[Any]]:
@@ -33,9 +32,9 @@ def _target(args: argparse.Namespace) -> Target:
 
 
 def inspect(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.report import adapter_facts, adapter_report
+    from ..jobs.lora import inspect_file
 
-    print(json.dumps(adapter_facts(*_opened(args)), indent=1) if args.json else adapter_report(*_opened(args)))
+    print(inspect_file(args.lora, args.json))
 
 
 def convert(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -51,41 +50,30 @@ def remap(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def resize(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.editing import Budget
     from ..jobs import lora as lora_jobs
 
-    print(lora_jobs.resize(*_opened(args), _target(args), Budget(args.rank, args.keep), terminal))
+    print(lora_jobs.resize(*_opened(args), _target(args), lora_jobs.Budget(args.rank, args.keep), terminal))
 
 
 def merge(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.files import open_adapter
     from ..adapters.strengths import Strengths
     from ..families import open_model
-    from ..jobs import lora as lora_jobs
-    from ..weights.tensor_file import open_weights
+    from ..jobs.lora import merge_files
 
-    require(
-        bool(args.text_encoder) == bool(args.text_encoder_out), "--text-encoder and --text-encoder-out go together."
-    )
+    encoder = args.text_encoder, args.text_encoder_out
+    require(all(encoder) == any(encoder), "--text-encoder and --text-encoder-out go together.")
     require(args.out != args.text_encoder_out, "--out and --text-encoder-out name the same file.")
-    lora_jobs.require_new(args.out)
     (family, base), strengths = open_model(args.model, args.llm_adapter), Strengths(args.strength, args.blocks)
-    file = open_adapter(args.lora, family, family.skeleton(base))
-    if args.text_encoder:
-        print(lora_jobs.merge_text(open_weights(args.text_encoder), file, strengths, args.text_encoder_out, terminal))
-    if file.layers or not args.text_encoder:
-        print(lora_jobs.merge(family, base, file, strengths, args.out, args.precision, terminal, args.made_for))
+    print(merge_files(family, base, args.lora, strengths, args.out, args.precision, terminal, args.made_for, *encoder))
 
 
 def extract(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.editing import Budget
     from ..families import open_model
     from ..jobs import lora as lora_jobs
-    from ..runtime.devices import pick_device
 
     (family, base), (_, tuned) = open_model(args.model, args.llm_adapter), open_model(args.tuned)
-    budget, device = Budget(args.rank, args.keep), pick_device(args.device)
-    print(lora_jobs.extract(family, base, tuned, _target(args), budget, device, terminal))
+    budget = lora_jobs.Budget(args.rank, args.keep)
+    print(lora_jobs.extract(family, base, tuned, _target(args), budget, args.device, terminal))
 
 
 def add_strength_options(option: Callable[..., object], prefix: str = "") -> None:
@@ -95,7 +83,7 @@ def add_strength_options(option: Callable[..., object], prefix: str = "") -> Non
 
 
 def _add_made_for(option: Callable[..., object], prefix: str = "") -> None:
-    summary = "the number of blocks that the LoRA was trained on; default: judged from its file"
+    summary = "the number of blocks that the LoRA was trained on; default: detected from its file"
     option(f"--{prefix}made-for", type=int, default=0, metavar="N", help=summary)
 
 
@@ -116,18 +104,16 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
                 help="default: %(default)s",
             )
         if job not in (inspect, merge):
-            option("--style", choices=("comfyui", "kohya"), default="comfyui", help="of the keys; default: %(default)s")
+            option("--style", choices=("comfyui", "kohya"), default="comfyui", help="key format; default: %(default)s")
         if job in (merge, extract):
             option("--model", type=Path, required=True, metavar="F", help="the base model")
             option("--llm-adapter", type=Path, metavar="F", help="if it is not in that model's file")
         if job in (resize, extract):
             option("--rank", type=int, required=True, metavar="N")
-            option(
-                "--keep", type=float, default=1.0, metavar="X", help="lower a layer's rank while it keeps this share"
-            )
+            option("--keep", type=float, default=1.0, metavar="X", help="share of each layer's change to keep")
         return option
 
-    command(inspect, "say what a LoRA holds, and whether ComfyUI loads it")("--json", action="store_true")
+    command(inspect, "show a LoRA's contents, and whether ComfyUI loads it")("--json", action="store_true")
     command(convert, "write a LoRA of any style with keys that ComfyUI loads")
     option = command(remap, "move a 28-block LoRA onto the layers of the 40-block model")
     option("--to-blocks", type=int, default=40, metavar="N", help="default: %(default)s")

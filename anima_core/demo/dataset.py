@@ -1,4 +1,4 @@
-"""The demo's dataset: drawings of a thing that the miniature has never seen."""
+"""The demo's dataset: drawings of a toadstool, which the toy model has never seen."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The miniature's world: flat shapes on plain backgrounds, and one thing that it has never seen."""
+"""Draws the toy model's training data, flat shapes on plain backgrounds, and the new concept for the demo."""
 
 from __future__ import annotations
 

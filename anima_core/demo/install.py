@@ -1,4 +1,4 @@
-"""Puts the miniature and the demo's dataset among a ComfyUI's own files, so that any workflow can be tried on them."""
+"""Copies the toy model and the demo's dataset into a ComfyUI, so that any workflow can be tried on them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from . import miniature
 from .dataset import draw_dataset
 
 DATASET_NAME = "anima_demo"
-_PLACES = {"diffusion_models": miniature.MODEL, "text_encoders": miniature.TEXT_ENCODER, "vae": miniature.VAE}
+_MODEL_FOLDERS = {"diffusion_models": miniature.MODEL, "text_encoders": miniature.TEXT_ENCODER, "vae": miniature.VAE}
 
 
 def install_demo(comfyui: Path) -> str:
-    """Returns a message for the user."""
+    """Copy the files, and return a message for the user."""
     require((comfyui / "models").is_dir(), f"{comfyui} is not a ComfyUI folder: it has no folder called models.")
-    for kind, file in _PLACES.items():
+    for kind, file in _MODEL_FOLDERS.items():
         write_if_missing(comfyui / "models" / kind / file.name, file.read_bytes())
     draw_dataset(comfyui / "input" / DATASET_NAME)
     return (

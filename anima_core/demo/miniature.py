@@ -1,4 +1,4 @@
-"""The miniature Anima that ships with the library: a toy with the real architecture, for 64-pixel drawings."""
+"""The toy model that ships with the library: Anima's architecture in miniature, for 64-pixel drawings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Says what a 64-pixel image shows, by finding the drawing that is nearest to it. No model is involved."""
+"""Classifies a 64-pixel image by its nearest template drawing. No model is involved."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`anima demo`: teach the miniature what a toadstool is, through the same jobs as any real run."""
+"""`anima demo`: train a toadstool LoRA on the toy model, through the same jobs as any real run."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def draw(prompts: list[str], lora: Path | None = None, seed: int = 1, observer: 
     _, pixels = sample_files(
         miniature.FILES, prompts, "", (SIZE, SIZE), settings, lora=lora, precision="fp32", observer=observer
     )
-    return [to_image(picture) for picture in pixels]
+    return [to_image(image) for image in pixels]
 
 
 def demo_run(out: Path, steps: int, memory: MemorySettings) -> Run:

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
-from huggingface_hub import hf_hub_url
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
-from ..base.errors import AnimaError, require
+from ..base.errors import AnimaError, Cancelled, first_line, require
 from ..base.files import replace
 
 REPOSITORY = "circlestone-labs/Anima"
+_CHUNK_BYTES = 32 << 20
 
 
 class Published(NamedTuple):
@@ -50,36 +48,44 @@ def _matches(path: Path, file: Published, observer: Observer) -> bool:
         return False
     digest = hashlib.sha256()
     with path.open("rb") as stream:
-        while chunk := stream.read(1 << 24):
+        while chunk := stream.read(_CHUNK_BYTES):
             stop_if_asked(observer)
             digest.update(chunk)
             observer.progress("Checking", stream.tell(), file.size, path.name)
     return digest.hexdigest() == file.sha256
 
 
-def _fetch(file: Published, part: Path, endpoint: str | None) -> None:
-    """Add the missing bytes to `part`. `hf_hub_download` would start again from nothing in each new process."""
+def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer) -> None:
+    """Append the missing bytes to `part`. `hf_hub_download` would start from nothing in each new process."""
+    from huggingface_hub import HfFileSystem
+
     have = part.stat().st_size if part.exists() else 0
     if have >= file.size:
         return
     free = shutil.disk_usage(part.parent).free
     require(free > file.size - have, f"{file.path} needs {file.size - have:,} more bytes, and {free:,} are free.")
-    url = hf_hub_url(REPOSITORY, f"split_files/{file.path}", endpoint=endpoint)
+    source = f"{REPOSITORY}/split_files/{file.path}"
     try:
-        with part.open("ab") as stream:
-            http_get(url, stream, resume_size=have, headers=build_hf_headers(), expected_size=file.size)
+        with HfFileSystem(endpoint=endpoint).open(source, cache_type="none") as remote, part.open("ab") as local:
+            remote.seek(have)
+            while have < file.size and (chunk := remote.read(_CHUNK_BYTES)):
+                if len(chunk) == file.size:  # a mirror may ignore the range, and send the whole file
+                    have = local.truncate(0)
+                have += local.write(chunk)
+                observer.progress("Downloading", have, file.size, file.path)
+                stop_if_asked(observer)
+    except Cancelled:
+        raise
     except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
-        if have and part.stat().st_size > file.size:  # a mirror sent the whole file, and an old library appended it
-            part.unlink()
-            return _fetch(file, part, endpoint)
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise AnimaError(f"Cannot download {url} ({reason}). Run the command again to continue.") from error
+        raise AnimaError(
+            f"Cannot download {source} ({first_line(error)}). Run the command again to continue."
+        ) from error
 
 
 def download_models(
     folder: Path, observer: Observer = QUIET, files: Sequence[Published] = PUBLISHED, endpoint: str | None = None
 ) -> list[Path]:
-    """A file gets its name only once its checksum is right, and no existing file is replaced."""
+    """Download or resume each file. It gets its name once its checksum is right, and never replaces another."""
     observer.note(f"The weights have a non-commercial licence: see https://huggingface.co/{REPOSITORY}.")
     for file in files:
         target = folder / file.path
@@ -90,7 +96,7 @@ def download_models(
         part = target.with_suffix(".part")
         try:
             with FileLock(target.with_name(f".{target.name}.lock"), timeout=0):
-                _fetch(file, part, endpoint)
+                _fetch(file, part, endpoint, observer)
                 if not _matches(part, file, observer):
                     part.unlink()
                     raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")

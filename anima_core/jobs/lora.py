@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import Any
 import torch
 
 from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
-from ..adapters.files import adapter_weights, fitted, low_rank_part, remapped, save_adapter
+from ..adapters.files import adapter_weights, fitted, low_rank_part, open_adapter, remapped, save_adapter
 from ..adapters.keys import KEY_STYLES, AdapterFile, read_adapter, require_shapes, unmatched_keys
-from ..adapters.report import ROW_DORA_WARNING, has_row_dora
+from ..adapters.report import ROW_DORA_WARNING, adapter_facts, adapter_report, has_row_dora
 from ..adapters.strengths import Strengths
 from ..adapters.updates import Adapter, Difference, LoKrWeights
 from ..base.callbacks import QUIET, Observer
@@ -20,6 +21,7 @@ from ..base.errors import amount_of, require, require_choice, some_of
 from ..families import known_families
 from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
 from ..families.contract import Family
+from ..runtime.devices import pick_device
 from ..runtime.precision import DTYPES
 from ..weights.lazy import Weights
 from ..weights.metadata import DEPTH_KEY
@@ -30,10 +32,15 @@ _TITLE_KEYS = ("modelspec.title", "ss_output_name")
 
 
 def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
-    """With the family that has the most of its layers."""
+    """Open an adapter file, and find the family that matches most of its keys."""
     stored = open_weights(path)
     family = min(known_families(), key=lambda family: len(unmatched_keys(stored, family)))
     return read_adapter(stored, family), family
+
+
+def inspect_file(path: Path, in_json: bool = False) -> str:
+    opened = open_any_adapter(path)
+    return json.dumps(adapter_facts(*opened), indent=1) if in_json else adapter_report(*opened)
 
 
 def require_new(path: Path) -> None:
@@ -42,7 +49,7 @@ def require_new(path: Path) -> None:
 
 
 ChoosePath = Callable[[Weights, int], Path]
-"""From a job's result and its highest rank, the path to use after all. A file that is there holds that result."""
+"""Picks the final path from a job's weights and highest rank. If that file exists, it has those weights already."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,7 @@ def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budge
 
 
 def passed_over_by_comfyui(adapter: Adapter, weights: Weights) -> str:
-    """It loads a change to a parameter that belongs to no layer, such as Wan's modulation, and samples without it."""
+    """Warn of changes to parameters outside any layer, such as Wan's modulation. ComfyUI loads but ignores them."""
     bare = [path for path in adapter if path in weights.entries and not path.endswith(".bias")]
     return f"ComfyUI samples without the changes to {some_of(bare, 1)}. A merged checkpoint has them." * bool(bare)
 
@@ -118,11 +125,13 @@ def extract(
 ) -> str:
     depth = len(family.blocks(family.skeleton(base)))
     family.skeleton(tuned)
-    result = extracted(base, tuned, budget, device, observer)
+    result = extracted(base, tuned, budget, pick_device(device) if isinstance(device, str) else device, observer)
     metadata = {**checkpoint_metadata(family, target.path.stem), **family.adapter_metadata}
     metadata |= {DEPTH_KEY: str(depth), "ss_sd_model_name": base.name, "ss_output_name": target.path.stem}
     if dense := sum(isinstance(update, Difference) for update in result.adapter.values()):
-        observer.note(f"{dense} gains and biases are stored whole. ComfyUI applies them; some other programs do not.")
+        observer.note(
+            f"{dense} norm weights and biases are stored whole. ComfyUI applies them; some other programs do not."
+        )
     if warning := passed_over_by_comfyui(result.adapter, base):
         observer.note(warning)
     return f"{convert(AdapterFile(tuned.name, result.adapter, {}, metadata), family, target)} {_kept(result)}"
@@ -144,7 +153,7 @@ def with_adapter(
 
 
 def text_with_adapter(weights: Weights, file: AdapterFile, strengths: Strengths, dtype: torch.dtype | None) -> Weights:
-    """The same for a text encoder's weights, under any prefix."""
+    """A text encoder's weights, under any key prefix, with an adapter merged in."""
     prefix = weights.prefix_of(f"{next(iter(file.text_layers))}.weight") or ""
     layers = {prefix + path: update for path, update in file.text_layers.items()}
     require_shapes(layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
@@ -183,3 +192,25 @@ def merge_text(
     weights = finite(text_with_adapter(encoder, file, strengths, None))
     write_weights(path, weights, dict(encoder.metadata), observer, overwrite=False)
     return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."
+
+
+def merge_files(
+    family: Family[Any],
+    base: Weights,
+    lora: Path,
+    strengths: Strengths,
+    path: Path,
+    precision: str,
+    observer: Observer,
+    made_for: int,
+    encoder: Path | None,
+    encoder_out: Path | None,
+) -> str:
+    """Merge a LoRA file into the model, and its text encoder layers into `encoder` if that is given."""
+    require_new(path)
+    file, reports = open_adapter(lora, family, family.skeleton(base)), []
+    if encoder and encoder_out:
+        reports.append(merge_text(open_weights(encoder), file, strengths, encoder_out, observer))
+    if file.layers or not encoder:
+        reports.append(merge(family, base, file, strengths, path, precision, observer, made_for))
+    return "\n".join(reports)

@@ -1,4 +1,4 @@
-"""A model under a memory plan, which can be changed between two steps."""
+"""Applies a memory plan to a model. The plan can be changed between steps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..base.errors import cleaning_up
 from . import transfer
 from .activations.checkpointing import wrapped
 from .activations.offloading import Offloader
-from .activations.recomputing import Work, as_it_is, lean, replayed
+from .activations.recomputing import Work, keep_on_device, lean, replayed
 from .compiling import Compiler
 from .memory import is_out_of_memory
 from .plans import LEAN, OFFLOADED, WHOLE, MemoryPlan
@@ -23,17 +23,19 @@ from .streaming import Streamer, spread, streamable
 
 
 def keeping(how: str, work: Work, args: Sequence[Any], offloader: Offloader | None = None) -> Tensor:
+    """Run a block, saving its activations in the way that `how` names."""
     if how == WHOLE:
         return work(*args)
     if how == LEAN:
         return lean(work, args)
-    return replayed(work, args, offloader.keep if offloader and how == OFFLOADED else as_it_is)
+    return replayed(work, args, offloader.keep if offloader and how == OFFLOADED else keep_on_device)
 
 
 class Arrangement:
-    """A block takes the stream of tokens as its first argument, and returns it.
+    """Wraps a model's blocks with checkpointing, offloading, weight streaming and compiling.
 
-    `text_parts` are frozen modules that run seldom, and never with gradients.
+    A block takes the hidden states as its first argument, and returns them. `text_parts` are frozen modules that run
+    seldom, and never with gradients.
     """
 
     def __init__(
@@ -48,14 +50,15 @@ class Arrangement:
         self.model, self.blocks, self.text_parts, self.device = model, blocks, text_parts, device
         self.plan, self.compiler = MemoryPlan(), compiler
         self._trains = [any(parameter.requires_grad for parameter in block.parameters()) for block in blocks]
-        self.transfers = lane = transfer.TransferStream(device, note)
-        self._streamer, self._text_streamer = Streamer(blocks, device, lane), Streamer(text_parts, device, lane)
-        self._offloader = Offloader(device, lane)
+        self.transfers = transfer.TransferStream(device, note)
+        self._streamer = Streamer(blocks, device, self.transfers)
+        self._text_streamer = Streamer(text_parts, device, self.transfers)
+        self._offloader = Offloader(device, self.transfers)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         try:
-            with wrapped(self.blocks, self._block), wrapped(self.text_parts, self._text_part):
+            with wrapped(self.blocks, self._block_forward), wrapped(self.text_parts, self._text_part_forward):
                 yield
         finally:
             with cleaning_up("Moving streamed weights back to RAM"):
@@ -67,39 +70,39 @@ class Arrangement:
         return self.transfers.is_on and self.plan.is_thrifty
 
     def overlap_copies(self, on: bool) -> None:
-        """What has arrived so far is fetched again."""
+        """Turn asynchronous copies on or off. Weights that were prefetched are copied again."""
         self.transfers.turn(on)
         self._streamer.release()
 
     def follow(self, plan: MemoryPlan, moving: bool = True) -> None:
-        """Move to the device all that the plan does not stream, unless an engine will. What leaves it goes first."""
+        """Switch to a plan: move streamed weights to RAM, then the rest to the device. FSDP does its own `moving`."""
         streamed, texts = spread(plan.streamed, len(self.blocks)), range(len(self.text_parts) * plan.is_thrifty)
         self.plan = plan
         self._streamer.choose(streamed)
         self._text_streamer.choose(texts)
-        away = [*(self.blocks[index] for index in streamed), *(self.text_parts[index] for index in texts)]
-        placed = {parameter for module in away for parameter in streamable(module)}
+        in_ram = [*(self.blocks[index] for index in streamed), *(self.text_parts[index] for index in texts)]
+        placed = {parameter for module in in_ram for parameter in streamable(module)}
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if moving and tensor not in placed and tensor.device != self.device:
                 tensor.data = tensor.data.to(self.device)
 
-    def _text_part(self, index: int, forward: Work, *args: Any, **named: Any) -> Any:
+    def _text_part_forward(self, index: int, forward: Work, *args: Any, **kwargs: Any) -> Any:
         try:
             self._text_streamer.before(index)
-            return forward(*args, **named)
+            return forward(*args, **kwargs)
         finally:
             self._text_streamer.release()
 
-    def _block(self, index: int, forward: Work, *args: Any, **named: Any) -> Tensor:
+    def _block_forward(self, index: int, forward: Work, *args: Any, **kwargs: Any) -> Tensor:
         self._streamer.before(index)
         needs_grad = self._trains[index] or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         if not (needs_grad and torch.is_grad_enabled()):
-            return forward(*args, **named)
-        result = self._trained(index, partial(forward, **named) if named else forward, args)
+            return forward(*args, **kwargs)
+        result = self._training_forward(index, partial(forward, **kwargs) if kwargs else forward, args)
         self._streamer.after(index, result)
         return result
 
-    def _trained(self, index: int, forward: Work, args: Sequence[Any]) -> Tensor:
+    def _training_forward(self, index: int, forward: Work, args: Sequence[Any]) -> Tensor:
         how = self.plan.keeping(index)
         if self.compiler and self.compiler.is_on:
             try:

@@ -12,22 +12,22 @@ from ..base.errors import first_line
 from .activations.recomputing import Work
 
 _MAX_GRAPHS = 64
-"""For all runs of a process. Each kind of block takes one for single images, and one for batches."""
+"""Shared by all runs in a process. Each kind of block needs one graph for batch size 1, and one for larger ones."""
 _LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
-"""Recompute all cheap operations. `aggressive_recomputation` would repeat some attention kernels too."""
+"""Recompute all pointwise operations and norms. `aggressive_recomputation` would repeat some attention kernels too."""
 _NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
 """Another node may have turned them on. cudaMallocAsync refuses them, and streamed weights change their address."""
 
 
-def _free_sizes(value: object) -> None:
-    """All axes may change between batches but a width, which a mask lacks. PyTorch treats a size of 1 as fixed."""
+def _mark_dynamic(value: object) -> None:
+    """Mark all axes as dynamic but the channels, which a 2-D mask lacks. PyTorch treats a size of 1 as static."""
     if isinstance(value, Tensor):
         for axis in range(value.ndim - (value.ndim > 2)):
             if value.shape[axis] > 1:
                 torch._dynamo.maybe_mark_dynamic(value, axis)
     elif isinstance(value, tuple):
         for part in value:
-            _free_sizes(part)
+            _mark_dynamic(part)
 
 
 class Compiler:
@@ -47,7 +47,7 @@ class Compiler:
         )
 
     def work_for(self, block: nn.Module, forward: Work) -> Work:
-        """The compiled block keeps what a lean one keeps."""
+        """Compile a block's forward pass. It saves the same tensors as with lean activations."""
         if block not in self._compiled:
             self._compiled[block] = torch.compile(forward, fullgraph=True)
         compiled = self._compiled[block]
@@ -55,9 +55,9 @@ class Compiler:
         from torch._inductor import config as inductor
 
         def work(x: Tensor, *rest: Any) -> Tensor:
-            if not x.requires_grad:  # a little needless work in the first block is cheaper than a graph of its own
+            if not x.requires_grad:  # an unused input gradient in the first block is cheaper than a second graph
                 x = x.detach().requires_grad_()
-            _free_sizes((x, *rest))
+            _mark_dynamic((x, *rest))
             graphs = torch._dynamo.config.patch(cache_size_limit=_MAX_GRAPHS)
             with autograd.patch(_LEAN), inductor.patch(_NO_CUDA_GRAPHS), graphs:
                 return compiled(x, *rest)

@@ -1,4 +1,4 @@
-"""Convolutions that stay within the planned memory where the back end would unfold their whole input."""
+"""Convolutions that run in strips where the backend would unfold (im2col) their whole input, and exhaust VRAM."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .devices import backend_of
 
 _UNFOLDED_VALUES = 1 << 25
-"""The most that one call may unfold to."""
+"""The most elements that one call may unfold."""
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:
@@ -31,7 +31,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padd
 
 
 class Conv2d(nn.Conv2d):
-    """For square kernels."""
+    """`nn.Conv2d` through `conv2d`. The kernel must be square."""
 
     def forward(self, x: Tensor) -> Tensor:
         layer: Any = self
@@ -39,7 +39,7 @@ class Conv2d(nn.Conv2d):
 
 
 class Conv3d(nn.Conv3d):
-    """For square kernels with no padding in time.
+    """`nn.Conv3d` for square kernels with no padding in time.
 
     If need be, each frame of the result is a 2-D convolution, with its input frames side by side as channels.
     """

@@ -1,4 +1,4 @@
-"""Counting the bytes of tensors as they come and go, on any device. The meta device has no allocator to ask."""
+"""Counts allocated and freed tensor bytes on any device, including meta, which has no allocator statistics."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 
 
 class ByteCounter(TorchDispatchMode):
-    """Counts what is made while it is entered, until that is freed. A kernel's own scratch space is not seen."""
+    """Tracks the live and peak bytes of tensors created inside it. It does not see kernels' scratch space."""
 
     def __init__(self) -> None:
         super().__init__()

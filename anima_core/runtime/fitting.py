@@ -1,4 +1,4 @@
-"""Running a frozen model on a device that may not hold all of it."""
+"""Runs a frozen model on a GPU whose VRAM may be too small for it."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _USABLE = 0.9
 
 @contextmanager
 def fitted_to(device: torch.device, model: nn.Module, blocks: Sequence[nn.Module], working: int) -> Iterator[int]:
-    """Move the model there, but stream so many blocks that `working` bytes stay free. Yields their number."""
+    """Move a model to `device`, streaming enough blocks from RAM to leave `working` bytes free. Yields how many."""
     device = torch.empty(0, device=device).device  # with its index
     free, streamed = memory.free_memory(device), 0
     if free is not None and memory.has_own_memory(device):
-        lacking = bytes_of(p for p in model.parameters() if p.device != device) + working - int(free * _USABLE)
-        if lacking > 0:
-            streamed = min(WINDOW - lacking // -min(bytes_of(streamable(block)) for block in blocks), len(blocks))
+        shortfall = bytes_of(p for p in model.parameters() if p.device != device) + working - int(free * _USABLE)
+        if shortfall > 0:
+            streamed = min(WINDOW - shortfall // -min(bytes_of(streamable(block)) for block in blocks), len(blocks))
     arrangement = Arrangement(model, blocks, device)
     with arrangement.entered():
         arrangement.follow(MemoryPlan(streamed=streamed))

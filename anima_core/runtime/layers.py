@@ -1,4 +1,4 @@
-"""Layers that compute in their input's type, whatever type their weights are stored in.
+"""Layers that compute in their input's dtype, whatever dtype their weights are stored in.
 
 That one rule gives mixed precision without autocast on any device: bf16 weights can serve an fp32 pass,
 and fp32 master weights a bf16 one.
@@ -16,16 +16,16 @@ from torch import Tensor, nn
 
 from .matmul import dense, matmul
 
-# PyTorch 2.5 takes an RMS norm in its input's type, where fp16 gives NaN gradients for the text's zero padding.
+# PyTorch 2.5 computes RMSNorm in its input's dtype, where fp16 gives NaN gradients for the text's zero padding.
 _NORMS_IN_FP32 = torch.__version__ >= "2.7"
 
 
 class Linear(nn.Linear):
     weight_scale: Tensor | None
-    """With 8-bit weights, each row's factor."""
+    """With 8-bit weights, each row's scale."""
     frozen_down: Tensor | None
     frozen_up: Tensor | None
-    """A LoRA that is part of the weight, kept beside it so that the weight can be shared."""
+    """A frozen LoRA that is left unmerged, so that the base weight can be shared with ComfyUI's model."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -46,14 +46,14 @@ def stored(layer: nn.Module) -> tuple[Any, Tensor | None]:
 
 
 def with_frozen_lora(layer: Any, x: Tensor, y: Tensor) -> Tensor:
-    """`y` is from the layer's `stored` weight."""
+    """Add the layer's frozen LoRA, if any, to `y`, which is the output of its `stored` weight."""
     if getattr(layer, "frozen_up", None) is None:
         return y
     return y + matmul(matmul(x, layer.frozen_down), layer.frozen_up)
 
 
 def whole_weight(layer: Any) -> Tensor:
-    """In fp32. It may be the layer's own tensor."""
+    """Return the dequantized weight plus any frozen LoRA, in fp32. It may be the layer's own tensor, not a copy."""
     weight = dense(*stored(layer), torch.float32)
     if getattr(layer, "frozen_up", None) is None:
         return weight
@@ -62,10 +62,12 @@ def whole_weight(layer: Any) -> Tensor:
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        wide = x if _NORMS_IN_FP32 else x.float()
-        if not _NORMS_IN_FP32 and torch.compiler.is_compiling():  # there, its own would fix the number of tokens too
-            return (wide * wide.square().mean(-1, keepdim=True).add(self.eps or 0).rsqrt() * self.weight).to(x.dtype)
-        return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)
+        upcast = x if _NORMS_IN_FP32 else x.float()
+        if not _NORMS_IN_FP32 and torch.compiler.is_compiling():  # F.rms_norm would make the token count static
+            return (upcast * upcast.square().mean(-1, keepdim=True).add(self.eps or 0).rsqrt() * self.weight).to(
+                x.dtype
+            )
+        return F.rms_norm(upcast, self.normalized_shape, self.weight.to(upcast.dtype), self.eps).to(x.dtype)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -74,7 +76,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 def use_own_linears(model: nn.Module) -> None:
-    """Give another library's model, which has no weights yet, linear layers that follow the rule."""
+    """Replace the linear layers of another library's model with ours, before its weights are loaded."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear):
             owner, _, attribute = name.rpartition(".")
@@ -84,7 +86,7 @@ def use_own_linears(model: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class Layers:
-    """The classes that a network is built from. A host can pass its own, if they follow the rule above."""
+    """The classes that a network is built from. A host can pass its own, if they compute in the input's dtype."""
 
     linear: Callable[..., nn.Module] = Linear
     rms_norm: Callable[..., nn.Module] = RMSNorm

@@ -1,7 +1,7 @@
-"""Linear layers' matmuls, with backward passes that keep and move less than autograd's own.
+"""Matmuls for linear layers, with custom backward passes that use less memory and bandwidth than autograd's.
 
-Autograd would keep a cast copy of every weight, and would write each summand of an adapted layer out in full. A
-compiler finds all this by itself, so it is shown the plain formulas.
+Autograd would save a cast copy of every weight, and allocate a LoRA layer's two outputs and two input gradients
+separately before adding them. `torch.compile` avoids that by itself, so it is given the plain formulas.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """A stored weight's values. `scale` is that of an 8-bit one's rows."""
+    """Cast a weight to `dtype`, and apply its row scales if it is 8-bit."""
     return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale)
 
 
@@ -22,7 +22,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-class _Cast(torch.autograd.Function):
+class _CastMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
@@ -32,11 +32,11 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (weight, scale) = ctx.saved_tensors, ctx.stored
-        for_x = grad @ dense(weight, scale, grad.dtype) if ctx.needs_input_grad[0] else None
-        return for_x, None if x is None else _rows(grad).T @ _rows(x), None
+        grad_x = grad @ dense(weight, scale, grad.dtype) if ctx.needs_input_grad[0] else None
+        return grad_x, None if x is None else _rows(grad).T @ _rows(x), None
 
 
-class _Tap(torch.autograd.Function):
+class _MatmulWithInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
@@ -44,14 +44,14 @@ class _Tap(torch.autograd.Function):
         return x.view_as(x), F.linear(x, weight.to(x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, for_x: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), for_x = ctx.saved_tensors, for_x.contiguous()
-        _rows(for_x).addmm_(_rows(grad), ctx.weight.to(grad.dtype))
-        return for_x, None if x is None else _rows(grad).T @ _rows(x)
+    def backward(ctx: Any, grad_x: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), grad_x = ctx.saved_tensors, grad_x.contiguous()
+        _rows(grad_x).addmm_(_rows(grad), ctx.weight.to(grad.dtype))
+        return grad_x, None if x is None else _rows(grad).T @ _rows(x)
 
 
 class _AddFrozen(torch.autograd.Function):
-    """It saves no tensor, so a checkpointed block's replay ends before its last matmul."""
+    """Adds a frozen matmul in place. It saves no tensor, so recomputing a block can stop before its last matmul."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -67,17 +67,17 @@ class _AddFrozen(torch.autograd.Function):
 
 
 def matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
-    """`x @ weight.T`, in the type of `x`."""
+    """`x @ weight.T`, in the dtype of `x`."""
     if weight.dtype == x.dtype or torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return F.linear(x, dense(weight, scale, x.dtype))
-    return _Cast.apply(x, weight, scale)
+    return _CastMatmul.apply(x, weight, scale)
 
 
-def tapped(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` and its `matmul`. The gradient of the one is added into the other's, so pass that `x` to `add_frozen`."""
+def matmul_with_input(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `x` and `matmul(x, weight)`. Pass this `x` on to `add_frozen`: its gradient is accumulated in place."""
     if torch.compiler.is_compiling() or not (x.requires_grad and torch.is_grad_enabled()):
         return x, matmul(x, weight)
-    return _Tap.apply(x, weight)
+    return _MatmulWithInput.apply(x, weight)
 
 
 def add_frozen(total: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:

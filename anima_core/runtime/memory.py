@@ -1,4 +1,4 @@
-"""Taking a device's memory for a job, recognising that it has run out, and giving it back."""
+"""Caps a job's VRAM, recognises out-of-memory errors, and frees memory afterwards."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|OUT_OF_RESOURCES|Invalid buffer size",
     re.IGNORECASE,
 )
-"""As cuBLAS, cuDNN, MIOpen, Level Zero, Metal and the CPU's allocator say it."""
+"""The messages of cuBLAS, cuDNN, MIOpen, Level Zero, Metal and the CPU's allocator."""
 
 
 def has_own_memory(device: torch.device) -> bool:
@@ -29,18 +29,18 @@ def has_own_memory(device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The bytes that tensors can still take there, or None if that is unknown."""
+    """The bytes that can still be allocated on the device, or None if that is unknown."""
     return backend_of(device).free_memory()
 
 
 def capped(device: torch.device, limit: float | None = None) -> AbstractContextManager[None]:
-    """Make a GPU run out of memory at what is free now, or at `limit` more bytes. Windows would spill into RAM."""
+    """Cap VRAM at what is free now, or at `limit` more bytes. Without a cap, Windows would spill into RAM."""
     return backend_of(device).capped(limit)
 
 
 @contextmanager
 def claimed(device: torch.device, limit: float | None = None) -> Iterator[None]:
-    """Set the process up for training on a device. However that ends, it is left as it was found."""
+    """Set the VRAM cap and PyTorch's global flags for training, and restore them afterwards, also after an error."""
     try:
         with capped(device, limit), training_switches():
             yield
@@ -59,14 +59,14 @@ def free_device_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only PyTorch's GPU allocators have an exception of their own."""
+    """Recognise an out-of-memory error. Only PyTorch's GPU allocators raise a special type, so messages count too."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def release_frames(error: BaseException) -> None:
-    """Free what the calls that an exception has left were holding, which lives as long as the exception does."""
+    """Free the tensors that an exception's traceback keeps alive."""
     seen: set[int] = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:

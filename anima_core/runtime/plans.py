@@ -1,4 +1,4 @@
-"""Memory plans, from the fastest to the smallest, and the bytes that each takes."""
+"""Memory plans, from the fastest to the smallest, and their estimated VRAM."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import NamedTuple
 from .streaming import WINDOW, spread
 
 WHOLE, LEAN, CHECKPOINTED, OFFLOADED = "whole", "lean", "checkpointed", "offloaded"
-"""What a block keeps for its backward pass."""
+"""What a block saves for backward: all activations, those that `lean` keeps, its input, or its input in RAM."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     lean: bool = False
     checkpointed: int = 0
-    """The first blocks, whose replay comes when the later ones have freed their memory."""
+    """How many blocks use gradient checkpointing. They are the first ones, recomputed after the rest are freed."""
     offloaded: bool = False
-    """The checkpointed blocks' inputs wait in RAM."""
+    """The checkpointed blocks' inputs are offloaded to RAM."""
     streamed: int = 0
+    """How many blocks keep their frozen weights in RAM, like sd-scripts' `blocks_to_swap`."""
 
     def keeping(self, block: int) -> str:
         if block < self.checkpointed:
@@ -29,7 +30,7 @@ class MemoryPlan:
 
     @property
     def is_thrifty(self) -> bool:
-        """Such a plan also streams a frozen text adapter, which runs only for new captions."""
+        """Whether any saving is on. Such a plan also streams a frozen text adapter, which only new captions need."""
         return self != MemoryPlan()
 
     def describe(self, depth: int) -> str:
@@ -52,7 +53,7 @@ def ladder(
     offloaded: bool | None = None,
     streamed: int | None = None,
 ) -> list[MemoryPlan]:
-    """Each plan saves more than the one before it, and costs more time. What is not None is fixed."""
+    """List the plans from fastest to smallest. An argument that is not None is fixed in all of them."""
     plans = [MemoryPlan(bool(lean), checkpointed or 0, bool(offloaded), streamed or 0)]
     if lean is None and plans[-1].checkpointed < depth:
         plans.append(replace(plans[-1], lean=True))
@@ -66,36 +67,36 @@ def ladder(
 
 
 class Passes(NamedTuple):
-    """What one block, or all around the blocks, adds to the memory."""
+    """The bytes that the forward and backward pass need, for one block or for everything outside the blocks."""
 
     kept: int
-    """From the end of its forward pass until its backward pass."""
+    """Saved from the forward pass until the backward pass."""
     peak: int
-    """The most at any time in either, with `kept` and the gradients of its parameters."""
+    """The peak in either pass, including `kept` and the parameters' gradients."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """All in bytes on the device."""
+    """A run's VRAM needs in bytes, from which any plan's peak is estimated."""
 
     resident: int
     """All weights, and the optimizer's state."""
     frozen: Sequence[int]
-    """The part of that which each block could stream."""
+    """Each block's frozen weights, which can be streamed."""
     text: int
-    """The part which a thrifty plan streams."""
+    """The frozen text adapter, which every plan but the fastest streams."""
     gradients: Sequence[int]
-    """What each block's backward pass leaves behind."""
+    """Each block's parameter gradients."""
     block: Callable[[int, str], Passes]
-    """By its index, and what it keeps."""
+    """A block's needs, from its index and what it saves."""
     around: Passes
     between_steps: int = 0
     """The most that the optimizer or a preview adds."""
 
     def held(self, plan: MemoryPlan) -> int:
-        """At all times."""
-        away = sorted(self.frozen[index] for index in spread(plan.streamed, len(self.frozen)))[:-WINDOW]
-        return self.resident - sum(away) - self.text * plan.is_thrifty
+        """The VRAM that is in use throughout the run."""
+        streamed = sorted(self.frozen[index] for index in spread(plan.streamed, len(self.frozen)))[:-WINDOW]
+        return self.resident - sum(streamed) - self.text * plan.is_thrifty
 
     def peak(self, plan: MemoryPlan) -> int:
         blocks = [self.block(index, plan.keeping(index)) for index in range(len(self.frozen))]
@@ -108,5 +109,5 @@ class Costs:
         return self.held(plan) + max(*moments, *others)
 
     def first_within(self, plans: Sequence[MemoryPlan], most: float) -> MemoryPlan:
-        """Or else the last."""
+        """The first plan whose peak is at most `most` bytes, or else the last."""
         return next((plan for plan in plans if self.peak(plan) <= most), plans[-1])

@@ -16,7 +16,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is the first of bf16, fp16 and fp32 that is both correct and fast on the device."""
+    """Resolve a precision's name. `auto` is the first of bf16, fp16 and fp32 that is correct and fast there."""
     require_choice("The precision", precision, PRECISIONS)
     backend = backend_of(device)
     if precision == "auto":

@@ -24,7 +24,7 @@ _SAMPLE_ROWS = 4
 
 
 def _fp8_scale(weight: Tensor, peaks: Tensor) -> Tensor:
-    """Rows differ by powers of two alone, so that weights which come from an fp8 file are not rounded again."""
+    """Choose row scales that differ only by powers of two, so that weights from an fp8 file are not rounded again."""
     sample = weight[:_SAMPLE_ROWS]
     was_unscaled = torch.equal(sample, sample.to(FORMATS["fp8"]).float())
     unit = torch.ones(()) if was_unscaled else peaks.max() / _LARGEST["fp8"]
@@ -42,7 +42,7 @@ def quantized(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
 
 
 @dataclass
-class _Tally:
+class _Statistics:
     errors: dict[str, float] = field(default_factory=dict)
     saved: int = 0
 
@@ -51,7 +51,7 @@ class _Tally:
         typical = math.sqrt(sum(error**2 for error in self.errors.values()) / len(self.errors))
         return (
             f"{name}: {len(self.errors)} layers are held in {kind}, which saves {amount_of(self.saved)}. Their "
-            f"weights are off by {typical:.2%}, and at most by {self.errors[worst]:.2%} in {worst}."
+            f"weights change by {typical:.2%} on average, and at most by {self.errors[worst]:.2%} in {worst}."
         )
 
 
@@ -69,12 +69,12 @@ def fill_quantized(
     observer: Observer = QUIET,
     keep_packed: bool = False,
 ) -> None:
-    """`weights.fill`, with the layers at `paths` made 8-bit as they are read, and a note of the error.
+    """Load weights like `weights.fill`, quantizing the layers at `paths` as they are read, and report the error.
 
-    With `keep_packed`, linear layers stay in the parts that they come in, unless `kind` asks for another form.
+    With `keep_packed`, linear layers keep their 8-bit values and unmerged LoRAs, unless `kind` is another format.
     """
     require_quantization(kind, device)
-    chosen, tally = {f"{path}.weight" for path in paths if kind != OFF}, _Tally()
+    chosen, statistics = {f"{path}.weight" for path in paths if kind != OFF}, _Statistics()
 
     def read(key: str) -> Tensor:
         path = key.rpartition(".")[0]
@@ -88,15 +88,18 @@ def fill_quantized(
         weight = weights.read(key)
         if key not in chosen:
             return weight
-        wide = weight.float()
+        upcast = weight.float()
         assert isinstance(layer, Linear)
-        values, scale = quantized(wide, kind)
-        error = float(dense(values, scale, torch.float32).sub_(wide).norm() / wide.norm().clamp(min=1e-20))
+        values, scale = quantized(upcast, kind)
+        error = float(dense(values, scale, torch.float32).sub_(upcast).norm() / upcast.norm().clamp(min=1e-20))
         require(math.isfinite(error), f"{weights.name} has NaN or infinite values in {key}.")
         layer.weight_scale = nn.Parameter(scale.to(device), requires_grad=False)
-        tally.errors[path], tally.saved = error, tally.saved + weight.nbytes - values.nbytes - scale.nbytes
+        statistics.errors[path], statistics.saved = (
+            error,
+            statistics.saved + weight.nbytes - values.nbytes - scale.nbytes,
+        )
         return values
 
     replace(weights, read=read).fill(module, device, observer)
-    if tally.errors:
-        observer.note(tally.report(weights.name, kind))
+    if statistics.errors:
+        observer.note(statistics.report(weights.name, kind))

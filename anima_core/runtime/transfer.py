@@ -1,4 +1,4 @@
-"""Copies between RAM and a GPU that the program does not wait for."""
+"""Asynchronous copies between RAM and a GPU."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .memory import is_out_of_memory
 
 
 def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Like `to`, which from pageable RAM would wait for all that the GPU has queued."""
+    """Copy a tensor through pinned RAM. From pageable RAM, `Tensor.to` would wait for all queued GPU work."""
     if not (tensor.is_cpu and backend_of(device).has_streams):
         return tensor.to(device, dtype)
     source = in_ram(tensor, device)
@@ -24,13 +24,13 @@ def send(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
 
 
 def ram_like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Pinned, if the device gains from that and the limit allows it."""
+    """Allocate a like tensor in RAM, pinned if the device benefits and the limit allows it."""
     pinned = POOL.empty_like(tensor, backend_of(device))
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if pinned is None else pinned
 
 
 def in_ram(tensor: Tensor, device: torch.device, pinned: bool = True) -> Tensor:
-    """A tensor that is in RAM already is copied only to pin it."""
+    """Move a tensor to RAM, pinned if possible. One that is there already is copied only to pin it."""
     backend = backend_of(device)
     if not (pinned and backend.has_streams) or tensor.is_pinned():
         return tensor.cpu()
@@ -39,7 +39,7 @@ def in_ram(tensor: Tensor, device: torch.device, pinned: bool = True) -> Tensor:
 
 
 class TransferStream(CopyStream):
-    """A device's `CopyStream`, which says so when it fails. A lack of memory is left to the planner."""
+    """A `CopyStream` that tells the user when it falls back. Out-of-memory errors are raised, for the planner."""
 
     def __init__(self, device: torch.device, note: Callable[[str], None] = QUIET.note) -> None:
         super().__init__(backend_of(device))

@@ -1,4 +1,4 @@
-"""Half precision on CPUs that have no arithmetic for it, where PyTorch's own matmuls are up to 300 times slower."""
+"""Upcasts matmuls to fp32 on CPUs without native bf16 or fp16, where PyTorch's own are up to 300 times slower."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm, _aten.baddbmm, _aten.convolution}
-_UNSPLIT = {_aten.linear, _aten.matmul, _aten.conv2d, _aten.conv3d, _aten.scaled_dot_product_attention}
-"""In inference mode these arrive whole."""
+_MATMULS = {_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm, _aten.baddbmm, _aten.convolution}
+_COMPOSITE = {_aten.linear, _aten.matmul, _aten.conv2d, _aten.conv3d, _aten.scaled_dot_product_attention}
+"""In inference mode these reach the dispatch mode without being decomposed."""
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-_WIDENED = {*_PRODUCTS, *_UNSPLIT, _ATTENTION, _ATTENTION_BACKWARD}
+_UPCAST = {*_MATMULS, *_COMPOSITE, _ATTENTION, _ATTENTION_BACKWARD}
 
 
 def has_half_arithmetic(device: torch.device, dtype: torch.dtype) -> bool:
@@ -25,7 +25,7 @@ def has_half_arithmetic(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class _Upcasting(TorchDispatchMode):
-    """It works below autograd, so what is saved for the backward pass stays half."""
+    """Upcasts below autograd, so that tensors saved for the backward pass stay in half precision."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class _Upcasting(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, getattr(operation, "overloadpacket", None)
-        if kind is None or kind not in _WIDENED or not self._is_half(args[0]):
+        if kind is None or kind not in _UPCAST or not self._is_half(args[0]):
             return operation(*args, **kwargs)
         named = {name: v.float() if self._is_half(v) else v for name, v in kwargs.items() if name != "out"}
         result = kind.default(*(value.float() if self._is_half(value) else value for value in args), **named)
@@ -53,6 +53,6 @@ class _Upcasting(TorchDispatchMode):
 
 
 def upcast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Where it is needed, take products in fp32 and round them once, as a GPU does."""
+    """On a CPU that needs it, run matmuls in fp32 and round their result once, as a GPU does."""
     is_on = any(isinstance(mode, _Upcasting) and mode.dtype == dtype for mode in _get_current_dispatch_mode_stack())
     return nullcontext() if is_on or has_half_arithmetic(device, dtype) else _Upcasting(dtype)

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A matrix as `values * scale + up @ down`, which is smaller than the result, or is in memory already."""
+    """A matrix as `values * scale + up @ down`. The parts take less memory than the result, or are loaded already."""
 
     values: Tensor
     scale: Tensor | None = None
@@ -44,12 +44,12 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 @dataclass(frozen=True)
 class Weights:
     name: str
-    """What messages call the source."""
+    """The source's name in messages."""
     entries: Mapping[str, Entry]
     read: Callable[[str], Tensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
     packed: Mapping[str, Packed] = field(default_factory=dict)
-    """For the matrices that `read` upcasts from 8 bits or adds a LoRA to, the parts that it makes them of."""
+    """The stored `Parts` of each matrix that `read` upcasts from 8 bits or adds a LoRA to."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], name: str = "The model") -> Weights:
@@ -59,7 +59,7 @@ class Weights:
         return {key: self.read(key) for key in self.entries}
 
     def renamed(self, rename: Callable[[str], str | None]) -> Weights:
-        """Keys that `rename` maps to None are left out."""
+        """Rename the keys, and drop those that `rename` maps to None."""
         old: dict[str, str] = {}
         for key in self.entries:
             if (new := rename(key)) is not None:
@@ -70,7 +70,7 @@ class Weights:
         return replace(self, entries=entries, read=lambda key: self.read(old[key]), packed=packed)
 
     def joined(self, other: Weights) -> Weights:
-        """`other` wins where both have a key."""
+        """Combine two sets of weights. `other` wins where both have a key."""
         return replace(
             self,
             entries={**self.entries, **other.entries},
@@ -79,7 +79,7 @@ class Weights:
         )
 
     def least_bytes(self) -> int:
-        """Of a file, with what is stored in 8 bits left so."""
+        """The size in memory if 8-bit weights are not upcast."""
         return sum(math.prod(e.shape) * (1 if k in self.packed else e.dtype.itemsize) for k, e in self.entries.items())
 
     def packed_but(self, changed: Collection[str]) -> dict[str, Packed]:
@@ -93,7 +93,7 @@ class Weights:
         return replace(self, entries=entries, read=lambda key: self.read(key).to(dtype))
 
     def prefix_of(self, anchor: str) -> str | None:
-        """What precedes the key `anchor` here, or None if no key ends that way."""
+        """Find the key prefix, such as `net.`, from a key that ends in `anchor`. None if there is no such key."""
         found = [key.removesuffix(anchor) for key in self.entries if f".{key}".endswith(f".{anchor}")]
         return min(found, key=len, default=None)
 
@@ -104,7 +104,7 @@ class Weights:
         return shape
 
     def depth(self, prefix: str) -> int:
-        """How many numbered layers follow `prefix`, judged by the highest number."""
+        """Count the numbered layers under `prefix`, from the highest number."""
         pattern = re.compile(re.escape(prefix) + r"(\d{1,3})\.")
         return 1 + max((int(m[1]) for key in self.entries if (m := pattern.match(key))), default=-1)
 
@@ -142,7 +142,7 @@ class Weights:
         module.eval()
 
     def digest(self, observer: Observer = QUIET) -> str:
-        """A hash of every name, shape, type and value."""
+        """A hash of every name, shape, dtype and value."""
         digest = hashlib.sha256()
         for key in sorted(self.entries):
             stop_if_asked(observer)

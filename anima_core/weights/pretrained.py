@@ -21,7 +21,7 @@ _SHARD = re.compile(r"(.+)-[0-9]{5}-of-([0-9]{5})\.safetensors")
 
 
 def open_sharded(path: Path) -> Weights:
-    """Any shard of several stands for them all."""
+    """Open a safetensors file. If it is a numbered shard, open all the shards."""
     if not (match := _SHARD.fullmatch(path.name)):
         return open_weights(path)
     names = (f"{match[1]}-{number:05}-of-{match[2]}{SUFFIX}" for number in range(1, max(int(match[2]), 1) + 1))
@@ -29,7 +29,7 @@ def open_sharded(path: Path) -> Weights:
 
 
 def open_pickled(path: Path) -> Weights:
-    """It runs no code. The file is mapped while the result lives, and each tensor that is read is a copy."""
+    """Open a `.pth` without running its code. It is memory-mapped while the result lives, and reads are copies."""
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except OSError as error:
@@ -44,7 +44,7 @@ def open_pickled(path: Path) -> Weights:
 
 
 def open_pretrained(path: Path) -> tuple[Weights, dict[str, Any]]:
-    """With a folder's `config.json`."""
+    """Open a file or a Hugging Face folder. Returns the weights, and a folder's `config.json`."""
     if not path.is_dir():
         return open_pickled(path) if path.suffix.lower() in (".pth", ".pt") else open_sharded(path), {}
     shards = sorted(path.glob(f"model*{SUFFIX}"))

@@ -1,4 +1,4 @@
-"""Checkpoints with 8-bit weights, as ComfyUI, musubi-tuner and transformers store them, read as plain ones."""
+"""Dequantizes checkpoints with 8-bit weights, as ComfyUI, musubi-tuner and transformers store them."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
 _DESCRIPTION, _DESCRIPTIONS = "comfy_quant", "_quantization_metadata"
 _UNUSED = ("scale_input", "input_scale", "scaled_fp8", _DESCRIPTION)
-"""They are for matmuls in 8 bits, and say nothing about the weights."""
+"""These keys serve only 8-bit matmuls, and are not needed to dequantize the weights."""
 _PLAIN_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 
 
 def _require_plain_formats(stored: Weights) -> None:
-    """Others pack or rotate their weights, which would be read as noise."""
+    """Refuse formats that pack or rotate their weights, which would be read as noise."""
     try:
         layers: list[Any] = list(json.loads(stored.metadata.get(_DESCRIPTIONS, "{}")).get("layers", {}).values())
         layers += [json.loads(bytes(raw_bytes(stored.read(k)))) for k in stored.entries if k.endswith(_DESCRIPTION)]
@@ -47,38 +47,38 @@ def _grid(stored: Weights, key: str, scale_key: str) -> tuple[int, int]:
 
 
 def row_scales(scale: Tensor, rows: int) -> Tensor:
-    """From one for all, or one for each run of rows."""
+    """Expand a per-tensor or per-group scale to one for each row."""
     return scale.float().reshape(-1, 1).repeat_interleave(rows // scale.numel(), dim=0)
 
 
 def unpacked(stored: Weights) -> Weights:
-    """8-bit weights become bf16 as they are read, with their scales applied. Other files stay as they are."""
+    """Dequantize 8-bit weights to bf16 as they are read. Other files are returned unchanged."""
     _require_plain_formats(stored)
     pairs = ((key, key.removesuffix("weight") + name) for key in stored.entries for name in _SCALES)
     scales = {key: scale for key, scale in pairs if key.endswith(".weight") and scale in stored.entries}
     grids = {key: _grid(stored, key, scale) for key, scale in scales.items()}
-    narrow = {key for key, entry in stored.entries.items() if entry.dtype in _FP8}
-    narrow |= {key for key in scales if stored.entries[key].dtype == torch.int8}
-    if not narrow:
+    quantized = {key for key, entry in stored.entries.items() if entry.dtype in _FP8}
+    quantized |= {key for key in scales if stored.entries[key].dtype == torch.int8}
+    if not quantized:
         return stored
-    dropped = {scales[key] for key in narrow & scales.keys()}
+    dropped = {scales[key] for key in quantized & scales.keys()}
 
     def read(key: str) -> Tensor:
         tensor = stored.read(key)
-        if key in narrow and key in scales:
+        if key in quantized and key in scales:
             rows, columns = grids[key]
             tiles = tensor.float().view(rows, len(tensor) // rows, columns, -1)
             tensor = tiles.mul_(stored.read(scales[key]).float().view(rows, 1, columns, 1)).view(tensor.shape)
-        return tensor.to(torch.bfloat16) if key in narrow else tensor
+        return tensor.to(torch.bfloat16) if key in quantized else tensor
 
     def as_stored(key: str) -> Parts:
         values = stored.read(key)
         return Parts(values, row_scales(stored.read(scales[key]), len(values)) if key in scales else None)
 
-    by_rows = (key for key in narrow if len(stored.entries[key].shape) == 2 and grids.get(key, (1, 1))[1] == 1)
+    by_rows = (key for key in quantized if len(stored.entries[key].shape) == 2 and grids.get(key, (1, 1))[1] == 1)
     packed = {key: partial(as_stored, key) for key in by_rows}
     entries = {
-        key: Entry(entry.shape, torch.bfloat16) if key in narrow else entry
+        key: Entry(entry.shape, torch.bfloat16) if key in quantized else entry
         for key, entry in stored.entries.items()
         if key not in dropped and key.rpartition(".")[2] not in _UNUSED
     }

@@ -1,7 +1,12 @@
-"""Safetensors files, streamed a tensor at a time in both directions.
+"""Reads and writes safetensors files one tensor at a time.
 
-Nothing is memory-mapped: a mapped file cannot be replaced or deleted on Windows, and a file that is
-overwritten while mapped changes a loaded model under its user.
+The `safetensors` package validates every header. The tensors' bytes are copied here, because of what it cannot do:
+
+- Write in little RAM. `save_file` takes all tensors at once, so a 28 GB checkpoint needs 28 GB, and it has no progress
+  or cancelling. It also orders the metadata at random, so equal results would not be equal files.
+- Read a file that is larger than the RAM. For PyTorch it maps the whole file writable, which the system then refuses.
+  `backend="pread"` does not, but it is new in 0.8, and ComfyUI accepts 0.4.2.
+- Let go of the file. It stays mapped while any tensor from it lives, and Windows cannot replace or delete it meanwhile.
 """
 
 from __future__ import annotations
@@ -14,11 +19,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
-from ..base.errors import AnimaError, require
+from ..base.errors import AnimaError, first_line, require
 from ..base.files import Overwrite, atomic
+from ..base.paths import readable
 from .kinds import seems_from_bytes
 from .lazy import Entry, Weights, raw_bytes
 
@@ -38,22 +45,12 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_LONGEST_HEADER, _MAX_DIMENSIONS = 100_000_000, 16
+_METADATA = "__metadata__"
+_MAX_HEADER_BYTES = 100_000_000
 
 
 def _size(entry: Entry) -> int:
     return math.prod(entry.shape) * entry.dtype.itemsize
-
-
-def _sizes(written: object) -> tuple[int, ...]:
-    """A shape or offsets that PyTorch takes. An empty tensor's other sides must fit 64 bits too."""
-    if not isinstance(written, list) or len(written) > _MAX_DIMENSIONS:
-        raise ValueError(written)
-    if not all(type(size) is int and 0 <= size < 2**60 for size in written):
-        raise ValueError(written)
-    if 0 in written and math.prod(filter(None, written)) >= 2**60:
-        raise ValueError(written)
-    return tuple(written)
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:
@@ -73,30 +70,40 @@ def _require_length(path: Path, have: int, need: int) -> None:
     require(have >= need, f"{path} is cut off, at {have:,} of {need:,} bytes. Download or copy it again.")
 
 
+def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """Return the validated header, and leave `file` at the first tensor.
+
+    The package says "header too large" of a web page and "incomplete metadata" of a partial download, so those causes
+    are named first.
+    """
+    size, start = _stamp(file)[0], file.read(64)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or length > _MAX_HEADER_BYTES:
+        raise AnimaError(f"{path} is not a safetensors file: it seems to be {seems_from_bytes(start)}.")
+    _require_length(path, size, 8 + length)
+    file.seek(8)
+    try:
+        header = json.loads(file.read(length))
+        for key, spec in header.items():
+            if key != _METADATA:
+                require(spec["dtype"] in _DTYPES, f"{path} stores {key} as {spec['dtype']}, which is not supported.")
+                _require_length(path, size, 8 + length + spec["data_offsets"][1])
+        with safe_open(path, "numpy"):  # maps the file read-only, and only for this line
+            return header
+    except OSError as error:
+        raise AnimaError(f"Cannot read {path}: {first_line(error)}.") from error
+    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise AnimaError(f"{path} has a damaged header. Download or copy it again.") from error
+
+
 def open_weights(path: Path) -> Weights:
     """Read and check the header. Tensors are read when they are asked for."""
     with _open(path) as file:
-        stamp, start = _stamp(file), file.read(64)
-        length = int.from_bytes(start[:8], "little")
-        if start[8:9] != b"{" or length > _LONGEST_HEADER:
-            raise AnimaError(f"{path} is not a safetensors file: it seems to be {seems_from_bytes(start)}.")
-        _require_length(path, stamp[0], 8 + length)
-        file.seek(8)
-        text = file.read(length)
-    entries, offsets = {}, {}
-    try:
-        header = json.loads(text)
-        metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-        for key, spec in header.items():
-            require(spec["dtype"] in _DTYPES, f"{path} stores {key} as {spec['dtype']}, which is not supported.")
-            entries[key] = Entry(_sizes(spec["shape"]), _DTYPES[spec["dtype"]])
-            first, last = _sizes(spec["data_offsets"])
-            if last - first != _size(entries[key]):
-                raise ValueError(key)
-            offsets[key] = 8 + length + first
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise AnimaError(f"{path} has a damaged header. Download or copy it again.") from error
-    _require_length(path, stamp[0], max((offsets[key] + _size(entry) for key, entry in entries.items()), default=0))
+        stamp, header = _stamp(file), _read_header(path, file)
+        data_start = file.tell()
+    metadata = header.pop(_METADATA, None) or {}
+    entries = {key: Entry(tuple(spec["shape"]), _DTYPES[spec["dtype"]]) for key, spec in header.items()}
+    offsets = {key: data_start + spec["data_offsets"][0] for key, spec in header.items()}
 
     def read(key: str) -> Tensor:
         tensor = torch.empty(entries[key].shape, dtype=entries[key].dtype, device="cpu")
@@ -110,7 +117,7 @@ def open_weights(path: Path) -> Weights:
 
 
 def _stored_order(weights: Weights) -> list[str]:
-    """Widest type first, which keeps every tensor aligned."""
+    """Largest dtype first, which keeps every tensor aligned."""
     return sorted(weights.entries, key=lambda key: (-weights.entries[key].dtype.itemsize, key))
 
 
@@ -123,7 +130,7 @@ def payload_hash(weights: Weights) -> str:
 
 
 def stored_bytes(weights: Weights) -> int:
-    """Without the header."""
+    """The file's size without its header."""
     return sum(map(_size, weights.entries.values()))
 
 
@@ -131,7 +138,7 @@ def write_weights(
     path: Path, weights: Weights, metadata: dict[str, str], observer: Observer = QUIET, overwrite: Overwrite = True
 ) -> None:
     keys = _stored_order(weights)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    header: dict[str, Any] = {_METADATA: {"format": "pt"} | {key: readable(text) for key, text in metadata.items()}}
     offset = 0
     for key in keys:
         entry = weights.entries[key]

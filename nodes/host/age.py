@@ -1,4 +1,4 @@
-"""Telling a ComfyUI that is too old. This file must load in any of them."""
+"""Detects a ComfyUI that is too old for the pack. This file must import in any version."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 @cache
 def is_too_old() -> bool:
-    """If so, it says so once."""
+    """Check for the APIs that the pack needs, and log one error if any is missing."""
     for module, names in _NEEDS.items():
         for name in names.split():
             try:

@@ -113,7 +113,7 @@ def test_a_dora_over_rows_is_applied_as_it_was_trained(key):
         (named(LAYER) | {f"{LAYER}.oft_blocks": torch.ones(1)}, "oft_blocks"),
         (named(LAYER) | named(f"net.{LAYER}"), "twice"),
         (named(LAYER) | {f"{LAYER}.lokr_w1": torch.ones(2, 2), f"{LAYER}.lokr_w2": torch.ones(2, 2)}, "mixes kinds"),
-        (named(LAYER) | {f"{LAYER}.lora_A.weight": torch.ones(1, 3)}, "unlike ranks"),
+        (named(LAYER) | {f"{LAYER}.lora_A.weight": torch.ones(1, 3)}, "different ranks"),
         (named(LAYER) | {f"{LAYER}.lora_A.weight": torch.full((2, 3), torch.nan)}, "NaN"),
         (named(LAYER) | {f"{LAYER}.lora_A.weight": torch.ones(2, 3, 1, 1)}, "impossible shape"),
         (named(LAYER) | {f"{LAYER}.alpha": torch.ones(2)}, "not one number"),
@@ -233,7 +233,8 @@ def test_a_28_block_lora_lands_on_the_same_layers_of_40_blocks(anima, latents, t
     assert "was remapped to this model's 40" in anima(*merge, "40.safetensors", "a.safetensors").err
     assert "needs no remapping" in anima("lora", "remap", "b.safetensors", "--out", "c.safetensors", status=2).err
     assert (
-        "No way" in anima("lora", "remap", "a.safetensors", "--to-blocks", 52, "--out", "c.safetensors", status=2).err
+        "cannot be remapped"
+        in anima("lora", "remap", "a.safetensors", "--to-blocks", 52, "--out", "c.safetensors", status=2).err
     )
 
 
@@ -265,7 +266,7 @@ def test_extracting_recovers_a_fine_tune(anima, latents, model, tmp_path):
     said = anima(
         "lora", "extract", "tuned.safetensors", "--model", miniature.MODEL, "--rank", 4, "--out", "a.safetensors"
     )
-    assert "6 layers" in said.out and "100.0%" in said.out and "2 gains and biases" in said.err
+    assert "6 layers" in said.out and "100.0%" in said.out and "2 norm weights and biases" in said.err
     assert error(latents("--lora", "a.safetensors"), latents(model="tuned.safetensors")) < 1e-4
     assert open_adapter(tmp_path / "a.safetensors", ANIMA).metadata["anima_blocks"] == "6"
 

@@ -1,6 +1,7 @@
 """Downloads from a server on loopback that answers as the hub does."""
 
 import hashlib
+import json
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,32 +9,40 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from filelock import FileLock
 
-from anima_core.base.errors import AnimaError
+from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.jobs.download import Published, download_models
 
-DATA = random.Random(0).randbytes(12 << 20)  # more than the one chunk that the hub's client holds back
+from ..helpers import Recorder
+
+DATA = random.Random(0).randbytes(250_000)
+CHUNK, PATH = 100_000, "split_files/vae/tiny.safetensors"
 FILE = Published("vae/tiny.safetensors", len(DATA), hashlib.sha256(DATA).hexdigest())
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        if self.path == "/circlestone-labs/Anima/resolve/main/split_files/vae/tiny.safetensors":
+        if self.path.startswith("/api/models/circlestone-labs/Anima"):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            listing = [{"type": "file", "path": PATH, "size": len(DATA), "oid": "0"}]
+            is_listing = "/tree/" in self.path or "/paths-info/" in self.path
+            return self.answer(200, {}, json.dumps(listing if is_listing else {"id": "Anima"}).encode())
+        if self.path == f"/circlestone-labs/Anima/resolve/main/{PATH}":
             return self.answer(302, {"Location": f"{server.url}/blob"})
-        if self.path != "/blob" or server.down:
+        start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        if start >= server.breaks_at:
             return self.answer(404, {})
-        start = int(self.headers.get("Range", "=0-").split("=")[1].split("-")[0]) if server.ranges else 0
         server.starts.append(start)
-        headers = {"Content-Range": f"bytes {start}-{len(DATA) - 1}/{len(DATA)}"} if start else {}
-        self.answer(206 if start else 200, headers, len(DATA) - start)
-        server.down = server.breaks_at is not None
-        self.wfile.write(server.data[start : server.breaks_at])
+        self.answer(*((206, {}, server.data[start : last + 1]) if server.ranges else (200, {}, server.data)))
 
-    def answer(self, status, headers, length=0):
+    do_POST = do_GET
+
+    def answer(self, status, headers, body=b""):
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": length}.items():
+        for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -42,9 +51,10 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("anima_core.jobs.download._CHUNK_BYTES", CHUNK)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.data, server.starts, server.breaks_at, server.down, server.ranges = DATA, [], None, False, True
+        server.data, server.starts, server.breaks_at, server.ranges = DATA, [], len(DATA), True
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -57,19 +67,26 @@ def download(hub, tmp_path, observer):
 
 def test_a_file_is_fetched_once(download, hub, tmp_path, observer):
     assert download() == download() == tmp_path / FILE.path
-    assert download().read_bytes() == DATA and hub.starts == [0]
+    assert download().read_bytes() == DATA and hub.starts == [0, CHUNK, 2 * CHUNK]
     assert "non-commercial" in observer.text
 
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_broken_download_continues(download, hub, tmp_path, ranges):
-    hub.breaks_at = 11 << 20
+    hub.breaks_at = CHUNK
     with pytest.raises(AnimaError, match="again to continue"):
         download()
     assert not (tmp_path / FILE.path).exists()
-    hub.breaks_at, hub.down, hub.ranges = None, False, ranges
+    hub.breaks_at, hub.ranges = len(DATA), ranges
     assert download().read_bytes() == DATA
-    assert (hub.starts[-1] > 0) == ranges
+    assert hub.starts == [0, CHUNK, 2 * CHUNK][: 2 + ranges]
+
+
+def test_a_cancelled_download_keeps_what_it_has(download, hub, tmp_path):
+    with pytest.raises(Cancelled):
+        download_models(tmp_path, Recorder(stop_at=("Downloading", CHUNK)), [FILE], hub.url)
+    assert hub.starts == [0]
+    assert download().read_bytes() == DATA and hub.starts == [0, CHUNK, 2 * CHUNK]
 
 
 def test_a_wrong_checksum_never_gets_the_files_name(download, hub, tmp_path):

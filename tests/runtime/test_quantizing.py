@@ -13,7 +13,7 @@ from anima_core.families.anima.context import HIDDEN
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder, hidden_states, load_qwen3
 from anima_core.runtime.counting import ByteCounter
-from anima_core.runtime.matmul import dense, product
+from anima_core.runtime.matmul import dense, matmul
 from anima_core.runtime.quantizing import FORMATS, quantized
 from anima_core.weights.lazy import Weights
 from anima_core.weights.tensor_file import open_weights
@@ -48,7 +48,7 @@ def test_weights_from_an_fp8_file_are_not_rounded_again(seed, is_scaled):
 def test_the_backward_pass_is_right_and_keeps_no_wide_weight(kind):
     stored, x = quantized(weight(), kind), torch.randn(2, 256, requires_grad=True)
     with ByteCounter() as counter:
-        y = product(x, *stored)
+        y = matmul(x, *stored)
     assert counter.live == y.nbytes
     assert error(torch.autograd.grad(y.sum(), x)[0], dense(*stored, torch.float32).sum(0).expand(2, -1)) < 1e-6
 

@@ -1,4 +1,4 @@
-"""Reading a zip that someone else made, within limits."""
+"""Reads an uploaded zip, with limits on its number of files and its unpacked size."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from ...base.errors import AnimaError, amount_of, require
-from ...base.text_file import encoding_of
+from ...base.text_file import EAST_ASIAN, detect_encoding
 
 UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError)
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
@@ -26,18 +26,18 @@ class Incoming(NamedTuple):
     open: Callable[[], IO[bytes]]
 
 
-def _names(members: list[zipfile.ZipInfo]) -> list[str]:
-    """Windows writes names in its own code page and macOS in UTF-8, both without saying so."""
+def _names(members: list[zipfile.ZipInfo], archive: str) -> list[str]:
+    """Decode the members' names. Windows writes them in its own code page and macOS in UTF-8, both unmarked."""
     raw = {m: m.orig_filename.encode("cp437") for m in members if not m.flag_bits & _UTF8_NAME}
-    encoding = encoding_of(b"\n".join(raw.values()).replace(b"\0", b""))[0]
-    encoding = "cp437" if encoding == "cp1252" else encoding
+    listing = b"\n".join(raw.values()).replace(b"\0", b"")
+    encoding = detect_encoding(listing, f"A file name in {archive}", ("cp437", "utf-8", *EAST_ASIAN))
     names = (raw[m].decode(encoding, "replace") if m in raw else m.filename for m in members)
     return [name.replace("\\", "/").removeprefix("./") for name in names]
 
 
 @contextmanager
 def unpacked(file: Incoming, most_files: int, most_bytes: int) -> Iterator[list[Incoming]]:
-    """Its plain files. None gives more bytes than its size says."""
+    """Yield the zip's regular files. Reading one never gives more bytes than its declared size."""
     with ExitStack() as stack:
         try:
             archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
@@ -56,6 +56,6 @@ def unpacked(file: Incoming, most_files: int, most_bytes: int) -> Iterator[list[
         )
         yield [
             Incoming(name, member.file_size, partial(archive.open, member))
-            for name, member in zip(_names(members), members, strict=True)
+            for name, member in zip(_names(members, file.name), members, strict=True)
             if not name.endswith("/")
         ]

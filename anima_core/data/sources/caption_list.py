@@ -13,7 +13,7 @@ from ...base.toml_file import blaming
 
 SUFFIXES = (".json", ".jsonl")
 MAX_BYTES = 2_000_000_000
-_PICTURE_KEYS, _CAPTION_KEYS = ("image_path", "video_path", "file_name"), ("caption", "text")
+_IMAGE_KEYS, _CAPTION_KEYS = ("image_path", "video_path", "file_name"), ("caption", "text")
 
 
 class Listed(NamedTuple):
@@ -49,17 +49,17 @@ def _text(record: dict[str, Any], keys: tuple[str, ...], where: str, joiner: str
     return joiner.join(parts).encode(errors="replace").decode().replace("\r\n", "\n")
 
 
-def _listed(record: Any, where: str, picture: str = "") -> Listed:
-    if picture and isinstance(record, str | list):
+def _listed(record: Any, where: str, image: str = "") -> Listed:
+    if image and isinstance(record, str | list):
         record = {"caption": record}
     require(isinstance(record, dict), f'{where} must be an object such as {{"caption": "..."}}.')
-    picture = picture or _text(record, _PICTURE_KEYS, where, "").strip()
-    require(bool(picture), f"{where} has no image_path or video_path.")
+    image = image or _text(record, _IMAGE_KEYS, where, "").strip()
+    require(bool(image), f"{where} has no image_path or video_path.")
     require(
-        min(picture) >= " ",
-        f"the path {picture!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",
+        min(image) >= " ",
+        f"the path {image!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",
     )
-    return Listed(picture, _text(record, _CAPTION_KEYS, where, "\n"), _text(record, ("tags",), where, ", "))
+    return Listed(image, _text(record, _CAPTION_KEYS, where, "\n"), _text(record, ("tags",), where, ", "))
 
 
 def _records(text: str, by_line: bool) -> Iterator[Listed]:
@@ -68,14 +68,14 @@ def _records(text: str, by_line: bool) -> Iterator[Listed]:
             if line.strip():
                 yield _listed(_parsed(line, number), f"line {number}")
     elif isinstance(document := _parsed(text), dict):
-        yield from (_listed(record, repr(picture), picture) for picture, record in document.items())
+        yield from (_listed(record, repr(image), image) for image, record in document.items())
     else:
         require(isinstance(document, list), "it must hold an object from each image to its caption.")
         yield from (_listed(record, f"entry {number}") for number, record in enumerate(document, 1))
 
 
 def read_caption_list(path: Path, encoding: str | None = None) -> tuple[list[Listed], str | None]:
-    """The entries, and the file's encoding if that is a guess."""
+    """Return the entries, and the file's encoding if it was guessed."""
     text, guess = read_text(path, encoding, MAX_BYTES)
     with blaming(path):
         entries = sorted(_records(text, path.suffix.lower() == ".jsonl")) if text.strip() else []
@@ -84,6 +84,6 @@ def read_caption_list(path: Path, encoding: str | None = None) -> tuple[list[Lis
 
 
 def caption_in_json(text: str, path: Path) -> Listed:
-    """One image's own JSON file."""
+    """Read the caption from the JSON file beside one image."""
     with blaming(path):
         return _listed(_parsed(text), "the file", path.stem)

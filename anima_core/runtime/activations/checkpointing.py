@@ -1,4 +1,4 @@
-"""Putting a block's forward pass under another function, from outside the model."""
+"""Wraps blocks' forward passes from outside the model, as for gradient checkpointing."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from .recomputing import Work, replayed
 
 @contextmanager
 def wrapped(modules: Iterable[nn.Module], call: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile a module's forward pass is `call(index, forward, *args)`."""
-    earlier = [(module, vars(module).get("forward")) for module in modules]
-    for index, (module, _) in enumerate(earlier):
+    """Temporarily replace each module's forward pass with `call(index, forward, *args)`."""
+    originals = [(module, vars(module).get("forward")) for module in modules]
+    for index, (module, _) in enumerate(originals):
         module.forward = partial(call, index, module.forward)
     try:
         yield
     finally:
-        for module, forward in earlier:
+        for module, forward in originals:
             del module.forward
             if forward:
                 module.forward = forward
 
 
 def checkpointed(blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Recompute these blocks in the backward pass."""
+    """Apply gradient checkpointing to these blocks."""
 
-    def call(index: int, forward: Work, *args: Any, **named: Any) -> Tensor:
-        work = partial(forward, **named)
-        return replayed(work, args) if torch.is_grad_enabled() else work(*args)
+    def call(index: int, forward: Work, *args: Any, **kwargs: Any) -> Tensor:
+        block_forward = partial(forward, **kwargs)
+        return replayed(block_forward, args) if torch.is_grad_enabled() else block_forward(*args)
 
     return wrapped(blocks, call)

@@ -1,4 +1,4 @@
-"""Checkpointed blocks' inputs, parked in RAM between the forward and the backward pass."""
+"""Offloads checkpointed blocks' inputs to RAM between the forward and the backward pass."""
 
 from __future__ import annotations
 
@@ -9,50 +9,52 @@ import torch
 from torch import Tensor
 
 from .. import transfer
-from .recomputing import Kept
+from .recomputing import SavedTensor
 
 
-class _Parked:
-    def __init__(self, tensor: Tensor, lane: transfer.TransferStream, earlier: weakref.ref[_Parked] | None) -> None:
-        self.transfers, self.earlier = lane, earlier
-        self.stride, self.in_ram = tensor.stride(), transfer.ram_like(tensor, lane.device)
+class _OffloadedTensor:
+    def __init__(
+        self, tensor: Tensor, transfers: transfer.TransferStream, previous: weakref.ref[_OffloadedTensor] | None
+    ) -> None:
+        self.transfers, self.previous = transfers, previous
+        self.stride, self.in_ram = tensor.stride(), transfer.ram_like(tensor, transfers.device)
         self.on_device: Tensor | None = tensor.detach()
-        self.ticket: Any = lane.start([(self.in_ram, self.on_device)])
+        self.event: Any = transfers.start([(self.in_ram, self.on_device)])
 
-    def leave(self) -> None:
-        self.transfers.wait(self.ticket)
-        self.on_device = self.ticket = None
+    def free_vram(self) -> None:
+        self.transfers.wait(self.event)
+        self.on_device = self.event = None
 
     def fetch(self) -> Tensor:
         if self.on_device is None:
             shape, dtype = self.in_ram.shape, self.in_ram.dtype
             self.on_device = torch.empty_strided(shape, self.stride, dtype=dtype, device=self.transfers.device)
-            self.ticket = self.transfers.start([(self.on_device, self.in_ram)])
+            self.event = self.transfers.start([(self.on_device, self.in_ram)])
         return self.on_device
 
     def __call__(self) -> Tensor:
-        """The block before this one is next, so its input travels while this one computes."""
+        """Return the tensor for the backward pass, and prefetch the previous block's, which is needed next."""
         tensor = self.fetch()
-        if earlier := self.earlier and self.earlier():
-            earlier.fetch()
-        self.leave()
+        if previous := self.previous and self.previous():
+            previous.fetch()
+        self.free_vram()
         return tensor
 
     def __del__(self) -> None:
-        """After an error, the memory must not be reused under a copy."""
-        self.transfers.wait(getattr(self, "ticket", None))
+        """Wait for a pending copy, so that after an error its memory is not reused too early."""
+        self.transfers.wait(getattr(self, "event", None))
 
 
 class Offloader:
-    """An input leaves the device while its own block computes."""
+    """Copies each block's input to RAM while that block computes."""
 
-    def __init__(self, device: torch.device, lane: transfer.TransferStream | None = None) -> None:
-        self._lane = lane or transfer.TransferStream(device)
-        self._last: weakref.ref[_Parked] | None = None
+    def __init__(self, device: torch.device, transfers: transfer.TransferStream | None = None) -> None:
+        self._transfers = transfers or transfer.TransferStream(device)
+        self._last: weakref.ref[_OffloadedTensor] | None = None
 
-    def keep(self, tensor: Tensor) -> Kept:
+    def keep(self, tensor: Tensor) -> SavedTensor:
         if last := self._last and self._last():
-            last.leave()
-        parked = _Parked(tensor, self._lane, self._last)
-        self._last = weakref.ref(parked)
-        return parked
+            last.free_vram()
+        offloaded = _OffloadedTensor(tensor, self._transfers, self._last)
+        self._last = weakref.ref(offloaded)
+        return offloaded

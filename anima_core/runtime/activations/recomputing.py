@@ -1,8 +1,8 @@
-"""Dropping what the backward pass needs, and making it again when it is asked for.
+"""Frees activations in the forward pass, and recomputes them in the backward pass.
 
-One mechanism serves two grains. A checkpointed block replays all of itself. A lean block keeps the results of its
-matmuls and attention, and replays only the steps between them that the network has marked as `recompute`. Either way
-autograd's graph is the ordinary one, so the gradients are the same to the bit.
+Gradient checkpointing recomputes a whole block. "Lean activations" is selective checkpointing: it keeps the outputs of
+matmuls and attention, and recomputes only the steps that the network wraps in `recompute`, such as norms. Both use
+saved-tensor hooks and leave autograd's graph unchanged, so the gradients are bit-identical.
 """
 
 from __future__ import annotations
@@ -17,122 +17,124 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-Kept = Callable[[], Tensor]
-"""Gives a saved tensor back."""
+SavedTensor = Callable[[], Tensor]
+"""Returns a tensor that was saved for the backward pass."""
 Work = Callable[..., Tensor]
 
-_SMALL_SHARE = 256
-"""A tensor with this share of the input's values is not worth replaying for."""
+_SMALL_DIVISOR = 256
+"""Tensors of at most 1/256 of the input's size are kept, since recomputing them would save little."""
 
 
-def as_it_is(tensor: Tensor) -> Kept:
-    """Detached, or a result would keep the node that keeps it alive for ever."""
+def keep_on_device(tensor: Tensor) -> SavedTensor:
+    """Save a tensor where it is. Without detaching, an output and its autograd node would form a reference cycle."""
     return tensor.detach().detach
 
 
-def _take(kept: Kept) -> Tensor:
-    return kept()
+def _unpack(saved: SavedTensor) -> Tensor:
+    return saved()
 
 
-class _Enough(Exception):
-    """A replay has made the last tensor that is wanted."""
+class _StopRecomputing(Exception):
+    """Ends a recomputation early, once the last needed tensor is made."""
 
 
-class _Slot:
-    """Autograd holds it in a tensor's place, and so decides when the tensor is freed."""
+class _Placeholder:
+    """A placeholder that autograd saves instead of a tensor. The recomputed tensor is freed with it."""
 
     def __init__(self, replay: Replay, value: Tensor | None = None) -> None:
         self.replay, self.value = replay, value
 
     def __call__(self) -> Tensor:
-        self.replay.again()  # also for a value that is at hand: a fused optimizer is about to change the weights
+        self.replay.rerun()  # even if the value is here: a fused optimizer is about to change the weights
         assert self.value is not None
         return self.value
 
 
 class Replay:
-    """One call of `work`, whose first argument is its large input. It must draw no random numbers but seeded ones."""
+    """Records one call of `forward`, to recompute it. `args[0]` is the large input. Randomness must be seeded."""
 
-    def __init__(self, work: Work, args: Sequence[Any], keep: Callable[[Tensor], Kept] = as_it_is) -> None:
-        self._work, self._small = work, args[0].numel() // _SMALL_SHARE
-        self._first: Kept | None = keep(args[0])
-        self._first_needs_grad, self._rest = args[0].requires_grad, args[1:]
-        self._saved: list[weakref.ref[_Slot]] = []
-        self._views: list[tuple[weakref.ref[_Slot], tuple[Any, ...]]] = []
+    def __init__(
+        self, forward: Work, args: Sequence[Any], keep: Callable[[Tensor], SavedTensor] = keep_on_device
+    ) -> None:
+        self._forward, self._small = forward, args[0].numel() // _SMALL_DIVISOR
+        self._input: SavedTensor | None = keep(args[0])
+        self._input_needs_grad, self._rest = args[0].requires_grad, args[1:]
+        self._saved: list[weakref.ref[_Placeholder]] = []
+        self._views: list[tuple[weakref.ref[_Placeholder], tuple[Any, ...]]] = []
 
     def record(self, args: Sequence[Any]) -> Tensor:
-        def drop(tensor: Tensor) -> Kept:
+        def drop(tensor: Tensor) -> SavedTensor:
             if tensor.numel() <= self._small:
-                return _Slot(self, tensor.detach())
-            slot = _Slot(self)
-            self._saved.append(weakref.ref(slot))
-            return slot
+                return _Placeholder(self, tensor.detach())
+            placeholder = _Placeholder(self)
+            self._saved.append(weakref.ref(placeholder))
+            return placeholder
 
-        with saved_tensors_hooks(drop, _take):
-            return self._work(*args)
+        with saved_tensors_hooks(drop, _unpack):
+            return self._forward(*args)
 
-    def of_result(self, view: Tensor) -> Kept:
-        """Stands in for a view of the result, which a later step wants to save."""
-        slot = _Slot(self)
-        self._views.append((weakref.ref(slot), (view.shape, view.stride(), view.storage_offset())))
-        return slot
+    def output_placeholder(self, view: Tensor) -> SavedTensor:
+        """Return a placeholder for a view of the output, which a later operation saves for its backward pass."""
+        placeholder = _Placeholder(self)
+        self._views.append((weakref.ref(placeholder), (view.shape, view.stride(), view.storage_offset())))
+        return placeholder
 
-    def again(self) -> None:
-        if self._first is None:
+    def rerun(self) -> None:
+        if self._input is None:
             return
-        first, self._first = self._first().detach().requires_grad_(self._first_needs_grad), None
+        first, self._input = self._input().detach().requires_grad_(self._input_needs_grad), None
         waiting, rest, self._rest = self._saved[::-1], self._rest, ()
 
-        def fill(tensor: Tensor) -> Kept:
-            if tensor.numel() > self._small and (slot := waiting.pop()()):
-                slot.value = tensor.detach()
+        def fill(tensor: Tensor) -> SavedTensor:
+            if tensor.numel() > self._small and (placeholder := waiting.pop()()):
+                placeholder.value = tensor.detach()
             if not (waiting or self._views):
-                raise _Enough
+                raise _StopRecomputing
             return Tensor  # this pass is never differentiated
 
-        with suppress(_Enough), torch.enable_grad(), saved_tensors_hooks(fill, _take):
-            result = self._work(first, *rest).detach()
+        with suppress(_StopRecomputing), torch.enable_grad(), saved_tensors_hooks(fill, _unpack):
+            result = self._forward(first, *rest).detach()
             for reference, geometry in self._views:
-                if slot := reference():
-                    slot.value = result.as_strided(*geometry)
+                if placeholder := reference():
+                    placeholder.value = result.as_strided(*geometry)
 
 
-def replayed(work: Work, args: Sequence[Any], keep: Callable[[Tensor], Kept] = as_it_is) -> Tensor:
-    """Checkpointing: only the input is kept, by `keep`."""
-    return Replay(work, args, keep).record(args)
+def replayed(forward: Work, args: Sequence[Any], keep: Callable[[Tensor], SavedTensor] = keep_on_device) -> Tensor:
+    """Run `forward` with gradient checkpointing. Only its input is saved, through `keep`."""
+    return Replay(forward, args, keep).record(args)
 
 
 class _Lean(threading.local):
-    makers: weakref.WeakKeyDictionary[Any, Replay] | None = None
-    """Inside a lean call, the cheap step that made each storage."""
+    producers: weakref.WeakKeyDictionary[Any, Replay] | None = None
+    """During `lean`, the `recompute` call that produced each storage."""
 
 
 _lean = _Lean()
 
 
-def _keep_leanly(tensor: Tensor) -> Kept:
-    maker = _lean.makers.get(tensor.untyped_storage()) if _lean.makers is not None else None
-    return maker.of_result(tensor) if maker else as_it_is(tensor)
+def _pack_lean(tensor: Tensor) -> SavedTensor:
+    producer = _lean.producers.get(tensor.untyped_storage()) if _lean.producers is not None else None
+    return producer.output_placeholder(tensor) if producer else keep_on_device(tensor)
 
 
-def lean(work: Work, args: Sequence[Any]) -> Tensor:
-    """Call `work`, keeping nothing that its cheap steps make."""
-    outer, _lean.makers = _lean.makers, weakref.WeakKeyDictionary()
+def lean(forward: Work, args: Sequence[Any]) -> Tensor:
+    """Run `forward`, saving nothing that its `recompute` steps produce."""
+    outer, _lean.producers = _lean.producers, weakref.WeakKeyDictionary()
     try:
-        with saved_tensors_hooks(_keep_leanly, _take):
-            return work(*args)
+        with saved_tensors_hooks(_pack_lean, _unpack):
+            return forward(*args)
     finally:
-        _lean.makers = outer
+        _lean.producers = outer
 
 
 def recompute(step: Work, *args: Any) -> Tensor:
-    """`step(*args)`, marked as quicker to make again than it is worth keeping. Its result must not be changed."""
-    if torch.compiler.is_compiling() or (makers := _lean.makers) is None or not torch.is_grad_enabled():
+    """Run `step(*args)`, and under `lean` recompute it instead of saving it. Do not change its output in place."""
+    if torch.compiler.is_compiling() or (producers := _lean.producers) is None or not torch.is_grad_enabled():
         return step(*args)
-    replay, _lean.makers = Replay(step, args, _keep_leanly), None
+    replay, _lean.producers = Replay(step, args, _pack_lean), None
     try:
         result = replay.record(args)
     finally:
-        _lean.makers = makers
-    makers[result.untyped_storage()] = replay
+        _lean.producers = producers
+    producers[result.untyped_storage()] = replay
     return result

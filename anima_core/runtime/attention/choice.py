@@ -18,7 +18,7 @@ from .trial import FIRST_SHAPE, Fault, Shape, is_wrong, trial
 
 @dataclass
 class KernelChoice:
-    """The first candidate that has no fault. The last is the plain path, which is never tried or dropped."""
+    """Selects the first candidate kernel that passes its test. The last is the fallback, and is never dropped."""
 
     asked: str
     device: torch.device
@@ -48,34 +48,34 @@ class KernelChoice:
     @property
     def kernel(self) -> Kernel:
         if self.is_fast:
-            return Kernel(self.name, _Checked(self), self.split)
+            return Kernel(self.name, _CheckedKernel(self), self.split)
         return Kernel(self.name, kernel_function(MATH) if self.plain == MATH else sdpa, self.split)
 
     def _fault(self, name: str, shape: Shape) -> Fault | None:
         if name == "sage" and self.training:
             return Fault("it has no backward pass, and is for sampling only")
         try:
-            mix = kernel_function(name)
+            attention = kernel_function(name)
         except Exception as error:  # a package that was built for another PyTorch raises anything
             return Fault(f"its package is not installed, or does not load ({first_line(error)})")
-        return trial(mix, shape, self.device, self.dtype, self.training)
+        return trial(attention, shape, self.device, self.dtype, self.training)
 
     def verify(self, shapes: Iterable[Shape] = ()) -> None:
-        """Drop kernels until one passes its trial on all these shapes."""
+        """Drop kernels until one passes its test on all these shapes."""
         shapes, dropped = [FIRST_SHAPE, *shapes], []
         while self.is_fast and (shape := next((s for s in shapes if (self.name, s) not in self._passed), None)):
             name = self.name
             if fault := self._fault(name, shape):
                 self.faults[name] = fault
-                is_news = name == self.asked or fault.is_wrong or (name, FIRST_SHAPE) in self._passed
-                dropped += [name] * is_news
+                is_worth_a_note = name == self.asked or fault.is_wrong or (name, FIRST_SHAPE) in self._passed
+                dropped += [name] * is_worth_a_note
             else:
                 self._passed.add((name, shape))
         for name in dropped:
             self.announce(name)
 
     def for_sampling(self) -> KernelChoice:
-        """A copy with the same candidates, whose faults are its own."""
+        """Copy this choice for sampling. Failures in the copy do not affect training."""
         other = copy.copy(self)
         other.training, other.faults, other._passed = False, dict(self.faults), set(self._passed)
         return other
@@ -94,18 +94,18 @@ class KernelChoice:
         self.note(f"Attention is {self.name} in place of {dropped}: {self.faults[dropped].reason}.")
 
 
-class _Checked:
-    """A fast kernel. Without gradients, it checks its result for each new shape, and falls back by itself.
+class _CheckedKernel:
+    """Wraps a fast kernel. When sampling, it checks the result for each new shape, and falls back if that is wrong.
 
-    That is a choice of its own, so that a preview never changes the kernel that a run trains with.
+    The fallback applies only to sampling, so that a preview never changes the kernel that a run trains with.
     """
 
     def __init__(self, choice: KernelChoice) -> None:
-        self._for_training = self._mix = kernel_function(choice.name)
+        self._for_training = self._for_sampling = kernel_function(choice.name)
         self._choice = choice.for_sampling()
         self._seen: set[Shape] = set()
 
-    def __deepcopy__(self, memo: object) -> _Checked:
+    def __deepcopy__(self, memo: object) -> _CheckedKernel:
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class _Checked:
         choice, shape = self._choice, Shape.of(q, k)
         while choice.is_fast:
             try:
-                result = self._mix(q, k, v)
+                result = self._for_sampling(q, k, v)
                 if shape in self._seen or not is_wrong(result, q, k, v):
                     self._seen.add(shape)
                     return result
@@ -130,7 +130,7 @@ class _Checked:
         choice.faults[name] = fault
         choice.verify()
         choice.announce(name)
-        self._mix, self._seen = kernel_function(choice.name), set()
+        self._for_sampling, self._seen = kernel_function(choice.name), set()
 
 
 def choose_kernel(
@@ -141,7 +141,7 @@ def choose_kernel(
     note: Callable[[str], None],
     split: bool = False,
 ) -> Kernel:
-    """One that cannot be used gives way to the best that can, with a note, since settings travel between machines."""
+    """Return the named kernel, or else the best that works here with a note, since settings move between machines."""
     choice = KernelChoice(name, device, dtype, training, note, split)
     choice.verify()
     return choice.kernel

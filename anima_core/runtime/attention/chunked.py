@@ -13,12 +13,12 @@ SCORES_AT_ONCE = 1 << 25
 
 
 def _chunks(q: Tensor, k: Tensor) -> Iterator[tuple[int, slice, list[slice]]]:
-    """An item, some of its heads, and their queries in parts. On the meta device, two of each show the peak."""
-    (count, queries, heads, _), most = q.shape, 2 if q.is_meta else None
+    """Yield a batch index, some heads, and slices of queries. On meta, two of each are enough to find the peak."""
+    (count, queries, heads, _), limit = q.shape, 2 if q.is_meta else None
     rows = min(max(SCORES_AT_ONCE // k.shape[1], 1), queries)
     group = max(SCORES_AT_ONCE // (rows * k.shape[1]), 1)
-    parts = [slice(start, start + rows) for start in range(0, queries, rows)][:most]
-    for item, head in itertools.islice(itertools.product(range(count), range(0, heads, group)), most):
+    parts = [slice(start, start + rows) for start in range(0, queries, rows)][:limit]
+    for item, head in itertools.islice(itertools.product(range(count), range(0, heads, group)), limit):
         yield item, slice(head, head + group), parts
 
 
@@ -45,18 +45,18 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
     (grad_q, grad_k, grad_v), scale = (x.new_empty(x.shape) for x in (q, k, v)), q.shape[-1] ** -0.5
     for item, heads, parts in _chunks(q, k):
         keys, values = _heads_first(k[item, :, heads]), _heads_first(v[item, :, heads])
-        for_keys, for_values = torch.zeros_like(keys), torch.zeros_like(values)
+        key_grads, value_grads = torch.zeros_like(keys), torch.zeros_like(values)
         for rows in parts:
-            queries, outer = _heads_first(q[item, rows, heads]), _heads_first(grad[item, rows, heads])
+            queries, grad_out = _heads_first(q[item, rows, heads]), _heads_first(grad[item, rows, heads])
             weights = _weights(queries, keys, bias, item)
-            for_values += weights.mT @ outer
-            mean = (outer * (weights @ values)).sum(-1, keepdim=True)
-            for_scores = (outer @ values.mT).sub_(mean).mul_(weights)
-            grad_q[item, rows, heads] = (for_scores @ keys * scale).transpose(0, 1)
-            for_keys += for_scores.mT @ queries
-            del weights, for_scores
-        grad_k[item, :, heads] = (for_keys * scale).transpose(0, 1)
-        grad_v[item, :, heads] = for_values.transpose(0, 1)
+            value_grads += weights.mT @ grad_out
+            mean = (grad_out * (weights @ values)).sum(-1, keepdim=True)
+            score_grads = (grad_out @ values.mT).sub_(mean).mul_(weights)
+            grad_q[item, rows, heads] = (score_grads @ keys * scale).transpose(0, 1)
+            key_grads += score_grads.mT @ queries
+            del weights, score_grads
+        grad_k[item, :, heads] = (key_grads * scale).transpose(0, 1)
+        grad_v[item, :, heads] = value_grads.transpose(0, 1)
     return grad_q, grad_k, grad_v
 
 
@@ -70,7 +70,7 @@ _compiled_backward = torch.library.custom_op(
     mutates_args=(),
     schema=f"(Tensor grad, {_INPUTS}) -> (Tensor, Tensor, Tensor)",
 )
-"""A compiler would unroll the loops for each bucket, and keep every chunk. It calls these as single steps."""
+"""Custom ops, because `torch.compile` would unroll the loops for each bucket, and save every chunk."""
 _compiled_forward.register_fake(lambda q, k, v, bias: q.new_empty(q.shape))
 _compiled_backward.register_fake(lambda grad, q, k, v, bias: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 _compiled_forward.register_autograd(
@@ -80,7 +80,7 @@ _compiled_forward.register_autograd(
 
 
 class _Chunked(torch.autograd.Function):
-    """It keeps only its inputs, and recomputes the scores."""
+    """Saves only its inputs, and recomputes the scores in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -93,6 +93,6 @@ class _Chunked(torch.autograd.Function):
 
 
 def chunked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """All are `[B, tokens, heads, head width]`. `mask` is `[B, keys]`: true where a key counts, or a score to add."""
+    """Attend over `[B, tokens, heads, head_dim]` inputs. `mask` is `[B, keys]`: true to attend, or an additive bias."""
     bias = mask if mask is None or mask.is_floating_point() else mask.float().log()
     return (_compiled_forward if torch.compiler.is_compiling() else _Chunked.apply)(q, k, v, bias)

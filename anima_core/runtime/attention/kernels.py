@@ -19,8 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .chunked import chunked_attention
 
-Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From queries, keys and values to the result, all `[B, tokens, heads, head width]`."""
+AttentionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes queries, keys and values, and returns the output. All are `[B, tokens, heads, head_dim]`."""
 
 MATH = "math"
 _BACKENDS = {"flash": "FLASH_ATTENTION", "cudnn": "CUDNN_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
@@ -35,31 +35,31 @@ _HAS_PRIORITY = "set_priority" in inspect.signature(sdpa_kernel).parameters
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """With the kernel that PyTorch picks."""
+    """Scaled dot-product attention, with the kernel that PyTorch picks."""
     mask = None if mask is None else mask[:, None, None]
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
 
 
-def _only(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """It raises for a shape that the kernel refuses, where PyTorch would write out all the scores."""
+def _sdpa_with(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Run SDPA with one kernel. An unsupported shape raises, instead of storing the whole attention matrix."""
     if not _HAS_PRIORITY and torch.compiler.is_compiling():  # PyTorch 2.5 cannot compile a choice of kernel
         return sdpa(q, k, v)
     with sdpa_kernel(backend):
         return sdpa(q, k, v)
 
 
-def kernel_function(name: str) -> Mix:
-    """Raises `ImportError` or `AttributeError` if this installation lacks it."""
+def kernel_function(name: str) -> AttentionFunction:
+    """Look up a kernel. Raises `ImportError` or `AttributeError` if it is not installed."""
     if name == MATH:
         return chunked_attention
     if name in _PACKAGES:
         module, function, options = _PACKAGES[name]
         return partial(getattr(importlib.import_module(module), function), **options)
-    return partial(_only, getattr(SDPBackend, (_BACKENDS | _AUTO_ONLY)[name]))
+    return partial(_sdpa_with, getattr(SDPBackend, (_BACKENDS | _AUTO_ONLY)[name]))
 
 
 class Kernel(NamedTuple):
     name: str = "auto"
-    mix: Mix = sdpa
+    mix: AttentionFunction = sdpa
     split: bool = False
-    """One item of a batch at a time."""
+    """Attend to one sample of a batch at a time, like sd-scripts' `split_attn`."""

@@ -1,4 +1,4 @@
-"""What a network calls for attention, so that the kernel can be chosen from outside."""
+"""The attention module that networks use, whose kernel is set from outside."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from .chunked import chunked_attention
 from .kernels import MATH, Kernel, sdpa
 
 
-class _Outline(torch.autograd.Function):
-    """On the meta device, where memory is planned: it keeps what a fused kernel keeps."""
+class _MetaAttention(torch.autograd.Function):
+    """Imitates a fused kernel on the meta device, by saving the same tensors, so that VRAM estimates are right."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -32,17 +32,17 @@ class Attend(nn.Module):
         self.kernel = Kernel()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is `[B, keys]`. The fast kernels take none, so only a call that has one goes without them."""
+        """Attend with the chosen kernel. The fast ones take no `[B, keys]` mask, so a masked call uses SDPA."""
         if self.kernel.split and len(q) > 1:
             items = (slice(index, index + 1) for index in range(len(q)))
-            return torch.cat([self._mix(q[i], k[i], v[i], None if mask is None else mask[i]) for i in items])
-        return self._mix(q, k, v, mask)
+            return torch.cat([self._attend(q[i], k[i], v[i], None if mask is None else mask[i]) for i in items])
+        return self._attend(q, k, v, mask)
 
-    def _mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if self.kernel.name == MATH:
             return chunked_attention(q, k, v, mask)
         if q.is_meta:
-            return _Outline.apply(q, k, v)
+            return _MetaAttention.apply(q, k, v)
         return self.kernel.mix(q, k, v) if mask is None else sdpa(q, k, v, mask)
 
 

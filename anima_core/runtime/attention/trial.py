@@ -1,4 +1,4 @@
-"""Trying an attention kernel on a shape, against fp32 on the CPU.
+"""Tests an attention kernel on a shape, against an fp32 reference on the CPU.
 
 The kernel runs at the full shape. The reference covers some queries of the last head, which keeps it cheap at any size.
 """
@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from ...base.errors import first_line
 from ..memory import is_out_of_memory
 from ..precision import name_of
-from .kernels import Mix
+from .kernels import AttentionFunction
 
 _TOLERANCE = 0.1
 """Wide enough for SageAttention's 8 bits. A broken kernel is far outside it."""
@@ -38,17 +38,17 @@ class Shape(NamedTuple):
 
 
 FIRST_SHAPE = Shape(1, 200, 136, 2, 128)
-"""For when the real ones are not known yet. Neither length fills a kernel's tiles."""
+"""Tested before the real shapes are known. Neither length is a multiple of a kernel's tile size."""
 
 
 class Fault(NamedTuple):
     reason: str
     is_wrong: bool = False
-    """It ran, and its results were wrong. Any other kernel is just not available."""
+    """True if the kernel ran and gave wrong results, and false if it is just not available."""
 
 
 def _checked_rows(queries: int) -> Tensor:
-    """The last is among them, since a partly filled tile is where kernels go wrong."""
+    """Pick the queries to check. They include the last, since kernels tend to fail on a partly filled tile."""
     return torch.linspace(0, queries - 1, min(_CHECKED_QUERIES, queries), device="cpu").round().long()
 
 
@@ -65,7 +65,7 @@ def _differs(got: Tensor, want: Tensor, floor: float = 0.0) -> bool:
 
 
 def is_wrong(result: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Judge a forward pass on any inputs. Those that are not finite are not the kernel's fault."""
+    """Compare a forward pass with the reference. A kernel is not blamed if its inputs are not finite."""
     rows, values = _checked_rows(q.shape[1]), _last_head(v)
     want = _reference(_last_head(q)[rows], _last_head(k), values)
     floor = 1e-2 * float(values.square().mean().sqrt())  # all of the weight can lie on zero padding
@@ -75,16 +75,18 @@ def is_wrong(result: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def _wrong_gradients(result: Tensor, inputs: list[Tensor]) -> bool:
-    """Only the checked queries get a gradient, so the reference has the whole gradient of that head's keys."""
-    rows, outer = _checked_rows(result.shape[1]), torch.zeros_like(result)
-    outer[:, rows.to(result.device)] = inputs[0].detach()[:, rows.flip(0).to(result.device)]
-    grads = torch.autograd.grad(result, inputs, outer)
+    """Compare a backward pass. Only the checked queries get a gradient, so the reference's key gradients are whole."""
+    rows, grad_out = _checked_rows(result.shape[1]), torch.zeros_like(result)
+    grad_out[:, rows.to(result.device)] = inputs[0].detach()[:, rows.flip(0).to(result.device)]
+    grads = torch.autograd.grad(result, inputs, grad_out)
     q, k, v = (_last_head(x).requires_grad_() for x in inputs)
-    wanted = torch.autograd.grad(_reference(q[rows], k, v), (q, k, v), _last_head(outer)[rows])
+    wanted = torch.autograd.grad(_reference(q[rows], k, v), (q, k, v), _last_head(grad_out)[rows])
     return any(not g.isfinite().all() or _differs(_last_head(g), w, 1e-3) for g, w in zip(grads, wanted, strict=True))
 
 
-def _run(mix: Mix, shape: Shape, device: torch.device, dtype: torch.dtype, training: bool) -> Fault | None:
+def _run(
+    attention: AttentionFunction, shape: Shape, device: torch.device, dtype: torch.dtype, training: bool
+) -> Fault | None:
     generator, saved = torch.Generator().manual_seed(0), list[torch.Size]()
 
     def random(tokens: int) -> Tensor:
@@ -98,21 +100,23 @@ def _run(mix: Mix, shape: Shape, device: torch.device, dtype: torch.dtype, train
 
     inputs = [random(tokens) for tokens in (shape.queries, shape.keys, shape.keys)]
     with saved_tensors_hooks(record, lambda tensor: tensor):
-        result = mix(*inputs)
+        result = attention(*inputs)
     if shape == FIRST_SHAPE and any(size[-2:] == (shape.queries, shape.keys) for size in saved):
-        return Fault("it is not fused here, and would keep all the scores")
+        return Fault("it is not fused here, and would keep all the scores in VRAM")
     if is_wrong(result, *inputs) or (training and _wrong_gradients(result, inputs)):
         return Fault(f"it gives wrong results for {shape}", is_wrong=True)
     return None
 
 
-def trial(mix: Mix, shape: Shape, device: torch.device, dtype: torch.dtype, training: bool) -> Fault | None:
-    """Running out of memory says nothing about a kernel, and is raised."""
+def trial(
+    attention: AttentionFunction, shape: Shape, device: torch.device, dtype: torch.dtype, training: bool
+) -> Fault | None:
+    """Test a kernel, and return its fault if any. Out-of-memory errors are raised, since they say nothing of it."""
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(training), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _run(mix, shape, device, dtype, training)
-    except Exception as error:  # each library has its own way to say no
+            return _run(attention, shape, device, dtype, training)
+    except Exception as error:  # each library raises its own types
         if is_out_of_memory(error):
             raise
         return Fault(f"it does not run on {device} in {name_of(dtype)} ({first_line(error)})")

@@ -1,4 +1,4 @@
-"""Everything that differs between PyTorch's back ends. No other module asks what kind of device it has."""
+"""Everything that differs between PyTorch's device backends. No other module asks what kind of device it has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ __all__ = ["Backend", "Host", "backend_of", "default_backend", "pick_device", "u
 
 
 def backend_of(device: torch.device | str) -> Backend:
-    """ROCm builds of PyTorch call their GPUs `cuda` too."""
+    """Return a device's `Backend`. ROCm builds of PyTorch call their GPUs `cuda` too."""
     device = torch.device(device)
     backends = {"cuda": Rocm if torch.version.hip else Cuda, "xpu": Xpu, "mps": Mps, "cpu": Cpu, "meta": Meta}
     return backends.get(device.type, Backend)(device)

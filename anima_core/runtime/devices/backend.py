@@ -1,4 +1,4 @@
-"""The questions that each back end answers, and the answers for a CPU."""
+"""The interface that each device backend implements, and the CPU's implementation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import host
 
 
 class Backend:
-    """The defaults are the cautious ones, for a back end that has no class of its own."""
+    """A device's capabilities and memory functions. The defaults are safe for a device type that has no subclass."""
 
     is_gpu = True
     has_own_memory = True
@@ -24,7 +24,7 @@ class Backend:
     has_linalg = False
     """Whether QR and SVD run on it."""
     has_fused_vae_attention = False
-    """Whether SDPA can be trusted with the VAE's one wide head, at any resolution."""
+    """Whether SDPA can be trusted with the VAE's single large head, at any resolution."""
     writes_strided_out = True
     """Whether an `out=` tensor may be a slice of another."""
     prefers_channels_last = True
@@ -39,7 +39,7 @@ class Backend:
     # Precision and kernels
 
     def supports_bf16(self) -> bool:
-        """Whether it runs at all. `auto_dtype` says whether it is a good choice."""
+        """Whether bf16 runs at all. `auto_dtype` says whether it is a good choice."""
         return True
 
     def auto_dtype(self) -> torch.dtype:
@@ -49,7 +49,7 @@ class Backend:
         return torch.bfloat16 if self.supports_bf16() else torch.float16
 
     def attention_kernels(self, training: bool) -> tuple[str, ...]:
-        """The fused kernels that are worth a trial, fastest first."""
+        """The fused kernels to try, fastest first."""
         return ()
 
     def unfolds_convolution(self, dims: int, dtype: torch.dtype) -> bool:
@@ -59,7 +59,7 @@ class Backend:
     # Memory
 
     def free_memory(self) -> int | None:
-        """The bytes that tensors can still take, or None if that is unknown."""
+        """The bytes that can still be allocated, or None if that is unknown."""
         return None
 
     def allocated_memory(self) -> int:
@@ -71,7 +71,7 @@ class Backend:
         return nullcontext()
 
     def keep_within_cap(self) -> None:
-        """Called between steps, for an allocator whose cap leaves out its cache."""
+        """Trim the allocator's cache between steps, if its cap does not count the cache."""
 
     def reset_peak_memory(self) -> None: ...
 
@@ -101,18 +101,18 @@ class Backend:
     # Several processes
 
     def device_count(self) -> int:
-        """How many of its devices processes can be spread over. 0 is one that they all share."""
+        """The number of devices for multi-process training. 0 means that all processes share one."""
         return 0
 
     def collectives(self) -> str | None:
-        """The `torch.distributed` back end that needs one device for each process. None is Gloo."""
+        """The `torch.distributed` backend to use when each process has its own device. None means Gloo."""
         return None
 
     def make_current(self) -> None: ...
 
 
 class Meta(Backend):
-    """Where memory is planned. It stands for a GPU with a fused attention kernel."""
+    """The meta device, on which VRAM is estimated. It imitates a GPU with a fused attention kernel."""
 
     is_gpu = has_own_memory = False
 
@@ -126,7 +126,7 @@ class Cpu(Backend):
         return {"backend": "CPU", "device": name}
 
     def auto_dtype(self) -> torch.dtype:
-        """Half precision can be a hundred times slower."""
+        """Always fp32, because half precision can be a hundred times slower."""
         return torch.float32
 
     def free_memory(self) -> int:

@@ -15,7 +15,7 @@ _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|\bT(400|5[05]0|600|1[02]00|2000)\b|MX
 _NO_BF16 = re.compile(r"gfx(10\d\d|90[0-79c]|8\d\d)")
 """RDNA2 and older, where bf16 is emulated. gfx908 and gfx90a are data-centre chips that have it."""
 _POOL_SLACK = 0.04
-"""The share of the VRAM that cudaMallocAsync's pool may hold beyond its live tensors, which alone its cap counts."""
+"""The share of the VRAM that cudaMallocAsync's pool may hold beyond live tensors. Its cap counts only those."""
 _SAFE_CUDNN_BACKWARD = 91501
 """Before 9.15.1 cuDNN's attention backward reads out of bounds unless the tokens are a multiple of 128. That error
 cannot be caught, so PyTorch prefers it only from there on too (`check_prefer_cudnn_attention` in sdp_utils.cpp)."""
@@ -26,7 +26,7 @@ and 2.9.0 does so for later versions too (`use_cudnn` in Convolution.cpp)."""
 
 class _TorchCuda(DiscreteGpu):
     def unfolds_convolution(self, dims: int, dtype: torch.dtype) -> bool:
-        """The same switch turns off MIOpen, which ComfyUI does on RDNA3 and later."""
+        """True if cuDNN is disabled. That flag also disables MIOpen, and ComfyUI does so on RDNA3 and later."""
         return not torch.backends.cudnn.enabled
 
     def collectives(self) -> str | None:
@@ -56,7 +56,7 @@ class Cuda(_TorchCuda):
         return self.properties.major >= 8
 
     def _best_dtype(self) -> torch.dtype:
-        """Without tensor cores fp16 is slow or broken."""
+        """Choose fp32 on GPUs without tensor cores, where fp16 is slow or broken."""
         if self.properties.major < 7 or _NO_TENSOR_CORES.search(self.properties.name):
             return torch.float32
         return super()._best_dtype()
@@ -75,7 +75,7 @@ class Cuda(_TorchCuda):
         return super()._reserve(total) + _POOL_SLACK * total * (self._is_async and has_windows_driver())
 
     def keep_within_cap(self) -> None:
-        """Elsewhere the driver trims the pool when the VRAM is full. Windows lets it grow into RAM."""
+        """Trim cudaMallocAsync's pool on Windows, where it would grow into RAM. Elsewhere the driver trims it."""
         if self._is_async and has_windows_driver():
             total = self.properties.total_memory
             if torch.cuda.memory_reserved(self.device) > total * (self._fraction() + _POOL_SLACK):

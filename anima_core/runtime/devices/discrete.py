@@ -25,7 +25,7 @@ _fractions: dict[torch.device, float] = {}
 
 
 def has_windows_driver() -> bool:
-    """WSL uses it too. It moves VRAM to RAM where others fail, which makes a step many times slower."""
+    """True on Windows and WSL. That driver spills VRAM into RAM instead of failing, which is many times slower."""
     return platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
 
@@ -57,7 +57,7 @@ class DiscreteGpu(Backend):
         return _WINDOWS_RESERVE if has_windows_driver() else _RESERVE
 
     def _fraction(self) -> float:
-        """Until it is first set, cudaMallocAsync reports its limit of 2^64 bytes, as a fraction far above 1."""
+        """The current cap as a share of the VRAM. Until it is set, cudaMallocAsync reports one far above 1."""
         if hasattr(self.module, "get_per_process_memory_fraction"):
             return min(self.module.get_per_process_memory_fraction(self.device), 1.0)
         return _fractions.get(self.device, 1.0)
@@ -66,14 +66,14 @@ class DiscreteGpu(Backend):
         if hasattr(self.module, "set_per_process_memory_fraction"):
             self.module.set_per_process_memory_fraction(float(fraction), self.device)
 
-    def _most_and_total(self) -> tuple[float, int]:
+    def _usable_and_total(self) -> tuple[float, int]:
         """The most that this process's allocator should hold, and the size of the VRAM."""
         free, total = self._free_and_total()
         usable = self.module.memory_reserved(self.device) + max(free - self._reserve(total), 0)
         return min(usable, total * self._fraction()), total
 
     def free_memory(self) -> int:
-        return max(int(self._most_and_total()[0]) - self.allocated_memory(), 0)
+        return max(int(self._usable_and_total()[0]) - self.allocated_memory(), 0)
 
     def allocated_memory(self) -> int:
         return self.module.memory_allocated(self.device)
@@ -81,8 +81,8 @@ class DiscreteGpu(Backend):
     @contextmanager
     def capped(self, limit: float | None = None) -> Iterator[None]:
         self.empty_cache()
-        (most, total), earlier, outer = self._most_and_total(), self._fraction(), dict(_fractions)
-        fraction = min(most / total, (self.allocated_memory() + (limit or total)) / total, earlier)
+        (usable, total), previous, outer = self._usable_and_total(), self._fraction(), dict(_fractions)
+        fraction = min(usable / total, (self.allocated_memory() + (limit or total)) / total, previous)
         self._set_fraction(fraction := max(fraction, 1e-9))  # XPU refuses 0
         _fractions[self.device] = fraction
         try:
@@ -91,7 +91,7 @@ class DiscreteGpu(Backend):
             _fractions.clear()
             _fractions.update(outer)
             with cleaning_up("Lifting the VRAM cap"):
-                self._set_fraction(earlier)
+                self._set_fraction(previous)
 
     def reset_peak_memory(self) -> None:
         self.module.reset_peak_memory_stats(self.device)
@@ -117,7 +117,7 @@ class DiscreteGpu(Backend):
         return max(min(own, host.current.pinned_limit()) if host.current else own, 0)
 
     def empty_pinned_cache(self) -> None:
-        """A block is freed only once its last copy has ended. Older versions have only the private function."""
+        """Wait for pending copies, then free idle pinned RAM. Older PyTorch has only the private function."""
         self.synchronize()
         public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
         if empty := public or getattr(torch._C, "_host_emptyCache", None):

@@ -1,4 +1,4 @@
-"""What the program that embeds the library knows about the GPU. Its answers replace the back ends' own."""
+"""Lets the program that embeds the library, such as ComfyUI, override what the backends detect about the GPU."""
 
 from __future__ import annotations
 

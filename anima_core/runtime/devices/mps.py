@@ -1,4 +1,4 @@
-"""Apple's GPUs, whose memory is the RAM. Their SDPA writes the scores out, so none of its kernels is offered."""
+"""Apple's GPUs, whose memory is the RAM. Their SDPA stores the whole attention matrix, so it is not used."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Mps(Backend):
         return torch.backends.mps.is_macos_or_newer(14, 0)
 
     def free_memory(self) -> int:
-        """Beyond either bound macOS swaps."""
+        """The lower of Metal's recommended limit and the available RAM. Beyond either, macOS swaps."""
         in_ram = psutil.virtual_memory().available + torch.mps.driver_allocated_memory()
         return max(min(torch.mps.recommended_max_memory(), in_ram) - torch.mps.current_allocated_memory(), 0)
 

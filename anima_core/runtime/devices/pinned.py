@@ -1,4 +1,4 @@
-"""Pinned RAM, within a limit. PyTorch keeps every block that it has pinned, until it is told to let go."""
+"""Allocates pinned RAM within a limit. PyTorch caches every block that it pins, until that cache is emptied."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ def _block_size(tensor: Tensor) -> int:
 
 
 def pinned_bytes(tensors: Iterable[Tensor]) -> int:
-    """What pinned copies of them would take."""
+    """The RAM that pinned copies of these tensors would take."""
     return sum(map(_block_size, tensors))
 
 
 class PinnedPool:
-    """Follows the blocks that PyTorch's cache holds for us, whether in use or idle."""
+    """Tracks the blocks that PyTorch's cache holds for us, whether in use or idle."""
 
     def __init__(self) -> None:
         self._backend: Backend | None = None
@@ -35,13 +35,13 @@ class PinnedPool:
         return sum(size * count for size, count in self._blocks.items())
 
     def limit(self, backend: Backend) -> float:
-        """Asked once for each job, since the available RAM shrinks by what we pin."""
+        """The most bytes to pin. It is read once for each job, since the available RAM shrinks by what we pin."""
         if self._limit is None or self._backend is None or self._backend.device != backend.device:
             self._backend, self._limit = backend, backend.pinned_limit()
         return self._limit
 
     def empty_like(self, tensor: Tensor, backend: Backend) -> Tensor | None:
-        """None if that would pass the limit, or the system refuses."""
+        """Allocate a pinned tensor. Returns None if that would exceed the limit, or the system refuses."""
         size = _block_size(tensor)
         is_new = self._used[size] >= self._blocks[size]
         if not backend.has_streams or (is_new and self.held + size > self.limit(backend)):

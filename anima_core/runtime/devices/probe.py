@@ -1,4 +1,4 @@
-"""A short measurement of a device's matmul rate, to judge a step's time by."""
+"""Measures a device's matmul speed, to tell whether a training step is abnormally slow."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SIDE, _MIN_SECONDS, _MAX_REPEATS = 2048, 0.1, 256
 
 @torch.no_grad()
 def matmul_rate(backend: Backend, dtype: torch.dtype) -> float:
-    """FLOPs a second. The cache is emptied first, since its blocks may be the ones that have spilled into RAM."""
+    """Return FLOP/s. The cache is emptied first, since its blocks may be the ones that have spilled into RAM."""
     backend.empty_cache()
     x = torch.arange(_SIDE * _SIDE, device=backend.device, dtype=torch.float32).sin().view(_SIDE, _SIDE).to(dtype)
     result, repeats = x @ x.T, 1

@@ -12,7 +12,7 @@ from .backend import Backend
 from .pinned import POOL
 
 _STAGED_TRANSFERS = 2
-"""The ring's length. With two, the next block is staged while the GPU still works on the last."""
+"""The number of staging buffers. With two, the next block is staged while the GPU still works on the last."""
 
 
 def _is_pageable(tensor: Tensor) -> bool:
@@ -20,9 +20,10 @@ def _is_pageable(tensor: Tensor) -> bool:
 
 
 class CopyStream:
-    """VRAM is taken and freed on the main stream, which must `wait` before it uses or frees a copy's end.
+    """Queues copies on a side stream. While `is_on` is false, they block instead.
 
-    That order makes `record_stream` needless, under both of CUDA's allocators. While `is_on` is false, copies block.
+    VRAM is allocated and freed on the main stream, which must `wait` before it uses or frees a copy's source or target.
+    That makes `record_stream` unnecessary, under both of CUDA's allocators.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -44,7 +45,7 @@ class CopyStream:
         return None
 
     def wait(self, event: Any) -> None:
-        """The GPU waits, and the program goes on."""
+        """Make the main stream wait for a copy, without blocking the CPU."""
         if event is not None and self.is_on:
             try:
                 self.backend.streams.current_stream(self.device).wait_event(event)
@@ -57,7 +58,7 @@ class CopyStream:
         self.is_on = on and self.backend.has_streams
 
     def _give_up(self, error: RuntimeError) -> None:
-        """An error that is the whole device's comes back at the synchronization."""
+        """Fall back to blocking copies. If the whole device has failed, synchronizing raises again."""
         self.turn(False)
 
     def _staged(self, source: Tensor) -> Tensor:

@@ -18,11 +18,11 @@ class Xpu(DiscreteGpu):
         return torch.xpu.is_bf16_supported()
 
     def attention_kernels(self, training: bool) -> tuple[str, ...]:
-        """Asked for `efficient`, it would write the scores out."""
+        """Leaves out `efficient`, for which XPU would store the whole attention matrix."""
         return "flash", "onednn"
 
     def _free_and_total(self) -> tuple[int, int]:
-        """PyTorch 2.5 cannot ask. Some drivers refuse to tell, and others leave out what this process holds."""
+        """Estimate the free VRAM. `mem_get_info` is missing in 2.5, fails on some drivers, and overstates on others."""
         total = self.properties.total_memory
         free = total - torch.xpu.memory_reserved(self.device)
         with suppress(AttributeError, RuntimeError):

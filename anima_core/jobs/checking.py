@@ -1,0 +1,65 @@
+"""The job behind `anima check`. Checking a folder does not wait for PyTorch to import."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..base.callbacks import QUIET, Observer
+from ..base.errors import require
+from ..base.files import require_replaceable, write_bytes
+from ..base.marks import SHEET, marked
+from ..base.paths import as_on_disk
+from ..base.values import clean_path
+from ..data.media.clips import USUAL_FRAMES, ClipSettings
+from ..data.media.images import png_bytes
+from ..data.sources.index import user_cache_folder
+from ..data.sources.report import as_json
+from ..data.sources.scan import NO_CLIPS, scan
+from ..data.sources.sheet import MAX_IMAGES, contact_sheet
+from ..interop.dataset_file import is_run_file, read_dataset
+
+
+def check_dataset(
+    typed_path: str,
+    defaults: Mapping[str, object],
+    batch_size: int | None,
+    sheet: Path | None,
+    sheet_images: int,
+    in_json: bool,
+    observer: Observer = QUIET,
+) -> Iterator[str]:
+    """Yield the report on a folder, dataset file or run file, and then draw the contact sheet.
+
+    The report comes before the error for an empty dataset, because its JSON lists why each file was skipped.
+    """
+    require(batch_size is None or batch_size > 0, "--batch-size must be at least 1.")
+    require(0 < sheet_images <= MAX_IMAGES, f"--sheet-pictures must be from 1 to {MAX_IMAGES}.")
+    require(not sheet or sheet.suffix.lower() == ".png", f"--sheet must name a .png file, not {sheet}.")
+    path = Path(typed_path) if os.path.exists(typed_path) else as_on_disk(clean_path(typed_path))
+    if is_run_file(path):
+        from ..interop.run_file import read_run_file
+
+        run = read_run_file(path, observer.note)
+        sources, cache_folder = run.sources, run.cache_folder
+        batch_size, accumulation = batch_size or run.settings.batch_size, run.settings.accumulation
+    else:
+        sources, cache_folder, accumulation = tuple(read_dataset(path, observer.note, defaults)), user_cache_folder(), 1
+    if sheet:
+        for folder in (source.folder.resolve() for source in sources if source.subfolders):
+            require(folder not in sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
+        require_replaceable(sheet, marked(SHEET))
+    dataset = scan(sources, observer, cache_folder)
+    if not dataset.items and os.path.isdir(typed_path) and any(p.message == NO_CLIPS for p in dataset.problems):
+        observer.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
+        dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], observer, cache_folder)
+    if in_json:
+        yield json.dumps(as_json(dataset), indent=1)
+    elif dataset.items:
+        yield dataset.report(batch_size, accumulation)
+    dataset.require_items()
+    if sheet:
+        write_bytes(sheet, png_bytes(contact_sheet(dataset, sheet_images, observer), SHEET), overwrite=marked(SHEET))
