@@ -16,7 +16,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 OLDEST_PYTHON = (3, 10)
-GPU_RUN_NEEDS = ("torch", "transformers", "safetensors", "PIL", "psutil", "sentencepiece", "pytest")
+GPU_RUN_NEEDS = ("torch", "transformers", "safetensors", "PIL", "psutil", "pydantic", "sentencepiece", "pytest")
 
 
 def run(module: str, *arguments: str, cwd: Path | None = ROOT) -> int:

@@ -39,7 +39,7 @@ class MemoryPlan:
 
         parts = {
             "lean activations" if self.lean else "all activations kept": self.checkpointed < depth,
-            f"{blocks(self.checkpointed)} recomputed": self.checkpointed,
+            f"{blocks(self.checkpointed)} checkpointed": self.checkpointed,
             "their inputs in RAM": self.offloaded,
             f"{blocks(self.streamed)} streamed from RAM": self.streamed,
         }

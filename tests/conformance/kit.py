@@ -37,7 +37,7 @@ PLANS = {
     "whole": ({"gradient_checkpointing": False, "lean_activations": False}, "all activations kept."),
     "lean": ({"gradient_checkpointing": False, "lean_activations": True}, "lean activations."),
     "partly_checkpointed": ({"checkpointed_blocks": 1, "lean_activations": True}, "lean activations, 1 of"),
-    "checkpointed": ({"gradient_checkpointing": True}, "blocks recomputed."),
+    "checkpointed": ({"gradient_checkpointing": True}, "blocks checkpointed."),
     "offloaded": ({"offload_activations": True}, "their inputs in RAM."),
     "lean_streamed": ({"gradient_checkpointing": False, "lean_activations": True}, "lean activations, all"),
     "smallest": ({"offload_activations": True}, "their inputs in RAM, all"),

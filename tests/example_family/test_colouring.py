@@ -80,7 +80,7 @@ def test_its_lora_trains_under_a_memory_plan_and_its_run_file_runs_again(anima, 
     (tmp_path / "discs/outlines/3.png").unlink()
     lora = "network_module = 'networks.lora_colouring'\nmax_train_steps = 2\nblocks_to_checkpoint = 1"
     told = anima("train", run_file(f"{lora}\nlean_activations = true")).err
-    assert "1 of 2 blocks recomputed" in told and "no control image of its name (3.png)" in told
+    assert "1 of 2 blocks checkpointed" in told and "no control image of its name (3.png)" in told
     assert all(tensor.abs().max() > 0 for tensor in load_file(tmp_path / "out/last.safetensors").values())
     assert "finished" in anima("train", "out/last.run.toml").err
 

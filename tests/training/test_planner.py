@@ -68,7 +68,7 @@ def test_the_plan_is_stated_before_the_first_step_and_follows_the_free_memory(ru
         stopper = run(f"{number}", batch_size=4, stop_at=0, memory=MemorySettings(limit_gb=free / 1e9))
         said.append(stopper.text)
     assert "Memory plan: all activations kept. It takes about" in said[0] and "of 1 GB free" in said[0]
-    assert "recomputed" in said[1] and "of 17 MB free" in said[1] and "may not fit" not in said[1]
+    assert "checkpointed" in said[1] and "of 17 MB free" in said[1] and "may not fit" not in said[1]
     assert "streamed from RAM" in said[2] and "may not fit" not in said[2]
     assert "all 6 blocks streamed" in said[3] and "That may not fit" in said[3]
 
@@ -80,7 +80,7 @@ def test_the_plan_leaves_room_for_previews(run):
 
 
 def test_a_cpu_is_not_offered_plans_that_only_move_memory(run):
-    assert "Memory plan: all 6 blocks recomputed. It" in run(stop_at=0, memory=MemorySettings(limit_gb=1e-6)).text
+    assert "Memory plan: all 6 blocks checkpointed. It" in run(stop_at=0, memory=MemorySettings(limit_gb=1e-6)).text
 
 
 def test_needless_checkpointing_is_pointed_out(run, observer):
@@ -151,7 +151,7 @@ def test_a_model_that_cannot_be_counted_is_checkpointed(run, observer):
             return super().velocity(model, noisy * bool(noisy.any()), *args)
 
     assert same(run(family=Opaque()), run("b", observer=Recorder()))
-    assert "cannot be counted" in observer.text and "all 6 blocks recomputed" in observer.text
+    assert "cannot be counted" in observer.text and "all 6 blocks checkpointed" in observer.text
 
 
 def test_the_plan_is_for_the_largest_batch_that_will_come(tmp_path, cache_of):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
-from ...base.errors import AnimaError, amount_of, require
+from ...base.errors import AnimaError, MissingPackage, amount_of, require
 from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
 from ...base.text_file import read_text
@@ -222,6 +222,8 @@ def scan(
             its_problems: list[Problem] = []
             try:
                 items += _items(source, one, known, its_problems, frame_step)
+            except MissingPackage:
+                raise
             except AnimaError as error:
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems
