@@ -7,16 +7,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.adapters.keys import KEY_STYLES
-from ..anima_core.adapters.network_args import pattern_rules
-from ..anima_core.adapters.settings import KINDS, PRESETS, LoraSettings, Targets
-from ..anima_core.base.values import integer, parsed
-from ..anima_core.base.values import number as any_number
-from ..anima_core.runtime.precision import DTYPES
+from ..anima_core.adapters.settings import LoraSettings, Targets
+from ..anima_core.training.settings import OutputSettings
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode
-from .widgets import NONE, added, choice, number, settings_schema, switch, whole, words
+from .widgets import NONE, choice, declared_input, declared_inputs, field_values, settings_schema
 
 
 @dataclass(frozen=True)
@@ -35,30 +31,20 @@ class AdapterOptions:
 class AnimaAdapterSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            number("alpha", AdapterOptions.alpha, 0, 1024, "The update is scaled by alpha / rank. 0 means the rank."),
-            choice("key_style", KEY_STYLES, "ComfyUI loads both. Some other programs need kohya."),
-            choice("save_precision", DTYPES, "fp32 doubles the file.", AdapterOptions.save_precision),
-            *added(
-                choice("kind", KINDS, "lokr makes a far smaller file. loha holds more than a lora of its rank."),
-                switch("dora", False, "DoRA: also learn the length of each of a layer's columns."),
-                whole("lokr_factor", -1, -1, 1024, "Lower holds more, in a larger file. -1 gives the smallest."),
-                number("lora_plus", 1, 0.01, 128, "LoRA+: the matrix that starts at zero learns this much faster."),
-                number("dropout", 0, 0, 0.99, "The chance that each of the adapter's activations is dropped."),
-                number("rank_dropout", 0, 0, 0.99, "The chance that an image is trained without each rank."),
-                number("module_dropout", 0, 0, 0.99, "The chance that an image is trained without each layer."),
-                number("max_norm", 0, 0, 1000, "Scale a layer's change down when it passes this size. 0 is off."),
-                choice(
-                    "start_from",
-                    [NONE, *paths.model_names("loras")],
-                    "Go on training this file. Its layers, kind, rank and alpha replace the ones that are set here.",
-                ),
+        start = "Continue training from this file. Its layers, kind, rank and alpha replace the ones that are set here."
+        file_format = (declared_input(OutputSettings, name) for name in ("key_style", "precision"))
+        inputs = declared_inputs(
+            LoraSettings,
+            required=["alpha", *file_format],
+            optional=[
+                "kind dora lokr_factor lora_plus dropout rank_dropout module_dropout max_norm",
+                choice("start_from", [NONE, *paths.model_names("loras")], start),
                 sockets.LayerOptions.Input("layers", tooltip="Which layers to train, and at what ranks and rates."),
-            ),
-        ]
+            ],
+        )
         return settings_schema(
             "Adapter",
-            "The kind of adapter, and the form of its file.",
+            "The kind of adapter, and its file format.",
             sockets.AdapterOptions,
             inputs,
             aliases="network alpha, lycoris, lokr, loha, dora, lora plus",
@@ -74,37 +60,22 @@ class AnimaAdapterSettings(SettingsNode):
         alpha: float,
         key_style: str,
         save_precision: str,
-        lokr_factor: int = -1,
-        lora_plus: float = 1.0,
         start_from: str = NONE,
         layers: Targets | None = None,
         **rest: Any,
     ) -> io.NodeOutput:
         start = None if start_from == NONE else paths.model_path("loras", start_from)
-        settings = LoraSettings(
-            factor=lokr_factor or -1,
-            plus_ratio=lora_plus,
-            targets=layers or Targets(),
-            start=start,
-            shape_from_start=bool(start),
-            **rest,
-        )
+        values = field_values(LoraSettings, rest)
+        settings = LoraSettings(**values, targets=layers or Targets(), start=start, shape_from_start=bool(start))
         return io.NodeOutput(AdapterOptions(alpha, key_style, save_precision, settings))
 
 
 class AnimaLayerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            choice("preset", PRESETS, "The layers of each block. none leaves the choice to include."),
-            words("blocks", "Such as 0-13, 20. Empty means all."),
-            switch("modulation", False, "Also train the layers that react to the noise level."),
-            switch("llm_adapter", False, "Also train the LLM adapter. Anima's author advises against it."),
-            words("exclude", "Regular expressions for whole layer paths, apart by spaces, such as .*k_proj"),
-            words("include", "The same. These layers are trained whatever the rest says, such as final_layer.linear"),
-            words("ranks", "Such as .*mlp.*=8, .*cross_attn.*=4. The first match counts, and 0 leaves a layer out."),
-            words("learning_rates", "Such as .*cross_attn.*=1e-5. The first match counts, and 0 leaves a layer out."),
-        ]
+        inputs = declared_inputs(
+            Targets, required=["preset blocks modulation llm_adapter exclude include ranks learning_rates"]
+        )
         return settings_schema(
             "Layer",
             "Which layers an adapter trains.",
@@ -115,13 +86,5 @@ class AnimaLayerSettings(SettingsNode):
         )
 
     @classmethod
-    def execute(cls, exclude: str, include: str, ranks: str, learning_rates: str, **rest: Any) -> io.NodeOutput:
-        return io.NodeOutput(
-            Targets(
-                exclude=tuple(pattern.rstrip(",") for pattern in exclude.split()),
-                include=tuple(pattern.rstrip(",") for pattern in include.split()),
-                ranks=parsed("ranks", ranks, pattern_rules(integer)),
-                rates=parsed("learning_rates", learning_rates, pattern_rules(any_number)),
-                **rest,
-            )
-        )
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(Targets(**field_values(Targets, inputs)))

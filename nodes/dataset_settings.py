@@ -1,4 +1,4 @@
-"""Optional settings for the dataset nodes. They travel as a dataset file's keys, so a file's own values win."""
+"""Optional settings for the dataset nodes. They are passed as dataset-file keys, so that a file's own values win."""
 
 from __future__ import annotations
 
@@ -11,16 +11,14 @@ from ..anima_core.base.keys import spell
 from ..anima_core.base.values import clean_path, integers, parsed
 from ..anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
 from ..anima_core.data.media.clips import EXTRACTIONS, MAX_FRAMES, MAX_RATE, USUAL_FRAMES, USUAL_RATE, ClipSettings
-from ..anima_core.data.media.views import FILTERS, MAX_CROPS, PictureSettings
-from ..anima_core.data.sources.captions import MAX_VARIANTS, CaptionSettings
+from ..anima_core.data.media.views import PictureSettings
+from ..anima_core.data.sources.captions import CaptionSettings
 from ..anima_core.data.sources.dataset_keys import DATASET_KEYS
 from ..anima_core.data.sources.folders import walk
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode
-from .widgets import choice, number, settings_schema, switch, whole, words
-
-_CATEGORY = "Anima/training/settings"
+from .widgets import choice, declared_inputs, key_values, number, settings_schema, switch, whole, words
 
 
 def _side(name: str, tooltip: str) -> Any:
@@ -30,120 +28,50 @@ def _side(name: str, tooltip: str) -> Any:
 class AnimaCaptionSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="AnimaCaptionSettings",
-            display_name="Anima Caption Settings",
-            category=_CATEGORY,
-            search_aliases=["shuffle tags", "keep tokens", "tag dropout", "wildcards"],
-            description="Shuffles, drops and adds to captions. It all works with cached text, through stored variants.",
-            inputs=[
-                io.Boolean.Input("shuffle", default=False, tooltip="Put the tags in a random order."),
-                io.Float.Input(
-                    "tag_dropout", default=0.0, min=0, max=1, step=0.01, tooltip="The share of tags that is left out."
-                ),
-                io.Int.Input(
-                    "keep_tags",
-                    default=0,
-                    min=0,
-                    max=1000,
-                    tooltip="So many leading tags, the prefix's included, are neither shuffled nor dropped.",
-                ),
-                io.Boolean.Input(
-                    "wildcards", default=False, tooltip="Each line is a caption of its own, and {a|b} is a choice."
-                ),
-                io.Int.Input(
-                    "variants",
-                    default=CaptionSettings.variants,
-                    min=1,
-                    max=MAX_VARIANTS,
-                    tooltip="How many versions of each caption are cached for the settings above. Each takes about "
-                    "2 KB a token.",
-                ),
-                io.String.Input("prefix", default="", tooltip="Goes before each caption, after which comes a space."),
-                io.String.Input("suffix", default="", tooltip="Goes after each caption and a space."),
-                io.Boolean.Input(
-                    "clean_underscores",
-                    default=False,
-                    tooltip="long_hair becomes long hair. Score tags, emoticons and the trigger word stay as they are.",
-                ),
-                io.String.Input("separator", default=",", tooltip="What stands between tags."),
-                io.String.Input(
-                    "keep_separator",
-                    default="",
-                    tooltip="Such as |||. Tags before it stay first, and tags after a second one stay last.",
-                ),
-                io.String.Input(
-                    "group_separator", default="", tooltip="Such as ;;;. It joins tags that move and drop as one."
-                ),
-                io.String.Input(
-                    "extension", default=".txt", tooltip="Of the caption files. The common ones are found anyway."
-                ),
-                io.String.Input(
-                    "encoding",
-                    default="",
-                    tooltip="For captions that are not Unicode, such as cp932 or cp949. Empty guesses, and says so.",
-                ),
-            ],
-            outputs=[sockets.CaptionOptions.Output(display_name="captions", tooltip="For a dataset node.")],
-        )
+        required = [
+            "shuffle tag_dropout keep_tags wildcards variants prefix suffix clean_underscores",
+            "separator keep_separator group_separator",
+            words("extension", "The caption files' extension. The common ones are found anyway.", ".txt"),
+            words("encoding", "For captions that are not Unicode, such as cp932 or cp949. Empty detects it."),
+        ]
+        inputs = declared_inputs(CaptionSettings, required=required)
+        description = "Shuffles, drops and adds tags. It all works with cached text, because variants are cached."
+        aliases = "shuffle tags, keep tokens, tag dropout, wildcards"
+        return settings_schema("Caption", description, sockets.CaptionOptions, inputs, "captions", aliases=aliases)
 
     @classmethod
-    def execute(cls, **widgets: Any) -> io.NodeOutput:
-        keys = {
-            "shuffle": "shuffle_caption",
-            "tag_dropout": "caption_tag_dropout_rate",
-            "keep_tags": "keep_tokens",
-            "wildcards": "enable_wildcard",
-            "clean_underscores": "clean_underscores",
-            "keep_separator": "keep_tokens_separator",
-            "group_separator": "secondary_separator",
-        }
-        return io.NodeOutput(tuple((keys.get(name, f"caption_{name}"), value) for name, value in widgets.items()))
+    def execute(cls, extension: str, encoding: str, **inputs: Any) -> io.NodeOutput:
+        values = key_values(CaptionSettings, inputs) | {"caption_extension": extension, "caption_encoding": encoding}
+        return io.NodeOutput(tuple(values.items()))
 
 
 class AnimaPictureSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="AnimaPictureSettings",
-            display_name="Anima Picture Settings",
-            category=_CATEGORY,
-            search_aliases=["flip augmentation", "random crop", "masked loss", "multi resolution"],
-            description="Further resolutions, flips, crops, loss masks and bucket limits.",
-            inputs=[
-                io.String.Input(
-                    "extra_resolutions", default="", tooltip="Such as 512, 768. Each image is trained at these too."
-                ),
-                io.Boolean.Input("flip", default=False, tooltip="Also show each image mirrored."),
-                io.Boolean.Input("random_crop", default=False, tooltip="Crop at several places, not in the middle."),
-                io.Int.Input(
-                    "crop_variants",
-                    default=PictureSettings.crop_variants,
-                    min=1,
-                    max=MAX_CROPS,
-                    tooltip="How many random crops of each image are cached.",
-                ),
-                io.Combo.Input(
-                    "masks",
-                    ["off", "alpha", "masklabel"],
-                    tooltip="Only what a mask shows in white is trained. alpha is the image's own opacity, and "
-                    "masklabel is OneTrainer's name-masklabel.png beside it.",
-                ),
-                io.String.Input(
-                    "mask_folder", default="", tooltip="A folder of masks that are named like their images."
-                ),
-                io.Boolean.Input("subfolders", default=True, tooltip="Also take the images in folders inside."),
-                io.Combo.Input("interpolation", list(FILTERS), tooltip="How images are scaled."),
-                _side("bucket_step", "Buckets' sides are multiples of this. 0 is 16, or 64 in sd-scripts' files."),
-                _side("min_side", "No bucket has a shorter side. 0 is no limit, or 256 in sd-scripts' files."),
-                _side("max_side", "No bucket has a longer side. 0 is no limit, or 1024 in sd-scripts' files."),
-            ],
-            outputs=[sockets.PictureOptions.Output(display_name="pictures", tooltip="For a dataset node.")],
-        )
+        required = [
+            words("extra_resolutions", "Such as 512, 768. Each image is also trained at these resolutions."),
+            "flip random_crop crop_variants",
+            choice(
+                "masks",
+                ["off", "alpha", "masklabel"],
+                "Masked loss: only a mask's white areas are trained. alpha is the image's alpha channel, and "
+                "masklabel is OneTrainer's name-masklabel.png beside the image.",
+            ),
+            "mask_folder",
+            switch("subfolders", True, "Also train the images in subfolders."),
+            "interpolation",
+            _side("bucket_step", "Buckets' sides are multiples of this. 0 is 16, or 64 in sd-scripts' files."),
+            _side("min_side", "No bucket has a shorter side. 0 is no limit, or 256 in sd-scripts' files."),
+            _side("max_side", "No bucket has a longer side. 0 is no limit, or 1024 in sd-scripts' files."),
+        ]
+        inputs = declared_inputs(PictureSettings, required=required)
+        description = "Further resolutions, flips, crops, loss masks and bucket limits."
+        aliases = "flip augmentation, random crop, masked loss, multi resolution"
+        return settings_schema("Picture", description, sockets.PictureOptions, inputs, "pictures", aliases=aliases)
 
     @classmethod
     def fingerprint_inputs(cls, mask_folder: str | None = None, **_: Any) -> str | float:
-        """A dataset node cannot see the mask folder from its own fingerprint, but runs again when this node does."""
+        """Watch the mask folder. A dataset node's own fingerprint cannot, but that node runs again when this does."""
         if mask_folder is not None and not mask_folder.strip():
             return ""
         try:
@@ -153,34 +81,15 @@ class AnimaPictureSettings(SettingsNode):
             return float("nan")
 
     @classmethod
-    def execute(
-        cls,
-        extra_resolutions: str,
-        flip: bool,
-        random_crop: bool,
-        crop_variants: int,
-        masks: str,
-        mask_folder: str,
-        subfolders: bool,
-        interpolation: str,
-        bucket_step: int,
-        min_side: int,
-        max_side: int,
-    ) -> io.NodeOutput:
-        """An empty value leaves its key unset."""
-        values = {
-            "extra_resolutions": extra_resolutions,
-            "flip_aug": flip,
-            "random_crop": random_crop,
-            "crop_variants": crop_variants,
+    def execute(cls, masks: str, **inputs: Any) -> io.NodeOutput:
+        values = key_values(PictureSettings, inputs) | {
+            "extra_resolutions": inputs["extra_resolutions"],
             "alpha_mask": masks == "alpha",
             "masked_loss": masks == "masklabel",
-            "conditioning_data_dir": mask_folder.strip() and str(paths.approved(clean_path(mask_folder))),
-            "subfolders": subfolders,
-            "resize_interpolation": interpolation,
-            "bucket_reso_steps": bucket_step or "",
-            "min_bucket_reso": min_side or "",
-            "max_bucket_reso": max_side or "",
+            "subfolders": inputs["subfolders"],
+            "bucket_reso_steps": inputs["bucket_step"] or "",
+            "min_bucket_reso": inputs["min_side"] or "",
+            "max_bucket_reso": inputs["max_side"] or "",
         }
         return io.NodeOutput(tuple(values.items()))
 
@@ -190,17 +99,19 @@ class AnimaVideoSettings(SettingsNode):
     def define_schema(cls) -> io.Schema:
         inputs = [
             words(
-                "frames", "The clips' lengths, each 4n + 1, such as 17, 33. Memory grows with them.", str(USUAL_FRAMES)
+                "frames", "Clip lengths, each 4n + 1, such as 17, 33. Longer clips need more VRAM.", str(USUAL_FRAMES)
             ),
             choice(
                 "extraction",
                 EXTRACTIONS,
-                "head is each video's start. chunk cuts it into clips, slide starts one every stride frames, and "
-                "uniform spreads samples clips over it. full is all of it, up to max_frames.",
+                "head takes each video's start. chunk cuts it into clips, slide starts one every stride frames, and "
+                "uniform spreads clips evenly over it. full takes all of it, up to max_frames.",
             ),
-            whole("stride", ClipSettings.stride, 1, 100_000, "For slide."),
-            whole("samples", ClipSettings.samples, 1, 10_000, "For uniform."),
-            whole("max_frames", ClipSettings.most_frames, 1, MAX_FRAMES, "For full."),
+            whole(
+                "stride", ClipSettings.stride, 1, 100_000, "For slide: the frames from one clip's start to the next."
+            ),
+            whole("samples", ClipSettings.samples, 1, 10_000, "For uniform: the number of clips from each video."),
+            whole("max_frames", ClipSettings.most_frames, 1, MAX_FRAMES, "For full: the length of the longest clip."),
             number(
                 "fps", USUAL_RATE, 0, MAX_RATE, "Videos are resampled to this. Wan's is 16. 0 keeps every frame.", 1
             ),

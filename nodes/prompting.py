@@ -1,4 +1,4 @@
-"""The inputs of nodes that draw a list of prompts."""
+"""The inputs of nodes that sample a list of prompts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def text_inputs(for_video: bool = False) -> list[Any]:
     video = " For Wan also --f frames, and --i the path of a start image." * for_video
     return [
         words("prompts", f"One on each line. A line can set its own {options}.{video}", multiline=True),
-        words("negative", "For lines without --n." + " For Wan, empty is a list of common faults." * for_video),
+        words("negative", "For lines without --n." + " For Wan, empty uses Wan's default negative prompt." * for_video),
     ]
 
 
@@ -38,7 +38,9 @@ def picture_inputs(side: int, tooltip: str) -> list[Any]:
         ),
         whole("steps", Prompt.sample_steps, 1, MAX_STEPS, "For lines without --s."),
         number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
-        sockets.seed_input("For lines without --d. KSampler draws the same with it.", io.ControlAfterGenerate.fixed),
+        sockets.seed_input(
+            "For lines without --d. KSampler gives the same image with it.", io.ControlAfterGenerate.fixed
+        ),
     ]
 
 
@@ -55,7 +57,7 @@ def prompts_of(
     trigger_word: str = "",
     **rest: Any,
 ) -> tuple[Prompt, ...]:
-    """Brackets in the trigger word are plain ones, as they are in the captions."""
+    """Parse a node's prompts. Brackets in the trigger word are escaped, since they are literal in captions too."""
     parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
     trigger = re.sub(r"(?<!\\)([()])", r"\\\1", trigger_word.strip())
     if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):

@@ -1,4 +1,4 @@
-"""Optional nodes for what happens around the training. None of them changes the weights, or starts a new run."""
+"""Optional nodes for saving, previews, validation, logging and export. None of them changes the result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..anima_core.evaluation.prompts import located, sampler_defaults
 from ..anima_core.families.contract import Family
 from ..anima_core.training.callbacks.previews import PreviewKit, encode_prompts
 from ..anima_core.training.callbacks.trackers import require_trackers
-from ..anima_core.training.settings import TRACKERS, PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
+from ..anima_core.training.settings import PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings
 from ..anima_core.weights.metadata import About
 from . import prompting, sockets
 from .host import fingerprints, paths
@@ -27,9 +27,10 @@ from .host.encoders import text_encoder_of
 from .host.previews import preview_kit
 from .host.progress import NodeObserver
 from .host.queueing import SettingsNode, refusal
-from .widgets import added, choice, every_of, interval, number, settings_schema, switch, whole, words
+from .widgets import declared_inputs, every_of, field_values, interval, settings_schema, switch, whole
 
 _start_images = fingerprints.Ledger()
+_PROMPT_INPUTS = ("prompts", "width", "height", "steps", "cfg", "seed", "trigger_word")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PreviewOptions:
     kit: PreviewKit | None = None
     notes: tuple[str, ...] = ()
     family: Family[Any] | None = None
-    """That of the text encoder."""
+    """The text encoder's family."""
 
     def kit_for(
         self, family: Family[Any], dataset: Dataset, control: ControlEncoder | None, note: Callable[[str], None]
@@ -68,20 +69,10 @@ class ExportOptions:
 class AnimaSaveSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            *interval(250, "steps", "Save a checkpoint beside the result this often. 0 saves none."),
-            whole("keep_last", 0, 0, 10_000, "Delete all but so many of this run's checkpoints. 0 keeps them all."),
-            number(
-                "state_minutes", 0, 0, 1440, "Save what resuming needs this often. 0 is about every 5 minutes.", 0.1
-            ),
-            switch("keep_state", True, "Keep the .state file of a finished run, so that more steps can extend it."),
-            switch("caption_words", True, "Off leaves your tags, folder names and trigger word out of the file."),
-            words("title", "For LoRA managers. Empty is the file's name."),
-            words("author", "For LoRA managers."),
-            words("description", "For LoRA managers."),
-            words("license", "For LoRA managers."),
-        ]
-        description = "Checkpoints, the state for resuming, and what the files say about themselves."
+        every = interval(250, "steps", "Save a checkpoint beside the result this often. 0 saves none.")
+        names = "keep_last state_minutes keep_state caption_words title author description license"
+        inputs = declared_inputs(SaveSettings, About, required=[*every, names])
+        description = "Checkpoints, the state for resuming, and the files' metadata."
         return settings_schema(
             "Save",
             description,
@@ -92,35 +83,29 @@ class AnimaSaveSettings(SettingsNode):
         )
 
     @classmethod
-    def execute(
-        cls, every: int, unit: str, keep_last: int, state_minutes: float, keep_state: bool, **about: Any
-    ) -> io.NodeOutput:
-        settings = SaveSettings(
-            **every_of(every, unit),
-            keep_last=keep_last or None,
-            state_minutes=state_minutes or None,
-            keep_state=keep_state,
-        )
-        return io.NodeOutput(SaveOptions(settings, About(**about)))
+    def execute(cls, every: int, unit: str, **inputs: Any) -> io.NodeOutput:
+        settings = SaveSettings(**every_of(every, unit), **field_values(SaveSettings, inputs))
+        return io.NodeOutput(SaveOptions(settings, About(**field_values(About, inputs))))
 
 
 class AnimaPreviewSettings(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
+        required = [
             sockets.text_encoder_input(or_wan=True),
             sockets.vae_input(),
             *prompting.text_inputs(for_video=True),
-            *interval(250, "steps", "Draw them this often, and at the end. 0 is only at the start and the end."),
-            switch("at_start", True, "Also draw them before the first step."),
+            *interval(250, "steps", "Generate previews this often, and at the end. 0 is only at the start and end."),
+            "at_start",
             *prompting.picture_inputs(0, "0 is the dataset's."),
-            *added(
-                prompting.trigger_input(),
-                whole("frames", 0, 0, MAX_FRAMES, "For a video model's lines without --f. 0 is the dataset's."),
-                io.Image.Input("start_image", tooltip="For image-to-video lines without --i. Else they get a clip's."),
-            ),
         ]
-        description = "Images or videos of how the training is going, saved in the folder sample beside the result."
+        optional = [
+            prompting.trigger_input(),
+            whole("frames", 0, 0, MAX_FRAMES, "For a video model's lines without --f. 0 is the dataset's."),
+            io.Image.Input("start_image", tooltip="For image-to-video lines without --i. The default is from a clip."),
+        ]
+        inputs = declared_inputs(PreviewSettings, required=required, optional=optional)
+        description = "Sample images or videos during the training, saved in the folder sample beside the result."
         return settings_schema(
             "Preview",
             description,
@@ -145,7 +130,6 @@ class AnimaPreviewSettings(io.ComfyNode):
         vae: Any,
         every: int,
         unit: str,
-        at_start: bool,
         frames: int = 0,
         start_image: Tensor | None = None,
         **inputs: Any,
@@ -155,49 +139,45 @@ class AnimaPreviewSettings(io.ComfyNode):
             (file,) = store_images(paths.cache_folder(), [start_image[0]], []).glob("*.png")
             _start_images.record([file])
             stored = str(file)
-        usual = sampler_defaults(encoder.family.sampler)
-        inputs |= {"negative": inputs["negative"] or usual["negative_prompt"], "flow_shift": usual["flow_shift"]}
-        named = located(prompting.prompts_of(notes.append, **inputs, frame_count=frames), paths.approved)
+        defaults = sampler_defaults(encoder.family.sampler)
+        sampling = {name: inputs[name] for name in _PROMPT_INPUTS if name in inputs}
+        sampling |= {"negative": inputs["negative"] or defaults["negative_prompt"], "frame_count": frames}
+        prompts = prompting.prompts_of(notes.append, **sampling, flow_shift=defaults["flow_shift"])
+        named = located(prompts, paths.approved)
         parsed = tuple(replace(prompt, image_path=prompt.image_path or stored) for prompt in named)
         with NodeObserver().one_step("Encoding"):
             kit = preview_kit(encode_prompts(parsed, encoder), vae)
-        settings = PreviewSettings(**every_of(every, unit), prompts=parsed, at_start=at_start)
+        settings = PreviewSettings(**every_of(every, unit), **field_values(PreviewSettings, inputs), prompts=parsed)
         return io.NodeOutput(PreviewOptions(settings, kit, tuple(notes), encoder.family))
 
 
 class AnimaValidationSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            *interval(1, "epochs", "Take it this often, as well as at the start, each checkpoint and the end."),
-            whole("max_batches", 0, 0, 100_000, "Use no more of the held-out images than these hold. 0 uses all."),
-        ]
-        description = "When to take the loss on the images that a dataset's validation_split holds out."
+        every = interval(1, "epochs", "Validate this often, as well as at the start, each checkpoint and the end.")
+        inputs = declared_inputs(ValidationSettings, required=[*every, "max_batches"])
+        description = "When to compute the loss on the images that a dataset's validation_split holds out."
         return settings_schema(
             "Validation", description, sockets.ValidationOptions, inputs, aliases="validation loss, overfitting"
         )
 
     @classmethod
-    def execute(cls, every: int, unit: str, max_batches: int) -> io.NodeOutput:
-        return io.NodeOutput(ValidationSettings(**every_of(every, unit), most_batches=max_batches or None))
+    def execute(cls, every: int, unit: str, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(ValidationSettings(**every_of(every, unit), **field_values(ValidationSettings, inputs)))
 
 
 class AnimaTrackerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            choice("log_with", TRACKERS, "Each needs its package. Their files go into the folder logs.", "tensorboard"),
-            words("project", "For Weights & Biases.", TrackerSettings.project),
-            switch("offline", True, "Off uploads the numbers and previews to your Weights & Biases account."),
-        ]
+        inputs = declared_inputs(TrackerSettings, required=["log_with project offline"])
         description = "Sends the loss, the learning rate and the previews to TensorBoard or Weights & Biases."
         return settings_schema(
             "Tracker", description, sockets.TrackerOptions, inputs, "tracking", aliases="tensorboard, wandb, logging"
         )
 
     @classmethod
-    def execute(cls, log_with: str, project: str, offline: bool) -> io.NodeOutput:
-        settings = TrackerSettings(log_with, project=project or TrackerSettings.project, offline=offline)
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        settings = TrackerSettings(**field_values(TrackerSettings, inputs))
         require_trackers(settings)
         return io.NodeOutput(settings)
 
@@ -210,7 +190,7 @@ class AnimaExportRun(SettingsNode):
             display_name="Export Anima Run",
             category="Anima/training",
             search_aliases=["cloud", "rented gpu", "run file", "toml"],
-            description="Has a training node write its run into output/anima_runs, as a folder that `anima train` "
+            description="Makes a training node write its run into output/anima_runs, as a folder that `anima train` "
             "runs on another machine.",
             inputs=[
                 switch("with_dataset", True, "Copy the images, captions and masks into the folder."),

@@ -45,7 +45,7 @@ def clip_vision_input() -> Any:
 
 
 def chunk_size_input(optional: bool = False) -> Any:
-    tooltip = "Work on strips of this many pixel rows, which leave no seams. 0 does so only when memory is short."
+    tooltip = "Run the VAE on strips of this many pixel rows, without seams. 0 does so only when memory is short."
     return io.Int.Input("chunk_size", default=0, min=0, max=8192, step=64, optional=optional, tooltip=tooltip)
 
 

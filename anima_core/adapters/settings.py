@@ -1,14 +1,19 @@
-"""What an adapter can be told. The defaults are sd-scripts'."""
+"""The settings of LoRA and related adapters. The defaults are sd-scripts'."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ..base.errors import AnimaError, require, require_choice
+from ..base.errors import AnimaError, require
+from ..base.settings import Settings, Widget, setting
+from ..base.values import Parser, integer, number, text
 from .patterns import matching, require_pattern
 
 KINDS = ("lora", "lokr", "loha")
@@ -21,8 +26,8 @@ PRESETS = {
     "none": (),
 }
 """The groups of layers that each preset trains."""
-
-
+_LYCORIS_PRESETS = {"full": "attention_and_mlp", "attn-mlp": "attention_and_mlp", "attn-only": "attention"}
+_network_arg = partial(setting, in_network_args=True)
 Value = TypeVar("Value")
 
 
@@ -31,7 +36,7 @@ def by_pattern(path: str, rules: Iterable[tuple[str, Value]], otherwise: Value) 
 
 
 def block_numbers(written: str) -> set[int]:
-    """Such as `0-13, 20`. Both ends of a range count."""
+    """Parse a list such as `0-13, 20`. A range includes both ends."""
     numbers: set[int] = set()
     for part in filter(None, map(str.strip, written.split(","))):
         match = re.fullmatch(r"(\d{1,3})(?:\s*[-–]\s*(\d{1,3}))?", part)
@@ -41,72 +46,120 @@ def block_numbers(written: str) -> set[int]:
     return numbers
 
 
+def pattern_rules(parser: Parser) -> Parser:
+    """Make a parser for `pattern=value` pairs between commas or newlines. Patterns such as `\\d{1,2}` keep theirs."""
+
+    def parse(value: Any) -> tuple[tuple[str, Any], ...]:
+        rules, pending = [], ""
+        for piece in text(value).replace("\n", ",").split(","):
+            pattern, equals, written = (pending + piece).rpartition("=")
+            try:
+                rules.append((pattern.strip(), parser(written if equals else "")))
+                pending = ""
+            except ValueError:
+                pending = f"{pending}{piece}," if (pending + piece).strip() else ""
+        if pending:
+            raise ValueError("patterns with their values, such as .*mlp.*=8,.*cross_attn.*=4")
+        return tuple(rules)
+
+    return parse
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    patterns = value if isinstance(value, list | tuple) else [value]
+    is_broken_list = isinstance(value, str) and value.startswith(("['", '["', "[."))
+    if is_broken_list or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError("a list of patterns in quotes, such as ['.*mlp.*']")
+    return tuple(patterns)
+
+
+def _blocks(value: Any) -> str:
+    """Turn the value back into text: `network_args` has read `3` as a number and `3, 5` as a tuple."""
+    return ", ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+_PATTERNS = Widget(parse=lambda line: tuple(p.rstrip(",") for p in line.split()), note="Separate patterns by spaces.")
+
+
 @dataclass(frozen=True)
-class Targets:
+class Targets(Settings):
     """Which layers are trained. Patterns are regular expressions for a whole path, like `blocks.0.mlp.layer1`."""
 
-    preset: str = "attention_and_mlp"
-    blocks: str = ""
-    """Empty means all."""
-    modulation: bool = False
-    llm_adapter: bool = False
-    exclude: tuple[str, ...] = ()
-    include: tuple[str, ...] = ()
-    """Wins over the rest, but reaches the LLM adapter only if that is on."""
-    ranks: tuple[tuple[str, int], ...] = ()
-    """The first pattern that matches counts. 0 leaves the layer out."""
-    rates: tuple[tuple[str, float], ...] = ()
+    preset: str = _network_arg("attention_and_mlp", choices=PRESETS, aliases=_LYCORIS_PRESETS)
+    """The layers to train in each block. With `none`, only the included patterns are trained."""
+    blocks: str = _network_arg("", parse=_blocks)
+    """Train only these blocks, such as `0-13, 20`. Empty means all."""
+    modulation: bool = _network_arg(False, key="train_modulation")
+    """Also train each block's `adaln_modulation` layers, which react to the timestep."""
+    llm_adapter: bool = _network_arg(False, key="train_llm_adapter")
+    """Also train the LLM adapter, which Anima's author advises against. Without this, no pattern matches its layers."""
+    exclude: tuple[str, ...] = _network_arg((), key="exclude_patterns", parse=_patterns, widget=_PATTERNS)
+    """Leave out the layers whose whole path matches one of these regular expressions, such as `.*k_proj`."""
+    include: tuple[str, ...] = _network_arg((), key="include_patterns", parse=_patterns, widget=_PATTERNS)
+    """Train the layers that match, such as `final_layer.linear`, even if the settings above leave them out."""
+    ranks: tuple[tuple[str, int], ...] = _network_arg((), key="network_reg_dims", parse=pattern_rules(integer))
+    """Ranks by pattern, such as `.*mlp.*=8,.*cross_attn.*=4`. The first match counts, and 0 leaves the layer out."""
+    rates: tuple[tuple[str, float], ...] = _network_arg(
+        (), key="network_reg_lrs", parse=pattern_rules(number), widget=Widget("learning_rates")
+    )
+    """Learning rates by pattern, such as `.*cross_attn.*=1e-5`. The first match counts, and 0 leaves the layer out."""
 
     @property
     def patterns(self) -> list[str]:
         return [*self.exclude, *self.include, *(pattern for pattern, _ in (*self.ranks, *self.rates))]
 
     def __post_init__(self) -> None:
-        require_choice("The preset of layers", self.preset, PRESETS)
+        self._check()
         block_numbers(self.blocks)
         for pattern in self.patterns:
             require_pattern(pattern)
         for pattern, value in (*self.ranks, *self.rates):
-            require(value >= 0, f"The rank or learning rate for {pattern} must be 0 or more, not {value}.")
+            require(0 <= value < math.inf, f"The rank or learning rate for {pattern} must be 0 or more, not {value}.")
 
 
 @dataclass(frozen=True)
-class LoraSettings:
-    rank: int = 4
-    alpha: float = 1.0
-    kind: str = "lora"
-    dora: bool = False
-    factor: int = -1
-    """The most rows and columns in a LoKr's outer matrix. -1 splits each side about evenly."""
-    full_matrix: bool = False
-    """A LoKr's inner matrix is whole, as it also is from a rank of half its longer side."""
-    alpha_follows_rank: bool = False
-    """A layer with a rank of its own keeps the scale `alpha / rank` of the others."""
-    dropout: float = 0.0
-    rank_dropout: float = 0.0
-    module_dropout: float = 0.0
-    plus_ratio: float = 1.0
-    """LoRA+: how much faster the factor that starts at zero learns."""
-    max_norm: float = 0.0
-    """A layer's change is scaled down to this Frobenius norm after each step. 0 is off."""
+class LoraSettings(Settings):
+    """The kind and size of the adapter, and how it is regularised."""
+
+    rank: int = setting(4, key="network_dim", ge=1, widget=Widget(node="Train Anima LoRA"))
+    """A higher rank can learn more, and makes a larger file."""
+    alpha: float = setting(
+        1.0, key="network_alpha", gt=0, widget=Widget(min=0, max=1024, default=0.0, note="0 means the rank.")
+    )
+    """The adapter's output is scaled by alpha / rank. A lower alpha acts like a lower learning rate."""
+    kind: str = _network_arg("lora", key="algo", choices=KINDS, aliases={"locon": "lora"})
+    """`lokr` is a Kronecker product, and makes a far smaller file. `loha` is the elementwise product of two LoRAs, and
+    can learn more than a `lora` of the same rank."""
+    dora: bool = _network_arg(False, key="dora_wd")
+    """DoRA: also learn the magnitude of each column of the weight. It works with every kind."""
+    factor: int = _network_arg(-1, widget=Widget("lokr_factor", min=-1, max=1024, parse=lambda factor: factor or -1))
+    """The most rows and columns in LoKr's small matrix. Lower can learn more. -1 makes the smallest file."""
+    full_matrix: bool = _network_arg(False, widget=None)
+    """Do not factorise LoKr's large matrix. Alpha then has no effect. A rank of half its longer side does the same."""
+    alpha_follows_rank: bool = _network_arg(False, widget=None)
+    """Layers with their own rank keep the others' alpha / rank, and not their alpha. The node does this at alpha 0."""
+    dropout: float = setting(0.0, key="network_dropout", ge=0, lt=1)
+    """The probability of dropping each of the adapter's activations."""
+    rank_dropout: float = _network_arg(0.0, ge=0, lt=1)
+    """The probability of dropping each of a LoRA's ranks, or another kind's outputs, for one image."""
+    module_dropout: float = _network_arg(0.0, ge=0, lt=1)
+    """The probability of dropping a layer's whole adapter for one image."""
+    plus_ratio: float = _network_arg(1.0, key="loraplus_lr_ratio", gt=0, widget=Widget("lora_plus", max=128))
+    """LoRA+: the matrix that starts at zero learns this many times faster. Lower the learning rate with it."""
+    max_norm: float = setting(0.0, key="scale_weight_norms", ge=0, allow_inf=True, widget=Widget(max=1000))
+    """After each step, scale each layer's weight change down to at most this Frobenius norm. 0 is off."""
     targets: Targets = field(default_factory=Targets)
-    start: Path | None = None
-    """An adapter to go on from."""
-    shape_from_start: bool = False
-    """The layers, kinds, ranks and alphas are that file's."""
+    start: Path | None = setting(None, key="network_weights", widget=Widget("start_from", custom=True))
+    """Continue training from this adapter file."""
+    shape_from_start: bool = setting(False, key="dim_from_weights", widget=None)
+    """Take the layers, kinds, ranks and alphas from `network_weights`. The node always does."""
 
     def __post_init__(self) -> None:
-        require(self.rank >= 1, f"The rank (network_dim) must be at least 1, not {self.rank}.")
-        require(self.alpha > 0, f"Alpha (network_alpha) must be above 0, not {self.alpha}.")
-        require_choice("The kind of adapter", self.kind, KINDS)
+        self._check()
         require(self.factor == -1 or self.factor >= 1, f"LoKr's factor must be -1 or at least 1, not {self.factor}.")
-        for name in ("dropout", "rank_dropout", "module_dropout"):
-            require(0 <= getattr(self, name) < 1, f"{name} must be from 0 to below 1, not {getattr(self, name)}.")
-        require(self.plus_ratio > 0, f"The LoRA+ ratio must be above 0, not {self.plus_ratio}.")
-        require(self.max_norm >= 0, f"The largest norm (scale_weight_norms) must be 0 or more, not {self.max_norm}.")
         require(not self.shape_from_start or bool(self.start), "dim_from_weights needs network_weights.")
 
     def idle_settings(self) -> list[str]:
-        """The settings that were changed from their defaults, but that this kind never reads."""
+        """List the settings that differ from their defaults, but have no effect on this kind of adapter."""
         unread = () if self.kind == "lokr" else ("factor", "full_matrix")
         return [name for name in unread if getattr(self, name) != getattr(LoraSettings, name)]

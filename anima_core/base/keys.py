@@ -1,4 +1,4 @@
-"""The three fates of a key in a run file or dataset file: honoured, noted as having no effect, or refused."""
+"""Key tables for run files and dataset files. Each key is honoured, noted as having no effect, or refused."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .errors import require
+from .settings import settings_of, walk
 from .values import Parser, parsed, unknown_key
 
 
@@ -23,14 +24,30 @@ class Field(NamedTuple):
 class Keys:
     fields: Mapping[str, Field]
     idle: Mapping[str, str]
-    """From space-separated keys to the reason that they cannot matter here."""
+    """Maps space-separated keys to the reason why they have no effect here."""
     unsupported: Mapping[str, object]
-    """From a key to a value at which it does nothing. False, 0 and empty values always count as that."""
+    """Maps each refused key to a value that is accepted anyway. False, 0 and empty values always are."""
     reasons: Mapping[str, str] = field(default_factory=dict)
     """Why an unsupported key cannot be honoured."""
 
     def why_idle(self) -> dict[str, str]:
         return {key: reason for keys, reason in self.idle.items() for key in keys.split()}
+
+
+def declared_keys(group: str, cls: type, in_network_args: bool = False) -> dict[str, Field]:
+    """Collect the keys that a settings class and the groups in it declare."""
+    found: dict[str, Field] = {}
+    for name, owner, _ in walk(group, cls):
+        for declared in settings_of(owner):
+            if declared.in_network_args == in_network_args and not declared.custom_key:
+                found = joined(found, {declared.key: Field(name, declared.name, declared.parser)})
+    return found
+
+
+def joined(first: Mapping[str, Field], second: Mapping[str, Field]) -> dict[str, Field]:
+    if taken := first.keys() & second.keys():
+        raise TypeError(f"Two settings have the key {min(taken)}. Declare another `key` for the new one.")
+    return {**first, **second}
 
 
 def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -> dict[str, dict[str, Any]]:
@@ -56,5 +73,5 @@ def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -
 
 
 def spell(keys: Keys, groups: Mapping[str, object]) -> dict[str, Any]:
-    """The inverse of `gather`, for the groups given."""
+    """List the given groups' values by their keys. It is the inverse of `gather`."""
     return {key: getattr(groups[f.group], f.name) for key, f in keys.fields.items() if groups.get(f.group) is not None}

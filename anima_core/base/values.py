@@ -7,12 +7,14 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, FiniteFloat, StrictBool, StrictStr, TypeAdapter, ValidationError
 
 from .errors import AnimaError, require
 
 Parser = Callable[[Any], Any]
-"""Checks one value and gives it its type, or raises a ValueError that says what was expected."""
+"""Checks and converts one value, or raises a ValueError that says what was expected."""
 
 
 def parsed(key: str, value: Any, parser: Parser) -> Any:
@@ -27,53 +29,47 @@ def unknown_key(key: str, known: Collection[str]) -> AnimaError:
     return AnimaError(f"unknown key {key!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
 
 
-def flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false")
-    return value
+def _parser(annotation: Any, expected: str) -> Parser:
+    adapter = TypeAdapter(annotation)
+
+    def parse(value: Any) -> Any:
+        try:
+            return adapter.validate_python(value)
+        except ValidationError:
+            raise ValueError(expected) from None
+
+    return parse
 
 
-def text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError("text in quotes")
-    return value
+def _unquoted(value: Any) -> Any:
+    """Accept numbers in quotes, which front ends for sd-scripts write, and refuse true and false."""
+    value = float(value) if isinstance(value, str) else None if isinstance(value, bool) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def number(value: Any) -> float:
-    """Numbers in quotes count, because front ends for sd-scripts write them."""
-    try:
-        if not isinstance(value, bool) and math.isfinite(float(value)):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ValueError("a number")
+def _as_list(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, list) else [value]
+
+
+_Integer = Annotated[int, BeforeValidator(_unquoted)]
+flag = _parser(StrictBool, "true or false")
+text = _parser(StrictStr, "text in quotes")
+number = _parser(Annotated[FiniteFloat, BeforeValidator(_unquoted)], "a number")
+integer = _parser(_Integer, "a whole number")
+integers = _parser(
+    Annotated[tuple[_Integer, ...], BeforeValidator(_as_list)], 'whole numbers, such as 33, [1, 17, 33] or "17, 33"'
+)
 
 
 def limit(value: Any) -> float:
-    """A number, or `inf` for none."""
+    """Read a number, or `inf` for no limit."""
     return math.inf if value in (math.inf, "inf") else number(value)
-
-
-def integer(value: Any) -> int:
-    if type(value) is int:
-        return value
-    if not number(value).is_integer():
-        raise ValueError("a whole number")
-    return int(number(value))
-
-
-def integers(value: Any) -> tuple[int, ...]:
-    parts = value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, list) else [value]
-    try:
-        return tuple(map(integer, parts))
-    except ValueError:
-        raise ValueError('whole numbers, such as 33, [1, 17, 33] or "17, 33"') from None
 
 
 def size(value: Any) -> tuple[int, int]:
     sides = re.split("[,x]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
     try:
-        width, height = map(integer, sides * 2 if len(sides) == 1 else sides)
+        width, height = integers(sides * 2 if len(sides) == 1 else sides)
     except ValueError:
         more = "; further sizes go into extra_resolutions" * (len(sides) > 2)
         raise ValueError(f'a size such as 1024, "1024,768" or [1024, 768]{more}') from None
@@ -81,7 +77,7 @@ def size(value: Any) -> tuple[int, int]:
 
 
 def sizes(value: Any) -> list[tuple[int, int]]:
-    """Bare numbers are squares here, so `[512, 768]` is two sizes."""
+    """Read a list of sizes. A single number is a square, so `[512, 768]` is two sizes."""
     try:
         return [size(one) for one in (value if isinstance(value, list) else text(value).replace(",", " ").split())]
     except ValueError:
@@ -98,10 +94,10 @@ def one_of(meanings: Mapping[str, str]) -> Parser:
 
 
 def clean_path(written: str) -> Path:
-    """A path as people paste it: perhaps in quotes, with `~`, or with the other system's slashes."""
+    """Read a path as people paste it: perhaps in quotes, with `~`, or with the other system's slashes."""
     require(
         not re.search(r"[\0-\x1f]", written.strip(" \r\n")),
-        f"The path {written!r} holds a control character. In TOML, put Windows paths in 'single quotes'.",
+        f"The path {written!r} contains a control character. In TOML, put Windows paths in 'single quotes'.",
     )
     cleaned = written.strip()
     if len(cleaned) > 1 and cleaned[0] + cleaned[-1] in ('""', "''", "“”"):

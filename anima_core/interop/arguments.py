@@ -14,7 +14,7 @@ _NEXT_NAME = re.compile(r"[\s,]+(?=[A-Za-z_]\w*\s*=)")
 
 
 def literal(written: str) -> Any:
-    """What is no literal stays text."""
+    """Parse a Python literal. Anything else stays text."""
     if written.lower() in ("true", "false"):
         return written.lower() == "true"
     try:
@@ -26,7 +26,7 @@ def literal(written: str) -> Any:
 
 
 def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
-    """`several_in_one` is for values that hold no `=` themselves, which people write into one string."""
+    """Parse `name=value` strings. `several_in_one` allows several in one string, if no value contains `=`."""
     values = {}
     for entry in map(text, value if isinstance(value, list) else [value]):
         for argument in filter(str.strip, _NEXT_NAME.split(entry.strip()) if several_in_one else [entry]):
@@ -38,7 +38,7 @@ def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
 
 
 def optimizer_arguments(value: Any) -> dict[str, Any]:
-    """As fields of `OptimizerSettings`."""
+    """Convert `optimizer_args` to fields of `OptimizerSettings`."""
     fields: dict[str, Any] = {}
     try:
         given = {name: v for name, v in named_values(value, several_in_one=True).items() if v is not None}
@@ -54,5 +54,5 @@ def optimizer_arguments(value: Any) -> dict[str, Any]:
 
 
 def spelled(values: Mapping[str, object]) -> list[str]:
-    """The inverse of `named_values`."""
+    """Format values as `name=value` strings. It is the inverse of `named_values`."""
     return [f"{name}={','.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in values.items() if v != ()]

@@ -1,6 +1,6 @@
 """sd-scripts' dataset TOML. A subset inherits from its dataset, which inherits from `[general]`.
 
-musubi-tuner's has no subsets, so each of its datasets is taken as one.
+musubi-tuner's has no subsets, so each of its datasets is read as one subset.
 """
 
 from __future__ import annotations
@@ -29,14 +29,12 @@ from ..data.sources.finding import REPEATS
 from .musubi import as_subset, is_musubi_dataset
 
 Locate = Callable[[Path, Path], Path]
-"""Turns a path that a file names, and that file's path, into the path to use. It may refuse."""
+"""Resolves a path, given the file that names it. It may refuse the path with an `AnimaError`."""
 Groups = Mapping[str, dict[str, Any]]
-
-_PATHS = (("source", "folder"), ("source", "metadata_file"), ("source", "control_folder"), ("pictures", "mask_folder"))
 
 
 def beside_or_here(path: Path, file: Path) -> Path:
-    """A relative path starts at the working directory, as in sd-scripts, or else beside the file that names it."""
+    """Resolve a relative path from the working directory, as sd-scripts does, or else from the file that names it."""
     places = (path, file.parent / path)
     return next(filter(os.path.exists, (*places, *map(as_on_disk, places))), path)
 
@@ -59,9 +57,8 @@ def at_each_resolution(groups: Groups) -> list[Source]:
 
 
 def _locate_paths(groups: Groups, file: Path, locate: Locate) -> None:
-    for group, name in _PATHS:
-        if name in groups[group]:
-            groups[group][name] = locate(groups[group][name], file)
+    for values in (groups.get(group, {}) for group in ("source", "captions", "pictures", "clips")):
+        values |= {name: locate(value, file) for name, value in values.items() if isinstance(value, Path)}
     if "metadata_file" in groups["source"]:
         groups["source"].setdefault("folder", groups["source"]["metadata_file"].parent)
 
@@ -73,7 +70,7 @@ def _has_dreambooth_folders(folder: Path) -> bool:
 def folder_sources(
     groups: Groups, file: Path | None, locate: Locate, note: Callable[[str], None], reg_folder: Path | None = None
 ) -> list[Source]:
-    """A folder that the user named outside any dataset file, and its regularisation images."""
+    """Make the sources for a folder that is named outside any dataset file, and for its regularisation images."""
     if file:
         _locate_paths(groups, file, locate)
     sources = at_each_resolution(groups)
@@ -104,7 +101,7 @@ def read_dataset_file(
     defaults: Mapping[str, Any] | None = None,
     locate: Locate = beside_or_here,
 ) -> list[Source]:
-    """`defaults` holds this file's keys, for whatever it leaves out."""
+    """Read a dataset file's sources. `defaults` has values, by key, for whatever the file leaves out."""
     document = toml.read_toml(path, note)
     sources, notes = list[Source](), set[str]()
     with toml.blaming(path):
@@ -113,10 +110,10 @@ def read_dataset_file(
         for key in document:
             raise unknown_key(key, ("general", "datasets"))
         for dataset in datasets:
-            is_musubis = is_musubi_dataset(dataset)
-            for subset in [{}] if is_musubis else _tables(dataset, "subsets"):
+            is_musubi = is_musubi_dataset(dataset)
+            for subset in [{}] if is_musubi else _tables(dataset, "subsets"):
                 values = {**(defaults or {}), **general, **dataset, **subset}
-                groups = gather(as_subset(values, notes.add) if is_musubis else values, DATASET_KEYS, notes.add)
+                groups = gather(as_subset(values, notes.add) if is_musubi else values, DATASET_KEYS, notes.add)
                 _locate_paths(groups, path, locate)
                 require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
                 if groups["source"].get("repeats") == 0:
@@ -141,7 +138,7 @@ def is_run_file(path: Path) -> bool:
 def read_dataset(
     path: Path, note: Callable[[str], None], defaults: Mapping[str, Any], locate: Locate = beside_or_here
 ) -> list[Source]:
-    """A dataset file; or a folder or metadata file, with `defaults` as its settings."""
+    """Read a dataset file, or else a folder or metadata file with `defaults` as its settings."""
     is_list = path.suffix.lower() in caption_list.SUFFIXES and not os.path.isdir(path)
     if os.path.isfile(path) and not is_list:
         require(path.suffix.lower() not in image_suffixes(), f"{path} is an image. Name the folder that it is in.")

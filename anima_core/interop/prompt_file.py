@@ -20,15 +20,15 @@ from .dataset_file import beside_or_here
 
 _FIELDS = list(asdict(Prompt("")))
 _PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number, "image_path": as_path}
-_MUSUBIS = {"cfg_scale": "scale", "discrete_flow_shift": "flow_shift", "control_image_path": "image_path"}
+_MUSUBI_NAMES = {"cfg_scale": "scale", "discrete_flow_shift": "flow_shift", "control_image_path": "image_path"}
 _KEYS = Keys(
     {
         key: Field("prompt", name, _PARSERS.get(name, integer))
-        for key, name in ({name: name for name in _FIELDS} | _MUSUBIS).items()
+        for key, name in ({name: name for name in _FIELDS} | _MUSUBI_NAMES).items()
     },
     {
         "sample_sampler": "previews use the model's own sampler",
-        "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it belongs to other models",
+        "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it is for other models",
     },
     {},
 )
@@ -52,7 +52,7 @@ _OPTIONS = {
 
 
 def _line_values(line: str) -> dict[str, Any]:
-    line = re.sub(r"(?<=\s)[–—](?=([whdslnfi]|fs)\s)", "--", line)  # as autocorrection leaves it
+    line = re.sub(r"(?<=\s)[–—](?=([whdslnfi]|fs)\s)", "--", line)  # autocorrection turns -- into a dash
     prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=[\s=\d]|$)=?", line.replace("\xa0", " "))
     values = {"prompt": prompt.strip()}
     for option, value in zip(rest[::2], rest[1::2], strict=True):
@@ -93,7 +93,7 @@ def _prompts(
 def parse_prompts(
     lines: str, note: Callable[[str], None], defaults: Mapping[str, Any] | None = None
 ) -> tuple[Prompt, ...]:
-    """One prompt on each line that is not empty or a `#` comment. `defaults` has `Prompt`'s fields."""
+    """Parse one prompt from each line that is not empty or a `#` comment. `defaults` has `Prompt`'s fields."""
     numbered = enumerate(map(str.strip, lines.split("\n")), 1)
     entries = ((f"Line {index}", line) for index, line in numbered if line and not line.startswith("#"))
     return _prompts(entries, defaults or {}, note)
@@ -113,7 +113,7 @@ def read_prompts(
     locate: Callable[[Path], Path] = lambda image: image,
     defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Prompt, ...]:
-    """An image that `locate` does not find is looked for beside the file."""
+    """Read a prompt file. An image that `locate` does not find is looked for beside that file."""
     return located(_read(path, note, defaults or {}), lambda image: beside_or_here(locate(image), path))
 
 
@@ -137,7 +137,7 @@ def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) 
 
 
 def prompts_text(prompts: Iterable[Prompt], spell_path: Spell = absolute) -> str:
-    """As JSON, which can hold any prompt."""
+    """Format prompts as JSON, the one form that can express any prompt."""
     optional = ("width", "height", "frame_count", "image_path")
     spelled = (asdict(p) | ({"image_path": spell_path(Path(p.image_path))} if p.image_path else {}) for p in prompts)
     entries = [{name: values[name] for name in _FIELDS if values[name] or name not in optional} for values in spelled]

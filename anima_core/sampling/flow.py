@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base.errors import require, require_choice
+from ..base.errors import require
+from ..base.settings import Settings, Widget, setting
 
 TIMESTEP_SAMPLINGS = ("sigmoid", "uniform", "shift", "flux_shift", "sigma")
 WEIGHTING_SCHEMES = ("uniform", "sigma_sqrt", "cosmap", "logit_normal", "mode", "none")
@@ -33,39 +34,46 @@ def target(latents: Tensor, noise: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class NoiseSettings:
-    """Which noise levels training visits, and how an error at each counts. Names and defaults are sd-scripts'."""
+class NoiseSettings(Settings):
+    """Which noise levels are trained, and how the loss is computed. Names and defaults are sd-scripts'."""
 
-    timestep_sampling: str = "sigmoid"
-    sigmoid_scale: float = 1.0
-    discrete_flow_shift: float = 1.0
-    weighting_scheme: str = "uniform"
-    logit_mean: float = 0.0
-    logit_std: float = 1.0
-    mode_scale: float = 1.29
-    min_timestep: float = 0
-    max_timestep: float = TIMESTEPS
-    ip_noise_gamma: float = 0.0
-    """Input perturbation: further noise of this size, which the target does not know of."""
+    timestep_sampling: str = setting("sigmoid", choices=TIMESTEP_SAMPLINGS)
+    """`sigmoid` favours medium noise, and `uniform` favours none. `shift` moves `sigmoid` towards high noise by
+    `discrete_flow_shift`, and `flux_shift` does so by image size. `sigma` follows `weighting_scheme`."""
+    sigmoid_scale: float = setting(1.0, gt=0, widget=Widget(max=10))
+    """For `sigmoid`, `shift` and `flux_shift`. Above 1, more timesteps lie near both ends."""
+    discrete_flow_shift: float = setting(1.0, gt=0, widget=Widget(max=100))
+    """For `shift` and `sigma`. Above 1 favours high noise."""
+    weighting_scheme: str = setting("uniform", choices=WEIGHTING_SCHEMES, widget=Widget(choices=WEIGHTING_SCHEMES[:-1]))
+    """`sigma_sqrt` and `cosmap` weight the loss. `logit_normal` and `mode` set the distribution of `sigma` sampling."""
+    logit_mean: float = setting(0.0, widget=Widget(min=-10, max=10))
+    """For `logit_normal`. Above 0 favours low noise."""
+    logit_std: float = setting(1.0, gt=0, widget=Widget(max=10))
+    """For `logit_normal`: its standard deviation."""
+    mode_scale: float = setting(1.29, widget=Widget(min=-1, max=1.75))
+    """For `mode`: how strongly it favours medium noise."""
+    min_timestep: float = setting(0, ge=0, lt=TIMESTEPS, widget=Widget(type=int))
+    """The lowest timestep that is trained. Low noise teaches detail."""
+    max_timestep: float = setting(TIMESTEPS, gt=0, le=TIMESTEPS, widget=Widget(type=int))
+    """The highest timestep that is trained. High noise teaches composition."""
+    ip_noise_gamma: float = setting(0.0, ge=0, widget=Widget(max=10))
+    """Input perturbation: adds this much extra noise to the model's input, but not to the target. Try 0.1."""
     ip_noise_gamma_random_strength: bool = False
-    loss_type: str = "l2"
-    huber_schedule: str = "snr"
-    huber_c: float = 0.1
-    huber_scale: float = 1.0
+    """Give each image a random fraction of the input perturbation."""
+    loss_type: str = setting("l2", choices=LOSS_TYPES)
+    """`huber` and `smooth_l1` act like `l2` on small errors, and like `l1` on large ones."""
+    huber_schedule: str = setting("snr", choices=HUBER_SCHEDULES)
+    """With `snr` and `exponential`, the Huber threshold falls from 1 on a clean image to `huber_c` on pure noise."""
+    huber_c: float = setting(0.1, gt=0, widget=Widget(max=10, step=0.001))
+    """The Huber threshold: the error above which `huber` and `smooth_l1` act like `l1`."""
+    huber_scale: float = setting(1.0, gt=0, widget=Widget(max=100))
+    """Multiplies the Huber threshold, except with the `snr` schedule."""
 
     def __post_init__(self) -> None:
-        require_choice("timestep_sampling", self.timestep_sampling, TIMESTEP_SAMPLINGS)
-        require_choice("weighting_scheme", self.weighting_scheme, WEIGHTING_SCHEMES)
-        require_choice("loss_type", self.loss_type, LOSS_TYPES)
-        require_choice("huber_schedule", self.huber_schedule, HUBER_SCHEDULES)
-        widths = ("huber_c", "huber_scale") if self._is_huber else ()
-        for name in ("sigmoid_scale", "discrete_flow_shift", "logit_std", *widths):
-            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}.")
-        require(self.ip_noise_gamma >= 0, f"ip_noise_gamma must be 0 or more, not {self.ip_noise_gamma}.")
+        self._check(unbounded=() if self._is_huber else ("huber_c", "huber_scale"))
         require(
-            0 <= self.min_timestep < self.max_timestep <= TIMESTEPS,
-            f"min_timestep must be below max_timestep, and both from 0 to {TIMESTEPS}, "
-            f"not {self.min_timestep:g} and {self.max_timestep:g}.",
+            self.min_timestep < self.max_timestep,
+            f"min_timestep must be below max_timestep, but they are {self.min_timestep:g} and {self.max_timestep:g}.",
         )
 
     @property
@@ -73,23 +81,23 @@ class NoiseSettings:
         return self.loss_type in ("huber", "smooth_l1")
 
     def draw_sigmas(self, count: int, tokens: int, generator: torch.Generator) -> Tensor:
-        """`tokens` is the number of patches in one image.
+        """Sample `count` noise levels. `tokens` is the number of patches in one image.
 
-        A timestep range cuts the density off. Where next to nothing of it is left, the range is sampled evenly.
+        Samples outside the timestep range are rejected. If almost all are, the range is sampled uniformly.
         """
         low, high = self.min_timestep / TIMESTEPS, self.max_timestep / TIMESTEPS
         if (low, high) == (0, 1):
             return self._draw(count, tokens, generator)
         tries = self._draw(count * _TRIES_IN_RANGE, tokens, generator)
-        even = low + (high - low) * torch.rand(count, generator=generator)
-        return torch.cat([tries[(tries >= low) & (tries <= high)], even])[:count]
+        uniform = low + (high - low) * torch.rand(count, generator=generator)
+        return torch.cat([tries[(tries >= low) & (tries <= high)], uniform])[:count]
 
     def perturbed(self, noise: Tensor, generator: torch.Generator) -> Tensor:
-        share = torch.rand((), generator=generator) if self.ip_noise_gamma_random_strength else 1
-        return noise + self.ip_noise_gamma * share * torch.randn(noise.shape, generator=generator)
+        fraction = torch.rand((), generator=generator) if self.ip_noise_gamma_random_strength else 1
+        return noise + self.ip_noise_gamma * fraction * torch.randn(noise.shape, generator=generator)
 
     def penalties(self, error: Tensor, sigma: Tensor) -> Tensor:
-        """The loss of each value. The Huber losses are the smooth ones that sd-scripts calls so."""
+        """Compute the elementwise loss. As in sd-scripts, `huber` and `smooth_l1` are pseudo-Huber losses."""
         if not self._is_huber:
             return error.square() if self.loss_type == "l2" else error.abs()
         sigma = sigma.view(-1, *[1] * (error.ndim - 1))
@@ -99,8 +107,8 @@ class NoiseSettings:
             width = self.huber_scale * torch.pow(
                 self.huber_c, sigma if self.huber_schedule == "exponential" else sigma**0
             )
-        beyond = 2 * error.square() / ((error.square() + width**2).sqrt() + width)
-        return beyond * width if self.loss_type == "huber" else beyond
+        smooth_l1 = 2 * error.square() / ((error.square() + width**2).sqrt() + width)
+        return smooth_l1 * width if self.loss_type == "huber" else smooth_l1
 
     def _draw(self, count: int, tokens: int, generator: torch.Generator) -> Tensor:
         uniform, normal = torch.rand(count, generator=generator), torch.randn(count, generator=generator)
@@ -125,15 +133,15 @@ class NoiseSettings:
         return torch.ones_like(sigma)
 
     def idle_settings(self) -> list[str]:
-        """The settings that were changed from their defaults, but that these choices never read."""
-        by_density = self.timestep_sampling == "sigma"
+        """List the settings that differ from their defaults, but have no effect with the other settings."""
+        is_sigma = self.timestep_sampling == "sigma"
         read = {
             "sigmoid_scale": self.timestep_sampling in ("sigmoid", "shift", "flux_shift"),
             "discrete_flow_shift": self.timestep_sampling in ("shift", "sigma"),
-            "weighting_scheme": by_density or self.weighting_scheme not in ("logit_normal", "mode"),
-            "logit_mean": by_density and self.weighting_scheme == "logit_normal",
-            "logit_std": by_density and self.weighting_scheme == "logit_normal",
-            "mode_scale": by_density and self.weighting_scheme == "mode",
+            "weighting_scheme": is_sigma or self.weighting_scheme not in ("logit_normal", "mode"),
+            "logit_mean": is_sigma and self.weighting_scheme == "logit_normal",
+            "logit_std": is_sigma and self.weighting_scheme == "logit_normal",
+            "mode_scale": is_sigma and self.weighting_scheme == "mode",
             "ip_noise_gamma_random_strength": self.ip_noise_gamma > 0,
             "huber_schedule": self._is_huber,
             "huber_c": self._is_huber,

@@ -1,13 +1,14 @@
-"""What makes a run that run: its base weights, its data and the settings that change the result.
+"""A run's identity: a hash of its base weights, its data and the settings that change the result.
 
-Its length, previews, validation, saving and memory plan are no part of it. Nor is a setting that is at its default
-or is never read, so that a new feature changes no earlier run's identity.
+Every setting in `TrainSettings` counts, unless it is declared `incidental`. One that is at its default or has no effect
+is left out, so that a new feature changes no earlier run's identity. Dataset settings count through the cache's keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +16,21 @@ import torch
 from ..adapters.settings import block_numbers
 from ..base.errors import some_of
 from ..base.hashing import key_of
+from ..base.settings import settings_of, walk
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
 from ..runtime.quantizing import OFF
 from ..weights.tensor_file import open_weights
 from .settings import TrainSettings
 
-_ALWAYS = frozenset(
+# Stored identities depend on the next three tables. A new setting or group belongs in none of them.
+_TITLES = {"lora": "adapter ", "optimizer": "optimizer ", "noise": "", "fine_tune": "fine-tune "}
+_HASHED_SEPARATELY = {"train batch_size", "train accumulation", "train seed", "memory precision", "memory quantize"}
+_EVEN_AT_DEFAULT = frozenset(
     """rank alpha learning_rate betas eps weight_decay max_grad_norm schedule warmup timestep_sampling sigmoid_scale
     discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale""".split()
 )
-_HASHED = {
+_DIGESTS = {
     "base": "the base model",
     "pictures": "the images (or their sizes, or the VAE)",
     "captions": "the captions (or the text encoder)",
@@ -38,13 +43,13 @@ _HASHED = {
 class Identity:
     key: str
     recipe: Mapping[str, str]
-    """Its parts by name, for saying how two runs differ. It holds no paths and no captions."""
+    """The identity's parts by name, for saying how two runs differ. It contains no paths and no captions."""
 
     def differences(self, earlier: Mapping[str, str]) -> str:
         names = [name for name in {**earlier, **self.recipe} if earlier.get(name) != self.recipe.get(name)]
         listed = some_of(
-            f"{_HASHED[name]} changed"
-            if name in _HASHED
+            f"{_DIGESTS[name]} changed"
+            if name in _DIGESTS
             else f"{name} was {earlier.get(name, 'not set')} and is now {self.recipe.get(name, 'not set')}"
             for name in names
         )
@@ -61,40 +66,59 @@ def _item(cached: CachedItem, processes: int) -> list[object]:
     return [*plain, *([extras] if any(extras) else []), *controls]
 
 
-def _showing(cached: CachedItem) -> tuple[object, ...]:
+def _sampling(cached: CachedItem) -> tuple[object, ...]:
     source = cached.item.source
     dropout = float(source.caption_dropout), source.dropout_every_n_epochs
     return cached.item.repeats, dropout, source.batch_size, source.loss_weight, [path.stem for path in cached.masks]
 
 
-def _values(settings: Any) -> dict[str, str]:
-    usual, idle = type(settings)(), settings.idle_settings() if hasattr(settings, "idle_settings") else ()
-    values: dict[str, str] = {}
-    for name, value in ((f.name, getattr(settings, f.name)) for f in fields(settings)):
-        if name not in _ALWAYS and (value == getattr(usual, name) or name in idle):
-            continue
-        if name == "targets":
-            values |= _values(value)
-        elif name == "start":
-            values[name] = open_weights(value).digest()[:32]
-        elif name == "blocks":
-            values[name] = repr(sorted(block_numbers(value)))
-        else:
-            values[name] = repr(float(value) if type(value) is int else value)
+def _value_text(name: str, value: Any) -> str:
+    if isinstance(value, Path):  # a weights file counts by its content, wherever it is
+        return open_weights(value).digest()[:32]
+    if name == "targets blocks":
+        return repr(sorted(block_numbers(value)))
+    return repr(float(value) if type(value) is int else value)
+
+
+def _values(group: str, settings: Any, even_at_default: Collection[str] = ()) -> dict[str, str]:
+    """List the settings of one group that count toward the identity."""
+    idle = settings.idle_settings() if hasattr(settings, "idle_settings") else ()
+    values = {}
+    for declared in settings_of(type(settings)):
+        name, value = declared.name, getattr(settings, declared.name)
+        is_set = value != declared.default and name not in idle
+        if name in even_at_default or (declared.changes_result and is_set):
+            values[name] = _value_text(f"{group} {name}", value)
     return values
+
+
+def _settings_values(settings: TrainSettings) -> dict[str, dict[str, str]]:
+    """List the settings that count, under the title that each has in the recipe."""
+    values: dict[str, dict[str, str]] = {title: {} for title in _TITLES.values()}
+    others: dict[str, str] = {}
+    for group, part, is_off_by_default in walk("train", settings):
+        if group in _TITLES:
+            values[_TITLES[group]] = _values(group, part, _EVEN_AT_DEFAULT)
+        elif group == "targets":  # the recipe lists the layers before the adapter to start from
+            adapter = values[_TITLES["lora"]]
+            start = {name: adapter.pop(name) for name in ("start", "shape_from_start") if name in adapter}
+            adapter |= _values(group, part) | start
+        else:
+            others |= {group: "on"} if is_off_by_default else {}
+            others |= {f"{group} {name}": text for name, text in _values(group, part).items()}
+    values["frozen weights' "] = {"quantization": kind} if (kind := settings.memory.quantize) != OFF else {}
+    values["setting "] = {name: text for name, text in others.items() if name not in _HASHED_SEPARATELY}
+    return {title: part for title, part in values.items() if part}
 
 
 def identify(
     base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype, processes: int = 1
 ) -> Identity:
-    """Processes count only through the batch that they make together."""
+    """Compute a run's identity. The number of processes counts only through the total batch size."""
     trained = [cached for cached in data.items if not cached.item.held_out]
     items, limits = [_item(cached, processes) for cached in trained], [list(limit) for limit in data.limits]
-    parts = {"adapter ": settings.lora, "optimizer ": settings.optimizer, "": settings.noise}
-    values = {title: _values(part) for title, part in parts.items() if part}
-    values |= {"fine-tune ": tuning} if (tuning := _values(settings.fine_tune)) else {}
-    values |= {"frozen weights' ": {"quantization": kind}} if (kind := settings.memory.quantize) != OFF else {}
-    whole = {
+    values = _settings_values(settings)
+    totals = {
         "batch size": settings.batch_size * processes,
         "accumulation": settings.accumulation,
         "seed": settings.seed,
@@ -103,16 +127,16 @@ def identify(
         "base": base_digest[:32],
         "pictures": key_of([path.stem for cached in trained for path in (*cached.all_latents, *cached.controls)]),
         "captions": key_of([path.stem for cached in trained for path in cached.all_texts], limits),
-        "showings": key_of(sorted({repr(_showing(cached)) for cached in trained})),
+        "showings": key_of(sorted({repr(_sampling(cached)) for cached in trained})),
         **{
-            (name if name in _ALWAYS else title + name): value.removesuffix(".0")
+            (name if name in _EVEN_AT_DEFAULT else title + name): value.removesuffix(".0")
             for title, part in values.items()
             for name, value in part.items()
         },
-        **{name: str(value) for name, value in whole.items()},
+        **{name: str(value) for name, value in totals.items()},
         "precision": str(dtype).removeprefix("torch."),
     }
-    return Identity(key_of(base_digest, items + limits, list(values.values()), *whole.values(), str(dtype)), recipe)
+    return Identity(key_of(base_digest, items + limits, list(values.values()), *totals.values(), str(dtype)), recipe)
 
 
 def run_identity(base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype) -> str:

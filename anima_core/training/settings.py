@@ -1,16 +1,19 @@
-"""Everything that a run can be told. The defaults are sd-scripts', so that a run file means the same here."""
+"""A training run's settings. The defaults are sd-scripts', so that a run file means the same here."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..adapters.keys import KEY_STYLES
 from ..adapters.settings import LoraSettings
-from ..base.errors import AnimaError, require, require_choice
+from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
+from ..base.settings import Settings, Widget, incidental, setting
 from ..evaluation.prompts import Prompt
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
@@ -21,35 +24,58 @@ from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
+_IN_TRAINING_NODE = partial(Widget, node="the training node")
+_IN_ADAPTER_NODE = partial(Widget, node="Anima Adapter Settings")
+_interval = partial(incidental, None, gt=0, widget=Widget("every, unit", custom=True))
+
+
+def _group_rate(name: str, key: str = "") -> Any:
+    return setting(None, key=key or name, ge=0, widget=Widget(name, custom=True))
 
 
 @dataclass(frozen=True)
-class OutputSettings:
-    folder: Path = Path("output")
-    name: str = "last"
-    key_style: str = "comfyui"
-    precision: str = "fp32"
+class OutputSettings(Settings):
+    """Where the result is saved, and in which format."""
+
+    folder: Path = incidental(Path("output"), key="output_dir", widget=None)
+    """The folder for the result, its checkpoints and its state. Nodes save in ComfyUI's output folder."""
+    name: str = incidental("last", key="output_name", widget=_IN_TRAINING_NODE())
+    """The result's file name, without `.safetensors`. Each name has its own run."""
+    key_style: str = incidental("comfyui", key="lora_key_style", choices=KEY_STYLES, widget=_IN_ADAPTER_NODE())
+    """How an adapter's tensors are named. ComfyUI loads both styles, and some other programs need `kohya`."""
+    precision: str = incidental(
+        "fp32",
+        key="save_precision",
+        choices=DTYPES,
+        aliases={"float": "fp32"},
+        widget=_IN_ADAPTER_NODE("save_precision", default="bf16"),
+    )
+    """The dtype of the saved weights. `fp32` doubles the file's size."""
     about: About = field(default_factory=About)
 
     def __post_init__(self) -> None:
+        self._check()
         require_file_name("The output name", self.name)
-        require_choice("The key style", self.key_style, KEY_STYLES)
-        require_choice("The precision to save in", self.precision, DTYPES)
 
 
 @dataclass(frozen=True)
-class FineTuneSettings:
-    """A learning rate for each group of layers. None is the base rate, and 0 freezes the group."""
+class FineTuneSettings(Settings):
+    """Settings for a full fine-tune. A group of layers with no learning rate gets the base rate, and 0 freezes it."""
 
-    self_attn: float | None = None
-    cross_attn: float | None = None
-    mlp: float | None = None
-    modulation: float | None = None
-    llm_adapter: float | None = None
-    bf16_weights: bool = False
-    """The bits that bf16 lacks are kept beside it, so no update is lost."""
-    stochastic_rounding: bool = False
-    """In place of those bits: two bytes less for each weight, and updates that are right on average."""
+    self_attn: float | None = _group_rate("self_attn_lr")
+    """The learning rate of self-attention."""
+    cross_attn: float | None = _group_rate("cross_attn_lr")
+    """The learning rate of cross-attention."""
+    mlp: float | None = _group_rate("mlp_lr")
+    """The learning rate of the MLPs."""
+    modulation: float | None = _group_rate("modulation_lr", key="mod_lr")
+    """The learning rate of the modulation layers."""
+    llm_adapter: float | None = _group_rate("llm_adapter_lr")
+    """The learning rate of the LLM adapter. Anima's author advises 0, which is the node's default."""
+    bf16_weights: bool = setting(False, key="full_bf16", widget=Widget("weights", custom=True))
+    """Keep the weights in bf16. The 16 bits that bf16 lacks are stored separately, so no update is lost."""
+    stochastic_rounding: bool = setting(False, widget=Widget("weights", custom=True))
+    """Round bf16 updates at random, in place of storing those bits. It saves two bytes for each weight."""
 
     @property
     def rates(self) -> dict[str, float]:
@@ -57,22 +83,16 @@ class FineTuneSettings:
         return {name: rate for name in names if (rate := getattr(self, name)) is not None}
 
     def __post_init__(self) -> None:
-        for name, rate in self.rates.items():
-            require(rate >= 0, f"The learning rate for {name} must be 0 or more, not {rate}.")
+        self._check()
         require(self.bf16_weights or not self.stochastic_rounding, "stochastic_rounding needs full_bf16.")
 
 
 @dataclass(frozen=True)
-class Every:
-    """None is never."""
+class Every(Settings):
+    """An interval in steps, in epochs, or in both. None means never."""
 
-    every_steps: int | None = None
-    every_epochs: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in ((f.name, getattr(self, f.name)) for f in fields(self)):
-            if type(value) in (int, float):
-                require(value > 0, f"{name.replace('_', ' ')} must be above 0, not {value}.")
+    every_steps: int | None = _interval()
+    every_epochs: int | None = _interval()
 
     def is_due(self, step: int, per_epoch: int) -> bool:
         intervals = (self.every_steps, (self.every_epochs or 0) * per_epoch)
@@ -81,74 +101,102 @@ class Every:
 
 @dataclass(frozen=True)
 class SaveSettings(Every):
-    keep_last: int | None = None
-    """So many checkpoints in all."""
-    keep_steps: int | None = None
-    """Of those by steps, the ones that are no older than this."""
-    keep_epochs: int | None = None
-    """Of those by epochs, so many."""
-    state_minutes: float | None = None
-    """None is every five minutes, or less often where saving is slow."""
-    keep_state: bool = True
-    """Also when the run is finished, so that it can be extended."""
+    """When checkpoints and the training state are saved, and which are kept."""
+
+    every_steps: int | None = _interval(key="save_every_n_steps")
+    """Save a checkpoint after this many steps, in the result's precision and key style."""
+    every_epochs: int | None = _interval(key="save_every_n_epochs")
+    """Save a checkpoint after this many epochs."""
+    keep_last: int | None = incidental(None, key="save_last_n_checkpoints", gt=0, widget=Widget(max=10_000))
+    """Keep only this many checkpoints, besides the best and those from Save now. 0 keeps all."""
+    keep_steps: int | None = incidental(None, key="save_last_n_steps", gt=0, widget=None)
+    """Of the checkpoints saved by steps, delete those that are more than this many steps old."""
+    keep_epochs: int | None = incidental(None, key="save_last_n_epochs", gt=0, widget=None)
+    """Of the checkpoints saved by epochs, keep only this many."""
+    state_minutes: float | None = incidental(
+        None, key="save_state_every_n_minutes", gt=0, allow_inf=True, widget=Widget(max=1440, step=0.1)
+    )
+    """Save the state for resuming this often. 0 is every 5 minutes, or less often where saving is slow."""
+    keep_state: bool = incidental(True)
+    """Keep the `.state` file of a finished run, so that you can extend it with more steps."""
 
 
 @dataclass(frozen=True)
 class PreviewSettings(Every):
-    prompts: tuple[Prompt, ...] = ()
-    at_start: bool = True
+    """Sample images or videos that are generated during the run."""
+
+    every_steps: int | None = _interval(key="sample_every_n_steps")
+    """Generate previews after this many steps, as well as at the end."""
+    every_epochs: int | None = _interval(key="sample_every_n_epochs")
+    """Generate previews after this many epochs."""
+    prompts: tuple[Prompt, ...] = incidental((), key="sample_prompts", custom_key=True, widget=Widget(custom=True))
+    """The prompts, one on each line. A run file names the file that has them."""
+    at_start: bool = incidental(True, key="sample_at_first")
+    """Also generate previews before the first step."""
+
+    def __post_init__(self) -> None:
+        self._check()
+        is_finite = all(math.isfinite(prompt.scale + prompt.flow_shift) for prompt in self.prompts)
+        require(is_finite, "A preview's scale and flow_shift must be finite numbers.")
 
 
 @dataclass(frozen=True)
 class ValidationSettings(Every):
-    """With no interval, it is each epoch."""
+    """When the validation loss is computed. With no interval, that is after each epoch."""
 
-    most_batches: int | None = None
+    every_steps: int | None = _interval(key="validate_every_n_steps")
+    """Validate after this many steps, as well as at the start, at each checkpoint and at the end."""
+    every_epochs: int | None = _interval(key="validate_every_n_epochs")
+    """Validate after this many epochs."""
+    most_batches: int | None = incidental(
+        None, key="max_validation_steps", gt=0, widget=Widget("max_batches", max=100_000)
+    )
+    """Use at most this many batches of the validation images. 0 uses all."""
 
     def is_due(self, step: int, per_epoch: int) -> bool:
         return super().is_due(step, per_epoch) if self.every_steps or self.every_epochs else step % per_epoch == 0
 
 
 @dataclass(frozen=True)
-class TrackerSettings:
-    trackers: str = "none"
-    folder: Path | None = None
-    """None is `logs` in the output folder."""
-    prefix: str = ""
-    project: str = "anima"
-    run_name: str = ""
-    offline: bool = False
+class TrackerSettings(Settings):
+    """Logging to TensorBoard and Weights & Biases."""
+
+    trackers: str = incidental(
+        "none", key="log_with", choices=TRACKERS, widget=Widget("log_with", default="tensorboard")
+    )
+    """Where to log. Each tracker needs its package."""
+    folder: Path | None = incidental(None, key="logging_dir", widget=None)
+    """The folder for the logs, by default `logs` beside the result. Without `log_with`, it turns TensorBoard on."""
+    prefix: str = incidental("", key="log_prefix", widget=None)
+    """Goes before the run's name in the logs."""
+    project: str = incidental("anima", key="log_tracker_name", widget=Widget(parse=lambda name: name or "anima"))
+    """The project in Weights & Biases."""
+    run_name: str = incidental("", key="wandb_run_name", widget=None)
+    """The run's name in Weights & Biases."""
+    offline: bool = incidental(False, key="wandb_offline", widget=Widget(default=True))
+    """Off uploads the metrics and previews to your Weights & Biases account."""
 
     def __post_init__(self) -> None:
-        require_choice("log_with", self.trackers, TRACKERS)
+        self._check()
         require_file_name("log_prefix", f"{self.prefix}run")
 
 
-_LIMITS = ("max_grad_norm", "max_norm", "limit_gb", "state_minutes")
-"""They may be infinite."""
-
-
-def _require_finite(name: str, value: Any) -> None:
-    """A run file could not hold any other. An optimizer's own arguments are its own matter."""
-    if is_dataclass(value):
-        for part in fields(value):
-            _require_finite(part.name, getattr(value, part.name))
-    elif isinstance(value, tuple) and name != "arguments":
-        for one in value:
-            _require_finite(name, one)
-    elif isinstance(value, float) and not (name in _LIMITS and value == math.inf):
-        require(math.isfinite(value), f"{name} must be a finite number, not {value}.")
-
-
 @dataclass(frozen=True)
-class TrainSettings:
-    steps: int = 1600
-    epochs: int | None = None
-    """Replaces `steps`."""
-    batch_size: int = 1
-    """For each process."""
-    accumulation: int = 1
-    seed: int = 0
+class TrainSettings(Settings):
+    """The run's length, batch size and seed."""
+
+    steps: int = incidental(1600, key="max_train_steps", ge=1, widget=Widget(custom=True))
+    """The number of optimizer steps. Raising it later extends the run."""
+    epochs: int | None = incidental(None, key="max_train_epochs", ge=1, widget=Widget(custom=True))
+    """Train for this many passes over the dataset, in place of the steps."""
+    batch_size: int = setting(1, key="train_batch_size", ge=1, widget=Widget(custom=True))
+    """The number of images or clips that each process trains at once."""
+    accumulation: int = setting(
+        1, key="gradient_accumulation_steps", ge=1, widget=Widget(max=1024, node="Anima Optimizer Settings")
+    )
+    """Gradient accumulation: the batches in each step. It gives a larger batch's result in no more VRAM."""
+    seed: int = setting(0, widget=Widget(custom=True))
+    """Fixes the initial weights, the order of the images, the noise and the dropout."""
     lora: LoraSettings | None = field(default_factory=LoraSettings)
     """None trains the model's own weights."""
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
@@ -162,27 +210,19 @@ class TrainSettings:
     tracking: TrackerSettings = field(default_factory=TrackerSettings)
 
     def __post_init__(self) -> None:
-        _require_finite("", self)
-        counts = {
-            "The number of steps": self.steps,
-            "The number of epochs": self.epochs,
-            "The batch size": self.batch_size,
-            "The number of accumulation steps": self.accumulation,
-        }
-        for name, count in counts.items():
-            require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
+        self._check()
         require(
             not self.lora or self.fine_tune == FineTuneSettings(),
             "Learning rates by group and bf16 weights are for full fine-tunes, and this run trains an adapter.",
         )
-        own: Any = dict(self.lora.targets.rates) if self.lora else self.fine_tune.rates
+        layer_rates: Any = dict(self.lora.targets.rates) if self.lora else self.fine_tune.rates
         require(
-            self.optimizer.learning_rate > 0 or any(own.values()) or self.optimizer.sets_own_rate,
-            "The learning rate must be above 0, for some layers at least.",
+            self.optimizer.learning_rate > 0 or any(layer_rates.values()) or self.optimizer.sets_own_rate,
+            "The learning rate must be above 0, at least for some layers.",
         )
         require(
             bool(self.lora) or not (self.memory.streamed_blocks or self.memory.quantize != OFF),
-            "Only frozen weights can be streamed (blocks_to_swap) or quantized, and a full fine-tune trains them. "
+            "Only frozen weights can be swapped (blocks_to_swap) or quantized, and a full fine-tune trains them. "
             "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
         )
         if self.memory.fused_backward:
@@ -191,16 +231,16 @@ class TrainSettings:
     def _require_fusable(self) -> None:
         require(not self.lora, "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.")
         kind = KINDS[self.optimizer.kind]
-        clashes = {
-            "add up several batches. Set the accumulation to 1": self.accumulation > 1,
+        conflicts = {
+            "accumulate gradients. Set the accumulation to 1": self.accumulation > 1,
             "clip by the norm of all gradients. Set max_grad_norm to 0": self.optimizer.max_grad_norm,
             "repeat a step that ran out of memory. Turn retry_out_of_memory off": self.memory.retry,
-            f"serve {kind.title}, which looks at all layers together. Choose another optimizer": kind.all_at_once,
+            f"work with {kind.title}, which looks at all layers together. Choose another optimizer": kind.all_at_once,
         }
-        for clash in (text for text, applies in clashes.items() if applies):
-            raise AnimaError(f"fused_backward_pass changes weights before the step is over, so it cannot {clash}.")
+        for conflict in (text for text, applies in conflicts.items() if applies):
+            raise AnimaError(f"fused_backward_pass changes weights before the step is over, so it cannot {conflict}.")
 
     @property
     def base_rate(self) -> float:
-        """That of layers with none of their own. Where the optimizer sets the rate, 0 does not freeze them."""
+        """The learning rate of layers without their own. If the optimizer sets the rate, 0 does not freeze them."""
         return self.optimizer.learning_rate or float(self.optimizer.sets_own_rate)

@@ -1,16 +1,19 @@
-"""What a trained file says about itself. People publish these files, so it holds no paths."""
+"""The metadata of trained files. People publish these files, so it contains no paths."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import partial
+
+from ..base.settings import Settings, incidental
 
 RUN_KEY, FORM_KEY, RECIPE_KEY = "anima_run", "anima_form", "anima_recipe"
-"""What makes a file a run's own: the run's identity, how the file was saved, and what the identity was made of."""
+"""They tie a file to its run: the run's identity, the file's save options, and the parts of that identity."""
 PLANNED_KEY, ASKED_KEY = "anima_planned_steps", "anima_asked_for"
 """They mark a result that was finished early, and a checkpoint that the user asked for."""
 RUN_ID_KEY = "anima_run_id"
-"""It tells apart the runs that have one identity."""
+"""It distinguishes runs that have the same identity."""
 OWN_RUN_KEYS = RUN_ID_KEY, RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
 DEPTH_KEY = "anima_blocks"
 VALIDATION_KEY = "anima_validation_loss"
@@ -18,26 +21,35 @@ STEPS_KEY = "ss_steps"
 TAGS_KEY = "ss_tag_frequency"
 HASH_KEY = "sshs_model_hash"
 SPEC_KEY, SPEC_VERSION = "modelspec.sai_model_spec", "1.0.0"
+_text = partial(incidental, "")
 
 
 @dataclass(frozen=True)
-class About:
-    """What the user wants a result to say. The texts are modelspec's fields."""
+class About(Settings):
+    """The metadata that is saved in the result. The texts are modelspec's fields, which LoRA managers show."""
 
-    title: str = ""
-    author: str = ""
-    description: str = ""
-    license: str = ""
-    tags: str = ""
-    usage_hint: str = ""
-    merged_from: str = ""
-    trigger_phrase: str = ""
-    """Replaces the dataset's trigger words."""
-    comment: str = ""
-    caption_words: bool = True
-    """Off leaves out the captions' tags, the folders' names and the dataset's trigger words."""
-    minimal: bool = False
-    """Leaves out all but what loaders and resuming need."""
+    title: str = _text(key="metadata_title")
+    """The title that LoRA managers show. Empty means the file's name."""
+    author: str = _text(key="metadata_author")
+    """The author that LoRA managers show."""
+    description: str = _text(key="metadata_description")
+    """The description that LoRA managers show."""
+    license: str = _text(key="metadata_license")
+    """The licence that LoRA managers show."""
+    tags: str = _text(key="metadata_tags", widget=None)
+    """Categories to find the file by."""
+    usage_hint: str = _text(key="metadata_usage_hint", widget=None)
+    """Advice on using the file."""
+    merged_from: str = _text(key="metadata_merged_from", widget=None)
+    """The models that it was merged from."""
+    trigger_phrase: str = _text(key="metadata_trigger_phrase", widget=None)
+    """Saved in place of the dataset's trigger words."""
+    comment: str = _text(key="training_comment", widget=None)
+    """Any text. It is saved as `ss_training_comment`."""
+    caption_words: bool = incidental(True, key="metadata_caption_words")
+    """Off leaves your tags, folder names and trigger words out of the file."""
+    minimal: bool = incidental(False, key="no_metadata", widget=None)
+    """Save only the metadata that loaders and resuming need."""
 
     def metadata(self) -> dict[str, str]:
         names = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")

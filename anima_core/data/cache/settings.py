@@ -1,31 +1,32 @@
-"""What caching can be told."""
+"""The settings of the latent and text cache."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...base.errors import require, require_choice
 from ...base.hashing import seed_of
+from ...base.settings import Settings, Widget, incidental, setting
 
 SD_SCRIPTS_MODES = ("off", "reuse", "write")
 
 
 @dataclass(frozen=True)
-class CacheSettings:
-    vae_batch_size: int = 0
-    """0 chooses by the images' size."""
-    no_half_vae: bool = False
-    qwen3_tokens: int = 0
-    """0 is no limit."""
-    t5_tokens: int = 0
-    sd_scripts: str = "off"
-    """What to do about sd-scripts' cache files beside the images."""
+class CacheSettings(Settings):
+    """How images and captions are encoded for the cache."""
 
-    def __post_init__(self) -> None:
-        require(self.vae_batch_size >= 0, f"vae_batch_size must be 0 or more, not {self.vae_batch_size}.")
-        require(min(self.qwen3_tokens, self.t5_tokens) >= 0, "A token limit must be 0, for none, or more.")
-        require_choice("sd_scripts_cache", self.sd_scripts, SD_SCRIPTS_MODES)
+    vae_batch_size: int = incidental(0, ge=0, widget=Widget(custom=True))
+    """The number of images that are encoded at once. 0 chooses it by their size."""
+    no_half_vae: bool = setting(False, widget=Widget(custom=True))
+    """Run the VAE in fp32 on a GPU too."""
+    qwen3_tokens: int = setting(0, key="qwen3_max_token_length", ge=0, widget=Widget("qwen3_max_tokens", custom=True))
+    """Truncate captions to this many Qwen3 tokens. 0 is no limit."""
+    t5_tokens: int = setting(0, key="t5_max_token_length", ge=0, widget=Widget("t5_max_tokens", custom=True))
+    """Truncate captions to this many T5 tokens. 0 is no limit."""
+    sd_scripts: str = setting(
+        "off", key="sd_scripts_cache", choices=SD_SCRIPTS_MODES, widget=Widget("sd_scripts_cache", custom=True)
+    )
+    """`reuse` trains from sd-scripts' `.npz` files beside the images, and `write` creates such files."""
 
     @property
     def token_counts(self) -> dict[str, int]:
@@ -33,7 +34,7 @@ class CacheSettings:
 
 
 class Share(NamedTuple):
-    """One of several processes that split the work. Names decide, so they need not talk to each other."""
+    """One process's part of the caching. Entries are split by a hash of their names, which needs no communication."""
 
     rank: int = 0
     processes: int = 1

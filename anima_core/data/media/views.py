@@ -1,5 +1,6 @@
-"""The ways in which one image is shown: its crops and mirror images. Each is cached on its own."""
+"""Image augmentation. Each crop and flip of an image is a view, and each view is cached separately."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
-from ...base.errors import require, require_choice
+from ...base.settings import Settings, Widget, setting
 from .buckets import Size
 
 MAX_CROPS = 100
@@ -19,43 +20,44 @@ FILTERS = {
     "area": Image.Resampling.BOX,
     "nearest": Image.Resampling.NEAREST,
 }
+_FILTER_ALIASES = {"cubic": "bicubic", "linear": "bilinear", "box": "area", "lanczos4": "lanczos"}
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 class View(NamedTuple):
     position: float = 0.5
-    """Where the crop lies along the side that has room, from 0 to 1."""
+    """Where the crop lies along the side that is too long, from 0 to 1."""
     flipped: bool = False
 
 
 @dataclass(frozen=True)
-class PictureSettings:
-    flip: bool = False
-    random_crop: bool = False
-    crop_variants: int = 4
-    interpolation: str = "lanczos"
-    alpha_mask: bool = False
-    """Alpha weighs the loss, and the colours under it stay as they are."""
-    mask_folder: Path | None = None
-    masks_beside: bool = False
-    """Use OneTrainer's `<name>-masklabel.png`."""
+class PictureSettings(Settings):
+    """How images are resized, cropped, flipped and masked."""
 
-    def __post_init__(self) -> None:
-        require_choice("resize_interpolation", self.interpolation, FILTERS)
-        require(
-            1 <= self.crop_variants <= MAX_CROPS,
-            f"crop_variants must be from 1 to {MAX_CROPS}, not {self.crop_variants}.",
-        )
+    flip: bool = setting(False, key="flip_aug")
+    """Also train each image flipped horizontally."""
+    random_crop: bool = False
+    """Crop at several positions, and not in the centre."""
+    crop_variants: int = setting(4, ge=1, le=MAX_CROPS)
+    """How many random crops of each image are cached."""
+    interpolation: str = setting("lanczos", key="resize_interpolation", choices=FILTERS, aliases=_FILTER_ALIASES)
+    """The filter for resizing images."""
+    alpha_mask: bool = setting(False, widget=Widget("masks", custom=True))
+    """Weight the loss by the image's alpha channel. The colours of transparent pixels stay as they are."""
+    mask_folder: Path | None = setting(None, key="conditioning_data_dir")
+    """A folder of loss masks that are named like their images. Only their white areas are trained."""
+    masks_beside: bool = setting(False, key="masked_loss", widget=Widget("masks", custom=True))
+    """Use OneTrainer's `name-masklabel.png` beside each image as its loss mask."""
 
     def views(self, digest: str, size: Size, bucket: Size) -> list[View]:
-        """Crops start at a place that follows from the image, and spread evenly however many there are."""
+        """List an image's views. Its hash places the first crop, and any number of further ones spread evenly."""
         positions = [0.5]
         if self.random_crop:
             scale = scale_of(size, bucket)
-            if room := round(max(size[0] * scale - bucket[0], size[1] * scale - bucket[1])):
+            if excess := round(max(size[0] * scale - bucket[0], size[1] * scale - bucket[1])):
                 start = int(digest[:8], 16) / 16**8
-                offsets = (int((start + index * _GOLDEN) % 1 * (room + 1)) for index in range(self.crop_variants))
-                positions = list(dict.fromkeys(round(offset / room, 6) for offset in offsets))
+                offsets = (int((start + index * _GOLDEN) % 1 * (excess + 1)) for index in range(self.crop_variants))
+                positions = list(dict.fromkeys(round(offset / excess, 6) for offset in offsets))
         return [View(position, flipped) for position in positions for flipped in (False, True)[: 1 + self.flip]]
 
 
@@ -64,7 +66,7 @@ def scale_of(size: Size, bucket: Size) -> float:
 
 
 def crop_loss(size: Size, bucket: Size) -> float:
-    """The share of the image that is cut away."""
+    """Return the fraction of the image that is cropped away."""
     return max(0, 1 - bucket[0] * bucket[1] / (size[0] * size[1] * scale_of(size, bucket) ** 2))
 
 

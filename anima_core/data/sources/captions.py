@@ -1,7 +1,8 @@
-"""From a caption to the texts that are trained.
+"""Turning a caption into the texts that are trained.
 
-Text is always cached, so chance acts ahead of time: a caption has a fixed set of variants, and each showing picks
-one. They follow from the caption alone, so every run shares them, and asking for more keeps those that exist.
+Text embeddings are always cached, so shuffling and tag dropout happen in advance: each caption has a fixed set of
+variants, and each sample picks one. The variants depend only on the caption, so all runs share them, and raising their
+number keeps those that are cached.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ...base.errors import require
+from ...base.settings import Settings, Widget, setting
 
 TRIGGER_MARK = "[trigger]"
 MAX_VARIANTS = 1000
@@ -25,8 +27,8 @@ def tidy(caption: str) -> str:
     return "\n".join(line.strip() for line in caption.replace("\xa0", " ").split("\n")).strip()
 
 
-def _whole(word: str) -> str:
-    """Only Latin letters count as its neighbours, because Japanese and Chinese have no spaces between words."""
+def _whole_word(word: str) -> str:
+    """Match a whole word. Only Latin letters continue it, since Japanese and Chinese have no spaces between words."""
     return rf"(?<![A-Za-z0-9_]){re.escape(word)}(?![A-Za-z0-9_])"
 
 
@@ -36,12 +38,12 @@ def without_underscores(text: str, spare: str = "") -> str:
     def spaced(word: re.Match[str]) -> str:
         return word[0].replace("_", " ") if _TWO_LETTERS.search(word[0]) else word[0]
 
-    parts = re.split(f"({_SCORE_TAG}|{_whole(spare)})" if spare else f"({_SCORE_TAG})", text)
+    parts = re.split(f"({_SCORE_TAG}|{_whole_word(spare)})" if spare else f"({_SCORE_TAG})", text)
     return "".join(part if index % 2 else _WORD.sub(spaced, part) for index, part in enumerate(parts))
 
 
-def _resolved(line: str, turn: int | None) -> str:
-    """Choose from each `{a|b}`. Over successive turns no option comes twice before all have come. None is the first."""
+def _resolve_wildcards(line: str, turn: int | None) -> str:
+    """Choose from each `{a|b}`. Successive turns use all options before repeating one. None takes the first."""
 
     def choose(group: re.Match[str]) -> str:
         if group[1] is None:
@@ -56,33 +58,38 @@ def _resolved(line: str, turn: int | None) -> str:
 
 
 @dataclass(frozen=True)
-class CaptionSettings:
-    trigger: str = ""
-    """Replaces `[trigger]`, and goes first in any text that lacks it."""
-    prefix: str = ""
-    suffix: str = ""
-    separator: str = ","
-    keep_tags: int = 0
-    """So many leading tags, the prefix's included, are neither shuffled nor dropped."""
-    keep_separator: str = ""
-    """What precedes it is kept first, and what follows a second one is kept last."""
-    group_separator: str = ""
-    """Joins tags that are shuffled and dropped as one."""
-    shuffle: bool = False
-    tag_dropout: float = 0.0
-    wildcards: bool = False
-    """Each line is a caption of its own, and `{a|b}` is a choice."""
+class CaptionSettings(Settings):
+    """How captions are shuffled, shortened and extended."""
+
+    trigger: str = setting("", key="trigger_word", widget=Widget("trigger_word", node="the dataset node"))
+    """Replaces `[trigger]`, and goes first in every caption that lacks it."""
+    prefix: str = setting("", key="caption_prefix")
+    """Goes before each caption, followed by a space."""
+    suffix: str = setting("", key="caption_suffix")
+    """Goes after each caption and a space."""
+    separator: str = setting(",", key="caption_separator")
+    """The text between two tags."""
+    keep_tags: int = setting(0, key="keep_tokens", ge=0, widget=Widget(max=1000))
+    """This many leading tags, including those of the prefix, are neither shuffled nor dropped."""
+    keep_separator: str = setting("", key="keep_tokens_separator")
+    """Such as `|||`. Tags before it stay first, and tags after a second one stay last."""
+    group_separator: str = setting("", key="secondary_separator")
+    """Such as `;;;`. Tags that it joins are shuffled and dropped together."""
+    shuffle: bool = setting(False, key="shuffle_caption")
+    """Put the tags in a random order."""
+    tag_dropout: float = setting(0.0, key="caption_tag_dropout_rate", ge=0, le=1)
+    """The probability of dropping each tag."""
+    wildcards: bool = setting(False, key="enable_wildcard")
+    """Each line is a caption of its own, and `{a|b}` is a random choice."""
     clean_underscores: bool = False
-    variants: int = 8
+    """`long_hair` becomes `long hair`. Score tags, emoticons and the trigger word stay as they are."""
+    variants: int = setting(8, key="caption_variants", ge=1, le=MAX_VARIANTS)
+    """How many versions of each caption are cached for shuffling, tag dropout and wildcards. Each takes about 2 KB a
+    token."""
 
     def __post_init__(self) -> None:
+        self._check()
         require(bool(self.separator), "The separator of tags (caption_separator) cannot be empty.")
-        require(self.keep_tags >= 0, f"The number of kept tags (keep_tokens) must be 0 or more, not {self.keep_tags}.")
-        require(0 <= self.tag_dropout <= 1, f"Tag dropout must be from 0 to 1, not {self.tag_dropout}.")
-        require(
-            1 <= self.variants <= MAX_VARIANTS,
-            f"caption_variants must be from 1 to {MAX_VARIANTS}, not {self.variants}.",
-        )
 
     @property
     def by_tag(self) -> bool:
@@ -96,43 +103,43 @@ class CaptionSettings:
         return without_underscores(caption, self.trigger) if self.clean_underscores else caption
 
     def caption_tags(self, caption: str) -> list[str]:
-        """For counting: a caption's own tags, without the marks between them."""
+        """List a caption's own tags, without separators, for tag statistics."""
         caption = self._cleaned(caption)
         for mark in filter(None, (self.keep_separator, self.group_separator)):
             caption = caption.replace(mark, "\n")
         return self.tags(caption)
 
     def lines(self, caption: str) -> list[str]:
-        """The alternatives, each with the prefix and suffix."""
+        """List the caption's alternatives, each with the prefix and suffix."""
         caption = self._cleaned(caption)
         lines = [line for line in caption.split("\n") if line] if self.wildcards else [caption]
         return [" ".join(filter(None, (self.prefix.strip(), line, self.suffix.strip()))) for line in lines or [""]]
 
     def turns(self, lines: list[str]) -> int:
-        """How many variants each line gets. It is the same for all, so that no line is favoured or left out."""
-        by_chance = self.by_tag or (self.wildcards and any("|" in line for line in lines))
-        return -(-self.variants // len(lines)) if by_chance else 1
+        """Count the variants of each line. The number is the same for all, so that no line is favoured or left out."""
+        is_random = self.by_tag or (self.wildcards and any("|" in line for line in lines))
+        return -(-self.variants // len(lines)) if is_random else 1
 
     def texts(self, caption: str) -> tuple[str, ...]:
-        """Equally likely variants, of which some may be the same."""
+        """List the equally likely variants. Some may be identical."""
         lines = self.lines(caption)
         return tuple(self._variant(line, turn) for turn, line in itertools.product(range(self.turns(lines)), lines))
 
     def plain_text(self, caption: str) -> str:
-        """One text with nothing left to chance: the first line and choices, with every tag in its place."""
+        """Return the text without randomness: the first line and the first choices, with every tag in its place."""
         return replace(self, shuffle=False, tag_dropout=0)._variant(self.lines(caption)[0], None)
 
     def _variant(self, line: str, turn: int | None) -> str:
-        text = _resolved(line, turn) if self.wildcards else line
+        text = _resolve_wildcards(line, turn) if self.wildcards else line
         if self.by_tag or (self.keep_separator and self.keep_separator in text):
-            text = ", ".join(self._arranged(text, random.Random(f"{turn} {line}")))
+            text = ", ".join(self._shuffle_and_drop(text, random.Random(f"{turn} {line}")))
         if self.group_separator:
             text = text.replace(self.group_separator, self.separator)
-        if self.trigger and not re.search(_whole(self.trigger), text):
+        if self.trigger and not re.search(_whole_word(self.trigger), text):
             text = f"{self.trigger}, {text}" if text else self.trigger
         return text
 
-    def _arranged(self, text: str, rng: random.Random) -> list[str]:
+    def _shuffle_and_drop(self, text: str, rng: random.Random) -> list[str]:
         if self.keep_separator and self.keep_separator in text:
             first, free, *rest = map(self.tags, text.split(self.keep_separator))
             last = [tag for part in rest for tag in part]

@@ -1,22 +1,25 @@
-"""Every key that a dataset file may hold, at any of its levels."""
+"""Every key that a dataset file may have, at any of its levels, in the order in which they are written."""
 
 from __future__ import annotations
 
-from ...base.keys import Field, Keys
+from ...base.keys import Field, Keys, declared_keys, joined
 from ...base.values import flag, integer, integers, number, one_of, path, size, sizes, text
 from ..media.clips import EXTRACTIONS
-from ..media.views import FILTERS
+from ..media.views import PictureSettings
+from .captions import CaptionSettings
 
-_FILTER_NAMES = {**{name: name for name in FILTERS}, "cubic": "bicubic", "linear": "bilinear", "box": "area"}
+_DECLARED = joined(declared_keys("captions", CaptionSettings), declared_keys("pictures", PictureSettings))
+
+
+def _declared(keys: str) -> dict[str, Field]:
+    return {key: _DECLARED[key] for key in keys.split()}
+
 
 _OURS = {
     "extra_resolutions": Field("sizes", "extra", sizes),
     "subfolders": Field("source", "subfolders", flag),
     "caption_encoding": Field("source", "caption_encoding", text),
-    "trigger_word": Field("captions", "trigger", text),
-    "caption_variants": Field("captions", "variants", integer),
-    "clean_underscores": Field("captions", "clean_underscores", flag),
-    "crop_variants": Field("pictures", "crop_variants", integer),
+    **_declared("trigger_word caption_variants clean_underscores crop_variants"),
     "target_frames": Field("clips", "lengths", integers),
     "frame_extraction": Field(
         "clips", "extraction", one_of({name: name for name in EXTRACTIONS} | {"sliding": "slide"})
@@ -29,12 +32,10 @@ _OURS = {
     "still_images": Field("clips", "stills", flag),
     "control_directory": Field("source", "control_folder", path),
     # sd-scripts has these two in its run file only.
-    "masked_loss": Field("pictures", "masks_beside", flag),
+    **_declared("masked_loss"),
     "prior_loss_weight": Field("source", "prior_loss_weight", number),
 }
-OUR_KEYS = frozenset(_OURS)
-
-SOURCE_FIELDS = {
+_SD_SCRIPTS = {
     "resolution": Field("buckets", "resolution", size),
     "enable_bucket": Field("buckets", "enabled", flag),
     "bucket_reso_steps": Field("buckets", "step", integer),
@@ -44,25 +45,15 @@ SOURCE_FIELDS = {
     "caption_extension": Field("source", "caption_extension", text),
     "caption_dropout_rate": Field("source", "caption_dropout", number),
     "caption_dropout_every_n_epochs": Field("source", "dropout_every_n_epochs", integer),
-    "caption_prefix": Field("captions", "prefix", text),
-    "caption_suffix": Field("captions", "suffix", text),
-    "caption_separator": Field("captions", "separator", text),
-    "keep_tokens": Field("captions", "keep_tags", integer),
-    "keep_tokens_separator": Field("captions", "keep_separator", text),
-    "secondary_separator": Field("captions", "group_separator", text),
-    "shuffle_caption": Field("captions", "shuffle", flag),
-    "caption_tag_dropout_rate": Field("captions", "tag_dropout", number),
-    "enable_wildcard": Field("captions", "wildcards", flag),
-    "flip_aug": Field("pictures", "flip", flag),
-    "random_crop": Field("pictures", "random_crop", flag),
-    "resize_interpolation": Field("pictures", "interpolation", one_of(_FILTER_NAMES | {"lanczos4": "lanczos"})),
-    "alpha_mask": Field("pictures", "alpha_mask", flag),
-    "conditioning_data_dir": Field("pictures", "mask_folder", path),
+    **_declared("caption_prefix caption_suffix caption_separator keep_tokens keep_tokens_separator"),
+    **_declared("secondary_separator shuffle_caption caption_tag_dropout_rate enable_wildcard"),
+    **_declared("flip_aug random_crop resize_interpolation alpha_mask conditioning_data_dir"),
     "validation_split": Field("source", "validation_split", number),
     "validation_seed": Field("source", "validation_seed", integer),
-    **_OURS,
 }
-"""The keys that a run file can set as well."""
+SOURCE_FIELDS = _SD_SCRIPTS | _OURS | _DECLARED
+"""The keys that a run file can set as well. A newly declared setting comes last."""
+OUR_KEYS = frozenset(SOURCE_FIELDS.keys() - _SD_SCRIPTS.keys())
 
 SOURCE_REASONS = {
     "color_aug": "it needs the VAE at every step, and we train from cached latents",
@@ -84,9 +75,9 @@ DATASET_KEYS = Keys(
         "batch_size": Field("source", "batch_size", integer),
     },
     idle={
-        "token_warmup_min": "it tunes something that is not in use",
-        "cache_info": "what is known about images is always remembered, and always checked",
-        "cache_directory": "the cache lies in the run's cache_dir, and musubi-tuner's own is not read",
+        "token_warmup_min": "it tunes a feature that is not used",
+        "cache_info": "image sizes and hashes are always cached, and always checked",
+        "cache_directory": "the cache is in the run's cache_dir, and musubi-tuner's own is not read",
         "fp_latent_window_size fp_1f_clean_indices fp_1f_target_index fp_1f_no_post": "it belongs to FramePack",
         "custom_attributes": "Anima's trainer reads none, in sd-scripts either",
     },
@@ -95,6 +86,6 @@ DATASET_KEYS = Keys(
         **SOURCE_REASONS,
         "network_multiplier": "every dataset trains the adapter at full strength",
         "dataset_class": "a file may not name Python code to run",
-        **dict.fromkeys(_OTHER_MODELS, "an item is one image or clip, and its control image is cropped as it is"),
+        **dict.fromkeys(_OTHER_MODELS, "an item is one image or clip, and its control image gets the same crop"),
     },
 )

@@ -1,46 +1,62 @@
-"""How a run uses its device. Whatever is None is left to the planner."""
+"""The settings for VRAM use and speed. The memory planner chooses whatever is None."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...base.errors import require, require_choice
+from ...base.errors import require
+from ...base.settings import Settings, Widget, incidental, setting
 from ...runtime.attention import KERNELS
 from ...runtime.plans import MemoryPlan, ladder
 from ...runtime.precision import PRECISIONS
 from ...runtime.quantizing import OFF, QUANTIZATIONS
 
+_TRAINING_KERNELS = [kernel for kernel in KERNELS if kernel != "sage"]
+
 
 @dataclass(frozen=True)
-class MemorySettings:
-    """Only `precision` and `quantize` change the result by more than rounding."""
+class MemorySettings(Settings):
+    """VRAM use and speed. Only the precision and quantization change the result by more than rounding."""
 
-    precision: str = "auto"
-    gradient_checkpointing: bool | None = None
-    """True is all blocks, unless `checkpointed_blocks` says how many."""
-    checkpointed_blocks: int | None = None
-    lean_activations: bool | None = None
-    offload_activations: bool | None = None
-    streamed_blocks: int | None = None
-    limit_gb: float | None = None
-    """The most to take of the device's memory."""
-    retry: bool | None = None
-    """Whether running out of memory leads to a smaller plan. None is yes, wherever a step can be repeated."""
-    fused_backward: bool = False
-    """A full fine-tune updates each layer as soon as its gradient is there."""
-    compile: bool = False
-    attention: str = "auto"
-    split_attention: bool = False
-    quantize: str = OFF
-    """For the frozen model under an adapter."""
+    precision: str = setting("auto", key="mixed_precision", choices=PRECISIONS, aliases={"no": "fp32"})
+    """The dtype that the model computes in. `auto` is the first of bf16, fp16 and fp32 that suits this GPU. An
+    adapter's own weights are always fp32."""
+    gradient_checkpointing: bool | None = incidental(None)
+    """On checkpoints all blocks. By default, only as many are checkpointed as the VRAM requires."""
+    checkpointed_blocks: int | None = incidental(
+        None, key="blocks_to_checkpoint", ge=0, widget=Widget("blocks_to_checkpoint", max=1000)
+    )
+    """Use gradient checkpointing for exactly this many blocks. By default it follows `gradient_checkpointing`."""
+    lean_activations: bool | None = incidental(None)
+    """Keep only the results of matmuls and attention, and recompute the rest. It halves the activations' memory."""
+    offload_activations: bool | None = incidental(None, key="cpu_offload_checkpointing")
+    """Keep the inputs of checkpointed blocks in RAM."""
+    streamed_blocks: int | None = incidental(
+        None, key="blocks_to_swap", ge=0, widget=Widget("blocks_to_swap", max=1000)
+    )
+    """Keep this many frozen blocks in RAM, and copy each to the GPU when it runs. By default, as many as needed."""
+    limit_gb: float | None = incidental(
+        None, key="memory_limit_gb", gt=0, allow_inf=True, widget=Widget("memory_limit_gb", max=1000, step=0.1)
+    )
+    """The most VRAM that training may use, in GB. 0 is all that is free."""
+    retry: bool | None = incidental(None, key="retry_out_of_memory", widget=Widget("retry_out_of_memory"))
+    """When VRAM runs out, repeat the step with a smaller memory plan. By default it is on wherever that is possible."""
+    fused_backward: bool = incidental(False, key="fused_backward_pass", widget=Widget("fused_backward_pass"))
+    """For full fine-tunes: update each layer as soon as its gradient is computed, which saves 4 GB. It needs
+    `max_grad_norm` 0 and no gradient accumulation."""
+    compile: bool = incidental(False, key="torch_compile")
+    """Use `torch.compile`: faster steps after a slow first one. On a GPU it needs Triton, and is skipped without it."""
+    attention: str = incidental("auto", choices=KERNELS, widget=Widget(choices=_TRAINING_KERNELS))
+    """The attention kernel. `auto` takes the first that works of `flash`, `cudnn` and `efficient`. `flash_attn` and
+    `xformers` need their packages."""
+    split_attention: bool = incidental(False, key="split_attn")
+    """Compute attention for one image of a batch at a time."""
+    quantize: str = setting(OFF, choices=QUANTIZATIONS)
+    """Keep the frozen model under an adapter in 8 bits. It saves 1.6 GB, and changes the result a little. `int8` is
+    the more accurate."""
 
     def __post_init__(self) -> None:
-        require_choice("The precision", self.precision, PRECISIONS)
-        require_choice("The attention", self.attention, KERNELS)
-        require_choice("The quantization", self.quantize, QUANTIZATIONS)
-        for name, count in self._counts().items():
-            require(count >= 0, f"{name} must be 0 or more, not {count}.")
-        require(self.limit_gb is None or self.limit_gb > 0, f"memory_limit_gb must be above 0, not {self.limit_gb}.")
+        self._check()
         require(
             self.gradient_checkpointing is not False or not self.checkpointed_blocks,
             "blocks_to_checkpoint needs gradient_checkpointing, which is turned off.",
@@ -51,20 +67,18 @@ class MemorySettings:
             "Only checkpointed blocks can offload their activations, and gradient_checkpointing is turned off.",
         )
 
-    def _counts(self) -> dict[str, int]:
-        return {"blocks_to_checkpoint": self.checkpointed_blocks or 0, "blocks_to_swap": self.streamed_blocks or 0}
-
     @property
     def limit(self) -> float | None:
         """In bytes."""
         return self.limit_gb and self.limit_gb * 1e9
 
     def require_depth(self, depth: int) -> None:
-        for name, count in self._counts().items():
+        counts = {"blocks_to_checkpoint": self.checkpointed_blocks or 0, "blocks_to_swap": self.streamed_blocks or 0}
+        for name, count in counts.items():
             require(count <= depth, f"{name} is {count}, but the model has only {depth} blocks.")
 
     def plans(self, depth: int, can_offload: bool = True, can_stream: bool = True) -> list[MemoryPlan]:
-        """Those that the planner may choose from. The two flags say what would save anything."""
+        """List the plans that the planner may choose from. The flags say whether offloading and swapping free VRAM."""
         self.require_depth(depth)
         checkpointed, wanted = self.checkpointed_blocks, self.offload_activations or self.gradient_checkpointing
         if checkpointed is None and wanted is not None:

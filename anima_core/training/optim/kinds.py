@@ -12,7 +12,7 @@ from ...base.errors import AnimaError
 
 @dataclass(frozen=True)
 class Kind:
-    """The defaults are its library's. An empty tuple stands for a setting that it does not have."""
+    """An optimizer class with its library's defaults. An empty tuple stands for a setting that it does not have."""
 
     title: str
     module: str
@@ -22,13 +22,13 @@ class Kind:
     eps: float | tuple[float, ...]
     weight_decay: float
     arguments: Mapping[str, type] = field(default_factory=dict)
-    """Its further arguments."""
+    """The types of the further arguments that it accepts."""
     elementwise: bool = True
-    """Each value's step depends on that value alone, so a shard can be stepped on its own."""
+    """Each weight's update depends on that weight alone, so shards can be updated separately."""
     all_at_once: bool = False
     """Its step looks at all parameters together."""
     state_bytes: int = 8
-    """What it keeps for each value."""
+    """The size of its state for each weight."""
 
     def load(self) -> Any:
         try:
@@ -107,4 +107,4 @@ KINDS = {
 }
 
 NAMES = {name.lower(): key for key, kind in KINDS.items() for name in (kind.title, f"{kind.module}.{kind.class_name}")}
-"""What sd-scripts' run files call them."""
+"""Maps the values of `optimizer_type`, in lower case, to the keys of `KINDS`."""

@@ -1,18 +1,21 @@
 """The optimizer's settings, and its learning-rate schedule."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...base.errors import AnimaError, require, require_choice
+from ...base.errors import AnimaError, require
+from ...base.settings import Settings, Widget, setting
 from ...runtime.devices import backend_of
-from .kinds import KINDS
+from .kinds import KINDS, NAMES
 
 SCHEDULES = (
     "constant",
@@ -28,6 +31,10 @@ _READ_BY = {
     "min_rate": ("cosine_with_min_lr",),
     "power": ("polynomial",),
 }
+_SCHEDULE_WIDGET = Widget(choices=[name for name in SCHEDULES if name != "constant_with_warmup"])
+_TITLES = [kind.title for kind in KINDS.values()]
+_KIND_WIDGET = Widget("optimizer", default="AdamW", choices=_TITLES, parse=lambda title: NAMES[title.lower()])
+_optimizer_arg = partial(setting, key="optimizer_args", custom_key=True)
 
 
 def _numbers(value: float | Sequence[float]) -> tuple[float, ...]:
@@ -35,36 +42,47 @@ def _numbers(value: float | Sequence[float]) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class OptimizerSettings:
-    """`betas`, `eps` and `weight_decay` left at None become the defaults of the optimizer's library."""
+class OptimizerSettings(Settings):
+    """The optimizer and its schedule. If not set, `betas`, `eps` and `weight_decay` have the optimizer's defaults."""
 
-    learning_rate: float = 2e-6
-    betas: Any = None
-    eps: Any = None
-    weight_decay: Any = None
-    max_grad_norm: float = 1.0
-    """0 turns clipping off."""
-    schedule: str = "constant"
-    warmup: float = 0
-    """A number of steps, or below 1 a share of the run."""
-    kind: str = "adamw"
-    arguments: tuple[tuple[str, float], ...] = ()
-    """Those that only this kind has."""
-    cycles: int = 1
-    min_rate: float = 0.0
-    """The share of the rate that `cosine_with_min_lr` falls to."""
-    power: float = 1.0
-    ema_decay: float = 0.0
-    """Above 0, the result is this moving average of the weights."""
+    learning_rate: float = setting(2e-6, ge=0, widget=Widget(node="the training node"))
+    """For all layers that have no learning rate of their own."""
+    betas: Any = _optimizer_arg(None, widget=Widget("beta1, beta2", custom=True))
+    """The decay rates of the optimizer's moving averages, such as `betas=0.9,0.99`."""
+    eps: Any = _optimizer_arg(None, widget=Widget("arguments", custom=True))
+    """Keeps the optimizer from dividing by zero, such as `eps=1e-8`."""
+    weight_decay: Any = _optimizer_arg(None, ge=0, widget=Widget(type=float, default=0.01, max=10, step=0.001))
+    """Pulls the trained weights towards 0."""
+    max_grad_norm: float = setting(1.0, ge=0, allow_inf=True, widget=Widget(max=1000))
+    """Gradients are clipped to this norm. 0 is off."""
+    schedule: str = setting(
+        "constant", key="lr_scheduler", choices=SCHEDULES, aliases={"adafactor": "constant"}, widget=_SCHEDULE_WIDGET
+    )
+    """All but `constant` lower the learning rate towards 0, or to a minimum. Each can have a warm-up."""
+    warmup: float = setting(0, key="lr_warmup_steps", ge=0, widget=Widget("warmup_steps", type=int, max=100_000))
+    """The learning rate rises over this many steps. In a run file, a number below 1 is a fraction of the run."""
+    kind: str = setting("adamw", key="optimizer_type", custom_key=True, choices=KINDS, widget=_KIND_WIDGET)
+    """All but AdamW and Adafactor need their own package. Adafactor takes the least memory and has no betas. Prodigy
+    needs a learning rate of 1, and Lion about a fifth of AdamW's."""
+    arguments: tuple[tuple[str, float], ...] = _optimizer_arg((), widget=Widget(custom=True))
+    """Further arguments for the chosen optimizer, such as `d_coef=2 safeguard_warmup=True`."""
+    cycles: int = setting(1, key="lr_scheduler_num_cycles", ge=1, widget=Widget(max=1000))
+    """For `cosine_with_restarts` and `cosine_with_min_lr`: the number of cycles."""
+    min_rate: float = setting(0.0, key="lr_scheduler_min_lr_ratio", ge=0, le=1)
+    """For `cosine_with_min_lr`: the fraction of the learning rate that it falls to."""
+    power: float = setting(1.0, key="lr_scheduler_power", gt=0, widget=Widget(max=100))
+    """For `polynomial`: the exponent. 1 is linear."""
+    ema_decay: float = setting(0.0, ge=0, lt=1, widget=Widget(step=0.0001))
+    """Saved files, previews and validation use an exponential moving average of the weights. Try 0.99. 0 is off."""
 
     def __post_init__(self) -> None:
-        require_choice("The optimizer", self.kind, KINDS)
+        self._check(unbounded={"cycles", "power"}.intersection(self.idle_settings()))
         kind = KINDS[self.kind]
         for name in ("betas", "eps", "weight_decay"):
-            usual = getattr(kind, name)
+            default = getattr(kind, name)
             if getattr(self, name) is None:
-                object.__setattr__(self, name, usual)
-            count = len(_numbers(usual))
+                object.__setattr__(self, name, default)
+            count = len(_numbers(default))
             wanted = f"no {name}" if not count else f"{name} of {count} numbers" if count > 1 else f"one {name}"
             require(len(_numbers(getattr(self, name))) == count, f"{kind.title} takes {wanted}.")
         for name, value in self.arguments:
@@ -75,15 +93,7 @@ class OptimizerSettings:
             require(fits, f"{kind.title}'s {name} must be {'True or False' if is_flag else 'a number'}, not {value!r}.")
         object.__setattr__(self, "arguments", tuple(sorted((n, kind.arguments[n](v)) for n, v in self.arguments)))
         require(all(0 <= beta < 1 for beta in self.betas), f"Betas must be from 0 to below 1, not {self.betas}.")
-        require(all(eps > 0 for eps in _numbers(self.eps)), f"eps must be above 0, not {self.eps}.")
-        for name in ("learning_rate", "weight_decay", "max_grad_norm", "warmup"):
-            require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
-        require_choice("The schedule (lr_scheduler)", self.schedule, SCHEDULES)
-        unread = self.idle_settings()
-        require(self.cycles >= 1 or "cycles" in unread, f"The number of cycles must be at least 1, not {self.cycles}.")
-        require(self.power > 0 or "power" in unread, f"The schedule's power must be above 0, not {self.power}.")
-        require(0 <= self.min_rate <= 1, f"lr_scheduler_min_lr_ratio must be from 0 to 1, not {self.min_rate}.")
-        require(0 <= self.ema_decay < 1, f"ema_decay must be from 0 to below 1, not {self.ema_decay}.")
+        require(all(0 < eps < math.inf for eps in _numbers(self.eps)), f"eps must be above 0, not {self.eps}.")
         require(not self.is_schedule_free or self.betas[0] > 0, f"{kind.title} needs a first beta above 0.")
 
     @property
@@ -92,12 +102,12 @@ class OptimizerSettings:
 
     @property
     def sets_own_rate(self) -> bool:
-        """Adafactor does unless it is told not to, in sd-scripts too."""
+        """Whether the optimizer ignores the learning rate. Adafactor does by default, as in sd-scripts."""
         given = dict(self.arguments)
         return self.kind == "adafactor" and bool(given.get("relative_step", True) or given.get("warmup_init"))
 
     def idle_settings(self) -> list[str]:
-        """The settings that were changed from their defaults, but that these choices never read."""
+        """List the settings that differ from their defaults, but have no effect with the other settings."""
         unscheduled = self.is_schedule_free or self.sets_own_rate
         unread = [name for name, readers in _READ_BY.items() if unscheduled or self.schedule not in readers]
         unread += ["schedule"] * (unscheduled and self.schedule != "constant_with_warmup")
@@ -105,7 +115,7 @@ class OptimizerSettings:
         return [name for name in unread if getattr(self, name) != getattr(OptimizerSettings, name)]
 
     def rate_at(self, step: int, total: int) -> float:
-        """The learning rate for a step, counted from 0."""
+        """Compute the learning rate for a step, counted from 0."""
         warmup = int(self.warmup * total if self.warmup < 1 else self.warmup)
         if step < warmup:
             return self.learning_rate * (step + 1) / (warmup + 1)
@@ -114,13 +124,13 @@ class OptimizerSettings:
             return self.learning_rate
         if self.schedule in ("linear", "polynomial"):
             return self.learning_rate * (1 - done / length) ** (self.power if self.schedule == "polynomial" else 1)
-        turns = {"cosine_with_restarts": done * self.cycles % length, "cosine_with_min_lr": done * self.cycles}
-        wave = (1 + math.cos(math.pi * (turns.get(self.schedule, done) / length))) / 2
+        progress = {"cosine_with_restarts": done * self.cycles % length, "cosine_with_min_lr": done * self.cycles}
+        wave = (1 + math.cos(math.pi * (progress.get(self.schedule, done) / length))) / 2
         min_rate = self.min_rate if self.schedule == "cosine_with_min_lr" else 0
         return self.learning_rate * (min_rate + (1 - min_rate) * wave)
 
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
-        """Takes parameters or groups of them."""
+        """Create the optimizer for parameters or parameter groups."""
         kind, first = KINDS[self.kind], parameters[0]
         options: dict[str, Any] = {"lr": self.learning_rate, "weight_decay": self.weight_decay, **dict(self.arguments)}
         options |= {name: getattr(self, name) for name in ("betas", "eps") if getattr(kind, name)}
