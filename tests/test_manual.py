@@ -1,9 +1,11 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its generated tables are current."""
 
 import re
 import runpy
 
 import pytest
+
+from tools.workflows.manual import manual_pages
 
 from .helpers import ROOT
 
@@ -24,3 +26,8 @@ def test_its_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_generated_tables_are_current():
+    stale = [page.name for page, text in manual_pages().items() if page.read_text(encoding="utf-8") != text]
+    assert not stale, "Run python -m tools.workflows.manual"

@@ -203,7 +203,7 @@ def test_base_weights_are_merged_before_training(anima, run_file, tmp_path):
     assert "the base model changed" in anima("train", run_file()).err
 
 
-def test_the_manuals_table_has_every_key_under_its_fate():
+def test_the_manuals_table_says_what_happens_to_every_key():
     rows = re.findall(r"^\| (.+?) \| (Honoured|Noted|Refused)", (ROOT / "docs/sd-scripts.md").read_text("utf-8"), re.M)
     listed = {(key, fate) for keys, fate in rows for key in re.findall(r"`(\w+)`", keys)}
     fates = (

@@ -66,7 +66,7 @@ def test_the_tables_defaults_are_the_librarys(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_optimizer_lowers_the_loss_on_held_out_pictures(run, cache_of, pictures, kind):
+def test_every_optimizer_lowers_the_loss_on_held_out_images(run, cache_of, pictures, kind):
     data = cache_of(pictures, validation_split=0.25)
     for cached in data.items:  # a change that holds for all images, so that a few steps can learn it
         entry = open_weights(cached.latents)
@@ -162,7 +162,7 @@ def test_input_perturbation_leaves_the_target_alone(cache_of, pictures):
     assert float((shaken.input_noise - shaken.noise).std()) == pytest.approx(0.1, rel=0.1)
 
 
-def test_a_timestep_range_cuts_the_density_off():
+def test_a_timestep_range_truncates_the_distribution():
     generator = torch.Generator().manual_seed(0)
     every = NoiseSettings().draw_sigmas(20_000, 256, generator)
     cut = NoiseSettings(min_timestep=500, max_timestep=950).draw_sigmas(2000, 256, generator)

@@ -25,7 +25,7 @@ def _offered(repository: str, paths: Iterable[str]) -> dict[str, dict[str, str]]
 
 
 DOWNLOADS = _offered(REPOSITORY, (file.path for file in PUBLISHED))
-"""In the form in which the frontend offers to fetch a missing model."""
+"""Model files, in the format that makes the frontend offer to download a missing one."""
 WAN_DOWNLOADS = _offered(
     "Comfy-Org/Wan_2.1_ComfyUI_repackaged",
     (
@@ -64,7 +64,7 @@ def _note_height(text: str, width: int) -> int:
 
 
 def _drawn(node: Node, schema: Json | None, width: int) -> tuple[Json, int]:
-    """With the further height that it takes in the Vue renderer."""
+    """Return a node's canvas JSON, and the extra height that it takes in the Vue renderer."""
     drawn: Json = {"id": node.id, "type": node.kind, "flags": {}, "order": node.id - 1, "mode": 0, "properties": {}}
     drawn |= {"title": node.title} if node.title else {}
     if schema is None:

@@ -26,7 +26,7 @@ class Node:
         return Link(self, slot)
 
     def widget_values(self, schema: Json) -> Json:
-        """A widget that was left out, or that is linked, has its default."""
+        """List the widgets' values. One that was left out, or that is linked, has its default."""
         given = {name: value for name, value in self.inputs.items() if not isinstance(value, Link)}
         return {one.name: given.get(one.name, one.default) for one in inputs_of(schema) if one.kind in WIDGET_TYPES}
 
@@ -63,7 +63,7 @@ class Graph:
         return self.nodes[-1]
 
     def for_api(self, schemas: Json) -> Json:
-        """`schemas` is the host's `/object_info`."""
+        """Convert the graph to the API format. `schemas` is the host's `/object_info`."""
         prompt = {}
         for node in (node for node in self.nodes if node.kind != NOTE):
             inputs = node.widget_values(schemas[node.kind]) | {

@@ -1,4 +1,4 @@
-"""The nodes' help pages. Each starts with text that is written in the page, and ends with lists that are not."""
+"""The nodes' help pages. Each starts with handwritten text, and ends with generated lists of inputs and outputs."""
 
 from __future__ import annotations
 
@@ -11,31 +11,31 @@ FOLDER = Path(__file__).parents[2] / "nodes/web/docs"
 MARK = "<!-- The rest is written by tools.workflows, from the node's tooltips. -->"
 
 
-def _plain(text: str) -> str:
+def _escaped(text: str) -> str:
     return re.sub(r"([\\|*<\[])", r"\\\1", text)
 
 
 def _row(one: Input) -> str:
-    told = [_plain(one.options["tooltip"])]
+    parts = [_escaped(one.options["tooltip"])]
     if one.kind == "COMBO" and not one.lists_files:
-        told.append("One of " + ", ".join(f"`{choice}`" for choice in one.options["options"]) + ".")
+        parts.append("One of " + ", ".join(f"`{choice}`" for choice in one.options["options"]) + ".")
     if one.kind not in WIDGET_TYPES:
-        told += [] if one.is_required else ["Optional."]
+        parts += [] if one.is_required else ["Optional."]
     elif not one.lists_files and (value := one.default) != "":
         written = ("off", "on")[value] if isinstance(value, bool) else f"{value:g}" if one.kind == "FLOAT" else value
-        told.append(f"Default: `{written}`.")
-    return f"`{one.name}`: {' '.join(told)}"
+        parts.append(f"Default: `{written}`.")
+    return f"`{one.name}`: {' '.join(parts)}"
 
 
 def _lists(schema: Json) -> str:
-    """As paragraphs, because the host's Info tab is too narrow for a table."""
+    """List the inputs and outputs as paragraphs, because the host's Info tab is too narrow for a table."""
     names = zip(schema["output_name"], schema["output_tooltips"], strict=True)
-    rows = {"Inputs": list(map(_row, inputs_of(schema))), "Outputs": [f"`{n}`: {_plain(t)}" for n, t in names]}
+    rows = {"Inputs": list(map(_row, inputs_of(schema))), "Outputs": [f"`{n}`: {_escaped(t)}" for n, t in names]}
     return "\n\n".join(line for title, own in rows.items() if own for line in (f"## {title}", *own)) + "\n"
 
 
 def help_pages(schemas: Json) -> dict[Path, str]:
-    """A node without a page gets one that starts with its description."""
+    """Return each page's text. A node without a page gets one that starts with its description."""
     pages = {}
     for name, schema in ours(schemas).items():
         path = FOLDER / f"{name}.md"

@@ -1,4 +1,4 @@
-"""The record of our nodes that saved workflows rely on, and what would break them."""
+"""Records our nodes' inputs and outputs in schema.json, and finds changes that would break saved workflows."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Input(NamedTuple):
 
 
 def ours(schemas: Json) -> Json:
-    """`schemas` is the host's `/object_info`."""
+    """Select our nodes from the host's `/object_info`."""
     return {name: schemas[name] for name in sorted(schemas) if schemas[name]["category"].startswith("Anima")}
 
 
 def inputs_of(schema: Json) -> Iterator[Input]:
-    """In the host's order. An old-style list of choices becomes a COMBO."""
+    """List a node's inputs in the host's order. An old-style list of choices becomes a COMBO."""
     for part in ("required", "optional"):
         for name in schema["input_order"].get(part, ()):
             kind, *rest = schema["input"][part][name]
@@ -65,7 +65,7 @@ def read_record() -> Json:
 
 
 def record_text(record: Json) -> str:
-    """One line for each input, so that a change is easy to read."""
+    """Format the record with one line for each input, so that a change is easy to read."""
 
     def node(name: str, own: Json) -> str:
         inputs = ",".join(f"\n  {json.dumps(one)}" for one in own["inputs"])
@@ -88,7 +88,7 @@ def _input_breaks(old: Json, new: Json) -> Iterator[str]:
 
 
 def breaks(old: Json, new: Json) -> Iterator[str]:
-    """Why a workflow that was saved under `old` might not run, or mean something else, under `new`."""
+    """List the reasons why a workflow saved under `old` might fail, or mean something else, under `new`."""
     for name, before in old.items():
         if not (after := new.get(name)):
             yield f"{name} is gone"

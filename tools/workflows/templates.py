@@ -60,7 +60,7 @@ def _start(note: str) -> tuple[Graph, Group]:
     return graph, group
 
 
-def _picture(graph: Graph, models: Models, prompts: Group, latent: Link, **sampler: Any) -> Graph:
+def _add_sampler(graph: Graph, models: Models, prompts: Group, latent: Link, **sampler: Any) -> Graph:
     texts = {
         name: prompts.add("Qwen3T5Encode", name.capitalize(), text_encoder=models.text_encoder, text=text)[0]
         for name, text in (("positive", PROMPT), ("negative", NEGATIVE))
@@ -68,7 +68,7 @@ def _picture(graph: Graph, models: Models, prompts: Group, latent: Link, **sampl
     group = graph.group("Sample")
     sampled = group.add("AnimaEulerSampler", model=models.model, latent=latent, **texts, **sampler)
     images = group.add("WanVAEDecode", vae=models.vae, latent=sampled[0])
-    graph.group("Picture", 520).add("SaveImage", images=images[0], filename_prefix="anima")
+    graph.group("Image", 520).add("SaveImage", images=images[0], filename_prefix="anima")
     return graph
 
 
@@ -78,7 +78,7 @@ def text_to_image() -> Graph:
         "To use a LoRA, put **Apply Anima LoRA** between the loader's model and the sampler."
     )
     models, prompts = _models(graph), graph.group("Prompt", 380)
-    return _picture(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
+    return _add_sampler(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
 
 
 def image_to_image() -> Graph:
@@ -87,7 +87,7 @@ def image_to_image() -> Graph:
     )
     models, source = _models(graph), graph.group("Source")
     latent = source.add("WanVAEEncode", vae=models.vae, images=source.add("LoadImage", image="example.png")[0])
-    return _picture(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
+    return _add_sampler(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
 
 
 def check_dataset() -> Graph:
@@ -164,7 +164,7 @@ def train_style_lora() -> Graph:
 def train_low_memory() -> Graph:
     t = _Training(
         "**For GPUs with 6 GB.** Every run fits itself to the VRAM. This one also holds the model in 8 bits and trains "
-        "at 768 pixels, which leaves less to recompute. The LoRA lands in `output/loras`.",
+        "at 768 pixels, which needs less gradient checkpointing. The LoRA lands in `output/loras`.",
         "my_character",
         _CHARACTER_PROMPTS,
     )
@@ -264,9 +264,9 @@ def demo() -> Graph:
 def doctor() -> Graph:
     graph, _ = _start(
         "Press **Run**. Nothing needs downloading, and it takes about two minutes.\n\n"
-        "It trains a few steps on made-up weights, and checks the results, the VRAM and the speed. If a check fails, "
+        "It trains a few steps on random weights, and checks the results, the VRAM and the speed. If a check fails, "
         "copy the report into a bug report. It holds no user name or path.\n\n"
-        "To check your **model files** too, choose all three on the node. It then draws an image."
+        "To check your **model files** too, choose all three on the node. It then generates an image."
     )
     report = graph.group("Check this machine", 720).add("AnimaDoctor")
     graph.group("Image from your model files", 360).add("PreviewImage", images=report[1])
