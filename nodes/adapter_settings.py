@@ -42,48 +42,31 @@ class AnimaAdapterSettings(SettingsNode):
                 sockets.LayerOptions.Input("layers", tooltip="Which layers to train, and at what ranks and rates."),
             ],
         )
-        return settings_schema(
-            "Adapter",
-            "The kind of adapter, and its file format.",
-            sockets.AdapterOptions,
-            inputs,
-            aliases="network alpha, lycoris, lokr, loha, dora, lora plus",
-        )
+        description = "The kind of adapter, and its file format."
+        aliases = "network alpha, lycoris, lokr, loha, dora, lora plus"
+        return settings_schema("Adapter", description, sockets.AdapterOptions, inputs, aliases=aliases)
 
     @classmethod
     def fingerprint_inputs(cls, start_from: str | None = None, **_: Any) -> str:
         return fingerprints.of_files([] if start_from in (None, NONE) else [paths.model_path("loras", start_from)])
 
     @classmethod
-    def execute(
-        cls,
-        alpha: float,
-        key_style: str,
-        save_precision: str,
-        start_from: str = NONE,
-        layers: Targets | None = None,
-        **rest: Any,
-    ) -> io.NodeOutput:
+    def execute(cls, start_from: str = NONE, layers: Targets | None = None, **inputs: Any) -> io.NodeOutput:
         start = None if start_from == NONE else paths.model_path("loras", start_from)
-        values = field_values(LoraSettings, rest)
+        values = field_values(LoraSettings, inputs)
+        alpha = values.pop("alpha")
         settings = LoraSettings(**values, targets=layers or Targets(), start=start, shape_from_start=bool(start))
-        return io.NodeOutput(AdapterOptions(alpha, key_style, save_precision, settings))
+        return io.NodeOutput(AdapterOptions(alpha, inputs["key_style"], inputs["save_precision"], settings))
 
 
 class AnimaLayerSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = declared_inputs(
-            Targets, required=["preset blocks modulation llm_adapter exclude include ranks learning_rates"]
-        )
-        return settings_schema(
-            "Layer",
-            "Which layers an adapter trains.",
-            sockets.LayerOptions,
-            inputs,
-            "layers",
-            aliases="target modules, train blocks, layer ranks",
-        )
+        names = "preset blocks modulation llm_adapter exclude include ranks learning_rates"
+        inputs = declared_inputs(Targets, required=[names])
+        description = "Which layers an adapter trains."
+        aliases = "target modules, train blocks, layer ranks"
+        return settings_schema("Layer", description, sockets.LayerOptions, inputs, "layers", aliases=aliases)
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -15,22 +15,14 @@ from .widgets import declared_inputs, field_values, settings_schema
 class AnimaMemorySettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = declared_inputs(
-            MemorySettings,
-            required=["precision gradient_checkpointing"],
-            optional=[
-                "memory_limit_gb compile quantize attention split_attention lean_activations blocks_to_checkpoint",
-                "offload_activations blocks_to_swap retry_out_of_memory fused_backward_pass",
-            ],
-        )
+        optional = [
+            "memory_limit_gb compile quantize attention split_attention lean_activations blocks_to_checkpoint",
+            "offload_activations blocks_to_swap retry_out_of_memory fused_backward_pass",
+        ]
+        inputs = declared_inputs(MemorySettings, required=["precision gradient_checkpointing"], optional=optional)
         description = "Training picks the fastest memory plan that fits the VRAM. This overrides parts of it."
-        return settings_schema(
-            "Memory",
-            description,
-            sockets.MemoryOptions,
-            inputs,
-            aliases="low vram, gradient checkpointing, block swap, fp8, torch compile",
-        )
+        aliases = "low vram, gradient checkpointing, block swap, fp8, torch compile"
+        return settings_schema("Memory", description, sockets.MemoryOptions, inputs, aliases=aliases)
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from comfy_api.latest import io
-from torch import Tensor
 
 from ..anima_core.base.encoders import ControlEncoder
 from ..anima_core.base.errors import require
@@ -73,14 +72,8 @@ class AnimaSaveSettings(SettingsNode):
         names = "keep_last state_minutes keep_state caption_words title author description license"
         inputs = declared_inputs(SaveSettings, About, required=[*every, names])
         description = "Checkpoints, the state for resuming, and the files' metadata."
-        return settings_schema(
-            "Save",
-            description,
-            sockets.SaveOptions,
-            inputs,
-            "saving",
-            aliases="save every n steps, checkpoints, metadata",
-        )
+        aliases = "save every n steps, checkpoints, metadata"
+        return settings_schema("Save", description, sockets.SaveOptions, inputs, "saving", aliases=aliases)
 
     @classmethod
     def execute(cls, every: int, unit: str, **inputs: Any) -> io.NodeOutput:
@@ -106,14 +99,8 @@ class AnimaPreviewSettings(io.ComfyNode):
         ]
         inputs = declared_inputs(PreviewSettings, required=required, optional=optional)
         description = "Sample images or videos during the training, saved in the folder sample beside the result."
-        return settings_schema(
-            "Preview",
-            description,
-            sockets.PreviewOptions,
-            inputs,
-            "previews",
-            aliases="sample prompts, sample images, training samples",
-        )
+        aliases = "sample prompts, sample images, training samples"
+        return settings_schema("Preview", description, sockets.PreviewOptions, inputs, "previews", aliases=aliases)
 
     @classmethod
     def validate_inputs(cls, prompts: str | None = None) -> bool | str:
@@ -124,25 +111,19 @@ class AnimaPreviewSettings(io.ComfyNode):
         return _start_images.fingerprint()
 
     @classmethod
-    def execute(
-        cls,
-        text_encoder: Any,
-        vae: Any,
-        every: int,
-        unit: str,
-        frames: int = 0,
-        start_image: Tensor | None = None,
-        **inputs: Any,
-    ) -> io.NodeOutput:
+    def execute(cls, text_encoder: Any, vae: Any, every: int, unit: str, **inputs: Any) -> io.NodeOutput:
         notes, encoder, stored = list[str](), text_encoder_of(text_encoder), ""
-        if start_image is not None:
+        if (start_image := inputs.get("start_image")) is not None:
             (file,) = store_images(paths.cache_folder(), [start_image[0]], []).glob("*.png")
             _start_images.record([file])
             stored = str(file)
         defaults = sampler_defaults(encoder.family.sampler)
         sampling = {name: inputs[name] for name in _PROMPT_INPUTS if name in inputs}
-        sampling |= {"negative": inputs["negative"] or defaults["negative_prompt"], "frame_count": frames}
-        prompts = prompting.prompts_of(notes.append, **sampling, flow_shift=defaults["flow_shift"])
+        sampling |= {
+            "negative": inputs["negative"] or defaults["negative_prompt"],
+            "flow_shift": defaults["flow_shift"],
+        }
+        prompts = prompting.prompts_of(notes.append, **sampling, frame_count=inputs.get("frames", 0))
         named = located(prompts, paths.approved)
         parsed = tuple(replace(prompt, image_path=prompt.image_path or stored) for prompt in named)
         with NodeObserver().one_step("Encoding"):
@@ -157,9 +138,8 @@ class AnimaValidationSettings(SettingsNode):
         every = interval(1, "epochs", "Validate this often, as well as at the start, each checkpoint and the end.")
         inputs = declared_inputs(ValidationSettings, required=[*every, "max_batches"])
         description = "When to compute the loss on the images that a dataset's validation_split holds out."
-        return settings_schema(
-            "Validation", description, sockets.ValidationOptions, inputs, aliases="validation loss, overfitting"
-        )
+        aliases = "validation loss, overfitting"
+        return settings_schema("Validation", description, sockets.ValidationOptions, inputs, aliases=aliases)
 
     @classmethod
     def execute(cls, every: int, unit: str, **inputs: Any) -> io.NodeOutput:
@@ -171,9 +151,8 @@ class AnimaTrackerSettings(SettingsNode):
     def define_schema(cls) -> io.Schema:
         inputs = declared_inputs(TrackerSettings, required=["log_with project offline"])
         description = "Sends the loss, the learning rate and the previews to TensorBoard or Weights & Biases."
-        return settings_schema(
-            "Tracker", description, sockets.TrackerOptions, inputs, "tracking", aliases="tensorboard, wandb, logging"
-        )
+        aliases = "tensorboard, wandb, logging"
+        return settings_schema("Tracker", description, sockets.TrackerOptions, inputs, "tracking", aliases=aliases)
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -42,13 +42,9 @@ class AnimaOptimizerSettings(SettingsNode):
             ],
             optional=["optimizer", declared_input(OptimizerSettings, "arguments"), "ema_decay cycles min_rate power"],
         )
-        return settings_schema(
-            "Optimizer",
-            "The optimizer and its schedule.",
-            sockets.OptimizerOptions,
-            inputs,
-            aliases="adamw, prodigy, adafactor, lr scheduler, warmup, gradient accumulation, ema",
-        )
+        description = "The optimizer and its schedule."
+        aliases = "adamw, prodigy, adafactor, lr scheduler, warmup, gradient accumulation, ema"
+        return settings_schema("Optimizer", description, sockets.OptimizerOptions, inputs, aliases=aliases)
 
     @classmethod
     def execute(cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", **rest: Any) -> io.NodeOutput:
@@ -63,16 +59,12 @@ class AnimaOptimizerSettings(SettingsNode):
 class AnimaNoiseSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = declared_inputs(
-            NoiseSettings,
-            required=[
-                "timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale"
-            ],
-        )
+        names = "timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale"
+        later = "min_timestep max_timestep ip_noise_gamma ip_noise_gamma_random_strength loss_type huber_schedule"
+        inputs = declared_inputs(NoiseSettings, required=[names], optional=[later, "huber_c huber_scale"])
         description = "Which noise levels are trained, and how the loss is computed."
-        return settings_schema(
-            "Noise", description, sockets.NoiseOptions, inputs, aliases="timestep sampling, flow shift, huber loss"
-        )
+        aliases = "timestep sampling, flow shift, huber loss"
+        return settings_schema("Noise", description, sockets.NoiseOptions, inputs, aliases=aliases)
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -18,8 +18,6 @@ from ..training.settings import TrainSettings
 from . import musubi
 from .arguments import named_values, optimizer_arguments
 
-adamw_arguments = optimizer_arguments
-
 
 def _each(parser: Parser) -> Parser:
     return lambda value: tuple(map(parser, value if isinstance(value, list) else [value]))

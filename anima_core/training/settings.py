@@ -26,6 +26,7 @@ from .optim.settings import OptimizerSettings
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 _IN_TRAINING_NODE = partial(Widget, node="the training node")
 _IN_ADAPTER_NODE = partial(Widget, node="Anima Adapter Settings")
+_SAVE_PRECISION = _IN_ADAPTER_NODE("save_precision", default="bf16")
 _interval = partial(incidental, None, gt=0, widget=Widget("every, unit", custom=True))
 
 
@@ -44,11 +45,7 @@ class OutputSettings(Settings):
     key_style: str = incidental("comfyui", key="lora_key_style", choices=KEY_STYLES, widget=_IN_ADAPTER_NODE())
     """How an adapter's tensors are named. ComfyUI loads both styles, and some other programs need `kohya`."""
     precision: str = incidental(
-        "fp32",
-        key="save_precision",
-        choices=DTYPES,
-        aliases={"float": "fp32"},
-        widget=_IN_ADAPTER_NODE("save_precision", default="bf16"),
+        "fp32", key="save_precision", choices=DTYPES, aliases={"float": "fp32"}, widget=_SAVE_PRECISION
     )
     """The dtype of the saved weights. `fp32` doubles the file's size."""
     about: About = field(default_factory=About)
