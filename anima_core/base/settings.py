@@ -104,7 +104,8 @@ class Setting:
         return pydantic.TypeAdapter(Annotated[float, bounds])
 
     def check(self, value: Any, bounds: bool = True) -> None:
-        label = self.name if self.custom_key else self.key
+        name = self.widget.name if self.widget and not self.widget.custom else self.key
+        label = name if self.custom_key or name == self.key else f"{name} ({self.key})"
         if value is None and (self.optional or self.default is None):
             return
         if self.choices:

@@ -94,11 +94,11 @@ def test_a_new_setting_is_read_written_back_and_makes_a_new_run(read, cache_of, 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("slider_strength = 5", "slider_strength must be above 0 and at most 4, not 5.0."),
+        ("slider_strength = 5", "strength (slider_strength) must be above 0 and at most 4, not 5.0."),
         ("slider_mode = 'down'", "slider_mode is 'down', but must be one of: both, up, positive."),
         ("slider_passes = true", "slider_passes is True, but must be a whole number."),
-        ("lr_floor = -1", "lr_floor must be 0 or more, not -1.0."),
-        ("network_dropout = 1", "network_dropout must be from 0 to below 1, not 1.0."),
+        ("lr_floor = -1", "floor (lr_floor) must be 0 or more, not -1.0."),
+        ("network_dropout = 1", "dropout (network_dropout) must be from 0 to below 1, not 1.0."),
     ],
 )
 def test_a_bad_value_names_the_key_and_what_to_write(read, line, message):
