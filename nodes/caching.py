@@ -25,7 +25,7 @@ from .host.encoders import StockImageEncoder, codec_of, text_encoder_of, vae_of
 from .host.image_vaes import StockImageCodec, is_family_vae, is_image_vae
 from .host.progress import NodeObserver
 from .host.queueing import Queued, clip_vision_file, insist
-from .widgets import added, switch, whole
+from .widgets import added, declared_inputs, field_values, switch, whole
 
 _WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
 _NO_VAE = "Connect the loader's vae to the cache node."
@@ -108,6 +108,7 @@ class AnimaCacheDataset(io.ComfyNode):
                     switch("no_half_vae", False, "Run the VAE in fp32 on a GPU too."),
                 ),
                 sockets.clip_vision_input(),
+                *declared_inputs(CacheSettings),
             ],
             outputs=[sockets.Cache.Output(display_name="cache", tooltip="For the training node.")],
             is_output_node=True,
@@ -134,6 +135,7 @@ class AnimaCacheDataset(io.ComfyNode):
         vae_batch_size: int = 0,
         no_half_vae: bool = False,
         clip_vision: Any = None,
+        **declared: Any,
     ) -> io.NodeOutput:
         require(vae is not None, _NO_VAE)
         if is_image_vae(vae) and (text_encoder is None or not is_family_vae(vae)):
@@ -143,7 +145,14 @@ class AnimaCacheDataset(io.ComfyNode):
         )
         require(text_encoder is not None, _NO_TEXT_ENCODER)
         observer = NodeObserver()
-        settings = CacheSettings(vae_batch_size, no_half_vae, qwen3_max_tokens, t5_max_tokens, sd_scripts_cache)
+        settings = CacheSettings(
+            vae_batch_size,
+            no_half_vae,
+            qwen3_max_tokens,
+            t5_max_tokens,
+            sd_scripts_cache,
+            **field_values(CacheSettings, declared),
+        )
         encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
         family, control = family_of_encoders(encoder.family, vae_of(vae).space), None
         if clip_vision is not None or any(source.control_folder for source in dataset.sources):

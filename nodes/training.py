@@ -41,7 +41,7 @@ from .host.results import shadowing_file
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
-from .widgets import added, choice, rate, whole, words
+from .widgets import added, choice, declared_inputs, field_values, rate, whole, words
 
 _trained = fingerprints.Ledger()
 _LARGE_COPY = 8e9
@@ -84,6 +84,7 @@ def _last_inputs() -> list[Any]:
         sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
         sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
         whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
+        *declared_inputs(TrainSettings),
     )
 
 
@@ -133,7 +134,10 @@ def _settings(
     previews: PreviewOptions | None = None,
     validation: ValidationSettings | None = None,
     tracking: TrackerSettings | None = None,
-    **counts: Any,
+    steps: int,
+    batch_size: int,
+    seed: int,
+    **declared: Any,
 ) -> TrainSettings:
     """`trainable` has the settings that say what is trained."""
     optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
@@ -142,7 +146,10 @@ def _settings(
         f"Prodigy finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
     )
     return TrainSettings(
-        **counts,
+        **field_values(TrainSettings, declared),
+        steps=steps,
+        batch_size=batch_size,
+        seed=seed,
         **trainable,
         epochs=epochs or None,
         accumulation=optimizer.accumulation,
@@ -304,6 +311,7 @@ class AnimaFineTune(_Training):
                 ),
                 choice("save_precision", DTYPES, "The published models are bf16.", "bf16"),
                 *_last_inputs(),
+                *declared_inputs(FineTuneSettings),
             ],
             outputs=[
                 io.Model.Output(display_name="model", tooltip="The new checkpoint. The input is unchanged."),
@@ -317,7 +325,9 @@ class AnimaFineTune(_Training):
     def settings(cls, name: str, weights: str, save_precision: str, **inputs: Any) -> TrainSettings:
         rates = {group: value for group in _GROUP_RATES if (value := inputs.pop(f"{group}_lr")) >= 0}
         narrow, stochastic = _WEIGHTS[weights]
-        tuning = FineTuneSettings(**rates, bf16_weights=narrow, stochastic_rounding=stochastic)
+        tuning = FineTuneSettings(
+            **rates, **field_values(FineTuneSettings, inputs), bf16_weights=narrow, stochastic_rounding=stochastic
+        )
         folder = paths.output_folder(cls.KIND)
         output = OutputSettings(folder, name.removesuffix(SUFFIX), precision=save_precision)
         return _settings(output, {"lora": None, "fine_tune": tuning}, **inputs)

@@ -1,6 +1,5 @@
 """The settings of LoRA and related adapters. The defaults are sd-scripts'."""
 
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 import math

@@ -1,6 +1,5 @@
 """A training run's settings. The defaults are sd-scripts', so that a run file means the same here."""
 
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 import math

@@ -26,18 +26,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from anima_core.errors import Cancelled
-from anima_core.formats.run_file import read_run_file, write_run
-from anima_core.training.live import LiveRun
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import anima_core
 from anima_core.demo import miniature
+from anima_core.errors import Cancelled
 from anima_core.families import open_model
+from anima_core.formats.run_file import read_run_file, write_run
 from anima_core.jobs import cache_run, train_run
 from anima_core.runtime.precision import compute_dtype
 from anima_core.training.identity import identify
+from anima_core.training.live import LiveRun
 from anima_core.training.run import run_identity
 
 INPUTS = Path(__file__).with_name("inputs")

@@ -1,6 +1,5 @@
 """Image augmentation. Each crop and flip of an image is a view, and each view is cached separately."""
 
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 from dataclasses import dataclass

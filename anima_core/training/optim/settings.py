@@ -1,6 +1,5 @@
 """The optimizer's settings, and its learning-rate schedule."""
 
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 from __future__ import annotations
 
 import math
