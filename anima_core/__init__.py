@@ -1,45 +1,66 @@
 """Cache, train and sample Anima models in plain PyTorch. Names are imported on first use, and PyTorch with them."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .base import moved
 
+if TYPE_CHECKING:
+    from .adapters.settings import LoraSettings, Targets
+    from .base.errors import AnimaError, Cancelled
+    from .data.media.buckets import Buckets
+    from .data.media.clips import ClipSettings
+    from .data.media.images import to_image
+    from .data.sources.dataset import Source
+    from .data.sources.scan import scan
+    from .families import open_model, register
+    from .families.contract import Family
+    from .families.latent_space import LatentSpace
+    from .interop.run_file import read_run_file
+    from .jobs.caching import cache_run
+    from .jobs.runs import train_run
+    from .jobs.sampling import sample_files
+    from .sampling.euler import SampleSettings
+    from .sampling.flow import NoiseSettings
+    from .training.callbacks.base import Callback
+    from .training.callbacks.live import LiveRun
+    from .training.memory.settings import MemorySettings
+    from .training.optim.settings import OptimizerSettings
+    from .training.run import ModelFiles, Run
+    from .training.settings import OutputSettings, TrainSettings
+
 __version__ = "0.1.0"
 
-_API = {
-    "AnimaError": "base.errors",
-    "Cancelled": "base.errors",
-    "Callback": "training.callbacks.base",
-    "LoraSettings": "adapters.settings",
-    "Targets": "adapters.settings",
-    "Buckets": "data.media.buckets",
-    "ClipSettings": "data.media.clips",
-    "to_image": "data.media.images",
-    "Source": "data.sources.dataset",
-    "scan": "data.sources.scan",
-    "open_model": "families",
-    "register": "families",
-    "Family": "families.contract",
-    "read_run_file": "interop.run_file",
-    "cache_run": "jobs.caching",
-    "train_run": "jobs.runs",
-    "sample_files": "jobs.sampling",
-    "SampleSettings": "sampling.euler",
-    "NoiseSettings": "sampling.flow",
-    "LiveRun": "training.callbacks.live",
-    "MemorySettings": "training.memory.settings",
-    "OptimizerSettings": "training.optim.settings",
-    "ModelFiles": "training.run",
-    "Run": "training.run",
-    "OutputSettings": "training.settings",
-    "TrainSettings": "training.settings",
+_MODULES = {
+    "adapters.settings": "LoraSettings Targets",
+    "base.errors": "AnimaError Cancelled",
+    "data.media.buckets": "Buckets",
+    "data.media.clips": "ClipSettings",
+    "data.media.images": "to_image",
+    "data.sources.dataset": "Source",
+    "data.sources.scan": "scan",
+    "families": "open_model register",
+    "families.contract": "Family",
+    "families.latent_space": "LatentSpace",
+    "interop.run_file": "read_run_file",
+    "jobs.caching": "cache_run",
+    "jobs.runs": "train_run",
+    "jobs.sampling": "sample_files",
+    "sampling.euler": "SampleSettings",
+    "sampling.flow": "NoiseSettings",
+    "training.callbacks.base": "Callback",
+    "training.callbacks.live": "LiveRun",
+    "training.memory.settings": "MemorySettings",
+    "training.optim.settings": "OptimizerSettings",
+    "training.run": "ModelFiles Run",
+    "training.settings": "OutputSettings TrainSettings",
 }
+_API = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = [*_API]  # noqa: PLE0604
 
 moved.install()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _API:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return moved.resolve(f"{_API[name]}.{name}")

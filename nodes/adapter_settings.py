@@ -7,8 +7,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.adapters.settings import LoraSettings, Targets
-from ..anima_core.training.settings import OutputSettings
+from ..anima_core import LoraSettings, OutputSettings, Targets
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode

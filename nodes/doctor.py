@@ -8,10 +8,10 @@ from typing import Any
 from comfy_api.latest import io, ui
 from torch import Tensor
 
+from ..anima_core import ModelFiles
 from ..anima_core.doctor.file_checks import file_checks, stand_ins
 from ..anima_core.doctor.run import diagnose
 from ..anima_core.doctor.target import Checks, Target
-from ..anima_core.training.run import ModelFiles
 from .host import doctor, paths
 from .host.device import empty_gpu, host_device
 from .host.progress import NodeObserver, nothing_further

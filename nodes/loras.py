@@ -6,10 +6,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import Family
 from ..anima_core.adapters.keys import AdapterFile
 from ..anima_core.adapters.report import adapter_report
 from ..anima_core.adapters.strengths import Strengths
-from ..anima_core.families.contract import Family
 from ..anima_core.jobs.lora import open_any_adapter
 from . import sockets
 from .host import fingerprints, paths

@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.training.memory.settings import MemorySettings
+from ..anima_core import MemorySettings
 from . import sockets
 from .host.queueing import SettingsNode
 from .widgets import declared_inputs, field_values, settings_schema

@@ -6,9 +6,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import open_model
 from ..anima_core.base.errors import require
 from ..anima_core.base.files import require_file_name
-from ..anima_core.families import open_model
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.families.checkpoint import checkpoint_metadata, checkpoint_weights
 from ..anima_core.runtime.attention import KERNELS

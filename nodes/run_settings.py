@@ -8,6 +8,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import Family
 from ..anima_core.base.encoders import ControlEncoder
 from ..anima_core.base.errors import require
 from ..anima_core.data.intake.given import store_images
@@ -15,7 +16,6 @@ from ..anima_core.data.media.clips import MAX_FRAMES
 from ..anima_core.data.sources.dataset import Dataset
 from ..anima_core.evaluation.preview_prompts import encode_controls, shaped
 from ..anima_core.evaluation.prompts import located, sampler_defaults
-from ..anima_core.families.contract import Family
 from ..anima_core.training.callbacks.previews import PreviewKit, encode_prompts
 from ..anima_core.training.callbacks.trackers import require_trackers
 from ..anima_core.training.settings import PreviewSettings, SaveSettings, TrackerSettings, ValidationSettings

@@ -6,9 +6,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import SampleSettings
 from ..anima_core.families.anima.family import ANIMA
 from ..anima_core.families.wan.family import WAN
-from ..anima_core.sampling.euler import SampleSettings
 from . import sockets
 from .host.anima import require_anima_inputs
 from .host.encoders import Conditioning

@@ -7,12 +7,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import NoiseSettings, OptimizerSettings, TrainSettings
 from ..anima_core.base.values import parsed
 from ..anima_core.interop.arguments import optimizer_arguments
-from ..anima_core.sampling.flow import NoiseSettings
 from ..anima_core.training.optim.kinds import KINDS
-from ..anima_core.training.optim.settings import OptimizerSettings
-from ..anima_core.training.settings import TrainSettings
 from . import sockets
 from .host.queueing import SettingsNode
 from .widgets import declared_input, declared_inputs, field_values, number, settings_schema

@@ -7,18 +7,15 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..anima_core import Family, MemorySettings, ModelFiles, NoiseSettings, Run
 from ..anima_core.base.encoders import ControlEncoder
 from ..anima_core.base.errors import amount_of, require
 from ..anima_core.base.files import require_file_name, unused
-from ..anima_core.families.contract import Family
 from ..anima_core.interop.bundle import write_bundle
 from ..anima_core.jobs.training import Trained, train
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
-from ..anima_core.sampling.flow import NoiseSettings
 from ..anima_core.training.checks import MIN_PRODIGY_RATE, data_for, require_device, require_libraries
-from ..anima_core.training.memory.settings import MemorySettings
-from ..anima_core.training.run import ModelFiles, Run
 from ..anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,

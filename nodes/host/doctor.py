@@ -11,12 +11,12 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
+from ...anima_core import ModelFiles, SampleSettings, open_model
 from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.encoders import EncodedText
 from ...anima_core.doctor import synthetic
 from ...anima_core.doctor.file_checks import PROMPT
 from ...anima_core.doctor.target import TOLERANCES, Finding, Target, relative_error
-from ...anima_core.families import open_model
 from ...anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
 from ...anima_core.families.anima.family import ANIMA
@@ -25,8 +25,6 @@ from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.fitting import fitted_to
 from ...anima_core.runtime.precision import name_of
 from ...anima_core.runtime.upcasting import upcast
-from ...anima_core.sampling.euler import SampleSettings
-from ...anima_core.training.run import ModelFiles
 from ...anima_core.weights.tensor_file import open_weights
 from .device import empty_gpu
 from .encoders import OwnTextEncoder, OwnVae, codec_of

@@ -16,9 +16,9 @@ import comfy.weight_adapter
 import torch
 from torch import Tensor
 
+from ...anima_core import open_model
 from ...anima_core.base.callbacks import QUIET, Observer
 from ...anima_core.base.errors import require, some_of
-from ...anima_core.families import open_model
 from ...anima_core.families.anima.context import padded_context, require_matching
 from ...anima_core.families.anima.dit import AnimaDiT, Memos
 from ...anima_core.families.anima.family import ANIMA

@@ -15,12 +15,11 @@ import comfy.model_management
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from ...anima_core import LiveRun, OutputSettings
 from ...anima_core.base.errors import AnimaError, Cancelled, first_line
 from ...anima_core.data.media.video_files import is_video
-from ...anima_core.training.callbacks.live import LiveRun
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED
-from ...anima_core.training.settings import OutputSettings
 from . import fingerprints, paths
 from .device import empty_gpu
 from .progress import NodeObserver

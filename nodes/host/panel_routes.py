@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
-from ...anima_core.training.callbacks.live import LiveRun
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
 from ...anima_core.training.checkpoints.saved import runs_in, runs_named

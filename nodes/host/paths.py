@@ -15,7 +15,7 @@ from pathlib import Path
 
 import folder_paths
 
-from ...anima_core.base.errors import AnimaError
+from ...anima_core import AnimaError
 from ...anima_core.base.paths import as_on_disk
 from ...anima_core.base.values import clean_path
 

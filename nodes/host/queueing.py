@@ -19,7 +19,7 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ...anima_core.base.errors import AnimaError
+from ...anima_core import AnimaError
 from . import paths
 
 EVENT = "anima_nodes.refused"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ...anima_core.base.errors import AnimaError
+from ...anima_core import AnimaError
 from ...anima_core.base.files import numbered, require_file_name
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights

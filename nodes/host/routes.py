@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from server import PromptServer
 
-from ...anima_core.base.errors import AnimaError
+from ...anima_core import AnimaError
 
 
 def add_route(method: str, name: str, handler: Callable[[Any], Awaitable[object]]) -> None:

@@ -16,11 +16,11 @@ import comfy.samplers
 import latent_preview
 from torch import Tensor
 
+from ...anima_core import Family
 from ...anima_core.base.callbacks import QUIET
 from ...anima_core.base.encoders import Control
 from ...anima_core.base.errors import require
 from ...anima_core.families import DEFAULT_FAMILY
-from ...anima_core.families.contract import Family
 from ...anima_core.sampling.euler import Sampler, SampleSettings
 from .encoders import Conditioning
 

@@ -13,11 +13,11 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...anima_core import Family
 from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.errors import AnimaError, require, some_of
 from ...anima_core.families import known_families, open_model
 from ...anima_core.families.anima.family import ANIMA
-from ...anima_core.families.contract import Family
 from ...anima_core.weights.lazy import PLAIN_DTYPES, Entry, Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
 from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
