@@ -177,8 +177,8 @@ def test_a_lost_gpu_shows_its_own_error_and_not_the_clean_ups(run, simulate, cap
 def test_a_clean_up_that_fails_hides_no_result_and_no_cancel(run, simulate, monkeypatch):
     simulation, save = simulate("RTX 4090"), Results.save
 
-    def save_and_lose_the_gpu(*args):
-        path, simulation.fatal_error = save(*args), "it is gone"
+    def save_and_lose_the_gpu(*args, **named):
+        path, simulation.fatal_error = save(*args, **named), "it is gone"
         return path
 
     monkeypatch.setattr(Results, "save", save_and_lose_the_gpu)

@@ -8,6 +8,8 @@ FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 12
 QUIET = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
+    "Comfy.RightSidePanel.IsOpen": False,
+    "LiteGraph.Canvas.MaximumFps": 10,  # the canvas is drawn without a GPU
 }
 _NODE = "app.graph.nodes.find((node) => node.type === kind || node.title === kind)"
 

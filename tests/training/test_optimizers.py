@@ -36,7 +36,7 @@ def stepped(settings, dtype, steps=5, stochastic=False):
         for parameter in parameters:
             parameter.grad = (1 + torch.randn(parameter.shape, generator=generator)).bfloat16().to(dtype)
         moving.step(settings.learning_rate)
-        moving.average()
+        moving.update_ema()
     return moving, parameters
 
 

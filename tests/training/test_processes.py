@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
@@ -19,7 +19,7 @@ from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.runs import train_run
 
 from ..conformance.kit import error
-from ..helpers import ROOT, draw_pictures
+from ..helpers import ROOT, draw_pictures, with_depth
 from .kit import logged, same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo on the interface lo")
@@ -48,6 +48,8 @@ needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs FSDP2"
 
 def write_run(folder, name, **values):
     shared = {"pretrained_model_name_or_path": miniature.MODEL, "qwen3": miniature.TEXT_ENCODER, "vae": miniature.VAE}
+    if "network_dim" not in values:  # sharding takes long for each block
+        shared["pretrained_model_name_or_path"] = folder / "shallow.safetensors"
     shared |= {"train_data_dir": folder / "pictures", "resolution": 64, "output_dir": folder, "output_name": name}
     shared |= {"max_train_steps": 4, "ema_decay": 0.5, "max_grad_norm": 0.05, "caption_dropout_rate": 0.3}
     (folder / f"{name}.toml").write_text("\n".join(toml_lines(shared | values)))
@@ -89,6 +91,7 @@ def trained(tmp_path_factory):
     folder, jobs = tmp_path_factory.mktemp("processes"), []
     draw_pictures(folder / "pictures", 8)
     (folder / "prompts.txt").write_text("a red star --s 2")
+    save_file(with_depth(load_file(miniature.MODEL), 2), folder / "shallow.safetensors")
     for name, values in RUNS.items():
         values = values | {"validation_split": 3 / 8}
         busy = values | {"sample_prompts": folder / "prompts.txt", "sample_every_n_steps": 1, "save_every_n_steps": 3}
@@ -105,7 +108,7 @@ def trained(tmp_path_factory):
 def test_two_processes_match_one_at_twice_the_batch(trained, name):
     one, two = (trained[0] / f"{name}_{count}.safetensors" for count in ("one", "two"))
     stored = torch.bfloat16 if name == "full_bf16" else torch.float32
-    start = {key: tensor.to(stored).float() for key, tensor in load_file(miniature.MODEL).items()}
+    start = {key: tensor.to(stored).float() for key, tensor in load_file(trained[0] / "shallow.safetensors").items()}
     left_out = r"lora_A|dora_scale" + "|llm_adapter" * (name == "full_bf16")
     changes = [
         torch.cat(

@@ -42,9 +42,10 @@ def test_a_signal_in_the_middle_of_an_update_saves_first(anima, run_file, tmp_pa
     earlier = signal.signal(number, signal.default_int_handler)
 
     def signalling(trainer, batches):
+        loss = backward(trainer, batches)
         if trainer.step == 1:
             signal.raise_signal(number)
-        return backward(trainer, batches)
+        return loss
 
     try:
         with monkeypatch.context() as patch:

@@ -14,6 +14,8 @@ import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
 
+gc.freeze()  # the host collects after each workflow, and would walk all that it has imported
+
 
 def _tensors(value):
     if torch.is_tensor(value):
