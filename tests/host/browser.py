@@ -55,6 +55,7 @@ class Canvas:
 
     def settle(self):
         self.page.evaluate("async () => { for (const _ of 'abc') await new Promise(requestAnimationFrame); }")
+        self.page.evaluate("app.canvas.draw(true, true)")  # widgets have their places only once they are drawn
 
     def with_node(self, kind, script, value=None):
         """`kind` is a node's type or title. The script sees `node` and `value`."""

@@ -79,10 +79,10 @@ def test_every_optimizer_lowers_the_loss_on_held_out_images(run, cache_of, pictu
 def test_a_schedule_free_result_is_the_librarys_evaluation_point():
     moving, parameters = stepped(optimizer("adamwschedulefree"), torch.float32)
     trained, result = parameters[0].detach().clone(), moving.result(parameters[0])
-    with moving.showing_result():
+    with moving.result_weights():
         assert torch.equal(parameters[0], result) and not torch.equal(result, trained)
     assert torch.equal(parameters[0], trained)
-    moving.runs[0][0].eval()
+    moving.chunks[0][0].eval()
     assert torch.equal(parameters[0], result)
 
 
