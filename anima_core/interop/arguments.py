@@ -6,9 +6,11 @@ import ast
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..base.values import number, text
+from ..training.optim.kinds import kind_key
 
 _NEXT_NAME = re.compile(r"[\s,]+(?=[A-Za-z_]\w*\s*=)")
 
@@ -37,20 +39,34 @@ def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
     return values
 
 
+def optimizer_kind(value: Any) -> str:
+    """Read `optimizer_type` as the `kind` of `OptimizerSettings`. `KINDS[kind].title` writes it."""
+    return kind_key(text(value).strip() or "AdamW")
+
+
 def optimizer_arguments(value: Any) -> dict[str, Any]:
     """Convert `optimizer_args` to fields of `OptimizerSettings`."""
-    fields: dict[str, Any] = {}
     try:
-        given = {name: v for name, v in named_values(value, several_in_one=True).items() if v is not None}
-        for name in given.keys() & {"betas", "eps", "weight_decay"}:
-            one = given.pop(name)
-            fields[name] = tuple(map(number, one)) if isinstance(one, tuple | list) else number(one)
-        if not isinstance(fields.get("betas", ()), tuple):
+        given = named_values(value, several_in_one=True)
+        if not isinstance(given.get("betas"), tuple | list | None):
             raise ValueError
     except ValueError:
         raise ValueError('a list such as ["betas=0.9,0.99", "eps=1e-8", "weight_decay=0.01"]') from None
-    given = {name: float(v) if v == "inf" else v for name, v in given.items()}
+    fields: dict[str, Any] = {}
+    for name in given.keys() & {"betas", "eps", "weight_decay"}:
+        with suppress(ValueError):  # some classes take None there, and that stays among the further arguments
+            one = given[name]
+            fields[name] = tuple(map(number, one)) if isinstance(one, tuple | list) else number(one)
+    given = {name: float(v) if v in ("inf", "-inf") else v for name, v in given.items() if name not in fields}
     return fields | ({"arguments": tuple(given.items())} if given else {})
+
+
+def spelled_literals(values: Mapping[str, object]) -> list[str]:
+    """Format `optimizer_args`, whose values sd-scripts reads as Python literals."""
+    return [
+        f"{name}={','.join(map(repr, value)) if isinstance(value, tuple) and len(value) > 1 else repr(value)}"
+        for name, value in values.items()
+    ]
 
 
 def spelled(values: Mapping[str, object]) -> list[str]:

@@ -13,10 +13,9 @@ from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from ..families import known_families
 from ..runtime.quantizing import QUANTIZATIONS
-from ..training.optim.kinds import KINDS, NAMES
 from ..training.settings import TrainSettings
 from . import musubi
-from .arguments import named_values, optimizer_arguments
+from .arguments import named_values, optimizer_arguments, optimizer_kind
 
 
 def _each(parser: Parser) -> Parser:
@@ -27,12 +26,6 @@ def _module(value: Any) -> str:
     """Read `network_module` as a kind of adapter. Every family's own LoRA module means a plain LoRA."""
     names = {str(family.adapter_metadata.get("ss_network_module")): "lora" for family in known_families()}
     return one_of(MODULES | names)(text(value).removeprefix("musubi_tuner."))
-
-
-def _optimizer(value: Any) -> str:
-    if text(value).lower() not in NAMES:
-        raise ValueError(f"one of: {', '.join(kind.title for kind in KINDS.values())}. No other class is imported")
-    return NAMES[value.lower()]
 
 
 MODULES = {"networks.lora_anima": "lora", "networks.lokr": "lokr", "networks.loha": "loha", "lycoris.kohya": "lora"}
@@ -65,7 +58,7 @@ _FIELDS = {
     "network_args": Field("special", "network_args", named_values),
     "network_train_unet_only": Field("special", "unet_only", flag),
     "unet_lr": Field("special", "unet_lr", number),
-    "optimizer_type": Field("special", "optimizer", _optimizer),
+    "optimizer_type": Field("special", "optimizer", optimizer_kind),
     "use_8bit_adam": Field("special", "adamw8bit", flag),
     "use_lion_optimizer": Field("special", "lion", flag),
     "optimizer_args": Field("special", "optimizer_args", optimizer_arguments),

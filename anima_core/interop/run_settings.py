@@ -17,7 +17,7 @@ from ..evaluation.prompts import sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import TrainSettings
-from .arguments import spelled
+from .arguments import spelled, spelled_literals
 from .prompt_file import read_prompts
 from .run_keys import RUN_KEYS
 
@@ -123,12 +123,11 @@ def _declared_values(settings: TrainSettings) -> dict[str, Any]:
 def settings_values(settings: TrainSettings, prompts_file: Path) -> dict[str, Any]:
     """List the settings by their run-file keys, in the order in which they are written."""
     optimizer, lora = settings.optimizer, settings.lora
-    moments = {name: getattr(optimizer, name) for name in ("betas", "eps", "weight_decay")}
     values: dict[str, Any] = {}
     if lora:
         values["network_module"] = network_module(lora) or "networks.lora_anima"
         values["network_train_unet_only"] = True
         values["network_args"] = spelled(network_args(lora)) or None
     values["optimizer_type"] = KINDS[optimizer.kind].title
-    values["optimizer_args"] = spelled(moments | dict(optimizer.arguments))
+    values["optimizer_args"] = spelled_literals(optimizer.given_arguments)
     return values | _declared_values(settings) | {"sample_prompts": prompts_file if settings.previews.prompts else None}

@@ -1,43 +1,45 @@
-"""The optimizers that a run can name. Workflows get shared, so nothing outside this table is ever imported."""
+"""The optimizers that a run can name, by the names that sd-scripts and its front ends write."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Mapping
+import difflib
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.errors import AnimaError
+from .loading import load_class
+from .packages import PACKAGES, package_of
 
 
 @dataclass(frozen=True)
 class Kind:
-    """An optimizer class with its library's defaults. An empty tuple stands for a setting that it does not have."""
+    """An optimizer class with its library's defaults. An empty tuple stands for a setting that it does not have.
+
+    A default of None is left to the class, and so is checking the setting.
+    """
 
     title: str
+    """Its name in run files and messages."""
     module: str
     class_name: str
     package: str
-    betas: tuple[float, ...]
-    eps: float | tuple[float, ...]
-    weight_decay: float
+    betas: tuple[float, ...] | None = None
+    eps: float | tuple[float, ...] | None = None
+    weight_decay: float | None = None
     arguments: Mapping[str, type] = field(default_factory=dict)
-    """The types of the further arguments that it accepts."""
+    """The types of its usual further arguments. It takes the others in its signature too."""
     elementwise: bool = True
     """Each weight's update depends on that weight alone, so shards can be updated separately."""
     all_at_once: bool = False
     """Its step looks at all parameters together."""
     state_bytes: int = 8
     """The size of its state for each weight."""
+    presets: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that its name stands for, unless the run gives them."""
 
     def load(self) -> Any:
-        try:
-            return getattr(importlib.import_module(self.module), self.class_name)
-        except ImportError as error:
-            raise AnimaError(
-                f"The optimizer {self.title} needs the package {self.package}, in the Python that runs the training: "
-                f"pip install {self.package} ({error})."
-            ) from error
+        return load_class(self.title, self.module, self.class_name, self.package)
 
 
 _PRODIGY = {
@@ -51,7 +53,7 @@ _ADAFACTOR = {
 }
 _SCHEDULE_FREE = {"warmup_steps": int, "r": float, "weight_lr_power": float}
 
-KINDS = {
+LISTED = {
     "adamw": Kind("AdamW", "torch.optim", "AdamW", "torch", (0.9, 0.999), 1e-8, 0.01, {"amsgrad": bool}),
     "adafactor": Kind(
         "Adafactor",
@@ -105,6 +107,74 @@ KINDS = {
         state_bytes=4,
     ),
 }
+"""The node's choices, whose defaults and needs are known without their packages."""
 
-NAMES = {name.lower(): key for key, kind in KINDS.items() for name in (kind.title, f"{kind.module}.{kind.class_name}")}
-"""Maps the values of `optimizer_type`, in lower case, to the keys of `KINDS`."""
+NAMES = {name.lower(): key for key, kind in LISTED.items() for name in (kind.title, f"{kind.module}.{kind.class_name}")}
+"""Maps their titles and class paths, in lower case, to their keys."""
+
+_NESTEROV = {"nesterov": True, "momentum": 0.9}
+_VARIANTS = {
+    kind.title.lower(): kind
+    for kind in (
+        Kind("SGDNesterov", "torch.optim", "SGD", "torch", presets=_NESTEROV),
+        Kind("SGDNesterov8bit", "bitsandbytes.optim", "SGD8bit", "bitsandbytes", presets=_NESTEROV),
+    )
+}
+_ALIASES = {
+    "dadaptation": "DAdaptAdamPreprint",
+    "transformers.adafactor": "Adafactor",
+}
+
+
+def _class_path(name: str) -> str | None:
+    """Spell a class as `module.Class`. One that only a later version of its package has is in lower case."""
+    last = name.rpartition(".")[2]
+    if package := package_of(name):
+        return f"{package.module}.{package.spelling(last) or last.lower()}"
+    return next((f"{one.module}.{known}" for one in PACKAGES if (known := one.spelling(name))), None)
+
+
+def _expected(name: str) -> str:
+    titles = [kind.title for kind in LISTED.values()]
+    known = {one.lower(): one for one in (*titles, *(c for package in PACKAGES for c in package.classes.split()))}
+    close = [] if "." in name else difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85)
+    modules = dict.fromkeys(package.module.partition(".")[0] for package in PACKAGES)
+    return (
+        f"{f'{known[close[0]]}, if you mean that, or ' if close else ''}one of {', '.join(titles)}, or a class such as "
+        f"pytorch_optimizer.CAME from one of these packages: {', '.join(modules)}. No other class is imported"
+    )
+
+
+def kind_key(name: str) -> str:
+    """The one key for all spellings of an optimizer. It imports nothing, and a ValueError says what is expected."""
+    name = _ALIASES.get(name.strip().lower(), name.strip())
+    if name.lower() in NAMES:
+        return NAMES[name.lower()]
+    if name.lower() in _VARIANTS:
+        return _VARIANTS[name.lower()].title
+    path = _class_path(name) if re.fullmatch(r"\w+(\.\w+)*", name, re.ASCII) else None
+    if path is None:
+        raise ValueError(_expected(name))
+    return NAMES.get(path.lower(), path)
+
+
+class _Kinds(Mapping[str, Kind]):
+    def __getitem__(self, name: str) -> Kind:
+        try:
+            key = kind_key(name)
+        except ValueError:
+            raise KeyError(name) from None
+        if kind := LISTED.get(key) or _VARIANTS.get(key.lower()):
+            return kind
+        package: Any = package_of(key)
+        return Kind(key, package.module, key.rpartition(".")[2], package.requirement)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(LISTED)
+
+    def __len__(self) -> int:
+        return len(LISTED)
+
+
+KINDS: Mapping[str, Kind] = _Kinds()
+"""Looks up any optimizer that a run can name, and iterates over the listed ones. A kind is written as its title."""

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...base.errors import AnimaError, require
+from ...base.errors import AnimaError, MissingPackage, require
 from ...base.settings import Settings, Widget, setting
+from ...base.values import parsed, text
 from ...runtime.devices import backend_of
-from .kinds import KINDS, NAMES
+from .kinds import KINDS, LISTED, NAMES, kind_key
+from .loading import argument_names, installed_only, takes_argument
 
 SCHEDULES = (
     "constant",
@@ -33,11 +35,22 @@ _READ_BY = {
 _SCHEDULE_WIDGET = Widget(choices=[name for name in SCHEDULES if name != "constant_with_warmup"])
 _TITLES = [kind.title for kind in KINDS.values()]
 _KIND_WIDGET = Widget("optimizer", default="AdamW", choices=_TITLES, parse=lambda title: NAMES[title.lower()])
+_MOMENTS = ("betas", "eps", "weight_decay")
 _optimizer_arg = partial(setting, key="optimizer_args", custom_key=True)
 
 
 def _numbers(value: float | Sequence[float]) -> tuple[float, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_literal, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class OptimizerSettings(Settings):
     kind: str = setting("adamw", key="optimizer_type", custom_key=True, choices=KINDS, widget=_KIND_WIDGET)
     """All but AdamW and Adafactor need their own package. Adafactor takes the least memory and has no betas. Prodigy
     needs a learning rate of 1, and Lion about a fifth of AdamW's."""
-    arguments: tuple[tuple[str, float], ...] = _optimizer_arg((), widget=Widget(custom=True))
+    arguments: tuple[tuple[str, Any], ...] = _optimizer_arg((), widget=Widget(custom=True))
     """Further arguments for the chosen optimizer, such as `d_coef=2 safeguard_warmup=True`."""
     cycles: int = setting(1, key="lr_scheduler_num_cycles", ge=1, widget=Widget(max=1000))
     """For `cosine_with_restarts` and `cosine_with_min_lr`: the number of cycles."""
@@ -75,29 +88,60 @@ class OptimizerSettings(Settings):
     """Saved files, previews and validation use an exponential moving average of the weights. Try 0.99. 0 is off."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", parsed("optimizer_type", self.kind, lambda name: kind_key(text(name))))
         self._check(unbounded={"cycles", "power"}.intersection(self.idle_settings()))
+        given = {name: _as_tuples(value) for name, value in self.arguments}
+        if self.kind in LISTED:
+            given = self._settle_listed({name: value for name, value in given.items() if value is not None})
+        object.__setattr__(self, "arguments", tuple(sorted(given.items())))
+        for name, value in self.arguments:
+            require(_is_literal(value), f"{name} must be a number, True, False, None, text or a tuple, not {value!r}.")
+        self._check_argument_names()
+
+    def _settle_listed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Fill in a listed kind's defaults, and check its values against the table. Returns the further arguments."""
         kind = KINDS[self.kind]
-        for name in ("betas", "eps", "weight_decay"):
+        for name in _MOMENTS:
             default = getattr(kind, name)
+            require(name not in given, f"{kind.title}'s {name} must be in numbers, not {given.get(name)!r}.")
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
             count = len(_numbers(default))
             wanted = f"no {name}" if not count else f"{name} of {count} numbers" if count > 1 else f"one {name}"
             require(len(_numbers(getattr(self, name))) == count, f"{kind.title} takes {wanted}.")
-        for name, value in self.arguments:
-            known = ", ".join(["weight_decay", *(n for n in ("betas", "eps") if getattr(kind, n)), *kind.arguments])
-            require(name in kind.arguments, f"{kind.title} has no argument {name!r} here. It takes {known}.")
+        typed = {name: value for name, value in given.items() if name in kind.arguments}
+        for name, value in typed.items():
             is_flag = kind.arguments[name] is bool
             fits = isinstance(value, bool) == is_flag and isinstance(value, int | float)
             require(fits, f"{kind.title}'s {name} must be {'True or False' if is_flag else 'a number'}, not {value!r}.")
-        object.__setattr__(self, "arguments", tuple(sorted((n, kind.arguments[n](v)) for n, v in self.arguments)))
         require(all(0 <= beta < 1 for beta in self.betas), f"Betas must be from 0 to below 1, not {self.betas}.")
         require(all(0 < eps < math.inf for eps in _numbers(self.eps)), f"eps must be above 0, not {self.eps}.")
         require(not self.is_schedule_free or self.betas[0] > 0, f"{kind.title} needs a first beta above 0.")
+        return given | {name: kind.arguments[name](value) for name, value in typed.items()}
+
+    def _check_argument_names(self) -> None:
+        """Where the package is not installed, that is left to the machine that trains."""
+        kind = KINDS[self.kind]
+        tabled = (*_MOMENTS, *kind.arguments) if self.kind in LISTED else ()
+        names = [name for name in self.given_arguments if name not in tabled]
+        if self.kind in LISTED and not names:
+            return
+        try:
+            cls = kind.load()
+        except MissingPackage:
+            return
+        unknown = " or ".join(repr(name) for name in names if not takes_argument(cls, name))
+        require(not unknown, f"{kind.title} has no argument {unknown}. It takes {', '.join(argument_names(cls))}.")
+
+    @property
+    def given_arguments(self) -> dict[str, Any]:
+        """All of `optimizer_args`. What is not here has the class's own default."""
+        moments = {name: getattr(self, name) for name in _MOMENTS if getattr(self, name) not in (None, ())}
+        return moments | dict(self.arguments)
 
     @property
     def is_schedule_free(self) -> bool:
-        return self.kind == "adamwschedulefree"
+        return "schedulefree" in self.kind.lower() and bool(dict(self.arguments).get("use_schedulefree", True))
 
     @property
     def sets_own_rate(self) -> bool:
@@ -131,15 +175,15 @@ class OptimizerSettings(Settings):
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Create the optimizer for parameters or parameter groups."""
         kind, first = KINDS[self.kind], parameters[0]
-        options: dict[str, Any] = {"lr": self.learning_rate, "weight_decay": self.weight_decay, **dict(self.arguments)}
-        options |= {name: getattr(self, name) for name in ("betas", "eps") if getattr(kind, name)}
-        if self.kind == "adamw":
+        options: dict[str, Any] = {"lr": self.learning_rate, **kind.presets, **self.given_arguments}
+        if self.kind == "adamw" and not options.keys() & {"fused", "foreach"}:
             parameter = first["params"][0] if isinstance(first, dict) else first
             options["fused"] = backend_of(parameter.device).has_fused_adamw or None
         if self.sets_own_rate:
             options |= {"lr": None, "relative_step": True}
         try:
-            optimizer = kind.load()(parameters, **options)
+            with installed_only():
+                optimizer = kind.load()(parameters, **options)
         except (ValueError, TypeError, AssertionError) as error:
             raise AnimaError(f"{kind.title} refuses its settings: {error}") from error
         if self.is_schedule_free:
