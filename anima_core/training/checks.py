@@ -17,6 +17,7 @@ from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
 from .callbacks.trackers import require_trackers
 from .optim.kinds import KINDS
+from .optim.trial import tried_kind
 from .settings import SaveSettings, TrainSettings, ValidationSettings
 
 MIN_PRODIGY_RATE = 0.1
@@ -31,7 +32,13 @@ def require_device(settings: TrainSettings, device: torch.device, processes: int
     memory = settings.memory
     require_quantization(memory.quantize, device)
     require(processes == 1 or not memory.retry, "retry_out_of_memory is for one process: others would be left waiting.")
+    kind = tried_kind(settings, device)
     if memory.fused_backward:
+        require(
+            not kind.all_at_once,
+            f"fused_backward_pass cannot work with {kind.title}, which looks at all layers together. "
+            "Choose another optimizer.",
+        )
         require(processes == 1, "fused_backward_pass is for one process. Several share the gradients among them.")
         require(
             compute_dtype(memory.precision, device) != torch.float16,
@@ -117,9 +124,11 @@ def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str
     for cause, names in idle.items():
         if names:
             note(f"With {cause}, there is no effect from: {', '.join(names)}.")
-    if optimizer.kind == "prodigy" and optimizer.learning_rate < MIN_PRODIGY_RATE:
+    for text in optimizer.notes():
+        note(text)
+    if optimizer.estimates_rate and optimizer.learning_rate < MIN_PRODIGY_RATE:
         note(
-            f"Prodigy multiplies its estimate by the learning rate, which should be 1, not {optimizer.learning_rate:g}."
+            f"{title} multiplies its estimate by the learning rate, which should be 1, not {optimizer.learning_rate:g}."
         )
     if settings.validation != ValidationSettings() and not any(item.held_out for item in dataset.items):
         note("No image is held out, so there is no validation loss. Set the dataset's validation_split.")

@@ -28,6 +28,7 @@ from .objectives.selection import objective_for
 from .optim.fused_backward import fused_backward_step
 from .optim.loss_scaler import LossScaler
 from .optim.state import load_optimizer_state, optimizer_state
+from .optim.trial import tried_kind
 from .optim.updater import StepResult, Updater
 from .schedule import Schedule
 from .settings import TrainSettings
@@ -78,7 +79,10 @@ class Trainer:
         optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
         multipliers = [rate / optimizer.learning_rate for rate in rates]
         stochastic, chunked = settings.fine_tune.stochastic_rounding, settings.memory.fused_backward
-        self.updater = Updater(self.parameters, optimizer, multipliers, stochastic, chunked, observer.note)
+        kind = tried_kind(settings, denoiser.device)
+        self.updater = Updater(
+            self.parameters, optimizer, multipliers, stochastic, chunked, observer.note, kind=kind, seed=settings.seed
+        )
         self.scaler = LossScaler(enabled=denoiser.dtype == torch.float16)
         self.callbacks, self.state = CallbackList(), TrainingState()
         self.step = self.last_good_step = 0

@@ -116,7 +116,7 @@ class Planner:
     def _survey(self, batch: Batch, for_previews: int) -> Costs | None:
         try:
             parts = self.arrangement.text_parts
-            costs = survey(self.family, self.model, batch, self.settings, self.dtype, parts, self.shards)
+            costs = survey(self.family, self.model, batch, self.settings, self.dtype, parts, self.shards, self.device)
             costs.peak(self.plans[0])
         except (RuntimeError, TypeError, NotImplementedError) as error:
             self.note(f"This model's memory cannot be counted in advance ({first_line(error)}).")

@@ -30,11 +30,11 @@ from ...runtime.plans import CHECKPOINTED, OFFLOADED, WHOLE, Costs, Passes
 from ...runtime.streaming import streamable
 from ..objectives.base import Denoiser
 from ..objectives.selection import objective_for
-from ..optim.kinds import KINDS
+from ..optim.trial import state_bytes, tried_kind
 from ..optim.updater import VALUES_AT_ONCE
 from ..settings import TrainSettings
 
-_META = torch.device("meta")
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
@@ -114,14 +114,20 @@ def attention_shapes(
     return shapes
 
 
-def optimizer_bytes(parameters: Sequence[nn.Parameter], settings: TrainSettings) -> tuple[int, int]:
+def optimizer_bytes(
+    parameters: Sequence[nn.Parameter], settings: TrainSettings, device: torch.device = _CPU
+) -> tuple[int, int]:
     """The bytes of the optimizer's state, and of its step's temporary tensors."""
-    kind, given = KINDS[settings.optimizer.kind], dict(settings.optimizer.arguments)
+    kind, given = tried_kind(settings, device), dict(settings.optimizer.arguments)
     values, is_bf16 = sum(map(Tensor.numel, parameters)), settings.fine_tune.bf16_weights
-    copies = bool(settings.optimizer.ema_decay) + bool(given.get("amsgrad")) + ("beta1" in given)
-    each = kind.state_bytes + 4 * copies + 2 * (is_bf16 and not settings.fine_tune.stochastic_rounding)
-    opened = 8 * (values if kind.all_at_once else min(values, VALUES_AT_ONCE)) * is_bf16
-    return values * each, opened + 12 * max(map(Tensor.numel, parameters))
+    each = 4 * bool(settings.optimizer.ema_decay) + 2 * (is_bf16 and not settings.fine_tune.stochastic_rounding)
+    is_chunked = not kind.all_at_once and (is_bf16 or settings.memory.fused_backward)
+    at_once = min(values, VALUES_AT_ONCE) if is_chunked else values
+    stepping = 8 * at_once * is_bf16 + 12 * max(map(Tensor.numel, parameters))
+    if kind.is_listed:
+        return values * (each + kind.state_bytes + 4 * (bool(given.get("amsgrad")) + ("beta1" in given))), stepping
+    for_foreach = 8 * at_once  # many classes compute all their updates before they apply the first
+    return values * each + state_bytes(settings.optimizer, kind, parameters), stepping + for_foreach
 
 
 def survey(
@@ -132,6 +138,7 @@ def survey(
     dtype: torch.dtype,
     text_parts: Sequence[nn.Module] = (),
     shards: int = 1,
+    device: torch.device = _CPU,
 ) -> Costs:
     """Measure a step of `model`, whose trainable parameters are set. `text_parts` may be streamed."""
     twin, calls = meta_twin(model), defaultdict[int, list[_Call]](list)
@@ -173,7 +180,7 @@ def survey(
         kept = sum(one.kept for one in passes)
         return Passes(kept, kept + max(one.peak - one.kept for one in passes))
 
-    gradients, (state, stepping) = bytes_of(parameters) // shards, optimizer_bytes(parameters, settings)
+    gradients, (state, stepping) = bytes_of(parameters) // shards, optimizer_bytes(parameters, settings, device)
     resident = (bytes_of(twin.parameters()) + state) // shards
     resident += 2 * max(bytes_of(one.parameters()) for one in blocks) * (shards > 1)
     left = [bytes_of(_trained(one)) // shards for one in blocks]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .cautious import with_caution
 from .loading import load_class
-from .packages import PACKAGES, package_of
+from .packages import PACKAGES, package_of, refusal
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,28 @@ class Kind:
     """Its step looks at all parameters together."""
     state_bytes: int = 8
     """The size of its state for each weight."""
+    one_rate: bool = False
+    """It cannot give layers different learning rates."""
+    ignores_rate: bool = False
     presets: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that its name stands for, unless the run gives them."""
+    stands_in_for: str = ""
+    """The trainer whose own class of this name cannot be installed, so that this one runs in its place."""
+    extend: Callable[[Any], Any] | None = None
+    """Adds what that trainer's class has."""
+
+    @property
+    def is_listed(self) -> bool:
+        return self.weight_decay is not None
+
+    @property
+    def estimates_rate(self) -> bool:
+        """It finds a step size, and the learning rate only multiplies that."""
+        return self.class_name.lower().startswith(("prodigy", "dadapt"))
 
     def load(self) -> Any:
-        return load_class(self.title, self.module, self.class_name, self.package)
+        cls = load_class(self.title, self.module, self.class_name, self.package)
+        return self.extend(cls) if self.extend else cls
 
 
 _PRODIGY = {
@@ -79,7 +97,9 @@ LISTED = {
         False,
         state_bytes=2,
     ),
-    "prodigy": Kind("Prodigy", "prodigyopt", "Prodigy", "prodigyopt", (0.9, 0.999), 1e-8, 0, _PRODIGY, False, True, 16),
+    "prodigy": Kind(
+        "Prodigy", "prodigyopt", "Prodigy", "prodigyopt", (0.9, 0.999), 1e-8, 0, _PRODIGY, False, True, 16, True
+    ),
     "adamwschedulefree": Kind(
         "AdamWScheduleFree", "schedulefree", "AdamWScheduleFree", "schedulefree", (0.9, 0.999), 1e-8, 0, _SCHEDULE_FREE
     ),
@@ -112,17 +132,43 @@ LISTED = {
 NAMES = {name.lower(): key for key, kind in LISTED.items() for name in (kind.title, f"{kind.module}.{kind.class_name}")}
 """Maps their titles and class paths, in lower case, to their keys."""
 
+
+def _unlisted(path: str, title: str = "", **more: Any) -> Kind:
+    """Until `trial.tried_kind` has measured it, only what its name says is known."""
+    package: Any = package_of(path)
+    kind = Kind(title or path, package.module, path.rpartition(".")[2], package.requirement, elementwise=False, **more)
+    return replace(kind, all_at_once=kind.estimates_rate)
+
+
+def _easy(path: str, **more: Any) -> Kind:
+    """LoRA Easy Training Scripts has its own copies of these, with the same defaults."""
+    ours, title = f"pytorch_optimizer.{path.partition('.')[2]}", f"LoraEasyCustomOptimizer.{path}"
+    return _unlisted(ours, title, stands_in_for="LoRA Easy Training Scripts", **more)
+
+
 _NESTEROV = {"nesterov": True, "momentum": 0.9}
+_EASY = """adabelief.AdaBelief adai.Adai adan.Adan ademamix.AdEMAMix adopt.ADOPT fira.Fira galore.GaLore
+    grokfast.GrokFastAdamW lamb.Lamb laprop.LaProp ranger21.Ranger21 sgd.SGDSaI shampoo.ScalableShampoo soap.SOAP
+    vsgd.VSGD"""
+EASY_CAME = _easy("came.CAME", extend=with_caution)
+EASY_CAME_ARGUMENTS = frozenset(
+    """ams_bound cautious cautious_weight_decay eps1 eps2 fixed_decay state_storage_device state_storage_dtype
+    update_strategy weight_decouple""".split()
+)
+"""That trainer writes a bare `CAME` too. came-pytorch has none of these arguments, so they tell which is meant."""
 _VARIANTS = {
     kind.title.lower(): kind
     for kind in (
-        Kind("SGDNesterov", "torch.optim", "SGD", "torch", presets=_NESTEROV),
-        Kind("SGDNesterov8bit", "bitsandbytes.optim", "SGD8bit", "bitsandbytes", presets=_NESTEROV),
+        _unlisted("torch.optim.SGD", "SGDNesterov", presets=_NESTEROV),
+        _unlisted("bitsandbytes.optim.SGD8bit", "SGDNesterov8bit", presets=_NESTEROV),
+        EASY_CAME,
+        *map(_easy, _EASY.split()),
     )
 }
 _ALIASES = {
     "dadaptation": "DAdaptAdamPreprint",
     "transformers.adafactor": "Adafactor",
+    **{f"loraeasycustomoptimizer.{k.class_name.lower()}": k.title for k in _VARIANTS.values() if k.stands_in_for},
 }
 
 
@@ -152,6 +198,8 @@ def kind_key(name: str) -> str:
         return NAMES[name.lower()]
     if name.lower() in _VARIANTS:
         return _VARIANTS[name.lower()].title
+    if reason := refusal(name):
+        raise ValueError(f"an optimizer that can train here. This one {reason}")
     path = _class_path(name) if re.fullmatch(r"\w+(\.\w+)*", name, re.ASCII) else None
     if path is None:
         raise ValueError(_expected(name))
@@ -164,10 +212,7 @@ class _Kinds(Mapping[str, Kind]):
             key = kind_key(name)
         except ValueError:
             raise KeyError(name) from None
-        if kind := LISTED.get(key) or _VARIANTS.get(key.lower()):
-            return kind
-        package: Any = package_of(key)
-        return Kind(key, package.module, key.rpartition(".")[2], package.requirement)
+        return LISTED.get(key) or _VARIANTS.get(key.lower()) or _unlisted(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(LISTED)

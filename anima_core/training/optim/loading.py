@@ -1,4 +1,4 @@
-"""Importing an optimizer's class from its installed package, and reading which arguments it takes."""
+"""Importing an optimizer's class from its installed package."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
@@ -43,16 +42,18 @@ class _InstalledOnly:
 def installed_only() -> Iterator[None]:
     """Meanwhile, nothing is imported from the working directory, where a downloaded config may have brought code."""
     finder: Any = _InstalledOnly()
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+    place = sys.meta_path.index(PathFinder)
+    sys.meta_path = [*sys.meta_path[:place], finder, *sys.meta_path[place:]]  # another thread may be reading the list
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]
 
 
 def load_class(title: str, module: str, name: str, requirement: str) -> Any:
     """Find an `Optimizer` subclass in any letter case. `module` must be one of the known packages'."""
-    importlib.invalidate_caches()  # it may have been installed while a host was running
+    if module not in sys.modules:
+        importlib.invalidate_caches()  # it may have been installed while a host was running
     try:
         with installed_only():
             members = vars(importlib.import_module(module))
@@ -75,29 +76,3 @@ def load_class(title: str, module: str, name: str, requirement: str) -> Any:
     if requirement != "torch":
         advice += f" If a later version has it, install that with: {install_command(requirement, '--upgrade')}"
     raise AnimaError(f"The installed {module} has no optimizer named {name}.{advice}")
-
-
-def argument_names(cls: type) -> list[str]:
-    """List the arguments in a class's signature, without the parameters and the learning rate."""
-    parameters = list(inspect.signature(cls).parameters.values())[1:]
-    return [
-        one.name for one in parameters if one.name != "lr" and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-    ]
-
-
-def _texts(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _texts(constant)
-        elif isinstance(constant, str):
-            yield constant
-
-
-def takes_argument(cls: type, name: str) -> bool:
-    """Many classes swallow any keyword. One that is not in the signature counts only if the class's code reads it."""
-    if name in argument_names(cls):
-        return True
-    if name == "lr" or not inspect.getfullargspec(cls).varkw:
-        return False
-    methods = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
-    return any(name in _texts(method.__code__) for method in methods)

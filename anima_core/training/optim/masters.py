@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +31,17 @@ class Master:
         """This process's rows, in fp32. They may be the parameter's own memory."""
         value = local(self.parameter).float()
         return value if self.remainder is None else (value.view(torch.int32) + self.remainder).view(torch.float32)
+
+    @contextmanager
+    def filled(self) -> Iterator[None]:
+        """Give `tensor` its values meanwhile, for an optimizer that makes its state in its constructor."""
+        if not self.is_direct:
+            self.tensor.data = gathered(self.value(), self.parameter) if self.whole else self.value()
+        try:
+            yield
+        finally:
+            if not self.is_direct:
+                self.tensor.data = self.tensor.new_empty(0)
 
     def open(self) -> None:
         if self.is_direct or self.parameter.grad is None:

@@ -63,12 +63,6 @@ PACKAGES = (
     Package("pytorch_optimizer", "pytorch-optimizer", _PYTORCH_OPTIMIZER),
     Package("bitsandbytes.optim", "bitsandbytes", _BITSANDBYTES, ("bitsandbytes", "bnb")),
     Package("optimi", "torch-optimi", "Adam AdamW Adan Lion RAdam Ranger SGD StableAdamW"),
-    Package(
-        "torchao.optim",
-        "torchao",
-        "Adam4bit Adam8bit AdamFp8 AdamW4bit AdamW8bit AdamWFp8 CPUOffloadOptimizer",
-        ("torchao.prototype.low_bit_optim",),
-    ),
 )
 """A class name without a package means the first of these that has it."""
 
@@ -78,3 +72,30 @@ def package_of(path: str) -> Package | None:
     prefixes = {prefix: package for package in PACKAGES for prefix in (package.module, *package.prefixes)}
     matches = [prefix for prefix in prefixes if path.lower().startswith(prefix + ".")]
     return prefixes[max(matches, key=len)] if matches else None
+
+
+_REFUSED = {
+    "evaluates the loss itself through a closure, and a step here computes it once": """LBFGS AliG
+        AdamWScheduleFreeClosure RAdamScheduleFreeClosure SGDScheduleFreeClosure""",
+    "needs two forward and backward passes for each step": "BSAM FriendlySAM GSAM LookSAM SAM WSAM",
+    "needs second derivatives": "AdaHessian SophiaH",
+    "wraps another optimizer": """CPUOffloadOptimizer Lookahead Magma OrthoGrad PCGrad SafeFP16Optimizer
+        ScheduleFreeWrapper ScheduleFreeWrapperReference TRAC""",
+    "takes over the whole model, not its parameters": "AdaLOMO AdamMini LOMO",
+    "exchanges gradients between processes by itself": "DeMo DistributedMuon",
+    "is for sparse gradients": "SparseAdam",
+    "keeps its momentum in the gradients, which are cleared here. pytorch_optimizer.SCION does not": "SCIONLight",
+}
+_REFUSED_PATHS = {
+    "torchao.": "keeps its state in tensors that cannot be saved here. AdamW8bit is the same algorithm",
+    "library.came.": "is Anima-Standalone-Trainer's own, by default with schedule-free averaging and random masks. "
+    "pytorch_optimizer.CAME is plain CAME",
+}
+
+
+def refusal(name: str) -> str:
+    """Why a class is known not to work here, without its package. `trial` finds those that are not listed."""
+    reasons = [reason for prefix, reason in _REFUSED_PATHS.items() if name.lower().startswith(prefix)]
+    last = name.rpartition(".")[2].lower()
+    reasons += [reason for reason, classes in _REFUSED.items() if last in classes.lower().split()]
+    return next(iter(reasons), "")

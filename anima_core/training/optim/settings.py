@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...base.errors import AnimaError, MissingPackage, require
+from ...base.errors import AnimaError, MissingPackage, first_line, require
 from ...base.settings import Settings, Widget, setting
 from ...base.values import parsed, text
 from ...runtime.devices import backend_of
-from .kinds import KINDS, LISTED, NAMES, kind_key
-from .loading import argument_names, installed_only, takes_argument
+from .kinds import EASY_CAME, EASY_CAME_ARGUMENTS, KINDS, LISTED, NAMES, kind_key
+from .loading import installed_only
+from .signature import arguments_of, mismatch, reads, takes_any_keyword, with_dtypes
 
 SCHEDULES = (
     "constant",
@@ -36,6 +37,9 @@ _SCHEDULE_WIDGET = Widget(choices=[name for name in SCHEDULES if name != "consta
 _TITLES = [kind.title for kind in KINDS.values()]
 _KIND_WIDGET = Widget("optimizer", default="AdamW", choices=_TITLES, parse=lambda title: NAMES[title.lower()])
 _MOMENTS = ("betas", "eps", "weight_decay")
+_STORAGE_ARGUMENTS = ("sync_chunk_size", "state_storage_dtype", "state_storage_device", "kahan_sum", "compile_step")
+"""Another trainer's class has these to save memory or time. Here the state and the weights are fp32."""
+_SWITCHED_OFF = (None, False, "unmodified")
 _optimizer_arg = partial(setting, key="optimizer_args", custom_key=True)
 
 
@@ -91,12 +95,14 @@ class OptimizerSettings(Settings):
         object.__setattr__(self, "kind", parsed("optimizer_type", self.kind, lambda name: kind_key(text(name))))
         self._check(unbounded={"cycles", "power"}.intersection(self.idle_settings()))
         given = {name: _as_tuples(value) for name, value in self.arguments}
+        if self.kind == "came" and any(given.get(name) is not None for name in EASY_CAME_ARGUMENTS):
+            object.__setattr__(self, "kind", EASY_CAME.title)
         if self.kind in LISTED:
             given = self._settle_listed({name: value for name, value in given.items() if value is not None})
         object.__setattr__(self, "arguments", tuple(sorted(given.items())))
         for name, value in self.arguments:
             require(_is_literal(value), f"{name} must be a number, True, False, None, text or a tuple, not {value!r}.")
-        self._check_argument_names()
+        self._check_arguments()
 
     def _settle_listed(self, given: dict[str, Any]) -> dict[str, Any]:
         """Fill in a listed kind's defaults, and check its values against the table. Returns the further arguments."""
@@ -119,19 +125,50 @@ class OptimizerSettings(Settings):
         require(not self.is_schedule_free or self.betas[0] > 0, f"{kind.title} needs a first beta above 0.")
         return given | {name: kind.arguments[name](value) for name, value in typed.items()}
 
-    def _check_argument_names(self) -> None:
-        """Where the package is not installed, that is left to the machine that trains."""
-        kind = KINDS[self.kind]
-        tabled = (*_MOMENTS, *kind.arguments) if self.kind in LISTED else ()
-        names = [name for name in self.given_arguments if name not in tabled]
-        if self.kind in LISTED and not names:
-            return
+    def _installed_class(self) -> Any:
         try:
-            cls = kind.load()
+            return KINDS[self.kind].load()
         except MissingPackage:
+            return None
+
+    def _check_arguments(self) -> None:
+        """Compare them with the class's signature. Without its package, that is left to the machine that trains."""
+        kind = KINDS[self.kind]
+        tabled = (*_MOMENTS, *kind.arguments) if kind.is_listed else ()
+        given = {name: value for name, value in self.given_arguments.items() if name not in tabled}
+        require("lr" not in given, "The learning rate does not go among the optimizer's arguments. Set learning_rate.")
+        if (kind.is_listed and not given) or not (cls := self._installed_class()):
             return
-        unknown = " or ".join(repr(name) for name in names if not takes_argument(cls, name))
-        require(not unknown, f"{kind.title} has no argument {unknown}. It takes {', '.join(argument_names(cls))}.")
+        known, idle = arguments_of(cls), self._idle_arguments(cls)
+        problems = [
+            f"{kind.title}'s {name} must be {wanted}, not {value!r}."
+            for name, value in given.items()
+            if (wanted := mismatch(cls, name, value))
+        ]
+        if unknown := " or ".join(repr(name) for name in given if not reads(cls, name) and name not in idle):
+            problems.append(f"{kind.title} has no argument {unknown} here. It takes {', '.join(known)}.")
+        required = [name for name, one in known.items() if one.default is one.empty and name not in tabled]
+        problems += [f"{kind.title} needs the argument {name}." for name in required if name not in given]
+        require(not problems, " ".join(problems))
+
+    def _idle_arguments(self, cls: type) -> list[str]:
+        """List the arguments that the class does not read, and that changed nothing where the file came from."""
+        unread = {name: value for name, value in self.given_arguments.items() if not reads(cls, name)}
+        if KINDS[self.kind].stands_in_for:
+            return [name for name, value in unread.items() if name in _STORAGE_ARGUMENTS or value in _SWITCHED_OFF]
+        return list(unread) if takes_any_keyword(cls) else []
+
+    def notes(self) -> list[str]:
+        """Say which class runs in place of another, and which arguments it ignores."""
+        kind, notes = KINDS[self.kind], []
+        if kind.stands_in_for:
+            notes.append(
+                f"{kind.title} is part of {kind.stands_in_for}. Another implementation, from {kind.package}, runs in "
+                "its place, so the results may differ slightly."
+            )
+        if not kind.is_listed and (cls := self._installed_class()) and (idle := self._idle_arguments(cls)):
+            notes.append(f"{kind.title} does not read these arguments, so they have no effect: {', '.join(idle)}.")
+        return notes
 
     @property
     def given_arguments(self) -> dict[str, Any]:
@@ -141,7 +178,13 @@ class OptimizerSettings(Settings):
 
     @property
     def is_schedule_free(self) -> bool:
-        return "schedulefree" in self.kind.lower() and bool(dict(self.arguments).get("use_schedulefree", True))
+        """Whether it takes no schedule. As in sd-scripts, the name's ending says so."""
+        return self.kind.lower().endswith("schedulefree") and bool(dict(self.arguments).get("use_schedulefree", True))
+
+    @property
+    def estimates_rate(self) -> bool:
+        """Whether it finds a step size, as Prodigy and D-Adaptation do, so that the learning rate should be 1."""
+        return KINDS[self.kind].estimates_rate
 
     @property
     def sets_own_rate(self) -> bool:
@@ -175,17 +218,20 @@ class OptimizerSettings(Settings):
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Create the optimizer for parameters or parameter groups."""
         kind, first = KINDS[self.kind], parameters[0]
-        options: dict[str, Any] = {"lr": self.learning_rate, **kind.presets, **self.given_arguments}
+        cls = kind.load()
+        idle = self._idle_arguments(cls)
+        given = {name: value for name, value in self.given_arguments.items() if name not in idle}
+        options: dict[str, Any] = {"lr": self.learning_rate, **kind.presets, **with_dtypes(cls, given)}
         if self.kind == "adamw" and not options.keys() & {"fused", "foreach"}:
             parameter = first["params"][0] if isinstance(first, dict) else first
             options["fused"] = backend_of(parameter.device).has_fused_adamw or None
         if self.sets_own_rate:
             options |= {"lr": None, "relative_step": True}
         try:
-            with installed_only():
-                optimizer = kind.load()(parameters, **options)
-        except (ValueError, TypeError, AssertionError) as error:
-            raise AnimaError(f"{kind.title} refuses its settings: {error}") from error
-        if self.is_schedule_free:
+            with installed_only():  # some constructors look for sd-scripts' `library`
+                optimizer = cls(parameters, **options)
+        except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
+            raise AnimaError(f"{kind.title} refuses its settings: {first_line(error)}.") from error
+        if hasattr(optimizer, "train"):
             optimizer.train()
         return optimizer

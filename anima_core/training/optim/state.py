@@ -1,6 +1,7 @@
 """The trained weights and their optimizer's state, as named tensors.
 
-They are stored whole and by name, so the number of processes may change.
+They are stored whole and by name, so the number of processes may change. The listed kinds' state is flat, and may be
+sharded. Any other's is a snapshot, and each process has all of it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from ...base.errors import require
 from ...weights.lazy import Entry, Weights
 from ..distributed.shards import gathered, is_sharded, local, own_rows
+from .snapshot import restore_snapshot, take_snapshot
 from .updater import Updater
 
 
@@ -50,7 +52,8 @@ def optimizer_state(updater: Updater, names: Iterable[str]) -> tuple[Weights, di
     entries: dict[str, Entry] = {}
     plain: dict[str, dict[str, Any]] = {}
     for name, parameter in named.items():
-        split, kept = _own_tensors(updater, name, parameter), updater.state_of(parameter)
+        split = _own_tensors(updater, name, parameter)
+        kept = updater.state_of(parameter) if updater.kind.is_listed else {}
         plain[name] = {key: value for key, value in kept.items() if not isinstance(value, Tensor)}
         for key, value in ((f"optimizer/{name}/{key}", kept[key]) for key in kept if key not in plain[name]):
             if _is_split(updater, parameter, value):
@@ -62,11 +65,14 @@ def optimizer_state(updater: Updater, names: Iterable[str]) -> tuple[Weights, di
                 Entry(tuple(parameter.shape), rows.dtype),
                 partial(_whole, key, rows, parameter),
             )
-    counters = {
-        "updates": updater.updates,
-        "groups": updater.group_counters(),
-        "parameters": {name: values for name, values in plain.items() if values},
-    }
+    counters: dict[str, Any] = {"updates": updater.updates}
+    if updater.kind.is_listed:
+        counters["groups"] = updater.group_counters()
+        counters["parameters"] = {name: values for name, values in plain.items() if values}
+    else:
+        tensors, counters["snapshot"] = take_snapshot(updater, {p: name for name, p in named.items()})
+        for key, tensor in tensors.items():
+            entries[key], readers[key] = Entry(tuple(tensor.shape), tensor.dtype), tensor.detach
     return Weights("The training state", entries, lambda key: readers[key]()), counters
 
 
@@ -77,13 +83,25 @@ def load_optimizer_state(updater: Updater, names: Iterable[str], stored: Weights
             if stored.entries[key] != (tuple(parameter.shape), rows.dtype):
                 raise ValueError(key)
             rows.copy_(own_rows(stored.read(key), parameter))
+    if updater.kind.is_listed:
+        _load_flat_state(updater, named, stored, counters)
+    else:
+        restore_snapshot(updater, {p: name for name, p in named.items()}, stored.read, counters["snapshot"])
+    updater.updates = counters["updates"]
+
+
+def _load_flat_state(
+    updater: Updater, named: Mapping[str, nn.Parameter], stored: Weights, counters: Mapping[str, Any]
+) -> None:
+    counts_on_cpu = not (updater.is_fused or updater.chunks[0][0].defaults.get("capturable"))
+    for name, parameter in named.items():
         updater.state_of(parameter).update(counters["parameters"].get(name, {}))
     for key in stored.entries:
         if key.startswith("optimizer/"):
             _, name, part = key.split("/")
             parameter, tensor = named[name], stored.read(key)
             tensor = own_rows(tensor, parameter).clone() if _is_split(updater, parameter, tensor) else tensor
-            counts_on_cpu = part == "step" and not updater.is_fused
-            updater.state_of(parameter)[part] = tensor if counts_on_cpu else tensor.to(parameter.device)
+            updater.state_of(parameter)[part] = (
+                tensor if counts_on_cpu and part == "step" else tensor.to(parameter.device)
+            )
     updater.set_group_counters(counters["groups"])
-    updater.updates = counters["updates"]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +17,18 @@ from ...base.hashing import seed_of
 from ...runtime.devices import backend_of
 from ...runtime.memory import is_out_of_memory
 from ..distributed.context import SINGLE_PROCESS, DistributedContext
-from ..distributed.shards import local
+from ..distributed.shards import local, own_rows
 from .fused_adamw import fused_adamw_fault
-from .kinds import KINDS
+from .kinds import KINDS, Kind
 from .masters import Master
+from .seeding import seeded
 from .settings import OptimizerSettings
+from .signature import arguments_of, reads
 
 LR_MULTIPLIER = "anima_share"
 """The key in a parameter group of its learning rate divided by the base rate."""
 VALUES_AT_ONCE = 1 << 26
+_USE_MUON = "use_muon"
 
 
 class StepResult(NamedTuple):
@@ -37,10 +41,15 @@ class StepResult(NamedTuple):
         return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
 
 
-def _chunked(masters: Sequence[Master]) -> Iterator[list[Master]]:
+def group_name(group: dict[str, Any]) -> str:
+    """Tell the groups of an optimizer apart. Each chunk has those of them that its parameters are in."""
+    return f"{float(group[LR_MULTIPLIER])!r}{' muon' * bool(group.get(_USE_MUON))}"
+
+
+def _chunked(masters: Sequence[Master], most: int) -> Iterator[list[Master]]:
     chunk, size = list[Master](), 0
     for master in masters:
-        if chunk and size + master.parameter.numel() > VALUES_AT_ONCE:
+        if chunk and size + master.parameter.numel() > most:
             yield chunk
             chunk, size = [], 0
         chunk.append(master)
@@ -59,33 +68,51 @@ class Updater:
         stochastic: bool = False,
         chunked: bool = False,
         note: Callable[[str], None] = QUIET.note,
+        *,
+        kind: Kind | None = None,
+        seed: int = 0,
+        chunk_size: int | None = None,
     ) -> None:
-        """`chunked` makes chunks of any parameters, for a caller of `step_chunk`."""
-        kind, multipliers = KINDS[settings.kind], multipliers or [1.0] * len(parameters)
+        """`chunked` makes chunks of any parameters, for a caller of `step_chunk`. `kind` is as a trial measured it."""
+        kind, multipliers = kind or KINDS[settings.kind], multipliers or [1.0] * len(parameters)
         require(
-            len(set(multipliers)) == 1 or not (kind.all_at_once or settings.sets_own_rate),
+            len(set(multipliers)) == 1 or not (kind.one_rate or settings.sets_own_rate),
             f"{kind.title} finds one learning rate for all layers, so it cannot take LoRA+ or several rates.",
         )
-        self.settings, self.updates = settings, 0
+        if kind.ignores_rate:
+            note(f"With these arguments, {kind.title} sets its own learning rate, and ignores yours and its schedule.")
+        self.settings, self.kind, self.seed, self.device, self.updates = settings, kind, seed, parameters[0].device, 0
         self.is_mid_update = False
         """The weights are those of no step. The trainer resets it when its step is complete."""
         self.masters = {parameter: Master(parameter, not kind.elementwise, stochastic) for parameter in parameters}
         self.multipliers = dict(zip(parameters, multipliers, strict=True))
         masters = list(self.masters.values())
         together = kind.all_at_once or (not chunked and all(master.is_direct for master in masters))
-        self.chunks = [
-            (settings.build(self._groups(chunk)), chunk) for chunk in ([masters] if together else _chunked(masters))
-        ]
+        chunks = [masters] if together else _chunked(masters, chunk_size or VALUES_AT_ONCE)
+        self.chunks = [(self._build(chunk, number), chunk) for number, chunk in enumerate(chunks)]
         self._optimizer_of = {master.parameter: optimizer for optimizer, chunk in self.chunks for master in chunk}
         self._built = [(group, dict(group)) for optimizer, _ in self.chunks for group in optimizer.param_groups]
+        self._group_of = {tensor: group for group, _ in self._built for tensor in group["params"]}
         self.averages = {p: master.value().clone() for p, master in self.masters.items()} if settings.ema_decay else {}
-        self._note, device = note, parameters[0].device
-        if self.is_fused and backend_of(device).is_gpu and (fault := fused_adamw_fault(device)):
+        self._note = note
+        if self.is_fused and backend_of(self.device).is_gpu and (fault := fused_adamw_fault(self.device)):
             self._unfuse(fault)
+
+    def _build(self, chunk: Sequence[Master], number: int) -> torch.optim.Optimizer:
+        with self._seeded(number), ExitStack() as stack:
+            for master in () if self.kind.is_listed else chunk:
+                stack.enter_context(master.filled())
+            return self.settings.build(self._groups(chunk))
+
+    def _seeded(self, number: int) -> AbstractContextManager[None]:
+        """No listed kind draws random numbers. Those of any other follow from the seed and the step."""
+        if self.kind.is_listed:
+            return nullcontext()
+        return seeded(seed_of("optimizer", self.seed, self.updates, number), self.device)
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.chunks[0][0].defaults.get("fused"))
+        return self.settings.kind == "adamw" and bool(self.chunks[0][0].defaults.get("fused"))
 
     def _unfuse(self, reason: str) -> None:
         """Switch to the plain AdamW, which has the same state but counts its steps on the CPU."""
@@ -125,10 +152,18 @@ class Updater:
 
     def _groups(self, chunk: Sequence[Master]) -> list[dict[str, Any]]:
         multipliers = dict.fromkeys(self.multipliers[master.parameter] for master in chunk)
-        return [
+        groups: list[dict[str, Any]] = [
             {"params": [m.tensor for m in chunk if self.multipliers[m.parameter] == s], LR_MULTIPLIER: s}
             for s in multipliers
         ]
+        return [part for group in groups for part in self._split_for_muon(group)]
+
+    def _split_for_muon(self, group: dict[str, Any]) -> list[dict[str, Any]]:
+        """Some classes must be told which groups hold matrices. They train the others with AdamW."""
+        if self.kind.is_listed or not reads(cls := self.kind.load(), _USE_MUON) or _USE_MUON in arguments_of(cls):
+            return [group]
+        parts = {use: [p for p in group["params"] if (p.ndim == 2) == use] for use in (True, False)}
+        return [group | {"params": params, _USE_MUON: use} for use, params in parts.items() if params]
 
     def state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
         """The optimizer's own state dict for a parameter, not a copy."""
@@ -148,9 +183,16 @@ class Updater:
             group.update(counters[repr(group[LR_MULTIPLIER])])
 
     def companions(self, parameter: Any) -> list[Tensor]:
-        """A schedule-free optimizer's second copy of the weights."""
-        state = self.state_of(parameter)
-        return [state["z"]] if self.settings.is_schedule_free and "z" in state else []
+        """A schedule-free optimizer's further copies of the weights."""
+        state = self._stepped_state(parameter) if self._has_eval_mode else {}
+        return [state[name] for name in ("z", "x", "y") if name in state]
+
+    def _stepped_state(self, parameter: nn.Parameter) -> dict[str, Any]:
+        return self._optimizer_of[parameter].state.get(self.masters[parameter].tensor, {})
+
+    @property
+    def _has_eval_mode(self) -> bool:
+        return hasattr(self.chunks[0][0], "eval")
 
     def effective_rate(self, rate: float) -> float:
         """The learning rate that the optimizer really used in the last step."""
@@ -158,12 +200,14 @@ class Updater:
         if self.settings.sets_own_rate:
             steps = max(self.updates, 1)
             return min(1e-6 * steps if group["warmup_init"] else 1e-2, steps**-0.5)
-        return rate * group.get("d", 1)
+        return rate * float(group.get("d", 1)) if self.kind.estimates_rate else rate
 
     def begin(self, rate: float) -> None:
         if not self.settings.sets_own_rate:
-            for group, _ in self._built:
-                group["lr"] = rate * group[LR_MULTIPLIER]
+            base = self.settings.learning_rate
+            for group, built in self._built:  # a class may have given a group another rate than it was asked to
+                scale = 1 if self.kind.is_listed else built.get("lr", base) / base
+                group["lr"] = rate * group[LR_MULTIPLIER] * scale
         self.updates += 1
 
     @torch.no_grad()
@@ -174,7 +218,8 @@ class Updater:
         if self.is_fused:
             self._step_fused(optimizer)
         else:
-            optimizer.step()
+            with self._seeded(number):
+                optimizer.step()
         for index, master in enumerate(chunk):
             if not master.is_direct:
                 master.close(seed_of("rounding", self.updates, number, index))
@@ -237,11 +282,21 @@ class Updater:
     def _evaluated(self, parameter: nn.Parameter) -> Tensor:
         """The weights to evaluate. A schedule-free optimizer trains at another point than that.
 
-        Its own `eval` goes there in place, and `train` does not come back to the same bits.
+        Its `eval` goes there in place, and `train` does not come back to the same bits. So `eval` runs on a copy of the
+        optimizer, which has a copy of this one parameter.
         """
-        value = self.masters[parameter].value()
-        for z in self.companions(parameter):
-            value = value.lerp(z, 1 - 1 / self.settings.betas[0])
+        master = self.masters[parameter]
+        if not self._has_eval_mode or not (state := self._stepped_state(parameter)):
+            return master.value()
+        if master.whole:
+            whole = {key: t for key, t in state.items() if isinstance(t, Tensor) and t.shape == parameter.shape}
+            state = state | {key: own_rows(tensor, parameter) for key, tensor in whole.items()}
+        optimizer, value = self._optimizer_of[parameter], master.value().clone()
+        copy: Any = object.__new__(type(optimizer))
+        vars(copy).update(vars(optimizer), state=defaultdict(dict, {value: dict(state)}))
+        copy.param_groups = [self._group_of[master.tensor] | {"params": [value]}]
+        with torch.no_grad():
+            copy.eval()
         return value
 
     def result(self, parameter: nn.Parameter) -> Tensor:
@@ -252,7 +307,7 @@ class Updater:
 
     @property
     def result_differs(self) -> bool:
-        return bool(self.averages) or self.settings.is_schedule_free
+        return bool(self.averages) or self._has_eval_mode
 
     @contextmanager
     def result_weights(self) -> Iterator[None]:
