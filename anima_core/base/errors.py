@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Built = TypeVar("Built")
 
 
 class AnimaError(Exception):
@@ -17,6 +20,65 @@ class MissingPackage(AnimaError):
 
 class Cancelled(Exception):
     """The observer asked a job to stop."""
+
+
+class ManyProblems(AnimaError):
+    """Several problems in one input. The message has a line for each."""
+
+    def __init__(self, problems: Sequence[str], where: object = "") -> None:
+        self.problems, self.where = list(problems), where
+        count = f"{len(problems)} problems:"
+        lines = (f"- {' '.join(problem.splitlines())}" for problem in problems)
+        super().__init__("\n".join([f"{where} has {count}" if where else f"There are {count}", *lines]))
+
+
+class Problems:
+    """Collects an input's problems, so that one message can list them all."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self.found:
+            self.found.append(message)
+
+    def require(self, condition: object, message: str) -> None:
+        if not condition:
+            self.add(message)
+
+    @contextmanager
+    def collecting(self, prefix: str = "") -> Iterator[None]:
+        """Record an `AnimaError`, and go on after the block."""
+        try:
+            yield
+        except ManyProblems as error:
+            for problem in error.problems:
+                self.add(f"{prefix}{error.where}: {problem}" if error.where else prefix + problem)
+        except AnimaError as error:
+            self.add(f"{prefix}{error}")
+
+    def build(self, make: Callable[..., Built], values: Mapping[str, Any]) -> Built | None:
+        """Call `make(**values)`. After each error, leave out the value that caused it, so that the next one shows."""
+
+        def outcome(arguments: Mapping[str, Any]) -> Built | AnimaError:
+            try:
+                return make(**arguments)
+            except AnimaError as error:
+                return error
+
+        while isinstance(result := outcome(values), AnimaError):
+            with self.collecting():
+                raise result
+            fewer = [{name: value for name, value in values.items() if name != left_out} for left_out in values]
+            changed = [(one, other) for one in fewer if str(other := outcome(one)) != str(result)]
+            if not changed:
+                return None
+            values, _ = min(changed, key=lambda pair: isinstance(pair[1], AnimaError))
+        return result
+
+    def raise_any(self) -> None:
+        if self.found:
+            raise ManyProblems(self.found) if len(self.found) > 1 else AnimaError(self.found[0])
 
 
 def some_of(names: Iterable[object], limit: int = 4) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .errors import require
+from .errors import Problems, require
 from .settings import settings_of, walk
 from .values import Parser, parsed, unknown_key
 
@@ -50,23 +50,28 @@ def joined(first: Mapping[str, Field], second: Mapping[str, Field]) -> dict[str,
     return {**first, **second}
 
 
-def gather(values: Mapping[str, Any], keys: Keys, note: Callable[[str], None]) -> dict[str, dict[str, Any]]:
-    """Sort a file's values into keyword arguments for each group."""
+def gather(
+    values: Mapping[str, Any], keys: Keys, note: Callable[[str], None], problems: Problems | None = None
+) -> dict[str, dict[str, Any]]:
+    """Sort a file's values into keyword arguments for each group. Without `problems`, it raises all that it finds."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    why_idle, idle = keys.why_idle(), defaultdict(list)
+    why_idle, idle, found = keys.why_idle(), defaultdict(list), problems or Problems()
     for key, value in values.items():
-        if key in keys.fields:
-            group, name, parser = keys.fields[key]
-            if value != "":
-                groups[group][name] = parsed(key, value, parser)
-        elif key in why_idle:
-            idle[why_idle[key]].append(key)
-        elif key in keys.unsupported:
-            why = f": {keys.reasons[key]}" if key in keys.reasons else ""
-            shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
-            require(not value or value == keys.unsupported[key], f"{shown} is not supported{why}. Remove it.")
-        else:
-            raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
+        with found.collecting():
+            if key in keys.fields:
+                group, name, parser = keys.fields[key]
+                if value != "":
+                    groups[group][name] = parsed(key, value, parser)
+            elif key in why_idle:
+                idle[why_idle[key]].append(key)
+            elif key in keys.unsupported:
+                why = f": {keys.reasons[key]}" if key in keys.reasons else ""
+                shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
+                require(not value or value == keys.unsupported[key], f"{shown} is not supported{why}. Remove it.")
+            else:
+                raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
+    if problems is None:
+        found.raise_any()
     for reason, names in idle.items():
         note(f"No effect from {', '.join(names)}: {reason}.")
     return groups

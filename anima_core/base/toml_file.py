@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import AnimaError
+from .errors import AnimaError, ManyProblems
 from .paths import readable
 from .text_file import read_text
 
@@ -66,5 +66,7 @@ def blaming(path: Path) -> Iterator[None]:
     """Prefix any `AnimaError` with the file's path."""
     try:
         yield
+    except ManyProblems as error:
+        raise ManyProblems(error.problems, f"{path}: {error.where}" if error.where else path) from error
     except AnimaError as error:
         raise AnimaError(f"{path}: {error}") from error

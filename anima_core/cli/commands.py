@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..base.errors import AnimaError, Cancelled, require
+from ..base.errors import AnimaError, Cancelled, ManyProblems, require
 from . import lora as lora_cli
 from .signals import stopping_on_signals
 from .terminal import Terminal
@@ -200,7 +200,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with terminal:
             return args.job(args, terminal) or 0
     except (AnimaError, OSError) as error:
-        print("anima:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print(
+            "anima:", error if isinstance(error, ManyProblems) else " ".join(str(error).splitlines()), file=sys.stderr
+        )
         return USER_ERROR
     except (KeyboardInterrupt, Cancelled):
         print("anima: interrupted.", file=sys.stderr)

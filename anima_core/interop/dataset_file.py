@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,36 @@ def _tables(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return list(tables)
 
 
+def dataset_sources(
+    document: Mapping[str, Any],
+    path: Path,
+    note: Callable[[str], None],
+    defaults: Mapping[str, Any],
+    locate: Locate,
+) -> list[Source]:
+    """Make the sources for the `general` and `datasets` tables of the file at `path`."""
+    document, sources, notes = deepcopy(dict(document)), list[Source](), set[str]()
+    datasets, general = _tables(document, "datasets"), document.pop("general", {})
+    require(isinstance(general, dict), "general must be a [general] table.")
+    for key in document:
+        raise unknown_key(key, ("general", "datasets"))
+    for dataset in datasets:
+        is_musubi = is_musubi_dataset(dataset)
+        for subset in [{}] if is_musubi else _tables(dataset, "subsets"):
+            values = {**defaults, **general, **dataset, **subset}
+            groups = gather(as_subset(values, notes.add) if is_musubi else values, DATASET_KEYS, notes.add)
+            _locate_paths(groups, path, locate)
+            require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
+            if groups["source"].get("repeats") == 0:
+                notes.add(f"{groups['source']['folder']} is left out, because its num_repeats is 0.")
+            else:
+                sources += at_each_resolution(groups)
+    require(bool(sources), "every subset has num_repeats = 0.")
+    for message in sorted(notes):
+        note(message)
+    return sources
+
+
 def read_dataset_file(
     path: Path,
     note: Callable[[str], None],
@@ -103,27 +134,8 @@ def read_dataset_file(
 ) -> list[Source]:
     """Read a dataset file's sources. `defaults` has values, by key, for whatever the file leaves out."""
     document = toml.read_toml(path, note)
-    sources, notes = list[Source](), set[str]()
     with toml.blaming(path):
-        datasets, general = _tables(document, "datasets"), document.pop("general", {})
-        require(isinstance(general, dict), "general must be a [general] table.")
-        for key in document:
-            raise unknown_key(key, ("general", "datasets"))
-        for dataset in datasets:
-            is_musubi = is_musubi_dataset(dataset)
-            for subset in [{}] if is_musubi else _tables(dataset, "subsets"):
-                values = {**(defaults or {}), **general, **dataset, **subset}
-                groups = gather(as_subset(values, notes.add) if is_musubi else values, DATASET_KEYS, notes.add)
-                _locate_paths(groups, path, locate)
-                require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
-                if groups["source"].get("repeats") == 0:
-                    notes.add(f"{groups['source']['folder']} is left out, because its num_repeats is 0.")
-                else:
-                    sources += at_each_resolution(groups)
-        require(bool(sources), "every subset has num_repeats = 0.")
-    for message in sorted(notes):
-        note(message)
-    return sources
+        return dataset_sources(document, path, note, defaults or {}, locate)
 
 
 def is_run_file(path: Path) -> bool:

@@ -99,7 +99,7 @@ def parse_prompts(
     return _prompts(entries, defaults or {}, note)
 
 
-def _listed(
+def listed_prompts(
     entries: object, defaults: Mapping[str, Any], note: Callable[[str], None], wanted: str
 ) -> tuple[Prompt, ...]:
     if not isinstance(entries, list):
@@ -122,7 +122,7 @@ def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) 
         table = read_toml(path, note).get("prompt")
         shared = {**defaults, **table} if isinstance(table, dict) else {}
         with blaming(path):
-            return _listed(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
+            return listed_prompts(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
     content, guess = read_text(path)
     if guess:
         note(f"{path.name} is not UTF-8, and was read as {guess}.")
@@ -133,7 +133,7 @@ def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) 
             entries = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise AnimaError(f"it is not valid JSON: {error}.") from None
-        return _listed(entries, defaults, note, "a list of prompts")
+        return listed_prompts(entries, defaults, note, "a list of prompts")
 
 
 def prompts_text(prompts: Iterable[Prompt], spell_path: Spell = absolute) -> str:

@@ -73,7 +73,7 @@ _FIELDS = {
     "attn_mode": Field("memory_alias", "attention", one_of(_ATTENTION_MODES)),
     "xformers": Field("special", "xformers", flag),
     "fp8_scaled": Field("memory_alias", "quantize", lambda value: "fp8" if flag(value) else None),
-    "sample_prompts": Field("special", "prompts", path),
+    "sample_prompts": Field("special", "prompts", lambda value: value if isinstance(value, list) else path(value)),
 }
 for _more in (SOURCE_FIELDS, declared_keys("cache", CacheSettings), declared_keys("train", TrainSettings)):
     _FIELDS = joined(_FIELDS, _more)

@@ -13,12 +13,12 @@ from ..adapters.network_args import adapter_fields, network_args
 from ..adapters.settings import LoraSettings
 from ..base.errors import AnimaError, require
 from ..base.settings import groups_of, settings_of, walk
-from ..evaluation.prompts import sampler_defaults
+from ..evaluation.prompts import located, sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import TrainSettings
 from .arguments import spelled
-from .prompt_file import read_prompts
+from .prompt_file import listed_prompts, read_prompts
 from .run_keys import RUN_KEYS
 
 Groups = dict[str, dict[str, Any]]
@@ -97,7 +97,11 @@ def read_settings(
     """Build the settings from what `gather` found. `sampler` supplies the defaults for the previews' prompts."""
     groups = copy(groups)
     lora, prompts = _adapter(groups, locate, note), groups["special"].get("prompts")
-    prompts = read_prompts(locate(prompts), note, locate, sampler_defaults(sampler or Sampler())) if prompts else ()
+    defaults = sampler_defaults(sampler or Sampler())
+    if isinstance(prompts, Path):
+        prompts = read_prompts(locate(prompts), note, locate, defaults)
+    else:
+        prompts = located(listed_prompts(prompts, defaults, note, "a list of prompts"), locate) if prompts else ()
     groups["previews"] = groups["previews"] | {"prompts": prompts}
     groups["optimizer"], groups["memory"] = _optimizer_values(groups), _memory_values(groups, lora is not None, note)
     if "folder" in groups["tracking"]:
