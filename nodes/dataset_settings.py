@@ -85,7 +85,7 @@ class AnimaPictureSettings(SettingsNode):
         values = key_values(PictureSettings, inputs) | {
             "extra_resolutions": inputs["extra_resolutions"],
             "alpha_mask": masks == "alpha",
-            "masked_loss": masks == "masklabel",
+            "masked_loss": masks == "masklabel" or "",  # false would turn the mask folder off
             "subfolders": inputs["subfolders"],
             "bucket_reso_steps": inputs["bucket_step"] or "",
             "min_bucket_reso": inputs["min_side"] or "",

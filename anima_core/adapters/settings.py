@@ -25,7 +25,10 @@ PRESETS = {
     "none": (),
 }
 """The groups of layers that each preset trains."""
-_LYCORIS_PRESETS = {"full": "attention_and_mlp", "attn-mlp": "attention_and_mlp", "attn-only": "attention"}
+_LYCORIS_PRESETS = {
+    **dict.fromkeys(("full", "full-lin", "attn-mlp", "unet-only", "unet-transformer-only"), "attention_and_mlp"),
+    "attn-only": "attention",
+}
 _network_arg = partial(setting, in_network_args=True)
 Value = TypeVar("Value")
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from .errors import Problems, require
+from .errors import AnimaError, Problems
 from .settings import settings_of, walk
 from .values import Parser, parsed, unknown_key
 
@@ -28,7 +29,15 @@ class Keys:
     unsupported: Mapping[str, object]
     """Maps each refused key to a value that is accepted anyway. False, 0 and empty values always are."""
     reasons: Mapping[str, str] = field(default_factory=dict)
-    """Why an unsupported key cannot be honoured."""
+    """Why an unsupported key cannot be honoured, and what to write instead."""
+    removable: Collection[str] = ()
+    """The unsupported keys that do not change what is learned."""
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """What to write for keys that people expect, and that are not here."""
+
+    @cached_property
+    def known(self) -> frozenset[str]:
+        return frozenset({*self.fields, *self.why_idle(), *self.unsupported})
 
     def why_idle(self) -> dict[str, str]:
         return {key: reason for keys, reason in self.idle.items() for key in keys.split()}
@@ -50,6 +59,12 @@ def joined(first: Mapping[str, Field], second: Mapping[str, Field]) -> dict[str,
     return {**first, **second}
 
 
+def unsupported(key: str, value: object, reason: str, removable: bool = False) -> AnimaError:
+    shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
+    advice = "Remove it." if removable else "The run would learn something else without it."
+    return AnimaError(f"{shown} is not supported: {reason}. {advice}")
+
+
 def gather(
     values: Mapping[str, Any], keys: Keys, note: Callable[[str], None], problems: Problems | None = None
 ) -> dict[str, dict[str, Any]]:
@@ -64,12 +79,10 @@ def gather(
                     groups[group][name] = parsed(key, value, parser)
             elif key in why_idle:
                 idle[why_idle[key]].append(key)
-            elif key in keys.unsupported:
-                why = f": {keys.reasons[key]}" if key in keys.reasons else ""
-                shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
-                require(not value or value == keys.unsupported[key], f"{shown} is not supported{why}. Remove it.")
-            else:
-                raise unknown_key(key, {*keys.fields, *why_idle, *keys.unsupported})
+            elif key not in keys.unsupported:
+                raise unknown_key(key, keys.known, keys.hints)
+            elif value and value != keys.unsupported[key]:
+                raise unsupported(key, value, keys.reasons.get(key, "it is not implemented"), key in keys.removable)
     if problems is None:
         found.raise_any()
     for reason, names in idle.items():

@@ -1,4 +1,4 @@
-"""Reads and writes the TOML of run files and dataset files."""
+"""Reads and writes the TOML of run files and dataset files, and reads their JSON."""
 
 from __future__ import annotations
 
@@ -32,16 +32,31 @@ def _hint(content: str, message: str) -> str:
     return f" The line is {line[:80]!r}." + " Retype its no-break spaces." * ("\xa0" in line)
 
 
-def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
-    content, guess = read_text(path)
-    if guess:
-        note(f"{path.name} is not UTF-8, and was read as {guess}.")
+def parse_toml(content: str, name: object) -> dict[str, Any]:
     try:
         return tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
-        raise AnimaError(f"{path} is not valid TOML: {error}.{_hint(content, str(error))}") from error
+        raise AnimaError(f"{name} is not valid TOML: {error}.{_hint(content, str(error))}") from error
     except (RecursionError, ValueError):
-        raise AnimaError(f"{path} is nested too deeply, or holds an impossibly long number.") from None
+        raise AnimaError(f"{name} is nested too deeply, or holds an impossibly long number.") from None
+
+
+def _content(path: Path, note: Callable[[str], None]) -> str:
+    content, guess = read_text(path)
+    if guess:
+        note(f"{path.name} is not UTF-8, and was read as {guess}.")
+    return content
+
+
+def read_toml(path: Path, note: Callable[[str], None]) -> dict[str, Any]:
+    return parse_toml(_content(path, note), path)
+
+
+def read_json(path: Path, note: Callable[[str], None]) -> Any:
+    try:
+        return json.loads(_content(path, note))
+    except (ValueError, RecursionError) as error:
+        raise AnimaError(f"{path} is not valid JSON: {error}.") from None
 
 
 Spell = Callable[[Path], str]

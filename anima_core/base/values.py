@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -12,9 +11,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FiniteFloat, StrictBool, StrictStr, TypeAdapter, ValidationError
 
 from .errors import AnimaError, require
+from .spelling import near_key
 
 Parser = Callable[[Any], Any]
 """Checks and converts one value, or raises a ValueError that says what was expected."""
+_NO_IDEA = "It may be another trainer's feature. docs/sd-scripts.md lists ours."
 
 
 def parsed(key: str, value: Any, parser: Parser) -> Any:
@@ -24,9 +25,11 @@ def parsed(key: str, value: Any, parser: Parser) -> Any:
         raise AnimaError(f"{key} is {value!r}, but must be {error}.") from None
 
 
-def unknown_key(key: str, known: Collection[str]) -> AnimaError:
-    close = difflib.get_close_matches(key.lower(), sorted(known), n=1)
-    return AnimaError(f"unknown key {key!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+def unknown_key(key: str, known: Collection[str], hints: Mapping[str, str] | None = None) -> AnimaError:
+    """`hints` says what to write for keys that people expect, and that are not here."""
+    near = None if key in (hints or ()) else near_key(key, known)
+    advice = f"Did you mean {near!r}?" if near else (hints or {}).get(key.lower(), _NO_IDEA)
+    return AnimaError(f"unknown key {key!r}. {advice}")
 
 
 def _parser(annotation: Any, expected: str) -> Parser:
@@ -43,6 +46,8 @@ def _parser(annotation: Any, expected: str) -> Parser:
 
 def _unquoted(value: Any) -> Any:
     """Accept numbers in quotes, which front ends for sd-scripts write, and refuse true and false."""
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)  # a seed can have more digits than a float
     value = float(value) if isinstance(value, str) else None if isinstance(value, bool) else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

@@ -17,6 +17,10 @@ from .signals import stopping_on_signals
 from .terminal import Terminal
 
 CHECK_FAILED, USER_ERROR, INTERRUPTED = 1, 2, 130
+_KEYS_AS_FLAGS = (
+    "Any run-file key is a flag, and overrides the run file: --learning_rate 1e-4, --flip_aug, --flip_aug false, "
+    "--network_args rank_dropout=0.1 blocks=0-13. With enough flags, no file is needed. --config_file F names it too."
+)
 
 
 def demo(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -47,9 +51,10 @@ def doctor(args: argparse.Namespace, terminal: Terminal) -> int:
 def check(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.checking import check_dataset
 
-    defaults = _given({"resolution": args.resolution, "target_frames": args.frames})
+    named, flags = _file_and_flags(args, "a folder or file to check")
+    flags |= _given({"resolution": args.resolution, "target_frames": args.frames})
     sheet = args.sheet
-    for text in check_dataset(args.dataset, defaults, args.batch_size, sheet, args.sheet_pictures, args.json, terminal):
+    for text in check_dataset(named, flags, args.batch_size, sheet, args.sheet_pictures, args.json, terminal):
         print(text)
     if not args.json:
         print(f"The contact sheet is {sheet}." if sheet else "To see the crops, add --sheet sheet.png.")
@@ -58,7 +63,9 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
 def cache(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.launching import cache_run_file
 
-    print(cache_run_file(args.run_file, args.sd_scripts, terminal))
+    named, flags = _file_and_flags(args, "a run file")
+    flags |= _given({"sd_scripts_cache": args.sd_scripts})
+    print(cache_run_file(Path(named) if named else None, flags, terminal))
 
 
 def prune(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -71,7 +78,9 @@ def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.launching import launched
     from ..jobs.runs import train_run
 
-    with launched(args.run_file, terminal) as (run, distributed), stopping_on_signals(terminal.ask_to_stop):
+    named, flags = _file_and_flags(args, "a run file")
+    file = Path(named) if named else None
+    with launched(file, flags, terminal) as (run, distributed), stopping_on_signals(terminal.ask_to_stop):
         trained = train_run(run, terminal, distributed)
     if distributed.is_main_process:
         print(trained.path)
@@ -90,6 +99,23 @@ def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     options |= {"strengths": strengths, "made_for": args.lora_made_for, "precision": args.dtype, "observer": terminal}
     sample_to_file(files, args.prompt, args.out, args.save_latents, _given(vars(args)), **options)
     print(args.out)
+
+
+def _file_and_flags(args: argparse.Namespace, wanted: str) -> tuple[str | None, dict[str, Any]]:
+    """Split the words that argparse left over into the one file and run-file keys, as sd-scripts takes them."""
+    files, flags = [word for word in args.words if word != "--"], dict[str, Any]()
+    if any(word.startswith("--") for word in files):
+        from ..interop.flags import parse_flags
+
+        files, flags = parse_flags(files)
+    if config := flags.pop("config_file", None):
+        files.append(config if Path(config).is_file() or config.lower().endswith(".toml") else f"{config}.toml")
+    see = f"See `anima {args.job.__name__} --help`."
+    require(bool(files or flags), f"Name {wanted}. {see}")
+    for script in (name for name in files if name.endswith(".py")):
+        raise AnimaError(f"Leave out {script}: `anima {args.job.__name__}` takes its place.")
+    require(len(files) <= 1, f"Name one file, not {' and '.join(files)}. A value with spaces needs quotes. {see}")
+    return next(iter(files), None), flags
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -111,9 +137,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(job: Callable[[argparse.Namespace, Terminal], int | None], summary: str) -> Callable[..., object]:
+    def command(job: Callable[..., int | None], summary: str, file: str = "") -> Callable[..., object]:
+        """A command with a `file` also takes run-file keys as flags, which argparse leaves over."""
         subparser = commands.add_parser(job.__name__, help=summary, description=summary)
-        subparser.set_defaults(job=job)
+        subparser.set_defaults(job=job, takes_keys=bool(file))
+        if file:
+            subparser.usage, subparser.epilog = f"%(prog)s [{file}] [options] [--KEY VALUE ...]", _KEYS_AS_FLAGS
         return subparser.add_argument
 
     option = command(demo, "train a LoRA on a toy model, with no download or GPU")
@@ -130,10 +159,9 @@ def _parser() -> argparse.ArgumentParser:
     option = command(download, "fetch the three published model files (5.6 GB, non-commercial licence)")
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
 
-    option = command(check, "show what would be trained")
-    option("dataset", metavar="DATASET", help="a folder, a dataset TOML, a metadata JSON or JSONL, or a run file")
-    option("--resolution", type=int, metavar="N", help="unless the TOML has one; default: 1024")
-    option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless the TOML has its own")
+    option = command(check, "show what a folder, dataset TOML, metadata file or run file would train", "DATASET")
+    option("--resolution", metavar="N", help="unless a dataset TOML has one; default: 1024")
+    option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless a dataset TOML has them")
     option("--json", action="store_true", help="print every item and problem")
     option("--batch-size", type=int, metavar="N", help="used to count the steps per epoch")
     option(
@@ -143,8 +171,9 @@ def _parser() -> argparse.ArgumentParser:
         "--sheet-pictures", type=int, default=48, metavar="N", help="the most images on the sheet; default: %(default)s"
     )
 
-    option = command(cache, "encode a run's images and captions; under torchrun, the processes split the work")
-    option("run_file", type=Path, metavar="RUN.toml")
+    option = command(
+        cache, "encode a run's images and captions; under torchrun, the processes split the work", "RUN.toml"
+    )
     option("--sd-scripts", choices=("off", "reuse", "write"), help="its .npz caches; overrides sd_scripts_cache")
 
     option = command(prune, "delete cache entries that no recent dataset and no running job needs")
@@ -152,8 +181,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--days", type=float, default=30, metavar="N", help="what counts as recent; default: %(default)s")
     option("--dry-run", action="store_true", help="only say what would be deleted")
 
-    option = command(train, "cache what is missing, and train or resume; under torchrun, the processes train together")
-    option("run_file", type=Path, metavar="RUN.toml")
+    command(
+        train, "cache what is missing, and train or resume; under torchrun, the processes train together", "RUN.toml"
+    )
 
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
@@ -196,7 +226,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     terminal = Terminal()
     try:
-        args = _parser().parse_args(argv)
+        args, words = (parser := _parser()).parse_known_args(argv)
+        if words and not getattr(args, "takes_keys", False):
+            parser.error(f"unrecognized arguments: {' '.join(words)}")
+        args.words = words
         with terminal:
             return args.job(args, terminal) or 0
     except (AnimaError, OSError) as error:

@@ -6,14 +6,16 @@ musubi-tuner's has no subsets, so each of its datasets is read as one subset.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..base import toml_file as toml
-from ..base.errors import require
+from ..base.errors import AnimaError, Problems, require
 from ..base.keys import gather
 from ..base.paths import as_on_disk
 from ..base.values import unknown_key
@@ -27,11 +29,21 @@ from ..data.sources.captions import CaptionSettings
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import DATASET_KEYS
 from ..data.sources.finding import REPEATS
+from .guis.tools import names_in
+from .guis.translation import translated
 from .musubi import as_subset, is_musubi_dataset
 
 Locate = Callable[[Path, Path], Path]
 """Resolves a path, given the file that names it. It may refuse the path with an `AnimaError`."""
 Groups = Mapping[str, dict[str, Any]]
+UNMARKED_MASKS = (
+    "The images in conditioning_data_dir are used as loss masks, although masked_loss is not set. Write masked_loss = "
+    "true if they are masks, and masked_loss = false if they are control images, such as edge maps."
+)
+_RUN_ONLY = frozenset(
+    """train_data_dir dataset_config in_json pretrained_model_name_or_path qwen3 network_module network_dim
+    learning_rate max_train_steps max_train_epochs base_config""".split()
+)
 
 
 def beside_or_here(path: Path, file: Path) -> Path:
@@ -40,21 +52,43 @@ def beside_or_here(path: Path, file: Path) -> Path:
     return next(filter(os.path.exists, (*places, *map(as_on_disk, places))), path)
 
 
-def make_source(groups: Groups) -> Source:
+def _built(groups: Groups, problems: Problems) -> Source:
     left_out = frozenset(field.name for field in fields(Buckets)) - groups["buckets"].keys()
-    return Source(
-        **groups["source"],
-        buckets=Buckets(**groups["buckets"], left_out=left_out),
-        captions=CaptionSettings(**groups.get("captions", {})),
-        pictures=PictureSettings(**groups.get("pictures", {})),
-        clips=ClipSettings(**groups.get("clips", {})),
-    )
+    makers: dict[str, Callable[..., Any]] = {
+        "buckets": partial(Buckets, left_out=left_out),
+        "captions": CaptionSettings,
+        "pictures": PictureSettings,
+        "clips": ClipSettings,
+    }
+    parts = {name: problems.build(make, groups.get(name, {})) or make() for name, make in makers.items()}
+    values = dict(groups["source"])
+    make = partial(Source, values.pop("folder"), **parts)
+    return problems.build(make, values) or make()
+
+
+def make_source(groups: Groups) -> Source:
+    source = _built(groups, problems := Problems())
+    problems.raise_any()
+    return source
 
 
 def at_each_resolution(groups: Groups) -> list[Source]:
     source = make_source(groups)
     sizes = dict.fromkeys((source.buckets.resolution, *groups.get("sizes", {}).get("extra", ())))
     return [replace(source, buckets=replace(source.buckets, resolution=size)) for size in sizes]
+
+
+def without_unused_masks(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+    """Leave out a `conditioning_data_dir` that is said not to hold masks."""
+    if values.get("masked_loss") is False and values.get("conditioning_data_dir"):
+        note("No effect from conditioning_data_dir: masked_loss is false, so its images are not loss masks.")
+        return {key: value for key, value in values.items() if key != "conditioning_data_dir"}
+    return dict(values)
+
+
+def has_unmarked_masks(sources: Iterable[Source]) -> bool:
+    """Whether a `conditioning_data_dir` has no `masked_loss`. In sd-scripts, it then holds control images."""
+    return any(source.pictures.mask_folder and not source.pictures.masks_beside for source in sources)
 
 
 def _locate_paths(groups: Groups, file: Path, locate: Locate) -> None:
@@ -96,6 +130,24 @@ def _tables(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
     return list(tables)
 
 
+def _subsets(document: Mapping[str, Any], problems: Problems) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Yield each subset's values with those that it inherits, and whether it is musubi-tuner's."""
+    document = deepcopy(dict(document))
+    if "subsets" in document:  # LoRA Easy Training Scripts has one dataset, and no table for it
+        document.setdefault("datasets", [{"subsets": document.pop("subsets")}])
+    datasets, general = _tables(document, "datasets"), document.pop("general", {})
+    require(isinstance(general, dict), "general must be a [general] table.")
+    for key in document:
+        problems.add(
+            str(unknown_key(key, ("general", "datasets"), dict.fromkeys(DATASET_KEYS.known, "Put it under [general].")))
+        )
+    for dataset in datasets:
+        is_musubi = is_musubi_dataset(dataset)
+        with problems.collecting():
+            for subset in [{}] if is_musubi else _tables(dataset, "subsets"):
+                yield general | dataset | subset, is_musubi
+
+
 def dataset_sources(
     document: Mapping[str, Any],
     path: Path,
@@ -104,22 +156,21 @@ def dataset_sources(
     locate: Locate,
 ) -> list[Source]:
     """Make the sources for the `general` and `datasets` tables of the file at `path`."""
-    document, sources, notes = deepcopy(dict(document)), list[Source](), set[str]()
-    datasets, general = _tables(document, "datasets"), document.pop("general", {})
-    require(isinstance(general, dict), "general must be a [general] table.")
-    for key in document:
-        raise unknown_key(key, ("general", "datasets"))
-    for dataset in datasets:
-        is_musubi = is_musubi_dataset(dataset)
-        for subset in [{}] if is_musubi else _tables(dataset, "subsets"):
-            values = {**defaults, **general, **dataset, **subset}
-            groups = gather(as_subset(values, notes.add) if is_musubi else values, DATASET_KEYS, notes.add)
+    sources, notes, problems = list[Source](), set[str](), Problems()
+    for stated, is_musubi in _subsets(document, problems):
+        with problems.collecting():
+            values = {**defaults, **translated(stated, DATASET_KEYS, notes.add, problems)}
+            values = without_unused_masks(as_subset(values, notes.add) if is_musubi else values, notes.add)
+            groups = gather(values, DATASET_KEYS, notes.add, problems)
+            is_named = values.get("image_dir") or values.get("metadata_file")
+            problems.require(is_named, "every subset needs an image_dir or a metadata_file.")
             _locate_paths(groups, path, locate)
-            require("folder" in groups["source"], "every subset needs an image_dir or a metadata_file.")
             if groups["source"].get("repeats") == 0:
-                notes.add(f"{groups['source']['folder']} is left out, because its num_repeats is 0.")
+                notes.add(f"{groups['source'].get('folder')} is left out, because its num_repeats is 0.")
             else:
+                groups["source"].setdefault("folder", Path())
                 sources += at_each_resolution(groups)
+    problems.raise_any()
     require(bool(sources), "every subset has num_repeats = 0.")
     for message in sorted(notes):
         note(message)
@@ -139,12 +190,15 @@ def read_dataset_file(
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether it is a TOML file that names its data as a run file does."""
-    if not os.path.isfile(path) or path.suffix.lower() != ".toml":
+    """Whether it is a TOML or JSON file with keys that only a run has."""
+    if not os.path.isfile(path) or path.suffix.lower() not in (".toml", ".json"):
         return False
-    document = toml.read_toml(path, lambda note: None)
-    tables = (document, *(value for value in document.values() if isinstance(value, dict)))
-    return any(table.keys() & {"train_data_dir", "dataset_config", "in_json"} for table in tables)
+    if path.suffix.lower() == ".toml":
+        return not _RUN_ONLY.isdisjoint(names_in(toml.read_toml(path, lambda note: None)))
+    with suppress(AnimaError):  # the reader of metadata files says what is wrong with it
+        document = toml.read_json(path, lambda note: None)
+        return isinstance(document, dict) and not _RUN_ONLY.isdisjoint(document)
+    return False
 
 
 def read_dataset(
@@ -155,7 +209,10 @@ def read_dataset(
     if os.path.isfile(path) and not is_list:
         require(path.suffix.lower() not in image_suffixes(), f"{path} is an image. Name the folder that it is in.")
         require(not is_video(path), f"{path} is a video. Name the folder that it is in.")
-        return read_dataset_file(path, note, defaults, locate)
+        sources = read_dataset_file(path, note, defaults, locate)
+        if has_unmarked_masks(sources) and not defaults.get("conditioning_data_dir"):
+            note(UNMARKED_MASKS)
+        return sources
     groups = gather(defaults, DATASET_KEYS, note)
     groups["source"] |= {"folder": path.parent, "metadata_file": path} if is_list else {"folder": path}
     return folder_sources(groups, None, locate, note)

@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import AnimaError, require
+from ..base.errors import AnimaError, Problems, require
 from ..base.keys import Field, Keys, gather
 from ..base.text_file import read_text
-from ..base.toml_file import Spell, absolute, blaming, read_toml
+from ..base.toml_file import Spell, absolute, blaming, parse_toml
 from ..base.values import integer, number, text
 from ..base.values import path as as_path
 from ..evaluation.prompts import MAX_PROMPTS, Prompt, located
@@ -27,7 +27,7 @@ _KEYS = Keys(
         for key, name in ({name: name for name in _FIELDS} | _MUSUBI_NAMES).items()
     },
     {
-        "sample_sampler": "previews use the model's own sampler",
+        "sample_sampler sample_scheduler": "previews use the model's own sampler",
         "guidance_scale controlnet_image cfg_trunc_ratio renorm_cfg enum": "it is for other models",
     },
     {},
@@ -44,6 +44,7 @@ _OPTIONS = {
     "i": "image_path",
     "ci": "image_path",
     "ss": "sample_sampler",
+    "sch": "sample_scheduler",
     "g": "guidance_scale",
     "cn": "controlnet_image",
     "ctr": "cfg_trunc_ratio",
@@ -68,9 +69,9 @@ def _line_values(line: str) -> dict[str, Any]:
 def _prompts(
     entries: Iterable[tuple[str, object]], defaults: Mapping[str, Any], note: Callable[[str], None]
 ) -> tuple[Prompt, ...]:
-    prompts, notes = [], dict[str, None]()
+    prompts, notes, problems = [], dict[str, None](), Problems()
     for where, entry in entries:
-        try:
+        with problems.collecting(f"{where}: "):
             values = _line_values(entry) if isinstance(entry, str) else entry
             if not isinstance(values, dict):
                 raise AnimaError("it must be a line of text, or a table with a prompt.")
@@ -82,21 +83,24 @@ def _prompts(
                 del settings["seed"]
             settings["image_path"] = str(settings.get("image_path", ""))
             prompts.append(Prompt(**{"prompt": "", **settings}))
-        except AnimaError as error:
-            raise AnimaError(f"{where}: {error}") from None
-    require(0 < len(prompts) <= MAX_PROMPTS, f"Previews need from 1 to {MAX_PROMPTS} prompts, not {len(prompts)}.")
+    problems.raise_any()
+    require(len(prompts) <= MAX_PROMPTS, f"Previews need from 1 to {MAX_PROMPTS} prompts, not {len(prompts)}.")
     for message in notes:
         note(message)
     return tuple(prompts)
+
+
+def _lines(lines: str) -> list[tuple[str, str]]:
+    numbered = enumerate(map(str.strip, lines.split("\n")), 1)
+    return [(f"Line {index}", line) for index, line in numbered if line and not line.startswith("#")]
 
 
 def parse_prompts(
     lines: str, note: Callable[[str], None], defaults: Mapping[str, Any] | None = None
 ) -> tuple[Prompt, ...]:
     """Parse one prompt from each line that is not empty or a `#` comment. `defaults` has `Prompt`'s fields."""
-    numbered = enumerate(map(str.strip, lines.split("\n")), 1)
-    entries = ((f"Line {index}", line) for index, line in numbered if line and not line.startswith("#"))
-    return _prompts(entries, defaults or {}, note)
+    require(bool(_lines(lines)), f"Previews need from 1 to {MAX_PROMPTS} prompts, not 0.")
+    return _prompts(_lines(lines), defaults or {}, note)
 
 
 def listed_prompts(
@@ -113,19 +117,21 @@ def read_prompts(
     locate: Callable[[Path], Path] = lambda image: image,
     defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Prompt, ...]:
-    """Read a prompt file. An image that `locate` does not find is looked for beside that file."""
+    """Read a prompt file, which may be empty. An image that `locate` does not find is looked for beside that file."""
     return located(_read(path, note, defaults or {}), lambda image: beside_or_here(locate(image), path))
 
 
 def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) -> tuple[Prompt, ...]:
+    content, guess = read_text(path)
+    if not _lines(content):
+        return ()
+    if guess:
+        note(f"{path.name} is not UTF-8, and was read as {guess}.")
     if path.suffix.lower() == ".toml":
-        table = read_toml(path, note).get("prompt")
+        table = parse_toml(content, path).get("prompt")
         shared = {**defaults, **table} if isinstance(table, dict) else {}
         with blaming(path):
             return listed_prompts(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
-    content, guess = read_text(path)
-    if guess:
-        note(f"{path.name} is not UTF-8, and was read as {guess}.")
     with blaming(path):
         if path.suffix.lower() != ".json":
             return parse_prompts(content, note, defaults)

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..adapters.network_args import NETWORK_KEYS
 from ..base.keys import Field, Keys, declared_keys, joined
 from ..base.values import Parser, flag, integer, number, one_of, path, text
 from ..data.cache.settings import CacheSettings
-from ..data.sources.dataset_keys import SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
+from ..data.sources.dataset_keys import DATASET_KEYS, SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from ..families import known_families
 from ..runtime.quantizing import QUANTIZATIONS
 from ..training.settings import TrainSettings
 from . import musubi
 from .arguments import named_values, optimizer_arguments, optimizer_kind
+
+FORMAT_VERSION = 1
 
 
 def _each(parser: Parser) -> Parser:
@@ -66,6 +69,7 @@ _FIELDS = {
     "attn_mode": Field("memory_alias", "attention", one_of(_ATTENTION_MODES)),
     "xformers": Field("special", "xformers", flag),
     "fp8_scaled": Field("memory_alias", "quantize", lambda value: "fp8" if flag(value) else None),
+    "save_n_epoch_ratio": Field("special", "checkpoint_count", integer),
     "sample_prompts": Field("special", "prompts", lambda value: value if isinstance(value, list) else path(value)),
 }
 for _more in (SOURCE_FIELDS, declared_keys("cache", CacheSettings), declared_keys("train", TrainSettings)):
@@ -92,33 +96,64 @@ _IDLE = {
     "log_config": "Weights & Biases always gets the settings, without paths",
     "ddp_gradient_as_bucket_view ddp_static_graph": "DDP and FSDP2 are configured automatically",
     "console_log_level console_log_file console_log_simple config_file output_config": "it only concerns sd-scripts",
+    "full_fp16": "trained weights stay in fp32, because fp16 loses small updates; full_bf16 saves that memory",
+    "save_model_as use_safetensors": "files are always safetensors",
+    "metadata_thumbnail metadata_preprocessor metadata_is_negative_embedding": "that field is not written",
+    "log_tracker_config": "Weights & Biases takes log_tracker_name, wandb_run_name and its environment variables",
+    "deepspeed": "torchrun distributes a run with DDP or FSDP2",
+    "huggingface_repo_type huggingface_path_in_repo huggingface_token huggingface_repo_visibility async_upload "
     "token_warmup_min zero_stage zero3_init_flag zero3_save_16bit_model offload_optimizer_device "
     "offload_optimizer_nvme_path offload_param_device offload_param_nvme_path "
     "fp16_master_weights_and_gradients": "it tunes a feature that is not used",
     **musubi.IDLE,
 }
 
-_REFUSED = {
+_CHANGING_THE_RESULT = {
     "network_train_text_encoder_only": "Qwen3 stays frozen, since we train from cached text",
-    "full_fp16": "fp16 weights lose small updates; use full_bf16, which does not",
-    "resume initial_epoch initial_step skip_until_initial_step": "a run resumes by itself; to continue from "
-    "another trainer's LoRA, name it as network_weights",
-    "save_n_epoch_ratio": "use save_every_n_epochs",
-    "lr_scheduler_type lr_scheduler_args": "a run file may not name Python code to run; use lr_scheduler",
+    "resume resume_from_huggingface initial_epoch initial_step skip_until_initial_step": "a run resumes by itself; to "
+    "continue from another trainer's LoRA, name it as network_weights",
+    "lr_scheduler_type lr_scheduler_args": "a run file may not name Python code to run; write lr_scheduler",
     "lr_decay_steps lr_scheduler_timescale": "it belongs to a schedule that we do not have",
-    "dataset_class": "a run file may not name Python code to run; use a folder, a dataset TOML or a metadata file",
+    "dataset_class": "a run file may not name Python code to run; write train_data_dir, dataset_config or in_json",
     "weighted_captions": "captions are literal, so that brackets in tags stay",
-    "debug_dataset": "`anima check RUN.toml --sheet sheet.png` shows the dataset",
-    "wandb_api_key": "run files get shared; use `wandb login` or WANDB_API_KEY",
-    "log_tracker_config": "use log_tracker_name, wandb_run_name and W&B's environment variables",
-    "metadata_thumbnail metadata_preprocessor metadata_is_negative_embedding": "that field is not written",
-    "huggingface_repo_id huggingface_repo_type huggingface_path_in_repo huggingface_token huggingface_repo_visibility "
-    "async_upload save_state_to_huggingface resume_from_huggingface": "nothing is uploaded",
-    "deepspeed": "torchrun distributes a run with DDP or FSDP2",
-    "save_model_as use_safetensors": "files are always safetensors",
     **musubi.REFUSED,
 }
-_REASONS = SOURCE_REASONS | {key: reason for keys, reason in _REFUSED.items() for key in keys.split()}
-_HARMLESS = {"save_model_as": "safetensors", "use_safetensors": True}
+_REMOVABLE = {
+    "debug_dataset": "`anima check RUN.toml --sheet sheet.png` shows the dataset",
+    "wandb_api_key": "run files get shared; use `wandb login` or WANDB_API_KEY",
+    "huggingface_repo_id save_state_to_huggingface": "nothing is uploaded, so fetch the result from output_dir",
+}
 
-RUN_KEYS = Keys(_FIELDS, _IDLE, {**SOURCE_UNSUPPORTED, **dict.fromkeys(_REASONS), **_HARMLESS}, _REASONS)
+
+def _by_key(table: dict[str, str]) -> dict[str, str]:
+    return {key: value for keys, value in table.items() for key in keys.split()}
+
+
+_SYNONYMS = {
+    "lr base_lr": "learning_rate",
+    "epochs num_epochs train_epochs num_train_epochs max_epochs": "max_train_epochs",
+    "steps num_steps train_steps total_steps max_steps": "max_train_steps",
+    "batch_size": "train_batch_size",
+    "rank dim lora_rank lora_dim network_rank": "network_dim",
+    "alpha lora_alpha": "network_alpha",
+    "optimizer": "optimizer_type",
+    "scheduler": "lr_scheduler",
+    "warmup warmup_steps lr_warmup": "lr_warmup_steps",
+    "grad_accum": "gradient_accumulation_steps",
+    "max_resolution": "resolution",
+    "repeats num_repeats": "dataset_repeats",
+    "image_dir data_dir": "train_data_dir",
+    "model transformer_path": "pretrained_model_name_or_path",
+    "text_encoder_path": "qwen3",
+}
+_HINTS = {
+    **dict.fromkeys(DATASET_KEYS.known, "It belongs in a subset of a dataset file."),
+    **{key: f'It belongs in network_args, as "{key}=...".' for key in NETWORK_KEYS.known},
+    **{key: f'It belongs in optimizer_args, as "{key}=...".' for key in ("weight_decay", "betas", "eps", "d_coef")},
+    **{key: f"Write {usual}." for key, usual in _by_key(_SYNONYMS).items()},
+}
+_REASONS = SOURCE_REASONS | _by_key(_CHANGING_THE_RESULT | _REMOVABLE)
+_REASONS["network_multiplier"] = DATASET_KEYS.reasons["network_multiplier"]
+_UNSUPPORTED = {**SOURCE_UNSUPPORTED, **dict.fromkeys(_REASONS), "network_multiplier": 1}
+
+RUN_KEYS = Keys(_FIELDS, _IDLE, _UNSUPPORTED, _REASONS, _by_key(_REMOVABLE), _HINTS)

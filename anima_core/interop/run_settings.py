@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..adapters.metadata import network_module
-from ..adapters.network_args import adapter_fields, network_args
+from ..adapters.network_args import NETWORK_KEYS, adapter_fields, network_args
 from ..adapters.settings import LoraSettings
-from ..base.errors import AnimaError, require
+from ..base.errors import Problems
 from ..base.settings import groups_of, settings_of, walk
-from ..evaluation.prompts import located, sampler_defaults
+from ..evaluation.prompts import Prompt, located, sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import TrainSettings
 from .arguments import spelled, spelled_literals
+from .guis.translation import own_network_args
 from .prompt_file import listed_prompts, read_prompts
 from .run_keys import RUN_KEYS
 
@@ -39,20 +41,43 @@ _WRITTEN_WITH_THEIR_GROUP = """keep_state sample_at_first log_with log_tracker_n
 no_metadata""".split()
 
 
-def _build(cls: type, name: str, groups: Groups, locate: Callable[[Path], Path], **given: Any) -> Any:
-    """Create a settings object and the groups in it, except those `given`. Input files go through `locate`."""
-    values = dict(groups.get(name, {}))
-    for declared in settings_of(cls):
-        if declared.type is Path and declared.changes_result and declared.name in values:
-            values[declared.name] = locate(values[declared.name])
-    for inner in groups_of(cls):
-        is_on = inner.default is not None or any(groups.get(part) for part, _, _ in walk(inner.name, inner.type))
-        if is_on and inner.name not in given:
-            values[inner.name] = _build(inner.type, inner.name, groups, locate)
-    return cls(**values | given)
+@dataclass(frozen=True)
+class _Builder:
+    """Creates settings objects from what `gather` found, and collects whatever is wrong with them."""
+
+    groups: Groups
+    locate: Callable[[Path], Path]
+    problems: Problems
+
+    def build(self, cls: type, name: str, **given: Any) -> Any:
+        """Create a settings object and the groups in it, except those `given`. Input files go through `locate`."""
+        values = {field: value for field, value in self.groups.get(name, {}).items() if field not in given}
+        for declared in settings_of(cls):
+            if declared.type is Path and declared.changes_result and declared.name in values:
+                with self.problems.collecting():
+                    values[declared.name] = self.locate(values[declared.name])
+        for inner in groups_of(cls):
+            parts = (part for part, _, _ in walk(inner.name, inner.type))
+            if (inner.default is not None or any(map(self.groups.get, parts))) and inner.name not in given:
+                kind = {"kind": self.groups["optimizer"]["kind"]} if inner.name == "optimizer" else {}
+                values[inner.name] = self.build(inner.type, inner.name, **kind)
+        return self.problems.build(partial(cls, **given), values) or cls()
 
 
-def _adapter(groups: Groups, locate: Callable[[Path], Path], note: Note) -> LoraSettings | None:
+def _network_args(given: Mapping[str, Any], note: Note, problems: Problems) -> dict[str, Any]:
+    """Convert `network_args` to fields of `LoraSettings`."""
+    arguments, found = dict(given), Problems()
+    if str(arguments.get("preset")).endswith("lycoris_anima_preset.toml"):  # the forks of lora-scripts ship it
+        note("The LyCORIS preset file is taken as attention_and_mlp. train_llm_adapter=True adds the LLM adapter.")
+        del arguments["preset"]
+    fields = adapter_fields(own_network_args(arguments, NETWORK_KEYS, note, found), note, found)
+    with problems.collecting("in network_args, "):
+        found.raise_any()
+    return fields
+
+
+def _adapter(builder: _Builder, note: Note) -> LoraSettings | None:
+    groups, problems = builder.groups, builder.problems
     special, given = groups["special"], groups["lora"]
     has_network_key = given.keys() & {"rank", "alpha"} or special.keys() & {"module", "unet_only", "unet_lr"}
     if not (has_network_key or any(given.values()) or special.get("network_args")):
@@ -63,20 +88,29 @@ def _adapter(groups: Groups, locate: Callable[[Path], Path], note: Note) -> Lora
     given_names = {name for name, value in groups.pop("fine_tune", {}).items() if value is not False}
     if idle := [key for key, f in RUN_KEYS.fields.items() if f.group == "fine_tune" and f.name in given_names]:
         note(f"No effect from {', '.join(idle)}: it is for full fine-tunes. An adapter's rates are network_reg_lrs.")
-    try:
-        arguments = adapter_fields(special.get("network_args", {}), note)
-    except AnimaError as error:
-        raise AnimaError(f"in network_args, {error}") from None
-    arguments["targets"] = replace(arguments["targets"], **groups["targets"])
-    return _build(LoraSettings, "lora", groups, locate, **{"kind": special.get("module", "lora"), **arguments})
+    arguments = _network_args(special.get("network_args", {}), note, problems)
+    targets = replace(arguments.pop("targets"), **groups["targets"])
+    groups["lora"] = given | {"kind": special.get("module", "lora")} | arguments
+    lora: LoraSettings = builder.build(LoraSettings, "lora", targets=targets)
+    if special.get("network_args", {}).get("rs_lora") is not True:
+        return lora
+    problems.require(
+        not targets.ranks, "rs_lora=True is taken as a larger alpha, so it cannot go with network_reg_dims."
+    )
+    note(f"rs_lora scales by alpha / sqrt(rank), which is taken as network_alpha = {lora.alpha * lora.rank**0.5:g}.")
+    return replace(lora, alpha=lora.alpha * lora.rank**0.5)
 
 
-def _optimizer_values(groups: Groups) -> dict[str, Any]:
+def _optimizer_values(groups: Groups, problems: Problems) -> dict[str, Any]:
     special = groups["special"]
     kinds = {kind for kind in ("adamw8bit", "lion") if special.get(kind)} | {special.get("optimizer")} - {None}
-    require(len(kinds) <= 1, "optimizer_type, use_8bit_adam and use_lion_optimizer name different optimizers.")
+    problems.require(
+        len(kinds) <= 1, "optimizer_type, use_8bit_adam and use_lion_optimizer name different optimizers. Keep one."
+    )
     rate = {"learning_rate": special["unet_lr"]} if "unet_lr" in special else {}
-    return groups["optimizer"] | special.get("optimizer_args", {}) | rate | {"kind": next(iter(kinds), "adamw")}
+    return (
+        groups["optimizer"] | special.get("optimizer_args", {}) | rate | {"kind": min(map(str, kinds), default="adamw")}
+    )
 
 
 def _memory_values(groups: Groups, is_adapter: bool, note: Note) -> dict[str, Any]:
@@ -91,22 +125,47 @@ def _memory_values(groups: Groups, is_adapter: bool, note: Note) -> dict[str, An
     return values
 
 
+def _prompts(
+    named: Path | list[Any] | None, locate: Callable[[Path], Path], note: Note, sampler: Sampler
+) -> tuple[Prompt, ...]:
+    if not isinstance(named, Path):
+        return located(listed_prompts(named or [], sampler_defaults(sampler), note, "a list of prompts"), locate)
+    if not (prompts := read_prompts(locate(named), note, locate, sampler_defaults(sampler))):
+        note(f"{named.name} has no prompt, so there are no previews.")
+    return prompts
+
+
+def _saving_values(groups: Groups, problems: Problems) -> dict[str, Any]:
+    count, epochs = groups["special"].get("checkpoint_count"), groups["train"].get("epochs")
+    problems.require(epochs or not count, "save_n_epoch_ratio needs max_train_epochs. Write save_every_n_steps.")
+    return groups["saving"] | ({"every_epochs": max(epochs // count, 1)} if count and epochs else {})
+
+
 def read_settings(
-    groups: Groups, locate: Callable[[Path], Path], note: Note, sampler: Sampler | None = None
+    groups: Groups,
+    locate: Callable[[Path], Path],
+    note: Note,
+    sampler: Sampler | None = None,
+    problems: Problems | None = None,
 ) -> TrainSettings:
-    """Build the settings from what `gather` found. `sampler` supplies the defaults for the previews' prompts."""
-    groups = copy(groups)
-    lora, prompts = _adapter(groups, locate, note), groups["special"].get("prompts")
-    defaults = sampler_defaults(sampler or Sampler())
-    if isinstance(prompts, Path):
-        prompts = read_prompts(locate(prompts), note, locate, defaults)
-    else:
-        prompts = located(listed_prompts(prompts, defaults, note, "a list of prompts"), locate) if prompts else ()
-    groups["previews"] = groups["previews"] | {"prompts": prompts}
-    groups["optimizer"], groups["memory"] = _optimizer_values(groups), _memory_values(groups, lora is not None, note)
+    """Build the settings from what `gather` found. `sampler` supplies the defaults for the previews' prompts.
+
+    With `problems`, what is wrong is added there, and gets its default.
+    """
+    groups, found = copy(groups), problems or Problems()
+    builder = _Builder(groups, locate, found)
+    lora = _adapter(builder, note)
+    with found.collecting():
+        prompts = _prompts(groups["special"].get("prompts"), locate, note, sampler or Sampler())
+        groups["previews"] = groups["previews"] | {"prompts": prompts}
+    groups["optimizer"], groups["saving"] = _optimizer_values(groups, found), _saving_values(groups, found)
+    groups["memory"] = _memory_values(groups, lora is not None, note)
     if "folder" in groups["tracking"]:
         groups["tracking"] = {"trackers": "tensorboard"} | groups["tracking"]
-    return _build(TrainSettings, "train", groups, locate, lora=lora)
+    settings: TrainSettings = builder.build(TrainSettings, "train", lora=lora)
+    if problems is None:
+        found.raise_any()
+    return settings
 
 
 def _declared_values(settings: TrainSettings) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..base.errors import require
 from ..base.files import require_replaceable, write_bytes
 from ..base.marks import SHEET, marked
 from ..base.paths import as_on_disk
-from ..base.values import clean_path
+from ..base.values import clean_path, integer, parsed
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
 from ..data.sources.index import user_cache_folder
@@ -24,8 +24,8 @@ from ..interop.dataset_file import is_run_file, read_dataset
 
 
 def check_dataset(
-    typed_path: str,
-    defaults: Mapping[str, object],
+    typed_path: str | None,
+    flags: Mapping[str, object],
     batch_size: int | None,
     sheet: Path | None,
     sheet_images: int,
@@ -34,26 +34,29 @@ def check_dataset(
 ) -> Iterator[str]:
     """Yield the report on a folder, dataset file or run file, and then draw the contact sheet.
 
-    The report comes before the error for an empty dataset, because its JSON lists why each file was skipped.
+    The report comes before the error for an empty dataset, because its JSON lists why each file was skipped. `flags`
+    override a run file's keys, and stand for what a folder or dataset file leaves out.
     """
     require(batch_size is None or batch_size > 0, "--batch-size must be at least 1.")
     require(0 < sheet_images <= MAX_IMAGES, f"--sheet-pictures must be from 1 to {MAX_IMAGES}.")
     require(not sheet or sheet.suffix.lower() == ".png", f"--sheet must name a .png file, not {sheet}.")
-    path = Path(typed_path) if os.path.exists(typed_path) else as_on_disk(clean_path(typed_path))
-    if is_run_file(path):
-        from ..interop.run_file import read_run_file
+    path = typed_path and (Path(typed_path) if os.path.exists(typed_path) else as_on_disk(clean_path(typed_path)))
+    if not path or is_run_file(path):
+        from .launching import read_run
 
-        run = read_run_file(path, observer.note)
+        run = read_run(path or None, flags, observer.note)
         sources, cache_folder = run.sources, run.cache_folder
         batch_size, accumulation = batch_size or run.settings.batch_size, run.settings.accumulation
     else:
+        defaults = {"num_repeats" if key == "dataset_repeats" else key: value for key, value in flags.items()}
+        batch_size = batch_size or parsed("train_batch_size", defaults.pop("train_batch_size", 0), integer) or None
         sources, cache_folder, accumulation = tuple(read_dataset(path, observer.note, defaults)), user_cache_folder(), 1
     if sheet:
         for folder in (source.folder.resolve() for source in sources if source.subfolders):
             require(folder not in sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
         require_replaceable(sheet, marked(SHEET))
     dataset = scan(sources, observer, cache_folder)
-    if not dataset.items and os.path.isdir(typed_path) and any(p.message == NO_CLIPS for p in dataset.problems):
+    if not dataset.items and path and os.path.isdir(path) and any(p.message == NO_CLIPS for p in dataset.problems):
         observer.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
         dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], observer, cache_folder)
     if in_json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
+_WEIGHTS_SUFFIX = re.compile(r"(?<=.)(\.(safetensors|sft|ckpt))+$", re.IGNORECASE)
 _IN_TRAINING_NODE = partial(Widget, node="the training node")
 _IN_ADAPTER_NODE = partial(Widget, node="Anima Adapter Settings")
 _SAVE_PRECISION = _IN_ADAPTER_NODE("save_precision", default="bf16")
@@ -51,7 +53,8 @@ class OutputSettings(Settings):
 
     def __post_init__(self) -> None:
         self._check()
-        require_file_name("The output name", self.name)
+        object.__setattr__(self, "name", _WEIGHTS_SUFFIX.sub("", self.name))
+        require_file_name("The output name (output_name)", self.name)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_a_line_wins_over_the_defaults_and_other_models_options_are_noted(observ
         ("txt", "a --w 99999", "from 1 to 8192"),
         ("txt", "a --s 0", "steps must be"),
         ("txt", "a prompt with a stray zero\0 in it.", "binary data"),
-        ("txt", "# nothing", "from 1 to 200 prompts"),
+        ("txt", "a\n" * 201, "from 1 to 200 prompts"),
         ("json", '{"prompt": "a"}', "a list of prompts"),
         ("json", '[{"prompt": "a", "sede": 1}]', "Prompt 1: unknown key 'sede'. Did you mean 'seed'"),
         ("json", '[{"seed": 1}]', "no prompt"),

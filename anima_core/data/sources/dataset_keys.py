@@ -77,6 +77,7 @@ DATASET_KEYS = Keys(
     idle={
         "token_warmup_min": "it tunes a feature that is not used",
         "cache_info": "image sizes and hashes are always cached, and always checked",
+        "max_token_length": "it is for CLIP",
         "cache_directory": "the cache is in the run's cache_dir, and musubi-tuner's own is not read",
         "fp_latent_window_size fp_1f_clean_indices fp_1f_target_index fp_1f_no_post": "it belongs to FramePack",
         "custom_attributes": "Anima's trainer reads none, in sd-scripts either",
@@ -84,8 +85,13 @@ DATASET_KEYS = Keys(
     unsupported={**SOURCE_UNSUPPORTED, "network_multiplier": 1, "dataset_class": None, **dict.fromkeys(_OTHER_MODELS)},
     reasons={
         **SOURCE_REASONS,
-        "network_multiplier": "every dataset trains the adapter at full strength",
-        "dataset_class": "a file may not name Python code to run",
+        "network_multiplier": "every dataset trains at full strength; slider training is not implemented",
+        "dataset_class": "a file may not name Python code to run; write image_dir or metadata_file",
         **dict.fromkeys(_OTHER_MODELS, "an item is one image or clip, and its control image gets the same crop"),
+    },
+    hints={
+        **dict.fromkeys(("train_data_dir", "path", "folder", "directory"), "Write image_dir."),
+        **dict.fromkeys(("dataset_repeats", "repeats"), "Write num_repeats."),
+        "train_batch_size": "Write batch_size.",
     },
 )

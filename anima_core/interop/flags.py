@@ -1,0 +1,88 @@
+"""Run-file keys as flags on a command line, in sd-scripts' syntax."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..base.errors import require
+from ..base.keys import Keys
+from .arguments import literal
+from .run_keys import RUN_KEYS
+
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.S)
+_SWITCH_WORDS = {"true": True, "false": False}
+_LISTS = frozenset("network_args optimizer_args lr_scheduler_args base_weights base_weights_multiplier".split())
+_LISTS |= {"extra_resolutions", "target_frames"}
+_SAME_SETTING = (
+    "learning_rate unet_lr",
+    "max_train_steps max_train_epochs",
+    "optimizer_type use_8bit_adam use_lion_optimizer",
+    "network_module lora_type LoRA_type",
+    "lr_scheduler lr_scheduler_type",
+    "attention attn_mode xformers flash_attn sage_attn",
+    "cpu_offload_checkpointing gradient_checkpointing_cpu_offload unsloth_offload_checkpointing",
+    "quantize fp8_scaled",
+    "quantize_text_encoder fp8_t5",
+    "torch_compile compile",
+    "discrete_flow_shift flow_shift",
+    "pretrained_model_name_or_path dit",
+    "qwen3 t5 text_encoder",
+)
+"""Keys of which one wins over the others. A flag has to displace them all, or it could have no effect."""
+_DISPLACED = {key: keys.split() for keys in _SAME_SETTING for key in keys.split()} | {
+    "train_data_dir": ["dataset_config", "general", "datasets"],
+    "dataset_config": ["general", "datasets"],
+}
+
+
+def _is_switch(key: str, keys: Keys) -> bool:
+    try:
+        keys.fields[key].parser(True)
+    except ValueError:
+        return False
+    return True
+
+
+def _taken(key: str, words: list[str], keys: Keys) -> int:
+    """Count how many of the words after a flag are its value."""
+    if key == "config_file" or (key in keys.fields and key not in _LISTS and not _is_switch(key, keys)):
+        require(bool(words), f"--{key} needs a value.")
+        return 1
+    if key in keys.fields and key not in _LISTS:
+        return int(bool(words) and words[0].lower() in _SWITCH_WORDS)
+    return len(words) - (bool(words) and "=" not in words[-1] and words[-1].lower().endswith((".toml", ".json")))
+
+
+def _value(key: str, words: list[str], keys: Keys) -> Any:
+    if key in _LISTS:
+        return words if key.endswith("_args") or key.startswith("base_") else " ".join(words)
+    if not words:
+        return True
+    if key == "config_file" or (key in keys.fields and not _is_switch(key, keys)):
+        return words[0]
+    return literal(words[0]) if len(words) == 1 else words
+
+
+def parse_flags(words: Sequence[str], keys: Keys = RUN_KEYS) -> tuple[list[str], dict[str, Any]]:
+    """Split a command line into its plain words and its flags' values. A flag with no value is true."""
+    groups: list[tuple[re.Match[str] | None, list[str]]] = [(None, [])]
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            groups.append((flag, []))
+        else:
+            groups[-1][1].append(word)
+    plain, values = [], {}
+    for flag, after in groups:
+        if flag:
+            key = flag[1].replace("-", "_")
+            count = _taken(key, after, keys) if flag[2] is None else 0
+            values[key] = _value(key, after[:count] if flag[2] is None else [flag[2]], keys)
+        plain += after[count:] if flag else after
+    return plain, values
+
+
+def overridden(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {other for key in flags for other in _DISPLACED.get(key, ())}
+    return {key: value for key, value in values.items() if key not in displaced} | dict(flags)
