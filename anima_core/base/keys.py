@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -85,9 +86,25 @@ def gather(
                 raise unsupported(key, value, keys.reasons.get(key, "it is not implemented"), key in keys.removable)
     if problems is None:
         found.raise_any()
-    for reason, names in idle.items():
-        note(f"No effect from {', '.join(names)}: {reason}.")
+    note_idle(idle, note)
     return groups
+
+
+def note_idle(keys_by_reason: Mapping[str, Collection[str]], note: Callable[[str], None]) -> None:
+    for reason, names in keys_by_reason.items():
+        if names:
+            note(f"No effect from {', '.join(names)}: {reason}.")
+
+
+def note_merged(messages: Iterable[str], note: Callable[[str], None]) -> None:
+    """Pass on notes, with one for all keys that are idle for the same reason. The others come first."""
+    idle = defaultdict[str, dict[str, None]](dict)
+    for message in dict.fromkeys(messages):
+        if match := re.fullmatch(r"No effect from ([\w, ]+): (.*)\.", message):
+            idle[match[2]] |= dict.fromkeys(match[1].split(", "))
+        else:
+            note(message)
+    note_idle(idle, note)
 
 
 def spell(keys: Keys, groups: Mapping[str, object]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import AnimaError, Problems, require
-from ..base.keys import gather
+from ..base.keys import gather, note_merged
 from ..base.toml_file import blaming
 from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset import Source
@@ -130,6 +130,30 @@ def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Sour
             context.note(f"No effect from --{key}: the dataset's own {names[key]} wins.")
 
 
+def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, context: Context) -> Run:
+    note, problems = context.note, context.problems
+    values, tables = _values(document, flags, context)
+    family = _family(values, context)
+    with_defaults = family.with_run_defaults({"dataset_config": bool(tables)} | values)
+    values = {key: value for key, value in with_defaults.items() if key != "dataset_config" or key in values}
+    if not (tables or values.get("dataset_config")):
+        values = without_unused_masks(values, note)
+    groups = _grouped(values, note, problems)
+    settings = read_settings(groups, context.locate, note, family.sampler, problems)
+    files, caching = _files(groups, values, family, context), problems.build(CacheSettings, groups["cache"])
+    sources: list[Source] = []
+    with problems.collecting():
+        sources = _sources(groups, values, tables, locate, context)
+    if has_unmarked_masks(sources) and "run_file_version" not in values:  # our own files mean masks
+        require(bool(settings.lora), _CONTROL_TRAINING)
+        note(UNMARKED_MASKS)
+    problems.raise_any()
+    _note_overruled(flags, groups, sources, context)
+    places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
+    name = "" if family is DEFAULT_FAMILY else family.name
+    return Run(files, tuple(sources), settings, **places, caching=caching or CacheSettings(), family=name)
+
+
 def run_from_document(
     document: Mapping[str, Any],
     path: Path,
@@ -139,28 +163,10 @@ def run_from_document(
 ) -> Run:
     """Make a run from the contents of the file at `path`, which may have a dataset file's tables too.
 
-    `flags` are keys and values that override the file's.
+    `flags` are keys and values that override the file's. A file that is refused gives no notes.
     """
-    problems = Problems()
-    context = Context(path, lambda named: locate(named, path), note, problems)
+    notes: list[str] = []
     with blaming(path):
-        values, tables = _values(document, flags or {}, context)
-        family = _family(values, context)
-        with_defaults = family.with_run_defaults({"dataset_config": path.name if tables else ""} | values)
-        values = {key: v for key, v in with_defaults.items() if key != "dataset_config" or key in values}
-        if not (tables or values.get("dataset_config")):
-            values = without_unused_masks(values, note)
-        groups = _grouped(values, note, problems)
-        settings = read_settings(groups, context.locate, note, family.sampler, problems)
-        files, caching = _files(groups, values, family, context), problems.build(CacheSettings, groups["cache"])
-        sources: list[Source] = []
-        with problems.collecting():
-            sources = _sources(groups, values, tables, locate, context)
-        if has_unmarked_masks(sources) and "run_file_version" not in values:
-            require(bool(settings.lora), _CONTROL_TRAINING)
-            note(UNMARKED_MASKS)
-        problems.raise_any()
-    _note_overruled(flags or {}, groups, sources, context)
-    places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
-    name = "" if family is DEFAULT_FAMILY else family.name
-    return Run(files, tuple(sources), settings, **places, caching=caching or CacheSettings(), family=name)
+        run = _run(document, flags or {}, locate, Context(path, lambda to: locate(to, path), notes.append, Problems()))
+    note_merged(notes, note)
+    return run

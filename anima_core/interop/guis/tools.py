@@ -27,6 +27,8 @@ class Tool:
     shared: bool = True
     """Whether its keys are known in any file. `defaults` and `arguments` always need the file to be recognised."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    differences: Sequence[str] = ()
+    """What the tool does that no key of its files shows. They are noted for a recognised file."""
     other_training: Mapping[str, str] = field(default_factory=dict)
     """The conditions for each kind of training that is refused by name."""
     other_models: Mapping[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...base.errors import AnimaError, Problems
-from ...base.keys import Keys, unsupported
+from ...base.keys import Keys, note_idle, unsupported
 from ..arguments import literal, named_values
 from .tools import Tool, Values, all_tools, holding, listed
 
@@ -32,7 +32,7 @@ def refuse_other_training(values: Mapping[str, Any], tools: Sequence[Tool]) -> N
             if key := holding(conditions, values):
                 shown = key if key.startswith("[") else f"{key} = {values[key]!r}"
                 raise AnimaError(
-                    f"this config is for {kind} ({shown}), which Anima Nodes does not train. It trains LoRA, LoKr, "
+                    f"this config is for {kind} ({shown}), which Anima Nodes does not support. It trains LoRA, LoKr, "
                     "LoHa and DoRA adapters and full fine-tunes, of Anima and Wan 2.1."
                 )
 
@@ -84,7 +84,7 @@ def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]],
             raise unsupported(key, value, reason)
     elif feature := listed(key, tool.without):
         if tool.is_on(key, value):
-            note(f"No effect from {key}: this trains without {feature}.")
+            note(f"This run trains without {feature} ({key}), which is not implemented.")
     elif reason := listed(key, tool.idle) or (listed(key, tool.options) and FEATURE_IS_OFF):
         idle[reason].append(key)
     else:
@@ -99,14 +99,8 @@ def _own_keys(values: Values, known: Collection[str], tools: Sequence[Tool], not
         with problems.collecting():
             if key in known or not any(_accounted_for(key, value, tool, idle, note) for tool in tools):
                 kept[key] = value
-    _note_idle(idle, note)
+    note_idle(idle, note)
     return kept
-
-
-def _note_idle(idle: Mapping[str, Sequence[str]], note: Note) -> None:
-    for reason, names in idle.items():
-        if names:
-            note(f"No effect from {', '.join(names)}: {reason}.")
 
 
 def translated(
@@ -126,12 +120,14 @@ def translated(
     for tool in recognised:
         values = dict(tool.defaults) | values
         _move_arguments(values, before, tool, idle)
+        for difference in tool.differences:
+            note(difference)
     implied += _apply_meanings(values, keys, tools, problems)  # a default can have a meaning too
     if "network_args" in keys.known:
         _rename_network_args(values, tools)
     for arguments in implied:
         add_arguments(values, "network_args", arguments)
-    _note_idle(idle, note)
+    note_idle(idle, note)
     return _own_keys(values, keys.known, tools, note, problems)
 
 
