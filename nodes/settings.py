@@ -9,14 +9,19 @@ from comfy_api.latest import io
 
 from ..anima_core import NoiseSettings, OptimizerSettings, TrainSettings
 from ..anima_core.base.values import parsed
-from ..anima_core.interop.arguments import optimizer_arguments
+from ..anima_core.interop.arguments import optimizer_arguments, optimizer_kind
 from ..anima_core.training.optim.kinds import KINDS
 from . import sockets
 from .host.queueing import SettingsNode
-from .widgets import declared_input, declared_inputs, field_values, number, settings_schema
+from .widgets import declared_input, declared_inputs, field_values, number, settings_schema, words
 
 _RECIPE = OptimizerSettings(betas=(0.9, 0.99))
 _USE_THE_LEARNING_RATE = {"adafactor": {"relative_step": False, "scale_parameter": False}}
+_ANY_CLASS = (
+    "Replaces the choice above with any optimizer that a run file can name, such as pytorch_optimizer.CAME or "
+    "prodigyplus.ProdigyPlusScheduleFree. It has its own defaults: weight_decay and the betas count only if you change "
+    "them."
+)
 
 
 @dataclass(frozen=True)
@@ -38,19 +43,33 @@ class AnimaOptimizerSettings(SettingsNode):
                 number("beta1", beta1, 0, 0.9999, "The decay rate of the gradient's moving average.", 0.0001),
                 number("beta2", beta2, 0, 0.9999, "The decay rate of the squared gradient's moving average.", 0.0001),
             ],
-            optional=["optimizer", declared_input(OptimizerSettings, "arguments"), "ema_decay cycles min_rate power"],
+            optional=[
+                "optimizer",
+                declared_input(OptimizerSettings, "arguments"),
+                "ema_decay cycles min_rate power",
+                words("optimizer_type", _ANY_CLASS),
+            ],
         )
         description = "The optimizer and its schedule."
-        aliases = "adamw, prodigy, adafactor, lr scheduler, warmup, gradient accumulation, ema"
+        aliases = "adamw, prodigy, came, schedule-free, adafactor, lr scheduler, warmup, gradient accumulation, ema"
         return settings_schema("Optimizer", description, sockets.OptimizerOptions, inputs, aliases=aliases)
 
     @classmethod
-    def execute(cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", **rest: Any) -> io.NodeOutput:
+    def execute(
+        cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", optimizer_type: str = "", **rest: Any
+    ) -> io.NodeOutput:
         values, typed = field_values(OptimizerSettings, rest), parsed("arguments", arguments, optimizer_arguments)
+        is_named = bool(optimizer_type.strip())
+        if is_named:
+            values["kind"] = parsed("optimizer_type", optimizer_type, optimizer_kind)
         kind = values.get("kind", OptimizerSettings.kind)
-        further = _USE_THE_LEARNING_RATE.get(kind, {}) | dict(typed.pop("arguments", ()))
-        betas = KINDS[kind].betas and (beta1, beta2, *KINDS[kind].betas[2:])
-        settings = OptimizerSettings(**values | {"betas": betas, "arguments": tuple(further.items())} | typed)
+        own_betas = KINDS[kind].betas
+        values["betas"] = () if own_betas == () else (beta1, beta2, *(own_betas or ())[2:])
+        if is_named:  # the widgets' defaults are a recipe for AdamW
+            values["betas"] = None if (beta1, beta2) == _RECIPE.betas else values["betas"]
+            values["weight_decay"] = None if values["weight_decay"] == _RECIPE.weight_decay else values["weight_decay"]
+        further = ({} if is_named else _USE_THE_LEARNING_RATE.get(kind, {})) | dict(typed.pop("arguments", ()))
+        settings = OptimizerSettings(**values | {"arguments": tuple(further.items())} | typed)
         return io.NodeOutput(OptimizerOptions(settings, accumulation))
 
 

@@ -18,7 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ...base.errors import AnimaError, first_line, require
+from ...adapters.settings import LoraSettings
+from ...base.errors import AnimaError, MissingPackage, first_line, require
+from ...base.installing import install_command
 from ...runtime.memory import is_out_of_memory
 from ...weights.lazy import Weights
 from .kinds import KINDS, Kind
@@ -149,15 +151,24 @@ def _tried(problem: _Problem) -> Kind:
         ) from error
 
 
+def _require_what_no_trial_shows(kind: Kind, lora: LoraSettings | None) -> None:
+    if kind.class_name == "LoRARite":
+        is_plain = lora and lora.kind == "lora" and not lora.dora and lora.plus_ratio == 1
+        require(bool(is_plain), f"{kind.title} takes its weights in pairs, so it needs a plain LoRA without LoRA+.")
+    if kind.class_name == "Kron" and not torch.backends.opt_einsum.is_available():
+        raise MissingPackage(
+            f"{kind.title} takes minutes for a step without the package opt-einsum. Install it and restart: "
+            + install_command("opt-einsum")
+        )
+
+
 def tried_kind(settings: TrainSettings, device: torch.device) -> Kind:
     """Return the run's kind of optimizer with its needs as measured on this device, or refuse it."""
     optimizer, lora = settings.optimizer, settings.lora
     kind = KINDS[optimizer.kind]
     if kind.is_listed and all(name in kind.arguments for name, _ in optimizer.arguments):
         return kind
-    if kind.class_name == "LoRARite":
-        is_plain = lora and lora.kind == "lora" and not lora.dora and lora.plus_ratio == 1
-        require(bool(is_plain), f"{kind.title} takes its weights in pairs, so it needs a plain LoRA without LoRA+.")
+    _require_what_no_trial_shows(kind, lora)
     arguments: Any = {name: getattr(optimizer, name) for name in ("kind", "betas", "eps", "weight_decay", "arguments")}
     plain = OptimizerSettings(1.0 if optimizer.estimates_rate else 1e-3, max_grad_norm=_GRAD_NORM, **arguments)
     shapes: _Shapes = ((_WIDTH,), (1, 6, _WIDTH)) if not lora else ((_WIDTH,),) if lora.dora else ()

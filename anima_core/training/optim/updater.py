@@ -80,7 +80,7 @@ class Updater:
             f"{kind.title} finds one learning rate for all layers, so it cannot take LoRA+ or several rates.",
         )
         if kind.ignores_rate:
-            note(f"With these arguments, {kind.title} sets its own learning rate, and ignores yours and its schedule.")
+            note(f"In a short trial, the learning rate had no effect on {kind.title}. It seems to set its own.")
         self.settings, self.kind, self.seed, self.device, self.updates = settings, kind, seed, parameters[0].device, 0
         self.is_mid_update = False
         """The weights are those of no step. The trainer resets it when its step is complete."""
