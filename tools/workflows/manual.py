@@ -91,7 +91,7 @@ def _key_rows() -> Iterator[tuple[str, str]]:
     for keys, where in tables:
         refused = defaultdict(list)
         for key in keys.unsupported:
-            refused[keys.reasons.get(key, "not implemented")].append(key)
+            refused[keys.reasons[key]].append(key)
         yield from ((_code(names), f"Refused{where}: {reason}") for reason, names in refused.items())
 
 

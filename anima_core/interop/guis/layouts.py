@@ -59,7 +59,9 @@ def _words(value: Any) -> list[str]:
 
 def kohya_ss_saved(document: Mapping[str, Any], context: Context) -> Values:
     """The GUI leaves out whatever is empty or 0, and has its own fields for Anima beside those of other models."""
-    values = {key: value for key, value in flat(document, context).items() if value}
+    values = {key: value for key, value in flat(document, context).items() if value or key == "enable_bucket"}
+    if values.get("anima_attn_mode") == "torch":  # it then leaves the choice to its field `xformers`
+        del values["anima_attn_mode"]
     if anima := {key: values.pop(key) for key in list(values) if key.startswith("anima_")}:
         is_anima = anima.pop("anima_checkbox", not any(key.endswith("_checkbox") for key in document))
         others = "vae discrete_flow_shift timestep_sampling weighting_scheme logit_mean logit_std mode_scale".split()
