@@ -52,9 +52,10 @@ def flat(document: Mapping[str, Any], context: Context) -> Values:
     return values
 
 
-def _words(value: Any) -> list[str]:
-    """Split a form's text box of `name=value` lines."""
-    return [line.strip() for line in (value if isinstance(value, list) else str(value).splitlines()) if line.strip()]
+def _lines(value: Any) -> list[str]:
+    """Split a form's text box into its lines."""
+    lines = map(str, value) if isinstance(value, list) else str(value).splitlines()
+    return [line.strip() for line in lines if line.strip()]
 
 
 def kohya_ss_saved(document: Mapping[str, Any], context: Context) -> Values:
@@ -77,7 +78,7 @@ def kohya_ss_saved(document: Mapping[str, Any], context: Context) -> Values:
     if "LoRA_type" in values:
         values["network_train_unet_only"] = not values.get("text_encoder_lr")
     if prompts := values.pop("sample_prompts", ""):
-        values["sample_prompts"] = [line for line in _words(prompts) if not line.startswith("#")]
+        values["sample_prompts"] = [line for line in _lines(prompts) if not line.startswith("#")]
     typed = parsed("additional_parameters", values.pop("additional_parameters", ""), _shell_words)
     return values | parse_flags(typed)[1]
 
@@ -92,7 +93,7 @@ def _shell_words(value: Any) -> list[str]:
 def lora_scripts(document: Mapping[str, Any], context: Context) -> Values:
     """A preset has `[metadata]` and `[data]`. The form's `lora_type` wins over the hidden fields that it sets."""
     about = document.get("metadata") if "data" in document else None
-    values = flat(document["data"] if isinstance(about, dict) else document, context)
+    values = flat(_table(document, "data") if isinstance(about, dict) else document, context)
     if isinstance(about, dict):
         values.setdefault("model_train_type", about.get("train_type", ""))
     if custom := values.pop("ui_custom_params", ""):
@@ -103,12 +104,12 @@ def lora_scripts(document: Mapping[str, Any], context: Context) -> Values:
         values = {key: value for key, value in values.items() if key not in ("network_module", "lycoris_algo")}
     for into in ("network_args", "optimizer_args"):
         if custom := values.pop(f"{into}_custom", ""):
-            values[into] = _words(values.get(into, "")) + _words(custom)
+            values[into] = _lines(values.get(into, "")) + _lines(custom)
     if betas := [values.pop(key) for key in ("ademamix_beta1", "ademamix_beta2", "ademamix_beta3") if key in values]:
         values |= {"betas": tuple(betas)} if "ademamix" in str(values.get("optimizer_type")).lower() else {}
     for key in ("base_weights", "base_weights_multiplier"):
         if isinstance(values.get(key), str):
-            values[key] = _words(values[key]) if values.get("enable_base_weight", True) else []
+            values[key] = _lines(values[key]) if values.get("enable_base_weight", True) else []
     if "multires_per_image" in values:
         sizes = parsed("target_res", values.pop("target_res", []), integers)
         if values.pop("multires_per_image") and sizes:
@@ -117,11 +118,11 @@ def lora_scripts(document: Mapping[str, Any], context: Context) -> Values:
 
 
 def _with_form_prompts(values: Values) -> Values:
-    prompts, written = _words(values.pop("positive_prompts", "")), values.get("sample_prompts")
+    prompts, written = _lines(values.pop("positive_prompts", "")), values.get("sample_prompts")
     if values.get("enable_preview") is False:
         return {key: value for key, value in values.items() if key not in ("sample_prompts", "prompt_file")}
     if isinstance(written, str) and " --" in written:
-        values["sample_prompts"] = _words(written)
+        values["sample_prompts"] = _lines(written)
     elif prompts and not (written or values.get("prompt_file")):
         values["sample_prompts"] = [{"prompt": prompt} for prompt in prompts]
     return values
