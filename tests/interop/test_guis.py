@@ -69,7 +69,7 @@ SAVED_FORM = {
     "dora_wd": True,
     "conv_dim": 1,
     "xformers": "sdpa",
-    "unet_lr": 0,
+    "unet_lr": "0",
     "learning_rate": 1,
     "resume": None,
     "sample_prompts": "a cat --d 3\n\na dog",

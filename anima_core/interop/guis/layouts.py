@@ -58,9 +58,14 @@ def _lines(value: Any) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
+def _is_blank(key: str, value: Any) -> bool:
+    """Some of the form's numbers are text. Buckets are on here unless they are turned off."""
+    return key != "enable_bucket" and (not value or value in ("0", "0.0"))
+
+
 def kohya_ss_saved(document: Mapping[str, Any], context: Context) -> Values:
     """The GUI leaves out whatever is empty or 0, and has its own fields for Anima beside those of other models."""
-    values = {key: value for key, value in flat(document, context).items() if value or key == "enable_bucket"}
+    values = {key: value for key, value in flat(document, context).items() if not _is_blank(key, value)}
     if values.get("anima_attn_mode") == "torch":  # it then leaves the choice to its field `xformers`
         del values["anima_attn_mode"]
     if anima := {key: values.pop(key) for key in list(values) if key.startswith("anima_")}:
