@@ -2,7 +2,6 @@
 
 import io
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -13,9 +12,11 @@ from anima_core.data.media.images import decode_image
 from anima_core.data.media.rendering import render_images, render_masks
 from anima_core.data.media.views import PictureSettings, View
 from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.finding import Finder
 from anima_core.data.sources.scan import scan
 
 from ..helpers import put, turned
+from .test_png import chunk as png_chunk
 
 
 def problems_of(dataset):
@@ -48,6 +49,37 @@ def test_a_plug_ins_format_is_found_and_a_missing_plug_in_is_named(tmp_path, mon
     (tmp_path / "b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     dataset = scan([Source(tmp_path)])
     assert [item.size for item in dataset.items] == [(40, 40)] and "pillow-heif" in problems_of(dataset)["b.HEIC"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("a.mpo", "MPO"), ("a.APNG", "PNG"), ("a.jif", "MPO"), ("a.dib", "DIB"), ("a.pnm", "PPM"), ("a.png", "GIF")],
+)
+def test_other_suffixes_are_trained_by_their_content(tmp_path, name, kind):
+    frames = {"save_all": True, "append_images": [Image.new("RGB", (64, 64), "blue")]}
+    Image.new("RGB", (64, 64), "red").save(tmp_path / name, kind, **(frames if kind in ("MPO", "PNG") else {}))
+    (item,) = scan([Source(tmp_path, Buckets((64, 64)))]).items
+    assert render_images(item, [View()])[0].getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=3)
+
+
+def test_every_image_that_is_not_trained_is_named(tmp_path, monkeypatch):
+    Image.init()
+    monkeypatch.delitem(Image.EXTENSION, ".heic", raising=False)
+    for name, kind in {"bare": "PNG", "a.jpg_large": "JPEG", "b.dat": "TGA", "c.ico": "ICO", "d.NEF": "TIFF"}.items():
+        Image.new("RGB", (64, 64)).save(tmp_path / name, kind)
+    heic = b"\0\0\0\x18ftypheic"
+    files = {"e.psd": b"8BPS", "f.exr": b"?", "g": b"<?xml?>\n<svg/>", "h": heic, "i.jpg": heic}
+    for name, data in (files | {"bare.txt": b"x", "BMW": b"BMW notes", "j.csv": b"P1,P2"}).items():
+        (tmp_path / name).write_bytes(data)
+    reasons = {"bare": "end in .png", "a.jpg_large": "end in .jpg", "b.dat": "end in .tga", "c.ico": "ICO"}
+    reasons |= {"d.NEF": "raw", "e.psd": "PSD", "f.exr": ".exr", "g": "SVG", "h": "pillow-heif", "i.jpg": "pillow-heif"}
+    problems = problems_of(scan([Source(tmp_path)]))
+    assert problems.keys() == reasons.keys() and all(reason in problems[name] for name, reason in reasons.items())
+    (tmp_path / "i.jpg").unlink()
+    assert Finder(Source(tmp_path)).has_pictures()  # so that a node goes on to name them
+    (listing := tmp_path / "m.json").write_text('{"bare": "listed"}')
+    dataset = scan([Source(tmp_path, metadata_file=listing)])
+    assert [item.caption for item in dataset.items] == ["listed"] and "a.jpg_large" in problems_of(dataset)
 
 
 def decoded(image, kind="PNG", **options):
@@ -96,14 +128,8 @@ def test_exif_rotation_decides_the_size_the_bucket_and_the_pixels(tmp_path, suff
 
 
 def png_claiming(width, height):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
-        + chunk(b"IDAT", b"")
-    )
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", b"")
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

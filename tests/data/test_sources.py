@@ -112,6 +112,34 @@ def test_dreambooth_folders_give_repeats_and_a_caption(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("names", "repeats", "warned"),
+    [
+        ("10_sks dog,100_ohwx,1_girl,2_2b,5_1girl,10_march 7th,150_me", [10, 100, 1, 2, 5, 10, 150], ""),
+        ("1_cat,2_dog", [1, 2], ""),
+        ("100_PANA,101_FUJI,102_0512,103___05,00_best,10_sks", [1, 1, 1, 1, 1, 10], ""),
+        ("24_05_01,25_12_2023 beach,12_March_2024", [1, 1, 1], ""),
+        ("00_best,01_good,10_1990s style", [1, 1, 10], ""),
+        (",".join(f"{n:02}_x" for n in range(1, 11)), [1] * 10, ",".join(f"{n:02}_x" for n in range(2, 11))),
+        ("001_face,002_body", [1, 1], "002_body"),
+        ("05_cat,10_dog", [5, 10], "05_cat"),
+        ("010_a,020_b,100_c", [10, 20, 100], "all"),
+        ("1_face,2_body,3_hands", [1, 2, 3], "2_body,3_hands"),
+        ("100_OHWX,110_fuji,12_march,12_25,512_crops", [100, 110, 12, 12, 512], "all"),
+        ("23_trip,24_trip", [23, 24], "all"),
+    ],
+)
+def test_a_cameras_a_dates_or_an_orderings_number_gives_no_repeats_or_a_warning(tmp_path, names, repeats, warned):
+    for name in names.split(","):
+        put(tmp_path / name / "a.png", caption="x")
+    dataset = scan([Source(tmp_path)])
+    got = {item.path.parent.name: item.repeats for item in dataset.items}
+    assert got == dict(zip(names.split(","), repeats, strict=True))
+    assert {p.path.name for p in dataset.problems} == set((names if warned == "all" else warned).split(",")) - {""}
+    for name, message in ((p.path.name, p.message) for p in dataset.problems):
+        assert (f"{name} gives {got[name]} repeats" if got[name] > 1 else "no repeats") in message
+
+
 @pytest.mark.parametrize(("count", "want"), [(1, [6]), (4, [1, 2, 1, 2]), (9, [1] * 6)])
 def test_regularisation_pictures_are_shown_as_often_as_the_others(tmp_path, count, want):
     for name in ("img/3_sks dog/a.png", "img/3_sks dog/b.png", *(f"reg/1_dog/{n}.png" for n in range(count))):

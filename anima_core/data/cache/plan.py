@@ -15,7 +15,7 @@ from ...families.contract import DEFAULT_SPACE
 from ...families.latent_space import LatentSpace
 from ..media.buckets import Size
 from ..media.views import View
-from ..sources.dataset import Item
+from ..sources.dataset import Item, Mask
 from .encoding import Shot
 from .entries import CONTROL, KINDS, LATENTS, MASK, TEXT, entry_path
 
@@ -61,12 +61,13 @@ def _non_default(**parts: tuple[object, object]) -> list[dict[str, object]]:
     return [unusual] if unusual else []
 
 
-def _view_key(item: Item, view: View) -> list[dict[str, object]]:
+def _view_key(item: Item, view: View, corrections: tuple[str, ...]) -> list[dict[str, object]]:
     return _non_default(
         view=(view, View()),
         interpolation=(item.source.pictures.interpolation, "lanczos"),
         colour_under_alpha=(item.masked_by_alpha, False),
         clip=(item.clip and item.clip.made_by(), None),
+        corrections=(corrections, ()),
     )
 
 
@@ -111,7 +112,7 @@ class CachePlan:
             self._borrow(TEXT, self._lender.text(item, text) if self._lender else None, text) or self.add_text(text)
             for text in item.texts()
         ]
-        masks = tuple(self._add_mask(item, item.mask.digest, view) for view in views) if item.mask else ()
+        masks = tuple(self._add_mask(item, item.mask, view) for view in views) if item.mask else ()
         controls = tuple(self._add_control(item, self._control, view) for view in views) if self._control else ()
         return CachedItem(item, latents[0], texts[0], tuple(latents[1:]), tuple(texts[1:]), masks, controls)
 
@@ -123,7 +124,8 @@ class CachePlan:
         return path
 
     def _add_view(self, item: Item, view: View) -> Path:
-        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *_view_key(item, view))
+        shown = _view_key(item, view, item.corrections)
+        path = entry_path(self._folders[LATENTS], self._codec, item.digest, item.bucket, *shown)
         (self.clips if item.clip else self.pictures).setdefault(path, Shot(item, view))
         return path
 
@@ -134,12 +136,14 @@ class CachePlan:
             )
         if encoder.from_first_frame and item.control:
             raise AnimaError("This model starts from each clip's own first frame. Remove control_directory.")
-        digest = item.control.digest if item.control else item.digest
-        path = entry_path(self._folders[CONTROL], encoder.identity, digest, item.bucket, *_view_key(item, view))
+        file = item.control or item
+        shown = _view_key(item, view, file.corrections)
+        path = entry_path(self._folders[CONTROL], encoder.identity, file.digest, item.bucket, *shown)
         self.controls.setdefault(path, Shot(item, view))
         return path
 
-    def _add_mask(self, item: Item, digest: str, view: View) -> Path:
-        path = entry_path(self._folders[MASK], digest, item.masked_by_alpha, item.bucket, view, *self._mask_scale)
+    def _add_mask(self, item: Item, mask: Mask, view: View) -> Path:
+        unusual = *self._mask_scale, *_non_default(corrections=(mask.corrections, ()))
+        path = entry_path(self._folders[MASK], mask.digest, item.masked_by_alpha, item.bucket, view, *unusual)
         self.masks.setdefault(path, Shot(item, view))
         return path

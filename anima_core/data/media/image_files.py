@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -16,8 +17,20 @@ MAX_PIXELS = 175_000_000
 """Just under the size at which Pillow itself refuses."""
 MAX_BYTES = 2_000_000_000
 
-_BUILT_IN = ".png .jpg .jpeg .jpe .jfif .webp .bmp .tif .tiff .avif .gif .tga .jp2 .qoi .ppm .pgm".split()
-_PLUG_INS = {".avif": "pillow-avif-plugin", ".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
+_BUILT_IN = (
+    ".png .apng .jpg .jpeg .jpe .jfif .jfi .jif .pjpeg .pjp .mpo .webp .bmp .dib .tif .tiff .avif .avifs .gif .tga "
+    ".jp2 .j2k .j2c .jpc .jpf .jpx .qoi .ppm .pgm .pbm .pnm .pcx"
+).split()
+_PLUG_INS = {
+    **dict.fromkeys((".avif", ".avifs"), "pillow-avif-plugin"),
+    **dict.fromkeys((".heic", ".heics", ".heif", ".heifs", ".hif"), "pillow-heif"),
+    ".jxl": "pillow-jxl-plugin",
+}
+_PLUG_IN_SIGNATURES = {
+    ".avif": rb"....ftyp(avi[fs]|mif1.{4,16}avif)",
+    ".heic": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    ".jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
+}
 
 
 @cache
@@ -39,6 +52,18 @@ def _formats() -> dict[str, str]:
     }
 
 
+def readable_formats() -> dict[str, str]:
+    """Map Pillow's name of each format that is read to its usual suffix."""
+    formats = _formats()
+    return {formats[suffix]: suffix for suffix in reversed([*_BUILT_IN, *formats]) if suffix in formats}
+
+
+def missing_package(start: bytes) -> tuple[str, str] | None:
+    """Return the format that a file with this start has, and the package that reads it, if that is not installed."""
+    suffix = next((end for end, pattern in _PLUG_IN_SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
+    return (suffix[1:].upper(), _PLUG_INS[suffix]) if suffix and suffix not in _formats() else None
+
+
 def image_suffixes() -> set[str]:
     """List image suffixes, also of formats whose plug-in is missing, so that such files are reported."""
     return {*_BUILT_IN, *_PLUG_INS, *_formats()}
@@ -54,6 +79,9 @@ def open_image(file: BinaryIO, suffix: str = "") -> Image.Image:
     except UnidentifiedImageError:
         if suffix in _PLUG_INS and suffix not in formats:
             raise AnimaError(f"{suffix} files need the Python package {_PLUG_INS[suffix]}") from None
+        file.seek(0)
+        if missing := missing_package(file.read(64)):
+            raise AnimaError("its content is {}, which needs the Python package {}".format(*missing)) from None
         raise AnimaError("not an image that Pillow can open") from None
     require(image.width * image.height <= MAX_PIXELS, too_large)
     return image

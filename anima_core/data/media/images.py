@@ -13,6 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from .buckets import Size
 from .image_files import open_image
+from .png import corrected
 from .views import View, show
 
 if TYPE_CHECKING:
@@ -56,8 +57,10 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return _in_mode(image, "RGB")
 
 
-def decode_layers(image: Image.Image) -> Layers:
+def decode_layers(image: Image.Image, is_mask: bool = False) -> Layers:
+    """Decode an image that was just opened. A mask's values are weights, so a PNG's gamma is not applied to them."""
     with _one_huge_at_a_time if image.width * image.height > _HUGE else nullcontext():
+        image = corrected(image, to_srgb=not is_mask)
         image.load()
         profile = image.info.get("icc_profile")
         ImageOps.exif_transpose(image, in_place=True)

@@ -20,13 +20,13 @@ from .video_files import read_frames
 from .views import View, show
 
 
-def _layers(path: Path, digest: str) -> Layers:
+def _layers(path: Path, digest: str, is_mask: bool = False) -> Layers:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
     require(hashlib.sha256(data).hexdigest() == digest, f"{path} changed after it was checked. Run again.")
-    return decode_layers(open_image(io.BytesIO(data)))
+    return decode_layers(open_image(io.BytesIO(data)), is_mask)
 
 
 def render_frames(
@@ -46,7 +46,12 @@ def render_frames(
 
 def render_control(item: Item, view: View) -> Image.Image:
     assert item.control
-    return show(_layers(*item.control).on_white(), item.bucket, view, item.source.pictures.interpolation)
+    return show(
+        _layers(item.control.path, item.control.digest).on_white(),
+        item.bucket,
+        view,
+        item.source.pictures.interpolation,
+    )
 
 
 def render_images(item: Item, views: list[View]) -> list[Image.Image]:
@@ -62,6 +67,6 @@ def render_masks(item: Item, views: list[View]) -> list[Image.Image]:
     """Render the loss mask in each view. White is trained. Bilinear is used, as Lanczos would ring at the edges."""
     if item.mask is None:
         return [Image.new("L", item.bucket, 255) for _ in views]
-    layers = _layers(*item.mask)
+    layers = _layers(item.mask.path, item.mask.digest, is_mask=True)
     mask = layers.alpha if item.masked_by_alpha and layers.alpha else layers.as_mask()
     return [show(mask, item.bucket, view, "bilinear") for view in views]

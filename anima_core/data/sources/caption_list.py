@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...base.errors import AnimaError, require
 from ...base.text_file import read_text
 from ...base.toml_file import blaming
+from .caption_reading.json_fields import read_fields
 
 SUFFIXES = (".json", ".jsonl")
 MAX_BYTES = 2_000_000_000
@@ -20,6 +21,8 @@ class Listed(NamedTuple):
     picture: str
     caption: str
     tags: str
+    left_out: tuple[str, ...] = ()
+    """The fields whose text is in neither."""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,48 +45,53 @@ def _parsed(text: str, first_line: int = 1) -> Any:
         raise AnimaError("it is nested too deeply, or holds an impossibly long number.") from None
 
 
-def _text(record: dict[str, Any], keys: tuple[str, ...], where: str, joiner: str) -> str:
-    value = next((value for key, value in record.items() if key.strip().lower() in keys and value is not None), "")
-    parts = value if isinstance(value, list) else [value]
-    require(all(isinstance(part, str) for part in parts), f"the {keys[0]} of {where} is not text.")
-    return joiner.join(parts).encode(errors="replace").decode().replace("\r\n", "\n")
+def _value(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((value for key, value in record.items() if key.strip().lower() in keys and value is not None), "")
 
 
-def _listed(record: Any, where: str, image: str = "") -> Listed:
+def _listed(record: Any, where: str, joiner: str, image: str = "", is_in_list: bool = True) -> Listed:
     if image and isinstance(record, str | list):
-        record = {"caption": record}
-    require(isinstance(record, dict), f'{where} must be an object such as {{"caption": "..."}}.')
-    image = image or _text(record, _IMAGE_KEYS, where, "").strip()
+        is_text = isinstance(record, str) or all(isinstance(line, str) for line in record)
+        record = {"caption": record} if is_text else record
+    else:
+        require(isinstance(record, dict), f'{where} must be an object such as {{"caption": "..."}}.')
+    for keys in (_CAPTION_KEYS, ("tags",)) if isinstance(record, dict) else ():
+        require(isinstance(_value(record, keys), str | list | dict), f"the {keys[0]} of {where} is not text.")
+    if not image:
+        image = _value(record, _IMAGE_KEYS)
+        require(isinstance(image, str), f"the image_path of {where} is not text.")
+        image = image.encode(errors="replace").decode().strip()
+        record = {key: value for key, value in record.items() if key.strip().lower() not in _IMAGE_KEYS}
     require(bool(image), f"{where} has no image_path or video_path.")
     require(
         min(image) >= " ",
         f"the path {image!r} holds a control character. Write each \\ in a Windows path as \\\\ or /.",
     )
-    return Listed(image, _text(record, _CAPTION_KEYS, where, "\n"), _text(record, ("tags",), where, ", "))
+    return Listed(image, *read_fields(record, joiner, plain_first=is_in_list))
 
 
-def _records(text: str, by_line: bool) -> Iterator[Listed]:
+def _records(text: str, by_line: bool, joiner: str) -> Iterator[Listed]:
     if by_line:
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield _listed(_parsed(line, number), f"line {number}")
+                yield _listed(_parsed(line, number), f"line {number}", joiner)
     elif isinstance(document := _parsed(text), dict):
-        yield from (_listed(record, repr(image), image) for image, record in document.items())
+        yield from (_listed(record, repr(image), joiner, image) for image, record in document.items())
     else:
         require(isinstance(document, list), "it must hold an object from each image to its caption.")
-        yield from (_listed(record, f"entry {number}") for number, record in enumerate(document, 1))
+        yield from (_listed(record, f"entry {number}", joiner) for number, record in enumerate(document, 1))
 
 
-def read_caption_list(path: Path, encoding: str | None = None) -> tuple[list[Listed], str | None]:
-    """Return the entries, and the file's encoding if it was guessed."""
+def read_caption_list(path: Path, encoding: str | None = None, joiner: str = ", ") -> tuple[list[Listed], str | None]:
+    """Return the entries, and the file's encoding if it was guessed. `joiner` goes between the tags of a list."""
     text, guess = read_text(path, encoding, MAX_BYTES)
     with blaming(path):
-        entries = sorted(_records(text, path.suffix.lower() == ".jsonl")) if text.strip() else []
+        entries = sorted(_records(text, path.suffix.lower() == ".jsonl", joiner)) if text.strip() else []
         require(bool(entries), "it lists no image.")
     return entries, guess
 
 
-def caption_in_json(text: str, path: Path) -> Listed:
+def caption_in_json(text: str, path: Path, joiner: str = ", ") -> Listed:
     """Read the caption from the JSON file beside one image."""
     with blaming(path):
-        return _listed(_parsed(text), "the file", path.stem)
+        return _listed(_parsed(text), "the file", joiner, path.stem, is_in_list=False)

@@ -21,6 +21,8 @@ _CHOICE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _SCORE_TAG = r"\bscore_\d+(?:_up)?\b"
 _WORD = re.compile(r"[^\s,;{}|]+")
 _TWO_LETTERS = re.compile(r"[^\W_]{2}")  # which no emoticon has
+_INNER_SPACE = "\xa0"
+"""Keeps a cleaned tag whole while tags are split at spaces. `tidy` leaves none in a caption."""
 
 
 def tidy(caption: str) -> str:
@@ -32,11 +34,11 @@ def _whole_word(word: str) -> str:
     return rf"(?<![A-Za-z0-9_]){re.escape(word)}(?![A-Za-z0-9_])"
 
 
-def without_underscores(text: str, spare: str = "") -> str:
+def without_underscores(text: str, spare: str = "", space: str = " ") -> str:
     """`long_hair` becomes `long hair`. Score tags, emoticons such as `^_^` and the word `spare` stay."""
 
     def spaced(word: re.Match[str]) -> str:
-        return word[0].replace("_", " ") if _TWO_LETTERS.search(word[0]) else word[0]
+        return word[0].replace("_", space) if _TWO_LETTERS.search(word[0]) else word[0]
 
     parts = re.split(f"({_SCORE_TAG}|{_whole_word(spare)})" if spare else f"({_SCORE_TAG})", text)
     return "".join(part if index % 2 else _WORD.sub(spaced, part) for index, part in enumerate(parts))
@@ -95,19 +97,25 @@ class CaptionSettings(Settings):
     def by_tag(self) -> bool:
         return self.shuffle or self.tag_dropout > 0
 
+    @property
+    def joiner(self) -> str:
+        """What is put between tags: the separator, and a space unless it ends in one."""
+        return self.separator if self.separator[-1].isspace() else f"{self.separator} "
+
     def tags(self, text: str) -> list[str]:
         return [tag for line in text.split("\n") for tag in map(str.strip, line.split(self.separator)) if tag]
 
     def _cleaned(self, caption: str) -> str:
         caption = caption.replace(TRIGGER_MARK, self.trigger or TRIGGER_MARK)
-        return without_underscores(caption, self.trigger) if self.clean_underscores else caption
+        space = _INNER_SPACE if self.separator == " " else " "
+        return without_underscores(caption, self.trigger, space) if self.clean_underscores else caption
 
     def caption_tags(self, caption: str) -> list[str]:
         """List a caption's own tags, without separators, for tag statistics."""
         caption = self._cleaned(caption)
         for mark in filter(None, (self.keep_separator, self.group_separator)):
             caption = caption.replace(mark, "\n")
-        return self.tags(caption)
+        return [tag.replace(_INNER_SPACE, " ") for tag in self.tags(caption)]
 
     def lines(self, caption: str) -> list[str]:
         """List the caption's alternatives, each with the prefix and suffix."""
@@ -132,11 +140,13 @@ class CaptionSettings(Settings):
     def _variant(self, line: str, turn: int | None) -> str:
         text = _resolve_wildcards(line, turn) if self.wildcards else line
         if self.by_tag or (self.keep_separator and self.keep_separator in text):
-            text = ", ".join(self._shuffle_and_drop(text, random.Random(f"{turn} {line}")))
+            text = self.joiner.join(self._shuffle_and_drop(text, random.Random(f"{turn} {line}")))
+        if self.separator == " ":
+            text = text.replace(_INNER_SPACE, " ")
         if self.group_separator:
             text = text.replace(self.group_separator, self.separator)
         if self.trigger and not re.search(_whole_word(self.trigger), text):
-            text = f"{self.trigger}, {text}" if text else self.trigger
+            text = self.trigger + self.joiner + text if text else self.trigger
         return text
 
     def _shuffle_and_drop(self, text: str, rng: random.Random) -> list[str]:

@@ -82,6 +82,7 @@ class Mask(NamedTuple):
     path: Path
     """The image's own path, if the mask is its alpha channel."""
     digest: str
+    corrections: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +104,8 @@ class Item:
     """The part of the video that this item is."""
     control: Mask | None = None
     """Its image in the source's control folder."""
+    corrections: tuple[str, ...] = ()
+    """The PNG chunks that make it differ from what Pillow alone decodes."""
 
     @property
     def frames(self) -> int:

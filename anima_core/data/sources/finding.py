@@ -1,4 +1,7 @@
-"""Which files belong to a source: its images and videos, with their captions, masks and controls. None is opened."""
+"""Which files belong to a source: its images and videos, with their captions, masks and controls.
+
+None of those is opened. Of any other file, the start is read to see whether it is an image too.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,28 @@ from functools import cache
 from pathlib import Path
 
 from ...base.errors import require
-from ...base.paths import as_on_disk, is_from_windows
+from ...base.paths import as_on_disk, folded, is_from_windows
 from ..media.image_files import image_suffixes
+from ..media.other_images import why_unread
 from ..media.video_files import VIDEO_SUFFIXES
 from .caption_list import Listed, read_caption_list
+from .caption_reading.endings import CAPTION_SUFFIXES, CaptionFiles, Endings
 from .dataset import SKIPPED, Problem, Source
 from .folders import Names, walk
 from .outputs import is_output
+from .repeats import REPEATS, read_folder_names
+
+__all__ = ["CAPTION_SUFFIXES", "MASK_ENDING", "REPEATS", "Finder", "Found", "Permit", "guessed"]
 
 Permit = Callable[[Path], object]
 """Raises if a folder outside the source's own may not be read."""
 
 MASK_ENDING = "-masklabel"
-REPEATS = re.compile(r"(\d{1,3})_(.+)")
-"""DreamBooth folders are named for their repeats and their subject, as in `10_sks dog`."""
 
 _LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer's
-CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap", ".tags", ".tag", ".text", ".wd14")
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
+_LONE_CAPTION = "a caption with no image or video of its name, so it is not trained"
 
 
 @dataclass(slots=True)
@@ -42,6 +48,8 @@ class Found:
     named: re.Match[str] | None = None
     """The match of `REPEATS` on its DreamBooth folder."""
     control: Path | None = None
+    ending: str = ""
+    """What follows its name in that of its caption file."""
 
 
 @dataclass
@@ -52,12 +60,16 @@ class Finder:
     permit: Permit | None = None
     problems: list[Problem] = field(default_factory=list)
     _suffixes: set[str] = field(default_factory=image_suffixes)
+    _has_unread: bool = False
 
     def pictures(self) -> list[Found]:
         """Find the source's images and videos."""
         source = self.source
         _require_folder("dataset", source.folder)
         found = list(self._listed(source.metadata_file) if source.metadata_file else self._in_folders())
+        if not source.metadata_file:
+            self._read_repeats(found)
+            self._check_endings(found)
         if source.pictures.mask_folder:
             for one, mask in zip(found, self._matching_files("mask", source.pictures.mask_folder, found), strict=True):
                 one.mask = mask
@@ -67,9 +79,9 @@ class Finder:
         return found
 
     def has_pictures(self) -> bool:
-        """Whether there is any image or video. It stops at the first."""
+        """Whether there is any image or video. It stops at the first. One that cannot be read counts too."""
         _require_folder("dataset", self.source.folder)
-        return any(self._in_folders())
+        return any(self._in_folders()) or self._has_unread
 
     def _matching_files(self, what: str, folder: Path, found: list[Found]) -> Iterator[Path | None]:
         """Find each image's file in `folder`: at the same path with any suffix, or by name if that is unique."""
@@ -104,29 +116,67 @@ class Finder:
             yield from (start + name for name in names)
 
     def _in_folders(self) -> Iterator[Found]:
-        source, hint_of_root = self.source, ""
-        endings = dict.fromkeys((f".{source.caption_extension.lstrip('.')}", *CAPTION_SUFFIXES))
+        source, hint_of_root, endings = self.source, "", Endings(self.source.caption_extension)
         for folder, listing in self._walk(source.folder, self.leave_out, source.subfolders):
-            names, parts = Names(listing), folder.relative_to(source.folder).parts
-            named = REPEATS.fullmatch(parts[0]) if parts else None
+            parts = folder.relative_to(source.folder).parts
+            listing = [name for name in listing if not is_output(parts, name)]
             if not parts and (usual := next(filter(_USUAL_LISTS.fullmatch, listing), None)):
                 hint_of_root = f"If {usual} holds the captions, name that file as the dataset"
-            for name in (name for name in listing if self._is_subject(name) and not is_output(parts, name)):
-                stem = os.path.splitext(name)[0]
-                caption = next(filter(None, (names.find(base + end) for end in endings for base in (stem, name))), None)
-                mask = names.find(f"{stem}{MASK_ENDING}.png")
-                hint = "" if caption else self._other_ending(names, stem) or hint_of_root
-                yield Found(
-                    folder / name, folder / caption if caption else None, folder / mask if mask else None, hint, named
-                )
+            media, captions = list(filter(self._is_media, listing)), set[str | None]()
+            files = CaptionFiles(listing, media, endings)
+            for name in filter(self._is_subject, media):
+                stem, (caption, ending) = os.path.splitext(name)[0], files.caption_of(name)
+                mask = files.names.find(f"{stem}{MASK_ENDING}.png")
+                hint = "" if caption else self._other_ending(files, stem) or hint_of_root
+                captions.add(caption)
+                paths = folder / name, folder / caption if caption else None, folder / mask if mask else None
+                yield Found(*paths, hint, ending=ending)
+            others = [name for name in listing if name not in captions]
+            unread = self._unread_images(folder, others, media)
+            lone = CaptionFiles(others, [*media, *unread], endings).without_image()
+            self.problems += [Problem(folder / name, _LONE_CAPTION) for name in lone]
 
-    def _other_ending(self, names: Names, stem: str) -> str:
-        endings = {os.path.splitext(name)[1].lower() for name in names.with_stem(stem)}
+    def _unread_images(self, folder: Path, names: list[str], images: Collection[str]) -> list[str]:
+        """Report and return the files among `names` that are images, though their suffix is not one that is read."""
+        stems, unread = {os.path.splitext(name)[0] for name in images}, []
+        for name in (name for name in names if not self._is_media(name)):
+            if why := why_unread(folder / name, has_namesake=os.path.splitext(name)[0] in stems):
+                self.problems.append(Problem(folder / name, f"{SKIPPED}: {why}"))
+                unread.append(name)
+                self._has_unread = True
+        return unread
+
+    def _other_ending(self, files: CaptionFiles, stem: str) -> str:
+        endings = {os.path.splitext(name)[1].lower() for name in files.names.with_stem(stem)}
         others = sorted(endings - self._suffixes - VIDEO_SUFFIXES - _NEVER_CAPTIONS - {""})
-        return f"If the {others[0]} files are captions, set caption_extension" if others else ""
+        other = files.other_endings.get(folded(stem)) or next(iter(others), "")
+        return f"If the {other} files are captions, set caption_extension" if other else ""
+
+    def _check_endings(self, found: list[Found]) -> None:
+        """Report captions that stand in for those with the ending that was asked for."""
+        endings, asked = Endings(self.source.caption_extension), self.source.caption_extension.strip()
+        if not found or not endings.is_chosen:
+            return
+        others = [one for one in found if one.ending not in endings.asked]
+        if len(others) == len(found):
+            used = " and ".join(sorted({one.ending for one in others} - {""}))
+            instead = f", so the {used} files are trained" if used else ""
+            message = f"caption_extension is {asked}, but no image has a file with that ending{instead}"
+            self.problems.append(Problem(self.source.folder, message))
+        else:
+            for one in (one for one in others if one.ending):
+                self.problems.append(Problem(one.path, f"it has no {asked} file, so its {one.ending} file is trained"))
+
+    def _read_repeats(self, found: list[Found]) -> None:
+        depth = len(self.source.folder.parts)
+        tops = [one.path.parts[depth] if len(one.path.parts) > depth + 1 else "" for one in found]
+        readings = read_folder_names(dict.fromkeys(tops))
+        for one, top in zip(found, tops, strict=True):
+            one.named = readings[top].named if top in readings else None
+        self.problems += [Problem(self.source.folder / top, why) for top, (_, why) in readings.items() if why]
 
     def _listed(self, file: Path) -> Iterator[Found]:
-        entries, guess = read_caption_list(file, self.source.caption_encoding or None)
+        entries, guess = read_caption_list(file, self.source.caption_encoding or None, self.source.captions.joiner)
         if guess:
             self.problems.append(guessed(file, guess))
         root = Path(os.path.abspath(self.source.folder))
@@ -136,13 +186,14 @@ class Finder:
             if self.permit and not folder.is_relative_to(root):
                 self.permit(folder)
             folder = as_on_disk(folder, root if folder.is_relative_to(root) else folder if self.permit else None)
-            return folder, Names(filter(self._is_media, self._below(folder, False) if os.path.isdir(folder) else ()))
+            return folder, Names(self._below(folder, False) if os.path.isdir(folder) else ())
 
         def look_up(written: str, entry: Listed) -> Found | None:
             place, name = os.path.split(os.path.abspath(os.path.join(root, written)))
             folder, names = images_in(Path(place))
             alike = sorted(names.with_stem(name), key=lambda one: self._is_image(one) != self.source.clips.stills)
-            match = names.find(name) or next(iter(alike), None)  # older files leave out the suffix
+            exact = names.find(name)
+            match = next(filter(self._is_media, (exact or "", *alike)), exact)  # older files leave out the suffix
             mask = match and names.find(f"{os.path.splitext(match)[0]}{MASK_ENDING}.png")
             return Found(folder / match, entry, folder / mask if mask else None) if match else None
 
@@ -162,7 +213,9 @@ class Finder:
             else:
                 self.problems.append(Problem(root / written, f"{SKIPPED}: {file.name} lists it, but it is not there"))
         for folder, names in taken.items():
-            unlisted = (name for name in self._below(folder, False) if name not in names and self._is_subject(name))
+            listing = list(self._below(folder, False))
+            self._unread_images(folder, [name for name in listing if name not in names], names)
+            unlisted = (name for name in listing if name not in names and self._is_subject(name))
             self.problems += [Problem(folder / name, f"{SKIPPED}: {file.name} does not list it") for name in unlisted]
 
 

@@ -27,6 +27,7 @@ from ...base.hashing import key_of
 from ...base.locks import locked
 from ..media.image_files import MAX_BYTES, open_image
 from ..media.images import decode_layers
+from ..media.png import corrected, png_header
 from ..media.video_files import examine_video
 
 FOLDER, VERSION = "index", 1
@@ -47,6 +48,8 @@ class Facts(NamedTuple):
     """0 for an image."""
     seconds: float = 0.0
     is_hdr: bool = False
+    corrections: str | None = None
+    """The PNG chunks that change its pixels, between spaces. An image's entry without this is completed when read."""
 
 
 def user_cache_folder() -> Path:
@@ -61,9 +64,10 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def _examine(data: bytes, digest: str) -> Facts:
+def _examine(data: bytes, digest: str, corrections: str) -> Facts:
     image = open_image(io.BytesIO(data))
     animated = image.format != "MPO" and bool(getattr(image, "is_animated", False))  # phones add a depth map
+    image = corrected(image, to_srgb=False)  # first, since reading a PNG's EXIF loads it
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     layers = decode_layers(image)
     return Facts(
@@ -74,6 +78,7 @@ def _examine(data: bytes, digest: str) -> Facts:
         transparent=layers.alpha is not None,
         invisible=layers.alpha is not None and layers.alpha.getbbox() is None,
         empty_as_mask=layers.as_mask().getbbox() is None,
+        corrections=corrections,
     )
 
 
@@ -96,6 +101,10 @@ class Index:
         self._by_digest = {facts.digest: facts for _, facts in self.files.values()}
 
     def recall(self, path: Path) -> Facts | None:
+        facts = self._unchanged(path)
+        return facts if facts and (facts.frames or facts.corrections is not None) else None
+
+    def _unchanged(self, path: Path) -> Facts | None:
         stamp, facts = self.files.get(os.path.abspath(path), ("", None))
         with suppress(OSError):
             if stamp and stamp == _stamp(os.stat(path)):
@@ -109,17 +118,20 @@ class Index:
             require(stat.S_ISREG(status.st_mode), "not a plain file")
             require(status.st_size <= MAX_BYTES, f"the file is over {amount_of(MAX_BYTES)}")
             with open(path, "rb") as file:
-                open_image(file, path.suffix.lower())
+                corrections = " ".join(png_header(open_image(file, path.suffix.lower())).corrections)
+                if not corrections and (facts := self._unchanged(path)):
+                    return self._remember(path, now, status, facts._replace(corrections=""))
                 file.seek(0)
                 data = file.read()
             digest = hashlib.sha256(data).hexdigest()
-            facts = self._by_digest.get(digest) or _examine(data, digest)
+            if not (facts := self._by_digest.get(digest)) or (facts.corrections or "") != corrections:
+                facts = _examine(data, digest, corrections)
         except AnimaError as error:
             return str(error)
         except Exception as error:  # decoders raise many exception types
             cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
             return f"unreadable or cut off: {cause}"
-        return self._remember(path, now, status, facts)
+        return self._remember(path, now, status, facts._replace(corrections=corrections))
 
     def learn_video(self, path: Path, observer: Observer) -> Facts | str:
         """Examine a video in the same way. Its decoder has its own threads, and the observer can cancel it."""

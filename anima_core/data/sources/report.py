@@ -36,9 +36,8 @@ def warning_lines(dataset: Dataset) -> list[str]:
     for problem in dataset.problems:
         alike[problem.message].append(problem)
     lines = []
-    for message in sorted(alike, key=lambda m: (not m.startswith(NO_CAPTION), not m.startswith(SKIPPED)))[
-        :_MAX_WARNINGS
-    ]:
+    ranked = sorted(alike, key=lambda m: (not m.startswith(NO_CAPTION), not m.startswith(SKIPPED), -len(alike[m])))
+    for message in ranked[:_MAX_WARNINGS]:
         names = (
             short_name(dataset, p.path) + (f" = {short_name(dataset, p.same_as)}" if p.same_as else "")
             for p in alike[message]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,15 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
-from ...base.errors import AnimaError, MissingPackage, amount_of, require
+from ...base.errors import AnimaError, MissingPackage, amount_of, require, some_of
 from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
-from ...base.text_file import read_text
+from ...base.text_file import MAX_BYTES, read_text
 from ...base.threads import in_threads
 from ..media.clips import clips_of
 from ..media.image_files import strict_decoding
+from ..media.png import GAMMA
 from ..media.video_files import is_video
+from .caption_list import SUFFIXES as JSON_SUFFIXES
 from .caption_list import Listed, caption_in_json
+from .caption_reading.separators import other_separator
 from .captions import TRIGGER_MARK, tidy
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
 from .finding import Finder, Found, Permit, guessed
@@ -30,7 +34,7 @@ SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
 MAX_CAPTION_BYTES = 100_000
 MAX_SAMPLES = 50_000_000
-_MANY_SAMPLES, _MANY_PIXELS = 1_000_000, 100_000_000
+_MANY_SAMPLES, _MANY_PIXELS, _MAX_FIELDS = 1_000_000, 100_000_000, 40
 NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
 _NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
 
@@ -40,7 +44,7 @@ Known = dict[Path, Facts | str]
 
 def _joined(listed: Listed, source: Source) -> str:
     """Append the tags to the caption, or to each of its wildcard lines."""
-    joiner, caption, tags = source.captions.separator.strip() + " ", tidy(listed.caption), tidy(listed.tags)
+    joiner, caption, tags = source.captions.joiner, tidy(listed.caption), tidy(listed.tags)
     lines = caption.split("\n") if source.captions.wildcards else [caption]
     return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
 
@@ -49,13 +53,19 @@ def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
     caption, written = "", found.caption
     if isinstance(written, Path):
         require(os.path.isfile(written), f"{written} is not a plain file")
-        caption, guess = read_text(written, source.caption_encoding or None, MAX_CAPTION_BYTES)
+        is_json = written.name.lower().endswith(JSON_SUFFIXES)  # a tagger's may list thousands of scores
+        limit = MAX_BYTES if is_json else MAX_CAPTION_BYTES
+        caption, guess = read_text(written, source.caption_encoding or None, limit)
         problems += [guessed(written, guess)] if guess else []
-        if caption.strip() and written.name.lower().endswith(".json"):
-            written = caption_in_json(caption, written)
+        if caption.strip() and is_json:
+            written = caption_in_json(caption, written, source.captions.joiner)
     if isinstance(written, Listed):
         caption = _joined(written, source)
         require(len(caption) <= MAX_CAPTION_BYTES, f"its caption is over {amount_of(MAX_CAPTION_BYTES)}")
+        if written.left_out:
+            fields = some_of(written.left_out, _MAX_FIELDS)
+            message = f"its caption leaves out the JSON fields {fields}. To train one, move it into caption or tags"
+            problems.append(Problem(found.path, message))
     caption = tidy(caption)
     if not caption:
         caption = source.default_caption or (readable(found.named[2]) if found.named else "")
@@ -64,7 +74,16 @@ def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
         problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))
     elif TRIGGER_MARK in caption and not source.wording.trigger:
         problems.append(Problem(found.path, f"its caption holds {TRIGGER_MARK}, but it gets no trigger word"))
+    if mark := other_separator(caption, source.wording):
+        quoted = json.dumps(mark, ensure_ascii=False)
+        between = "spaces" if mark == " " else quoted
+        message = f"its tags between {between} count as one when tags are shuffled or dropped"
+        problems.append(Problem(found.path, f"{message}. To split them, set caption_separator = {quoted}"))
     return caption
+
+
+def _corrections(facts: Facts, is_mask: bool = False) -> tuple[str, ...]:
+    return tuple(chunk for chunk in (facts.corrections or "").split() if not (is_mask and chunk == GAMMA))
 
 
 def _mask_file(source: Source, found: Found) -> Path | None:
@@ -87,9 +106,9 @@ def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: li
         mask = _companion("mask", file, facts, known)
         require(not mask.empty_as_mask, "its mask is all black, so nothing of it would be trained")
         require(file != found.path, "it is its own mask. Keep masks in another folder")
-        return Mask(file, mask.digest)
+        return Mask(file, mask.digest, _corrections(mask, is_mask=True))
     if settings.alpha_mask and facts.transparent:
-        return Mask(found.path, facts.digest)
+        return Mask(found.path, facts.digest, _corrections(facts, is_mask=True))
     if not source.is_reg and (settings.alpha_mask or settings.mask_folder or settings.masks_beside):
         problems.append(Problem(found.path, "no mask, so all of it is trained"))
     elif found.mask and not source.is_reg:
@@ -102,7 +121,8 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
         return None
     if found.control is None:
         raise AnimaError(f"{source.control_folder.name} has no control image of its name")
-    return Mask(found.control, _companion("control image", found.control, facts, known).digest)
+    control = _companion("control image", found.control, facts, known)
+    return Mask(found.control, control.digest, _corrections(control))
 
 
 def _items(source: Source, found: Found, known: Known, problems: list[Problem], frame_step: int) -> list[Item]:
@@ -114,7 +134,8 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
     require(min(size) >= SHORTEST_SIDE, f"a side is under {SHORTEST_SIDE} pixels")
     require(max(size) <= LONGEST_ASPECT * min(size), f"more than {LONGEST_ASPECT} times as long as it is wide")
     require(not facts.invisible, "it is transparent all over")
-    require(repeats > 0, "its folder's name asks for 0 repeats")
+    if found.named and not repeats:
+        raise AnimaError(f"its folder's name, {readable(found.named[0])}, asks for 0 repeats. To train it, rename that")
     caption, mask = _caption(source, found, problems), _mask(source, found, facts, known, problems)
     if facts.animated:
         problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
@@ -122,8 +143,8 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
         problems.append(Problem(found.path, "over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
     bucket = source.buckets.choose(size)
     item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
-    if control := _control(source, found, facts, known):
-        item = replace(item, control=control)
+    if (control := _control(source, found, facts, known)) or facts.corrections:
+        item = replace(item, control=control, corrections=_corrections(facts))
     if not is_video(found.path):
         return [item]
     clips, remarks = clips_of(source.clips, facts.frames, facts.seconds, frame_step)

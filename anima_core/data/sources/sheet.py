@@ -77,7 +77,7 @@ def sheet_key(dataset: Dataset, count: int = PICTURES) -> str:
     """Changes whenever the sheet would."""
     shown = chosen(dataset.items, count)
     parts = [(i.digest, repr(i.mask), i.views(), i.source.pictures.interpolation, _labels(dataset, i)) for i in shown]
-    return key_of(len(dataset.items), parts, *(item.clip for item in shown if item.clip))
+    return key_of(len(dataset.items), parts, *filter(None, (item.clip or item.corrections for item in shown)))
 
 
 def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = QUIET) -> Image.Image:
