@@ -44,6 +44,8 @@ def _format_of(path: Path) -> tuple[str, str]:
     """Return the image format that a file's content has, and the package that it lacks. Either may be empty."""
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(1024)
+        if start.startswith((b"{", b"[")):  # the commonest by far are JSON files
+            return "", ""
         if missing := missing_package(start):
             return missing
         if name := next((name for name, pattern in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), ""):
@@ -59,7 +61,7 @@ def why_unread(path: Path, has_namesake: bool = False) -> str:
 
     If a trained image has its name, its suffix alone is not reason enough to report it.
     """
-    suffix, readable = path.suffix.lower(), readable_formats()
+    suffix = path.suffix.lower()
     if suffix in _TENSOR_SUFFIXES or not os.path.isfile(path):
         return ""
     name, package = _format_of(path)
@@ -69,6 +71,6 @@ def why_unread(path: Path, has_namesake: bool = False) -> str:
         return f"a camera's raw file, which is not read. {_CONVERT}"
     if package:
         return f"a {name} image without its suffix. Rename it, and install the Python package {package}"
-    if name in readable and suffix != ".pfm":
+    if name in (readable := readable_formats()) and suffix != ".pfm":
         return f"a {name} image without its suffix. To train it, rename it to end in {readable[name]}"
     return f"an image format that is not read ({name or suffix}). {_CONVERT}"

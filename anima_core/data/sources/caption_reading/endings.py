@@ -45,7 +45,10 @@ class CaptionFiles:
     def __init__(self, listing: Collection[str], images: Iterable[str], endings: Endings) -> None:
         self._listing, self._endings = listing, endings
         self._images = set(images)
-        self.names = Names(listing)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self._listing)
 
     def caption_of(self, image: str) -> tuple[str | None, str]:
         """Return the name of an image's caption file, and its ending."""

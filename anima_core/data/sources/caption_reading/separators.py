@@ -33,7 +33,8 @@ def _is_list(text: str, parts: list[str], is_alone: bool) -> bool:
     parts = [part for part in map(str.strip, parts) if re.search(r"[^\W\d_]", part)]
     tags = list(filter(_is_tag, parts))
     if len(parts) < 3:
-        return is_alone and len(tags) == 2 and not _SENTENCE_END.search(text)
+        is_short = all(len(_CJK.findall(part)) < 4 for part in parts)  # a clause often has just four
+        return is_alone and len(tags) == 2 and is_short and not _SENTENCE_END.search(text)
     if _BOORU_TAG.fullmatch(parts[0]) and len(tags) >= 2:
         return True
     if _SENTENCE_END.search(text):  # it may be tags and then a sentence
@@ -44,7 +45,8 @@ def _is_list(text: str, parts: list[str], is_alone: bool) -> bool:
 def _is_spaced_list(text: str, is_alone: bool) -> bool:
     words = text.split()
     if sum(bool(_CJK.search(word)) for word in words) > len(words) / 2:
-        return is_alone and len(words) >= 3 and _is_list(text, words, is_alone)
+        is_punctuated = re.search(f"[{_CJK_COMMAS}。；：「]", text)
+        return is_alone and len(words) >= 3 and not is_punctuated and _is_list(text, words, is_alone)
     booru = [bool(_BOORU_TAG.fullmatch(word)) and not word.startswith("score_") for word in words]
     is_prose = not _FUNCTION_WORDS.isdisjoint(text.lower().split()) or bool(_SENTENCE_END.search(text))
     if is_prose or not is_alone:
