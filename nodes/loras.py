@@ -8,6 +8,7 @@ from comfy_api.latest import io
 
 from ..anima_core import Family
 from ..anima_core.adapters.keys import AdapterFile
+from ..anima_core.adapters.peft_config import config_places
 from ..anima_core.adapters.report import adapter_report
 from ..anima_core.adapters.strengths import Strengths
 from ..anima_core.jobs.lora import open_any_adapter
@@ -43,7 +44,8 @@ def opened(lora_name: str) -> tuple[AdapterFile, Family[Any]]:
 
 
 def lora_fingerprint(lora_name: str | None) -> str:
-    return fingerprints.of_files([paths.model_path("loras", lora_name)] if lora_name else [])
+    path = paths.model_path("loras", lora_name) if lora_name else None
+    return fingerprints.of_files([path, *config_places(path)] if path else [])
 
 
 class AnimaInspectLoRA(io.ComfyNode):

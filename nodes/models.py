@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -14,7 +15,7 @@ from ..anima_core.families.checkpoint import checkpoint_metadata, checkpoint_wei
 from ..anima_core.runtime.attention import KERNELS
 from ..anima_core.runtime.precision import DTYPES, PRECISIONS
 from ..anima_core.runtime.quantizing import OFF, QUANTIZATIONS
-from ..anima_core.weights.tensor_file import open_weights, write_weights
+from ..anima_core.weights.tensor_file import write_weights
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, OwnVae
@@ -26,19 +27,31 @@ from .host.weights import opened_model
 from .widgets import NONE, added, choice
 
 _KINDS = {"model": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae", "llm_adapter": "diffusion_models"}
+_ALL_IN_ONE = "checkpoints"
 _saved = fingerprints.Ledger()
+
+
+def file_names(kind: str) -> list[str]:
+    """List a folder's files, and then the all-in-one checkpoints, which hold a part of every kind."""
+    return list(dict.fromkeys([*paths.model_names(kind), *paths.model_names(_ALL_IN_ONE)]))
+
+
+def file_path(kind: str, name: str) -> Path:
+    is_checkpoint = not paths.model_copies(kind, name) and name in paths.model_names(_ALL_IN_ONE)
+    return paths.model_path(_ALL_IN_ONE if is_checkpoint else kind, name)
 
 
 class AnimaLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        names = {name: paths.model_names(kind) for name, kind in _KINDS.items()}
+        names = {name: file_names(kind) for name, kind in _KINDS.items()}
         return io.Schema(
             node_id="AnimaLoader",
             display_name="Load Anima",
             category="Anima",
             search_aliases=["anima checkpoint", "diffusion model", "qwen3", "load model"],
-            description="Loads an Anima model of any depth, with its text encoder and VAE.",
+            description="Loads an Anima model of any depth, with its text encoder and VAE. Each input also takes its "
+            "part of an all-in-one file in models/checkpoints.",
             inputs=[
                 io.Combo.Input("model", names["model"], tooltip="Such as anima-base-v1.0, in models/diffusion_models."),
                 io.Combo.Input("text_encoder", names["text_encoder"], tooltip="Qwen3 0.6B, in models/text_encoders."),
@@ -81,7 +94,7 @@ class AnimaLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
         named = ((kind, inputs.get(name)) for name, kind in _KINDS.items())
-        return fingerprints.of_files(paths.model_path(kind, name) for kind, name in named if name not in (None, NONE))
+        return fingerprints.of_files(file_path(kind, name) for kind, name in named if name not in (None, NONE))
 
     @classmethod
     def execute(
@@ -94,17 +107,17 @@ class AnimaLoader(io.ComfyNode):
         attention: str = "auto",
         quantize_text_encoder: str = OFF,
     ) -> io.NodeOutput:
-        observer, vae_path = NodeObserver(), paths.model_path("vae", vae)
-        adapter = None if llm_adapter == NONE else paths.model_path("diffusion_models", llm_adapter)
-        model_path = paths.model_path("diffusion_models", model)
+        observer, vae_path = NodeObserver(), file_path("vae", vae)
+        adapter = None if llm_adapter == NONE else file_path("diffusion_models", llm_adapter)
+        model_path = file_path("diffusion_models", model)
         family = open_model(model_path, adapter)[0]
         require(
             family.reads_texts_of(ANIMA),
             f"{model} is a model of the {family.name} family, and Load Anima is for Anima's. Load it with the stock "
             "Load Diffusion Model, Load CLIP and Load VAE, as the Wan templates do.",
         )
-        own_vae = OwnVae(open_weights(vae_path), vae_path, observer)
-        encoder = OwnTextEncoder(paths.model_path("text_encoders", text_encoder), observer, quantize_text_encoder)
+        own_vae = OwnVae(None, vae_path, observer)
+        encoder = OwnTextEncoder(file_path("text_encoders", text_encoder), observer, quantize_text_encoder)
         patcher = load_model(model_path, adapter, precision, observer, attention)
         return io.NodeOutput(patcher, encoder, own_vae, ui=observer.report() if observer.notes else None)
 

@@ -14,7 +14,7 @@ from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import require, some_of
 from ..runtime.devices import backend_of
 from ..weights.lazy import Entry, Weights
-from .updates import Adapter, Difference, DoRAWeights, LoRAWeights, LowRank, Update, parameter_name, updated
+from .updates import Adapter, Dense, Difference, DoRAWeights, LoRAWeights, LowRank, Update, parameter_name, updated
 
 _OVERSAMPLING, _POWER_STEPS = 16, 4
 
@@ -91,7 +91,7 @@ def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Red
     result, kept, whole = dict(adapter), 0.0, 0.0
     for done, (path, update) in enumerate(adapter.items(), 1):
         stop_if_asked(observer)
-        if not isinstance(update, Difference):
+        if not isinstance(update, Dense):
             factors, layer_kept, layer_whole = _truncated(
                 update.inner if isinstance(update, DoRAWeights) else update, budget
             )

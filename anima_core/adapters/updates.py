@@ -171,11 +171,28 @@ class Difference(NamedTuple):
         return self.values
 
 
-Update = LowRank | DoRAWeights | Difference
+class Replacement(NamedTuple):
+    """A whole new weight, from ComfyUI's `set_weight`. As there, any strength but 0 sets it."""
+
+    values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+Dense = Difference | Replacement
+Update = LowRank | DoRAWeights | Dense
 Adapter = Mapping[str, Update]
 """Updates by the path of the layer whose weight they change. A bias has the path `<layer>.bias`."""
 
-_NAMES = {LoRAWeights: "LoRA", LoKrWeights: "LoKr", LoHaWeights: "LoHa", Difference: "dense differences"}
+_NAMES = {
+    LoRAWeights: "LoRA",
+    LoKrWeights: "LoKr",
+    LoHaWeights: "LoHa",
+    Difference: "dense differences",
+    Replacement: "replaced weights",
+}
 
 
 def kind_of(update: Update) -> str:
@@ -201,10 +218,18 @@ def times(update: LowRank, factor: float) -> LowRank:
     return update._replace(up=update.up * factor)
 
 
+def with_scale(update: LowRank, scale: float) -> LowRank:
+    return (
+        update._replace(scale=scale) if isinstance(update, LoKrWeights) else update._replace(alpha=scale * update.rank)
+    )
+
+
 def updated(weight: Tensor, update: Update, strength: float = 1.0) -> Tensor:
     """The changed weight, in fp32."""
     weight = weight.float()
+    if isinstance(update, Replacement):
+        return update.values.clone() if strength else weight
     if not isinstance(update, DoRAWeights):
-        return torch.add(weight, update.delta(), alpha=strength)
+        return torch.add(weight, update.delta().reshape(weight.shape), alpha=strength)
     moved = weight + update.inner.delta()
     return torch.lerp(weight, moved * (update.magnitude / update.lengths(moved)), strength)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import AnimaError, first_line, require
+from ..weights.all_in_one import DIFFUSION_MODELS, component_of
 from ..weights.lazy import Weights
 from ..weights.pretrained import open_sharded
 from ..weights.scaled import unpacked
@@ -73,11 +74,15 @@ def family_of(stored: Weights) -> Family[Any]:
     stored.refuse(f"a diffusion model of a known family ({names}{_load_entry_points()})")
 
 
+def _diffusion_model(stored: Weights) -> Weights:
+    return unpacked(component_of(stored, *DIFFUSION_MODELS))
+
+
 def open_model(path: Path, extra: Path | None = None) -> tuple[Family[Any], Weights]:
     """Find a diffusion model's family, and give its weights the module's names. Only headers are read."""
-    stored = unpacked(open_sharded(path))
+    stored = _diffusion_model(open_sharded(path))
     family = family_of(stored)
-    return family, family.own_weights(stored, unpacked(open_weights(extra)) if extra else None)
+    return family, family.own_weights(stored, _diffusion_model(open_weights(extra)) if extra else None)
 
 
 def likely_family(model: Path | None, name: str = "") -> Family[Any]:

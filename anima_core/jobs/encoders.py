@@ -20,8 +20,7 @@ from ..families.latent_space import Codec, LatentSpace
 from ..runtime.memory import free_device_memory
 from ..runtime.quantizing import OFF, require_quantization
 from ..training.run import ModelFiles
-from ..weights.pretrained import open_pickled
-from ..weights.tensor_file import open_weights
+from ..weights.pretrained import open_file
 from .lora import text_with_adapter
 
 
@@ -46,8 +45,7 @@ def load_codec(
     space: LatentSpace = DEFAULT_SPACE,
 ) -> Codec:
     dtype = torch.float32 if no_half else space.vae_dtype(device)
-    stored = open_pickled(path) if path.suffix.lower() == ".pth" else open_weights(path)
-    return space.codec(space.load_vae(stored, device, dtype, observer), chunk_size, observer, history_in_ram)
+    return space.codec(space.load_vae(open_file(path), device, dtype, observer), chunk_size, observer, history_in_ram)
 
 
 def load_text_encoder(

@@ -12,30 +12,25 @@ import torch
 
 from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
 from ..adapters.files import adapter_weights, fitted, low_rank_part, open_adapter, remapped, save_adapter
-from ..adapters.keys import KEY_STYLES, AdapterFile, read_adapter, require_shapes, unmatched_keys
-from ..adapters.report import ROW_DORA_WARNING, adapter_facts, adapter_report, has_row_dora
+from ..adapters.files import open_any_adapter as open_any_adapter
+from ..adapters.keys import KEY_STYLES, AdapterFile, require_shapes
+from ..adapters.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about
 from ..adapters.strengths import Strengths
 from ..adapters.updates import Adapter, Difference, LoKrWeights
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import amount_of, require, require_choice, some_of
-from ..families import known_families
 from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
 from ..families.contract import Family
 from ..runtime.devices import pick_device
 from ..runtime.precision import DTYPES
+from ..weights.all_in_one import QWEN3, on_its_own
 from ..weights.lazy import Weights
 from ..weights.metadata import DEPTH_KEY
+from ..weights.pretrained import open_file
 from ..weights.scaled import unpacked
-from ..weights.tensor_file import SUFFIX, open_weights, write_weights
+from ..weights.tensor_file import SUFFIX, write_weights
 
 _TITLE_KEYS = ("modelspec.title", "ss_output_name")
-
-
-def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
-    """Open an adapter file, and find the family that matches most of its keys."""
-    stored = open_weights(path)
-    family = min(known_families(), key=lambda family: len(unmatched_keys(stored, family)))
-    return read_adapter(stored, family), family
 
 
 def inspect_file(path: Path, in_json: bool = False) -> str:
@@ -82,7 +77,7 @@ def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
         save_adapter(path, file, family, target.key_style, dtype)
     size, count = amount_of(path.stat().st_size), len(file.layers) + len(file.text_layers)
     saved = f"{path.name} has {count} layers in {target.key_style} keys, and takes {size}."
-    return f"{saved} {ROW_DORA_WARNING}" if has_row_dora(file) else saved
+    return " ".join([saved, *warnings_about(file, family)])
 
 
 def remap(file: AdapterFile, family: Family[Any], target: Target, depth: int, made_for: int = 0) -> str:
@@ -104,14 +99,14 @@ def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budge
     layers, text = (reduced(part, budget, observer) for part in (file.layers, file.text_layers))
     stale = ("ss_network_args", "ss_network_module")
     metadata = {key: value for key, value in file.metadata.items() if key not in stale}
-    saved = convert(AdapterFile(file.name, layers.adapter, text.adapter, metadata), family, target)
+    saved = convert(replace(file, layers=layers.adapter, text_layers=text.adapter, metadata=metadata), family, target)
     return f"{saved} {_kept(layers if file.layers else text)}"
 
 
 def passed_over_by_comfyui(adapter: Adapter, weights: Weights) -> str:
     """Warn of changes to parameters outside any layer, such as Wan's modulation. ComfyUI loads but ignores them."""
     bare = [path for path in adapter if path in weights.entries and not path.endswith(".bias")]
-    return f"ComfyUI samples without the changes to {some_of(bare, 1)}. A merged checkpoint has them." * bool(bare)
+    return PASSED_OVER.format(some_of(bare, 1)) * bool(bare)
 
 
 def extract(
@@ -188,7 +183,7 @@ def merge_text(
 ) -> str:
     require_new(path)
     require(bool(file.text_layers), f"{file.name} has no text encoder layers.")
-    encoder = unpacked(encoder)
+    encoder = unpacked(on_its_own(encoder, QWEN3))
     weights = finite(text_with_adapter(encoder, file, strengths, None))
     write_weights(path, weights, dict(encoder.metadata), observer, overwrite=False)
     return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."
@@ -210,7 +205,7 @@ def merge_files(
     require_new(path)
     file, reports = open_adapter(lora, family, family.skeleton(base)), []
     if encoder and encoder_out:
-        reports.append(merge_text(open_weights(encoder), file, strengths, encoder_out, observer))
+        reports.append(merge_text(open_file(encoder), file, strengths, encoder_out, observer))
     if file.layers or not encoder:
         reports.append(merge(family, base, file, strengths, path, precision, observer, made_for))
     return "\n".join(reports)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from ..base.errors import some_of
 
 _BY_KEY = (
-    (r"lora_(up|down|A|B)\b|lokr_|hada_", "a LoRA"),
+    (r"lora_(up|down|A|B)\b|lokr_|hada_|\.(diff(_[bm])?|[wb]_norm)$|lora(_linear_layer)?\.up\.", "a LoRA"),
     (r"^weights/", "a run's training state"),
     (r"llm_adapter\.(?=[\s\S]*x_embedder)|x_embedder(?=[\s\S]*llm_adapter\.)", "an Anima diffusion model"),
     (r"x_embedder\.proj\.1\.", "a Cosmos diffusion model, or Anima without its LLM adapter"),

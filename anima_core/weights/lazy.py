@@ -92,10 +92,12 @@ class Weights:
         entries = {key: Entry(entry.shape, dtype) for key, entry in self.entries.items()}
         return replace(self, entries=entries, read=lambda key: self.read(key).to(dtype))
 
+    def prefixes_of(self, anchor: str) -> list[str]:
+        return [key.removesuffix(anchor) for key in self.entries if f".{key}".endswith(f".{anchor}")]
+
     def prefix_of(self, anchor: str) -> str | None:
         """Find the key prefix, such as `net.`, from a key that ends in `anchor`. None if there is no such key."""
-        found = [key.removesuffix(anchor) for key in self.entries if f".{key}".endswith(f".{anchor}")]
-        return min(found, key=len, default=None)
+        return min(self.prefixes_of(anchor), key=len, default=None)
 
     def shape(self, key: str, axes: int = 2) -> tuple[int, ...]:
         require(key in self.entries, f"{self.name} lacks {key}.")

@@ -38,15 +38,21 @@ def open_pickled(path: Path) -> Weights:
         raise AnimaError(
             f"{path} is cut off, or holds more than tensors ({first_line(error)[:80]}). Use a {SUFFIX} file."
         ) from error
+    stored = stored.get("state_dict", stored) if isinstance(stored, dict) else stored
     is_flat = isinstance(stored, dict) and all(isinstance(k, str) and isinstance(t, Tensor) for k, t in stored.items())
     require(is_flat, f"{path} is not a model's weights: it holds more than named tensors.")
     return replace(Weights.of(stored, path.name), read=lambda key: stored[key].detach().clone())
 
 
+def open_file(path: Path) -> Weights:
+    """Open an encoder's or a VAE's file: PyTorch's or safetensors, by its suffix."""
+    return open_pickled(path) if path.suffix.lower() in (".pth", ".pt") else open_sharded(path)
+
+
 def open_pretrained(path: Path) -> tuple[Weights, dict[str, Any]]:
     """Open a file or a Hugging Face folder. Returns the weights, and a folder's `config.json`."""
     if not path.is_dir():
-        return open_pickled(path) if path.suffix.lower() in (".pth", ".pt") else open_sharded(path), {}
+        return open_file(path), {}
     shards = sorted(path.glob(f"model*{SUFFIX}"))
     require(bool(shards), f"{path} is not a Hugging Face model folder: it has no model{SUFFIX}.")
     weights, file = replace(reduce(Weights.joined, map(open_weights, shards)), name=path.name), path / "config.json"

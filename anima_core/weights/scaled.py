@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,6 +34,21 @@ def _require_plain_formats(stored: Weights) -> None:
         raise AnimaError(f"{stored.name} has a damaged description of its quantization. Download it again.") from error
     others = ", ".join(sorted(map(str, formats - set(_PLAIN_FORMATS))))
     require(not others, f"{stored.name} is quantised as {others}. Use a bf16, fp16, fp32 or fp8 file.")
+
+
+def restricted(stored: Weights, keys: Collection[str]) -> Weights:
+    """Keep only these keys, and forget how the other layers are quantized, since that may be an unsupported format."""
+    part = stored.renamed(lambda key: key if key in keys else None)
+
+    def is_dropped(layer: str) -> bool:
+        return part.prefix_of(f"{layer}.weight") is None and stored.prefix_of(f"{layer}.weight") is not None
+
+    if len(keys) < len(stored.entries) and _DESCRIPTIONS in stored.metadata:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):  # `unpacked` names the damage
+            layers = json.loads(stored.metadata[_DESCRIPTIONS])["layers"]
+            kept = {layer: how for layer, how in layers.items() if not is_dropped(layer)}
+            return replace(part, metadata={**stored.metadata, _DESCRIPTIONS: json.dumps({"layers": kept})})
+    return part
 
 
 def _grid(stored: Weights, key: str, scale_key: str) -> tuple[int, int]:

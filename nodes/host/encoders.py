@@ -27,6 +27,7 @@ from ...anima_core.families.contract import DEFAULT_SPACE, Family
 from ...anima_core.families.latent_space import Codec, LatentSpace
 from ...anima_core.runtime.quantizing import OFF, require_quantization
 from ...anima_core.weights.lazy import Weights
+from ...anima_core.weights.pretrained import open_file
 from .paths import tokenizer_folders
 from .weights import ANY_PARAMETER, patched_weights, source_files
 
@@ -148,14 +149,18 @@ class StockImageEncoder:
 class OwnVae:
     def __init__(
         self,
-        weights: Weights,
+        weights: Weights | None,
         path: Path | None,
         observer: Observer,
         dtype: torch.dtype | None = None,
         space: LatentSpace = DEFAULT_SPACE,
     ) -> None:
+        """Without `weights`, `path` is opened and let go again: a `.pth` stays mapped while its weights are kept."""
         device, offload = comfy.model_management.vae_device(), comfy.model_management.vae_offload_device()
         self.weights, self.path, self.space, self.dtype = weights, path, space, dtype or space.vae_dtype(device)
+        if weights is None:
+            assert path is not None
+            weights = open_file(path)
         self.network = space.load_vae(weights, offload, self.dtype, observer)
         self.patcher = _managed(self.network, device, offload)
 

@@ -45,7 +45,7 @@ def model_with_adapter(
         note(warning)
     strength = strengths.for_layers(family, len(family.blocks(skeleton)))
     tensors = lora_tensors(_for_comfyui(file.layers, weights), "comfyui", torch.float32)
-    layers = {path.removesuffix(".bias") for path in file.layers}
+    layers = {*file.layers, *(path.removesuffix(".bias") for path in file.layers)}
     names = {PREFIX + path: PREFIX + parameter_name(path, weights.entries) for path in layers}
     by_strength: dict[float, dict[str, Any]] = defaultdict(dict)
     for key, patch in comfy.lora.load_lora(tensors, names).items():

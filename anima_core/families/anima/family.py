@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from ...base.callbacks import Observer
 from ...base.encoders import EncodedText, TextEncoder
 from ...base.errors import require
+from ...weights.all_in_one import ANIMA_DIT, component_of
 from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
+from ..layer_paths import layer_paths
 from ..padding import CONTEXT_ROWS, Context
 from ..token_limit import TokenLimit
 from . import names
@@ -60,9 +62,10 @@ class Anima(Family[AnimaDiT]):
     comfyui_tokenizers = frozenset({"qwen3_06b", "t5xxl"})
 
     def recognises(self, stored: Weights) -> bool:
-        return any(stored.prefix_of(key) is not None for key in (_ANCHOR, "t_embedder.1.linear_1.weight"))
+        return any(stored.prefix_of(key) is not None for key in ANIMA_DIT.anchors)
 
     def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
+        stored = component_of(stored, ANIMA_DIT)
         prefix = stored.prefix_of(_ANCHOR) or stored.prefix_of("t_embedding_norm.weight") or ""
 
         def own_name(key: str) -> str | None:
@@ -132,10 +135,7 @@ class Anima(Family[AnimaDiT]):
         return names.group_of(path)
 
     def layer_paths(self, depth: int) -> list[str]:
-        with torch.device("meta"):
-            keys = AnimaDiT(AnimaConfig(depth=1)).state_dict()
-        paths = [key.removesuffix(".weight") for key in keys if key.endswith(".weight")]
-        return list({re.sub(r"^blocks\.0", f"blocks.{index}", path): None for index in range(depth) for path in paths})
+        return layer_paths(AnimaDiT, AnimaConfig(depth=1), depth)
 
     def text_paths(self, depth: int) -> list[str]:
         return names.qwen3_paths(depth)

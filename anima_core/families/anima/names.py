@@ -26,6 +26,7 @@ _DIFFUSERS_OUTSIDE = {
     **{f"final_layer.adaln_modulation.{i}": f"norm_out.linear_{i}" for i in (1, 2)},
 }
 _QWEN3_LAYERS = (*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down")))
+_QWEN3_NORMS = ("self_attn.q_norm", "self_attn.k_norm", "input_layernorm", "post_attention_layernorm")
 
 
 def diffusers_name(path: str) -> str | None:
@@ -43,7 +44,8 @@ def group_of(path: str) -> str:
 
 
 def qwen3_paths(depth: int) -> list[str]:
-    return [f"layers.{index}.{name}" for index in range(depth) for name in _QWEN3_LAYERS]
+    in_layers = (f"layers.{index}.{name}" for index in range(depth) for name in (*_QWEN3_LAYERS, *_QWEN3_NORMS))
+    return ["embed_tokens", *in_layers, "norm"]
 
 
 def block_places(made_for: int, depth: int) -> list[int] | None:

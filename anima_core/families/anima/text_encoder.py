@@ -18,6 +18,7 @@ from ...base.errors import AnimaError, require
 from ...base.hashing import key_of
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized
+from ...weights.all_in_one import QWEN3, component_of
 from ...weights.lazy import Weights
 from ...weights.pretrained import open_pretrained
 from ...weights.scaled import unpacked
@@ -57,7 +58,7 @@ def _open(path: Path) -> tuple[Weights, float, float]:
 
 def load_qwen3(path: Path, device: torch.device | str, observer: Observer = QUIET) -> tuple[Any, Weights]:
     stored, theta, epsilon = _open(path)
-    stored = unpacked(stored)
+    stored = unpacked(component_of(stored, QWEN3))
     prefix = stored.prefix_of("layers.0.self_attn.q_norm.weight")
     if prefix is None:
         stored.refuse("a Qwen3 text encoder")

@@ -16,6 +16,7 @@ from ...base.callbacks import QUIET, Observer
 from ...base.errors import require
 from ...base.hashing import key_of
 from ...runtime.layers import Linear, use_own_linears
+from ...weights.all_in_one import CLIP_VISION, component_of
 from ...weights.lazy import Weights
 from ...weights.pretrained import open_pretrained
 from ...weights.scaled import unpacked
@@ -54,7 +55,8 @@ def _from_wan(stored: Weights) -> Weights:
 
 def _own_weights(stored: Weights) -> Weights:
     """Rename the weights, and drop the last layer: Wan uses the penultimate hidden state."""
-    stored = _from_wan(stored) if "visual.cls_embedding" in stored.entries else stored
+    if (outer := stored.prefix_of("visual.cls_embedding")) is not None:
+        stored = _from_wan(stored.renamed(lambda key: key.removeprefix(outer)))
     prefix = stored.prefix_of("embeddings.class_embedding")
     if prefix is None:
         stored.refuse("a CLIP vision encoder")
@@ -74,7 +76,7 @@ class ClipVision:
         from transformers import CLIPVisionConfig, CLIPVisionModel
 
         stored, config = open_pretrained(path / "image_encoder" if (path / "image_encoder").is_dir() else path)
-        weights, config = _own_weights(unpacked(stored)), config.get("vision_config", config)
+        weights, config = _own_weights(unpacked(component_of(stored, CLIP_VISION))), config.get("vision_config", config)
         width, _, patch, _ = weights.shape("embeddings.patch_embedding.weight", 4)
         heads = config.get("num_attention_heads") or width / _HEAD_WIDTH
         require(

@@ -17,9 +17,11 @@ from ...base.errors import AnimaError, require
 from ...runtime.transfer import send
 from ...sampling.euler import Sampler, SampleSettings
 from ...sampling.unipc import unipc, unipc_sigmas
+from ...weights.all_in_one import WAN_DIT, component_of
 from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
+from ..layer_paths import layer_paths
 from ..padding import CONTEXT_ROWS, batch_context
 from ..token_limit import TokenLimit
 from ..tokens import stream_dtype
@@ -37,8 +39,6 @@ NEGATIVE = (
     "watermark, on-screen text, warped anatomy, melting limbs, low quality"
 )
 _ANCHOR, _DIFFUSERS_ANCHOR = "head.modulation", "condition_embedder.time_proj.weight"
-_BUNDLED_MODELS = ("vae.", "text_encoders.")
-"""The other models in an all-in-one checkpoint."""
 
 
 class Condition(NamedTuple):
@@ -78,9 +78,7 @@ class Wan(Family[WanDiT]):
     comfyui_tokenizers = frozenset({"umt5xxl"})
 
     def recognises(self, stored: Weights) -> bool:
-        return any(
-            stored.prefix_of(key) is not None for key in (_ANCHOR, "time_projection.1.weight", _DIFFUSERS_ANCHOR)
-        )
+        return bool(WAN_DIT.prefixes(stored))
 
     def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
         require(extra is None, f"{stored.name} is a Wan model, which has no LLM adapter.")
@@ -88,8 +86,9 @@ class Wan(Family[WanDiT]):
             stored.prefix_of(_DIFFUSERS_ANCHOR) is None,
             f"{stored.name} is a Wan model with diffusers' names. Use ComfyUI's repackaged file, or Wan's own.",
         )
+        stored = component_of(stored, WAN_DIT)
         prefix = stored.prefix_of(_ANCHOR) or stored.prefix_of("patch_embedding.weight") or ""
-        return stored.renamed(lambda key: None if key.startswith(_BUNDLED_MODELS) else key.removeprefix(prefix))
+        return stored.renamed(lambda key: key.removeprefix(prefix))
 
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
@@ -193,9 +192,7 @@ class Wan(Family[WanDiT]):
         return names.group_of(path)
 
     def layer_paths(self, depth: int) -> list[str]:
-        with torch.device("meta"):
-            keys = WanDiT(WanConfig(depth=depth, image_width=1)).state_dict()
-        return [key.removesuffix(".weight") for key in keys if not key.endswith(".bias")]
+        return layer_paths(WanDiT, WanConfig(depth=1, image_width=1), depth)
 
     def other_names(self, path: str) -> list[str]:
         return [name] if (name := names.diffusers_name(path)) else []

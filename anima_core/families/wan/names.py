@@ -14,6 +14,17 @@ _DIFFUSERS_IN_BLOCK = {
     "ffn.0": "ffn.net.0.proj",
     "ffn.2": "ffn.net.2",
 }
+_DIFFUSERS_OUTSIDE = {
+    **{
+        f"{name}_embedding.{ours}": f"condition_embedder.{name}_embedder.linear_{theirs}"
+        for name in ("text", "time")
+        for ours, theirs in ((0, 1), (2, 2))
+    },
+    "time_projection.1": "condition_embedder.time_proj",
+    "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+    "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+    "head.head": "proj_out",
+}
 _GROUPS = {
     "self_attn": "self_attn",
     "cross_attn": "cross_attn",
@@ -25,7 +36,9 @@ _GROUPS = {
 
 def diffusers_name(path: str) -> str | None:
     match = re.fullmatch(r"(blocks\.\d+\.)(.+)", path)
-    return match[1] + _DIFFUSERS_IN_BLOCK[match[2]] if match and match[2] in _DIFFUSERS_IN_BLOCK else None
+    if match and match[2] in _DIFFUSERS_IN_BLOCK:
+        return match[1] + _DIFFUSERS_IN_BLOCK[match[2]]
+    return _DIFFUSERS_OUTSIDE.get(path)
 
 
 def group_of(path: str) -> str:

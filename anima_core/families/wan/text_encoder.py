@@ -22,6 +22,7 @@ from ...runtime.devices import backend_of
 from ...runtime.fitting import fitted_to
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized, require_quantization
+from ...weights.all_in_one import UMT5, component_of
 from ...weights.lazy import Weights
 from ...weights.pretrained import open_pretrained
 from ...weights.scaled import unpacked
@@ -59,7 +60,8 @@ class _FeedForward(nn.Module):
 
 def _own_weights(stored: Weights) -> Weights:
     """Keep the embedding table and the encoder's stack, without their prefix."""
-    if "token_embedding.weight" in stored.entries:
+    if (outer := stored.prefix_of("token_embedding.weight")) is not None:
+        stored = stored.renamed(lambda key: key.removeprefix(outer))
         for pattern, name in _FROM_WAN:
             stored = stored.renamed(lambda key: re.sub(pattern, name, key))  # noqa: B023
     prefix = stored.prefix_of(f"encoder.{_POSITIONS.format(0)}")
@@ -119,7 +121,7 @@ class Umt5Encoder:
         cls, path: Path, device: torch.device, tokenizer: Path | None = None, observer: Observer = QUIET
     ) -> Umt5Encoder:
         path = path / "text_encoder" if (path / "text_encoder").is_dir() else path
-        stored = unpacked(open_pretrained(path)[0])
+        stored = unpacked(component_of(open_pretrained(path)[0], UMT5))
         weights = _own_weights(stored)
         encoder = cls(weights, find_tokenizer(path, stored, weights.shape(_TABLE)[0], tokenizer), device, OFF, observer)
         _skeleton(encoder._stack_weights)

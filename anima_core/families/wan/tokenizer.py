@@ -56,7 +56,8 @@ def find_tokenizer(encoder: Path, stored: Weights, rows: int, named: Path | None
         not named or bool(_file_in(named)), f"{named} is not a tokenizer's folder: it has no {' or '.join(_FILES)}."
     )
     own = (encoder, encoder.parent / "tokenizer") if encoder.is_dir() else (encoder.parent / _HUB,)
-    is_embedded = EMBEDDED in stored.entries and not named
+    prefix = stored.prefix_of(EMBEDDED)
+    is_embedded = prefix is not None and not named
     file = next(filter(None, map(_file_in, [named] if named else own)), None)
     source = stored.name if is_embedded else file or _HUB
     try:
@@ -64,7 +65,8 @@ def find_tokenizer(encoder: Path, stored: Weights, rows: int, named: Path | None
             from huggingface_hub import hf_hub_download
 
             file = Path(hf_hub_download(_HUB, _FILES[0]))
-        tokenizer = _parsed(file.read_bytes() if file and not is_embedded else bytes(raw_bytes(stored.read(EMBEDDED))))
+        data = file.read_bytes() if file and not is_embedded else bytes(raw_bytes(stored.read(f"{prefix}{EMBEDDED}")))
+        tokenizer = _parsed(data)
     except Exception as error:  # the libraries raise many exception types
         raise AnimaError(
             f"Cannot load UMT5's tokenizer from {source} ({first_line(error)}). Use ComfyUI's repackaged encoder, "

@@ -9,7 +9,9 @@ import torch
 from ...base.callbacks import QUIET, Observer
 from ...base.errors import require
 from ...runtime.precision import compute_dtype
+from ...weights.all_in_one import VAE, component_of
 from ...weights.lazy import Weights
+from ...weights.scaled import unpacked
 from ..latent_space import LatentSpace
 from .codec import WanCodec
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, WanVAE
@@ -47,11 +49,11 @@ def vae_dtype(device: torch.device) -> torch.dtype:
 def load_vae(
     stored: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, observer: Observer = QUIET
 ) -> WanVAE:
-    prefixes = (stored.prefix_of(key) for key in ("decoder.head.0.gamma", "decoder.norm_out.gamma"))
-    prefix = next((prefix for prefix in prefixes if prefix is not None), None)
+    stored = component_of(stored, VAE)
+    prefix = next(iter(VAE.prefixes(stored)), None)
     if prefix is None:
         stored.refuse("a Wan 2.1 or Qwen-Image VAE")
-    weights = stored.renamed(lambda key: _wan_name(key.removeprefix(prefix)))
+    weights = unpacked(stored).renamed(lambda key: _wan_name(key.removeprefix(prefix)))
     channels = weights.shape("conv2.weight", 5)[0]
     require(
         channels == LATENT_CHANNELS,
