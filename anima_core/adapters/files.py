@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,10 @@ def adapter_digest(path: Path) -> str:
     """Hash an adapter's tensors, and the scales that PEFT's settings give them unless all are 1."""
     stored = open_weights(path)
     has_settings = METADATA_KEY in stored.metadata or config_file(path, stored)
-    if has_settings and (file := open_any_adapter(path)[0]).scaled_by:
-        parts = {name: part for name, update in file.layers.items() if (part := low_rank_part(update)) is not None}
-        return key_of(stored.digest(), sorted((name, part.scale) for name, part in parts.items()))
+    with suppress(AnimaError):  # a family may need its model to read the file, and training then checks it
+        if has_settings and (file := open_any_adapter(path)[0]).scaled_by:
+            parts = {name: part for name, update in file.layers.items() if (part := low_rank_part(update)) is not None}
+            return key_of(stored.digest(), sorted((name, part.scale) for name, part in parts.items()))
     return stored.digest()
 
 
