@@ -34,11 +34,11 @@ from .updates import (
 
 KEY_STYLES = ("comfyui", "kohya")
 _COMFYUI, _KOHYA, _KOHYA_TEXT = "diffusion_model.", "lora_unet_", "lora_te_"
-_WAN_FUN = "lora_unet__"
-_WAN_FUN_MARK = f"{_WAN_FUN}blocks_0_cross_attn_k.lora_down.weight"
-"""ComfyUI takes Wan-Fun's prefix only in a file that has this key."""
+_VIDEOX_FUN = "lora_unet__"
+_VIDEOX_FUN_MARK = f"{_VIDEOX_FUN}blocks_0_cross_attn_k.lora_down.weight"
+"""ComfyUI takes the VideoX-Fun trainer's prefix only in a file that has this key."""
 _DOTTED = ("", "net.", "model.diffusion_model.", WRAPPER, "transformer.", f"transformer.{WRAPPER}")
-_UNDERSCORED = (_KOHYA, _WAN_FUN, "lycoris_", "lora_transformer_")
+_UNDERSCORED = (_KOHYA, _VIDEOX_FUN, "lycoris_", "lora_transformer_")
 _DOTTED_TEXT = tuple(outer + inner for outer in ("text_encoder.", WRAPPER) for inner in ("", "model."))
 _UNDERSCORED_TEXT = (_KOHYA_TEXT, "lora_te_model_", "lora_te1_")
 _ADAPTER_KEY = re.compile(r"lora[_.]|lokr_|hada_|\.(diff(_[bm])?|[wb]_norm|set_weight)$")
@@ -139,7 +139,7 @@ def _known_names(stored: Weights, family: Family[Any], model: nn.Module | None) 
         r"\.\w+(?=\.transformer\.)", "", family.text_prefix
     )  # ComfyUI also takes it without the encoder's name
     ours = dict.fromkeys((_COMFYUI, family.text_prefix, unwrapped), "comfyui") | {_KOHYA: "kohya", _KOHYA_TEXT: "kohya"}
-    ours |= {_WAN_FUN: "kohya"} if _WAN_FUN_MARK in stored.entries else {}
+    ours |= {_VIDEOX_FUN: "kohya"} if _VIDEOX_FUN_MARK in stored.entries else {}
     known = {}
     for path in dict.fromkeys((*own, *family.layer_paths(depth))):
         for module in family.other_names(path):
