@@ -9,8 +9,9 @@ from comfy_api.latest import io
 
 from ..anima_core import LoraSettings, OutputSettings, Targets
 from . import sockets
-from .host import fingerprints, paths
+from .host import paths
 from .host.queueing import SettingsNode
+from .loras import lora_fingerprint
 from .widgets import NONE, choice, declared_input, declared_inputs, field_values, settings_schema
 
 
@@ -47,7 +48,7 @@ class AnimaAdapterSettings(SettingsNode):
 
     @classmethod
     def fingerprint_inputs(cls, start_from: str | None = None, **_: Any) -> str:
-        return fingerprints.of_files([] if start_from in (None, NONE) else [paths.model_path("loras", start_from)])
+        return lora_fingerprint(None if start_from == NONE else start_from)
 
     @classmethod
     def execute(cls, start_from: str = NONE, layers: Targets | None = None, **inputs: Any) -> io.NodeOutput:

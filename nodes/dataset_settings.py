@@ -31,7 +31,7 @@ class AnimaCaptionSettings(SettingsNode):
         required = [
             "shuffle tag_dropout keep_tags wildcards variants prefix suffix clean_underscores",
             "separator keep_separator group_separator",
-            words("extension", "The caption files' extension. The common ones are found anyway.", ".txt"),
+            words("extension", "Such as .txt, _nl.txt or .json. The common ones are found anyway.", ".txt"),
             words("encoding", "For captions that are not Unicode, such as cp932 or cp949. Empty detects it."),
         ]
         inputs = declared_inputs(CaptionSettings, required=required)

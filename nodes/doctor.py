@@ -12,9 +12,10 @@ from ..anima_core import ModelFiles
 from ..anima_core.doctor.file_checks import file_checks, stand_ins
 from ..anima_core.doctor.run import diagnose
 from ..anima_core.doctor.target import Checks, Target
-from .host import doctor, paths
+from .host import doctor
 from .host.device import empty_gpu, host_device
 from .host.progress import NodeObserver, nothing_further
+from .models import file_names, file_path
 from .widgets import NONE
 
 _FILES = {
@@ -34,7 +35,7 @@ class AnimaDoctor(io.ComfyNode):
             search_aliases=["check gpu", "diagnose", "self test", "bug report", "benchmark", "system info"],
             description="Checks in about two minutes that this machine trains correctly. It needs no model files.",
             inputs=[
-                io.Combo.Input(name, [NONE, *paths.model_names(kind)], default=NONE, optional=True, tooltip=tooltip)
+                io.Combo.Input(name, [NONE, *file_names(kind)], default=NONE, optional=True, tooltip=tooltip)
                 for name, (kind, tooltip) in _FILES.items()
             ],
             outputs=[
@@ -51,7 +52,7 @@ class AnimaDoctor(io.ComfyNode):
 
     @classmethod
     def execute(cls, **names: str) -> io.NodeOutput:
-        chosen = {name: paths.model_path(_FILES[name][0], file) for name, file in names.items() if file != NONE}
+        chosen = {name: file_path(_FILES[name][0], file) for name, file in names.items() if file != NONE}
         files = ModelFiles(chosen.get("model"), text_encoder=chosen.get("text_encoder"), vae=chosen.get("vae"))
         images = nothing_further(1)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..adapters.files import adapter_digest
 from ..adapters.settings import block_numbers
 from ..base.errors import some_of
 from ..base.hashing import key_of
@@ -20,7 +21,6 @@ from ..base.settings import settings_of, walk
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
 from ..runtime.quantizing import OFF
-from ..weights.tensor_file import open_weights
 from .settings import TrainSettings
 
 # Stored identities depend on the next three tables. A new setting or group belongs in none of them.
@@ -74,7 +74,7 @@ def _sampling(cached: CachedItem) -> tuple[object, ...]:
 
 def _value_text(name: str, value: Any) -> str:
     if isinstance(value, Path):  # a weights file counts by its content, wherever it is
-        return open_weights(value).digest()[:32]
+        return adapter_digest(value)[:32]
     if name == "targets blocks":
         return repr(sorted(block_numbers(value)))
     return repr(float(value) if type(value) is int else value)

@@ -25,7 +25,6 @@ from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.fitting import fitted_to
 from ...anima_core.runtime.precision import name_of
 from ...anima_core.runtime.upcasting import upcast
-from ...anima_core.weights.tensor_file import open_weights
 from .device import empty_gpu
 from .encoders import OwnTextEncoder, OwnVae, codec_of
 from .model import load_model
@@ -87,6 +86,6 @@ def draw(files: ModelFiles, observer: Observer, side: int, settings: SampleSetti
         positive, negative = encoder.conditioning(PROMPT), encoder.conditioning("")
         model, start = load_model(files.model, None, "auto", observer), {"samples": empty_latents(ANIMA, side, side)}
         raw = sample(model, positive, negative, start, settings, on_step=lambda step: None)["samples"]
-        return codec_of(OwnVae(open_weights(files.vae), files.vae, observer), 0, observer).decode_raw(raw)[0]
+        return codec_of(OwnVae(None, files.vae, observer), 0, observer).decode_raw(raw)[0]
     finally:
         empty_gpu()
