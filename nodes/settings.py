@@ -47,7 +47,7 @@ class AnimaOptimizerSettings(SettingsNode):
                 "optimizer",
                 declared_input(OptimizerSettings, "arguments"),
                 "ema_decay cycles min_rate power",
-                words("optimizer_type", _ANY_CLASS),
+                words("optimizer_class", _ANY_CLASS),
             ],
         )
         description = "The optimizer and its schedule."
@@ -56,12 +56,12 @@ class AnimaOptimizerSettings(SettingsNode):
 
     @classmethod
     def execute(
-        cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", optimizer_type: str = "", **rest: Any
+        cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", optimizer_class: str = "", **rest: Any
     ) -> io.NodeOutput:
         values, typed = field_values(OptimizerSettings, rest), parsed("arguments", arguments, optimizer_arguments)
-        is_named = bool(optimizer_type.strip())
+        is_named = bool(optimizer_class.strip())
         if is_named:
-            values["kind"] = parsed("optimizer_type", optimizer_type, optimizer_kind)
+            values["kind"] = parsed("optimizer_class", optimizer_class, optimizer_kind)
         kind = values.get("kind", OptimizerSettings.kind)
         own_betas = KINDS[kind].betas
         values["betas"] = () if own_betas == () else (beta1, beta2, *(own_betas or ())[2:])

@@ -79,8 +79,8 @@ class OptimizerSettings(Settings):
     """The learning rate rises over this many steps. In a run file, a number below 1 is a fraction of the run."""
     kind: str = setting("adamw", key="optimizer_type", custom_key=True, choices=KINDS, widget=_KIND_WIDGET)
     """All but AdamW and Adafactor need their own package. Adafactor takes the least memory and has no betas. Prodigy
-    needs a learning rate of 1, and Lion about a fifth of AdamW's. `optimizer_type` also takes a class of a known
-    package, such as `pytorch_optimizer.CAME`."""
+    needs a learning rate of 1, and Lion about a fifth of AdamW's. A run file can also name a class of a known
+    package, such as `pytorch_optimizer.CAME`, and so can the node's `optimizer_class`."""
     arguments: tuple[tuple[str, Any], ...] = _optimizer_arg((), widget=Widget(custom=True))
     """Further arguments for the chosen optimizer, such as `d_coef=2 safeguard_warmup=True`."""
     cycles: int = setting(1, key="lr_scheduler_num_cycles", ge=1, widget=Widget(max=1000))

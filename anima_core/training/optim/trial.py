@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 
 _STEPS = 8
 """Before the pause, and again after it. Some classes change nothing in their first ten steps."""
-_WIDTH, _RANK = 72, 64
-"""bitsandbytes quantizes the state of 4,096 weights or more."""
+_MATRIX, _QUANTIZED_MATRIX = (32, 36), (64, 72)
+"""bitsandbytes quantizes only the state of 4,096 weights or more."""
 _GRAD_NORM = 10.0
 """Large enough to set off an optimizer's own clipping."""
 
@@ -51,12 +51,13 @@ class _Problem:
     device: torch.device
     starts_at_zero: bool
     """As an adapter's second matrix does."""
+    matrix: tuple[int, int]
     shapes: _Shapes
 
     def start(self, kind: Kind, rates: tuple[float, float] = (1, 1), in_chunks: bool = False) -> Updater:
         """`rates` multiply the learning rates of the first layer and of the rest."""
         generator = torch.Generator().manual_seed(0)
-        shapes = [(_RANK, _WIDTH), (_WIDTH, _RANK)] * 2 + list(self.shapes)
+        shapes = [self.matrix, self.matrix[::-1]] * 2 + list(self.shapes)
         values = [torch.randn(shape, generator=generator, device="cpu") / 8 for shape in shapes]
         for value in values[1:4:2] if self.starts_at_zero else ():
             value.zero_()
@@ -69,7 +70,7 @@ class _Problem:
         parameters = list(updater.masters)
         for _ in range(steps):
             generator = torch.Generator().manual_seed(updater.updates)
-            x = torch.randn(_WIDTH, _WIDTH, generator=generator, device="cpu").to(self.device)
+            x = torch.randn(16, self.matrix[1], generator=generator, device="cpu").to(self.device)
             errors = [x @ down.T @ up.T - x for down, up in (parameters[:2], parameters[2:4])]
             errors += [parameter - x[0, 0] - 1 for parameter in parameters[4:]]
             torch.stack([error.square().sum() for error in errors]).sum().backward()
@@ -171,8 +172,9 @@ def tried_kind(settings: TrainSettings, device: torch.device) -> Kind:
     _require_what_no_trial_shows(kind, lora)
     arguments: Any = {name: getattr(optimizer, name) for name in ("kind", "betas", "eps", "weight_decay", "arguments")}
     plain = OptimizerSettings(1.0 if optimizer.estimates_rate else 1e-3, max_grad_norm=_GRAD_NORM, **arguments)
-    shapes: _Shapes = ((_WIDTH,), (1, 6, _WIDTH)) if not lora else ((_WIDTH,),) if lora.dora else ()
-    return _tried(_Problem(plain, device, bool(lora), shapes))
+    shapes: _Shapes = ((36,), (1, 6, 36)) if not lora else ((36,),) if lora.dora else ()
+    matrix = _QUANTIZED_MATRIX if kind.package == "bitsandbytes" else _MATRIX
+    return _tried(_Problem(plain, device, bool(lora), matrix, shapes))
 
 
 def state_bytes(settings: OptimizerSettings, kind: Kind, parameters: Sequence[Tensor]) -> int:
