@@ -21,6 +21,7 @@ from ..base.settings import settings_of, walk
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
 from ..runtime.quantizing import OFF
+from .optim.kinds import KINDS
 from .settings import TrainSettings
 
 # Stored identities depend on the next three tables. A new setting or group belongs in none of them.
@@ -80,6 +81,11 @@ def _value_text(name: str, value: Any) -> str:
     return repr(float(value) if type(value) is int else value)
 
 
+def _as_floats(value: Any) -> Any:
+    """An argument is the same whether it is written 2 or 2.0."""
+    return tuple(map(_as_floats, value)) if isinstance(value, tuple) else float(value) if type(value) is int else value
+
+
 def _values(group: str, settings: Any, even_at_default: Collection[str] = ()) -> dict[str, str]:
     """List the settings of one group that count toward the identity."""
     idle = settings.idle_settings() if hasattr(settings, "idle_settings") else ()
@@ -106,6 +112,8 @@ def _settings_values(settings: TrainSettings) -> dict[str, dict[str, str]]:
         else:
             others |= {group: "on"} if is_off_by_default else {}
             others |= {f"{group} {name}": text for name, text in _values(group, part).items()}
+    if not KINDS[settings.optimizer.kind].is_listed and (given := settings.optimizer.arguments):
+        values[_TITLES["optimizer"]]["arguments"] = repr(_as_floats(given))
     values["frozen weights' "] = {"quantization": kind} if (kind := settings.memory.quantize) != OFF else {}
     values["setting "] = {name: text for name, text in others.items() if name not in _HASHED_SEPARATELY}
     return {title: part for title, part in values.items() if part}

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from anima_core.adapters.settings import LoraSettings
 from anima_core.families.anima.family import Anima
+from anima_core.interop.arguments import optimizer_arguments
 from anima_core.training.checkpoints.log import read_log
 from anima_core.training.optim.kinds import KINDS
 from anima_core.training.optim.settings import OptimizerSettings
@@ -28,6 +29,13 @@ def optimizer(kind, **changes):
     arguments["prodigy"] = {"d0": 1e-4}
     rate = {"prodigy": 1, "lion": 3e-4}.get(kind, 1e-3)
     return OptimizerSettings(rate, kind=kind, arguments=tuple(arguments.get(kind, {}).items()), **changes)
+
+
+def named(name, arguments="", **changes):
+    """An optimizer as a run file names it. Skips the test where the library is missing."""
+    pytest.importorskip(KINDS[name].module)
+    rate = 1 if KINDS[name].estimates_rate else 1e-3
+    return OptimizerSettings(rate, kind=name, **optimizer_arguments(arguments), **changes)
 
 
 def flat(trained):

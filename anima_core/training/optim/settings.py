@@ -160,14 +160,18 @@ class OptimizerSettings(Settings):
         return list(unread) if takes_any_keyword(cls) else []
 
     def notes(self) -> list[str]:
-        """Say which class runs in place of another, and which arguments it ignores."""
+        """Say which class runs in place of another, which arguments it ignores, or that its package is missing."""
         kind, notes = KINDS[self.kind], []
         if kind.stands_in_for:
             notes.append(
                 f"{kind.title} is part of {kind.stands_in_for}. Another implementation, from {kind.package}, runs in "
                 "its place, so the results may differ slightly."
             )
-        if not kind.is_listed and (cls := self._installed_class()) and (idle := self._idle_arguments(cls)):
+        try:
+            idle = self._idle_arguments(kind.load())
+        except MissingPackage as error:
+            return [*notes, str(error)]
+        if idle:
             notes.append(f"{kind.title} does not read these arguments, so they have no effect: {', '.join(idle)}.")
         return notes
 

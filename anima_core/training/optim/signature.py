@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from types import CodeType
@@ -55,12 +56,15 @@ def _default(cls: type, name: str) -> Any:
 
 def mismatch(cls: type, name: str, value: Any) -> str:
     """What a value must be, if it is plainly something else. Python would take a misspelled `Flase` as true."""
-    default = _default(cls, name)
-    if not isinstance(default, int | float) or "str" in str(arguments_of(cls)[name].annotation):
+    if name not in arguments_of(cls):
         return ""
-    if isinstance(default, bool):
-        return "" if value in (True, False, None) else "True or False"
-    return "a number" if isinstance(value, str) else ""
+    one = arguments_of(cls)[name]
+    types = {type(one.default).__name__, *re.findall(r"\w+", str(one.annotation))}
+    if types & {"str", "Literal", "dtype"}:
+        return ""
+    if types & {"int", "float"}:
+        return "a number" if isinstance(value, str) else ""
+    return "True or False" if "bool" in types and value not in (True, False, None) else ""
 
 
 def with_dtypes(cls: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
