@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,7 @@ def _later_class(step):
         ("odd", lambda self, p: self.state[p].update(counter=self.counter, p=p.add_(1)), "holds a count"),
         ("idle", lambda self, p: None, "never changed"),
         ("relative", lambda self, p: p.sub_(p.grad / p.norm()), "NaN of weights that start at zero"),
+        ("quitting", lambda self, p: sys.exit(print("It lacks triton.")), "It lacks triton"),
         ("secondorder", lambda self, p: torch.autograd.grad(p.grad.sum(), p), "trial failed with RuntimeError"),
     ],
 )

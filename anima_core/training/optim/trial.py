@@ -116,7 +116,7 @@ def _measured(problem: _Problem, kind: Kind) -> Kind:
     weights = "weights that start at zero, as an adapter's do" if problem.starts_at_zero else "the weights"
     require(bool(want.isfinite().all()), f"{kind.title} cannot train here: in a short trial, it made NaN of {weights}.")
     require(
-        not torch.equal(start, want), f"{kind.title} cannot train here: in a short trial, it never changed {weights}."
+        not torch.equal(start, want), f"{kind.title} cannot train here: in a short trial, it never changed a weight."
     )
     require(
         torch.equal(problem.resumed(kind, rates), want) and torch.equal(problem.outcome(kind, rates), want),
@@ -137,10 +137,12 @@ def _measured(problem: _Problem, kind: Kind) -> Kind:
 
 @lru_cache(maxsize=32)
 def _tried(problem: _Problem) -> Kind:
-    kind = KINDS[problem.settings.kind]
+    kind, printed = KINDS[problem.settings.kind], io.StringIO()
     try:
-        with torch.inference_mode(False), torch.enable_grad(), installed_only(), redirect_stdout(io.StringIO()):
+        with torch.inference_mode(False), torch.enable_grad(), installed_only(), redirect_stdout(printed):
             return _measured(problem, kind)
+    except SystemExit as error:  # lion-pytorch prints what it lacks, and exits
+        raise AnimaError(f"{kind.title} cannot train here: {printed.getvalue().strip()[-200:]}") from error
     except Unstorable as error:
         raise AnimaError(f"{kind.title} cannot resume: {error}, which cannot be saved.") from error
     except Exception as error:
