@@ -29,7 +29,7 @@ class Unstorable(TypeError):
     """A value has no form in a state file."""
 
 
-def _chunks(updater: Updater, names: Mapping[Any, str]) -> Iterator[tuple[Any, dict[str, Tensor], dict[str, Any]]]:
+def _chunks(updater: Updater, names: Mapping[Any, str]) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
     """Yield each optimizer, its parameters by name, and by name all that a stored value may only refer to."""
     for optimizer, chunk in updater.chunks:
         parameters = {names[master.parameter]: master.tensor for master in chunk}
