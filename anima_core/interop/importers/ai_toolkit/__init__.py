@@ -1,0 +1,189 @@
+"""Translates ai-toolkit's YAML or JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ....base.errors import AnimaError, require
+from ....base.values import integer, path
+from .. import models
+from ..documents import lower_keys
+from ..layers import set_layers
+from ..parsers import amount, count, each, fraction, lower, precision, switch, whole, words
+from ..table import Table
+from ..translation import Translation
+from .datasets import add_datasets, add_samples
+from .keys import LEFTOVERS
+from .training import set_length, set_loss, set_timesteps, set_training
+
+__all__ = ["LEFTOVERS", "NAME", "recognises", "translate"]
+
+NAME = "ai-toolkit"
+_TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
+_OLDER_FLAGS = {"is_flux": "FLUX", "is_xl": "SDXL", "is_v3": "SD 3", "is_v2": "SD 2", "is_lumina2": "Lumina 2"}
+
+
+def recognises(document: Mapping[str, Any]) -> bool:
+    return "process" in lower_keys(document.get("config"))
+
+
+def _process(t: Translation, config: Table) -> Table:
+    processes = config.tables("process")
+    require(bool(processes), "config.process must be a list with one training process.")
+    require(len(processes) == 1, f"config.process has {len(processes)} processes. Give each a file of its own.")
+    process = processes[0]
+    process.name = ""
+    if (kind := process.need("type", lower, _TRAINERS[0])) not in _TRAINERS:
+        what = "training a slider" if "slider" in kind else "another kind of job"
+        raise AnimaError(f"its process is {kind}, which is {what}. Anima Nodes imports {', '.join(_TRAINERS)}.")
+    return process
+
+
+def _set_files(t: Translation, model: Table, options: Table) -> None:
+    arch, label = model.get("arch", lower, "").partition(":")[0], model.label("name_or_path")
+    named = model.need("name_or_path", path, Path())
+    if arch in ("wan21", "wan21_i2v"):
+        models.use_repackaged_wan(t, label, named, models.start_wan(t, label, named.name, arch.endswith("i2v")))
+    elif arch == "anima":
+        t.set(model, "name_or_path", **{models.MODEL: named if models.is_single_file(named) else None})
+        for key, ours in (("te_name_or_path", models.TEXT_ENCODER), ("vae_path", "vae")):
+            t.set(model, key, **{ours: file if models.is_single_file(file := model.get(key, path)) else None})
+        models.use_published_anima(t, label, named)
+        models.start_anima(t, options, options.get("max_sequence_length", count, 512))
+    else:
+        flagged = (name for key, name in _OLDER_FLAGS.items() if model.values.get(key))
+        models.refuse_model("model.arch" if arch else "model", arch or next(flagged, named.name or "SD 1"))
+    model.table("model_paths")
+
+
+def _set_layers(t: Translation, network: Table, options: Table) -> None:
+    given = network.table("network_kwargs")
+    only, ignored = (given.get(key, each(words)) for key in ("only_if_contains", "ignore_if_contains"))
+    only_blocks = network.get("transformer_only", switch, True)
+    prefix = "transformer." if t.is_wan else "transformer.transformer."
+
+    def is_chosen(name: str) -> bool:
+        is_wanted = only is None or any(word in name for word in only)
+        return is_wanted and ("blocks" in name or not only_blocks) and not any(word in name for word in ignored or ())
+
+    def choose(names: Collection[str]) -> list[str]:
+        return [name for name in names if is_chosen(prefix + name)]
+
+    set_layers(t, given, "only_if_contains ignore_if_contains", choose)
+    if t.is_wan and not only_blocks:
+        network.lacks("transformer_only", "only the layers in Wan's blocks are trained")
+    if options.get("train_text_conditioner", switch) and not t.is_wan:
+        t.set_network_args(options, "train_text_conditioner", train_llm_adapter=True)
+        t.differs.append("All layers in the LLM adapter's blocks are trained, and no others of it.")
+    for key in ("rank_dropout", "module_dropout"):
+        t.set_network_args(given, key, **{key: given.get(key, fraction) or None})
+
+
+def _set_adapter(t: Translation, network: Table, options: Table) -> None:
+    kind, rank = network.get("type", lower, "lora"), network.get("rank", count, network.get("linear", count, 4))
+    if kind not in ("lora", "lokr", "dora", "locon", "lycoris"):
+        t.refuse(network.label("type"), f"an adapter of the kind {kind}")
+    alpha = network.get("linear_alpha", amount, network.get("alpha", amount, 1.0))
+    if kind in ("locon", "lycoris"):
+        t.start_adapter(network, "type rank linear linear_alpha alpha", rank, alpha or rank)
+    else:
+        t.start_adapter(network, "type rank linear", rank, rank)
+        unread = f" It ignores linear_alpha = {alpha:g}." * (alpha != rank and network.has("linear_alpha"))
+        t.differs.append(f"ai-toolkit sets alpha to the rank for this model, so the scale is 1.{unread}")
+    if kind == "lokr":
+        factor, is_full = network.get("lokr_factor", integer), network.get("lokr_full_rank", switch, True) or None
+        t.set_network_args(network, "type lokr_factor lokr_full_rank", algo="lokr", factor=factor, full_matrix=is_full)
+    else:
+        network.ignore(["lokr_factor", "lokr_full_rank"], "it is for another kind of adapter")
+    if kind == "dora":
+        t.set_network_args(network, "type", dora_wd=True)
+        t.differs.append("DoRA's magnitudes are along the input axis, the form that ComfyUI applies.")
+    t.carry_if_on(network, "dropout", "network_dropout", fraction)
+    t.carry(network, "pretrained_lora_path", "network_weights", path)
+    _set_layers(t, network, options)
+
+
+def _set_fine_tune(t: Translation, model: Table, options: Table) -> None:
+    t.differs.append("The config has no network, so this is a full fine-tune and not a LoRA.")
+    t.set(model, "", full_bf16=t.values["mixed_precision"] == "bf16" or None)
+    if not (options.get("train_text_conditioner", switch) or t.is_wan):
+        t.set(options, "train_text_conditioner", llm_adapter_lr=0)
+    for key in ("only_if_contains", "ignore_if_contains"):
+        if model.get(key, each(words)):
+            model.lacks(key, "all of the transformer is trained; self_attn_lr = 0 and the like freeze parts")
+
+
+def _set_memory(t: Translation, model: Table, train: Table) -> None:
+    t.carry_if_on(train, "gradient_checkpointing", "gradient_checkpointing", switch, True)
+    compiles = [model.get(key, switch) for key in ("compile", "block_compile")]
+    t.set(model, "compile", torch_compile=compiles[0] or None)
+    is_quantized = model.get("quantize", switch, False)
+    for flag, key, ours, applies in (
+        ("quantize", "qtype", "quantize", t.is_adapter),
+        ("quantize_te", "qtype_te", "quantize_text_encoder", t.is_wan),
+    ):
+        stored = model.get(key, lower, "qfloat8").partition("|")[0]
+        if model.get(flag, switch, is_quantized) and applies:
+            t.set(model, f"{flag} {key}", **{ours: "fp8" if "float8" in stored else "int8"})
+            t.differs += [f"{model.label(key)} = {stored} became 8 bits, the fewest here."] * ("8" not in stored)
+        else:
+            model.ignore([flag, key], "only Wan's text encoder and a frozen model are quantized, when that is on")
+
+
+def _set_output(t: Translation, process: Table, name: str, per_step: int) -> None:
+    folder = process.get("training_folder", path, Path("output"))
+    t.set(process, "name training_folder", output_dir=folder / name, output_name=name)
+    save, logging = process.table("save"), process.table("logging")
+    t.carry(save, "dtype", "save_precision", precision, "fp16")
+    every = save.get("save_every", whole, 1000)
+    t.set(save, "save_every", save_every_n_steps=max(every // per_step, 1) if every else None)
+    kept = save.get("max_step_saves_to_keep", integer, 5)
+    t.set(save, "max_step_saves_to_keep", save_last_n_checkpoints=kept if kept > 0 else None)
+    if logging.get("use_wandb", switch):
+        t.set(logging, "use_wandb", log_with="wandb")
+        t.carry_if_on(logging, "project_name", "log_tracker_name", words, "ai-toolkit")
+        t.carry_if_on(logging, "run_name", "wandb_run_name", words)
+    else:
+        logging.ignore(["project_name", "run_name"], "Weights & Biases is off")
+
+
+def _set_previews(t: Translation, sample: Table, train: Table, trigger: str, per_step: int) -> None:
+    skips_first = train.get("skip_first_sample", switch)
+    if train.get("disable_sampling", switch):
+        return sample.leave_out("disable_sampling is on")
+    every = sample.get("sample_every", whole, 100)
+    add_samples(t, sample, trigger)
+    if t.prompts:
+        t.set(sample, "sample_every", sample_every_n_steps=max(every // per_step, 1) if every else None)
+        t.set(train, "skip_first_sample", sample_at_first=False if skips_first else None)
+
+
+def translate(top: Table, t: Translation) -> None:
+    top.get("job", lower)
+    config = top.table("config")
+    process = _process(t, config)
+    name = config.need("name", words, "last")
+    t.replacements["[name]"] = name
+    process.parent = config
+    model, train, network = (process.table(key) for key in ("model", "train", "network"))
+    options = model.table("model_kwargs")
+    _set_files(t, model, options)
+    t.carry(train, "dtype", "mixed_precision", precision, "fp32")
+    t.problems.require(
+        train.get("train_unet", switch, True), "train.train_unet is off, and nothing else is trained here."
+    )
+    if process.has("network"):
+        _set_adapter(t, network, options)
+    else:
+        _set_fine_tune(t, model, options)
+    per_step, trigger = set_length(t, train), process.get("trigger_word", words, "")
+    t.carry(process, "training_seed", "seed", integer)
+    add_datasets(t, process, train, trigger)
+    set_training(t, train, per_step)
+    set_timesteps(t, train)
+    set_loss(t, train)
+    _set_memory(t, model, train)
+    _set_output(t, process, process.get("name", words, "") or "last", per_step)
+    _set_previews(t, process.table("sample"), train, trigger, per_step)

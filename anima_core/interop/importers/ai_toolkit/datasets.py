@@ -1,0 +1,150 @@
+"""ai-toolkit's datasets and sample prompts."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ....base.sizes import FRAME_STEP, whole_clip
+from ....base.values import integer, path
+from ....data.sources.captions import TRIGGER_MARK
+from ..parsers import amount, count, each, fraction, lower, switch, whole, words
+from ..subsets import Subset
+from ..table import Table
+from ..translation import NO_FOLDER, Translation
+
+_PROMPT_OPTIONS = {
+    "n": "neg",
+    "w": "width",
+    "h": "height",
+    "d": "seed",
+    "l": "guidance_scale",
+    "cfg": "guidance_scale",
+    "s": "sample_steps",
+    "steps": "sample_steps",
+    "frames": "num_frames",
+    "m": "network_multiplier",
+}
+_PREVIEW_SHIFT = 3.0
+
+
+def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
+    frames, rate = dataset.get("num_frames", count, 1), dataset.get("fps", amount, 24)
+    is_whole, shrinks = dataset.get("auto_frame_count", switch), dataset.get("shrink_video_to_frames", switch, True)
+    if frames == 1 and not is_whole:
+        return {}
+    if not t.is_wan:
+        t.refuse(dataset.label("num_frames"), "training Anima on videos")
+    if is_whole:
+        return {"frame_extraction": "full", "target_fps": rate}
+    if shrinks:
+        t.differs.append(
+            "shrink_video_to_frames picks frames from all of a video, which speeds it up. Here a clip is the video's "
+            'start at its own speed, and frame_extraction = "chunk" trains all of it.'
+        )
+    else:
+        t.differs.append("A clip starts where its video does, and not at a random frame.")
+    return {"target_frames": [frames], "target_fps": None if shrinks else rate}
+
+
+def _captions(t: Translation, dataset: Table, trigger: str, is_cached: bool) -> dict[str, Any]:
+    extension = dataset.get("caption_type", words) or dataset.get("caption_ext", words) or "txt"
+    dataset.get("caption_ext", words)
+    if extension.lower().endswith("json"):
+        t.to_do.append(f"{dataset.name} has a JSON file for each caption. Put each caption into a .txt file.")
+    values = {
+        "caption_extension": ".txt" if extension.lower().endswith("json") else f".{extension.lstrip('.')}",
+        "class_tokens": dataset.get("default_caption", words) or None,
+        "trigger_word": dataset.get("trigger_word", words) or trigger or None,
+        "caption_dropout_rate": dataset.get("caption_dropout_rate", fraction) or None,
+        "shuffle_caption": dataset.get("shuffle_tokens", switch) or None,
+        "caption_tag_dropout_rate": dataset.get("token_dropout_rate", fraction) or None,
+        "keep_tokens": dataset.get("keep_tokens", whole) or None,
+    }
+    if (is_cached or dataset.values.get("cache_text_embeddings")) and values["caption_tag_dropout_rate"]:
+        values["caption_tag_dropout_rate"] = None
+        dataset.ignore(["token_dropout_rate"], "ai-toolkit drops no tags when it caches text embeddings")
+    if values["shuffle_caption"] and (values["keep_tokens"] or values["trigger_word"]):
+        t.differs.append("shuffle_tokens moves every tag. Here keep_tokens and an added trigger word stay in front.")
+    return values
+
+
+def _masks(dataset: Table) -> dict[str, Any]:
+    values = {
+        "conditioning_data_dir": dataset.get("mask_path", path),
+        "alpha_mask": dataset.get("alpha_mask", switch) or None,
+    }
+    if any(values.values()) and dataset.get("mask_min_value", fraction):
+        dataset.lacks("mask_min_value", "a mask's black areas are not trained at all")
+    return values
+
+
+def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> None:
+    reg_weight = train.get("reg_weight", amount, 1.0)
+    for dataset in process.tables("datasets"):
+        if (kind := dataset.get("type", lower, "image")) != "image":
+            t.refuse(dataset.label("type"), f"a dataset of the kind {kind}")
+        folder = dataset.get("folder_path", path)
+        place = dataset.get("dataset_path", path) or folder or dataset.need("folder_path", path, NO_FOLDER)
+        flips, is_reg = dataset.get("flip_x", switch), dataset.get("is_reg", switch)
+        values = {
+            "metadata_file" if place.suffix.lower() == ".json" else "image_dir": place,
+            "is_reg": is_reg or None,
+            "prior_loss_weight": reg_weight if is_reg else None,
+            "batch_size": dataset.get("batch_size", count),
+            "flip_aug": flips or None,
+            "random_crop": dataset.get("random_crop", switch) or None,
+        }
+        if dataset.get("buckets", switch, True):
+            values |= {"bucket_reso_steps": 16 if t.is_wan else 32, "bucket_no_upscale": True}
+        else:
+            values |= {"enable_bucket": False}
+        values |= _captions(t, dataset, trigger, bool(train.values.get("cache_text_embeddings")))
+        sizes = [(side, side) for side in dataset.get("resolution", each(count)) or [512]]
+        repeats = max(dataset.get("num_repeats", whole, 1), 1) * (2 if flips else 1)
+        t.differs += ["flip_x adds a mirrored copy of each image, so its folder's repeats are doubled."] * bool(flips)
+        t.subsets.append(Subset(dataset.name, values | _masks(dataset) | _clips(t, dataset), sizes, repeats))
+
+
+def _with_options(t: Translation, item: Table) -> tuple[str, Table]:
+    """Split a prompt such as `a cat --w 768` into its text and a table of its options, which inherits from `item`."""
+    text, *parts = re.split(r"--([A-Za-z_0-9]+)\s", item.get("prompt", words, "") + " ")
+    options = {
+        _PROMPT_OPTIONS.get(name, name): value.strip() for name, value in zip(parts[::2], parts[1::2], strict=True)
+    }
+    return text.strip(), Table(options, f"{item.name}.prompt", t, item)
+
+
+def _negative(value: Any) -> str:
+    return "" if value is False else words(value)
+
+
+def add_samples(t: Translation, sample: Table, trigger: str) -> None:
+    lines = sample.get("prompts", each(words), [])
+    items = sample.tables("samples", inherit=True)
+    if not sample.has("samples"):
+        items = [Table({"prompt": line}, f"sample.prompts[{n}]", t, sample) for n, line in enumerate(lines, 1)]
+    elif lines:
+        sample.ignore(["prompts"], "sample.samples replaces it")
+    walks = sample.get("walk_seed", switch)
+    for index, item in enumerate(items):
+        text, options = _with_options(t, item)
+        has_own_seed = any(table.values.get("seed") is not None for table in (item, options))
+        frames, image = (
+            options.get("num_frames", count, 1),
+            options.get("ctrl_img", path) or options.get("ctrl_img_1", path),
+        )
+        prompt = {
+            "prompt": text.replace(TRIGGER_MARK, trigger).strip(),
+            "negative_prompt": options.get("neg", _negative, ""),
+            "width": options.get("width", count, 512),
+            "height": options.get("height", count, 512),
+            "seed": max(options.get("seed", integer, 0), 0) + (index if walks and not has_own_seed else 0),
+            "sample_steps": options.get("sample_steps", count, 20),
+            "scale": options.get("guidance_scale", amount, 7),
+            "flow_shift": _PREVIEW_SHIFT,
+        }
+        prompt |= {"frame_count": whole_clip(frames, FRAME_STEP)} if t.is_wan else {}
+        t.prompts.append(prompt | ({"image_path": image.as_posix()} if image and "clip" in t.values else {}))
+    if not items:
+        sample.ignore(sample.rest(), "there is nothing to sample")

@@ -1,0 +1,77 @@
+"""The model files for configs that name a repository or a folder in place of single files."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from ...base.errors import AnimaError
+from ...families import likely_family
+from .table import Table
+from .translation import Translation
+
+MODEL, TEXT_ENCODER = "pretrained_model_name_or_path", "qwen3"
+ANIMA_FILES = {
+    MODEL: Path("models/diffusion_models/anima-base-v1.0.safetensors"),
+    TEXT_ENCODER: Path("models/text_encoders/qwen_3_06b_base.safetensors"),
+    "vae": Path("models/vae/qwen_image_vae.safetensors"),
+}
+"""Where `anima download models` puts them."""
+_MAX_TOKENS = 512
+_OTHER_WANS = {
+    r"wan.?2[._]?2|a14b|ti2v|(high|low)_noise": "Wan 2.2",
+    r"flf2v": "Wan 2.1 FLF2V",
+    r"vace": "Wan VACE",
+    r"wan[\d._-]*fun": "Wan Fun",
+}
+
+
+def refuse_model(label: str, name: str) -> NoReturn:
+    """Stop at once, since the other keys mean nothing for our models."""
+    raise AnimaError(f"{label} says that this config trains {name}. Anima Nodes trains Anima and Wan 2.1.")
+
+
+def is_single_file(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".safetensors", ".pth")
+
+
+def start_anima(t: Translation, table: Table, max_tokens: int = _MAX_TOKENS) -> None:
+    t.set(table, "", qwen3_max_token_length=max_tokens, t5_max_token_length=max_tokens)
+
+
+def start_wan(t: Translation, label: str, name: str, is_i2v: bool = False) -> str | None:
+    """Refuse other variants, and return the task if the model's name tells it."""
+    t.family = likely_family(None, "wan")
+    for pattern, variant in _OTHER_WANS.items():
+        if re.search(pattern, name.lower()):
+            refuse_model(label, variant)
+    if is_i2v or "i2v" in name.lower():
+        return "i2v-14B"
+    return "t2v-1.3B" if re.search(r"1[._]3b", name.lower()) else "t2v-14B" if "14b" in name.lower() else None
+
+
+def use_published_anima(t: Translation, label: str, named: Path) -> None:
+    """Fill in the files that are not set, for a config that names a model in diffusers' layout."""
+    if missing := {key: file for key, file in ANIMA_FILES.items() if key not in t.values}:
+        t.values |= missing
+        own = f" If {named.name} is not Anima Base v1.0, name its single file instead." * (MODEL in missing)
+        t.to_do.append(
+            f"{label} gives no single file for {', '.join(missing)}, so the run names the published ones. "
+            f"`anima download models` fetches them.{own}"
+        )
+
+
+def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None) -> None:
+    """Name ComfyUI's repackaged files, for a config that names a model in diffusers' layout."""
+    is_i2v, height = task == "i2v-14B", "720p" if "720p" in named.name.lower() else "480p"
+    variant = f"i2v_{height}_14B" if is_i2v else (task or "t2v-14B").replace("-", "_")
+    model = named if is_single_file(named) else Path(f"models/diffusion_models/wan2.1_{variant}_bf16.safetensors")
+    files = {"dit": model, "t5": Path("models/text_encoders/umt5_xxl_fp16.safetensors")}
+    files |= {"vae": Path("models/vae/wan_2.1_vae.safetensors")}
+    files |= {"clip": Path("models/clip_vision/clip_vision_h.safetensors")} if is_i2v else {}
+    t.values |= files | ({"task": task} if task else {})
+    t.to_do.append(
+        f"{label} is {named.name}, and Wan in diffusers' layout is not read. Point {', '.join(files)} at ComfyUI's "
+        f"repackaged files or at Wan's own. The run expects {model.name}."
+    )

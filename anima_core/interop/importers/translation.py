@@ -1,0 +1,161 @@
+"""A run file's values, as a translator collects them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import AnimaError, ManyProblems
+from ...base.toml_file import toml_lines
+from ...base.values import Parser
+from ...data.media.buckets import Size
+from ...families import likely_family
+from ...families.contract import Family
+from ...training.run import Run
+from ..arguments import spelled
+from ..dataset_file import Locate
+from ..run_file import run_from_document
+from .documents import read_document
+from .report import Imported
+from .subsets import Subset, dataset_tables, epochs_in_one
+from .table import Ledger, Leftovers, Table
+
+NO_FOLDER = Path("path/to/images")
+"""Stands in for a dataset that the config does not name."""
+_EPOCH_KEYS = ("max_train_epochs", "save_every_n_epochs", "sample_every_n_epochs", "validate_every_n_epochs")
+
+
+def _shown(values: dict[str, Any]) -> str:
+    rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in values.items()}
+    return ", ".join(toml_lines(rounded, Path.as_posix))
+
+
+class Translation(Ledger):
+    def __init__(self, tool: str, path: Path, locate: Locate) -> None:
+        super().__init__(tool)
+        self.path, self._locate = path, locate
+        self.family: Family[Any] = likely_family(None)
+        self.values: dict[str, Any] = {}
+        self.network_args: dict[str, Any] = {}
+        self.subsets: list[Subset] = []
+        self.prompts: list[dict[str, Any]] = []
+        self._origins: dict[str, str] = {}
+
+    @property
+    def is_wan(self) -> bool:
+        return self.family.name == "wan"
+
+    @property
+    def is_adapter(self) -> bool:
+        return "network_module" in self.values
+
+    def _record(self, into: dict[str, Any], table: Table, keys: str, values: dict[str, Any]) -> None:
+        if not (values := {key: value for key, value in values.items() if value is not None}):
+            return
+        labels = [table.label(key) for key in keys.split() if table.has(key)]
+        self.named.update(labels)
+        origin = ", ".join(labels) or f"{self.tool}'s default"
+        into |= values
+        self._origins |= dict.fromkeys(values, origin)
+        self.carried.append(f"{origin} -> {_shown(values)}")
+
+    def set(self, table: Table, keys: str, **values: Any) -> None:
+        """Set run-file keys, and report the table's space-separated `keys` as their origin. None sets nothing."""
+        self._record(self.values, table, keys, values)
+
+    def set_network_args(self, table: Table, keys: str, **values: Any) -> None:
+        self._record(self.network_args, table, keys, values)
+
+    def carry(self, table: Table, key: str, ours: str, parser: Parser, default: Any = None) -> Any:
+        value = table.get(key, parser, default)
+        self.set(table, key, **{ours: value})
+        return value
+
+    def carry_if_on(self, table: Table, key: str, ours: str, parser: Parser, default: Any = None) -> Any:
+        value = table.get(key, parser, default)
+        self.set(table, key, **{ours: value or None})
+        return value
+
+    def start_adapter(self, table: Table, keys: str, rank: int, alpha: float) -> None:
+        self.values |= {
+            "network_module": self.family.adapter_metadata["ss_network_module"],
+            "network_train_unet_only": True,
+        }
+        self.set(table, keys, network_dim=rank, network_alpha=alpha)
+
+    def existing(self, *places: Path) -> Path | None:
+        """Return the first of these paths that `locate` allows and that exists."""
+        for place in places:
+            try:
+                if os.path.exists(found := self._locate(place, self.path)):
+                    return found
+            except AnimaError:
+                continue
+        return None
+
+    def find_file(self, named: Path) -> Path | None:
+        """Find a file that the config names: as written, from the tool's own folder, or beside the config."""
+        above = [] if named.is_absolute() else [".." / named, "../.." / named]
+        found = self.existing(named, *above, Path(named.parent.name, named.name), Path(named.name))
+        return found if found and os.path.isfile(found) else None
+
+    def read_file(self, named: Path, label: str) -> Any:
+        """Read a further file of the config. If it is missing, the report says so and the result is None."""
+        if not (found := self.find_file(named)):
+            where = f"Put it beside {self.path.name} and import again"
+            self.to_do.append(f"{named.as_posix()} ({label}) was not found, so none of it is in the run. {where}.")
+            return None
+        self.carried.append(f"{label} -> the contents of {os.path.normpath(found)}")
+        with self.problems.collecting():
+            return read_document(found, self.differs.append)
+        return None
+
+    def add_stand_in(self, sizes: list[Size], values: dict[str, Any], repeats: float = 1) -> None:
+        self.to_do.append(f"No folder to train on is known. Replace {NO_FOLDER.as_posix()} with yours.")
+        self.subsets.append(Subset("A stand-in for the dataset", {"image_dir": NO_FOLDER, **values}, sizes, repeats))
+
+    def _datasets(self) -> list[dict[str, Any]]:
+        if not any(subset.is_trained for subset in self.subsets):
+            self.add_stand_in(*(([(832, 480)], {"target_frames": [33]}) if self.is_wan else ([(1024, 1024)], {})))
+        merged = epochs_in_one(self.subsets, self.values.get("max_train_epochs"))
+        if merged > 1:
+            fewer = {key: max(round(self.values[key] / merged), 1) for key in _EPOCH_KEYS if key in self.values}
+            self.values |= fewer
+            self.differs.append(
+                f"Repeats are whole numbers here, and count for each resolution. So one epoch is {merged} of "
+                f"{self.tool}'s{': ' * bool(fewer)}{_shown(fewer)}."
+            )
+        return dataset_tables(self.subsets, merged, self._report_subset, self.differs.append)
+
+    def _report_subset(self, name: str, values: dict[str, Any]) -> None:
+        self.carried.append(f"{name} -> {_shown(values)}")
+
+    def _with_origin(self, problem: str) -> str:
+        """Add the config's own key to a problem that names ours."""
+        problem = problem.removeprefix(f"{self.path}: ")
+        key = next((word for word in re.findall(r"\w+", problem) if "_" in word and word in self._origins), None)
+        return f"{problem} It comes from {self._origins[key]}." if key else problem
+
+    def _run(self, document: dict[str, Any]) -> Run | None:
+        try:
+            return run_from_document(document, self.path, self.differs.append, self._locate)
+        except AnimaError as error:
+            for problem in error.problems if isinstance(error, ManyProblems) else [str(error)]:
+                self.problems.add(self._with_origin(problem))
+        return None
+
+    def finish(self, leftovers: Leftovers) -> Imported:
+        """Make the run, or raise all problems."""
+        datasets = self._datasets()
+        document = {key: value.as_posix() if isinstance(value, Path) else value for key, value in self.values.items()}
+        document |= {"network_args": spelled(self.network_args)} if self.is_adapter else {}
+        document |= {"sample_prompts": self.prompts} if self.prompts else {}
+        self.carried += [f"The samples -> sample_prompts, a list of {len(self.prompts)}"] * bool(self.prompts)
+        no_counterpart = self.account(leftovers)
+        run = self._run(document | {"datasets": datasets})
+        self.problems.raise_any()
+        assert run
+        lists = (self.carried, self.differs, no_counterpart, self.to_do)
+        return Imported(run, self.tool, *(list(dict.fromkeys(lines)) for lines in lists))
