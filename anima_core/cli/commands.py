@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
+from . import importing
 from . import lora as lora_cli
 from .signals import stopping_on_signals
 from .terminal import Terminal
@@ -184,6 +185,8 @@ def _parser() -> argparse.ArgumentParser:
     command(
         train, "cache what is missing, and train or resume; under torchrun, the processes train together", "RUN.toml"
     )
+
+    importing.add_command(commands)
 
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
