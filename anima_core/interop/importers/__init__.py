@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ...base.errors import AnimaError, require
 from ...base.toml_file import blaming
 from ..dataset_file import Locate, beside_or_here
+from ..guis.tools import tools_of
 from ..run_file import read_run_file
 from . import ai_toolkit, diffusion_pipe, onetrainer
 from .documents import format_of, lower_keys, read_document
@@ -70,10 +71,12 @@ def _import_run_file(document: Any, path: Path, locate: Locate) -> Imported:
     _require_run_file(document, path)
     notes: list[str] = []
     run = read_run_file(path, notes.append, locate)
-    idle = [note for note in notes if note.startswith("No effect from")]
+    idle = [note for note in notes if note.startswith(("No effect from", "This run trains without"))]
     named = {word for note in idle for word in re.findall(r"\w+", note.partition(": ")[0])}
     carried = ", ".join(key for key in dict.fromkeys(_keys(document)) if key not in named)
-    tool = "musubi-tuner" if run.family == "wan" else "sd-scripts"
+    tool = " and ".join(dict.fromkeys(gui.name for gui in tools_of(document))) or (
+        "musubi-tuner" if run.family else "sd-scripts"
+    )
     return Imported(run, tool, [carried], [note for note in notes if note not in idle], idle)
 
 

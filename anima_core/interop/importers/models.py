@@ -55,7 +55,8 @@ def use_published_anima(t: Translation, label: str, named: Path) -> None:
     """Fill in the files that are not set, for a config that names a model in diffusers' layout."""
     if missing := {key: file for key, file in ANIMA_FILES.items() if key not in t.values}:
         t.values |= missing
-        own = f" If {named.name} is not Anima Base v1.0, name its single file instead." * (MODEL in missing)
+        is_other = MODEL in missing and "anima-base-v1.0" not in named.name.lower()
+        own = f" If {named.name} is not Anima Base v1.0, name its single file instead." * is_other
         t.to_do.append(
             f"{label} gives no single file for {', '.join(missing)}, so the run names the published ones. "
             f"`anima download models` fetches them.{own}"

@@ -2,61 +2,61 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from ...base.errors import MissingPackage
 from ...training.optim.kinds import KINDS, Kind
+from ...training.optim.loading import takes_argument
 from ..arguments import spelled
-from ..run_keys import RUN_KEYS
 from .parsers import words
 from .table import Table
 from .translation import Translation
 
 _ADAMW_RATES = {"adapter": (1e-5, 1e-4, 1e-3), "fine-tune": (1e-6, 1e-5, 1e-4)}
 """The lowest, the usual and the highest rate."""
-
-
-def _kind(name: str) -> Kind | None:
-    with suppress(ValueError):
-        return KINDS[RUN_KEYS.fields["optimizer_type"].parser(name)]
-    return None
+_SECRET = re.compile("token|_key|password|secret")
 
 
 def _size(value: Any) -> int:
     return len(value) if isinstance(value, tuple) else 1
 
 
-def _takes(kind: Kind, name: str, value: Any) -> bool:
-    if name in ("betas", "eps"):
-        return _size(getattr(kind, name)) == _size(value)
-    return name == "weight_decay" or name in kind.arguments
+def _takes(kind: Kind, name: str, value: Any, is_stand_in: bool) -> bool:
+    if name in ("betas", "eps") and (own := getattr(kind, name)) is not None:
+        return not is_stand_in or _size(own) == _size(value)
+    if name in ("betas", "eps", "weight_decay", *kind.arguments):
+        return True
+    if is_stand_in or not name.isidentifier() or _SECRET.search(name):
+        return False
+    try:
+        return takes_argument(kind.load(), name)
+    except MissingPackage:
+        return True
 
 
-def set_optimizer(t: Translation, table: Table, key: str, names: str, arguments: Mapping[str, Any]) -> bool:
-    """Set the first of the space-separated `names` that we have, or else AdamW. Returns whether it is one of them.
+def set_optimizer(t: Translation, table: Table, key: str, ours: str, arguments: Mapping[str, Any]) -> None:
+    """Set the optimizer that we call `ours`, or AdamW if there is none. Set the learning rate first.
 
-    A name after `~` is a stand-in: the same method in another implementation. Set the learning rate first.
+    A name after `~` is a stand-in: the same method in another implementation.
     """
-    theirs = f"{table.label(key)} = {table.get(key, words, 'its default')}"
-    name = next((name for name in names.split() if _kind(name.lstrip("~"))), "")
-    kind = _kind(name.lstrip("~")) or KINDS["adamw"]
-    if not name:
+    theirs, name = f"{table.label(key)} = {table.get(key, words, 'its default')}", ours.lstrip("~")
+    kind, given = KINDS.get(name), {name: value for name, value in arguments.items() if value is not None}
+    passed = {n: value for n, value in given.items() if kind and _takes(kind, n, value, name != ours)}
+    if not kind:
         least, usual, most = _ADAMW_RATES["adapter" if t.is_adapter else "fine-tune"]
-        rate = t.values.get("learning_rate", 0)
+        kind, rate = KINDS["adamw"], t.values["learning_rate"]
         t.values["learning_rate"] = rate if least <= rate <= most else usual
+        t.lacking.append(f"{theirs} is an optimizer that we lack, so the run has AdamW.")
         t.to_do.append(
-            f"{theirs} is an optimizer that we lack, so the run has AdamW with learning_rate = "
-            f"{t.values['learning_rate']:g}. Check that rate, since it does not transfer between optimizers."
+            f"Check learning_rate = {t.values['learning_rate']:g}, since the rate of {theirs} may not suit AdamW."
         )
-    elif name.startswith("~"):
+    elif name != ours:
         t.differs.append(f"{theirs} became {kind.title}, without that variant's own features.")
-    given = {name: value for name, value in arguments.items() if value is not None}
-    passed = {n: value for n, value in given.items() if _takes(kind, n, value) and (name or n == "weight_decay")}
     t.set(table, key, optimizer_type=kind.title, optimizer_args=spelled(passed) or None)
     if left_out := [name for name in given if name not in passed]:
-        t.lacking.append(f"The optimizer's {', '.join(left_out)}: not passed on to {kind.title}.")
-    return bool(name)
+        t.lacking.append(f"These arguments are not passed on to {kind.title}: {', '.join(left_out)}.")
 
 
 def set_huber(t: Translation, table: Table, keys: str, loss_type: str, threshold: float) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...data.media.buckets import SIZE_MULTIPLE, Size
@@ -26,6 +25,18 @@ class Subset:
     def is_trained(self) -> bool:
         return not self.values.get("validation_split")
 
+    def as_table(self, merged: int, note: Callable[[str], None]) -> dict[str, Any]:
+        """Make its table, for epochs that are `merged` of the tool's."""
+        wanted = self.repeats * merged if self.is_trained else 1
+        if not math.isclose(wanted, _whole(wanted)):
+            note(f"{self.name}: {wanted:.3g} repeats became {_whole(wanted)}.")
+        sizes = [[_whole(side / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size] for size in self.sizes]
+        for asked, taken in zip(self.sizes, sizes, strict=True):
+            if list(asked) != taken:
+                note("The resolution {}x{} became {}x{}, in multiples of {}.".format(*asked, *taken, SIZE_MULTIPLE))
+        own = {"num_repeats": _whole(wanted), "resolution": sizes[0], "extra_resolutions": sizes[1:] or None}
+        return {key: value for key, value in (self.values | own).items() if value is not None}
+
 
 def square_of(size: Size) -> Size:
     side = round(math.sqrt(size[0] * size[1]))
@@ -45,23 +56,3 @@ def epochs_in_one(subsets: Sequence[Subset], epochs: int | None) -> int:
         return max(abs(_whole(wanted) / wanted * length - 1) for wanted in repeats)
 
     return min(range(1, _MOST_MERGED + 1), key=lambda merged: max(error(merged), _CLOSE_ENOUGH))
-
-
-def dataset_tables(
-    subsets: Sequence[Subset], merged: int, show: Callable[[str, dict[str, Any]], None], note: Callable[[str], None]
-) -> list[dict[str, Any]]:
-    tables = []
-    for subset in subsets:
-        wanted = subset.repeats * merged if subset.is_trained else 1
-        if not math.isclose(wanted, _whole(wanted)):
-            note(f"{subset.name}: {wanted:.3g} repeats became {_whole(wanted)}.")
-        sizes = [[_whole(side / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size] for size in subset.sizes]
-        for asked, taken in zip(subset.sizes, sizes, strict=True):
-            if list(asked) != taken:
-                note("The resolution {}x{} became {}x{}, in multiples of {}.".format(*asked, *taken, SIZE_MULTIPLE))
-        values = {key: value for key, value in subset.values.items() if value is not None}
-        values |= {"num_repeats": _whole(wanted), "resolution": sizes[0]}
-        values |= {"extra_resolutions": sizes[1:]} if sizes[1:] else {}
-        show(subset.name, values)
-        tables.append({"subsets": [{k: v.as_posix() if isinstance(v, Path) else v for k, v in values.items()}]})
-    return tables

@@ -135,6 +135,10 @@ class Table:
             return self.parent.label(key)
         return f"{self.name}.{key}" if self.name else key
 
+    def labels(self, keys: str) -> str:
+        """Name those of the space-separated keys that the config has."""
+        return ", ".join(self.label(key) for key in keys.split() if self.has(key))
+
     def has(self, key: str) -> bool:
         return self.values.get(key) not in (None, "") or bool(self.parent and self.parent.has(key))
 

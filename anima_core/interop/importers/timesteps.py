@@ -76,8 +76,7 @@ def set_nearest(
     shift = round(float(shifts[column]), 3)
     values = logit_normal(round(float(scales[row - 1]), 2), shift) if row else uniform(shift)
     t.set(table, keys, **values, **between(*limits))
-    labels = ", ".join(table.label(key) for key in keys.split() if table.has(key))
     t.differs.append(
-        f"{labels}: there is no such timestep distribution here, so the run has the nearest one. The share of "
-        f"timesteps below any level differs by at most {float(gaps.min()):.1%}."
+        f"{table.labels(keys)}: we lack that timestep distribution, so the run has the nearest one. The share "
+        f"of timesteps below any level differs by at most {float(gaps.min()):.1%}."
     )

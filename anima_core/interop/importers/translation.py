@@ -17,9 +17,10 @@ from ...training.run import Run
 from ..arguments import spelled
 from ..dataset_file import Locate
 from ..run_file import run_from_document
+from ..run_keys import FORMAT_VERSION
 from .documents import read_document
 from .report import Imported
-from .subsets import Subset, dataset_tables, epochs_in_one
+from .subsets import Subset, epochs_in_one
 from .table import Ledger, Leftovers, Table
 
 NO_FOLDER = Path("path/to/images")
@@ -42,6 +43,7 @@ class Translation(Ledger):
         self.subsets: list[Subset] = []
         self.prompts: list[dict[str, Any]] = []
         self._origins: dict[str, str] = {}
+        self._defaults: dict[str, Any] = {}
 
     @property
     def is_wan(self) -> bool:
@@ -54,12 +56,14 @@ class Translation(Ledger):
     def _record(self, into: dict[str, Any], table: Table, keys: str, values: dict[str, Any]) -> None:
         if not (values := {key: value for key, value in values.items() if value is not None}):
             return
-        labels = [table.label(key) for key in keys.split() if table.has(key)]
-        self.named.update(labels)
-        origin = ", ".join(labels) or f"{self.tool}'s default"
+        labels = table.labels(keys)
+        self.named.update(labels.split(", "))
         into |= values
-        self._origins |= dict.fromkeys(values, origin)
-        self.carried.append(f"{origin} -> {_shown(values)}")
+        if labels:
+            self._origins |= dict.fromkeys(values, labels)
+            self.carried.append(f"{labels} -> {_shown(values)}")
+        else:
+            self._defaults |= values
 
     def set(self, table: Table, keys: str, **values: Any) -> None:
         """Set run-file keys, and report the table's space-separated `keys` as their origin. None sets nothing."""
@@ -95,11 +99,25 @@ class Translation(Ledger):
                 continue
         return None
 
+    def _places(self, named: Path) -> list[Path]:
+        """A relative path starts from the tool's own folder, which is usually one or two above its configs."""
+        above = () if named.is_absolute() else self.path.absolute().parents[1:3]
+        return [named, *(folder / named for folder in above)]
+
     def find_file(self, named: Path) -> Path | None:
-        """Find a file that the config names: as written, from the tool's own folder, or beside the config."""
-        above = [] if named.is_absolute() else [".." / named, "../.." / named]
-        found = self.existing(named, *above, Path(named.parent.name, named.name), Path(named.name))
+        """Find a file that the config names. One from another machine may have been put beside the config."""
+        beside = self.path.absolute().parent
+        found = self.existing(*self._places(named), beside / named.parent.name / named.name, beside / named.name)
         return found if found and os.path.isfile(found) else None
+
+    def _plain(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Turn paths into text, as a run file has them."""
+
+        def plain(key: str, named: Path) -> str:
+            is_elsewhere = key != "output_dir" and not self.existing(named)
+            return ((is_elsewhere and self.existing(*self._places(named)[1:])) or named).as_posix()
+
+        return {key: plain(key, value) if isinstance(value, Path) else value for key, value in values.items()}
 
     def read_file(self, named: Path, label: str) -> Any:
         """Read a further file of the config. If it is missing, the report says so and the result is None."""
@@ -127,10 +145,9 @@ class Translation(Ledger):
                 f"Repeats are whole numbers here, and count for each resolution. So one epoch is {merged} of "
                 f"{self.tool}'s{': ' * bool(fewer)}{_shown(fewer)}."
             )
-        return dataset_tables(self.subsets, merged, self._report_subset, self.differs.append)
-
-    def _report_subset(self, name: str, values: dict[str, Any]) -> None:
-        self.carried.append(f"{name} -> {_shown(values)}")
+        tables = [(one.name, one.as_table(merged, self.differs.append)) for one in self.subsets]
+        self.carried += [f"{name} -> {_shown(table)}" for name, table in tables]
+        return [{"subsets": [self._plain(table)]} for _, table in tables]
 
     def _with_origin(self, problem: str) -> str:
         """Add the config's own key to a problem that names ours."""
@@ -148,13 +165,14 @@ class Translation(Ledger):
 
     def finish(self, leftovers: Leftovers) -> Imported:
         """Make the run, or raise all problems."""
+        self.carried += [f"{self.tool}'s defaults -> {_shown(self._defaults)}"] * bool(self._defaults)
         datasets = self._datasets()
-        document = {key: value.as_posix() if isinstance(value, Path) else value for key, value in self.values.items()}
+        document = self._plain(self.values)
         document |= {"network_args": spelled(self.network_args)} if self.is_adapter else {}
         document |= {"sample_prompts": self.prompts} if self.prompts else {}
         self.carried += [f"The samples -> sample_prompts, a list of {len(self.prompts)}"] * bool(self.prompts)
         no_counterpart = self.account(leftovers)
-        run = self._run(document | {"datasets": datasets})
+        run = self._run(document | {"run_file_version": FORMAT_VERSION, "datasets": datasets})
         self.problems.raise_any()
         assert run
         lists = (self.carried, self.differs, no_counterpart, self.to_do)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from ....base.errors import AnimaError, require
 from ....base.values import integer, path
 from .. import models
 from ..documents import lower_keys
-from ..layers import set_layers
+from ..layers import Chooser, freeze_layers, set_layers
 from ..parsers import amount, count, each, fraction, lower, precision, switch, whole, words
 from ..table import Table
 from ..translation import Translation
@@ -22,6 +22,7 @@ __all__ = ["LEFTOVERS", "NAME", "recognises", "translate"]
 
 NAME = "ai-toolkit"
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
+_FILTER_KEYS = "only_if_contains ignore_if_contains"
 _OLDER_FLAGS = {"is_flux": "FLUX", "is_xl": "SDXL", "is_v3": "SD 3", "is_v2": "SD 2", "is_lumina2": "Lumina 2"}
 
 
@@ -58,20 +59,20 @@ def _set_files(t: Translation, model: Table, options: Table) -> None:
     model.table("model_paths")
 
 
-def _set_layers(t: Translation, network: Table, options: Table) -> None:
-    given = network.table("network_kwargs")
-    only, ignored = (given.get(key, each(words)) for key in ("only_if_contains", "ignore_if_contains"))
-    only_blocks = network.get("transformer_only", switch, True)
+def _layer_filter(t: Translation, table: Table, only_blocks: bool) -> Chooser:
+    only, ignored = (table.get(key, each(words)) for key in _FILTER_KEYS.split())
     prefix = "transformer." if t.is_wan else "transformer.transformer."
 
     def is_chosen(name: str) -> bool:
         is_wanted = only is None or any(word in name for word in only)
         return is_wanted and ("blocks" in name or not only_blocks) and not any(word in name for word in ignored or ())
 
-    def choose(names: Collection[str]) -> list[str]:
-        return [name for name in names if is_chosen(prefix + name)]
+    return lambda names: [name for name in names if is_chosen(prefix + name)]
 
-    set_layers(t, given, "only_if_contains ignore_if_contains", choose)
+
+def _set_layers(t: Translation, network: Table, options: Table) -> None:
+    given, only_blocks = network.table("network_kwargs"), network.get("transformer_only", switch, True)
+    set_layers(t, given, _FILTER_KEYS, _layer_filter(t, given, only_blocks))
     if t.is_wan and not only_blocks:
         network.lacks("transformer_only", "only the layers in Wan's blocks are trained")
     if options.get("train_text_conditioner", switch) and not t.is_wan:
@@ -106,19 +107,15 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
 
 
 def _set_fine_tune(t: Translation, model: Table, options: Table) -> None:
-    t.differs.append("The config has no network, so this is a full fine-tune and not a LoRA.")
     t.set(model, "", full_bf16=t.values["mixed_precision"] == "bf16" or None)
     if not (options.get("train_text_conditioner", switch) or t.is_wan):
         t.set(options, "train_text_conditioner", llm_adapter_lr=0)
-    for key in ("only_if_contains", "ignore_if_contains"):
-        if model.get(key, each(words)):
-            model.lacks(key, "all of the transformer is trained; self_attn_lr = 0 and the like freeze parts")
+    freeze_layers(t, model, _FILTER_KEYS, _layer_filter(t, model, only_blocks=False))
 
 
 def _set_memory(t: Translation, model: Table, train: Table) -> None:
     t.carry_if_on(train, "gradient_checkpointing", "gradient_checkpointing", switch, True)
-    compiles = [model.get(key, switch) for key in ("compile", "block_compile")]
-    t.set(model, "compile", torch_compile=compiles[0] or None)
+    t.carry_if_on(model, "compile", "torch_compile", switch)
     is_quantized = model.get("quantize", switch, False)
     for flag, key, ours, applies in (
         ("quantize", "qtype", "quantize", t.is_adapter),

@@ -13,7 +13,7 @@ LEFTOVERS = Leftovers(
         "device low_vram layer_offloading auto_memory layer_offloading_transformer_percent "
         "layer_offloading_text_encoder_percent xformers sdp attention_backend unload_text_encoder vae_device te_device "
         "vae_dtype te_dtype dtype quantize_kwargs single_item_batching compile_mode compile_fullgraph compile_dynamic "
-        "cache_size_limit": "the memory planner chooses devices, kernels and offloading",
+        "block_compile cache_size_limit": "the memory planner chooses devices, kernels and offloading",
         "cache_latents cache_latents_to_disk cache_tensors_to_disk cache_text_embeddings cache_clip_vision_to_disk "
         "load_image_when_caching_latents num_workers prefetch_factor cache_latents_num_workers "
         "fast_image_size": "training always reads from a cache that is always checked",
@@ -26,9 +26,9 @@ LEFTOVERS = Leftovers(
         "do_guidance_loss_cfg_zero unconditional_prompt batch_noise_correction_scale signal_amplification_strength "
         "signal_correction_noise_scale correct_pred_norm_multiplier paramiter_swapping_factor next_sample_timesteps "
         "diffusion_feature_extractor_weight latent_feature_loss_weight merge_network_on_save_strength "
-        "random_triggers_max shuffle_augmentations replay_transforms control_transparent_color full_size_control_images "
-        "num_controls_from_same_folder guidance_type cfg_scale max_cfg_scale cfg_rescale negative_prompt "
-        "max_negative_prompts trim_auto_frame_count_tail mask_min_value "
+        "random_triggers_max shuffle_augmentations replay_transforms control_transparent_color "
+        "full_size_control_images num_controls_from_same_folder guidance_type cfg_scale max_cfg_scale "
+        "cfg_rescale negative_prompt max_negative_prompts trim_auto_frame_count_tail mask_min_value "
         "slider": "it tunes a feature that the run does not have",
         "sampler format fps guidance_rescale do_cfg_norm adapter_conditioning_scale extra_values sample_start_step "
         "force_first_sample first_sample network_multiplier ctrl_idx ctrl_img_2 ctrl_img_3 "
@@ -39,13 +39,13 @@ LEFTOVERS = Leftovers(
         "train_text_encoder": "the text encoder stays frozen",
         "diff_output_preservation blank_prompt_preservation inverted_mask_prior prior_reg do_prior_divergence "
         "do_blank_stabilization": "no loss compares with the base model; regularisation images (is_reg) come nearest",
-        "do_differential_guidance do_guidance_loss do_cfg do_random_cfg": "the target is the plain velocity, without guidance",
+        "do_differential_guidance do_guidance_loss do_cfg do_random_cfg": "the target has no guidance",
         "noise_offset dynamic_noise_offset noise_multiplier=1 target_noise_multiplier=1 random_noise_multiplier "
         "random_noise_shift do_signal_correction_noise do_batch_noise_correction do_signal_amplification "
         "match_noise_norm force_consistent_noise blended_blur_noise optimal_noise_pairing_samples=1 "
         "num_train_timesteps=1000": "the noise is plain Gaussian noise",
         "img_multiplier=1 latent_multiplier=1 noisy_latent_multiplier=1 standardize_images standardize_latents "
-        "adaptive_scaling_factor pred_scaler=1 correct_pred_norm target_norm_std": "latents and predictions are not rescaled",
+        "adaptive_scaling_factor pred_scaler=1 correct_pred_norm target_norm_std": "nothing is rescaled so",
         "t0_loss_target t0_velocity_equiv_weight do_fft_loss do_fft_velocity_equiv_weight max_loss loss_target=noise "
         "diffusion_feature_extractor_path latent_feature_extractor_path": "the loss is on the velocity alone",
         "loss_multiplier=1": "all folders have the same weight, so change num_repeats instead",
@@ -66,7 +66,7 @@ LEFTOVERS = Leftovers(
         "inpaint_path": "training on control images or edits",
         "unconditional_path guidance": "training on pairs of images",
         "network_weight=1": "training a slider, with folders at other adapter strengths",
-        "train_turbo assistant_lora_path unconditional_lora_path": "distillation, or training through an assistant LoRA",
+        "train_turbo assistant_lora_path unconditional_lora_path": "distillation, or an assistant LoRA",
         "do_lorm": "LoRM",
     },
 )
@@ -75,12 +75,12 @@ OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw8bit": "AdamW8bit",
     "adamw8": "~AdamW8bit",
-    "adam": "torch.optim.Adam ~AdamW",
-    "adam8bit": "bitsandbytes.optim.Adam8bit ~AdamW8bit",
-    "adam8": "~bitsandbytes.optim.Adam8bit ~AdamW8bit",
+    "adam": "torch.optim.Adam",
+    "adam8bit": "bitsandbytes.optim.Adam8bit",
+    "adam8": "~bitsandbytes.optim.Adam8bit",
     "ademamix8bit": "bitsandbytes.optim.AdEMAMix8bit",
     "lion": "Lion",
-    "lion8bit": "bitsandbytes.optim.Lion8bit ~Lion",
+    "lion8bit": "bitsandbytes.optim.Lion8bit",
     "adagrad": "torch.optim.Adagrad",
     "adafactor": "Adafactor",
     "prodigy": "Prodigy",

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ....base.values import path
+from ....training.optim.packages import PACKAGES
 from ..documents import lower_keys
 from ..optimizers import set_huber, set_optimizer
 from ..parsers import amount, argument, choice, count, each, fraction, lower, positive, precision, switch, whole, words
 from ..table import Table
 from ..translation import Translation
 from .datasets import add_dataset, batch_sizes
+from .fork import caption_values
 from .keys import LEFTOVERS
 from .model import set_adapter, set_files, set_fine_tune, set_timesteps
 
@@ -22,13 +24,16 @@ NAME = "diffusion-pipe"
 _OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw8bit": "AdamW8bit",
-    "adamw8bitkahan": "~AdamW8bit",
-    "adamw_optimi": "optimi.AdamW ~AdamW",
+    "adamw8bitkahan": "AdamW8bit",
+    "adamw_optimi": "optimi.AdamW",
     "stableadamw": "optimi.StableAdamW",
     "sgd": "torch.optim.SGD",
     "offload": "~AdamW",
+    "automagic": "",
+    "genericoptim": "",
 }
 """Any other name is a class of pytorch_optimizer."""
+_OPTIMI_DEFAULTS = {"betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.01}
 _COSINE_FLOOR = 1e-6
 
 
@@ -56,14 +61,14 @@ def _eval_file(value: Any) -> Path:
     return path(lower_keys(value).get("config") if isinstance(value, dict) else value)
 
 
-def _set_data(t: Translation, config: Table) -> None:
+def _set_data(t: Translation, config: Table, model: Table) -> None:
     for_clips = config.get("micro_batch_size_per_gpu", batch_sizes, {0: 1})
     batches = config.get("image_micro_batch_size_per_gpu", batch_sizes, for_clips), for_clips
     keys = "micro_batch_size_per_gpu image_micro_batch_size_per_gpu"
     t.set(config, keys, train_batch_size=next(iter(batches[t.is_wan].values())))
     t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", count, 1)
     mode = config.get("video_clip_mode", choice("single_beginning single_middle multiple_overlapping"), "")
-    shared = {"caption_dropout_rate": config.get("uncond_fraction", fraction) or None}
+    shared = {"caption_dropout_rate": config.get("uncond_fraction", fraction) or None} | caption_values(t, model)
     if named := config.need("dataset", path, None):
         add_dataset(t, named, "dataset", shared, batches, mode)
     for index, named in enumerate(config.get("eval_datasets", each(_eval_file), []), 1):
@@ -91,7 +96,15 @@ def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
     arguments = {key: optimizer.get(key, argument) for key in optimizer.rest()}
     if half_life and isinstance(betas := arguments.get("betas"), tuple):
         arguments["betas"] = (*betas[:1], 0.5 ** (_step_size(t) / half_life))
-    set_optimizer(t, optimizer, "type", _OPTIMIZERS.get(name, f"pytorch_optimizer.{name} ~{name}"), arguments)
+    is_class = any(package.module == "pytorch_optimizer" and package.spelling(name) for package in PACKAGES)
+    ours = _OPTIMIZERS.get(name, f"pytorch_optimizer.{name}" if is_class else name)
+    if name == "adamw_optimi" and arguments.keys() <= _OPTIMI_DEFAULTS.keys():
+        ours, arguments = "AdamW", _OPTIMI_DEFAULTS | arguments
+    if name in ("adamw_optimi", "adamw8bitkahan"):
+        t.differs.append(
+            f"{name} sums bf16 updates by Kahan's method. {ours} needs none here, where no update is lost."
+        )
+    set_optimizer(t, optimizer, "type", ours, arguments)
     clip = config.get("gradient_clipping", amount, 1.0)
     t.set(config, "gradient_clipping", max_grad_norm=0 if releases else clip)
     if releases:
@@ -163,7 +176,7 @@ def translate(config: Table, t: Translation) -> None:
     else:
         set_fine_tune(t, model)
     _set_length(t, config)
-    _set_data(t, config)
+    _set_data(t, config, model)
     _set_optimizer(t, config, config.table("optimizer"))
     _set_schedule(t, config)
     set_timesteps(t, model)

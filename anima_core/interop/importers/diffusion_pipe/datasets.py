@@ -134,7 +134,7 @@ def _add_folder(
             parts = [(for_images, {}), (for_clips, clips | {"still_images": False})]
         for batch, media in parts:
             own = {"batch_size": batch} if batch != t.values["train_batch_size"] else {}
-            settings = values | shared | captions | _buckets(resolution, aspects) | media | own
+            settings = values | captions | shared | _buckets(resolution, aspects) | media | own
             t.subsets.append(Subset(folder.name, settings, [resolution], repeats))
 
 

@@ -11,6 +11,7 @@ from .. import models, timesteps
 from ..parsers import amount, choice, count, each, fraction, lower, positive, precision, switch, words
 from ..table import Table
 from ..translation import Translation
+from .fork import is_fork
 
 _RATES = {
     "self_attn_lr": r"blocks\.\d+\.self_attn\..*",
@@ -47,7 +48,8 @@ def set_files(t: Translation, model: Table) -> None:
     if kind == "wan":
         _wan_files(t, model)
     elif kind in ("anima", "cosmos_predict2") and not model.has("t5_path"):
-        for key, ours in (("transformer_path", models.MODEL), ("llm_path", models.TEXT_ENCODER), ("vae_path", "vae")):
+        encoder = "qwen_path" if is_fork(model) else "llm_path"
+        for key, ours in (("transformer_path", models.MODEL), (encoder, models.TEXT_ENCODER), ("vae_path", "vae")):
             t.set(model, key, **{ours: model.need(key, path, models.ANIMA_FILES[ours])})
         t.carry(model, "llm_adapter_path", "llm_adapter_path", path)
         model.ignore(["text_encoder_fp8"], "it is for other models")
@@ -88,8 +90,10 @@ def _exclusions(value: Any) -> list[str]:
 def _anima_layers(t: Translation, model: Table) -> None:
     rates = {key: rate for key in _RATES if (rate := model.get(key, amount)) is not None}
     frozen = {key for key in ("mod_lr", "llm_adapter_lr") if rates.get(key) == 0}
+    if not model.get("train_llm_adapter", switch, not is_fork(model)):
+        frozen.add("llm_adapter_lr")
     trained = {"train_modulation": "mod_lr" not in frozen, "train_llm_adapter": "llm_adapter_lr" not in frozen}
-    t.set_network_args(model, "mod_lr llm_adapter_lr", **trained)
+    t.set_network_args(model, "mod_lr llm_adapter_lr train_llm_adapter", **trained)
     own = ",".join(f"{_RATES[key]}={rate}" for key, rate in rates.items() if key not in frozen)
     t.set_network_args(model, " ".join(rates), network_reg_lrs=own or None)
 
@@ -122,8 +126,9 @@ def set_adapter(t: Translation, model: Table, adapter: Table) -> None:
 
 
 def set_fine_tune(t: Translation, model: Table) -> None:
-    t.differs.append("The config has no [adapter], so this is a full fine-tune and not a LoRA.")
     t.set(model, "dtype", full_bf16=t.values.get("mixed_precision") == "bf16" or None)
     model.ignore(["transformer_dtype"], "only a frozen model can be kept in 8 bits")
     for key in () if t.is_wan else _RATES:
         t.carry(model, key, key, amount)
+    if not t.is_wan and t.values.get("llm_adapter_lr") != 0:
+        t.differs.append("The LLM adapter is trained too, as in diffusion-pipe. llm_adapter_lr = 0 freezes it.")

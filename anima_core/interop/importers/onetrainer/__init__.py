@@ -10,7 +10,7 @@ from typing import Any
 from ....adapters.patterns import matching, require_pattern
 from ....base.values import integer, path
 from .. import models
-from ..layers import set_layers
+from ..layers import Chooser, freeze_layers, set_layers
 from ..parsers import amount, choice, count, fraction, lower, positive, precision, switch, words
 from ..table import Table
 from ..translation import Translation
@@ -25,6 +25,7 @@ NAME = "OneTrainer"
 _OTHER_METHODS = {"embedding": "training an embedding", "fine_tune_vae": "fine-tuning the VAE"}
 _UNITS = choice("epoch step second minute hour never always")
 _MINUTES = {"second": 1 / 60, "minute": 1, "hour": 60}
+_FILTER_KEYS = "layer_filter layer_filter_regex"
 _LORA_KEYS = "lora_rank lora_decompose lora_decompose_output_axis".split()
 _LOKR_KEYS = """lokr_dim lokr_decompose_both lokr_decompose_factor lokr_weight_decompose lokr_dora_on_output
 lokr_full_matrix""".split()
@@ -53,16 +54,20 @@ def _set_files(t: Translation, config: Table, transformer: Table) -> None:
         part.ignore(part.rest(), "the encoders stay frozen, as they do in OneTrainer for Anima")
 
 
-def _filters(t: Translation, config: Table) -> list[str]:
-    """Return the layer filter's parts as regular expressions that may match anywhere in a name."""
+def _layer_filter(t: Translation, config: Table) -> Chooser:
+    """Each of the filter's parts may match anywhere in a layer's name."""
     parts = [part.strip() for part in config.get("layer_filter", words, "").split(",")]
-    if not config.get("layer_filter_regex", switch):
-        return list(map(re.escape, parts))
-    with t.problems.collecting("layer_filter: "):
-        for part in parts:
-            require_pattern(part)
-        return parts
-    return [""]
+    patterns = parts if config.get("layer_filter_regex", switch) else list(map(re.escape, parts))
+
+    def choose(names: Collection[str]) -> Collection[str]:
+        with t.problems.collecting("layer_filter: "):
+            for pattern in patterns:
+                require_pattern(pattern)
+                require_pattern(f".*(?:{pattern}).*")
+            return {name for pattern in patterns for name in matching(f".*(?:{pattern}).*", names)}
+        return names
+
+    return choose
 
 
 def _set_adapter(t: Translation, config: Table, transformer: Table) -> None:
@@ -72,7 +77,7 @@ def _set_adapter(t: Translation, config: Table, transformer: Table) -> None:
     is_lokr = kind == "lokr"
     rank_key, dora_key = ("lokr_dim", "lokr_weight_decompose") if is_lokr else ("lora_rank", "lora_decompose")
     rank, alpha = config.get(rank_key, count, 16), config.get("lora_alpha", positive, 1.0)
-    t.start_adapter(config, f"training_method {rank_key} lora_alpha", rank, alpha)
+    t.start_adapter(config, f"{rank_key} lora_alpha", rank, alpha)
     t.set_network_args(config, "peft_type", algo=kind if kind in ("loha", "lokr") else None)
     config.ignore(_LORA_KEYS if is_lokr else _LOKR_KEYS, "it is for another kind of adapter")
     if is_lokr:
@@ -84,13 +89,7 @@ def _set_adapter(t: Translation, config: Table, transformer: Table) -> None:
         t.differs += ["DoRA's magnitudes are along the input axis, the form that ComfyUI applies."] * on_output
     t.carry_if_on(config, "dropout_probability", "network_dropout", fraction)
     t.carry(config, "lora_model_name", "network_weights", path)
-    filters = _filters(t, config)
-
-    def choose(names: Collection[str]) -> set[str]:
-        return {name for part in filters for name in matching(f".*(?:{part}).*", names)}
-
-    with t.problems.collecting("layer_filter: "):
-        set_layers(t, config, "layer_filter layer_filter_regex", choose)
+    set_layers(t, config, _FILTER_KEYS, _layer_filter(t, config))
     stored = transformer.get("weight_dtype", lower, "")
     if re.search("_8|w8|_4|gguf", stored):
         t.set(transformer, "weight_dtype", quantize="fp8" if stored.startswith("float") else "int8")
@@ -101,11 +100,9 @@ def _set_fine_tune(t: Translation, config: Table, transformer: Table) -> None:
     is_bf16 = transformer.get("weight_dtype", lower) == "bfloat_16"
     t.set(transformer, "weight_dtype", full_bf16=is_bf16 or None)
     t.set(config, "training_method", llm_adapter_lr=0)
-    t.differs.append("training_method is FINE_TUNE, so this is a full fine-tune and not a LoRA.")
     keys = ["peft_type", "lora_alpha", "lora_model_name", "dropout_probability", *_LORA_KEYS, *_LOKR_KEYS]
     config.ignore(keys, "it is for adapters")
-    if "" not in _filters(t, config):
-        config.lacks("layer_filter", "all of the transformer is trained; self_attn_lr = 0 and the like freeze parts")
+    freeze_layers(t, config, _FILTER_KEYS, _layer_filter(t, config))
 
 
 def _set_length(t: Translation, config: Table, transformer: Table) -> None:

@@ -29,10 +29,10 @@ LEFTOVERS = Leftovers(
         "tag_dropout_special_tags_regex caps_randomize_mode caps_randomize_probability random_rotate_max_angle "
         "random_brightness_max_strength random_contrast_max_strength random_saturation_max_strength "
         "random_hue_max_strength": "it tunes a feature that the run does not have",
-        "cache_dir clear_cache_before_training only_cache dataloader_threads": "the cache is our own, and always checked",
+        "cache_dir clear_cache_before_training only_cache dataloader_threads": "the cache is always checked",
         "async_offloading enable_async_offloading offload_fraction layer_offload_fraction activation_offloading "
         "enable_activation_offloading temp_device train_device attention_mechanism enable_autocast_cache "
-        "fallback_train_dtype quantization lokr_vec_trick": "the memory planner chooses devices, kernels and offloading",
+        "fallback_train_dtype quantization lokr_vec_trick": "the memory planner decides",
         "weight_dtype lora_weight_dtype": "an adapter's weights are fp32, and the encoders run once, for the cache",
         "multi_gpu device_indexes gradient_reduce_precision fused_gradient_reduce async_gradient_reduce "
         "async_gradient_reduce_buffer": "start the run with torchrun to use several GPUs",
@@ -64,16 +64,20 @@ _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 _PRODIGY = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "beta3": None, "d0": None, "d_coef": None}
 _CAME = {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16), "weight_decay": 0.01}
 _LION = {"betas": (0.9, 0.99), "weight_decay": 0}
-_PRODIGY_PLUS = """weight_decay_by_lr use_bias_correction prodigy_steps use_speed split_groups split_groups_mean factored
-factored_fp32 use_stableadamw use_cautious use_grams use_adopt d_limiter use_schedulefree schedulefree_c use_orthograd"""
+_PRODIGY_PLUS = """weight_decay_by_lr use_bias_correction prodigy_steps use_speed split_groups split_groups_mean
+factored factored_fp32 use_stableadamw use_cautious use_grams use_adopt d_limiter use_schedulefree schedulefree_c
+use_orthograd"""
+_ADVANCED = dict.fromkeys(("nnmf_factor", "cautious_wd", "orthogonal_gradient"))
+_ADVANCED_ADAM = _ADVANCED | _LION | {"eps": 1e-8, "use_atan2": None, "kourkoutas_beta": None}
 _SGD = dict.fromkeys(("momentum", "dampening", "nesterov", "weight_decay"))
 
 OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "adamw": ("AdamW", _ADAM | {"amsgrad": None}),
     "adamw_8bit": ("AdamW8bit", _ADAM | {"min_8bit_size": None}),
-    "adamw_adv": ("~AdamW", _ADAM | {"betas": (0.9, 0.99), "weight_decay": 0}),
-    "adam": ("torch.optim.Adam ~AdamW", _ADAM | {"weight_decay": 0}),
-    "adam_8bit": ("bitsandbytes.optim.Adam8bit ~AdamW8bit", _ADAM | {"weight_decay": 0}),
+    "adamw_adv": ("adv_optm.AdamW_adv", _ADVANCED_ADAM),
+    "adopt_adv": ("adv_optm.Adopt_adv", _ADVANCED_ADAM | {"betas": (0.9, 0.9999), "eps": 1e-6}),
+    "adam": ("torch.optim.Adam", _ADAM | {"weight_decay": 0}),
+    "adam_8bit": ("bitsandbytes.optim.Adam8bit", _ADAM | {"weight_decay": 0}),
     "adafactor": (
         "Adafactor",
         {"eps": (1e-30, 1e-3), "weight_decay": 0, "scale_parameter": False, "relative_step": False}
@@ -82,24 +86,27 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "came": ("CAME", _CAME),
     "came_8bit": ("~CAME", _CAME),
     "lion": ("Lion", _LION),
-    "lion_8bit": ("bitsandbytes.optim.Lion8bit ~Lion", _LION),
-    "lion_adv": ("~Lion", _LION),
+    "lion_8bit": ("bitsandbytes.optim.Lion8bit", _LION),
+    "lion_adv": ("adv_optm.Lion_adv", _LION | _ADVANCED | {"auto_kappa_p": None}),
     "prodigy": (
         "Prodigy",
         _PRODIGY
         | dict.fromkeys(("decouple", "use_bias_correction", "safeguard_warmup", "growth_rate"))
         | {"slice_p": 11},
     ),
-    "prodigy_adv": ("~Prodigy", _PRODIGY | {"betas": (0.9, 0.99), "growth_rate": None, "slice_p": 11}),
+    "prodigy_adv": (
+        "adv_optm.Prodigy_adv",
+        _PRODIGY | _ADVANCED_ADAM | dict.fromkeys(("growth_rate", "prodigy_steps", "d_limiter")) | {"slice_p": 11},
+    ),
     "prodigy_plus_schedule_free": (
-        "prodigyplus.ProdigyPlusScheduleFree ~Prodigy",
+        "prodigyplus.ProdigyPlusScheduleFree",
         _PRODIGY | {"betas": (0.9, 0.99)} | dict.fromkeys(_PRODIGY_PLUS.split()),
     ),
     "schedule_free_adamw": ("AdamWScheduleFree", _ADAM | {"r": None, "weight_lr_power": None}),
     "schedule_free_sgd": ("schedulefree.SGDScheduleFree", dict.fromkeys(("momentum", "weight_decay", "r"))),
     "sgd": ("torch.optim.SGD", _SGD),
-    "sgd_8bit": ("bitsandbytes.optim.SGD8bit ~torch.optim.SGD", _SGD),
+    "sgd_8bit": ("bitsandbytes.optim.SGD8bit", _SGD),
     "dadapt_adam": ("dadaptation.DAdaptAdam", _ADAM | {"weight_decay": 0, "decouple": None, "d0": None}),
     "dadapt_lion": ("dadaptation.DAdaptLion", _LION | {"betas": (0.9, 0.999), "d0": None}),
 }
-"""Our names for each, and the arguments that OneTrainer passes. Their defaults are its own, or None for the class's."""
+"""Our name for each, and the arguments that OneTrainer passes. Their defaults are its own, or None for the class's."""

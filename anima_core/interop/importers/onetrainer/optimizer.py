@@ -14,6 +14,11 @@ from .keys import OPTIMIZERS
 
 _SCHEDULES = "constant linear cosine cosine_with_restarts cosine_with_hard_restarts rex adafactor custom"
 _PARTS = {"betas": ("beta1", "beta2", "beta3"), "eps": ("eps", "eps2")}
+_OWN_FEATURES = {
+    "use_cautious": "came",
+    "use_ademamix": "adamw_adv adopt_adv prodigy_adv",
+    "simplified_ademamix": "adopt_adv prodigy_adv",
+}
 _REX_POWER = 0.21
 """The polynomial with this exponent has the same mean as REX."""
 
@@ -88,6 +93,8 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
     config.ignore(["optimizer_defaults"], "it only fills in what the chosen optimizer's own table leaves out")
     ours, defaults = OPTIMIZERS.get(name, ("", {"weight_decay": None}))
     arguments, warmup = _arguments(optimizer, defaults), _warmup(t, config)
+    if name.startswith("prodigy_plus") and optimizer.values.get("eps", 0) is None:
+        arguments["eps"] = "None"  # which selects Adam-atan2
     _set_rate(t, config, transformer)
     if "schedule_free" in name:
         keys = [f"learning_rate_{key}" for key in ("scheduler", "cycles", "min_factor")]
@@ -98,8 +105,9 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
         _set_schedule(t, config)
         t.set(config, "learning_rate_warmup_steps", lr_warmup_steps=warmup or None)
     set_optimizer(t, optimizer, "optimizer", ours, arguments)
-    if name.startswith("came") and optimizer.values.get("use_cautious"):
-        optimizer.lacks("use_cautious", "our CAME has no cautious mask")
+    for key, readers in _OWN_FEATURES.items():
+        if optimizer.values.get(key) and name in readers.split():
+            optimizer.lacks(key, "only OneTrainer's own version of this optimizer has it")
     optimizer.ignore(optimizer.rest(), f"it is no argument of {t.values['optimizer_type']} here")
     default_clip = 0 if "clip_grad_norm" in config.values else 1.0  # null turns it off
     t.set(config, "clip_grad_norm", max_grad_norm=config.get("clip_grad_norm", amount, default_clip))
