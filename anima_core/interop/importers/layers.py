@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any
 
 from ...adapters.settings import PRESETS
@@ -19,6 +20,7 @@ _GROUP_RATES = {"self_attn": "self_attn_lr", "cross_attn": "cross_attn_lr", "mlp
 Chooser = Callable[[Collection[str]], Collection[str]]
 
 
+@cache
 def _paths_by_diffusers_name(family: Family[Any]) -> dict[str, str]:
     paths = (path for path in family.layer_paths(_DEPTH) if family.group_of(path) != "llm_adapter")
     return {name: path for path in paths for name in family.other_names(path)}

@@ -148,6 +148,8 @@ class Table:
         default = self.parent.get(key, parser, default) if self.parent else default
         if (value := self.values.get(key)) is None or (value == "" and parser is not words):
             return default
+        if isinstance(value, str) and (variable := re.search(r"\$\{\w+\}", value)):
+            self._ledger.to_do.append(f"{self.label(key)} has {variable[0]}. Write it out: variables are not read.")
         with self._ledger.problems.collecting(f"{self.label(key)}: "):
             try:
                 return parser(self._ledger.expanded(value))

@@ -78,5 +78,5 @@ def set_nearest(
     t.set(table, keys, **values, **between(*limits))
     t.differs.append(
         f"{table.labels(keys)}: we lack that timestep distribution, so the run has the nearest one. The share "
-        f"of timesteps below any level differs by at most {float(gaps.min()):.1%}."
+        f"of timesteps below any level differs by up to about {float(gaps.min()):.1%}."
     )

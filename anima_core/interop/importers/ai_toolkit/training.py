@@ -102,7 +102,7 @@ def _timestep_type(t: Translation, train: Table) -> str:
     if kind == "weighted":
         t.differs.append(
             "timestep_type = weighted draws uniform timesteps, as the run does, but also weights their loss from about "
-            '0.5 at low noise to 1.5 at high. timestep_sampling = "sigma" with discrete_flow_shift = 1.45 '
+            '0.5 at low noise to 1.5 at high. timestep_sampling = "sigma" with discrete_flow_shift = 1.6 '
             "comes near that."
         )
     for key in bells:
