@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,18 @@ from ...base.text_file import read_text
 from ...base.toml_file import read_toml
 
 _FORMATS = {".toml": "TOML", ".json": "JSON", ".jsonc": "JSON", ".yaml": "YAML", ".yml": "YAML"}
+_HINTS = {
+    r"\\": "Write Windows paths with forward slashes.",
+    "\xa0": "Retype its no-break spaces.",
+    "“": "Retype its curly quotes.",
+    "```": "Delete the ``` lines that were copied with it.",
+}
+_JSON_HINTS = {
+    r",\s*[\]}]": "Delete the comma after the last entry.",
+    r"(?m)(^|\s)(//|/\*|#)": "JSON cannot have comments.",
+    r"\A\s*\Z": "The file is empty or cut off.",
+}
+_YAML_HINTS = {"\t": "Indent with spaces, not tabs."}
 
 
 def format_of(path: Path) -> str:
@@ -34,14 +47,9 @@ def _syntax_error(error: Exception, content: str) -> str:
         problem, line = str(error.problem), error.problem_mark.line + 1
     else:
         return f"{first_line(error)}."
-    written = "".join(content.split("\n")[line - 1 : line])
-    hints = {
-        "\\": "Write Windows paths with forward slashes.",
-        "\t": "Indent with spaces, not tabs." if isinstance(error, yaml.YAMLError) else "",
-        "\xa0": "Retype its no-break spaces.",
-        "“": "Retype its curly quotes.",
-    }
-    return " ".join([f"{problem} (line {line}).", *(hint for mark, hint in hints.items() if mark in written and hint)])
+    lines = "\n".join(content.split("\n")[max(line - 2, 0) : line])  # a parser often stumbles a line late
+    hints = _HINTS | (_JSON_HINTS if isinstance(error, json.JSONDecodeError) else _YAML_HINTS)
+    return " ".join([f"{problem} (line {line}).", *(hint for mark, hint in hints.items() if re.search(mark, lines))])
 
 
 def read_document(path: Path, note: Callable[[str], None]) -> Any:

@@ -50,7 +50,8 @@ def switch(value: Any) -> bool:
 
 def choice(names: str) -> Parser:
     """Make a parser for one of these space-separated names, in any letter case."""
-    return one_of({name: name for name in names.split()})
+    parse = one_of({name: name for name in names.split()})
+    return lambda value: parse(lower(value))
 
 
 def each(parser: Parser) -> Parser:

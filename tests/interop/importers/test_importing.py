@@ -69,6 +69,8 @@ def test_a_config_reads_the_same_however_it_is_saved(tmp_path, make, how):
     [
         ("a.yaml", "config:\n\tprocess: []", r"not valid YAML.*line 2.*not tabs"),
         ("a.json", '{"path": "C:\\my data"}', r"not valid JSON.*line 1.*forward slashes"),
+        ("a.json", '{"epochs": 3,\n}', "comma after the last entry"),
+        ("a.yaml", "config:\xa0\n  name: a", "no-break spaces"),
         ("a.yaml", "", "not a training config"),
         ("a.yaml", "config: {process: 3}", "one training process"),
         ("a.json", '[{"path": "foxes"}]', "only a list of concepts"),
