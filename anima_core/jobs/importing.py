@@ -42,7 +42,7 @@ def _with_missing_paths(imported: Imported) -> Imported:
 def import_to_file(config: Path, out: Path) -> Imported:
     """Translate a config into the run file `out`, with its dataset file and its prompts beside it."""
     require(out.suffix.lower() == ".toml", f"A run file's name ends in .toml, but {out} does not.")
-    imported, is_own = _with_missing_paths(import_config(config)), _unchanged_since_import(out)
+    imported, is_own = _with_missing_paths(import_config(config, fill_in=True)), _unchanged_since_import(out)
     require(
         may_write(out, is_own) and not (out.exists() and out.samefile(config)),
         f"{out} exists already, and is not an unchanged result of another import. Choose another name, or delete it.",

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...base.errors import AnimaError, require
+from ...base.errors import AnimaError
 from ...base.toml_file import blaming
 from ..dataset_file import Locate, beside_or_here
-from ..guis.tools import tools_of
-from ..run_file import read_run_file
 from . import ai_toolkit, diffusion_pipe, onetrainer
-from .documents import format_of, lower_keys, read_document
+from .documents import lower_keys, read_document
 from .report import Imported
+from .run_files import import_run_file
 from .table import Leftovers, Table
 from .translation import Translation
 
@@ -47,45 +45,15 @@ def other_tool(path: Path) -> str | None:
     return None
 
 
-def _require_run_file(document: object, path: Path) -> None:
-    """Name what else the file is, since a run file's reader would only list its keys as unknown."""
-    first = lower_keys(document[0] if isinstance(document, list) and document else None)
-    part = "concepts" if "path" in first else "samples" if "prompt" in first else ""
-    require(not part, f"{path} holds only a list of {part}. Import the training config that names it.")
-    require(
-        not isinstance(lower_keys(document).get("directory"), list),
-        f"{path} is diffusion-pipe's dataset file. Import the config that names it as its dataset.",
-    )
-    require(
-        bool(lower_keys(document)) and format_of(path) != "YAML",
-        f"{path} is not a training config of diffusion-pipe, OneTrainer, ai-toolkit or sd-scripts.",
-    )
+def import_config(path: Path, locate: Locate = beside_or_here, fill_in: bool = False) -> Imported:
+    """Read another tool's config, or a run file. Every path in it goes through `locate`.
 
-
-def _keys(table: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in table.items():
-        yield from _keys(value) if isinstance(value, dict) else [key]
-
-
-def _import_run_file(document: Any, path: Path, locate: Locate) -> Imported:
-    _require_run_file(document, path)
-    notes: list[str] = []
-    run = read_run_file(path, notes.append, locate)
-    idle = [note for note in notes if note.startswith(("No effect from", "This run trains without"))]
-    named = {word for note in idle for word in re.findall(r"\w+", note.partition(": ")[0])}
-    carried = ", ".join(key for key in dict.fromkeys(_keys(document)) if key not in named)
-    tool = " and ".join(dict.fromkeys(gui.name for gui in tools_of(document))) or (
-        "musubi-tuner" if run.family else "sd-scripts"
-    )
-    return Imported(run, tool, [carried], [note for note in notes if note not in idle], idle)
-
-
-def import_config(path: Path, locate: Locate = beside_or_here) -> Imported:
-    """Read another tool's config, or a run file. Every path in it goes through `locate`, and need not exist."""
+    Another tool's config gets stand-ins for the files that it lacks, and with `fill_in` so does a run file.
+    """
     notes: list[str] = []
     document = read_document(path, notes.append)
     if not (tool := _tool_of(document)):
-        return _import_run_file(document, path, locate)
+        return import_run_file(document, path, locate, fill_in)
     translation = Translation(tool.name, path, locate)
     translation.differs += notes
     with blaming(path):

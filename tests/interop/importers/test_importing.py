@@ -152,6 +152,19 @@ def test_a_run_file_is_imported_too(tmp_path, run_file):
     assert read_run_file(tmp_path / "ours.toml", pytest.fail).settings == read_run_file(path, print).settings
 
 
+def test_a_run_file_from_another_machine_needs_none_of_its_files(tmp_path):
+    keys = "network_dim = 8\ndataset_config = 'Q:/sets/foxes.toml'\nsample_prompts = 'Q:/sets/prompts.txt'"
+    path = written(tmp_path / "theirs/run.toml", keys)
+    imported = import_to_file(path, tmp_path / "ours.toml")
+    assert all(
+        says(imported.to_do, words) for words in ("foxes.toml", "prompts.txt", "no qwen3, vae", "path/to/images")
+    )
+    written(path.with_name("foxes.toml"), "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'foxes'")
+    written(path.with_name("prompts.txt"), "a fox")
+    run = import_to_file(path, tmp_path / "ours.toml").run
+    assert (run.sources[0].folder, run.settings.previews.prompts[0].prompt) == (Path("foxes"), "a fox")
+
+
 def test_the_command_writes_a_run_that_trains(tmp_path, anima, pictures):
     files = {"dit": miniature.MODEL, "vae": miniature.VAE, "llm": miniature.TEXT_ENCODER}
     models = [(f"'{name}.safetensors'", f"'{file}'") for name, file in files.items()]
