@@ -168,7 +168,7 @@ def test_a_run_file_from_another_machine_needs_none_of_its_files(tmp_path):
 def test_the_command_writes_a_run_that_trains(tmp_path, anima, pictures):
     files = {"dit": miniature.MODEL, "vae": miniature.VAE, "llm": miniature.TEXT_ENCODER}
     models = [(f"'{name}.safetensors'", f"'{file}'") for name, file in files.items()]
-    path = edited(pipe(tmp_path, top="max_steps = 1"), *models, ("bfloat16", "float32"))
+    path = edited(pipe(tmp_path, top="max_steps = 1"), *models, ("bfloat16", "float32"), ("= 2\n", "= 1\n"))
     edited(tmp_path / "foxes.toml", ("512", "64"), ("'foxes'", f"'{pictures}'"))
     out = anima("import", path, "--out", "run.toml").out
     assert all(title in out for title in ("Carried over from diffusion-pipe:", "Differs:"))
