@@ -168,11 +168,11 @@ class AnimaExportRun(SettingsNode):
             node_id="AnimaExportRun",
             display_name="Export Anima Run",
             category="Anima/training",
-            search_aliases=["cloud", "rented gpu", "run file", "toml"],
-            description="Makes a training node write its run into output/anima_runs, as a folder that `anima train` "
-            "runs on another machine.",
+            search_aliases=["cloud", "rented gpu", "run file", "toml", "zip"],
+            description="Makes a training node export its run and its progress as one zip, with a script that trains "
+            "it on another machine. Drop the zip that comes back on the canvas.",
             inputs=[
-                switch("with_dataset", True, "Copy the images, captions and masks into the folder."),
+                switch("with_dataset", True, "Copy the images, captions and masks into the zip."),
                 switch("train_here_too", False, "Off only exports, and the nodes after the training do not run."),
             ],
             outputs=[sockets.ExportOptions.Output(display_name="export", tooltip="For the input of the same name.")],

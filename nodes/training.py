@@ -7,12 +7,13 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core import Family, MemorySettings, ModelFiles, NoiseSettings, Run
+from ..anima_core import Family, MemorySettings, ModelFiles, NoiseSettings
 from ..anima_core.base.encoders import ControlEncoder
 from ..anima_core.base.errors import amount_of, require
-from ..anima_core.base.files import require_file_name, unused
-from ..anima_core.interop.bundle import write_bundle
+from ..anima_core.base.files import require_file_name
+from ..anima_core.demo import miniature
 from ..anima_core.jobs.training import Trained, train
+from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
 from ..anima_core.training.checks import MIN_PRODIGY_RATE, data_for, require_device, require_libraries
@@ -28,19 +29,19 @@ from ..anima_core.weights.tensor_file import SUFFIX, open_weights
 from . import sockets
 from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
-from .host import fingerprints, paths
+from .host import paths
 from .host.device import host_device, training_device
 from .host.origins import note_request, origin_of
-from .host.panel import shown_in_panel
+from .host.panel import PanelObserver, shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
-from .host.results import shadowing_file
+from .host.results import EXPORTS, TRAINED, shadowing_file
+from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .run_settings import ExportOptions, PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
 from .widgets import added, choice, declared_inputs, field_values, rate, whole, words
 
-_trained = fingerprints.Ledger()
 _LARGE_COPY = 8e9
 _GROUP_RATES = {
     "self_attn": "self-attention",
@@ -91,12 +92,20 @@ def _files(model: Any, cache: CacheHandle) -> ModelFiles:
     return replace(cache.encoders, model=file, llm_adapter=adapter, remark=remark if model.patches else "")
 
 
-def _export(model: Any, cache: CacheHandle, settings: TrainSettings, how: ExportOptions, observer: NodeObserver) -> str:
-    data, folder = cache.data, unused(paths.output_folder("anima_runs"), settings.output.name, "")
-    run = Run(_files(model, cache), data.dataset.sources, settings, data.folder, caching=data.settings)
-    advice = write_bundle(folder, run, data.dataset, how.with_dataset, observer, opened_model(model)[0])
-    _trained.record(folder.glob("*.toml"), settings.output.name)
-    return f"The run is exported to output/anima_runs/{folder.name}. {advice}"
+def _export(
+    model: Any,
+    cache: CacheHandle,
+    settings: TrainSettings,
+    how: ExportOptions,
+    observer: PanelObserver,
+    origin: dict[str, Any],
+) -> str:
+    arguments = *opened_model(model), cache.data, settings, host_device(), _files(model, cache), observer
+    exported = export_run(paths.output_folder(EXPORTS), *arguments, with_data=how.with_dataset, toys=miniature.WEIGHTS)
+    remember_origin(exported.record, origin)
+    observer.exports.append(exported.archive)
+    TRAINED.record([exported.archive, *exported.folder.glob("*.toml")], settings.output.name)
+    return f"The run is exported to output/{EXPORTS}/{exported.archive.name}.\n{exported.advice}"
 
 
 def _checked(model: Any, cache: CacheHandle) -> tuple[Family[Any], ControlEncoder | None]:
@@ -176,7 +185,7 @@ class _Training(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, name: str | None = None, **_: Any) -> int:
-        return _trained.fingerprint(name and name.removesuffix(SUFFIX))
+        return TRAINED.fingerprint(name and name.removesuffix(SUFFIX))
 
     @classmethod
     def _check(cls, node: Queued) -> None:
@@ -203,26 +212,30 @@ class _Training(io.ComfyNode):
             for note in previews.notes:
                 observer.note(note)
             family, control = _checked(model, cache)
-            lines = [_export(model, cache, settings, export, observer)] if export else []
+            origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo, without="export")
+            lines = [_export(model, cache, settings, export, observer, origin)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             kit = previews.kit_for(family, data.dataset, control, observer.note)
             with training_device(observer.note) as device:
                 base, files = opened_model(model)[1], _files(model, cache)
                 _note_copies(family, model, base, settings, observer)
-                hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live}
-                hooks["origin"] = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
-                trained = train(family, base, data, settings, device, observer, files, **hooks)
+                hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
+                try:
+                    trained = train(family, base, data, settings, device, observer, files, **hooks)
+                except BaseException:
+                    TRAINED.expire(output.name)  # the host may have cached an export without this progress
+                    raise
             if trained.reused:
                 live.recall(trained.path)
             if other := shadowing_file(cls.KIND, trained.path):
                 observer.note(
                     f"Loaders take {other} for the name {trained.path.name}. Rename that file to load this one."
                 )
-            _trained.record([trained.path], output.name)
+            TRAINED.record([trained.path], output.name)
             result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
-        _trained.expire(output.name)
+        TRAINED.expire(output.name)
         return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending())
 
 

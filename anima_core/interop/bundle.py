@@ -20,8 +20,9 @@ from ..training.run import Run
 from ..weights.tensor_file import SUFFIX
 from .run_file import read_run_file, write_run
 
-_MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
-_MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
+MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
+MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
+_TOKENIZER_FILES = ("*token*.json", "vocab.json", "merges.txt", "spiece.model")
 
 
 def _folders(source: Source) -> list[Path]:
@@ -33,6 +34,15 @@ def _roots(sources: Iterable[Source]) -> list[Path]:
     """List the outermost folders. Nested ones are copied with them, as nesting decides which source has an image."""
     places = dict.fromkeys(place for source in sources for place in _folders(source))
     return [place for place in places if not any(parent in places for parent in place.parents)]
+
+
+def _places(sources: Iterable[Source]) -> dict[Path, Path]:
+    return {root: Path("data", str(number), root.name) for number, root in enumerate(_roots(sources), 1)}
+
+
+def left_out_folders(sources: Iterable[Source]) -> list[str]:
+    """Where the dataset's folders belong in a run that was exported without them."""
+    return [place.as_posix() for place in _places(sources).values()]
 
 
 def _copy(files: dict[Path, Path], observer: Observer) -> int:
@@ -55,7 +65,7 @@ def _contents(dataset: Dataset) -> list[object]:
 def _write(
     folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer, family: Family[Any]
 ) -> tuple[Path, int]:
-    moved = {root: folder / "data" / str(number) / root.name for number, root in enumerate(_roots(run.sources), 1)}
+    moved = {root: folder / place for root, place in _places(run.sources).items()}
 
     def inside(path: Path) -> Path:
         path = Path(os.path.abspath(path))
@@ -80,9 +90,16 @@ def _write(
         files[settings.lora.start] = folder / settings.lora.start.name
         settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
     output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
-    for name, kind in _MODEL_FOLDERS.items():
+    for name, kind in MODEL_FOLDERS.items():
         if path := getattr(models, name):
             models = replace(models, **{name: folder / "models" / kind / path.name})
+    for number, (path, _) in enumerate(models.merged, 1):
+        files.setdefault(path, folder / "merged" / str(number) / path.name)
+    models = replace(models, merged=tuple((files[path], strength) for path, strength in models.merged))
+    for name in ("qwen3_tokenizer", "t5_tokenizer"):
+        if path := getattr(models, name):
+            files |= {file: folder / name / file.name for pattern in _TOKENIZER_FILES for file in path.glob(pattern)}
+            models = replace(models, **{name: folder / name})
     sources = tuple(map(source_inside, run.sources))
     portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
     size = _copy(files, observer)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from ..training.callbacks.validation import ValidationCallback
 from ..training.checkpoints.disk import check_room
 from ..training.checkpoints.log import LOG_SUFFIX, losses_in, read_log, read_losses, step_log
 from ..training.checkpoints.output_paths import OutputPaths, claim_output_paths
+from ..training.checkpoints.portable import portable_identity
 from ..training.checkpoints.results import Results, form_of
 from ..training.checkpoints.run_files import checkpoint_path
 from ..training.checkpoints.state import load_state
@@ -113,6 +115,25 @@ def loading_device(family: Family[Any], frozen: Weights, device: torch.device, w
     return device if frozen.least_bytes() < (free_memory(device) or 0) * _MAX_VRAM_SHARE else "cpu"
 
 
+def load_model(
+    family: Family[Any],
+    base: Weights,
+    settings: TrainSettings,
+    dtype: torch.dtype,
+    device: torch.device,
+    world_size: int,
+    observer: Observer,
+) -> tuple[nn.Module, str]:
+    """With its digest. Nothing else may keep its tensors, or those that go to the GPU would stay in RAM too."""
+    kind = settings.memory.quantize
+    if not settings.lora:
+        model = family.load(base, device if world_size == 1 else "cpu", observer)  # FSDP moves it on
+        return model, Weights.of(model.state_dict()).digest(observer)
+    weights = family.stored_for(base, dtype, device)
+    model = family.load_quantized(weights, kind, loading_device(family, weights, device, world_size), observer)
+    return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
+
+
 @dataclass(frozen=True)
 class _Job:
     """It keeps no model, so that goes when `run` ends."""
@@ -135,13 +156,17 @@ class _Job:
             compute_dtype(settings.memory.precision, self.device),
         )
         schedule = Schedule(data.dataset.items, settings, distributed.world_size)
-        model, digest = self._load_model(dtype, observer.unsynced())
+        model, digest = load_model(
+            family, self.base, settings, dtype, self.device, distributed.world_size, observer.unsynced()
+        )
         identity = identify(digest, data, settings, dtype, distributed.world_size)
         first = distributed.broadcast(lambda: identity)
         require(first == identity, f"Its run is not the first process's: {identity.differences(first.recipe)}.")
 
         with ExitStack() as stack:
-            claim = claim_output_paths(schedule, identity, form_of(settings.output), self.origin, observer.unsynced())
+            local, size = observer.unsynced(), distributed.world_size
+            portable = partial(portable_identity, self.files, data.dataset, data.settings, settings, size, local)
+            claim = claim_output_paths(schedule, identity, form_of(settings.output), self.origin, local, portable)
             paths = distributed.broadcast(lambda: stack.enter_context(claim))
             if paths.message:
                 observer.note(paths.message)
@@ -159,16 +184,6 @@ class _Job:
                 denoiser, settings, batch, observer, distributed, preview_bytes, self.callers.on_plan
             )
             return self._fit(stack.enter_context(planning), schedule, identity, paths, previews, stack)
-
-    def _load_model(self, dtype: torch.dtype, observer: Observer) -> tuple[nn.Module, str]:
-        """With its digest. Nothing else may keep its tensors, or those that go to the GPU would stay in RAM too."""
-        family, kind, world_size = self.family, self.settings.memory.quantize, self.distributed.world_size
-        if not self.settings.lora:
-            model = family.load(self.base, self.device if world_size == 1 else "cpu", observer)  # FSDP moves it on
-            return model, Weights.of(model.state_dict()).digest(observer)
-        weights = family.stored_for(self.base, dtype, self.device)
-        model = family.load_quantized(weights, kind, loading_device(family, weights, self.device, world_size), observer)
-        return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
 
     def _fit(
         self,
@@ -199,7 +214,10 @@ class _Job:
             RunStart(record.result, trainer.step, schedule.total_steps(), schedule.per_epoch, prompts, identity.key)
         )
         progress, checkpoints = ProgressCallback(losses_in(earlier)), CheckpointCallback(results, bool(previews))
-        between_steps = [progress, ValidationCallback(self.data, results), checkpoints, *filter(None, [previews])]
+        validation = ValidationCallback(self.data, results)
+        if paths.validates_alike:
+            trainer.state.pictures = validation.key
+        between_steps = [progress, validation, checkpoints, *filter(None, [previews])]
         trainer.fit(self.data, [*loggers, *between_steps, self.callers])
         if self.distributed.is_main_process:
             checkpoints.discard_state()

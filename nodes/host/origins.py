@@ -28,13 +28,18 @@ def _key(prompt: dict[str, Any], node_id: str) -> str:
     return key_of(sorted(found.items()))
 
 
-def origin_of(prompt: dict[str, Any] | None, png_info: Any) -> dict[str, Any]:
-    """Of the running node, from its hidden inputs. The host's own additions would be taken as true when queued."""
+def origin_of(prompt: dict[str, Any] | None, png_info: Any, without: str = "") -> dict[str, Any]:
+    """Of the running node, from its hidden inputs. The host's own additions would be taken as true when queued.
+
+    `without` names an input of the node that Resume leaves out.
+    """
     if not (prompt and (context := get_executing_context())):
         return {}
     plain = {name: {k: v for k, v in node.items() if k != "is_changed"} for name, node in prompt.items()}
+    if own := plain.get(context.node_id):
+        own["inputs"] = {name: value for name, value in own["inputs"].items() if name != without}
     workflow = png_info.get("workflow") if isinstance(png_info, dict) else None
-    return {"prompt": plain, "workflow": workflow, "node": context.node_id, "key": _key(prompt, context.node_id)}
+    return {"prompt": plain, "workflow": workflow, "node": context.node_id, "key": _key(plain, context.node_id)}
 
 
 def note_request(node: Queued, folder: Path, name: str) -> None:

@@ -56,6 +56,8 @@ class Shown:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started_at: float = field(default_factory=time.time)
     prompt_id: str = ""
+    exports: list[Path] = field(default_factory=list)
+    """The zips that it has been exported to."""
 
 
 _notifier, RUNS = _Notifier(), deque[Shown](maxlen=_MAX_RUNS)
@@ -71,6 +73,7 @@ class PanelObserver(NodeObserver):
     def __init__(self) -> None:
         super().__init__()
         self.live = LiveRun(_notifier.notify)
+        self.exports: list[Path] = []
 
     def _say(self, line: str) -> None:
         return None
@@ -103,7 +106,7 @@ def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObser
     with suppress(KeyError, TypeError):
         workflow = str(png_info["workflow"]["id"])
     place = (workflow, context.node_id.rpartition(":")[2]) if workflow and context else None
-    shown, state = Shown(observer.live, (output.folder.name, output.name), place), FAILED
+    shown, state = Shown(observer.live, (output.folder.name, output.name), place, exports=observer.exports), FAILED
     shown.prompt_id = context.prompt_id if context else ""
     RUNS.append(shown)
     _notifier.notify()

@@ -7,6 +7,7 @@ machine misses nothing.
 from __future__ import annotations
 
 import asyncio
+import math
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,15 +17,15 @@ from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
-from ...anima_core.training.checkpoints.saved import runs_in, runs_named
+from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
 from ...anima_core.weights.tensor_file import SUFFIX
-from . import paths
+from . import fingerprints, paths
 from .origins import queued_as
 from .panel import RUNS, Shown, files_of
 from .routes import add_route
 
 _KINDS = ("loras", "diffusion_models")
-_MAX_LISTED = 50
+_MAX_LISTED, _MAX_CHECKPOINTS = 50, 30
 
 
 @lru_cache(maxsize=2 * _MAX_LISTED)
@@ -79,6 +80,19 @@ def _file(path: Path) -> dict[str, Any] | None:
         return None
 
 
+@lru_cache(maxsize=8)
+def _checkpoints_of(result: Path, fingerprint: str) -> list[Checkpoint]:
+    return spread(checkpoints_of_run(result), _MAX_CHECKPOINTS)
+
+
+def _checkpoints(result: Path) -> list[dict[str, Any]]:
+    return [
+        {"label": label, "validation": loss if loss is not None and math.isfinite(loss) else None, "file": file}
+        for path, _, label, loss, _ in _checkpoints_of(result, fingerprints.of_files([result.parent]))
+        if (file := _file(path))
+    ]
+
+
 def _view(query: Any) -> dict[str, Any] | None:
     if not (shown := _find(query)):
         return None
@@ -86,6 +100,10 @@ def _view(query: Any) -> dict[str, Any] | None:
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
     if view["state"] == FINISHED and view["name"] and (record := record_of(live.outset.result)):
         view["result"] = _file(record.saved)
+    if view["name"] and not live.is_running:
+        view["checkpoints"] = _checkpoints(live.outset.result)
+    for archive in filter(Path.exists, shown.exports):
+        view["export"] = {"file": _file(archive), "bytes": archive.stat().st_size}
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones
         view["previews"] = [
             {"step": step, "pictures": pictures, "prompts": live.prompts_at(step)}

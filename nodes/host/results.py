@@ -12,7 +12,12 @@ from ...anima_core import AnimaError
 from ...anima_core.base.files import numbered, require_file_name
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
-from . import paths
+from . import fingerprints, paths
+
+EXPORTS = "anima_runs"
+"""The folder in `output` for exported runs."""
+TRAINED = fingerprints.Ledger()
+"""The training nodes' files, by the run's name."""
 
 
 def shadowing_file(kind: str, path: Path) -> Path | None:

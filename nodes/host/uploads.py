@@ -21,7 +21,7 @@ from ...anima_core.base.files import numbered
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.intake.archive import Incoming
 from ...anima_core.data.intake.uploads import require_inside, store_uploads
-from . import paths
+from . import paths, returns
 from .routes import add_route
 
 _ELSEWHERE = "Uploads go only into ComfyUI's input folder. Clear the dataset's path, or type a new folder's name there."
@@ -98,3 +98,4 @@ async def _upload(request: Any) -> dict[str, Any]:
 
 def add_routes() -> None:
     add_route("POST", "upload", _upload)
+    returns.add_routes()

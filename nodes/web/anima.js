@@ -1,7 +1,8 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
-import { addPanel } from "./panel.js";
+import { addExportLink } from "./exported.js";
+import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { warn } from "./server.js";
 import { tidyStatus } from "./status.js";
@@ -25,9 +26,6 @@ const REPORT_HEIGHTS = {
   AnimaExtractLoRA: 64,
   AnimaDoctor: 420,
 };
-
-/** The folder in `output` that each training node saves to. */
-const TRAINERS = { AnimaTrainLoRA: "loras", AnimaFineTune: "diffusion_models" };
 
 document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
@@ -68,6 +66,7 @@ app.registerExtension({
     const kind = node.comfyClass;
     tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
+    if (kind === "AnimaExportRun") addExportLink(node);
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind]);
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {

@@ -16,3 +16,5 @@ export function duration(seconds) {
   if (minutes < 48 * 60) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
   return `${(minutes / 1440).toFixed(1)} days`;
 }
+
+export const bytes = (size) => (size < 1e9 ? `${(size / 1e6).toFixed(1)} MB` : `${(size / 1e9).toFixed(1)} GB`);

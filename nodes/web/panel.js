@@ -1,12 +1,17 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { Chart } from "./chart.js";
+import { Checkpoints } from "./checkpoints.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
+import { ExportLink, exportNodeOf } from "./exported.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
 import { RunList } from "./runs.js";
 import { address, call } from "./server.js";
-import { showNode } from "./view.js";
+import { showFoot, showNode } from "./view.js";
+
+/** The folder in `output` that each training node saves to. */
+export const TRAINERS = { AnimaTrainLoRA: "loras", AnimaFineTune: "diffusion_models" };
 
 const [WIDTH, HEIGHT] = [620, 380];
 const DOUBLE_CLICK_MS = 600;
@@ -70,6 +75,8 @@ class Panel {
     this.grid.onclick = () => showNode(gridOf(node));
     this.download = el("a", { title: "Save the result on this computer." }, "Download");
     this.download.onclick = (event) => this.save(event);
+    this.exported = new ExportLink();
+    this.checkpoints = new Checkpoints(node, kind, (error) => this.complain(error));
     this.list = new RunList((name) => this.choose(name));
     this.lister = el("button", { title: "List the runs in the output folder." }, "Runs");
     this.lister.onclick = () => this.showList(this.list.element.hidden);
@@ -77,11 +84,12 @@ class Panel {
     const content = div(
       "content",
       div("buttons", ...Object.values(this.buttons), this.resume, this.grid, this.lister),
-      div("head", this.state, this.title, this.doing, this.download),
+      div("head", this.state, this.title, this.doing, this.exported.element, this.download),
       div("bar", this.done),
       this.facts,
       this.views,
       this.list.element,
+      this.checkpoints.element,
       this.plan,
       this.notes,
     );
@@ -147,13 +155,21 @@ class Panel {
     this.resume.disabled = true;
     try {
       const own = await call(`run/workflow?${new URLSearchParams({ kind: this.kind, run: this.run.name })}`);
-      await (own ? api.queuePrompt(0, own) : app.queuePrompt(0));
+      await (own ? api.queuePrompt(0, own) : this.queueOpenWorkflow());
       if (own) this.choose(this.run.name);
     } catch (error) {
       this.complain(error);
     } finally {
       setTimeout(() => (this.resume.disabled = false), DOUBLE_CLICK_MS);
     }
+  }
+
+  /** With Export Anima Run connected, it would export the run and not train it. */
+  async queueOpenWorkflow() {
+    if (!exportNodeOf(this.node)) return app.queuePrompt(0);
+    const prompt = await app.graphToPrompt();
+    delete prompt.output[this.node.id]?.inputs.export;
+    return api.queuePrompt(0, prompt);
   }
 
   /** The file may have gone since it was shown. The panel then says so. */
@@ -179,6 +195,7 @@ class Panel {
   }
 
   show(run) {
+    if (run.export && !run.name && run.state === "finished") run = { ...run, state: "exported" };
     this.run = run;
     const isTraining = run.state === "training";
     const canResume = run.state === "paused" || run.state === "stopped";
@@ -193,6 +210,9 @@ class Panel {
     this.plan.title = this.plan.textContent;
     this.download.hidden = !run.result;
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
+    this.exported.show(run.export);
+    exportNodeOf(this.node)?.exportLink?.show(run.export);
+    this.checkpoints.show(run.checkpoints);
     this.say(run.notes);
     this.chart.show(run);
     if (run.previews) this.gallery.show(run.previews);
@@ -203,7 +223,7 @@ class Panel {
       const isAsked = run.asked.includes(name);
       setText(button, REQUESTS[name][isAsked ? 1 : 0]);
       button.disabled = isAsked || isEnding || !(allowed[name] ?? isTraining);
-      button.hidden = run.state === "finished";
+      button.hidden = run.state === "finished" || run.state === "exported";
     }
     this.buttons.pause.hidden ||= canResume;
     this.grid.hidden = run.state !== "finished" || !gridOf(this.node);
@@ -220,6 +240,15 @@ export function addPanel(node, kind) {
   node.onDrawBackground = () => {};
   after(node, "onAdded", () => panels.add(panel));
   after(node, "onRemoved", () => panels.delete(panel));
+}
+
+/** Shows a run in the open workflow's training node for it. Returns false if there is none of its kind. */
+export function showRun(kind, name, run) {
+  const fitting = [...panels].filter((panel) => panel.kind === kind && panel.node.graph === app.canvas.graph);
+  const panel = fitting.find(({ node }) => nameOf(node) === name) ?? fitting[0];
+  panel?.choose(run);
+  showFoot(panel?.node, HEIGHT);
+  return Boolean(panel);
 }
 
 for (const event of ["anima_nodes.run", "reconnected"]) {

@@ -7,11 +7,14 @@ import { call } from "./server.js";
 const several = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
 const someOf = (names) => names.slice(0, 3).join(", ") + (names.length > 3 ? ` and ${names.length - 3} more` : "");
 
+export const leftOutNotes = (leftOut) =>
+  Object.entries(leftOut).map(([reason, names]) => `Left out ${someOf(names)}: ${reason}.`);
+
 /** Returns the text, and whether it needs the user's attention. */
 export function summary({ path, pictures, videos, others, known, leftOut, renamed, lone }) {
   const media = several(pictures, "image") + (videos ? `, ${several(videos, "video")}` : "");
   const added = `${media} and ${several(others, "other file")} added to input/${path}.`;
-  const notes = Object.entries(leftOut).map(([reason, names]) => `Left out ${someOf(names)}: ${reason}.`);
+  const notes = leftOutNotes(leftOut);
   if (renamed.length) notes.push(`Renamed with their captions, because the names were taken: ${someOf(renamed)}.`);
   if (lone.length) notes.push(`No image or video goes with ${someOf(lone)}.`);
   const lines = [added, ...(known ? [`${several(known, "file")} there already.`] : []), ...notes];

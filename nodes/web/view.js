@@ -25,3 +25,13 @@ export function showNode(node) {
   app.canvas.centerOnNode(node);
   app.canvas.setDirty(true, true);
 }
+
+/** Centres the lowest part of a node, where its panel is, at a scale at which that can be read. */
+export function showFoot(node, height) {
+  if (!node) return;
+  const { ds, canvas } = app.canvas;
+  const scale = Math.min(Math.max(ds.scale, MOST_SCALE), 1);
+  const [x, y] = [node.pos[0] + node.size[0] / 2, node.pos[1] + node.size[1] - height / 2];
+  Object.assign(ds, { scale, offset: [canvas.clientWidth / scale / 2 - x, canvas.clientHeight / scale / 2 - y] });
+  app.canvas.setDirty(true, true);
+}

@@ -108,7 +108,7 @@ def _is_subject(name: str) -> bool:
     return _is_media(name) and not _split(name)[1].lower().startswith(MASK_ENDING)
 
 
-def _require_room(folder: Path, files: Iterable[Incoming]) -> None:
+def require_room(folder: Path, files: Iterable[Incoming]) -> None:
     needed = sum(file.size for file in files)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     require(
@@ -237,7 +237,7 @@ def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> R
     upload = _Upload(folder, most_bytes, receipt := Receipt())
     with ExitStack() as stack:
         origins = list(_origins(given, most_bytes, stack, receipt))
-        _require_room(folder, (file for files in origins for file in files))
+        require_room(folder, (file for files in origins for file in files))
         groups = [group for files in origins for group in _groups(files, receipt)]
         for group in groups:
             upload.add(group)

@@ -82,7 +82,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     entries = []
     with suppress(OSError), path.open("rb") as file:
         for line in file:
-            with suppress(ValueError, KeyError, TypeError):
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
                 if isinstance((entry := json.loads(line))["step"], int):
                     entries.append(entry)
     return entries

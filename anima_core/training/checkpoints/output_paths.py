@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ...weights.tensor_file import SUFFIX
 from ..identity import Identity
 from ..schedule import Schedule
 from .log import read_log
+from .portable import HELD_OUT, Portable, differences, is_same_run
 from .run_files import (
     metadata_of,
     preview_files,
@@ -39,6 +40,8 @@ class OutputPaths(NamedTuple):
     message: str = ""
     ends_at: int | None = None
     """The step of an early finish, if the result is only being saved again."""
+    validates_alike: bool = False
+    """The state comes from another machine, which validated on the same images under other cache names."""
 
     @property
     def result(self) -> Path:
@@ -72,7 +75,7 @@ def _can_start_over(run: RunRecord, new: RunRecord) -> bool:
     return not has_trained and not any(weight_files(run.result))
 
 
-def _is_free(run: RunRecord) -> bool:
+def is_free(run: RunRecord) -> bool:
     files = run.path.exists() or run.log.exists() or any(weight_files(run.result))
     return not files and not any(preview_files(run.result))
 
@@ -83,21 +86,27 @@ def _placed(new: RunRecord, runs: list[RunRecord]) -> RunRecord:
     for result in numbered(new.result.parent, new.name, SUFFIX):
         if (earlier := known.get(result)) and _can_start_over(earlier, new):
             return replace(new, result=result, id=earlier.id, digests=earlier.digests)
-        if _is_free(record := replace(new, result=result)):
+        if is_free(record := replace(new, result=result)):
             break
     return record
 
 
-def _why_anew(runs: list[RunRecord], identity: Identity, total: int) -> str:
+def _is_own(run: RunRecord, identity: Identity, portable: Portable) -> bool:
+    return run.identity == identity.key or is_same_run(portable, run.portable)
+
+
+def _why_anew(runs: list[RunRecord], identity: Identity, portable: Portable, total: int) -> str:
     for run in runs:
         if run.state.exists() and not metadata_of(run.state):
             return f"{run.state.name} cannot be read"
-        if run.identity == identity.key:
+        if _is_own(run, identity, portable):
             for path in (run.state, run.saved):
                 if steps_in(run.own_metadata(path)) > total:
                     return f"{path.name} is past step {total} already, and a run cannot go back"
             return f"{run.result.name if run.saved.exists() else run.result.stem} has no {run.state.name} to go on from"
     for run in reversed(runs):
+        if run.portable and portable:
+            return f"since {run.result.stem}, {differences(portable, run.portable)}"
         if run.recipe:
             return f"since {run.result.stem}, {identity.differences(run.recipe)}"
     return "other files have the name"
@@ -124,6 +133,7 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
     if _has_its_place(run) and not run.owns(run.saved) and (is_done or not ended):
         parent = run.parent or getattr(parent_of(run), "id", "")
         record = replace(run, parent=parent, recipe=new.recipe, planned_steps=total, status=TRAINING, saved_as="")
+        record.identity, record.portable = new.identity, run.portable and (new.portable or run.portable)
         return OutputPaths(
             record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at
         )
@@ -134,26 +144,66 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
     return OutputPaths(record, False, run.state, f"{doing}, as {record.result.name}.", ends_at)
 
 
-def find_output_paths(folder: Path, name: str, identity: Identity, form: str, total: int) -> OutputPaths:
-    """Choose the paths without writing anything. `form` is from `form_of`."""
+def _from_elsewhere(paths: OutputPaths, run: RunRecord, identity: Identity, portable: Portable) -> OutputPaths:
+    before, now = run.recipe.get("precision"), identity.recipe["precision"]
+    change = f" It was trained in {before} so far, and continues in {now}." * (before not in (None, now))
+    is_alike = run.portable.get(HELD_OUT) == portable[HELD_OUT]
+    return paths._replace(message=paths.message + change, validates_alike=is_alike)
+
+
+def _require_resumed(runs: list[RunRecord], identity: Identity, portable: Portable, total: int) -> None:
+    """Progress that was exported to be resumed is never passed over, as that would waste a rented GPU's hours."""
+    for run in runs:
+        if run.is_waiting and run.first_step:
+            raise AnimaError(
+                f"{run.name} was exported at step {run.first_step}, and cannot resume: "
+                f"{_why_anew([run], identity, portable, total).replace(f'since {run.name},', 'since the export,')}. "
+                "Undo that, or set another output_name to train from the beginning."
+            )
+
+
+def portable_if_needed(folder: Path, name: str, identity: Identity, compute: Callable[[], Portable]) -> Portable:
+    """Computing it reads the model files, so that is done only among runs that have been exported."""
     runs = records_named(folder, name)
-    own = [run for run in runs if run.identity == identity.key]
+    return compute() if any(run.is_away or (run.portable and run.identity != identity.key) for run in runs) else {}
+
+
+def find_output_paths(
+    folder: Path, name: str, identity: Identity, form: str, total: int, portable: Portable | None = None
+) -> OutputPaths:
+    """Choose the paths without writing anything. `form` is from `form_of`."""
+    runs, portable = records_named(folder, name), portable or {}
+    own = [run for run in runs if _is_own(run, identity, portable)]
     if finished := _finished(own, form, total):
         return finished
     new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
-    new.planned_steps = total
+    new.planned_steps, new.is_away = total, any(run.is_away for run in runs)
+    new.portable = dict(portable) if new.is_away else {}
     if usable := [run for run in own if 0 < _state_step(run) <= total]:
-        return _going_on(max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run))), new, runs)
+        run = max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run)))
+        paths = _going_on(run, new, runs)
+        return paths if run.identity == identity.key else _from_elsewhere(paths, run, identity, portable)
+    _require_resumed(runs, identity, portable, total)
     record = _placed(new, runs)
     if record.result.stem == name:
         return OutputPaths(record)
-    why = _why_anew([run for run in runs if run.id != record.id], identity, total)
+    why = _why_anew([run for run in runs if run.id != record.id], identity, portable, total)
     return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.")
+
+
+def choosing_names(folder: Path, observer: Observer) -> AbstractContextManager[bool]:
+    """One lock for all names, because `a` may want the paths of `a_2`."""
+    return locked(folder / ".runs.claim", observer, "starting a run")
 
 
 @contextmanager
 def claim_output_paths(
-    schedule: Schedule, identity: Identity, form: str, origin: dict[str, Any], observer: Observer
+    schedule: Schedule,
+    identity: Identity,
+    form: str,
+    origin: dict[str, Any],
+    observer: Observer,
+    identify_portably: Callable[[], Portable] = dict,
 ) -> Iterator[OutputPaths]:
     """Find the run's paths, keep its name locked, and record how it ends."""
     folder, name = schedule.settings.output.folder, schedule.settings.output.name
@@ -163,10 +213,11 @@ def claim_output_paths(
                 f"{folder} cannot be locked. Start no second run under the name {name} while this one trains, or they "
                 "would write the same files."
             )
-        with locked(folder / ".runs.claim", observer, "starting a run"):  # `a` may want the paths of `a_2`
+        portable = portable_if_needed(folder, name, identity, identify_portably)
+        with choosing_names(folder, observer):
             for one in (folder, folder / PREVIEW_FOLDER):
                 sweep(one)
-            paths = find_output_paths(folder, name, identity, form, schedule.total_steps())
+            paths = find_output_paths(folder, name, identity, form, schedule.total_steps(), portable)
             record = paths.record
             if not paths.is_finished:
                 record.steps_per_epoch, record.origin = schedule.per_epoch, origin

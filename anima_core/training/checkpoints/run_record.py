@@ -50,6 +50,15 @@ class RunRecord:
     """The previews' prompts, by the step from which they were used."""
     origin: dict[str, Any] = field(default_factory=dict)
     """What its caller needs to start it again, such as a workflow."""
+    portable: dict[str, str] = field(default_factory=dict)
+    """The portable identity of a run that has been exported."""
+    is_away: bool = False
+    """It is in an exported folder, from which it will be brought back."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has been exported and not started since, so it has only its portable identity."""
+        return self.is_away and not self.identity
 
     @property
     def path(self) -> Path:

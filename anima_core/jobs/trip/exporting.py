@@ -1,0 +1,174 @@
+"""Exporting a run as one zip, with its progress, this library and a script that trains it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...base.callbacks import QUIET, Observer
+from ...base.errors import AnimaError, amount_of
+from ...base.files import numbered, write_bytes
+from ...data.cache.building import CachedDataset
+from ...families.contract import Family
+from ...interop.bundle import MODEL_FOLDERS, left_out_folders, write_bundle
+from ...interop.wheel import write_wheel
+from ...runtime.precision import compute_dtype
+from ...training.checkpoints.log import read_log
+from ...training.checkpoints.output_paths import OutputPaths, find_output_paths
+from ...training.checkpoints.portable import file_hash, portable_identity
+from ...training.checkpoints.results import form_of
+from ...training.checkpoints.run_files import metadata_of, steps_in
+from ...training.checkpoints.run_record import PAUSED, RunRecord, record_of, records_named
+from ...training.checks import data_for
+from ...training.identity import Identity, identify
+from ...training.optim.kinds import KINDS
+from ...training.run import ModelFiles, Run
+from ...training.schedule import Schedule
+from ...training.settings import TRACKERS, TrainSettings
+from ...weights.lazy import Weights
+from ...weights.metadata import RUN_ID_KEY
+from ...weights.tensor_file import SUFFIX, open_weights, write_weights
+from ..download import PUBLISHED
+from ..training import load_model
+from .manifest import PUBLISHED_SOURCE, TOY_SOURCE, Manifest, ModelFile
+from .packing import EXPORT_MARK, write_zip
+from .script import SCRIPT, SCRIPT_NAME, instructions
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    archive: Path
+    record: RunRecord
+    advice: str
+
+
+def _identity_here(
+    family: Family[Any],
+    base: Weights,
+    data: CachedDataset,
+    settings: TrainSettings,
+    device: torch.device,
+    observer: Observer,
+) -> Identity:
+    """The identity that training would have here. It matches no run if this device cannot train with these settings."""
+    with suppress(AnimaError):
+        dtype, home = compute_dtype(settings.memory.precision, device), device if settings.lora else torch.device("cpu")
+        digest = load_model(family, base, settings, dtype, home, 1, observer)[1]
+        return identify(digest, data_for(family, family.skeleton(base), data, lambda note: None), settings, dtype)
+    return Identity(uuid.uuid4().hex, {"precision": settings.memory.precision})
+
+
+def _to_carry(paths: OutputPaths, total: int, observer: Observer) -> RunRecord | None:
+    """The run that training would go on from. If there are others of its name, a note says why they stay."""
+    if paths.state and not paths.ends_at and steps_in(metadata_of(paths.state)) < total:
+        return record_of(paths.state.with_suffix(SUFFIX))
+    if paths.is_finished or paths.state:
+        observer.note("This run is finished here, so the export trains it anew. To extend it, raise its steps.")
+    elif paths.message:
+        observer.note(f"No progress is taken along: {paths.message.partition(': ')[2]}")
+    return None
+
+
+def _seeded(record: RunRecord, earlier: RunRecord | None, observer: Observer) -> RunRecord:
+    """Save the exported run's record. It is a run of its own, so that it never replaces the earlier one's files."""
+    if earlier:
+        state = open_weights(earlier.state)
+        record = replace(record, parent=earlier.id, first_step=steps_in(state.metadata), recipe=earlier.recipe)
+        write_weights(record.state, state, {**state.metadata, RUN_ID_KEY: record.id}, observer, overwrite=False)
+        entries = (entry for entry in read_log(earlier.log) if entry["step"] <= record.first_step)
+        write_bytes(record.log, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode(), overwrite=False)
+    record.save()
+    return record
+
+
+def _models(files: ModelFiles, toys: Sequence[Path], observer: Observer) -> Iterator[ModelFile]:
+    sources = {file.sha256: PUBLISHED_SOURCE for file in PUBLISHED} | {file_hash(toy): TOY_SOURCE for toy in toys}
+    for name, kind in MODEL_FOLDERS.items():
+        if path := getattr(files, name):
+            for file in sorted(filter(Path.is_file, path.rglob("[!.]*"))) if path.is_dir() else [path]:
+                digest, place = file_hash(file, observer), f"models/{kind}/{file.relative_to(path.parent).as_posix()}"
+                yield ModelFile(path=place, size=file.stat().st_size, sha256=digest, source=sources.get(digest, ""))
+
+
+def _add_script(folder: Path, manifest: Manifest, settings: TrainSettings, left_out: list[str]) -> None:
+    packages = [KINDS[settings.optimizer.kind].package, *TRACKERS[settings.tracking.trackers]]
+    texts = {
+        "requirements.txt": "\n".join([f"./{write_wheel(folder).name}", *packages, ""]),
+        SCRIPT_NAME: SCRIPT,
+        "README.txt": instructions(manifest, left_out),
+    }
+    for name, text in texts.items():
+        write_bytes(folder / name, text.encode(errors="replace"), overwrite=False)
+    with suppress(OSError):  # some disks have no permissions
+        (folder / SCRIPT_NAME).chmod(0o755)
+    manifest.write(folder)
+
+
+def _advice(archive: Path, manifest: Manifest, total: int) -> str:
+    own = ", ".join(model.described() for model in manifest.models if not model.source)
+    lines = [
+        f"It resumes from step {manifest.step} of {total}." if manifest.step else "",
+        f"Unpack {archive.name} ({amount_of(archive.stat().st_size)}) on the other machine, and run sh {SCRIPT_NAME} "
+        "there. That installs this version and runs anima train.",
+        f"The script cannot fetch these files, so put them there yourself: {own}." if own else "",
+        f"Then drop {manifest.results_name} on this canvas.",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _zip_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.zip")
+
+
+def export_run(
+    exports: Path,
+    family: Family[Any],
+    base: Weights,
+    data: CachedDataset,
+    settings: TrainSettings,
+    device: torch.device,
+    files: ModelFiles,
+    observer: Observer = QUIET,
+    *,
+    with_data: bool = True,
+    toys: Sequence[Path] = (),
+) -> Exported:
+    """Write a new folder into `exports`, and its zip. The other arguments are those that `train` would get here.
+
+    `toys` are the model files that come with the library.
+    """
+    output, total = settings.output, Schedule(data.dataset.items, settings).total_steps()
+    names = numbered(Path(os.path.abspath(exports)), output.name, "")
+    folder = next(one for one in names if not os.path.lexists(one) and not os.path.lexists(_zip_of(one)))
+    run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
+    write_bundle(folder, run, data.dataset, with_data, observer, family)
+    try:
+        portable = portable_identity(files, data.dataset, data.settings, settings, 1, observer)
+        earlier = None
+        if records_named(output.folder, output.name):
+            identity = _identity_here(family, base, data, settings, device, observer)
+            paths = find_output_paths(output.folder, output.name, identity, form_of(output), total, portable)
+            earlier = _to_carry(paths, total, observer)
+        record = RunRecord(folder / "output" / f"{output.name}{SUFFIX}", uuid.uuid4().hex, output.name, "")
+        record = replace(record, planned_steps=total, status=PAUSED, portable=dict(portable), is_away=True)
+        record = _seeded(record, earlier, observer)
+        manifest = Manifest(name=output.name, step=record.first_step, models=list(_models(files, toys, observer)))
+        _add_script(folder, manifest, settings, [] if with_data else left_out_folders(run.sources))
+        found = sorted(folder.rglob("*"))
+        write_zip(
+            _zip_of(folder), {path.relative_to(folder.parent).as_posix(): path for path in found}, EXPORT_MARK, observer
+        )
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return Exported(folder, _zip_of(folder), record, _advice(_zip_of(folder), manifest, total))

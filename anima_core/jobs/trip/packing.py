@@ -1,0 +1,52 @@
+"""Writing the zips that go to another machine and come back."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ...base.callbacks import Observer, stop_if_asked
+from ...base.files import atomic
+from ...base.marks import marked
+from ...base.paths import readable
+from ...training.checkpoints.run_files import preview_files, weight_files
+from ...training.checkpoints.run_record import RunRecord, record_of
+from ...training.checkpoints.saved import runs_in
+
+EXPORT_MARK, RESULTS_MARK = "Anima Nodes: exported run", "Anima Nodes: results"
+_CHUNK_BYTES = 8 << 20
+
+
+def write_zip(path: Path, files: Mapping[str, Path], mark: str, observer: Observer) -> None:
+    """Images and weights hardly compress, so files are stored. It replaces only a zip with the same `mark`."""
+    done, total = 0, sum(file.stat().st_size for file in files.values() if file.is_file())
+    with atomic(path, overwrite=marked(mark)) as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.comment = mark.encode()
+        for name, file in files.items():
+            member = zipfile.ZipInfo.from_file(file, readable(name), strict_timestamps=False)
+            if member.is_dir():
+                archive.writestr(member, b"")
+                continue
+            with file.open("rb") as source, archive.open(member, "w") as target:
+                while chunk := source.read(_CHUNK_BYTES):
+                    stop_if_asked(observer)
+                    done += target.write(chunk)
+                    observer.progress("Packing", min(done, total), total, path.name)
+
+
+def _files_of(run: RunRecord) -> Iterator[tuple[str, Path]]:
+    """Each with its name in the zip. A result that had to be saved under another name gets its own back."""
+    previews = sorted(path for _, _, path in preview_files(run.result))
+    files = {path: path for path in (run.path, run.log, *weight_files(run.result), *previews)} | {run.result: run.saved}
+    return ((name.relative_to(run.result.parent).as_posix(), file) for name, file in files.items() if file.exists())
+
+
+def pack_results(output: Path, path: Path, observer: Observer) -> list[RunRecord]:
+    """Zip the runs in an output folder that have trained there, and return them. With none, no zip is written."""
+    records = filter(None, map(record_of, runs_in(output)))
+    runs = [run for run in records if not run.is_waiting and (run.last_step() > run.first_step or run.saved.exists())]
+    files = {f"{path.stem}/{name}": file for run in runs for name, file in _files_of(run)}
+    if files:
+        write_zip(path, files, RESULTS_MARK, observer)
+    return runs

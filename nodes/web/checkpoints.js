@@ -1,0 +1,51 @@
+import { app } from "../../scripts/app.js";
+import { div, el } from "./dom.js";
+import * as format from "./format.js";
+import { address } from "./server.js";
+import { showNode } from "./view.js";
+
+/** For each kind of output, the stock loader and its widget. */
+const LOADERS = { loras: ["LoraLoaderModelOnly", "lora_name"], diffusion_models: ["UNETLoader", "unet_name"] };
+const GAP = 50;
+
+/** Puts the loader to the right of the training node, in the first free place. */
+async function addLoader(trainer, kind, name) {
+  await app.refreshComboInNodes();
+  const [type, widget] = LOADERS[kind];
+  const loader = LiteGraph.createNode(type);
+  loader.widgets.find((one) => one.name === widget).value = name;
+  const [left, [width, height]] = [trainer.pos[0] + trainer.size[0] + GAP, loader.size];
+  const inColumn = trainer.graph.nodes.filter(({ pos, size }) => pos[0] < left + width && pos[0] + size[0] > left);
+  let top = trainer.pos[1] + trainer.size[1] - height;
+  for (const { pos, size } of inColumn.sort((a, b) => a.pos[1] - b.pos[1])) {
+    if (pos[1] - GAP < top + height && pos[1] + size[1] + GAP > top) top = pos[1] + size[1] + GAP;
+  }
+  loader.pos = [left, top];
+  trainer.graph.add(loader);
+  showNode(loader);
+}
+
+/** The checkpoints of a run that is not training, the latest first. */
+export class Checkpoints {
+  constructor(trainer, kind, onError) {
+    Object.assign(this, { trainer, kind, onError });
+    this.element = div("checkpoints");
+    this.element.dataset.captureWheel = "true";
+  }
+
+  chip({ label, validation, file }) {
+    const loss = validation === null ? "" : ` Its validation loss is ${format.loss(validation)}.`;
+    const title = `Add a loader with ${file.filename}.${loss}`;
+    const onclick = () => addLoader(this.trainer, this.kind, file.filename).catch(this.onError);
+    const saving = { href: address(file), download: file.filename, title: `Save ${file.filename} on this computer.` };
+    return el("span", {}, el("button", { title, onclick }, label), el("a", saving, "↓"));
+  }
+
+  show(checkpoints = []) {
+    const key = JSON.stringify(checkpoints);
+    if (key === this.key) return;
+    this.key = key;
+    this.element.hidden = !checkpoints.length;
+    this.element.replaceChildren("Checkpoints", ...checkpoints.map((one) => this.chip(one)).reverse());
+  }
+}
