@@ -212,7 +212,7 @@ class _Training(io.ComfyNode):
             for note in previews.notes:
                 observer.note(note)
             family, control = _checked(model, cache)
-            origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo, without="export")
+            origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
             lines = [_export(model, cache, settings, export, observer, origin)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))

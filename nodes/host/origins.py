@@ -17,9 +17,17 @@ from ...anima_core.training.checkpoints.saved import make_latest
 from .queueing import Queued
 
 
+def _without_export(prompt: dict[str, Any], node_id: str) -> dict[str, Any]:
+    """Resume trains a run, and does not export it again."""
+    if node_id not in prompt:
+        return prompt
+    inputs = {name: value for name, value in prompt[node_id].get("inputs", {}).items() if name != "export"}
+    return prompt | {node_id: prompt[node_id] | {"inputs": inputs}}
+
+
 def _key(prompt: dict[str, Any], node_id: str) -> str:
     """A hash of the node's inputs and all that leads to them."""
-    found, waiting = dict[str, Any](), [node_id]
+    prompt, found, waiting = _without_export(prompt, node_id), dict[str, Any](), [node_id]
     while waiting:
         if (one := waiting.pop()) in prompt and one not in found:
             inputs = sorted(prompt[one].get("inputs", {}).items())
@@ -28,18 +36,14 @@ def _key(prompt: dict[str, Any], node_id: str) -> str:
     return key_of(sorted(found.items()))
 
 
-def origin_of(prompt: dict[str, Any] | None, png_info: Any, without: str = "") -> dict[str, Any]:
-    """Of the running node, from its hidden inputs. The host's own additions would be taken as true when queued.
-
-    `without` names an input of the node that Resume leaves out.
-    """
+def origin_of(prompt: dict[str, Any] | None, png_info: Any) -> dict[str, Any]:
+    """Of the running node, from its hidden inputs. The host's own additions would be taken as true when queued."""
     if not (prompt and (context := get_executing_context())):
         return {}
     plain = {name: {k: v for k, v in node.items() if k != "is_changed"} for name, node in prompt.items()}
-    if own := plain.get(context.node_id):
-        own["inputs"] = {name: value for name, value in own["inputs"].items() if name != without}
+    plain = _without_export(plain, context.node_id)
     workflow = png_info.get("workflow") if isinstance(png_info, dict) else None
-    return {"prompt": plain, "workflow": workflow, "node": context.node_id, "key": _key(plain, context.node_id)}
+    return {"prompt": plain, "workflow": workflow, "node": context.node_id, "key": _key(prompt, context.node_id)}
 
 
 def note_request(node: Queued, folder: Path, name: str) -> None:

@@ -1,7 +1,6 @@
-import { app } from "../../scripts/app.js";
 import { div, el } from "./dom.js";
 import * as format from "./format.js";
-import { address } from "./server.js";
+import { address, relistFiles } from "./server.js";
 import { showNode } from "./view.js";
 
 /** For each kind of output, the stock loader and its widget. */
@@ -10,7 +9,7 @@ const GAP = 50;
 
 /** Puts the loader to the right of the training node, in the first free place. */
 async function addLoader(trainer, kind, name) {
-  await app.refreshComboInNodes();
+  await relistFiles();
   const [type, widget] = LOADERS[kind];
   const loader = LiteGraph.createNode(type);
   loader.widgets.find((one) => one.name === widget).value = name;

@@ -6,7 +6,7 @@ import { div, setText } from "./dom.js";
 import { droppedFiles, isZip } from "./dropped.js";
 import { showRun, TRAINERS } from "./panel.js";
 import { leftOutNotes } from "./sending.js";
-import { call, warn } from "./server.js";
+import { call, relistFiles, warn } from "./server.js";
 
 const PART_BYTES = 16 * 2 ** 20;
 const LISTING_BYTES = 32 * 2 ** 20;
@@ -80,7 +80,7 @@ async function take(title, files, is_zip) {
     );
     if (Object.keys(left_out).length) warn(title, leftOutNotes(left_out).join("\n"));
     if (!runs.length) return;
-    await app.refreshComboInNodes();
+    await relistFiles();
     await show(runs.at(-1));
     const detail = runs.map(summary).join("\n");
     app.extensionManager.toast.add({ severity: "success", summary: title, detail, life: 10_000 });
@@ -131,4 +131,11 @@ function onDrop(event) {
   }
 }
 
+/** The host does not offer a node's boxes as a place to drop on. */
+function onDragOver(event) {
+  const isOnOurs = event.target.closest?.(".anima-panel, .anima-exported");
+  if (isOnOurs && event.dataTransfer?.types.includes("Files")) event.preventDefault();
+}
+
+window.addEventListener("dragover", onDragOver, { capture: true });
 window.addEventListener("drop", onDrop, { capture: true });

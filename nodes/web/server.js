@@ -4,6 +4,9 @@ import { app } from "../../scripts/app.js";
 /** Where the host serves a file from its output folder. */
 export const address = (file, more = {}) => api.apiURL(`/view?${new URLSearchParams({ ...file, ...more })}`);
 
+/** Makes the loaders list new files, as the key R does. Only newer frontends can do that without two toasts. */
+export const relistFiles = () => (app.reloadNodeDefs ? app.reloadNodeDefs() : app.refreshComboInNodes());
+
 export function warn(summary, detail) {
   app.extensionManager.toast.add({ severity: "warn", summary, detail, life: 20_000 });
 }
