@@ -24,7 +24,7 @@ async function requireRun(zip) {
     throw new Error(`${zip.name} is cut off, or is not a zip. Copy it again.`);
   }
   if (listing.endsWith("Anima Nodes: exported run")) {
-    throw new Error(`${zip.name} is the export. Run its train.sh on the other machine, and drop the zip that this leaves.`);
+    throw new Error(`${zip.name} is the export. Run its train.sh on the other machine, and drop the zip it leaves.`);
   }
   if (!listing.includes(".log.jsonl")) {
     throw new Error(`${zip.name} holds no training run of Anima Nodes. A dataset goes on the Anima Dataset node.`);
@@ -102,8 +102,9 @@ async function takeZip(zip) {
 
 async function takeFolders(found) {
   const { title, files } = await found;
-  if (!files.length) throw new Error(`${title || "That"} holds no files.`);
-  await take(title || "That", files, false);
+  const named = title || "The drop";
+  if (!files.length) throw new Error(`${named} holds no files.`);
+  await take(named, files, false);
 }
 
 /** A node that takes files, such as the dataset's, keeps the drops on it. */
@@ -122,11 +123,12 @@ function onDrop(event) {
   const transfer = event.dataTransfer;
   const hasFolder = [...(transfer?.items ?? [])].some((item) => item.webkitGetAsEntry?.()?.isDirectory);
   const files = [...(transfer?.files ?? [])];
-  if (!(hasFolder || (files.length && files.every(isZip))) || !isOnCanvas(event)) return;
+  const isFolder = hasFolder || files.some(({ name }) => name.endsWith(".log.jsonl")); // or all that was in one
+  if (!(isFolder || (files.length && files.every(isZip))) || !isOnCanvas(event)) return;
   event.preventDefault();
   event.stopImmediatePropagation();
-  const found = hasFolder && droppedFiles(transfer);
-  for (const job of hasFolder ? [() => takeFolders(found)] : files.map((zip) => () => takeZip(zip))) {
+  const found = isFolder && droppedFiles(transfer);
+  for (const job of isFolder ? [() => takeFolders(found)] : files.map((zip) => () => takeZip(zip))) {
     queue = queue.then(job).catch((error) => warn(TITLE, error.message));
   }
 }

@@ -15,16 +15,18 @@ from typing import Any
 import torch
 
 from ...base.callbacks import QUIET, Observer
-from ...base.errors import AnimaError, amount_of
+from ...base.errors import AnimaError, amount_of, require
 from ...base.files import numbered, write_bytes
 from ...data.cache.building import CachedDataset
+from ...data.sources.scan import scan
 from ...families.contract import Family
 from ...interop.bundle import MODEL_FOLDERS, left_out_folders, write_bundle
+from ...interop.run_file import read_run_file
 from ...interop.wheel import write_wheel
 from ...runtime.precision import compute_dtype
 from ...training.checkpoints.log import read_log
 from ...training.checkpoints.output_paths import OutputPaths, find_output_paths
-from ...training.checkpoints.portable import file_hash, portable_identity
+from ...training.checkpoints.portable import differences, file_hash, is_same_run, portable_identity
 from ...training.checkpoints.results import form_of
 from ...training.checkpoints.run_files import metadata_of, steps_in
 from ...training.checkpoints.run_record import PAUSED, RunRecord, record_of, records_named
@@ -89,6 +91,17 @@ def _seeded(record: RunRecord, earlier: RunRecord | None, observer: Observer) ->
         write_bytes(record.log, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode(), overwrite=False)
     record.save()
     return record
+
+
+def _require_resumable(run_file: Path, record: RunRecord, files: ModelFiles, data: CachedDataset | None) -> None:
+    """Read the export as the other machine will, so that it fails here and not there. `data` stands in for its own."""
+    run = read_run_file(run_file, lambda note: None)
+    there = portable_identity(files, data.dataset if data else scan(run.sources), run.caching, run.settings)
+    require(
+        is_same_run(there, record.portable),
+        f"The exported run could not resume from step {record.first_step}, because in its run file "
+        f"{differences(there, record.portable)}. Export it under another name to train it from the beginning.",
+    )
 
 
 def _models(files: ModelFiles, toys: Sequence[Path], observer: Observer) -> Iterator[ModelFile]:
@@ -163,6 +176,8 @@ def export_run(
         record = replace(record, planned_steps=total, status=PAUSED, portable=dict(portable), is_away=True)
         record = _seeded(record, earlier, observer)
         manifest = Manifest(name=output.name, step=record.first_step, models=list(_models(files, toys, observer)))
+        if earlier:
+            _require_resumable(folder / manifest.run_file, record, files, None if with_data else data)
         _add_script(folder, manifest, settings, [] if with_data else left_out_folders(run.sources))
         found = sorted(folder.rglob("*"))
         write_zip(
