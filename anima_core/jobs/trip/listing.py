@@ -60,10 +60,12 @@ def list_runs(given: Sequence[Incoming], title: str) -> Listing:
     """Find the runs by their logs. `title` names the folder or zip in messages."""
     listing, files = Listing(), []
     for file in given:
-        if not _is_safe(file.name):
-            listing.left_out["not a plain path inside the folder"].append(file.name)
-        elif not any(map(is_clutter, file.name.split("/"))):
+        if any(is_clutter(part) for part in file.name.split("/") if part != ".."):
+            continue
+        if _is_safe(file.name):
             files.append(file)
+        else:
+            listing.left_out["not a plain path inside the folder"].append(file.name)
     listing.runs = {_owners(f.name)[-1]: {} for f in files if f.name.endswith(LOG_SUFFIX) and _owners(f.name)}
     if not listing.runs:
         require(not any(file.name.rpartition("/")[2] == MANIFEST_NAME for file in files), NOT_TRAINED)
