@@ -99,7 +99,8 @@ def _write(
     for name in ("qwen3_tokenizer", "t5_tokenizer"):
         if path := getattr(models, name):
             files |= {file: folder / name / file.name for pattern in _TOKENIZER_FILES for file in path.glob(pattern)}
-            models = replace(models, **{name: folder / name})
+            moved_to: dict[str, Any] = {name: folder / name}
+            models = replace(models, **moved_to)
     sources = tuple(map(source_inside, run.sources))
     portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
     size = _copy(files, observer)

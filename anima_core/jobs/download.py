@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.checksums import sha256_of
 from ..base.errors import AnimaError, Cancelled, first_line, require
 from ..base.files import replace
 
@@ -44,15 +44,7 @@ PUBLISHED = (
 
 
 def _matches(path: Path, file: Published, observer: Observer) -> bool:
-    if path.stat().st_size != file.size:
-        return False
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            stop_if_asked(observer)
-            digest.update(chunk)
-            observer.progress("Checking", stream.tell(), file.size, path.name)
-    return digest.hexdigest() == file.sha256
+    return path.stat().st_size == file.size and sha256_of(path, observer) == file.sha256
 
 
 def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer) -> None:

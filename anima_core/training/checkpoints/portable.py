@@ -7,13 +7,13 @@ Only runs that have been exported have one.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.callbacks import QUIET, Observer
+from ...base.checksums import sha256_of
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
 from ...data.cache.building import CachedDataset
@@ -27,7 +27,6 @@ from ..settings import TrainSettings
 Portable = Mapping[str, str]
 """A recipe, with two more entries: the hash of the whole, and that of the validation set."""
 KEY, HELD_OUT = "key", "held out"
-_CHUNK_BYTES = 32 << 20
 
 _hashes: dict[tuple[Path, int, int, int], str] = {}
 
@@ -37,13 +36,7 @@ def file_hash(path: Path, observer: Observer = QUIET) -> str:
     try:
         stat = path.stat()
         if (stamp := (path.absolute(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) not in _hashes:
-            digest = hashlib.sha256()
-            with path.open("rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    stop_if_asked(observer)
-                    digest.update(chunk)
-                    observer.progress("Checking", file.tell(), stat.st_size, path.name)
-            _hashes[stamp] = digest.hexdigest()
+            _hashes[stamp] = sha256_of(path, observer)
     except OSError as error:
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
     return _hashes[stamp]
