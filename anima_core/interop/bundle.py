@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..adapters.files import adapter_paths
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
@@ -87,14 +88,14 @@ def _write(
         prompts[index] = replace(prompts[index], image_path=str(place))
     settings = replace(settings, previews=replace(settings.previews, prompts=tuple(prompts)))
     if settings.lora and settings.lora.start:
-        files[settings.lora.start] = folder / settings.lora.start.name
+        files |= {path: folder / path.name for path in adapter_paths(settings.lora.start)}
         settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
     output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
     for name, kind in MODEL_FOLDERS.items():
         if path := getattr(models, name):
             models = replace(models, **{name: folder / "models" / kind / path.name})
     for number, (path, _) in enumerate(models.merged, 1):
-        files.setdefault(path, folder / "merged" / str(number) / path.name)
+        files = {one: folder / "merged" / str(number) / one.name for one in adapter_paths(path)} | files
     models = replace(models, merged=tuple((files[path], strength) for path, strength in models.merged))
     for name in ("qwen3_tokenizer", "t5_tokenizer"):
         if path := getattr(models, name):

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.callbacks import Observer
+from ..base.errors import AnimaError
+from ..interop.importers import other_tool
 from ..interop.run_file import read_run_file
 from ..interop.run_reading import run_from_document
 from ..runtime.devices import pick_device
@@ -22,6 +24,8 @@ def read_run(path: Path | None, flags: Mapping[str, Any], note: Callable[[str], 
     """Read a run from a file, from flags, or from both. The flags win."""
     if path is None:
         return run_from_document({}, Path("the command line"), note, flags=flags)
+    if tool := other_tool(path):
+        raise AnimaError(f"{path} is a config of {tool}. `anima import CONFIG --out run.toml` makes a run file of it.")
     return read_run_file(path, note, flags=flags)
 
 

@@ -24,11 +24,16 @@ from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
-_WEIGHTS_SUFFIX = re.compile(r"(?<=.)(\.(safetensors|sft|ckpt))+$", re.IGNORECASE)
+_WEIGHTS_SUFFIX = re.compile(r"(?<=.)(\.(safetensors|ckpt))+$", re.IGNORECASE)
 _IN_TRAINING_NODE = partial(Widget, node="the training node")
 _IN_ADAPTER_NODE = partial(Widget, node="Anima Adapter Settings")
 _SAVE_PRECISION = _IN_ADAPTER_NODE("save_precision", default="bf16")
 _interval = partial(incidental, None, gt=0, widget=Widget("every, unit", custom=True))
+
+
+def run_name(typed: str) -> str:
+    """People also type a run's name with the suffix of its file."""
+    return _WEIGHTS_SUFFIX.sub("", typed)
 
 
 def _group_rate(name: str, key: str = "") -> Any:
@@ -42,7 +47,7 @@ class OutputSettings(Settings):
     folder: Path = incidental(Path("output"), key="output_dir", widget=None)
     """The folder for the result, its checkpoints and its state. Nodes save in ComfyUI's output folder."""
     name: str = incidental("last", key="output_name", widget=_IN_TRAINING_NODE())
-    """The result's file name, without `.safetensors`. Each name has its own run."""
+    """The result's file name, with or without `.safetensors`. Each name has its own run."""
     key_style: str = incidental("comfyui", key="lora_key_style", choices=KEY_STYLES, widget=_IN_ADAPTER_NODE())
     """How an adapter's tensors are named. ComfyUI loads both styles, and some other programs need `kohya`."""
     precision: str = incidental(
@@ -53,7 +58,7 @@ class OutputSettings(Settings):
 
     def __post_init__(self) -> None:
         self._check()
-        object.__setattr__(self, "name", _WEIGHTS_SUFFIX.sub("", self.name))
+        object.__setattr__(self, "name", run_name(self.name))
         require_file_name("The output name (output_name)", self.name)
 
 

@@ -18,7 +18,7 @@ from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
-from ...anima_core.weights.tensor_file import SUFFIX
+from ...anima_core.training.settings import run_name
 from . import fingerprints, paths
 from .origins import queued_as
 from .panel import RUNS, Shown, files_of
@@ -69,7 +69,7 @@ def _find(query: Any) -> Shown | None:
         here = next((run for run in reversed(list(RUNS)) if run.place == place and run.name[0] == kind), None)
         if name is None or (here and here.live.is_running):
             return here
-        return _latest(kind, name.removesuffix(SUFFIX))
+        return _latest(kind, run_name(name))
     return None
 
 

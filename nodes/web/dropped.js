@@ -2,6 +2,7 @@
 
 const REPEATS = /^\d{1,3}_/;
 const ENDINGS = /(-masklabel)?(\.(png|jpe?g|webp|avif|bmp|tiff?|gif|heic|jxl))?\.\w+$/;
+const TEXT = /\.(txt|text|captions?|cap|tags?|wd14|json)$/i;
 const [BATCH_BYTES, BATCH_FILES] = [16 * 2 ** 20, 200];
 
 export const isZip = ({ name }) => /\.zip$/i.test(name);
@@ -43,11 +44,19 @@ export async function droppedFiles(transfer) {
   return { title: entries.length === 1 ? entries[0].name : "", files };
 }
 
+/** The image that a caption such as `a_nl.txt` belongs to, or else the file's own stem. */
+function imageOf(stem, images) {
+  const cuts = [...stem.matchAll(/[ ._-]/g)].map(({ index }) => stem.slice(0, index));
+  return [stem, ...cuts.reverse()].find((one) => images.has(one)) ?? stem;
+}
+
 /** An image travels with its caption and its mask, so that the server can keep them together. */
 export function batches(files, mostBytes) {
   const subjects = new Map();
+  const stemOf = ({ name }) => name.toLowerCase().replace(ENDINGS, "");
+  const images = new Set(files.filter(({ name }) => !TEXT.test(name)).map(stemOf));
   for (const one of files) {
-    const subject = isZip(one) ? one : one.name.toLowerCase().replace(ENDINGS, "");
+    const subject = isZip(one) ? one : imageOf(stemOf(one), images);
     subjects.set(subject, [...(subjects.get(subject) ?? []), one]);
   }
   const result = [];

@@ -97,6 +97,14 @@ def test_nothing_is_overwritten_and_a_taken_name_gets_a_number(upload, folder):
     assert upload(second).known == len(second) - 1 and stored(folder) == expected
 
 
+def test_second_captions_are_renamed_with_their_image(upload, folder):
+    first = {"a.png": b"1", "a_nl.txt": b"1", "a.json": b"1", "b_old.png": b"b", "b_old.txt": b"b"}
+    assert not upload(first).lone_captions and not upload({"a_tags.txt": b"later"}).lone_captions
+    receipt = upload({"a_nl.txt": b"2", "a.png": b"2", "a.json": b"2", "gone_nl.txt": b"x"})
+    added = {"a_2.png": b"2", "a_2_nl.txt": b"2", "a_2.json": b"2", "a_tags.txt": b"later", "gone_nl.txt": b"x"}
+    assert stored(folder) == first | added and receipt.lone_captions == ["gone_nl.txt"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_each_picture_keeps_its_caption_whatever_is_dropped_in_turn(upload, folder, seed):
     rng, sent = random.Random(seed), set()

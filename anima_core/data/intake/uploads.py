@@ -19,7 +19,8 @@ from ...base.paths import as_on_disk, folded
 from ..media.image_files import image_suffixes
 from ..media.video_files import VIDEO_SUFFIXES, is_video
 from ..sources.caption_list import SUFFIXES as LIST_SUFFIXES
-from ..sources.finding import CAPTION_SUFFIXES, MASK_ENDING, REPEATS
+from ..sources.caption_reading.endings import CAPTION_SUFFIXES, second_caption
+from ..sources.finding import MASK_ENDING, REPEATS
 from ..sources.folders import DEEPEST, is_clutter
 from .archive import UNREADABLE, Incoming, unpacked
 
@@ -104,6 +105,12 @@ def _split(name: str) -> tuple[str, str]:
     return stem, name[len(stem) :]
 
 
+def _ending(name: str, stem: str) -> str:
+    """Return what follows an image's stem in the name of a file of its group."""
+    own, ending = _split(name)
+    return ending if folded(own) == folded(stem) else (second_caption(name) or (own, ending))[1]
+
+
 def _is_subject(name: str) -> bool:
     return _is_media(name) and not _split(name)[1].lower().startswith(MASK_ENDING)
 
@@ -156,8 +163,8 @@ class _Upload:
     def _fits(self, group: list[Incoming], stem: str) -> bool:
         """Whether storing the group under this stem pairs no caption or mask with the wrong image."""
         there = self._stored_as(stem)
-        pairs = [(file, path) for file in group for path in there]
-        alike = [(file, path) for file, path in pairs if folded(_split(file.name)[1]) == folded(_split(path.name)[1])]
+        pairs = [(file, path, _ending(file.name, _split(group[0].name)[0])) for file in group for path in there]
+        alike = [(file, path) for file, path, ending in pairs if folded(ending) == folded(_split(path.name)[1])]
         if any(_is_subject(path.name) for path in there):
             same = [_is_stored(file, path) for file, path in alike if _is_subject(file.name)]
             return bool(same) and all(same)
@@ -202,9 +209,9 @@ class _Upload:
         except AnimaError:
             left_out[_BAD_NAME] += [file.name for file in group]
             return
-        is_orphaned, is_renamed = False, stem != _split(group[0].name)[0]
+        is_orphaned, is_renamed = False, stem != (own_stem := _split(group[0].name)[0])
         for file in group:
-            name = stem + _split(file.name)[1] if is_renamed else file.name
+            name = stem + _ending(file.name, own_stem) if is_renamed else file.name
             is_subject = _is_subject(name)
             if reason := "its image was left out" if is_orphaned and not is_subject else self._store(file, name):
                 left_out[reason].append(file.name)
@@ -215,13 +222,19 @@ class _Upload:
     def is_lone_caption(self, name: str) -> bool:
         if _suffix(name) not in CAPTION_SUFFIXES or any(name in names for names in self.receipt.left_out.values()):
             return False
-        return not any(_is_subject(path.name) for path in self._stored_as(_split(name)[0]))
+        stems = (split[0] for split in (_split(name), second_caption(name)) if split)
+        return not any(_is_subject(path.name) for stem in stems for path in self._stored_as(stem))
 
 
 def _groups(files: list[Incoming], receipt: Receipt) -> Iterable[list[Incoming]]:
     groups = defaultdict(list)
+    subjects = {folded(_split(file.name)[0]) for file in files if _is_subject(file.name)}
     for file in sorted(files, key=lambda file: not _is_subject(file.name)):
-        if _is_media(file.name) or _suffix(file.name) in CAPTION_SUFFIXES:
+        stems = (folded(split[0]) for split in (_split(file.name), second_caption(file.name)) if split)
+        subject = next(filter(subjects.__contains__, stems), None)
+        if subject and _suffix(file.name) in (*CAPTION_SUFFIXES, ".json"):
+            groups[subject].append(file)
+        elif _is_media(file.name) or _suffix(file.name) in CAPTION_SUFFIXES:
             groups[folded(_split(file.name)[0])].append(file)
         elif _suffix(file.name) in (*LIST_SUFFIXES, ".toml"):
             groups[f"/{file.name}"].append(file)

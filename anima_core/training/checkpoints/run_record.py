@@ -195,13 +195,20 @@ def record_of(result: Path) -> RunRecord | None:
     return record
 
 
-def records_named(folder: Path, name: str) -> list[RunRecord]:
-    """The runs that were started under this name, in the order of their numbers."""
+def _records_named(folder: Path, name: str) -> list[RunRecord]:
     suffixes = RECORD_SUFFIX, LOG_SUFFIX, STATE_SUFFIX, SUFFIX
     stems = {path.name.removesuffix(s) for path in folder.glob("*.*") for s in suffixes if path.name.endswith(s)}
     possible = sorted((number, stem) for stem in stems if (number := number_of(stem, name)))
     records = (record_of(folder / f"{stem}{SUFFIX}") for _, stem in possible)
     return [record for record in records if record and record.name == name]
+
+
+def records_named(folder: Path, name: str) -> list[RunRecord]:
+    """The runs that were started under this name, in the order of their numbers.
+
+    Released versions kept a typed `.safetensors` as part of the name. Those runs come first, and still resume.
+    """
+    return _records_named(folder, name + SUFFIX) + _records_named(folder, name)
 
 
 def parent_of(record: RunRecord) -> RunRecord | None:

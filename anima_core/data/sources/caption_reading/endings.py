@@ -26,6 +26,12 @@ _KIND_OF_CAPTION = re.compile(
 _SEPARATOR = re.compile(r"[ ._-]")
 
 
+def second_caption(name: str) -> tuple[str, str] | None:
+    """Split a name such as `a_nl.txt` into an image's stem and an ending that is a word for a kind of caption."""
+    starts = (match.start() for match in _SEPARATOR.finditer(name, 1))
+    return next(((name[:at], name[at:]) for at in starts if _KIND_OF_CAPTION.fullmatch(name[at:].lower())), None)
+
+
 class Endings:
     """The endings that a source's captions may have, the best first."""
 
