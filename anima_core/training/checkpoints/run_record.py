@@ -50,6 +50,15 @@ class RunRecord:
     """The previews' prompts, by the step from which they were used."""
     origin: dict[str, Any] = field(default_factory=dict)
     """What its caller needs to start it again, such as a workflow."""
+    portable: dict[str, str] = field(default_factory=dict)
+    """The portable identity of a run that has been exported."""
+    is_away: bool = False
+    """It is in an exported folder, from which it will be brought back."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has been exported and not started since, so it has only its portable identity."""
+        return self.is_away and not self.identity
 
     @property
     def path(self) -> Path:
@@ -186,13 +195,20 @@ def record_of(result: Path) -> RunRecord | None:
     return record
 
 
-def records_named(folder: Path, name: str) -> list[RunRecord]:
-    """The runs that were started under this name, in the order of their numbers."""
+def _records_named(folder: Path, name: str) -> list[RunRecord]:
     suffixes = RECORD_SUFFIX, LOG_SUFFIX, STATE_SUFFIX, SUFFIX
     stems = {path.name.removesuffix(s) for path in folder.glob("*.*") for s in suffixes if path.name.endswith(s)}
     possible = sorted((number, stem) for stem in stems if (number := number_of(stem, name)))
     records = (record_of(folder / f"{stem}{SUFFIX}") for _, stem in possible)
     return [record for record in records if record and record.name == name]
+
+
+def records_named(folder: Path, name: str) -> list[RunRecord]:
+    """The runs that were started under this name, in the order of their numbers.
+
+    Released versions kept a typed `.safetensors` as part of the name. Those runs come first, and still resume.
+    """
+    return _records_named(folder, name + SUFFIX) + _records_named(folder, name)
 
 
 def parent_of(record: RunRecord) -> RunRecord | None:
