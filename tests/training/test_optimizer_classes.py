@@ -82,6 +82,7 @@ def _later_class(step):
         ("hidden", lambda self, p: p.sub_(p.grad / 100 / next(self.counter)), "cannot resume exactly"),
         ("odd", lambda self, p: self.state[p].update(counter=self.counter, p=p.add_(1)), "holds a count"),
         ("idle", lambda self, p: None, "never changed"),
+        ("decaying", lambda self, p: p.mul_(0.9), "never changed weights that start at zero"),
         ("relative", lambda self, p: p.sub_(p.grad / p.norm()), "NaN of weights that start at zero"),
         ("quitting", lambda self, p: sys.exit(print("It lacks triton.")), "It lacks triton"),
         ("secondorder", lambda self, p: torch.autograd.grad(p.grad.sum(), p), "trial failed with RuntimeError"),

@@ -16,8 +16,7 @@ from ...base.settings import Settings, Widget, setting
 from ...base.values import parsed, text
 from ...runtime.devices import backend_of
 from .kinds import EASY_CAME, EASY_CAME_ARGUMENTS, KINDS, LISTED, NAMES, kind_key
-from .loading import installed_only
-from .signature import arguments_of, mismatch, reads, takes_any_keyword, with_dtypes
+from .loading import arguments_of, installed_only, mismatch, takes_any_keyword, takes_argument, with_dtypes
 
 SCHEDULES = (
     "constant",
@@ -146,7 +145,7 @@ class OptimizerSettings(Settings):
             for name, value in given.items()
             if (wanted := mismatch(cls, name, value))
         ]
-        if unknown := " or ".join(repr(name) for name in given if not reads(cls, name) and name not in idle):
+        if unknown := " or ".join(repr(name) for name in given if not takes_argument(cls, name) and name not in idle):
             problems.append(f"{kind.title} has no argument {unknown} here. It takes {', '.join(known)}.")
         required = [name for name, one in known.items() if one.default is one.empty and name not in tabled]
         problems += [f"{kind.title} needs the argument {name}." for name in required if name not in given]
@@ -154,7 +153,7 @@ class OptimizerSettings(Settings):
 
     def _idle_arguments(self, cls: type) -> list[str]:
         """List the arguments that the class does not read, and that changed nothing where the file came from."""
-        unread = {name: value for name, value in self.given_arguments.items() if not reads(cls, name)}
+        unread = {name: value for name, value in self.given_arguments.items() if not takes_argument(cls, name)}
         if KINDS[self.kind].stands_in_for:
             return [name for name, value in unread.items() if name in _STORAGE_ARGUMENTS or value in _SWITCHED_OFF]
         return list(unread) if takes_any_keyword(cls) else []

@@ -119,6 +119,10 @@ def _measured(problem: _Problem, kind: Kind) -> Kind:
         not torch.equal(start, want), f"{kind.title} cannot train here: in a short trial, it never changed a weight."
     )
     require(
+        all(parameter.any() for parameter in updater.masters),
+        f"{kind.title} cannot train here: in a short trial, it never changed {weights}.",
+    )
+    require(
         torch.equal(problem.resumed(kind, rates), want) and torch.equal(problem.outcome(kind, rates), want),
         f"{kind.title} cannot resume exactly: in a short trial, a resumed run did not equal an unbroken one. "
         "Choose another optimizer, or other optimizer_args.",

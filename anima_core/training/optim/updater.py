@@ -20,10 +20,10 @@ from ..distributed.context import SINGLE_PROCESS, DistributedContext
 from ..distributed.shards import local, own_rows
 from .fused_adamw import fused_adamw_fault
 from .kinds import KINDS, Kind
+from .loading import arguments_of, takes_argument
 from .masters import Master
 from .seeding import seeded
 from .settings import OptimizerSettings
-from .signature import arguments_of, reads
 
 LR_MULTIPLIER = "anima_share"
 """The key in a parameter group of its learning rate divided by the base rate."""
@@ -160,7 +160,11 @@ class Updater:
 
     def _split_for_muon(self, group: dict[str, Any]) -> list[dict[str, Any]]:
         """Some classes must be told which groups hold matrices. They train the others with AdamW."""
-        if self.kind.is_listed or not reads(cls := self.kind.load(), _USE_MUON) or _USE_MUON in arguments_of(cls):
+        if (
+            self.kind.is_listed
+            or not takes_argument(cls := self.kind.load(), _USE_MUON)
+            or _USE_MUON in arguments_of(cls)
+        ):
             return [group]
         parts = {use: [p for p in group["params"] if (p.ndim == 2) == use] for use in (True, False)}
         return [group | {"params": params, _USE_MUON: use} for use, params in parts.items() if params]
