@@ -42,7 +42,7 @@ UNMARKED_MASKS = (
 )
 _RUN_ONLY = frozenset(
     """train_data_dir dataset_config in_json pretrained_model_name_or_path qwen3 network_module network_dim
-    learning_rate max_train_steps max_train_epochs base_config""".split()
+    learning_rate max_train_steps max_train_epochs base_config output_dir training_method""".split()
 )
 
 
@@ -190,15 +190,16 @@ def read_dataset_file(
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether it is a TOML or JSON file with keys that only a run has."""
-    if not os.path.isfile(path) or path.suffix.lower() not in (".toml", ".json"):
+    """Whether it is the config of a run, ours or another trainer's, and not a dataset file or a metadata file."""
+    if not os.path.isfile(path) or (suffix := path.suffix.lower()) not in (".toml", ".json", ".yaml", ".yml"):
         return False
-    if path.suffix.lower() == ".toml":
+    if suffix == ".toml":
         return not _RUN_ONLY.isdisjoint(names_in(toml.read_toml(path, lambda note: None)))
-    with suppress(AnimaError):  # the reader of metadata files says what is wrong with it
-        document = toml.read_json(path, lambda note: None)
-        return isinstance(document, dict) and not _RUN_ONLY.isdisjoint(document)
-    return False
+    if suffix == ".json":
+        with suppress(AnimaError):  # the reader of metadata files says what is wrong with it
+            document = toml.read_json(path, lambda note: None)
+            return isinstance(document, dict) and not _RUN_ONLY.isdisjoint(document)
+    return suffix != ".json"
 
 
 def read_dataset(

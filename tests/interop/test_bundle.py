@@ -48,3 +48,16 @@ def test_an_export_that_would_differ_is_refused_and_leaves_nothing(run_file, pic
     with pytest.raises(AnimaError, match="full paths"):
         write_bundle(tmp_path / "bundle", run, scan(run.sources))
     assert not (tmp_path / "bundle").exists()
+
+
+def test_an_export_takes_pefts_settings_along(run_file, tmp_path):
+    (peft := tmp_path / "peft").mkdir()
+    save_file(random_lora(miniature.MODEL), peft / "adapter_model.safetensors")
+    (peft / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 16}')
+    lora = peft / "adapter_model.safetensors"
+    run = read_run_file(run_file(f"network_weights = '{lora}'\nbase_weights = '{lora}'"), print)
+    write_bundle(tmp_path / "bundle", run, scan(run.sources))
+    again = read_run_file(tmp_path / "bundle/mine.run.toml", print)
+    assert all(
+        path.with_name("adapter_config.json").exists() for path in (again.settings.lora.start, again.files.merged[0][0])
+    )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from anima_core.cli.commands import main
 from anima_core.interop.flags import parse_flags
 from anima_core.interop.run_file import read_run_file
 from anima_core.interop.run_keys import RUN_KEYS
@@ -71,3 +72,25 @@ def test_an_sd_scripts_command_line_trains_what_its_run_file_does(anima, run_fil
     assert "already finished" in anima("train", "--config_file", file.with_suffix(""), "--learning_rate=3e-4").err
     items = json.loads(anima("check", "--resolution", "48", file, "--json").out)["items"]
     assert items and all(max(item["bucket"]) < 64 for item in items)
+
+
+@pytest.mark.parametrize("command", ["train", "cache", "check"])
+def test_another_tools_config_is_sent_to_anima_import(tmp_path, capsys, command):
+    (tmp_path / "job.yaml").write_text("job: extension\nconfig:\n  process:\n    - type: sd_trainer\n")
+    assert main([command, str(tmp_path / "job.yaml")]) == 2
+    assert "a config of ai-toolkit. `anima import" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "Name a run file"),
+        ("train anima_train_network.py --seed 1", "Leave out anima_train_network.py"),
+        ("train run.toml --output_name my lora", "needs quotes"),
+        ("train run.toml --seed", "--seed needs a value"),
+        ("train --seed 1", "the command line has 3 problems"),
+        ("prune cache --seed 1", "unrecognized arguments: --seed 1"),
+    ],
+)
+def test_a_wrong_command_line_says_why(capsys, line, message):
+    assert main(line.split()) == 2 and message in capsys.readouterr().err

@@ -132,3 +132,12 @@ def test_our_own_run_files_still_mean_masks(read_config, observer):
 @pytest.mark.parametrize("name", ["x.safetensors", "x.SafeTensors", "x.ckpt", "x.safetensors.safetensors"])
 def test_an_output_name_may_have_the_files_suffix(read_config, name):
     assert read_config(f"{LEAST}output_name = '{name}'").settings.output.name == "x"
+
+
+def test_a_run_that_was_saved_with_the_suffix_twice_is_still_found(anima, run_file, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr("anima_core.training.settings.run_name", str)
+        result = anima("train", run_file(), "--output_name", "x.safetensors").out
+    again = anima("train", run_file(), "--output_name", "x.safetensors")
+    assert result.strip().endswith("x.safetensors.safetensors") and again.out == result
+    assert "from step 3 to 4" in anima("train", run_file(), "--output_name", "x", "--max_train_steps", "4").err
