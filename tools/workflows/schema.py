@@ -5,44 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
-Json = dict[str, Any]
+from anima_core.interop.comfyui.schemas import WIDGET_TYPES, Input, Json, inputs_of
 
 RECORD = Path(__file__).with_name("schema.json")
-WIDGET_TYPES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
-_FILE_LISTS = ("model", "text_encoder", "vae", "llm_adapter", "lora_name", "start_from")
-
-
-class Input(NamedTuple):
-    name: str
-    kind: str
-    options: Json
-    is_required: bool
-
-    @property
-    def lists_files(self) -> bool:
-        return self.kind == "COMBO" and self.name in _FILE_LISTS
-
-    @property
-    def default(self) -> Any:
-        return self.options.get("default", next(iter(self.options.get("options", ())), ""))
 
 
 def ours(schemas: Json) -> Json:
     """Select our nodes from the host's `/object_info`."""
     return {name: schemas[name] for name in sorted(schemas) if schemas[name]["category"].startswith("Anima")}
-
-
-def inputs_of(schema: Json) -> Iterator[Input]:
-    """List a node's inputs in the host's order. An old-style list of choices becomes a COMBO."""
-    for part in ("required", "optional"):
-        for name in schema["input_order"].get(part, ()):
-            kind, *rest = schema["input"][part][name]
-            options = rest[0] if rest else {}
-            if isinstance(kind, list):
-                kind, options = "COMBO", {**options, "options": kind}
-            yield Input(name, kind, options, part == "required")
 
 
 def _recorded(one: Input) -> Json:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from anima_core.interop.comfyui.graph import Group, Link, Node
+
 from .canvas import DOWNLOADS
-from .graph import Graph, Group, Link, Node
+from .graph import Graph
 from .video_templates import train_wan_image_to_video, train_wan_text_to_video
 
 MODEL, TEXT_ENCODER, VAE = DOWNLOADS
