@@ -11,7 +11,7 @@ from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaV
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
-from .host import device, panel_routes, queueing, uploads
+from .host import config_route, device, panel_routes, queueing, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
@@ -36,6 +36,7 @@ class AnimaExtension(ComfyExtension):
         device.share_knowledge()
         panel_routes.add_routes()
         uploads.add_routes()
+        config_route.add_routes()
         queueing.watch_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -151,3 +151,26 @@ def key_values(cls: type, inputs: Mapping[str, Any]) -> dict[str, Any]:
     keys = {declared.name: declared.key for declared in settings_of(cls)}
     values = {keys[name]: "" if value is None else value for name, value in field_values(cls, inputs).items()}
     return {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+
+
+def _widget_value(declared: Setting, widget: Widget, value: Any) -> Any:
+    if declared.choices and widget.parse:
+        return next((title for title in widget.choices if widget.parse(title) == value), value)
+    if declared.optional and declared.type is bool:
+        return {meaning: name for name, meaning in _SWITCH_OR_AUTO.items()}[value]
+    if value is None:
+        return _unset(declared) if (widget.type or declared.type) in (int, float) else ""
+    if isinstance(value, tuple) and not widget.custom:
+        are_rules = all(isinstance(one, tuple) for one in value)
+        return ",".join("{}={}".format(*rule) for rule in value) if are_rules else " ".join(map(str, value))
+    return value
+
+
+def widget_values(*groups: Any) -> dict[str, Any]:
+    """List the settings that have a widget, on whichever node, by its name. It is the inverse of `field_values`."""
+    return {
+        one.widget.name: _widget_value(one, one.widget, getattr(group, one.name))
+        for group in groups
+        for one in settings_of(type(group))
+        if one.widget
+    }

@@ -1,0 +1,1 @@
+"""Turning a config that was dropped on the canvas into a training workflow."""

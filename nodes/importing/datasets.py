@@ -1,0 +1,140 @@
+"""A chain of dataset nodes for a run's sources."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ...anima_core import AnimaError
+from ...anima_core.base.keys import gather
+from ...anima_core.data.media.buckets import SIZE_MULTIPLE, Size
+from ...anima_core.data.media.clips import ClipSettings
+from ...anima_core.data.sources.dataset import Source
+from ...anima_core.data.sources.dataset_keys import DATASET_KEYS
+from ...anima_core.data.sources.dataset_toml import source_values
+from ...anima_core.interop.comfyui.graph import Group, Link
+from ...anima_core.interop.dataset_file import at_each_resolution
+from ..datasets import _options as dataset_options
+from ..widgets import widget_values
+from .draft import Draft
+
+_DATASET = "AnimaDataset"
+_SETTINGS = {"captions": "AnimaCaptionSettings", "pictures": "AnimaPictureSettings", "videos": "AnimaVideoSettings"}
+_WIDTH, _IN_A_COLUMN = 400, 2
+
+
+def _without_size(source: Source) -> dict[str, Any]:
+    return source_values(source) | {"resolution": None}
+
+
+def _resolutions(sources: Sequence[Source]) -> list[tuple[Source, list[Size]]]:
+    """Join neighbours that differ only in their resolutions, unless one of those comes twice."""
+    joined = list[tuple[Source, list[Size]]]()
+    for _, group in groupby(sources, _without_size):
+        alike = list(group)
+        sizes = [source.buckets.resolution for source in alike]
+        joined += [(alike[0], sizes[1:])] if len(set(sizes)) == len(sizes) else [(source, []) for source in alike]
+    return joined
+
+
+def _dataset_values(source: Source) -> dict[str, Any]:
+    """A widget that is named as a dataset file's key needs no entry."""
+    values = {key: 0 if value is None else value for key, value in source_values(source).items()}
+    return {
+        **values,
+        "resolution": round(math.sqrt(math.prod(source.buckets.resolution)) / SIZE_MULTIPLE) * SIZE_MULTIPLE,
+        "repeats": source.repeats,
+        "caption_dropout": source.caption_dropout,
+        "buckets": source.buckets.enabled,
+        "upscale": not source.buckets.no_upscale,
+        "regularisation": source.is_reg,
+    }
+
+
+def _settings_values(source: Source, extra: Sequence[Size]) -> dict[str, dict[str, Any]]:
+    buckets, pictures, clips = source.buckets, source.pictures, source.clips
+    return {
+        "captions": {
+            **widget_values(source.captions),
+            "extension": source.caption_extension,
+            "encoding": source.caption_encoding,
+        },
+        "pictures": {
+            **widget_values(replace(pictures, mask_folder=None)),
+            "extra_resolutions": ", ".join(str(w) if w == h else f"{w}x{h}" for w, h in extra),
+            "masks": "alpha" if pictures.alpha_mask else "masklabel" if pictures.masks_beside else "off",
+            "subfolders": source.subfolders,
+            "bucket_step": 0 if "step" in buckets.left_out else buckets.step,
+            "min_side": buckets.min_side or 0,
+            "max_side": buckets.max_side or 0,
+        },
+        "videos": {
+            "frames": ", ".join(map(str, clips.lengths)),
+            "extraction": clips.extraction,
+            "stride": clips.stride,
+            "samples": clips.samples,
+            "max_frames": clips.most_frames,
+            "fps": clips.rate,
+            "still_images": clips.stills,
+        }
+        if clips.takes_videos
+        else {},
+    }
+
+
+def _needed_settings(draft: Draft, source: Source, extra: Sequence[Size]) -> dict[str, dict[str, Any]]:
+    """List the widgets of the settings nodes that change something, by the dataset node's input."""
+    plain, needed = _settings_values(Source(Path()), []), {}
+    for name, values in _settings_values(source, extra).items():
+        widgets = draft.widgets(_SETTINGS[name], values)
+        is_set = name == "videos" or widgets != draft.widgets(_SETTINGS[name], plain[name])
+        if values and (is_set or (name == "pictures" and source.pictures.mask_folder)):
+            needed[name] = widgets
+    return needed
+
+
+def _compare(draft: Draft, source: Source, widgets: dict[str, Any], settings: dict[str, Any], title: str) -> None:
+    """Note where the nodes give another source than the file. Paths are left to `path_text`."""
+    try:
+        options = {name: draft.output(_SETTINGS[name], inputs) for name, inputs in settings.items()}
+        groups = gather(dataset_options(**widgets, **options), DATASET_KEYS, lambda message: None)
+        listing = source.metadata_file
+        groups["source"] |= {"folder": listing.parent if listing else source.folder, "metadata_file": listing}
+        groups["pictures"]["mask_folder"] = source.pictures.mask_folder
+        got = source_values(at_each_resolution(groups)[0])
+    except AnimaError as error:
+        draft.notes.to_do.append(f"Correct {title}: {error}")
+        return
+    wanted = source_values(source if source.clips.takes_videos else replace(source, clips=ClipSettings()))
+    draft.notes.compare(wanted, got, source_values(Source(Path())) | {"resolution": None}, f" in {title}")
+
+
+def add_datasets(draft: Draft, sources: Sequence[Source]) -> Link:
+    """Add the groups of the dataset nodes, and of their settings. Nodes with the same settings share those."""
+    joined, shared, chain = _resolutions(sources), dict[str, Link](), dict[str, Link]()
+    columns = [draft.graph.group("Datasets" if joined[1:] else "Dataset", _WIDTH) for _ in joined[::_IN_A_COLUMN]]
+    below: list[Group] = []
+    for column in columns:
+        below.append(Group(draft.graph, "Dataset settings", _WIDTH, below=True))
+        draft.graph.groups.insert(draft.graph.groups.index(column) + 1, below[-1])
+    for index, (source, extra) in enumerate(joined):
+        title = f"Dataset {index + 1}" if joined[1:] else "Anima Dataset"
+        widgets, settings = draft.widgets(_DATASET, _dataset_values(source)), _needed_settings(draft, source, extra)
+        del widgets["path"]
+        _compare(draft, source, widgets, settings, title)
+        place = source.metadata_file or source.folder
+        path = draft.path_text(place, f"the path of {title}", "Drop the folder on that node.")
+        if folder := source.pictures.mask_folder:
+            advice = "Copy the masks into ComfyUI's input folder, and name their folder on Anima Picture Settings."
+            settings["pictures"]["mask_folder"] = draft.path_text(folder, f"the mask_folder of {title}", advice)
+        for name, inputs in settings.items():
+            if repr(inputs) not in shared:
+                shared[repr(inputs)] = below[index // _IN_A_COLUMN].add(_SETTINGS[name], **inputs)[0]
+            widgets[name] = shared[repr(inputs)]
+        column = columns[index // _IN_A_COLUMN]
+        chain["dataset"] = column.add(_DATASET, title if joined[1:] else None, path=path, **widgets, **chain)[0]
+    return chain["dataset"]

@@ -1,0 +1,168 @@
+"""The training node and its settings nodes.
+
+Widgets are filled from the declared settings. The nodes' own code then reads them back, and whatever comes out
+differently is noted, so a setting cannot be lost in silence.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...anima_core import AnimaError, LoraSettings, OptimizerSettings, Targets, TrainSettings
+from ...anima_core.base.settings import settings_of, walk
+from ...anima_core.interop.arguments import spelled_literals
+from ...anima_core.interop.comfyui.graph import Group, Link
+from ...anima_core.sampling.euler import Sampler
+from ...anima_core.training.callbacks.trackers import require_trackers
+from ...anima_core.training.checks import require_libraries
+from ...anima_core.training.optim.kinds import KINDS
+from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
+from ...anima_core.weights.metadata import About
+from ..host.schemas import node_class
+from ..run_settings import PreviewOptions
+from ..widgets import NONE, every_of, field_values, widget_values
+from . import previews
+from .draft import Draft
+from .models import Models, model_name
+
+Widgets = dict[str, Any]
+_NODES = {
+    "adapter": "AnimaAdapterSettings",
+    "layers": "AnimaLayerSettings",
+    "optimizer": "AnimaOptimizerSettings",
+    "noise": "AnimaNoiseSettings",
+    "memory": "AnimaMemorySettings",
+    "previews": previews.KIND,
+    "saving": "AnimaSaveSettings",
+    "validation": "AnimaValidationSettings",
+    "tracking": "AnimaTrackerSettings",
+}
+"""By the input that each is connected to."""
+_BESIDE_THE_CACHE = ("previews", "saving", "validation", "tracking")
+
+
+def _every(interval: Every) -> Widgets:
+    """The node has one interval. Of two, it takes the epochs."""
+    return {
+        "every": interval.every_epochs or interval.every_steps or 0,
+        "unit": "epochs" if interval.every_epochs else "steps",
+    }
+
+
+def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
+    """Whatever the widgets do not give goes into `arguments`."""
+    wanted, kind = settings.optimizer, _NODES["optimizer"]
+    values = widget_values(settings, wanted) | dict(zip(("beta1", "beta2"), wanted.betas or (), strict=False))
+    values |= {"arguments": "", "optimizer_class": "" if wanted.kind in set(KINDS) else KINDS[wanted.kind].title}
+    values["weight_decay"] = wanted.weight_decay or 0
+    given: OptimizerSettings = draft.output(kind, draft.widgets(kind, values)).settings
+    own = {
+        name: value for name, value in wanted.given_arguments.items() if given.given_arguments.get(name, ...) != value
+    }
+    return values | {"arguments": " ".join(spelled_literals(own))}
+
+
+def _adapter_values(settings: TrainSettings, lora: LoraSettings) -> Widgets:
+    follows = lora.alpha_follows_rank and lora.alpha == lora.rank
+    return widget_values(lora, settings.output) | {"start_from": NONE} | ({"alpha": 0} if follows else {})
+
+
+def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -> dict[str, Widgets]:
+    """List the widgets of the settings nodes that the run needs."""
+    plain, values = TrainSettings(), dict[str, Widgets]()
+    if lora := settings.lora:
+        values["layers"], values["adapter"] = widget_values(lora.targets), _adapter_values(settings, lora)
+        if lora.targets == Targets():
+            del values["layers"]
+    values["optimizer"] = _optimizer_values(draft, settings)
+    for name in ("noise", "memory", "previews", "saving", "validation", "tracking"):
+        group = getattr(settings, name)
+        more = [settings.output.about] if name == "saving" else []
+        own = widget_values(group, *more) | (_every(group) if isinstance(group, Every) else {})
+        default = getattr(plain, name)
+        if own != widget_values(default, *(About() for _ in more)) | (
+            _every(default) if isinstance(group, Every) else {}
+        ):
+            values[name] = own
+    if settings.previews.prompts:
+        values["previews"] |= previews.prompt_widgets(draft, settings.previews.prompts, sampler)
+    else:
+        values.pop("previews", None)
+    if settings.tracking.trackers == "none":
+        values.pop("tracking", None)
+    return {name: draft.widgets(_NODES[name], own) for name, own in values.items()}
+
+
+def _trainer_values(settings: TrainSettings) -> Widgets:
+    tuning = settings.fine_tune
+    weights = "bf16_stochastic" if tuning.stochastic_rounding else "bf16" if tuning.bf16_weights else "fp32"
+    return widget_values(settings.optimizer, settings.output, settings.lora or tuning, settings) | {"weights": weights}
+
+
+def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widgets], wanted: TrainSettings) -> Any:
+    """Find the settings that the nodes give. It leaves out what needs a model or a package."""
+    outputs: dict[str, Any] = {}
+    for name, widgets in nodes.items():
+        if name == "previews":
+            fields = every_of(widgets["every"], widgets["unit"]) | field_values(PreviewSettings, widgets)
+            outputs[name] = PreviewOptions(PreviewSettings(**fields, prompts=wanted.previews.prompts))
+        elif name == "tracking":
+            outputs[name] = TrackerSettings(**field_values(TrackerSettings, widgets))
+        else:
+            layers = {"layers": outputs.pop("layers")} if "layers" in outputs else {}
+            outputs[name] = draft.output(_NODES[name], widgets | layers)
+    got = node_class(kind).settings(**trainer, **outputs)
+    if wanted.lora and wanted.lora.start:
+        return replace(got, lora=replace(got.lora, start=wanted.lora.start, shape_from_start=True))
+    return got
+
+
+def keyed(settings: TrainSettings, with_widgets: bool = True) -> dict[str, Any]:
+    """List every declared setting by its key."""
+    values = {
+        declared.key: getattr(group, declared.name)
+        for _, group, _ in walk("train", settings)
+        for declared in settings_of(type(group))
+        if not declared.custom_key and (with_widgets or not declared.widget)
+    }
+    optimizer = settings.optimizer
+    own = {"optimizer_type": KINDS[optimizer.kind].title, "optimizer_args": spelled_literals(optimizer.given_arguments)}
+    return values | (own if with_widgets else {})
+
+
+def _refusal(check: Any, settings: Any) -> str:
+    try:
+        check(settings)
+    except AnimaError as error:
+        return str(error)
+    return ""
+
+
+def add_training(
+    draft: Draft, beside_cache: Group, settings: TrainSettings, sampler: Sampler, models: Models, cache: Link
+) -> None:
+    kind, notes = "AnimaTrainLoRA" if settings.lora else "AnimaFineTune", draft.notes
+    trainer, nodes = draft.widgets(kind, _trainer_values(settings)), _settings_widgets(draft, settings, sampler)
+    plain = keyed(TrainSettings())
+    try:
+        got = _read_back(draft, kind, trainer, nodes, settings)
+        notes.compare(keyed(settings), keyed(got) | {"output_dir": settings.output.folder}, plain)
+    except AnimaError as error:
+        notes.to_do.append(f"Correct the settings: {error}")
+        notes.compare(keyed(settings, with_widgets=False), plain | {"output_dir": settings.output.folder}, plain)
+    if missing := _refusal(require_libraries, replace(settings, tracking=TrackerSettings())):
+        notes.to_do.append(f"{missing} Or choose another optimizer.")
+    if settings.lora and settings.lora.start:
+        nodes["adapter"]["start_from"] = model_name(draft, "loras", settings.lora.start)
+
+    training, beside_trainer = draft.graph.group("Train", 640), draft.graph.group("Training settings")
+    links: dict[str, Link] = {}
+    for name, widgets in nodes.items():
+        inputs = models.encoders if name == "previews" else {"layers": links.pop("layers")} if "layers" in links else {}
+        node = (beside_cache if name in _BESIDE_THE_CACHE else beside_trainer).add(_NODES[name], **widgets, **inputs)
+        links[name] = node[0]
+    if missing := _refusal(require_trackers, settings.tracking):
+        links["tracking"].node.is_muted = True
+        notes.differs.append(f"Anima Tracker Settings is muted, and Ctrl+M turns it on. {missing}")
+    training.add(kind, model=models.model, cache=cache, **trainer, **links)
