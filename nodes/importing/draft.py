@@ -11,6 +11,7 @@ from typing import Any
 from ...anima_core.base.paths import is_from_windows
 from ...anima_core.interop.comfyui.graph import Graph
 from ...anima_core.interop.comfyui.schemas import WIDGET_TYPES, Input, inputs_of
+from ...anima_core.interop.importers.translation import NO_FOLDER
 from ..host import paths
 from ..host.schemas import Schemas, node_class
 from .files import DroppedFiles, may_read
@@ -48,13 +49,12 @@ class Draft:
 
     def path_text(self, path: Path, what: str, otherwise: str) -> str:
         """Spell a path for a widget. If a workflow cannot read it, a note says so, and advises `otherwise`."""
-        written = self.files.guessed.get(path, self.files.as_written(path))
         if self.files.is_on_host(path):
             root = paths.input_folder()
-            text = (path.relative_to(root) if root in path.parents else path).as_posix()
-            if path in self.files.guessed:
-                self.notes.to_do.append(f"Check {what}: {written.as_posix()} is taken to be {path.as_posix()}.")
-            return text
+            return (path.relative_to(root) if root in path.parents else path).as_posix()
+        if (written := self.files.as_written(path)) == NO_FOLDER:
+            self.notes.to_do.append(f"Choose {what}. {otherwise}")
+            return ""
         if is_from_windows(written) or written.name in ("", ".."):
             self.notes.to_do.append(f"Choose {what}. The file has {written.as_posix()}, which is not here. {otherwise}")
             return ""

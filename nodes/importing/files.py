@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from ...anima_core import AnimaError
 from ...anima_core.base.paths import folded
+from ...anima_core.interop.importers.translation import NO_FOLDER
 from ..host import paths
 
 _MODEL_KINDS = ("diffusion_models", "text_encoders", "vae", "clip_vision", "loras")
@@ -43,8 +45,9 @@ class DroppedFiles:
     """One config's view of the files that were dropped with it, and of the host's."""
 
     def __init__(self, folder: Path, dropped: Iterable[Path]) -> None:
-        """`dropped` are the files in `folder`."""
+        """`dropped` are the files in `folder`/dropped."""
         self.folder, self._dropped = folder, {folded(file.name): file for file in dropped}
+        self._absent = Path(tempfile.mkdtemp(dir=folder))
         self.named: dict[Path, Path] = {}
         """The temporary paths that were given out, each with the path that the config has for it."""
         self.guessed: dict[Path, Path] = {}
@@ -59,7 +62,8 @@ class DroppedFiles:
         for kind in _MODEL_KINDS:
             if name := listed_model(kind, path):
                 return paths.model_path(kind, name)
-        return self._on_host(path, None if file.is_relative_to(self.folder) else file) or self.absent(path)
+        found = path != NO_FOLDER and self._on_host(path, file if self.is_on_host(file) else None)
+        return found or self.absent(path)
 
     def _on_host(self, path: Path, named_in: Path | None) -> Path | None:
         """Try the whole path and then ever shorter ends of it, since it may be from another machine."""
@@ -73,12 +77,12 @@ class DroppedFiles:
     def absent(self, path: Path) -> Path:
         known = (place for place, written in self.named.items() if written == path and self.is_absent(place))
         name = "folder" if path.name in ("", "..") else path.name
-        place = next(known, self.folder / "absent" / str(len(self.named)) / name)
+        place = next(known, self._absent / str(len(self.named)) / name)
         self.named[place] = path
         return place
 
     def is_absent(self, path: Path) -> bool:
-        return path.is_relative_to(self.folder / "absent")
+        return path.is_relative_to(self._absent)
 
     def is_on_host(self, path: Path) -> bool:
         return not path.is_relative_to(self.folder)

@@ -165,4 +165,9 @@ def add_training(
     if missing := _refusal(require_trackers, settings.tracking):
         links["tracking"].node.is_muted = True
         notes.differs.append(f"Anima Tracker Settings is muted, and Ctrl+M turns it on. {missing}")
+    if "previews" in nodes and not nodes["previews"]["prompts"]:
+        links["previews"].node.is_muted = True
+        notes.to_do.append(
+            "Anima Preview Settings is muted, since it has no prompts. Type some, and press Ctrl+M on it."
+        )
     training.add(kind, model=models.model, cache=cache, **trainer, **links)
