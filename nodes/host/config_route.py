@@ -18,7 +18,7 @@ async def _config(request: Any) -> dict[str, Any]:
     try:
         form = await request.post()
         pairs = zip(json.loads(form["names"]), form.getall("file"), strict=True)
-        files = {str(name): field.file.read() for name, field in pairs}
+        files = [(str(name), field.file.read()) for name, field in pairs]
     except web.HTTPRequestEntityTooLarge:
         raise AnimaError("That is more than this ComfyUI takes at once. Drop only the config and its files.") from None
     except (KeyError, ValueError, TypeError, AttributeError):

@@ -103,14 +103,15 @@ def _compare(draft: Draft, source: Source, widgets: dict[str, Any], settings: di
         options = {name: draft.output(_SETTINGS[name], inputs) for name, inputs in settings.items()}
         groups = gather(dataset_options(**widgets, **options), DATASET_KEYS, lambda message: None)
         listing = source.metadata_file
-        groups["source"] |= {"folder": listing.parent if listing else source.folder, "metadata_file": listing}
+        is_beside = not listing or draft.files.as_written(listing).parent == draft.files.as_written(source.folder)
+        groups["source"] |= {"folder": source.folder if is_beside else Path(), "metadata_file": listing}
         groups["pictures"]["mask_folder"] = source.pictures.mask_folder
         got = source_values(at_each_resolution(groups)[0])
     except AnimaError as error:
         draft.notes.to_do.append(f"Correct {title}: {error}")
         return
     wanted = source_values(source if source.clips.takes_videos else replace(source, clips=ClipSettings()))
-    draft.notes.compare(wanted, got, source_values(Source(Path())) | {"resolution": None}, f" in {title}")
+    draft.notes.compare(title, wanted, got, source_values(Source(Path())) | {"resolution": None})
 
 
 def add_datasets(draft: Draft, sources: Sequence[Source]) -> Link:

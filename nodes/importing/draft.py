@@ -62,6 +62,6 @@ class Draft:
             advice = f"{written.as_posix()} is not in ComfyUI's input folder, or in an approved one. {otherwise}"
         else:
             advice = f"Workflows may not read {written.as_posix()}. If it is on this machine, {_APPROVE}. If not, "
-            advice += f"clear it. {otherwise}"
+            advice += f"clear the widget and {otherwise[0].lower()}{otherwise[1:]}"
         self.notes.to_do.append(f"Choose {what}. {advice}")
         return written.as_posix()

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.errors import some_of
-from ...anima_core.base.files import require_file_name, write_bytes
-from ...anima_core.interop.importers import Imported
+from ...anima_core.interop.importers import Imported, other_tool
 from .draft import Draft
-from .files import DroppedFiles
+from .files import DroppedFiles, store
 from .notes import Notes
 from .stand_ins import import_anyway
 from .workflow import workflow_of
@@ -24,6 +23,7 @@ _DROP_IT = "Drop it on the canvas now, which opens this workflow again with it"
 _FOR_THE_CANVAS = {
     r"Put it beside .* and import again": _DROP_IT,
     r" `anima download models` fetches them\.": "",
+    r" Point .* at ComfyUI's repackaged files or at Wan's own\.": "",
     r"^No folder to train on is known\..*": "",
 }
 """The importers advise on the command line. The nodes' own notes cover what is taken out."""
@@ -38,7 +38,8 @@ class _Config:
     problem: str = ""
 
 
-def _read(path: Path, files: DroppedFiles) -> _Config:
+def _read(path: Path, folder: Path, stored: Sequence[Path]) -> _Config:
+    files = DroppedFiles(folder, (other for other in stored if other != path))
     try:
         imported, replaced = import_anyway(path, files)
     except AnimaError as error:
@@ -46,7 +47,7 @@ def _read(path: Path, files: DroppedFiles) -> _Config:
     return _Config(path, files, imported, tuple(replaced))
 
 
-def _notes(config: _Config, imported: Imported, unused: list[str]) -> Notes:
+def _notes(config: _Config, imported: Imported, tool: str | None, unused: list[str]) -> Notes:
     to_do = [f"{file.as_posix()} was not dropped, so none of it is here. {_DROP_IT}." for file in config.replaced]
     for line in imported.to_do:
         for advice, instead in _FOR_THE_CANVAS.items():
@@ -55,35 +56,33 @@ def _notes(config: _Config, imported: Imported, unused: list[str]) -> Notes:
     guessed = config.files.guessed.items()
     to_do += [f"Check that {found.as_posix()} is the config's {written.as_posix()}." for found, written in guessed]
     left_out = [f"{some_of(unused)}: {config.path.name} names no such file."] * bool(unused)
-    return Notes(to_do, list(imported.differs), [*left_out, *imported.no_counterpart], list(imported.carried))
+    carried = list(imported.carried) if tool else []
+    return Notes(to_do, list(imported.differs), [*left_out, *imported.no_counterpart], carried)
 
 
-def _stored(folder: Path, dropped: Mapping[str, bytes]) -> list[Path]:
-    for name, data in dropped.items():
-        require_file_name("A dropped file's name", name)
-        write_bytes(folder / name, data, overwrite=True)
-    return [folder / name for name in dropped]
+def _workflow(config: _Config, imported: Imported, unused: list[str]) -> dict[str, Any]:
+    tool = other_tool(config.path)
+    draft = Draft(config.files, _notes(config, imported, tool, unused))
+    workflow = workflow_of(imported.run, draft, f"From {tool}'s config" if tool else "From the run file")
+    return {"name": _CONFIG.sub("", config.path.name) or "config", "workflow": workflow}
 
 
-def open_drop(dropped: Mapping[str, bytes]) -> dict[str, Any]:
+def open_drop(dropped: Sequence[tuple[str, bytes]]) -> dict[str, Any]:
     """A file that another one names is a part of that one. `missing` has the names that were looked for in vain."""
     with tempfile.TemporaryDirectory(prefix="anima-") as temporary:
         folder = Path(temporary)
-        stored = _stored(folder / "dropped", dropped)
-        read = [_read(path, DroppedFiles(folder, stored)) for path in stored if _CONFIG.search(path.name)]
-        parts = {part for config in read for part in config.files.named if part != config.path}
-        configs = [config for config in read if config.path not in parts] or read[:1]
+        stored = store(folder, dropped)
+        read = [_read(path, folder, stored) for path in stored if _CONFIG.search(path.name)]
+        parts = {part for config in read for part in config.files.named}
+        # Of files that all name each other, such as two versions of one config, the latest counts.
+        configs = [config for config in read if config.path not in parts] or [_read(stored[-1], folder, [])]
         unused = [path.name for path in stored if path not in parts and not _CONFIG.search(path.name)]
         workflows = []
         for config in configs:
-            if imported := config.imported:
-                draft = Draft(config.files, _notes(config, imported, unused))
-                try:
-                    workflow = workflow_of(imported.run, draft, f"From {imported.tool}")
-                except AnimaError as error:
-                    config.problem = f"{config.path.name}: {error}"
-                else:
-                    workflows.append({"name": _CONFIG.sub("", config.path.name) or "config", "workflow": workflow})
+            try:
+                workflows += [_workflow(config, config.imported, unused)] if config.imported else []
+            except AnimaError as error:
+                config.problem = f"{config.path.name}: {error}"
         return {
             "workflows": workflows,
             "problems": [config.files.clean(config.problem) for config in configs if config.problem],

@@ -15,10 +15,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from ...anima_core import AnimaError
+from ...anima_core.base.files import require_file_name, write_bytes
 from ...anima_core.base.paths import folded
 from ...anima_core.interop.importers.translation import NO_FOLDER
 from ..host import paths
 
+NO_FILE = Path("path/to/file")
+"""Stands in for a model that the config does not name."""
 _MODEL_KINDS = ("diffusion_models", "text_encoders", "vae", "clip_vision", "loras")
 
 
@@ -41,28 +44,44 @@ def may_read(path: Path) -> bool:
     return False
 
 
+def store(folder: Path, dropped: Iterable[tuple[str, bytes]]) -> list[Path]:
+    """Write each file into a folder of its own, since a config and its dataset file may have the same name."""
+    stored = []
+    for number, (name, data) in enumerate(dropped):
+        require_file_name("A dropped file's name", name)
+        stored.append(folder / str(number) / name)
+        write_bytes(stored[-1], data, overwrite=False)
+    return stored
+
+
 class DroppedFiles:
     """One config's view of the files that were dropped with it, and of the host's."""
 
-    def __init__(self, folder: Path, dropped: Iterable[Path]) -> None:
-        """`dropped` are the files in `folder`/dropped."""
-        self.folder, self._dropped = folder, {folded(file.name): file for file in dropped}
-        self._absent = Path(tempfile.mkdtemp(dir=folder))
+    def __init__(self, folder: Path, others: Iterable[Path]) -> None:
+        """`others` are the other files, which `store` put into `folder`."""
+        self.folder, self._dropped = folder, {folded(file.name): file for file in others}
+        self._absent = Path(tempfile.mkdtemp(prefix="absent-", dir=folder))
         self.named: dict[Path, Path] = {}
         """The temporary paths that were given out, each with the path that the config has for it."""
         self.guessed: dict[Path, Path] = {}
         """The same for the host's files and folders that were found by their names alone."""
 
     def locate(self, path: Path, file: Path) -> Path:
-        if Path(os.path.abspath(path)).is_relative_to(self.folder):
+        if self.is_absent(Path(os.path.abspath(path))):
             return path
+        if path.is_relative_to(self.folder):
+            path = Path(os.path.relpath(path, file.parent))
         if dropped := self._dropped.get(folded(path.name)):
-            self.named[dropped] = path
+            self.named.setdefault(dropped, path)
             return dropped
         for kind in _MODEL_KINDS:
             if name := listed_model(kind, path):
                 return paths.model_path(kind, name)
-        found = path != NO_FOLDER and self._on_host(path, file if self.is_on_host(file) else None)
+        found = (
+            path not in (NO_FOLDER, NO_FILE)
+            and path.name != ".."
+            and self._on_host(path, file if self.is_on_host(file) else None)
+        )
         return found or self.absent(path)
 
     def _on_host(self, path: Path, named_in: Path | None) -> Path | None:
@@ -98,4 +117,4 @@ class DroppedFiles:
             for spelling in (str(place), place.as_posix()):
                 message = message.replace(spelling, self.named[place].as_posix())
         folder = r"[/\\]".join(map(re.escape, self.folder.as_posix().split("/")))
-        return re.sub(folder + r"[/\\]dropped[/\\]?", "", message)
+        return re.sub(folder + r"[/\\]\d+[/\\]", "", message)

@@ -11,7 +11,7 @@ from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
 from ..widgets import NONE
 from .draft import Draft
-from .files import listed_model
+from .files import NO_FILE, listed_model
 
 _MODEL, _QWEN3, _QWEN_VAE = DOWNLOADS
 _T2V, _I2V, _UMT5, _WAN_VAE, _CLIP_VISION = WAN_DOWNLOADS
@@ -35,6 +35,7 @@ class Models(NamedTuple):
 def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> str:
     """Name a file for a loader. The `usual` one stands in if the host has none of the config's name."""
     written, title = path and draft.files.as_written(path), _TITLES[kind]
+    written = None if written == NO_FILE else written
     if written and (name := listed_model(kind, written)):
         return name
     if not usual:
@@ -53,7 +54,8 @@ def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> s
 
 def _base_model(draft: Draft, path: Path | None, usual: str) -> str:
     """No other model stands in for one that the config names, since it would give another LoRA."""
-    return model_name(draft, "diffusion_models", path, "" if path else usual)
+    is_offered = path is not None and path.name in DOWNLOADS | WAN_DOWNLOADS
+    return model_name(draft, "diffusion_models", path, usual if path is None else path.name if is_offered else "")
 
 
 def _anima(draft: Draft, group: Group, run: Run) -> Models:

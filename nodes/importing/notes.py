@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...anima_core.interop.comfyui.graph import PLAIN_NOTE, Group
+
+Values = Mapping[str, Any]
 
 
 def shown(value: Any) -> str:
@@ -25,26 +27,38 @@ class Notes:
     differs: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)
+    """An importer's own account. Without one, the note lists what `compare` found on the nodes."""
+    _kept: list[str] = field(default_factory=list, init=False)
+    _lost: list[str] = field(default_factory=list, init=False)
 
-    def compare(
-        self, wanted: Mapping[str, Any], got: Mapping[str, Any], plain: Mapping[str, Any], of: str = ""
-    ) -> None:
+    def compare(self, of: str, wanted: Values, got: Values, plain: Values, incidental: Collection[str] = ()) -> None:
         """Say what became of each key. `got` is what the nodes make of it, and `plain` has the defaults."""
+        kept, changed = [], []
         for key, value in wanted.items():
             if got.get(key) == value:
+                kept += [f"{key} = {shown(value)}"] * (value != plain.get(key))
                 continue
             if got.get(key) == plain.get(key):
-                self.left_out.append(f"{key} = {shown(value)}{of}: the nodes have no widget for it.")
+                self._lost.append(f"{of}: no widget takes {key} = {shown(value)}.")
             else:
-                self.differs.append(f"{key} = {shown(value)}{of} is {shown(got.get(key))} on the nodes.")
+                self.differs.append(
+                    f"{of}: {key} is {shown(got.get(key))}, since the widgets cannot say {shown(value)}."
+                )
+            changed += [key] * (key not in incidental)
+        self._kept += [f"{of}: {', '.join(kept)}."] * bool(kept)
+        if changed:
+            self.to_do.append(
+                f"Check {', '.join(changed)} in the notes below. The nodes cannot follow the file there, which can "
+                "change what is learned. The command `anima train` can."
+            )
 
     def add_to(self, group: Group, clean: Callable[[str], str]) -> None:
         """`clean` takes the server's temporary paths out of a line."""
         sections = {
             "Before you run" if self.to_do else "Ready": self.to_do or ["Press Run."],
             "What differs": self.differs,
-            "Left out": self.left_out,
-            "Carried over": self.carried,
+            "Left out": self._lost + self.left_out,
+            "Carried over": self.carried or self._kept,
         }
         for title, lines in sections.items():
             between = "\n" if lines is self.carried else "\n\n"

@@ -40,6 +40,9 @@ _NODES = {
 }
 """By the input that each is connected to."""
 _BESIDE_THE_CACHE = ("previews", "saving", "validation", "tracking")
+_INCIDENTAL = {
+    one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.changes_result
+}
 
 
 def _every(interval: Every) -> Widgets:
@@ -119,12 +122,12 @@ def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widge
 
 
 def keyed(settings: TrainSettings, with_widgets: bool = True) -> dict[str, Any]:
-    """List every declared setting by its key."""
+    """List the declared settings by their keys, but for the output folder, which is always the host's."""
     values = {
         declared.key: getattr(group, declared.name)
         for _, group, _ in walk("train", settings)
         for declared in settings_of(type(group))
-        if not declared.custom_key and (with_widgets or not declared.widget)
+        if not declared.custom_key and declared.key != "output_dir" and (with_widgets or not declared.widget)
     }
     optimizer = settings.optimizer
     own = {"optimizer_type": KINDS[optimizer.kind].title, "optimizer_args": spelled_literals(optimizer.given_arguments)}
@@ -147,12 +150,12 @@ def add_training(
     plain = keyed(TrainSettings())
     try:
         got = _read_back(draft, kind, trainer, nodes, settings)
-        notes.compare(keyed(settings), keyed(got) | {"output_dir": settings.output.folder}, plain)
+        notes.compare("Training", keyed(settings), keyed(got), plain, _INCIDENTAL)
     except AnimaError as error:
         notes.to_do.append(f"Correct the settings: {error}")
-        notes.compare(keyed(settings, with_widgets=False), plain | {"output_dir": settings.output.folder}, plain)
+        notes.compare("Training", keyed(settings, with_widgets=False), plain, plain, _INCIDENTAL)
     if missing := _refusal(require_libraries, replace(settings, tracking=TrackerSettings())):
-        notes.to_do.append(f"{missing} Or choose another optimizer.")
+        notes.to_do.append(f"Choose another optimizer, or install this one. {missing}")
     if settings.lora and settings.lora.start:
         nodes["adapter"]["start_from"] = model_name(draft, "loras", settings.lora.start)
 

@@ -1,52 +1,59 @@
-"""Reading a run file without its dataset file or its prompt file, which a browser does not send along."""
+"""Reading a run file that lacks something which the user can still choose on the canvas."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ...anima_core import AnimaError
-from ...anima_core.base.files import write_bytes
-from ...anima_core.interop.importers import Imported, import_config
+from ...anima_core.interop.importers import Imported, import_config, other_tool
 from ...anima_core.interop.importers.documents import read_document
 from ...anima_core.interop.importers.translation import NO_FOLDER
-from .files import DroppedFiles
+from ...anima_core.interop.run_file import read_run_file
+from .files import NO_FILE, DroppedFiles
 
 NO_PROMPT = "the prompt file is missing"
-_DATASET = f'[[datasets]]\n[[datasets.subsets]]\nimage_dir = "{NO_FOLDER.as_posix()}"'
-_PROMPTS = {".toml": f'[[prompt.subset]]\nprompt = "{NO_PROMPT}"', ".json": json.dumps([NO_PROMPT])}
+_NO_DATASET = {"dataset_config": "", "train_data_dir": NO_FOLDER.as_posix()}
+_NEEDS: dict[str, dict[str, Any]] = {
+    "it needs qwen3": {"qwen3": NO_FILE.as_posix()},
+    "it needs vae": {"vae": NO_FILE.as_posix()},
+    "it needs train_data_dir": _NO_DATASET,
+}
+"""The keys that answer each of the reader's complaints. A GUI's preset names no files."""
 
 
-def _texts(table: object, key: str = "") -> Iterator[tuple[str, str]]:
+def _keys_naming(name: str, table: object, key: str = "") -> Iterator[str]:
     if isinstance(table, dict):
-        for name, value in table.items():
-            yield from _texts(value, str(name))
-    elif isinstance(table, str):
-        yield key.lower(), table
+        for inner, value in table.items():
+            yield from _keys_naming(name, value, str(inner))
+    elif isinstance(table, str) and name in table:
+        yield key
 
 
-def _stand_in(config: Path, place: Path) -> str | None:
-    keys = [key for key, text in _texts(read_document(config, lambda note: None)) if place.name in text]
-    if any("prompt" in key for key in keys):
-        return _PROMPTS.get(place.suffix.lower(), NO_PROMPT)
-    if "dataset_config" not in keys:
-        return None
-    is_json = place.suffix.lower() == ".json"
-    return json.dumps({"datasets": [{"subsets": [{"image_dir": NO_FOLDER.as_posix()}]}]}) if is_json else _DATASET
+def _in_place_of(file: Path, config: Path) -> dict[str, Any]:
+    keys = list(_keys_naming(file.name, read_document(config, lambda note: None)))
+    if prompt_keys := [key for key in keys if "prompt" in key.lower()]:
+        return dict.fromkeys(prompt_keys, "") | {"sample_prompts": [NO_PROMPT]}
+    return _NO_DATASET if "dataset_config" in map(str.lower, keys) else {}
+
+
+def _with_flags(config: Path, files: DroppedFiles, flags: dict[str, Any]) -> Imported:
+    notes: list[str] = []
+    run = read_run_file(config, notes.append, files.locate, flags)
+    idle = [note for note in notes if note.startswith("No effect from")]
+    return Imported(run, "", [], [note for note in notes if note not in idle], idle)
 
 
 def import_anyway(config: Path, files: DroppedFiles) -> tuple[Imported, list[Path]]:
-    """Import a config. Also returns the files that a stand-in took the place of, as the config names them."""
-    replaced: list[Path] = []
-    while True:
-        try:
-            return import_config(config, files.locate), [files.named[place] for place in replaced]
-        except AnimaError as error:
-            blamed = (p for p in files.named if files.is_absent(p) and p not in replaced and str(p) in str(error))
-            texts = {place: text for place in blamed if (text := _stand_in(config, place))}
-            if not texts:
-                raise
-        for place, text in texts.items():
-            write_bytes(place, text.encode(), overwrite=False)
-        replaced += texts
+    """Import a config. Also returns the dataset and prompt files that it does without, as the config names them."""
+    try:
+        return import_config(config, files.locate), []
+    except AnimaError as error:
+        problems = str(error)
+        unread = [place for place in files.named if files.is_absent(place) and str(place) in problems]
+        replaced = {files.named[place]: keys for place in unread if (keys := _in_place_of(place, config))}
+        answers = [*replaced.values(), *(keys for need, keys in _NEEDS.items() if need in problems)]
+        if not answers or other_tool(config):
+            raise
+    return _with_flags(config, files, {key: value for keys in answers for key, value in keys.items()}), list(replaced)

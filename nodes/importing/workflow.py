@@ -9,6 +9,7 @@ from typing import Any
 from ...anima_core import ModelFiles, Run
 from ...anima_core.base.errors import require
 from ...anima_core.base.keys import spell
+from ...anima_core.data.cache.settings import CacheSettings
 from ...anima_core.families import DEFAULT_FAMILY, likely_family
 from ...anima_core.families.wan.family import WAN
 from ...anima_core.interop.comfyui.graph import Group, Link
@@ -57,7 +58,8 @@ def _respelled(run: Run, notes: Notes) -> Run:
             replace(settings, batch_size=min(sizes)),
             tuple(replace(s, batch_size=None) for s in sources),
         )
-        same.append(f"the datasets' batch_size = {settings.batch_size} is on the training node")
+        moved = f"the datasets' batch_size = {settings.batch_size} is on the training node"
+        same += [moved] * (settings.batch_size != run.settings.batch_size)
     if same:
         notes.differs.append(f"Only in spelling: {'; '.join(same)}.")
     return replace(run, settings=replace(settings, optimizer=optimizer, noise=noise, lora=lora), sources=sources)
@@ -66,7 +68,7 @@ def _respelled(run: Run, notes: Notes) -> Run:
 def _add_cache(draft: Draft, group: Group, run: Run, dataset: Link, models: Models) -> Link:
     wanted = widget_values(run.caching) | {"chunk_size": run.vae_chunk_size}
     widgets = draft.widgets(_CACHE, wanted)
-    draft.notes.compare(wanted, widgets, {})
+    draft.notes.compare("Cache", wanted, widgets, widget_values(CacheSettings()) | {"chunk_size": 0})
     return group.add(_CACHE, dataset=dataset, **models.encoders, **models.vision, **widgets)[0]
 
 
@@ -75,7 +77,8 @@ def _note_the_rest(run: Run, notes: Notes) -> None:
     folder = run.settings.output.folder
     plain = Run(ModelFiles(), (), run.settings, folder / "cache", run.vae_chunk_size)
     got = spell(RUN_KEYS, {"run": plain, "files": replace(run.files, **fields_without_widgets(run))})
-    notes.compare(spell(RUN_KEYS, {"run": run, "files": run.files}), got, got)
+    wanted = spell(RUN_KEYS, {"run": run, "files": run.files})
+    notes.compare("Models and devices", wanted, got, got, incidental=wanted)
     instead = f", and not in {folder.as_posix()}" if folder != OutputSettings.folder else ""
     kind = "loras" if run.settings.lora else "diffusion_models"
     notes.differs.append(f"The result is saved in ComfyUI's output/{kind}{instead}.")
