@@ -24,7 +24,7 @@ from .draft import Draft
 
 _DATASET = "AnimaDataset"
 _SETTINGS = {"captions": "AnimaCaptionSettings", "pictures": "AnimaPictureSettings", "videos": "AnimaVideoSettings"}
-_WIDTH, _IN_A_COLUMN = 400, 2
+_WIDTH, _MOST_COLUMNS = 400, 4
 
 
 def _without_size(source: Source) -> dict[str, Any]:
@@ -114,28 +114,34 @@ def _compare(draft: Draft, source: Source, widgets: dict[str, Any], settings: di
     draft.notes.compare(title, wanted, got, source_values(Source(Path())) | {"resolution": None})
 
 
+def _widgets(
+    draft: Draft, source: Source, extra: Sequence[Size], title: str
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """List the widgets of a dataset node, and those of its settings nodes."""
+    widgets, settings = draft.widgets(_DATASET, _dataset_values(source)), _needed_settings(draft, source, extra)
+    del widgets["path"]
+    _compare(draft, source, widgets, settings, title)
+    place = source.metadata_file or source.folder
+    widgets["path"] = draft.path_text(place, f"the path of {title}", "Drop the folder on that node.")
+    if folder := source.pictures.mask_folder:
+        advice = "Copy the masks into ComfyUI's input folder, and name their folder on Anima Picture Settings."
+        settings["pictures"]["mask_folder"] = draft.path_text(folder, f"the mask_folder of {title}", advice)
+    return widgets, settings
+
+
 def add_datasets(draft: Draft, sources: Sequence[Source]) -> Link:
-    """Add the groups of the dataset nodes, and of their settings. Nodes with the same settings share those."""
+    """Add columns of dataset nodes, with their settings below. Datasets with the same settings share those nodes."""
     joined, shared, chain = _resolutions(sources), dict[str, Link](), dict[str, Link]()
-    columns = [draft.graph.group("Datasets" if joined[1:] else "Dataset", _WIDTH) for _ in joined[::_IN_A_COLUMN]]
-    below: list[Group] = []
-    for column in columns:
-        below.append(Group(draft.graph, "Dataset settings", _WIDTH, below=True))
-        draft.graph.groups.insert(draft.graph.groups.index(column) + 1, below[-1])
+    in_a_column = math.ceil(len(joined) / _MOST_COLUMNS)
     for index, (source, extra) in enumerate(joined):
-        title = f"Dataset {index + 1}" if joined[1:] else "Anima Dataset"
-        widgets, settings = draft.widgets(_DATASET, _dataset_values(source)), _needed_settings(draft, source, extra)
-        del widgets["path"]
-        _compare(draft, source, widgets, settings, title)
-        place = source.metadata_file or source.folder
-        path = draft.path_text(place, f"the path of {title}", "Drop the folder on that node.")
-        if folder := source.pictures.mask_folder:
-            advice = "Copy the masks into ComfyUI's input folder, and name their folder on Anima Picture Settings."
-            settings["pictures"]["mask_folder"] = draft.path_text(folder, f"the mask_folder of {title}", advice)
+        if index % in_a_column == 0:
+            column = draft.graph.group("Dataset", _WIDTH)
+            below = draft.graph.group("Dataset settings", _WIDTH, below=True)
+        title = f"Anima Dataset {index + 1}" if joined[1:] else "Anima Dataset"
+        widgets, settings = _widgets(draft, source, extra, title)
         for name, inputs in settings.items():
             if repr(inputs) not in shared:
-                shared[repr(inputs)] = below[index // _IN_A_COLUMN].add(_SETTINGS[name], **inputs)[0]
+                shared[repr(inputs)] = below.add(_SETTINGS[name], **inputs)[0]
             widgets[name] = shared[repr(inputs)]
-        column = columns[index // _IN_A_COLUMN]
-        chain["dataset"] = column.add(_DATASET, title if joined[1:] else None, path=path, **widgets, **chain)[0]
+        chain["dataset"] = column.add(_DATASET, title, **widgets, **chain)[0]
     return chain["dataset"]

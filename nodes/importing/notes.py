@@ -61,6 +61,5 @@ class Notes:
             "Carried over": self.carried or self._kept,
         }
         for title, lines in sections.items():
-            between = "\n" if lines is self.carried else "\n\n"
             if lines:
-                group.add(PLAIN_NOTE, title, text=between.join(dict.fromkeys(map(clean, lines))))
+                group.add(PLAIN_NOTE, title, text="\n".join(f"- {line}" for line in dict.fromkeys(map(clean, lines))))

@@ -7,7 +7,7 @@ differently is noted, so a setting cannot be lost in silence.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...anima_core import AnimaError, LoraSettings, OptimizerSettings, Targets, TrainSettings
 from ...anima_core.base.settings import settings_of, walk
@@ -142,8 +142,14 @@ def _refusal(check: Any, settings: Any) -> str:
     return ""
 
 
+class Groups(NamedTuple):
+    settings: Group
+    cache: Group
+    training: Group
+
+
 def add_training(
-    draft: Draft, beside_cache: Group, settings: TrainSettings, sampler: Sampler, models: Models, cache: Link
+    draft: Draft, groups: Groups, settings: TrainSettings, sampler: Sampler, models: Models, cache: Link
 ) -> None:
     kind, notes = "AnimaTrainLoRA" if settings.lora else "AnimaFineTune", draft.notes
     trainer, nodes = draft.widgets(kind, _trainer_values(settings)), _settings_widgets(draft, settings, sampler)
@@ -159,11 +165,10 @@ def add_training(
     if settings.lora and settings.lora.start:
         nodes["adapter"]["start_from"] = model_name(draft, "loras", settings.lora.start)
 
-    training, beside_trainer = draft.graph.group("Train", 640), draft.graph.group("Training settings")
     links: dict[str, Link] = {}
     for name, widgets in nodes.items():
         inputs = models.encoders if name == "previews" else {"layers": links.pop("layers")} if "layers" in links else {}
-        node = (beside_cache if name in _BESIDE_THE_CACHE else beside_trainer).add(_NODES[name], **widgets, **inputs)
+        node = (groups.cache if name in _BESIDE_THE_CACHE else groups.settings).add(_NODES[name], **widgets, **inputs)
         links[name] = node[0]
     if missing := _refusal(require_trackers, settings.tracking):
         links["tracking"].node.is_muted = True
@@ -173,4 +178,4 @@ def add_training(
         notes.to_do.append(
             "Anima Preview Settings is muted, since it has no prompts. Type some, and press Ctrl+M on it."
         )
-    training.add(kind, model=models.model, cache=cache, **trainer, **links)
+    groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)

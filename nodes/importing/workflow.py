@@ -22,7 +22,7 @@ from .datasets import add_datasets
 from .draft import Draft
 from .models import Models, add_models, fields_without_widgets
 from .notes import Notes
-from .settings import add_training
+from .settings import Groups, add_training
 
 _CACHE = "AnimaCacheDataset"
 _ADAFACTOR = {"relative_step": True, "scale_parameter": True}
@@ -91,10 +91,11 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     graph, run = draft.graph, _respelled(run, draft.notes)
     start = graph.group(title, 420)
     models = add_models(draft, graph.group("Models", 380), run)
+    settings = graph.group("Training settings", 380, below=True)
     dataset = add_datasets(draft, run.sources)
-    group = graph.group("Cache, previews and checkpoints")
-    cache = _add_cache(draft, group, run, dataset, models)
-    add_training(draft, group, run.settings, family.sampler, models, cache)
+    groups = Groups(settings, graph.group("Cache, previews and checkpoints"), graph.group("Train", 640))
+    cache = _add_cache(draft, groups.cache, run, dataset, models)
+    add_training(draft, groups, run.settings, family.sampler, models, cache)
     _note_the_rest(run, draft.notes)
     draft.notes.add_to(start, draft.files.clean)
     return for_canvas(graph, draft.schemas, DOWNLOADS | WAN_DOWNLOADS)

@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { call } from "./server.js";
 
-const CONFIG = /\.(toml|json|ya?ml)$/i;
+const CONFIG = /\.(toml|jsonc?|ya?ml)(\.txt)?$/i;
 const MOST_BYTES = 10_000_000;
 /** The host's JSON need not be valid, since it may hold NaN. */
 const WORKFLOW_KEYS = /"(nodes|class_type|templates)"\s*:/;

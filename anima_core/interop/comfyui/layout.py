@@ -36,9 +36,9 @@ def _note_height(text: str, width: int) -> int:
 
 
 def _plain_note_height(text: str, width: int) -> int:
-    """A longer text scrolls."""
-    lines = sum(len(textwrap.wrap(line, (width - 50) // 6)) or 1 for line in text.split("\n"))
-    return min(max(40 + 15 * lines, 100), 560)
+    """It goes by the Vue renderer, whose letters are larger. A longer text scrolls."""
+    lines = sum(len(textwrap.wrap(line, (width - 50) * 10 // 72)) or 1 for line in text.split("\n"))
+    return min(max(56 + 16 * lines, 100), 640)
 
 
 def _drawn(node: Node, schema: Json | None, width: int, downloads: Json) -> tuple[Json, int]:
