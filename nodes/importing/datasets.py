@@ -16,7 +16,7 @@ from ...anima_core.data.media.clips import ClipSettings
 from ...anima_core.data.sources.dataset import Source
 from ...anima_core.data.sources.dataset_keys import DATASET_KEYS
 from ...anima_core.data.sources.dataset_toml import source_values
-from ...anima_core.interop.comfyui.graph import Group, Link
+from ...anima_core.interop.comfyui.graph import Link
 from ...anima_core.interop.dataset_file import at_each_resolution
 from ..datasets import _options as dataset_options
 from ..widgets import widget_values

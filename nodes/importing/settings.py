@@ -18,7 +18,6 @@ from ...anima_core.training.callbacks.trackers import require_trackers
 from ...anima_core.training.checks import require_libraries
 from ...anima_core.training.optim.kinds import KINDS
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
-from ...anima_core.weights.metadata import About
 from ..host.schemas import node_class
 from ..run_settings import PreviewOptions
 from ..widgets import NONE, every_of, field_values, widget_values
@@ -45,12 +44,18 @@ _INCIDENTAL = {
 }
 
 
-def _every(interval: Every) -> Widgets:
-    """The node has one interval. Of two, it takes the epochs."""
-    return {
-        "every": interval.every_epochs or interval.every_steps or 0,
-        "unit": "epochs" if interval.every_epochs else "steps",
-    }
+def _values(group: Any) -> Widgets:
+    """A node has one interval. Of two, it takes the epochs."""
+    if not isinstance(group, Every):
+        return widget_values(group)
+    unit = "epochs" if group.every_epochs else "steps"
+    return widget_values(group) | {"every": group.every_epochs or group.every_steps or 0, "unit": unit}
+
+
+def _optional_values(settings: TrainSettings) -> dict[str, Widgets]:
+    values = {name: _values(getattr(settings, name)) for name in ("noise", "memory", "saving", "validation")}
+    values["saving"] |= widget_values(settings.output.about)
+    return values
 
 
 def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
@@ -73,27 +78,17 @@ def _adapter_values(settings: TrainSettings, lora: LoraSettings) -> Widgets:
 
 def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -> dict[str, Widgets]:
     """List the widgets of the settings nodes that the run needs."""
-    plain, values = TrainSettings(), dict[str, Widgets]()
+    values: dict[str, Widgets] = {}
     if lora := settings.lora:
-        values["layers"], values["adapter"] = widget_values(lora.targets), _adapter_values(settings, lora)
-        if lora.targets == Targets():
-            del values["layers"]
+        values |= {"layers": widget_values(lora.targets)} if lora.targets != Targets() else {}
+        values["adapter"] = _adapter_values(settings, lora)
     values["optimizer"] = _optimizer_values(draft, settings)
-    for name in ("noise", "memory", "previews", "saving", "validation", "tracking"):
-        group = getattr(settings, name)
-        more = [settings.output.about] if name == "saving" else []
-        own = widget_values(group, *more) | (_every(group) if isinstance(group, Every) else {})
-        default = getattr(plain, name)
-        if own != widget_values(default, *(About() for _ in more)) | (
-            _every(default) if isinstance(group, Every) else {}
-        ):
-            values[name] = own
-    if settings.previews.prompts:
-        values["previews"] |= previews.prompt_widgets(draft, settings.previews.prompts, sampler)
-    else:
-        values.pop("previews", None)
-    if settings.tracking.trackers == "none":
-        values.pop("tracking", None)
+    if prompts := settings.previews.prompts:
+        values["previews"] = _values(settings.previews) | previews.prompt_widgets(draft, prompts, sampler)
+    plain = _optional_values(TrainSettings())
+    values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
+    if settings.tracking.trackers != "none":
+        values["tracking"] = widget_values(settings.tracking)
     return {name: draft.widgets(_NODES[name], own) for name, own in values.items()}
 
 
