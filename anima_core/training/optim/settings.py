@@ -79,7 +79,8 @@ class OptimizerSettings(Settings):
     """The learning rate rises over this many steps. In a run file, a number below 1 is a fraction of the run."""
     kind: str = setting("adamw", key="optimizer_type", custom_key=True, choices=KINDS, widget=_KIND_WIDGET)
     """All but AdamW and Adafactor need their own package. Adafactor takes the least memory and has no betas. Prodigy
-    needs a learning rate of 1, and Lion about a fifth of AdamW's."""
+    needs a learning rate of 1, and Lion about a fifth of AdamW's. A run file can also name a class of a known
+    package, such as `pytorch_optimizer.CAME`, and so can the node's `optimizer_class`."""
     arguments: tuple[tuple[str, Any], ...] = _optimizer_arg((), widget=Widget(custom=True))
     """Further arguments for the chosen optimizer, such as `d_coef=2 safeguard_warmup=True`."""
     cycles: int = setting(1, key="lr_scheduler_num_cycles", ge=1, widget=Widget(max=1000))
@@ -159,14 +160,18 @@ class OptimizerSettings(Settings):
         return list(unread) if takes_any_keyword(cls) else []
 
     def notes(self) -> list[str]:
-        """Say which class runs in place of another, and which arguments it ignores."""
+        """Say which class runs in place of another, which arguments it ignores, or that its package is missing."""
         kind, notes = KINDS[self.kind], []
         if kind.stands_in_for:
             notes.append(
                 f"{kind.title} is part of {kind.stands_in_for}. Another implementation, from {kind.package}, runs in "
                 "its place, so the results may differ slightly."
             )
-        if not kind.is_listed and (cls := self._installed_class()) and (idle := self._idle_arguments(cls)):
+        try:
+            idle = self._idle_arguments(kind.load())
+        except MissingPackage as error:
+            return [*notes, str(error)]
+        if idle:
             notes.append(f"{kind.title} does not read these arguments, so they have no effect: {', '.join(idle)}.")
         return notes
 
