@@ -11,20 +11,18 @@ from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.errors import some_of
-from ...anima_core.interop.importers import Imported, other_tool
+from ...anima_core.interop.importers import Imported, import_config, other_tool
 from .draft import Draft
 from .files import DroppedFiles, store
 from .notes import Notes
-from .stand_ins import import_anyway
 from .workflow import workflow_of
 
 _CONFIG = re.compile(r"\.(toml|jsonc?|ya?ml)(\.txt)?$", re.IGNORECASE)
-_DROP_IT = "Drop it on the canvas now, which opens this workflow again with it"
 _FOR_THE_CANVAS = {
-    r"Put it beside .* and import again": _DROP_IT,
+    r"Put it beside .* and import again": "Drop it on the canvas now, which opens this workflow again with it",
     r" `anima download models` fetches them\.": "",
     r" Point .* at ComfyUI's repackaged files or at Wan's own\.": "",
-    r"^No folder to train on is known\..*": "",
+    r"^(No folder to train on is known|The file has no .* stand-ins|Add pretrained_model_name).*": "",
 }
 """The importers advise on the command line. The nodes' own notes cover what is taken out."""
 
@@ -34,21 +32,19 @@ class _Config:
     path: Path
     files: DroppedFiles
     imported: Imported | None = None
-    replaced: tuple[Path, ...] = ()
     problem: str = ""
 
 
 def _read(path: Path, folder: Path, stored: Sequence[Path]) -> _Config:
     files = DroppedFiles(folder, (other for other in stored if other != path))
     try:
-        imported, replaced = import_anyway(path, files)
+        return _Config(path, files, import_config(path, files.locate, fill_in=True))
     except AnimaError as error:
         return _Config(path, files, problem=str(error))
-    return _Config(path, files, imported, tuple(replaced))
 
 
-def _notes(config: _Config, imported: Imported, tool: str | None, unused: list[str]) -> Notes:
-    to_do = [f"{file.as_posix()} was not dropped, so none of it is here. {_DROP_IT}." for file in config.replaced]
+def _notes(config: _Config, imported: Imported, unused: list[str]) -> Notes:
+    to_do = []
     for line in imported.to_do:
         for advice, instead in _FOR_THE_CANVAS.items():
             line = re.sub(advice, instead, line)
@@ -56,14 +52,13 @@ def _notes(config: _Config, imported: Imported, tool: str | None, unused: list[s
     guessed = config.files.guessed.items()
     to_do += [f"Check that {found.as_posix()} is the config's {written.as_posix()}." for found, written in guessed]
     left_out = [f"{some_of(unused)}: {config.path.name} names no such file."] * bool(unused)
-    carried = list(imported.carried) if tool else []
+    carried = list(imported.carried) if other_tool(config.path) else []
     return Notes(to_do, list(imported.differs), [*left_out, *imported.no_counterpart], carried)
 
 
 def _workflow(config: _Config, imported: Imported, unused: list[str]) -> dict[str, Any]:
-    tool = other_tool(config.path)
-    draft = Draft(config.files, _notes(config, imported, tool, unused))
-    workflow = workflow_of(imported.run, draft, f"From {tool}'s config" if tool else "From the run file")
+    draft = Draft(config.files, _notes(config, imported, unused))
+    workflow = workflow_of(imported.run, draft, f"From {imported.tool}")
     return {"name": _CONFIG.sub("", config.path.name) or "config", "workflow": workflow}
 
 

@@ -20,8 +20,6 @@ from ...anima_core.base.paths import folded
 from ...anima_core.interop.importers.translation import NO_FOLDER
 from ..host import paths
 
-NO_FILE = Path("path/to/file")
-"""Stands in for a model that the config does not name."""
 _MODEL_KINDS = ("diffusion_models", "text_encoders", "vae", "clip_vision", "loras")
 
 
@@ -77,11 +75,7 @@ class DroppedFiles:
         for kind in _MODEL_KINDS:
             if name := listed_model(kind, path):
                 return paths.model_path(kind, name)
-        found = (
-            path not in (NO_FOLDER, NO_FILE)
-            and path.name != ".."
-            and self._on_host(path, file if self.is_on_host(file) else None)
-        )
+        found = path != NO_FOLDER and path.name != ".." and self._on_host(path, file if self.is_on_host(file) else None)
         return found or self.absent(path)
 
     def _on_host(self, path: Path, named_in: Path | None) -> Path | None:

@@ -11,7 +11,7 @@ from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
 from ..widgets import NONE
 from .draft import Draft
-from .files import NO_FILE, listed_model
+from .files import listed_model
 
 _MODEL, _QWEN3, _QWEN_VAE = DOWNLOADS
 _T2V, _I2V, _UMT5, _WAN_VAE, _CLIP_VISION = WAN_DOWNLOADS
@@ -35,7 +35,6 @@ class Models(NamedTuple):
 def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> str:
     """Name a file for a loader. The `usual` one stands in if the host has none of the config's name."""
     written, title = path and draft.files.as_written(path), _TITLES[kind]
-    written = None if written == NO_FILE else written
     if written and (name := listed_model(kind, written)):
         return name
     if not usual:

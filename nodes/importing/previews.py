@@ -13,7 +13,6 @@ from ...anima_core.evaluation.prompts import Prompt, sampler_defaults
 from ...anima_core.sampling.euler import Sampler
 from .draft import Draft
 from .notes import shown
-from .stand_ins import NO_PROMPT
 
 KIND = "AnimaPreviewSettings"
 _WIDGETS = {
@@ -47,7 +46,7 @@ def _for_a_line(draft: Draft, prompt: Prompt) -> Prompt:
 
 def prompt_widgets(draft: Draft, prompts: Sequence[Prompt], sampler: Sampler) -> dict[str, Any]:
     """The widgets get what most prompts have, and each line says what it has otherwise."""
-    if prompts[0].prompt == NO_PROMPT:
+    if not prompts:
         return {"prompts": ""}
     rows = [vars(_for_a_line(draft, prompt)) for prompt in prompts]
     common = {widget: Counter(row[name] for row in rows).most_common(1)[0][0] for name, widget in _WIDGETS.items()}

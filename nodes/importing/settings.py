@@ -16,7 +16,7 @@ from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.sampling.euler import Sampler
 from ...anima_core.training.callbacks.trackers import require_trackers
 from ...anima_core.training.checks import require_libraries
-from ...anima_core.training.optim.kinds import KINDS
+from ...anima_core.training.optim.kinds import KINDS, LISTED
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
 from ..host.schemas import node_class
 from ..run_settings import PreviewOptions
@@ -61,9 +61,12 @@ def _optional_values(settings: TrainSettings) -> dict[str, Widgets]:
 def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
     """Whatever the widgets do not give goes into `arguments`."""
     wanted, kind = settings.optimizer, _NODES["optimizer"]
-    values = widget_values(settings, wanted) | dict(zip(("beta1", "beta2"), wanted.betas or (), strict=False))
-    values |= {"arguments": "", "optimizer_class": "" if wanted.kind in set(KINDS) else KINDS[wanted.kind].title}
-    values["weight_decay"] = wanted.weight_decay or 0
+    values = widget_values(settings, wanted) | {"arguments": ""}
+    if wanted.kind in LISTED:
+        values |= dict(zip(("beta1", "beta2"), wanted.betas, strict=False))
+    else:
+        values["optimizer_class"] = KINDS[wanted.kind].title
+        del values["weight_decay"]
     given: OptimizerSettings = draft.output(kind, draft.widgets(kind, values)).settings
     own = {
         name: value for name, value in wanted.given_arguments.items() if given.given_arguments.get(name, ...) != value
@@ -83,8 +86,8 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
         values |= {"layers": widget_values(lora.targets)} if lora.targets != Targets() else {}
         values["adapter"] = _adapter_values(settings, lora)
     values["optimizer"] = _optimizer_values(draft, settings)
-    if prompts := settings.previews.prompts:
-        values["previews"] = _values(settings.previews) | previews.prompt_widgets(draft, prompts, sampler)
+    if (sampling := settings.previews) != PreviewSettings():
+        values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())
     values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
     if settings.tracking.trackers != "none":
@@ -168,9 +171,9 @@ def add_training(
     if missing := _refusal(require_trackers, settings.tracking):
         links["tracking"].node.is_muted = True
         notes.differs.append(f"Anima Tracker Settings is muted, and Ctrl+M turns it on. {missing}")
-    if "previews" in nodes and not nodes["previews"]["prompts"]:
+    if "previews" in nodes and not settings.previews.prompts:
         links["previews"].node.is_muted = True
-        notes.to_do.append(
-            "Anima Preview Settings is muted, since it has no prompts. Type some, and press Ctrl+M on it."
+        notes.differs.append(
+            "Anima Preview Settings is muted, since there are no prompts. Type some, and press Ctrl+M."
         )
     groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)

@@ -16,7 +16,7 @@ from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.interop.comfyui.layout import for_canvas
 from ...anima_core.interop.run_keys import RUN_KEYS
 from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
-from ...anima_core.training.settings import OutputSettings, PreviewSettings
+from ...anima_core.training.settings import OutputSettings
 from ..widgets import widget_values
 from .datasets import add_datasets
 from .draft import Draft
@@ -52,9 +52,6 @@ def _respelled(run: Run, notes: Notes) -> Run:
     if noise.weighting_scheme == "none":
         noise = replace(noise, weighting_scheme="uniform")
         same.append("weighting_scheme = none is uniform")
-    if not settings.previews.prompts and settings.previews != PreviewSettings():
-        settings = replace(settings, previews=PreviewSettings())
-        notes.left_out.append("No effect from the previews' settings: there are no prompts.")
     sizes = {source.batch_size or settings.batch_size for source in sources}
     if len(sizes) == 1 and any(source.batch_size for source in sources):
         settings, sources = (

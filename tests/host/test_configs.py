@@ -185,7 +185,7 @@ def test_further_files_are_read_only_where_a_workflow_may(host, folder, name, tm
     assert f"is the config's E:/old/{name}" in allowed.notes["Before you run"]
 
     outside = f"dataset_config = '{tmp_path}/{name}-{tmp_path.name}.toml'\nsample_prompts = '{tmp_path}/{name}.txt'"
-    dropped = Dropped(host, f"{LORA}{outside}\nresolution = 80")
+    dropped = Dropped(host, f"{LORA}{outside}\nresolution = 80\nsample_every_n_epochs = 2")
     assert (dropped["AnimaDataset"]["resolution"], dropped["AnimaDataset"]["path"]) == (80, "")
     assert "private" not in json.dumps(dropped.answer) and list(dropped.muted.values()) == ["AnimaPreviewSettings"]
     assert dropped.notes["Before you run"].count("Drop it on the canvas") == 2
@@ -232,3 +232,22 @@ def test_a_bad_config_shows_all_its_problems_and_spares_the_others(host):
     assert problems.startswith("bad.toml has 2 problems") and "network_dim" in problems and "learnin_rate" in problems
     assert [one["name"] for one in answer["workflows"]] == ["good"]
     assert "cannot be a file name" in post(host, [("sub/run.toml", "")])["error"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "arguments", "widgets"),
+    [
+        ("torch.optim.SGD", ["momentum=0.5"], {"optimizer_class": "torch.optim.SGD", "arguments": "momentum=0.5"}),
+        (
+            "torch.optim.NAdam",
+            ["betas=0.9,0.99", "weight_decay=0.01"],
+            {"arguments": "betas=0.9,0.99 weight_decay=0.01"},
+        ),
+        ("CAME", ["betas=0.8,0.9,0.95", "weight_decay=20"], {"optimizer": "CAME", "optimizer_class": "", "beta1": 0.8}),
+        ("Adafactor", [], {"arguments": "relative_step=True scale_parameter=True"}),
+    ],
+)
+def test_an_optimizer_keeps_its_own_defaults(host, optimizer, arguments, widgets):
+    dropped = Dropped(host, f"{LORA}optimizer_type = '{optimizer}'\noptimizer_args = {arguments}")
+    assert widgets.items() <= dropped["AnimaOptimizerSettings"].items()
+    assert not any(words in dropped.notes["Before you run"] for words in ("Check optimizer", "Correct the"))
