@@ -36,7 +36,7 @@ class Notes:
         kept, changed = [], []
         for key, value in wanted.items():
             if got.get(key) == value:
-                kept += [f"{key} = {shown(value)}"] * (value != plain.get(key))
+                kept += [f"{key} = {shown(value)}"] * (value != plain.get(key) and not isinstance(value, Path))
                 continue
             if got.get(key) == plain.get(key):
                 self._lost.append(f"{of}: no widget takes {key} = {shown(value)}.")
