@@ -24,7 +24,7 @@ class AdapterOptions:
     rest: LoraSettings = field(default_factory=LoraSettings)
 
     def at_rank(self, rank: int) -> LoraSettings:
-        follows = not self.alpha and bool(self.rest.targets.ranks)
+        follows = self.rest.alpha_follows_rank or (not self.alpha and bool(self.rest.targets.ranks))
         return replace(self.rest, rank=rank, alpha=self.alpha or rank, alpha_follows_rank=follows)
 
 

@@ -18,7 +18,7 @@ from ..anima_core.data.sources.folders import walk
 from . import sockets
 from .host import fingerprints, paths
 from .host.queueing import SettingsNode
-from .widgets import choice, declared_inputs, key_values, number, settings_schema, switch, whole, words
+from .widgets import added, choice, declared_inputs, key_values, number, settings_schema, switch, whole, words
 
 
 def _side(name: str, tooltip: str) -> Any:
@@ -116,6 +116,7 @@ class AnimaVideoSettings(SettingsNode):
                 "fps", USUAL_RATE, 0, MAX_RATE, "Videos are resampled to this. Wan's is 16. 0 keeps every frame.", 1
             ),
             switch("still_images", True, "Also train the folder's images, as clips of one frame."),
+            *added(number("source_fps", 0, 0, MAX_RATE, "The videos' true frame rate. 0 is what each one states.")),
         ]
         description = "How a dataset's videos are cut into clips, for a video model such as Wan 2.1."
         aliases = "wan, clips, target frames, frame extraction, frame rate"
@@ -123,10 +124,18 @@ class AnimaVideoSettings(SettingsNode):
 
     @classmethod
     def execute(
-        cls, frames: str, extraction: str, stride: int, samples: int, max_frames: int, fps: float, still_images: bool
+        cls,
+        frames: str,
+        extraction: str,
+        stride: int,
+        samples: int,
+        max_frames: int,
+        fps: float,
+        still_images: bool,
+        source_fps: float = 0.0,
     ) -> io.NodeOutput:
         lengths = parsed("frames", frames, integers)
         require(bool(lengths) or extraction == "full", "frames is empty. Give the clips' length, such as 33.")
-        settings = ClipSettings(lengths, extraction, stride, samples, max_frames, fps, stills=still_images)
+        settings = ClipSettings(lengths, extraction, stride, samples, max_frames, fps, source_fps, stills=still_images)
         values = spell(DATASET_KEYS, {"clips": settings}) | {"target_frames": list(lengths)}
         return io.NodeOutput(tuple(values.items()))

@@ -22,7 +22,7 @@ from .host.progress import NodeObserver
 from .host.queueing import Queued, insist, refusal
 from .host.sheets import sheet_of
 from .host.uploads import require_uploaded
-from .widgets import added, number, switch, whole
+from .widgets import added, number, switch, whole, words
 
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
@@ -69,6 +69,16 @@ def _validation_inputs() -> list[Any]:
     )
 
 
+def _subset_inputs() -> list[Any]:
+    height = "Above 0, the resolution is the width, and this is the height. Buckets have their area."
+    return added(
+        io.Int.Input("height", default=0, min=0, max=LONGEST_SIDE, step=SIZE_MULTIPLE, tooltip=height),
+        words("class_tokens", "The caption of images that have none."),
+        whole("batch_size", 0, 0, 1024, "For these images, in place of the training node's. 0 is that one."),
+        whole("caption_dropout_every_n_epochs", 0, 0, 10_000, "Train every such epoch without captions. 0 is never."),
+    )
+
+
 def _outputs() -> list[Any]:
     return [
         sockets.Dataset.Output(display_name="dataset", tooltip="For the cache node, or another dataset node."),
@@ -77,7 +87,7 @@ def _outputs() -> list[Any]:
     ]
 
 
-def _options(
+def dataset_options(
     resolution: int,
     repeats: int,
     caption_dropout: float,
@@ -89,10 +99,13 @@ def _options(
     regularisation: bool = False,
     prior_loss_weight: float = 1.0,
     videos: Options = (),
-    **validation: float,
+    height: int = 0,
+    batch_size: int = 0,
+    **named_as_keys: Any,
 ) -> dict[str, Any]:
     return {
-        "resolution": resolution,
+        "resolution": [resolution, height or resolution],
+        "batch_size": batch_size or "",
         "num_repeats": repeats,
         "caption_dropout_rate": caption_dropout,
         "enable_bucket": buckets,
@@ -100,7 +113,7 @@ def _options(
         "trigger_word": trigger_word,
         "is_reg": regularisation,
         "prior_loss_weight": prior_loss_weight,
-        **validation,
+        **named_as_keys,
         **dict(captions + pictures + videos),
     }
 
@@ -125,7 +138,7 @@ def _check_path(node: Queued) -> None:
 
 
 def _check_options(node: Queued) -> None:
-    _sources(node.value("path"), lambda note: None, _options(**node.values(but=("path", "dataset"))))
+    _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset"))))
 
 
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
@@ -153,6 +166,7 @@ class AnimaDataset(io.ComfyNode):
                 *_shared_inputs(),
                 *_validation_inputs(),
                 sockets.VideoOptions.Input("videos", optional=True, tooltip="Makes clips of the folder's videos."),
+                *_subset_inputs(),
             ],
             outputs=_outputs(),
             is_output_node=True,
@@ -176,7 +190,7 @@ class AnimaDataset(io.ComfyNode):
     @classmethod
     def execute(cls, path: str, dataset: Dataset | None = None, **widgets: Any) -> io.NodeOutput:
         observer = NodeObserver()
-        return _result(_sources(path, observer.note, _options(**widgets)), dataset, observer)
+        return _result(_sources(path, observer.note, dataset_options(**widgets)), dataset, observer)
 
 
 class AnimaImageDataset(io.ComfyNode):
@@ -224,5 +238,5 @@ class AnimaImageDataset(io.ComfyNode):
         )
         _stored.record(folder.iterdir())
         earlier = widgets.pop("dataset", None)
-        options = _options(**widgets) | ({"masked_loss": True} if masks else {})
+        options = dataset_options(**widgets) | ({"masked_loss": True} if masks else {})
         return _result(read_dataset(folder, observer.note, options), earlier, observer)

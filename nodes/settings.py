@@ -48,6 +48,7 @@ class AnimaOptimizerSettings(SettingsNode):
                 declared_input(OptimizerSettings, "arguments"),
                 "ema_decay cycles min_rate power",
                 words("optimizer_class", _ANY_CLASS),
+                number("warmup_ratio", 0, 0, 0.99, "Above 0, this share of the run replaces warmup_steps."),
             ],
         )
         description = "The optimizer and its schedule."
@@ -59,6 +60,7 @@ class AnimaOptimizerSettings(SettingsNode):
         cls, accumulation: int, beta1: float, beta2: float, arguments: str = "", optimizer_class: str = "", **rest: Any
     ) -> io.NodeOutput:
         values, typed = field_values(OptimizerSettings, rest), parsed("arguments", arguments, optimizer_arguments)
+        values["warmup"] = rest.get("warmup_ratio") or values["warmup"]
         is_named = bool(optimizer_class.strip())
         if is_named:
             values["kind"] = parsed("optimizer_class", optimizer_class, optimizer_kind)

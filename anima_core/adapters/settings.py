@@ -136,9 +136,9 @@ class LoraSettings(Settings):
     """DoRA: also learn the magnitude of each column of the weight. It works with every kind."""
     factor: int = _network_arg(-1, widget=Widget("lokr_factor", min=-1, max=1024, parse=lambda factor: factor or -1))
     """The most rows and columns in LoKr's small matrix. Lower can learn more. -1 makes the smallest file."""
-    full_matrix: bool = _network_arg(False, widget=None)
+    full_matrix: bool = _network_arg(False)
     """Do not factorise LoKr's large matrix. Alpha then has no effect. A rank of half its longer side does the same."""
-    alpha_follows_rank: bool = _network_arg(False, widget=None)
+    alpha_follows_rank: bool = _network_arg(False)
     """Layers with their own rank keep the others' alpha / rank, and not their alpha. The node does this at alpha 0."""
     dropout: float = setting(0.0, key="network_dropout", ge=0, lt=1)
     """The probability of dropping each of the adapter's activations."""

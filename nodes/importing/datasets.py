@@ -11,14 +11,14 @@ from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.keys import gather
-from ...anima_core.data.media.buckets import SIZE_MULTIPLE, Size
+from ...anima_core.data.media.buckets import Size
 from ...anima_core.data.media.clips import ClipSettings
 from ...anima_core.data.sources.dataset import Source
 from ...anima_core.data.sources.dataset_keys import DATASET_KEYS
 from ...anima_core.data.sources.dataset_toml import source_values
 from ...anima_core.interop.comfyui.graph import Link
 from ...anima_core.interop.dataset_file import at_each_resolution
-from ..datasets import _options as dataset_options
+from ..datasets import dataset_options
 from ..widgets import widget_values
 from .draft import Draft
 
@@ -43,10 +43,12 @@ def _resolutions(sources: Sequence[Source]) -> list[tuple[Source, list[Size]]]:
 
 def _dataset_values(source: Source) -> dict[str, Any]:
     """A widget that is named as a dataset file's key needs no entry."""
+    width, height = source.buckets.resolution
     values = {key: 0 if value is None else value for key, value in source_values(source).items()}
     return {
         **values,
-        "resolution": round(math.sqrt(math.prod(source.buckets.resolution)) / SIZE_MULTIPLE) * SIZE_MULTIPLE,
+        "resolution": width,
+        "height": 0 if height == width else height,
         "repeats": source.repeats,
         "caption_dropout": source.caption_dropout,
         "buckets": source.buckets.enabled,
@@ -79,6 +81,7 @@ def _settings_values(source: Source, extra: Sequence[Size]) -> dict[str, dict[st
             "samples": clips.samples,
             "max_frames": clips.most_frames,
             "fps": clips.rate,
+            "source_fps": clips.stated_rate,
             "still_images": clips.stills,
         }
         if clips.takes_videos

@@ -62,6 +62,7 @@ def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
     """Whatever the widgets do not give goes into `arguments`."""
     wanted, kind = settings.optimizer, _NODES["optimizer"]
     values = widget_values(settings, wanted) | {"arguments": ""}
+    values |= {"warmup_steps": 0, "warmup_ratio": wanted.warmup} if wanted.warmup < 1 else {}
     if wanted.kind in LISTED:
         values |= dict(zip(("beta1", "beta2"), wanted.betas, strict=False))
     else:
@@ -75,8 +76,7 @@ def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
 
 
 def _adapter_values(settings: TrainSettings, lora: LoraSettings) -> Widgets:
-    follows = lora.alpha_follows_rank and lora.alpha == lora.rank
-    return widget_values(lora, settings.output) | {"start_from": NONE} | ({"alpha": 0} if follows else {})
+    return widget_values(lora, settings.output) | {"start_from": NONE}
 
 
 def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -> dict[str, Widgets]:

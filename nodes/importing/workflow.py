@@ -37,10 +37,6 @@ def _respelled(run: Run, notes: Notes) -> Run:
     if optimizer.schedule == "constant_with_warmup":
         optimizer = replace(optimizer, schedule="constant")
         same.append("lr_scheduler = constant_with_warmup is constant, which has a warm-up too")
-    if 0 < optimizer.warmup < 1 and not settings.epochs:
-        steps = int(optimizer.warmup * settings.steps)
-        same.append(f"lr_warmup_steps = {optimizer.warmup:g} of the run is {steps} steps")
-        optimizer = replace(optimizer, warmup=steps)
     if optimizer.kind == "adafactor":
         optimizer = replace(optimizer, arguments=tuple((_ADAFACTOR | dict(optimizer.arguments)).items()))
     if optimizer.max_grad_norm == math.inf:

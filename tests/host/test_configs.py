@@ -25,7 +25,8 @@ network_dim = 6
 network_alpha = 3
 network_dropout = 0.125
 scale_weight_norms = 2
-network_args = ["algo=lokr", "factor=4", "module_dropout=0.1", "loraplus_lr_ratio=2", "blocks=0-1",
+network_args = ["algo=lokr", "factor=4", "full_matrix=True", "alpha_follows_rank=True",
+  "module_dropout=0.1", "loraplus_lr_ratio=2", "blocks=0-1",
   "exclude_patterns=['.*k_proj', '.*v_proj']", "network_reg_dims=.*mlp.*=2", "network_reg_lrs=.*cross_attn.*=1e-5"]
 max_train_steps = 2
 train_batch_size = 2
@@ -36,7 +37,7 @@ optimizer_args = ["betas=0.8,0.95", "eps=1e-6", "weight_decay=0.0005", "amsgrad=
 max_grad_norm = 0.5
 lr_scheduler = "cosine_with_min_lr"
 lr_scheduler_min_lr_ratio = 0.125
-lr_warmup_steps = 1
+lr_warmup_steps = 0.5
 ema_decay = 0.9
 timestep_sampling = "shift"
 discrete_flow_shift = 3.1582
@@ -73,11 +74,14 @@ trigger_word = "zork"
 caption_dropout_rate = 0.025
 flip_aug = true
 [[datasets]]
-resolution = 32
+resolution = [48, 32]
 enable_bucket = false
+batch_size = 1
 [[datasets.subsets]]
 image_dir = '{folder}_reg'
 is_reg = true
+class_tokens = "a shape"
+caption_dropout_every_n_epochs = 4
 prior_loss_weight = 0.5
 """
 PROMPTS = "a star --w 32 --h 32 --s 1 --n red\na ring --w 32 --h 48 --s 1 --d 18446744073709551615 --fs 2 --l 1\n"
@@ -168,9 +172,11 @@ def test_what_the_widgets_cannot_say_is_noted(host, folder):
     left_out, differs = dropped.notes["Left out"], dropped.notes["What differs"]
     for words in ("save_last_n_epochs = 3", "save_every_n_steps = 9", 'device = "cuda:1"', "clip_skip", "stray.txt"):
         assert words in left_out
-    assert "network_dim is 1024" in differs and "is 20 steps" in differs and 'is "a b -x"' in differs
+    assert (
+        "network_dim is 1024" in differs and "constant_with_warmup is constant" in differs and 'is "a b -x"' in differs
+    )
     assert "Check network_dim in" in dropped.notes["Before you run"]
-    assert dropped["AnimaOptimizerSettings"]["warmup_steps"] == 20
+    assert dropped["AnimaOptimizerSettings"]["warmup_ratio"] == 0.1
     assert not dropped.all("AnimaNoiseSettings") and not dropped.all("AnimaPictureSettings")
 
 
@@ -207,11 +213,16 @@ def test_musubi_tuners_run_gets_the_stock_loaders_and_its_clips(host, name):
     config = """task = "i2v-14B"\ndit = "a/my_wan.safetensors"\nt5 = "models_t5.pth"\nvae = "v.pth"\nclip = "clip.pth"
         network_module = "networks.lora_wan"\ndataset_config = "run.toml"\nsample_prompts = "p.txt" """
     data = "[[datasets]]\nvideo_directory = 'clips'\nresolution = 480\ntarget_frames = [1, 25]\nbatch_size = 3"
+    data += "\nsource_fps = 24"
     dropped = Dropped(host, config, run_toml=data, p_txt="a cat --f 25 --n\na dog --f 25 --n")
     assert dropped["UNETLoader"]["unet_name"] == "my_wan.safetensors" and dropped["CLIPLoader"]["type"] == "wan"
     assert dropped["CLIPVisionLoader"]["clip_name"] == "clip_vision_h.safetensors"
     assert "clip_vision" in dropped["AnimaCacheDataset"] and dropped["AnimaTrainLoRA"]["batch_size"] == 3
-    assert [dropped["AnimaVideoSettings"][name] for name in ("frames", "fps", "still_images")] == ["1, 25", 0, False]
+    assert [dropped["AnimaVideoSettings"][name] for name in ("frames", "source_fps", "still_images")] == [
+        "1, 25",
+        24,
+        False,
+    ]
     assert [dropped["AnimaPreviewSettings"][name] for name in ("prompts", "frames")] == ["a cat --n\na dog --n", 25]
 
 
