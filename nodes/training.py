@@ -17,6 +17,7 @@ from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
 from ..anima_core.training.checks import MIN_PRODIGY_RATE, data_for, require_device, require_libraries
+from ..anima_core.training.optim.kinds import KINDS
 from ..anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,
@@ -148,8 +149,9 @@ def _settings(
     """`trainable` has the settings that say what is trained."""
     optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
     require(
-        optimizer.settings.kind != "prodigy" or learning_rate >= MIN_PRODIGY_RATE,
-        f"Prodigy finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
+        not optimizer.settings.estimates_rate or learning_rate >= MIN_PRODIGY_RATE,
+        f"{KINDS[optimizer.settings.kind].title} finds its own learning rate, and multiplies it by this node's. "
+        f"Set that to 1, not {learning_rate:g}.",
     )
     return TrainSettings(
         **field_values(TrainSettings, declared),

@@ -1,42 +1,14 @@
-"""sd-scripts' lists of `name=value` strings. Values are read as literals, and never run."""
+"""`optimizer_type` and `optimizer_args`, to and from the optimizer's settings."""
 
 from __future__ import annotations
 
-import ast
-import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ..base.values import number, text
 from ..training.optim.kinds import kind_key
-
-_NEXT_NAME = re.compile(r"[\s,]+(?=[A-Za-z_]\w*\s*=)")
-
-
-def literal(written: str) -> Any:
-    """Parse a Python literal. Anything else stays text."""
-    if written.lower() in ("true", "false"):
-        return written.lower() == "true"
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # patterns have backslashes that Python does not know
-            return ast.literal_eval(written)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return written
-
-
-def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
-    """Parse `name=value` strings. `several_in_one` allows several in one string, if no value contains `=`."""
-    values = {}
-    for entry in map(text, value if isinstance(value, list) else [value]):
-        for argument in filter(str.strip, _NEXT_NAME.split(entry.strip()) if several_in_one else [entry]):
-            name, equals, written = (part.strip() for part in argument.partition("="))
-            if not equals or not name.isidentifier():
-                raise ValueError('a list of "name=value" strings')
-            values[name] = literal(written)
-    return values
+from .literals import named_values
 
 
 def optimizer_kind(value: Any) -> str:
@@ -67,8 +39,3 @@ def spelled_literals(values: Mapping[str, object]) -> list[str]:
         f"{name}={','.join(map(repr, value)) if isinstance(value, tuple) and len(value) > 1 else repr(value)}"
         for name, value in values.items()
     ]
-
-
-def spelled(values: Mapping[str, object]) -> list[str]:
-    """Format values as `name=value` strings. It is the inverse of `named_values`."""
-    return [f"{name}={','.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in values.items() if v != ()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base.errors import require
 from ..base.keys import Keys
-from .arguments import literal
+from .literals import literal
 from .run_keys import RUN_KEYS
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.S)
@@ -20,7 +20,6 @@ _SAME_SETTING = (
     "max_train_steps max_train_epochs",
     "optimizer_type use_8bit_adam use_lion_optimizer",
     "network_module lora_type LoRA_type",
-    "lr_scheduler lr_scheduler_type",
     "attention attn_mode xformers flash_attn sage_attn",
     "cpu_offload_checkpointing gradient_checkpointing_cpu_offload unsloth_offload_checkpointing",
     "quantize fp8_scaled",
@@ -34,6 +33,7 @@ _SAME_SETTING = (
 _DISPLACED = {key: keys.split() for keys in _SAME_SETTING for key in keys.split()} | {
     "train_data_dir": ["dataset_config", "general", "datasets"],
     "dataset_config": ["general", "datasets"],
+    "lr_scheduler": ["lr_scheduler_type", "lr_scheduler_args"],
 }
 
 

@@ -16,7 +16,8 @@ from ..families import known_families
 from ..runtime.quantizing import QUANTIZATIONS
 from ..training.settings import TrainSettings
 from . import musubi
-from .arguments import named_values, optimizer_arguments, optimizer_kind
+from .arguments import optimizer_arguments, optimizer_kind
+from .literals import named_values
 
 FORMAT_VERSION = 1
 
@@ -112,8 +113,8 @@ _CHANGING_THE_RESULT = {
     "network_train_text_encoder_only": "Qwen3 stays frozen, since we train from cached text",
     "resume resume_from_huggingface initial_epoch initial_step skip_until_initial_step": "a run resumes by itself; to "
     "continue from another trainer's LoRA, name it as network_weights",
-    "lr_scheduler_type lr_scheduler_args": "a run file may not name Python code to run; write lr_scheduler",
-    "lr_decay_steps lr_scheduler_timescale": "it belongs to a schedule that we do not have",
+    "lr_scheduler_type": "a run file may not name Python code to run; write lr_scheduler",
+    "lr_scheduler_args": "a schedule's settings are keys of their own, such as lr_scheduler_min_lr_ratio",
     "dataset_class": "a run file may not name Python code to run; write train_data_dir, dataset_config or in_json",
     "weighted_captions": "captions are literal, so that brackets in tags stay",
     **musubi.REFUSED,

@@ -32,6 +32,7 @@ from .dataset_file import (
 )
 from .flags import overridden
 from .guis.layouts import Context, flat_values
+from .guis.schedules import with_own_schedule
 from .guis.tools import Values, tools_of
 from .guis.translation import refuse_other_training, shared_tools, translated, usual_name
 from .run_keys import FORMAT_VERSION, RUN_KEYS
@@ -55,7 +56,7 @@ def _values(document: Mapping[str, Any], flags: Mapping[str, Any], context: Cont
     sections = {f"[{key}]": value for key, value in document.items() if isinstance(value, dict)}
     refuse_other_training(values | sections, [*tools, *shared_tools()])
     tables: Values = {key: values.pop(key) for key in ("general", "datasets", "subsets") if key in values}
-    return translated(values, RUN_KEYS, context.note, context.problems, tools), tables
+    return translated(with_own_schedule(values), RUN_KEYS, context.note, context.problems, tools), tables
 
 
 def _family(values: Values, context: Context) -> Family[Any]:

@@ -18,8 +18,9 @@ from ..evaluation.prompts import Prompt, located, sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import TrainSettings
-from .arguments import spelled, spelled_literals
+from .arguments import spelled_literals
 from .guis.translation import own_network_args
+from .literals import spelled
 from .prompt_file import listed_prompts, read_prompts
 from .run_keys import RUN_KEYS
 

@@ -45,6 +45,8 @@ def check_dataset(
         from .launching import read_run
 
         run = read_run(path or None, flags, observer.note)
+        for message in run.settings.optimizer.notes():
+            observer.note(message)
         sources, cache_folder = run.sources, run.cache_folder
         batch_size, accumulation = batch_size or run.settings.batch_size, run.settings.accumulation
     else:

@@ -247,7 +247,7 @@ def test_the_stock_loader_takes_a_bf16_fine_tune_of_its_own_model(host, stock_fi
     ("node", "socket", "inputs", "message"),
     [
         ("AnimaOptimizerSettings", "optimizer", {"optimizer": "Prodigy"}, "Set that to 1"),
-        ("AnimaOptimizerSettings", "optimizer", {"arguments": "fused=os.system"}, "no argument 'fused'"),
+        ("AnimaOptimizerSettings", "optimizer", {"arguments": "fused=os.system"}, "fused must be True or False"),
         ("AnimaOptimizerSettings", "optimizer", {"arguments": "eps=1e-45 weight_decay=1e38"}, "NaN"),
         ("AnimaNoiseSettings", "noise", {"min_timestep": 900, "max_timestep": 100}, "below max_timestep"),
     ],

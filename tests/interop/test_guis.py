@@ -171,6 +171,17 @@ def test_easy_training_scripts_in_any_encoding(read_config):
     )
 
 
+def test_the_schedule_classes_of_easy_training_scripts_are_ours(read_config, refusal):
+    lines = (
+        f"{LEAST}learning_rate = 1e-4\nlr_scheduler = 'rex_(RAWR)'\nlr_scheduler_num_cycles = 3\n"
+        "lr_scheduler_type = 'LoraEasyCustomOptimizer.RexAnnealingWarmRestarts.RexAnnealingWarmRestarts'\n"
+        "lr_scheduler_args = ['min_lr=1e-5', 'gamma=0.9', 'warmup_steps=5', 'first_cycle_max_steps=99', 'd=0.9']"
+    )
+    s = read_config(lines).settings.optimizer
+    assert (s.schedule, s.cycles, s.warmup, s.cycle_decay, s.min_rate) == ("rex", 3, 15, 0.9, pytest.approx(0.1))
+    assert "lr_scheduler_args = ['d=0.5'] is not supported" in refusal(lines.replace("'d=0.9", "'d=0.5"))
+
+
 def test_a_method_file_of_anima_lora_lies_over_its_base(read_config, refusal, tmp_path, observer):
     (tmp_path / "preprocess.toml").write_text("source_image_dir = 'mine'\ntarget_res = [512, 768]\n")
     (tmp_path / "base.toml").write_text(

@@ -113,6 +113,29 @@ def test_schedules_are_those_of_transformers_after_the_warm_up(changes, theirs, 
     assert rates == pytest.approx([0.2, 0.4, 0.6, 0.8, *map(want, range(4, 35))], abs=1e-6)
 
 
+def test_the_schedules_without_a_fixed_end_are_those_of_transformers_too():
+    from transformers import optimization
+
+    def theirs(make, **arguments):
+        (want,) = make(torch.optim.SGD([nn.Parameter(torch.ones(1))], 1), 4, **arguments).lr_lambdas
+        return pytest.approx(list(map(want, range(4, 40))), abs=1e-6)
+
+    def ours(**changes):
+        return [OptimizerSettings(1, warmup=4, **changes).rate_at(step, 40) for step in range(4, 40)]
+
+    assert ours(schedule="inverse_sqrt") == theirs(optimization.get_inverse_sqrt_schedule)
+    assert ours(schedule="inverse_sqrt", timescale=9) == theirs(optimization.get_inverse_sqrt_schedule, timescale=9)
+    want = theirs(optimization.get_wsd_schedule, num_stable_steps=26, num_decay_steps=10, min_lr_ratio=0.1)
+    assert ours(schedule="warmup_stable_decay", decay_steps=0.25, min_rate=0.1) == want
+
+
+@pytest.mark.parametrize(("schedule", "halfway"), [("cosine_annealing", 0.5), ("rex", 0.5 / 0.55)])
+def test_each_annealing_cycle_warms_up_to_a_lower_peak(schedule, halfway):
+    settings = OptimizerSettings(1, schedule=schedule, warmup=2, cycles=2, cycle_decay=0.5, min_rate=0.1)
+    rates = [settings.rate_at(step, 23) for step in (0, 1, 6, 11, 12, 17, 22)]
+    assert rates == pytest.approx([0.55, 1, 0.1 + 0.9 * halfway, 0.3, 0.5, 0.1 + 0.4 * halfway, 0.1])
+
+
 def test_adafactor_sets_its_own_rate_as_in_sd_scripts_and_says_so(run, observer):
     result = run(optimizer=OptimizerSettings(1e-3, kind="adafactor", schedule="cosine"))
     assert "relative_step=True and this schedule, there is no effect from: schedule, learning_rate" in observer.text

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...base.errors import AnimaError, Problems
 from ...base.keys import Keys, note_idle, unsupported
-from ..arguments import literal, named_values
+from ..literals import literal, named_values
 from .tools import Tool, Values, all_tools, holding, listed
 
 Note = Callable[[str], None]

@@ -9,7 +9,7 @@ from typing import Any
 from ...base.errors import MissingPackage
 from ...training.optim.kinds import KINDS, Kind
 from ...training.optim.loading import takes_argument
-from ..arguments import spelled
+from ..literals import spelled
 from .parsers import words
 from .table import Table
 from .translation import Translation

@@ -14,8 +14,8 @@ from ...data.media.buckets import Size
 from ...families import likely_family
 from ...families.contract import Family
 from ...training.run import Run
-from ..arguments import spelled
 from ..dataset_file import Locate
+from ..literals import spelled
 from ..run_file import run_from_document
 from ..run_keys import FORMAT_VERSION
 from .documents import read_document

@@ -14,6 +14,7 @@ from PIL import Image
 from ...base.callbacks import QUIET
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
+from ...base.installing import install_command
 from ...data.media.clips import Timing
 from ...data.media.video_files import examine_video, is_video, read_frames
 from ..identity import Identity
@@ -30,9 +31,7 @@ def _library(name: str) -> Any:
     try:
         return importlib.import_module(_MODULES[name])
     except ImportError as error:
-        raise AnimaError(
-            f"Logging to {name} needs its package, in the Python that runs the training: pip install {name} ({error})."
-        ) from error
+        raise AnimaError(f"Logging to {name} needs its package ({error}). Run: {install_command(name)}") from error
 
 
 def require_trackers(settings: TrackerSettings) -> None:

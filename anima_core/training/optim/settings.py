@@ -17,21 +17,9 @@ from ...base.values import parsed, text
 from ...runtime.devices import backend_of
 from .kinds import EASY_CAME, EASY_CAME_ARGUMENTS, KINDS, LISTED, NAMES, kind_key
 from .loading import arguments_of, installed_only, mismatch, takes_any_keyword, takes_argument, with_dtypes
+from .schedules import READ_BY, SCHEDULES, scheduled_rate
 
-SCHEDULES = (
-    "constant",
-    "constant_with_warmup",
-    "linear",
-    "cosine",
-    "cosine_with_restarts",
-    "cosine_with_min_lr",
-    "polynomial",
-)
-_READ_BY = {
-    "cycles": ("cosine_with_restarts", "cosine_with_min_lr"),
-    "min_rate": ("cosine_with_min_lr",),
-    "power": ("polynomial",),
-}
+_ALIASES = {"adafactor": "constant", "wsd": "warmup_stable_decay"}
 _SCHEDULE_WIDGET = Widget(choices=[name for name in SCHEDULES if name != "constant_with_warmup"])
 _TITLES = [kind.title for kind in KINDS.values()]
 _KIND_WIDGET = Widget("optimizer", default="AdamW", choices=_TITLES, parse=lambda title: NAMES[title.lower()])
@@ -71,7 +59,7 @@ class OptimizerSettings(Settings):
     max_grad_norm: float = setting(1.0, ge=0, allow_inf=True, widget=Widget(max=1000))
     """Gradients are clipped to this norm. 0 is off."""
     schedule: str = setting(
-        "constant", key="lr_scheduler", choices=SCHEDULES, aliases={"adafactor": "constant"}, widget=_SCHEDULE_WIDGET
+        "constant", key="lr_scheduler", choices=SCHEDULES, aliases=_ALIASES, widget=_SCHEDULE_WIDGET
     )
     """All but `constant` lower the learning rate towards 0, or to a minimum. Each can have a warm-up."""
     warmup: float = setting(0, key="lr_warmup_steps", ge=0, widget=Widget("warmup_steps", type=int, max=100_000))
@@ -83,17 +71,26 @@ class OptimizerSettings(Settings):
     arguments: tuple[tuple[str, Any], ...] = _optimizer_arg((), widget=Widget(custom=True))
     """Further arguments for the chosen optimizer, such as `d_coef=2 safeguard_warmup=True`."""
     cycles: int = setting(1, key="lr_scheduler_num_cycles", ge=1, widget=Widget(max=1000))
-    """For `cosine_with_restarts` and `cosine_with_min_lr`: the number of cycles."""
+    """For `cosine_with_restarts`, and the schedules that fall to a minimum: the number of cycles."""
     min_rate: float = setting(0.0, key="lr_scheduler_min_lr_ratio", ge=0, le=1)
-    """For `cosine_with_min_lr`: the fraction of the learning rate that it falls to."""
+    """For `cosine_with_min_lr`, `warmup_stable_decay`, `cosine_annealing` and `rex`: the fraction of the learning rate
+    that it falls to."""
     power: float = setting(1.0, key="lr_scheduler_power", gt=0, widget=Widget(max=100))
     """For `polynomial`: the exponent. 1 is linear."""
     ema_decay: float = setting(0.0, ge=0, lt=1, widget=Widget(step=0.0001))
     """Saved files, previews and validation use an exponential moving average of the weights. Try 0.99. 0 is off."""
+    decay_steps: float = setting(0.0, key="lr_decay_steps", ge=0, widget=Widget(max=100_000))
+    """For `warmup_stable_decay`: the learning rate falls over this many last steps, or below 1 this share of them."""
+    cycle_decay: float = setting(1.0, key="lr_scheduler_cycle_decay", gt=0, le=1)
+    """For `cosine_annealing` and `rex`, whose cycles each have a warm-up: each peak over the one before."""
+    timescale: int | None = setting(None, key="lr_scheduler_timescale", gt=0, widget=Widget(max=1_000_000))
+    """For `inverse_sqrt`: the steps in which the learning rate falls to 71%. 0 is the warm-up's, or 10,000."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", parsed("optimizer_type", self.kind, lambda name: kind_key(text(name))))
         self._check(unbounded={"cycles", "power"}.intersection(self.idle_settings()))
+        is_flat = self.schedule == "warmup_stable_decay" and not (self.decay_steps or self.is_schedule_free)
+        require(not is_flat, "warmup_stable_decay needs decay_steps (lr_decay_steps), such as 0.2 of the run.")
         given = {name: _as_tuples(value) for name, value in self.arguments}
         if self.kind == "came" and any(given.get(name) is not None for name in EASY_CAME_ARGUMENTS):
             object.__setattr__(self, "kind", EASY_CAME.title)
@@ -199,25 +196,14 @@ class OptimizerSettings(Settings):
     def idle_settings(self) -> list[str]:
         """List the settings that differ from their defaults, but have no effect with the other settings."""
         unscheduled = self.is_schedule_free or self.sets_own_rate
-        unread = [name for name, readers in _READ_BY.items() if unscheduled or self.schedule not in readers]
+        unread = [name for name, readers in READ_BY.items() if unscheduled or self.schedule not in readers]
         unread += ["schedule"] * (unscheduled and self.schedule != "constant_with_warmup")
         unread += ["learning_rate", "warmup"] * self.sets_own_rate
         return [name for name in unread if getattr(self, name) != getattr(OptimizerSettings, name)]
 
     def rate_at(self, step: int, total: int) -> float:
         """Compute the learning rate for a step, counted from 0."""
-        warmup = int(self.warmup * total if self.warmup < 1 else self.warmup)
-        if step < warmup:
-            return self.learning_rate * (step + 1) / (warmup + 1)
-        done, length = step - warmup, max(total - warmup, 1)
-        if self.is_schedule_free or self.schedule.startswith("constant"):
-            return self.learning_rate
-        if self.schedule in ("linear", "polynomial"):
-            return self.learning_rate * (1 - done / length) ** (self.power if self.schedule == "polynomial" else 1)
-        progress = {"cosine_with_restarts": done * self.cycles % length, "cosine_with_min_lr": done * self.cycles}
-        wave = (1 + math.cos(math.pi * (progress.get(self.schedule, done) / length))) / 2
-        min_rate = self.min_rate if self.schedule == "cosine_with_min_lr" else 0
-        return self.learning_rate * (min_rate + (1 - min_rate) * wave)
+        return scheduled_rate(self, step, total)
 
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Create the optimizer for parameters or parameter groups."""

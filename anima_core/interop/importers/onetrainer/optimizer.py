@@ -19,8 +19,6 @@ _OWN_FEATURES = {
     "use_ademamix": "adamw_adv adopt_adv prodigy_adv",
     "simplified_ademamix": "adopt_adv prodigy_adv",
 }
-_REX_POWER = 0.21
-"""The polynomial with this exponent has the same mean as REX."""
 
 
 def scaler(t: Translation, config: Table, key: str) -> int:
@@ -48,7 +46,7 @@ def _set_schedule(t: Translation, config: Table) -> None:
     values: dict[str, Any] = {"lr_scheduler": name if name in ("linear", "cosine") else "constant"}
     if name == "cosine_with_restarts" or (name == "cosine" and floor):
         values = {"lr_scheduler": "cosine_with_min_lr", "lr_scheduler_min_lr_ratio": floor or None}
-    elif floor and name in ("linear", "rex", "cosine_with_hard_restarts"):
+    elif floor and name in ("linear", "cosine_with_hard_restarts"):
         config.lacks("learning_rate_min_factor", "this schedule falls to 0")
     if name.endswith("restarts"):
         falls = cycles if "hard" in name else 2 * cycles  # a soft cycle falls and rises again
@@ -56,8 +54,7 @@ def _set_schedule(t: Translation, config: Table) -> None:
         values |= {"lr_scheduler": "cosine_with_restarts"} if "hard" in name else {}
         t.differs += ["learning_rate_cycles is rounded."] * (falls != values["lr_scheduler_num_cycles"])
     elif name == "rex":
-        values = {"lr_scheduler": "polynomial", "lr_scheduler_power": _REX_POWER}
-        t.differs.append("The REX schedule became a polynomial with the same mean rate.")
+        values = {"lr_scheduler": "rex", "lr_scheduler_min_lr_ratio": floor or None}
     elif name == "custom":
         t.lacking.append("The CUSTOM schedule is Python code, which is never run. The rate is constant instead.")
     t.set(config, "learning_rate_scheduler learning_rate_cycles learning_rate_min_factor", **values)
