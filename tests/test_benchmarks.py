@@ -27,6 +27,7 @@ def test_the_step_benchmark():
     assert min(figures[name] for name in ("step_s", "floor_s", "saved_kib_per_token_block", "peak_gb")) > 0
 
 
+@pytest.mark.slow
 def test_the_comparison():
     rows = benchmark("compare.py", "--pixels", "32", "--rounds", "2", "--tasks", "encode")["rows"]
     assert [len(row["times"]) for row in rows if row["who"] == "ours"] == [2]
@@ -47,6 +48,7 @@ def test_the_floor_counts_the_matmuls_that_a_step_makes(monkeypatch):
     assert counter.get_total_flops() + attention == pytest.approx(floors.flops(setup, "step"), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_video_benchmark(wan_files):
     options = ["--model", wan_files.model("t2v"), "--pixels", "32", "--frames", "5", "--rounds", "1", "--json"]
     command = [sys.executable, ROOT / "benchmarks/video.py", "--device", "cpu", *options]

@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pytest
 from PIL import Image
 
 from anima_core.demo import drawings, miniature
@@ -30,6 +31,7 @@ def test_the_miniature_follows_prompts():
     assert right >= 0.9 * len(asked)
 
 
+@pytest.mark.slow
 def test_the_demos_lora_learns_the_concept(tmp_path):
     demo = run_demo(tmp_path, steps=400)
     before, after = ([recognise(image) for image in draw(PROMPTS, lora, seed=99)] for lora in (None, demo.lora))

@@ -126,6 +126,7 @@ def test_the_first_releases_entries_and_runs_keep_their_names():
     assert run_identity("base", data, TrainSettings(), torch.float32) == "5404817644b395f1c2d3037225cf9330"
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_cache_at_once(run_file, pictures, tmp_path):
     draw_pictures(pictures, 60)
     command = [sys.executable, "-m", "anima_core", "cache", run_file("shuffle_caption = true\nvae_batch_size = 1")]

@@ -97,7 +97,10 @@ def test_the_report_holds_no_path_and_no_user_name(monkeypatch, text):
     )
 
 
-@pytest.mark.parametrize(("machine", "kernel"), [("RTX 3060", "cudnn"), ("RX 6800", "math"), ("Mac", "math")])
+@pytest.mark.parametrize(
+    ("machine", "kernel"),
+    [("RTX 3060", "cudnn"), *(pytest.param(one, "math", marks=pytest.mark.slow) for one in ("RX 6800", "Mac"))],
+)
 def test_it_passes_on_a_sound_machine_and_leaves_it_as_it_was(quick, simulate, machine, kernel):
     simulation = simulate(machine)
     before, report = process_state(simulation), diagnose()

@@ -19,6 +19,8 @@ FOR_ONE_FAMILY = {
     "anima_core/demo": "the toy model is an Anima",
     "anima_core/doctor": "so are its synthetic models",
     "anima_core/interop/sd_scripts": "these cache files are Anima's, and a family opts in with has_sd_scripts_cache",
+    "anima_core/interop/importers": "other trainers' names for the models, and their defaults for each",
+    "nodes/importing": "a dropped config gets its family's own nodes",
     "nodes/models.py": "Load Anima",
     "nodes/sampling.py": "Anima Euler Sampler and Wan UniPC Sampler",
     "nodes/text.py": "Encode Anima Prompt",

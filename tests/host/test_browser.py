@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.host, pytest.mark.browser]
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=120_000)
 in_both_renderers = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+slow_in_vue = pytest.mark.parametrize("vue", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["canvas", "vue"])
 TRAINER, DATASET = "AnimaTrainLoRA", "AnimaDataset"
 
 
@@ -41,7 +42,7 @@ def assert_apart(page, vue):
         assert any(a[i] + a[i + 2] <= b[i] or b[i] + b[i + 2] <= a[i] for i in (0, 1)), (a, b)
 
 
-@in_both_renderers
+@slow_in_vue
 def test_each_template_opens_whole_and_keeps_its_values(canvas, vue):
     page = canvas(vue)
     for template in TEMPLATES:
@@ -67,6 +68,7 @@ def test_a_workflow_that_an_earlier_release_saved_keeps_its_values(canvas):
     assert (by_kind["AnimaPreviewSettings"]["cfg"], by_kind["AnimaPreviewSettings"]["trigger_word"]) == (4, "")
 
 
+@pytest.mark.slow
 def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
     page = canvas()
     screen = page.page
@@ -130,7 +132,7 @@ def test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel(canvas, 
     expect(pictures.first).to_have_attribute("src", re.compile("step000150-01"))
 
 
-@in_both_renderers
+@slow_in_vue
 def test_the_buttons_and_users_text(canvas, host, name, vue):
     page, markup = canvas(vue), "<img src=x onerror=window.wasRun=1>[[a|http://127.0.0.1/]]"
     name, folder = f"{name} &amp; co", host.base / "output/loras"

@@ -63,6 +63,7 @@ def test_every_widget_reaches_the_run_file(host, train):
 
 
 @pytest.mark.skipif(not HAS_COMPILER, reason="torch.compile needs a C++ compiler")
+@pytest.mark.slow
 def test_compiling_works_inside_the_host_and_holds_on_to_nothing(host, train, name):
     (told, compiled), flow = train("a", compile=True), Flow()
     counter = flow.add("ProbeTrainedTensors", nonce=name)

@@ -58,6 +58,7 @@ def core_sample(host, files, outcome, lora=None):
         return g.core_latents(model, outcome)
 
 
+@pytest.mark.slow
 def test_a_prompt_over_512_tokens_gives_the_hosts_result(host, stock_files):
     flow = Flow()
     stock = g.stock(flow, stock_files)

@@ -24,6 +24,7 @@ def test_a_paused_run_goes_away_and_comes_back(canvas, host, name, tmp_path, mon
     page.set("AnimaPreviewSettings", prompts="a star", steps=1, every=0, at_start=False)
     page.look_at(TRAINER, 0.8)
     page.run()
+    page.wait_for_state("training")  # until then, the panel may show the demo's own run
     page.wait_for_step(1)
     page.press("Pause")
     page.wait_for_state("paused")

@@ -145,6 +145,7 @@ def test_one_process_extends_what_two_have_trained(trained, observer):
     assert two.losses == pytest.approx(one.losses, rel=1e-3) and len(two.losses) == 5
 
 
+@pytest.mark.slow
 def test_two_machines_with_disks_of_their_own_stop_on_sigterm_and_resume(tmp_path):
     def start(steps):
         port, processes = free_port(), []
@@ -173,6 +174,7 @@ def test_two_machines_with_disks_of_their_own_stop_on_sigterm_and_resume(tmp_pat
     assert [path.name for path in (disks[1] / "out").iterdir()] == ["cache"]
 
 
+@pytest.mark.slow
 def test_a_failed_process_ends_the_run_with_its_error(tmp_path):
     draw_pictures(tmp_path / "pictures", 4)
     (tmp_path / "failing.py").write_text(

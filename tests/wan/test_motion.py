@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
@@ -32,6 +33,7 @@ def speed_of(path):
     return -np.angle(waves[1:] / waves[:-1]).mean() / (2 * np.pi) * PERIOD / 4
 
 
+@pytest.mark.slow
 def test_a_lora_teaches_a_motion_from_mp4_files(anima, wan_run, wan_files, tmp_path, record_property):
     """A new model first learns that stripes stand still. Its LoRA then sees them move right, by half a pixel a frame.
 

@@ -96,7 +96,7 @@ def test_every_memory_plan_gives_the_same_weights(run, observer, monkeypatch):
         "bf16",
         "fp16",
         "fp8 file",
-        pytest.param("compiled", marks=pytest.mark.skipif(not HAS_COMPILER, reason="no C++ compiler")),
+        pytest.param("compiled", marks=[pytest.mark.slow, pytest.mark.skipif(not HAS_COMPILER, reason="no compiler")]),
     ],
 )
 def test_it_learns_the_same_in_half_precision_in_8_bits_and_compiled(run, observer, tmp_path, how):
@@ -273,6 +273,7 @@ def test_several_processes_load_past_ram_if_their_gpus_have_room(wan_files, monk
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tested on Linux")
+@pytest.mark.slow
 def test_two_processes_match_one(anima, wan_run):
     anima("train", wan_run("i2v", train_batch_size=2, output_name="one", cache_dir="cache"))
     file = wan_run("i2v", output_name="two", cache_dir="cache")
