@@ -29,7 +29,7 @@ NETWORK_KEYS = Keys(
         "conv_dim conv_alpha use_tucker use_cp enable_conv": "the model has no convolutions",
         "verbose": "`anima lora inspect` shows a result's layers",
         "wd_on_output": "DoRA is trained over columns, the only form that ComfyUI applies as it was trained",
-        "bypass_mode rank_dropout_scale": "it only concerns LyCORIS's own implementation",
+        "bypass_mode rank_dropout_scale torch_compile": "it only concerns LyCORIS's own implementation",
         "block_size constraint rescaled train_on_input": "it is for other kinds of adapter",
     },
     unsupported=dict.fromkeys(_REASONS),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
@@ -68,8 +69,8 @@ class _Builder:
 def _network_args(given: Mapping[str, Any], note: Note, problems: Problems) -> dict[str, Any]:
     """Convert `network_args` to fields of `LoraSettings`."""
     arguments, found = dict(given), Problems()
-    if str(arguments.get("preset")).endswith("lycoris_anima_preset.toml"):  # the forks of lora-scripts ship it
-        note("The LyCORIS preset file is taken as attention_and_mlp. train_llm_adapter=True adds the LLM adapter.")
+    if re.fullmatch(r"anima|.*lycoris_anima_preset\.toml", str(arguments.get("preset"))):  # the GUIs' own presets
+        note("The LyCORIS preset for Anima is taken as attention_and_mlp. train_llm_adapter=True adds the LLM adapter.")
         del arguments["preset"]
     fields = adapter_fields(own_network_args(arguments, NETWORK_KEYS, note, found), note, found)
     with problems.collecting("in network_args, "):

@@ -11,16 +11,30 @@ from pathlib import Path
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
 from ..base.files import require_replaceable, write_bytes
+from ..base.keys import note_idle
 from ..base.marks import SHEET, marked
 from ..base.paths import as_on_disk
 from ..base.values import clean_path, integer, parsed
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
+from ..data.sources.dataset_keys import DATASET_KEYS
 from ..data.sources.index import user_cache_folder
 from ..data.sources.report import as_json
 from ..data.sources.scan import NO_CLIPS, scan
 from ..data.sources.sheet import MAX_IMAGES, contact_sheet
 from ..interop.dataset_file import is_run_file, read_dataset
+
+
+def _dataset_defaults(flags: Mapping[str, object], observer: Observer) -> dict[str, object]:
+    """Keep the flags that concern a dataset. Unknown ones stay too, and are reported with its problems."""
+    given = {"num_repeats" if key == "dataset_repeats" else key: value for key, value in flags.items()}
+    given.pop("train_batch_size", None)
+    if others := given.keys() - DATASET_KEYS.known:
+        from ..interop.run_keys import RUN_KEYS
+
+        others &= RUN_KEYS.known
+        note_idle({"only the dataset is checked, since no run file is named": sorted(others)}, observer.note)
+    return {key: value for key, value in given.items() if key not in others}
 
 
 def check_dataset(
@@ -50,8 +64,8 @@ def check_dataset(
         sources, cache_folder = run.sources, run.cache_folder
         batch_size, accumulation = batch_size or run.settings.batch_size, run.settings.accumulation
     else:
-        defaults = {"num_repeats" if key == "dataset_repeats" else key: value for key, value in flags.items()}
-        batch_size = batch_size or parsed("train_batch_size", defaults.pop("train_batch_size", 0), integer) or None
+        defaults = _dataset_defaults(flags, observer)
+        batch_size = batch_size or parsed("train_batch_size", flags.get("train_batch_size", 0), integer) or None
         sources, cache_folder, accumulation = tuple(read_dataset(path, observer.note, defaults)), user_cache_folder(), 1
     if sheet:
         for folder in (source.folder.resolve() for source in sources if source.subfolders):

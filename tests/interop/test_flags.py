@@ -74,6 +74,13 @@ def test_an_sd_scripts_command_line_trains_what_its_run_file_does(anima, run_fil
     assert items and all(max(item["bucket"]) < 64 for item in items)
 
 
+def test_a_folder_is_checked_with_the_flags_that_concern_it(anima, pictures):
+    said = anima("check", pictures, "--dataset_repeats", "3", "--learning_rate", "1", "--json")
+    assert {item["repeats"] for item in json.loads(said.out)["items"]} == {3}
+    assert "No effect from learning_rate" in said.err
+    assert "Did you mean 'flip_aug'" in anima("check", pictures, "--flip_agu", status=2).err
+
+
 @pytest.mark.parametrize("command", ["train", "cache", "check"])
 def test_another_tools_config_is_sent_to_anima_import(tmp_path, capsys, command):
     (tmp_path / "job.yaml").write_text("job: extension\nconfig:\n  process:\n    - type: sd_trainer\n")

@@ -205,6 +205,13 @@ def test_a_method_file_of_anima_lora_lies_over_its_base(read_config, refusal, tm
     assert "sample_ratio = 0.5 is not supported" in refusal("base_config = 'base.toml'\nsample_ratio = 0.5")
 
 
+def test_network_args_of_forks_and_of_the_first_release(read_config, refusal):
+    arguments = "network_args = ['train_block_indices=0,2-3', 'preset=anima', 'torch_compile=False'"
+    targets = read_config(f"{LEAST}{arguments}]").settings.lora.targets
+    assert (targets.blocks, targets.preset) == ("0,2-3", "attention_and_mlp")
+    assert "network_reg_dims" in refusal(f"{LEAST}{arguments}, 'mlp_dim=8']")
+
+
 def test_the_forks_lokr_has_its_own_factor_and_shift(read_config):
     lines = (
         "anima_transformer = 'm'\nqwen = 'q'\nvae = 'v'\ntrain_data_dir = 'i'\nnetwork_module = 'networks.lokr_anima'\n"
