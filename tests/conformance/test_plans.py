@@ -28,6 +28,7 @@ def test_eager(case, observer, name):
 
 
 @pytest.mark.skipif(not HAS_COMPILER, reason="torch.compile needs a C++ compiler")
+@pytest.mark.slow
 @pytest.mark.xdist_group("compiler")
 @pytest.mark.parametrize("name", PLANS)
 def test_compiled(case, observer, name):

@@ -121,6 +121,8 @@ class Canvas:
 
     def drop(self, point, *paths):
         """Files and folders from the disk, as from a file manager."""
+        is_veiled = "([x, y]) => document.elementFromPoint(x, y).style.position === 'fixed'"
+        self.page.wait_for_function(f"(point) => !({is_veiled})(point)", arg=point)  # the host's loading screen fades
         session = self.context.new_cdp_session(self.page)
         data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
         for event in ("dragEnter", "dragOver", "dragOver", "drop"):
