@@ -86,6 +86,13 @@ def at(run, folder, **changes):
     return replace(run, settings=replace(run.settings, output=replace(run.settings.output, folder=folder), **changes))
 
 
+def test_an_export_holds_no_private_path(trip, there):
+    private = [str(path).encode() for path in (trip[0].cache_folder.parent, ROOT)]
+    files = {path.name: path.read_bytes() for path in there.rglob("*") if path.is_file()}
+    assert any(name.endswith(".state") for name in files)
+    assert not [name for name, content in files.items() if any(path in content for path in private)]
+
+
 def test_a_paused_run_ends_as_an_unbroken_one_and_replaces_nothing_at_home(trip, there, tmp_path, capsys):
     run, exported = trip
     assert "from step 2 of 5" in exported.advice and "$mine" not in (there / "train.sh").read_text()

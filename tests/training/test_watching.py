@@ -195,7 +195,6 @@ def test_tensorboard_gets_numbers_and_previews_across_a_resume(run, cache_of, pi
     assert [event.step for event in board.Images("preview/1")] == [0, 3]
 
 
-@pytest.mark.slow
 def test_weights_and_biases_offline(run_file, tmp_path):
     pytest.importorskip("wandb")
     (tmp_path / "prompts.txt").write_text("a star --s 1")
