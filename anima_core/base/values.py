@@ -15,6 +15,7 @@ from .spelling import near_key
 
 Parser = Callable[[Any], Any]
 """Checks and converts one value, or raises a ValueError that says what was expected."""
+AUTO = "auto"
 _NO_IDEA = "It may be another trainer's feature. docs/sd-scripts.md lists ours."
 
 
@@ -71,6 +72,13 @@ def limit(value: Any) -> float:
     return math.inf if value in (math.inf, "inf") else number(value)
 
 
+def number_or_auto(value: Any) -> float | str:
+    try:
+        return AUTO if str(value).strip().lower() == AUTO else number(value)
+    except ValueError:
+        raise ValueError(f'a number, or "{AUTO}"') from None
+
+
 def size(value: Any) -> tuple[int, int]:
     sides = re.split("[,x]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
     try:
@@ -114,3 +122,16 @@ def clean_path(written: str) -> Path:
 
 def path(value: Any) -> Path:
     return clean_path(text(value))
+
+
+def listed_lines(written: str) -> tuple[str, ...]:
+    """Split a text into its lines, without empty ones and `#` comments."""
+    return tuple(line for line in map(str.strip, written.splitlines()) if line and not line.startswith("#"))
+
+
+def lines(value: Any) -> Path | tuple[str, ...]:
+    """Read a list of texts, or the path of a file that has one on each line. The run file's reader opens that."""
+    try:
+        return tuple(map(text, value)) if isinstance(value, list | tuple) else path(value)
+    except ValueError:
+        raise ValueError("a file's path, or a list of texts in quotes") from None

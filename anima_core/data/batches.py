@@ -43,6 +43,8 @@ class Batch:
     """A batch with no weight in the loss, for a process that got no item but must still take part in the step."""
     controls: Sequence[Control] = ()
     """One for each item, or none."""
+    term: str = ""
+    """The name of the auxiliary objective that made this batch for itself. Empty for a batch of the dataset."""
 
 
 class EpochBatches(Sequence[list[Sample]]):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..adapters.network_args import NETWORK_KEYS
 from ..base.keys import Field, Keys, declared_keys, joined
-from ..base.values import Parser, flag, integer, number, one_of, path, text
+from ..base.values import Parser, flag, integer, number, number_or_auto, one_of, path, text
 from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset_keys import DATASET_KEYS, SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from ..families import known_families
@@ -61,7 +61,7 @@ _FIELDS = {
     "network_module": Field("special", "module", _module),
     "network_args": Field("special", "network_args", named_values),
     "network_train_unet_only": Field("special", "unet_only", flag),
-    "unet_lr": Field("special", "unet_lr", number),
+    "unet_lr": Field("special", "unet_lr", number_or_auto),
     "optimizer_type": Field("special", "optimizer", optimizer_kind),
     "use_8bit_adam": Field("special", "adamw8bit", flag),
     "use_lion_optimizer": Field("special", "lion", flag),

@@ -13,8 +13,10 @@ from typing import Any
 from ..adapters.metadata import network_module
 from ..adapters.network_args import NETWORK_KEYS, adapter_fields, network_args
 from ..adapters.settings import LoraSettings
-from ..base.errors import Problems
+from ..base.errors import Problems, require
 from ..base.settings import groups_of, settings_of, walk
+from ..base.text_file import read_text
+from ..base.values import AUTO, lines, listed_lines
 from ..evaluation.prompts import Prompt, located, sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
@@ -43,6 +45,12 @@ _WRITTEN_WITH_THEIR_GROUP = """keep_state sample_at_first log_with log_tracker_n
 no_metadata""".split()
 
 
+def _lines_of(file: Path) -> tuple[str, ...]:
+    found = listed_lines(read_text(file).text)
+    require(bool(found), f"{file} has no prompt. Write one on each line.")
+    return found
+
+
 @dataclass(frozen=True)
 class _Builder:
     """Creates settings objects from what `gather` found, and collects whatever is wrong with them."""
@@ -58,6 +66,10 @@ class _Builder:
             if declared.type is Path and declared.changes_result and declared.name in values:
                 with self.problems.collecting():
                     values[declared.name] = self.locate(values[declared.name])
+            elif declared.parse is lines and isinstance(file := values.get(declared.name), Path):
+                del values[declared.name]
+                with self.problems.collecting(f"in {declared.key}, "):
+                    values[declared.name] = _lines_of(self.locate(file))
         for inner in groups_of(cls):
             parts = (part for part, _, _ in walk(inner.name, inner.type))
             if (inner.default is not None or any(map(self.groups.get, parts))) and inner.name not in given:
@@ -109,10 +121,10 @@ def _optimizer_values(groups: Groups, problems: Problems) -> dict[str, Any]:
     problems.require(
         len(kinds) <= 1, "optimizer_type, use_8bit_adam and use_lion_optimizer name different optimizers. Keep one."
     )
-    rate = {"learning_rate": special["unet_lr"]} if "unet_lr" in special else {}
-    return (
-        groups["optimizer"] | special.get("optimizer_args", {}) | rate | {"kind": min(map(str, kinds), default="adamw")}
-    )
+    values = groups["optimizer"] | ({"learning_rate": special["unet_lr"]} if "unet_lr" in special else {})
+    if values.get("learning_rate") == AUTO:
+        values |= {"learning_rate": 1.0, "auto_rate": True}
+    return values | special.get("optimizer_args", {}) | {"kind": min(map(str, kinds), default="adamw")}
 
 
 def _memory_values(groups: Groups, is_adapter: bool, note: Note) -> dict[str, Any]:
@@ -195,4 +207,5 @@ def settings_values(settings: TrainSettings, prompts_file: Path) -> dict[str, An
         values["network_args"] = spelled(network_args(lora)) or None
     values["optimizer_type"] = KINDS[optimizer.kind].title
     values["optimizer_args"] = spelled_literals(optimizer.given_arguments)
-    return values | _declared_values(settings) | {"sample_prompts": prompts_file if settings.previews.prompts else None}
+    values |= _declared_values(settings) | ({"learning_rate": AUTO} if optimizer.auto_rate else {})
+    return values | {"sample_prompts": prompts_file if settings.previews.prompts else None}

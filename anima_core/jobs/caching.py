@@ -13,7 +13,7 @@ from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, ImageCodec, TextEncoder
 from ..base.errors import require
-from ..data.cache.building import CachedDataset, build_cache, with_limits
+from ..data.cache.building import CachedDataset, build_cache, cache_texts, with_limits
 from ..data.cache.settings import WHOLE, CacheSettings, Share
 from ..data.sources.dataset import Dataset
 from ..data.sources.scan import scan
@@ -25,6 +25,8 @@ from ..interop.sd_scripts.reuse import SdScriptsLender
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.checks import require_trainable
+from ..training.objectives.preservation import Preservation
+from ..training.objectives.preserved_prompts import preserved_prompts
 from ..training.run import ModelFiles, Run
 from ..weights.lazy import Weights
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed
@@ -65,6 +67,16 @@ def cache_dataset(
     return with_limits(data, limits, observer) if share == WHOLE else data
 
 
+def cache_preserved(
+    data: CachedDataset, settings: Preservation, encoder: TextEncoder, observer: Observer = QUIET
+) -> CachedDataset:
+    """Add the prompts that a run preserves to its cached dataset."""
+    if not settings.is_in_use:
+        return data
+    prompts = preserved_prompts(data.dataset, settings.prompts, observer.note)
+    return replace(data, preserved=cache_texts(data, prompts, encoder, settings.name, observer))
+
+
 class Encoders(NamedTuple):
     text: TextEncoder
     codec: Codec
@@ -87,7 +99,8 @@ def cache_with(
     run: Run, family: Family[Any], dataset: Dataset, encoders: Encoders, observer: Observer, share: Share = WHOLE
 ) -> CachedDataset:
     text, codec, control = encoders
-    return cache_dataset(family, dataset, text, codec, run.cache_folder, run.caching, observer, share, control)
+    data = cache_dataset(family, dataset, text, codec, run.cache_folder, run.caching, observer, share, control)
+    return cache_preserved(data, run.settings.preservation, text, observer) if share == WHOLE else data
 
 
 def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:

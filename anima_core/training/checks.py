@@ -119,6 +119,7 @@ def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str
         "this timestep sampling, weighting and loss": settings.noise.idle_settings(),
         f"{title} and this schedule": optimizer.idle_settings(),
         "this kind of adapter": settings.lora.idle_settings() if settings.lora else [],
+        "a preservation_weight of 0": [f"preservation_{name}" for name in settings.preservation.idle_settings()],
         "no such checkpoints": _unused_keep_settings(settings.saving),
     }
     for cause, names in idle.items():

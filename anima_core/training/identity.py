@@ -76,6 +76,8 @@ def _sampling(cached: CachedItem) -> tuple[object, ...]:
 def _value_text(name: str, value: Any) -> str:
     if isinstance(value, Path):  # a weights file counts by its content, wherever it is
         return adapter_digest(value)[:32]
+    if name.endswith(" prompts"):
+        return f"{len(value)} prompts ({key_of(value)[:8]})"
     if name == "targets blocks":
         return repr(sorted(block_numbers(value)))
     return repr(float(value) if type(value) is int else value)

@@ -11,6 +11,7 @@ from ..base.threads import in_threads
 from ..data.batches import Batch, Sample, epoch_batches, load_batch
 from ..data.cache.building import CachedDataset
 from ..data.sources.dataset import Item, steps_per_epoch
+from .objectives.selection import objective_for
 from .settings import TrainSettings
 
 
@@ -47,11 +48,17 @@ class Schedule:
     def load(
         self, data: CachedDataset, size_multiple: int, rank: int, start: int
     ) -> Generator[list[Batch], None, None]:
-        """Each step's batches for one process, read ahead in threads."""
+        """Each step's batches for one process, read ahead in threads. Those of auxiliary objectives come last."""
 
         def own_part(samples: list[Sample], epoch: int) -> Batch:
             own = samples[rank :: self.world_size]
             batch = load_batch(data, own or samples[:1], self.settings.noise, size_multiple, epoch)
             return batch if own else replace(batch, is_filler=True)
 
-        yield from in_threads(lambda step: [own_part(one, step[0]) for one in step[1]], self.steps(start), ahead=2)
+        def loaded(numbered: tuple[int, tuple[int, list[list[Sample]]]]) -> list[Batch]:
+            step, (epoch, samples) = numbered
+            batches, usual = [own_part(one, epoch) for one in samples], self.settings.batch_size * len(samples)
+            return [*batches, *filter(None, (term.batch_for(data, step, batches[0], usual) for term in auxiliary))]
+
+        auxiliary = objective_for(self.settings).auxiliary
+        yield from in_threads(loaded, enumerate(self.steps(start), start), ahead=2)

@@ -15,11 +15,13 @@ from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
 from ..base.settings import Settings, Widget, incidental, setting
 from ..evaluation.prompts import Prompt
+from ..evaluation.settings import EvaluationSettings
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
 from ..sampling.flow import NoiseSettings
 from ..weights.metadata import About
 from .memory.settings import MemorySettings
+from .objectives.preservation import Preservation
 from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
 
@@ -212,6 +214,8 @@ class TrainSettings(Settings):
     previews: PreviewSettings = field(default_factory=PreviewSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     tracking: TrackerSettings = field(default_factory=TrackerSettings)
+    preservation: Preservation = field(default_factory=Preservation)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
 
     def __post_init__(self) -> None:
         self._check()
@@ -229,6 +233,17 @@ class TrainSettings(Settings):
             "Only frozen weights can be swapped (blocks_to_swap) or quantized, and a full fine-tune trains them. "
             "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
         )
+        require(
+            bool(self.lora) or not self.preservation.weight,
+            "preservation_weight compares the model with and without its adapter, and a full fine-tune has none. "
+            "Use regularisation images.",
+        )
+        if self.optimizer.auto_rate:
+            require(bool(self.lora), 'learning_rate = "auto" is for adapters. Give a full fine-tune a number.')
+            require(
+                not any(layer_rates.values()),
+                'With learning_rate = "auto", network_reg_lrs can only freeze layers, with a rate of 0.',
+            )
         if self.memory.fused_backward:
             self._require_fusable()
 

@@ -141,16 +141,18 @@ class Trainer:
     def backward(self, batches: Sequence[Batch]) -> Tensor:
         """Accumulate the gradient of the mean loss over all processes' samples. Returns this process's share of it."""
         self.zero_grad()
-        count = self.distributed.sum(sum(len(batch.latents) for batch in batches if not batch.is_filler))
+        count = self.distributed.sum(sum(len(b.latents) for b in batches if not (b.is_filler or b.term)))
         scale, shares = self.scaler.scale * self.distributed.world_size, []  # DDP and FSDP average over the processes
         for number, batch in enumerate(batches, 1):
             stop_if_asked(self.observer)
             syncing = self.engine.no_sync() if number < len(batches) else nullcontext()
             with syncing, upcast(self.denoiser.device, self.denoiser.dtype):
                 losses = self.engine.forward(partial(self.losses, batch))
-                share = losses.sum() / (math.inf if batch.is_filler else count)
+                share = losses.sum() / (
+                    math.inf if batch.is_filler else self.distributed.world_size if batch.term else count
+                )
                 (share * scale).backward()
-            shares.append(share.detach())
+            shares.append(share.detach() * (not batch.term))  # an auxiliary loss only counts if it is not finite
         self.scaler.unscale(self.parameters)
         return torch.stack(shares).sum()
 

@@ -45,6 +45,8 @@ class CachedDataset:
     share: Share = WHOLE
     family: str = ""
     """The name of the family whose encoders made it, if that is known."""
+    preserved: tuple[Path, ...] = ()
+    """The equally likely texts of the preservation objective."""
 
     @property
     def has_controls(self) -> bool:
@@ -56,6 +58,7 @@ class CachedDataset:
     def files(self) -> set[Path]:
         return {
             self.empty_text,
+            *self.preserved,
             *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks, *c.controls)),
         }
 
@@ -143,6 +146,21 @@ def build_cache(
     dataset = replace(dataset, items=tuple(cached.item for cached in items))
     size = sum(stamp[0] for stamp in stamps.values() if stamp)
     return CachedDataset(dataset, folder, tuple(items), empty_text, (images, texts), settings, (), size, share)
+
+
+def cache_texts(
+    data: CachedDataset, texts: Sequence[str], encoder: TextEncoder, purpose: str, observer: Observer = QUIET
+) -> tuple[Path, ...]:
+    """Add texts that are no captions to a dataset's cache, and return their entries."""
+    plan = CachePlan(data.folder, encoder.identity, "")
+    paths, record = tuple(map(plan.add_text, texts)), record_file(data.folder, data.dataset.sources, purpose)
+    with holding(data.folder, plan.texts, observer):
+        stamps = _stamps(plan.entries(), read_record(record) or {}, observer)
+        encoding.encode_texts(
+            {path: text for path, text in plan.texts.items() if not stamps[path.name]}, encoder, observer
+        )
+        write_record(record, _stamps(plan.entries(), stamps, QUIET))
+    return paths
 
 
 def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Observer = QUIET) -> CachedDataset:

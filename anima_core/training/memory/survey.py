@@ -187,7 +187,7 @@ def survey(
     if settings.memory.fused_backward:  # its steps come in the middle of the backward pass
         resident += stepping + min(gradients, VALUES_AT_ONCE * parameters[0].element_size())
         left, gradients, stepping = [], 0, 0
-    elif settings.accumulation > 1:
+    elif settings.accumulation > 1 or objective_for(settings).auxiliary:
         resident, left, gradients = resident + gradients, [], 0
     return Costs(
         resident,

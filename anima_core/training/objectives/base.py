@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ...adapters.lora import LoraLinear
 from ...base.encoders import Control, EncodedText
 from ...base.errors import require
 from ...data.batches import Batch
+from ...data.cache.building import CachedDataset
 from ...families.contract import Family
 
 
@@ -59,18 +60,43 @@ class Objective(ABC):
     """Turns a model and a batch into a loss. The memory planner measures every forward pass that it makes.
 
     To add a term to the loss, make the objective a frozen dataclass of its settings, and a field of `TrainSettings`.
-    It is in use whenever it differs from its defaults. Any randomness must follow from `batch.seeds`.
+    By default it is in use whenever it differs from its defaults. Randomness must follow from `batch.seeds`.
     """
+
+    @property
+    def is_in_use(self) -> bool:
+        return self != type(self)()
 
     @abstractmethod
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
         """One loss for each sample, in fp32."""
 
 
+class AuxiliaryObjective(Objective):
+    """An objective with batches of its own. Their backward pass comes after the dataset's, so it needs no more VRAM.
+
+    Its `losses` are summed, not averaged. They are no part of the logged loss, so that runs can be compared.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def batch_for(self, data: CachedDataset, step: int, like: Batch, samples_per_step: int) -> Batch | None:
+        """Make a step's batch, with `name` as its `term` and no larger than `like`, which is the step's first.
+
+        Whether there is one must be the same in all processes. `samples_per_step` is one process's usual number.
+        """
+
+
 @dataclass(frozen=True)
 class SumOfObjectives(Objective):
     terms: Sequence[Objective]
 
+    @property
+    def auxiliary(self) -> list[AuxiliaryObjective]:
+        return [term for term in self.terms if isinstance(term, AuxiliaryObjective)]
+
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
-        first, *others = (term.losses(denoiser, batch) for term in self.terms)
+        own = (term for term in self.terms if (term.name if isinstance(term, AuxiliaryObjective) else "") == batch.term)
+        first, *others = (term.losses(denoiser, batch) for term in own)
         return sum(others, first)

@@ -13,7 +13,7 @@ from torch import nn
 
 from ...base.errors import AnimaError, MissingPackage, first_line, require
 from ...base.settings import Settings, Widget, setting
-from ...base.values import parsed, text
+from ...base.values import number_or_auto, parsed, text
 from ...runtime.devices import backend_of
 from .kinds import EASY_CAME, EASY_CAME_ARGUMENTS, KINDS, LISTED, NAMES, kind_key
 from .loading import arguments_of, installed_only, mismatch, takes_any_keyword, takes_argument, with_dtypes
@@ -23,6 +23,7 @@ _ALIASES = {"adafactor": "constant", "wsd": "warmup_stable_decay"}
 _SCHEDULE_WIDGET = Widget(choices=[name for name in SCHEDULES if name != "constant_with_warmup"])
 _TITLES = [kind.title for kind in KINDS.values()]
 _KIND_WIDGET = Widget("optimizer", default="AdamW", choices=_TITLES, parse=lambda title: NAMES[title.lower()])
+_AUTO_WIDGET = Widget("auto_learning_rate", node="Train Anima LoRA", custom=True)
 _MOMENTS = ("betas", "eps", "weight_decay")
 _STORAGE_ARGUMENTS = ("sync_chunk_size", "state_storage_dtype", "state_storage_device", "kahan_sum", "compile_step")
 """Another trainer's class has these to save memory or time. Here the state and the weights are fp32."""
@@ -48,7 +49,7 @@ def _as_tuples(value: Any) -> Any:
 class OptimizerSettings(Settings):
     """The optimizer and its schedule. If not set, `betas`, `eps` and `weight_decay` have the optimizer's defaults."""
 
-    learning_rate: float = setting(2e-6, ge=0, widget=Widget(node="the training node"))
+    learning_rate: float = setting(2e-6, ge=0, parse=number_or_auto, widget=Widget(node="the training node"))
     """For all layers that have no learning rate of their own."""
     betas: Any = _optimizer_arg(None, widget=Widget("beta1, beta2", custom=True))
     """The decay rates of the optimizer's moving averages, such as `betas=0.9,0.99`."""
@@ -85,6 +86,9 @@ class OptimizerSettings(Settings):
     """For `cosine_annealing` and `rex`, whose cycles each have a warm-up: each peak over the one before."""
     timescale: int | None = setting(None, key="lr_scheduler_timescale", gt=0, widget=Widget(max=1_000_000))
     """For `inverse_sqrt`: the steps in which the learning rate falls to 71%. 0 is the warm-up's, or 10,000."""
+    auto_rate: bool = setting(False, key="learning_rate", custom_key=True, widget=_AUTO_WIDGET)
+    """Measure a learning rate for this model, adapter, batch size and number of steps, in place of the given one. A
+    run file says `learning_rate = "auto"`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", parsed("optimizer_type", self.kind, lambda name: kind_key(text(name))))
@@ -100,6 +104,12 @@ class OptimizerSettings(Settings):
         for name, value in self.arguments:
             require(_is_literal(value), f"{name} must be a number, True, False, None, text or a tuple, not {value!r}.")
         self._check_arguments()
+        if self.auto_rate:
+            require(
+                not (self.estimates_rate or self.sets_own_rate),
+                f'{KINDS[self.kind].title} finds its own learning rate, so it cannot take "auto". Use AdamW for that.',
+            )
+            object.__setattr__(self, "learning_rate", 1.0)  # the unit of the layers' rates, until one is measured
 
     def _settle_listed(self, given: dict[str, Any]) -> dict[str, Any]:
         """Fill in a listed kind's defaults, and check its values against the table. Returns the further arguments."""
