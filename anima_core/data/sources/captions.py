@@ -29,7 +29,7 @@ def tidy(caption: str) -> str:
     return "\n".join(line.strip() for line in caption.replace("\xa0", " ").split("\n")).strip()
 
 
-def _whole_word(word: str) -> str:
+def whole_word(word: str) -> str:
     """Match a whole word. Only Latin letters continue it, since Japanese and Chinese have no spaces between words."""
     return rf"(?<![A-Za-z0-9_]){re.escape(word)}(?![A-Za-z0-9_])"
 
@@ -40,7 +40,7 @@ def without_underscores(text: str, spare: str = "", space: str = " ") -> str:
     def spaced(word: re.Match[str]) -> str:
         return word[0].replace("_", space) if _TWO_LETTERS.search(word[0]) else word[0]
 
-    parts = re.split(f"({_SCORE_TAG}|{_whole_word(spare)})" if spare else f"({_SCORE_TAG})", text)
+    parts = re.split(f"({_SCORE_TAG}|{whole_word(spare)})" if spare else f"({_SCORE_TAG})", text)
     return "".join(part if index % 2 else _WORD.sub(spaced, part) for index, part in enumerate(parts))
 
 
@@ -145,7 +145,7 @@ class CaptionSettings(Settings):
             text = text.replace(_INNER_SPACE, " ")
         if self.group_separator:
             text = text.replace(self.group_separator, self.separator)
-        if self.trigger and not re.search(_whole_word(self.trigger), text):
+        if self.trigger and not re.search(whole_word(self.trigger), text):
             text = self.trigger + self.joiner + text if text else self.trigger
         return text
 

@@ -1,0 +1,54 @@
+"""Training a task as `anima train` would, and drawing the images that the judge scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from anima_core.base.toml_file import toml_lines
+from anima_core.demo import miniature
+from anima_core.demo.drawings import SIZE
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.sampling import sample_files
+from anima_core.sampling.euler import SampleSettings
+from anima_core.training.run import Run
+
+from .judge import Scores, judged, scenes_of
+from .tasks import Task
+
+PLAIN: dict[str, object] = {
+    "pretrained_model_name_or_path": miniature.MODEL,
+    "qwen3": miniature.TEXT_ENCODER,
+    "vae": miniature.VAE,
+    "mixed_precision": "no",
+    "keep_state": False,
+    "network_dim": 16,
+    "network_alpha": 16,
+    "max_train_steps": 400,
+}
+"""All else is at its default, which is sd-scripts': AdamW at a constant rate, batch size 1 and `sigmoid` timesteps."""
+SAMPLING = SampleSettings(steps=10, cfg=2.0, seed=977)
+
+
+def run_of(task: Task, work: Path, name: str, values: Mapping[str, object], validated: int = 0) -> Run:
+    """Write a task's dataset and run file, and read that. `validated` further images are held out for each trigger."""
+    folder = work / f"{task.name} {validated}"
+    lines = ["[general]", f"resolution = {SIZE}"]
+    for trigger, images in task.write(folder, validated).items():
+        held_out = sorted(images.glob("*.png"))[task.images :]
+        (aside := images.with_name(f"{trigger} held out")).mkdir(exist_ok=True)
+        for file in (path.with_suffix(suffix) for path in held_out for suffix in (".png", ".txt")):
+            file.replace(aside / file.name)
+        for place, split in ((images, 0), (aside, 1))[: 1 + bool(validated)]:
+            subset = toml_lines({"image_dir": place, "trigger_word": trigger})
+            lines += ["[[datasets]]", f"validation_split = {split}", "[[datasets.subsets]]", *subset]
+    (dataset := folder / "dataset.toml").write_text("\n".join(lines), encoding="utf-8")
+    own = {"dataset_config": dataset, "output_dir": folder / "runs", "cache_dir": work / "cache", "output_name": name}
+    (file := folder / f"{name}.toml").write_text("\n".join(toml_lines(PLAIN | own | dict(values))), encoding="utf-8")
+    return read_run_file(file, lambda note: None)
+
+
+def scores_of(task: Task, lora: Path | None) -> Scores:
+    prompts = [scene.prompt for scene in scenes_of(task)]
+    _, pixels = sample_files(miniature.FILES, prompts, "", (SIZE, SIZE), SAMPLING, lora=lora, precision="fp32")
+    return judged(task, (pixels[:, :, 0].clamp(-1, 1) + 1) / 2)

@@ -1,0 +1,106 @@
+"""The quality benchmark's tasks. `DESIGN` is for choosing methods and constants, and `HELD_OUT` only for reporting."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from anima_core.demo.drawings import BACKGROUNDS, COLOURS, SHAPES, SIZE
+
+from .things import Pose, Thing, picture
+
+_KNOWN = [Thing(shape, colour) for shape, colour in itertools.product(SHAPES, COLOURS)]
+_SAMPLES = 24
+
+
+class Scene(NamedTuple):
+    """What a prompt asks for. Without a trigger, it is something that the base model knows."""
+
+    thing: Thing
+    background: str
+    trigger: str = ""
+
+    @property
+    def prompt(self) -> str:
+        if not self.thing.colour:
+            return f"a {self.trigger} on a {self.background} background"
+        described = f"a {self.thing.colour} {self.thing.name} on a {self.background} background"
+        return f"{self.trigger}, {described}" if self.trigger else described
+
+
+def _known_scenes(turn: int) -> list[Scene]:
+    """Each shape in each colour, on one of the backgrounds. Each turn has other backgrounds."""
+    names = list(BACKGROUNDS)
+    return [Scene(thing, names[(n + n // len(COLOURS) + turn) % len(names)]) for n, thing in enumerate(_KNOWN)]
+
+
+UNRELATED = _known_scenes(0)
+"""The judge's prompts without a trigger."""
+IN_VOCABULARY = [scene.prompt for scene in _known_scenes(1)]
+"""Other prompts that the toy model understands. They are to it what the built-in lists are to Anima."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    concepts: Mapping[str, str]
+    """Each trigger word's character, or its style."""
+    images: int
+    """For each trigger word."""
+    backgrounds: Sequence[str]
+    """Those in the dataset. The judge asks for all three."""
+    is_style: bool = False
+
+    def examples(self, extra: int = 0) -> list[tuple[Scene, Pose]]:
+        """The dataset's scenes. A style is shown on three of the five shapes, in four of the six colours."""
+        found = []
+        for trigger, concept in self.concepts.items():
+            rng = random.Random(f"{self.name} {trigger}")
+            shapes, colours = rng.sample(list(SHAPES), 3), rng.sample(list(COLOURS), 4)
+            for n in range(self.images + extra):
+                thing = Thing(shapes[n % 3], colours[n % 4], concept) if self.is_style else Thing(concept)
+                pose = Pose(SIZE / 2 + rng.uniform(-5, 5), SIZE / 2 + rng.uniform(-5, 5), rng.uniform(18, 24))
+                found.append((Scene(thing, self.backgrounds[(n + n // 4) % len(self.backgrounds)], trigger), pose))
+        return found
+
+    def asked(self) -> list[Scene]:
+        """The judge's prompts with a trigger."""
+        scenes, things = [], random.Random(0).sample(_KNOWN, _SAMPLES)
+        turns = itertools.cycle(itertools.product(self.concepts.items(), BACKGROUNDS))
+        for known, ((trigger, concept), background) in zip(things, turns, strict=False):
+            scenes.append(
+                Scene(known._replace(style=concept) if self.is_style else Thing(concept), background, trigger)
+            )
+        return scenes
+
+    def things(self) -> list[Thing]:
+        """All that the judge tells apart."""
+        if self.is_style:
+            return _KNOWN + [known._replace(style=style) for style in self.concepts.values() for known in _KNOWN]
+        return _KNOWN + [Thing(name) for name in self.concepts.values()]
+
+    def write(self, folder: Path, extra: int = 0) -> dict[str, Path]:
+        """Draw the dataset, with `extra` further images of each concept. Returns each trigger word's folder."""
+        for number, (scene, pose) in enumerate(self.examples(extra)):
+            (place := folder / scene.trigger).mkdir(parents=True, exist_ok=True)
+            picture(scene.thing, pose, BACKGROUNDS[scene.background]).save(place / f"{number:02}.png")
+            (place / f"{number:02}.txt").write_text(scene.prompt, encoding="utf-8")
+        return {trigger: folder / trigger for trigger in self.concepts}
+
+
+DESIGN = [
+    Task("house", {"hovik": "house"}, 6, ("white", "grey")),
+    Task("cored style", {"kelmar": "cored"}, 12, ("white", "grey"), is_style=True),
+    Task("two robots", {"zuno": "teal robot", "brix": "blue robot"}, 8, ("white", "black")),
+    Task("tree on black", {"ferwen": "tree"}, 12, ("black",)),
+]
+HELD_OUT = [
+    Task("boat", {"maldo": "boat"}, 6, ("grey", "black")),
+    Task("rimmed style", {"vesk": "rimmed"}, 12, ("white", "black"), is_style=True),
+    Task("two cones", {"pimu": "pink cone", "joxa": "mint cone"}, 8, ("grey", "black")),
+    Task("flower on white", {"lunib": "flower"}, 12, ("white",)),
+]
