@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from .data.media.images import to_image
     from .data.sources.dataset import Source
     from .data.sources.scan import scan
+    from .evaluation.settings import EvaluationSettings
     from .families import open_model, register
     from .families.contract import Family
     from .families.latent_space import LatentSpace
     from .interop.run_file import read_run_file
     from .jobs.caching import cache_run
+    from .jobs.evaluating_files import evaluate_run
     from .jobs.runs import train_run
     from .jobs.sampling import sample_files
     from .sampling.euler import SampleSettings
@@ -38,11 +40,13 @@ _MODULES = {
     "data.media.images": "to_image",
     "data.sources.dataset": "Source",
     "data.sources.scan": "scan",
+    "evaluation.settings": "EvaluationSettings",
     "families": "open_model register",
     "families.contract": "Family",
     "families.latent_space": "LatentSpace",
     "interop.run_file": "read_run_file",
     "jobs.caching": "cache_run",
+    "jobs.evaluating_files": "evaluate_run",
     "jobs.runs": "train_run",
     "jobs.sampling": "sample_files",
     "sampling.euler": "SampleSettings",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..base.settings import Settings, Widget, incidental
 from ..base.values import lines
+from .prompts import LONGEST_SIDE, MAX_STEPS
 
 
 @dataclass(frozen=True)
@@ -13,4 +15,32 @@ class EvaluationSettings(Settings):
     """Scoring checkpoints by the images that they draw."""
 
     prompts: tuple[str, ...] = incidental((), key="evaluation_prompts", parse=lines, widget=Widget(custom=True))
-    """The prompts, one on each line. A run file lists them, or names the file that has them."""
+    """Replaces the built-in prompts. Lines with `[trigger]` or a trigger word measure likeness, and the others drift. A
+    run file lists them, or names the file that has one on each line."""
+    images: int = incidental(6, key="evaluation_images", ge=2, le=64)
+    """Images for each checkpoint and kind of prompt: a trigger in new settings, its captions, and no trigger. More
+    give steadier scores."""
+    size: int | None = incidental(None, key="evaluation_size", gt=0, le=LONGEST_SIDE, widget=Widget(step=16))
+    """The side of the square images. 0 is the dataset's resolution, up to 512."""
+    steps: int = incidental(20, key="evaluation_steps", ge=1, le=MAX_STEPS)
+    """Sampling steps for each image."""
+    cfg: float | None = incidental(None, key="evaluation_cfg", gt=0, widget=Widget(max=100, step=0.1))
+    """The guidance scale. 0 is the model's usual one: 4 for Anima, and 5 for Wan."""
+    seed: int = incidental(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"))
+    """Fixes the images' noise, which is the same for every checkpoint."""
+    encoder: Path | None = incidental(None, key="evaluation_encoder", widget=Widget(custom=True))
+    """A folder with a DINOv2 model's `config.json` and `model.safetensors`. By default, `facebook/dinov2-small` is
+    downloaded on first use (88 MB)."""
+    max_checkpoints: int = incidental(
+        12, key="evaluation_max_checkpoints", ge=1, le=1000, widget=Widget(node="the evaluation node")
+    )
+    """After training, sample at most this many checkpoints, evenly spaced. Those that have scores count besides."""
+    during_training: bool = incidental(False, key="evaluate_during_training", widget=Widget(default=True))
+    """Score each checkpoint when it is saved, and the result. The recommended checkpoint is never deleted."""
+    patience: int | None = incidental(None, key="evaluation_patience", gt=0, widget=Widget(max=100))
+    """Finish the run once likeness has not risen for this many checkpoints in a row. It turns scoring during training
+    on. 0 trains to the end."""
+
+    @property
+    def in_training(self) -> bool:
+        return self.during_training or bool(self.patience)

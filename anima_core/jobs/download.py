@@ -74,6 +74,12 @@ def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer
         ) from error
 
 
+def download_embedder(observer: Observer = QUIET) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download("facebook/dinov2-small", allow_patterns=["config.json", "model.safetensors"]))
+
+
 def download_models(
     folder: Path, observer: Observer = QUIET, files: Sequence[Published] = PUBLISHED, endpoint: str | None = None
 ) -> list[Path]:

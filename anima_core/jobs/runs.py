@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..adapters.files import open_adapter
 from ..adapters.strengths import Strengths
@@ -27,13 +27,14 @@ from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, D
 from ..training.distributed.torchrun import local_share
 from ..training.initial_adapter import initial_adapter
 from ..training.run import Run
+from ..weights.lazy import Weights
 from .caching import cache_with, load_encoders, open_run_model
 from .encoders import release
 from .lora import with_adapter
 from .training import Trained, train
 
 
-def _decoder(codec: Codec) -> Callable[[Tensor], Tensor]:
+def decoder_of(codec: Codec) -> Callable[[Tensor], Tensor]:
     """Make a preview decoder whose VAE is on the device only while it decodes."""
     device = next(codec.network.parameters()).device
     quiet = type(codec)(codec.network.cpu(), codec.chunk_size, QUIET, codec.history_in_ram)
@@ -69,8 +70,16 @@ def _prepared(
     if not prompts:
         return data, None
     return data, PreviewKit(
-        encode_prompts(prompts, encoders.text), _decoder(codec), codec.least_decoding_memory, controls
+        encode_prompts(prompts, encoders.text), decoder_of(codec), codec.least_decoding_memory, controls
     )
+
+
+def open_merged(run: Run, note: Callable[[str], None]) -> tuple[Family[Any], Weights, nn.Module]:
+    """Like `open_run_model`, with the adapters that the run merges into its model."""
+    family, base, skeleton = open_run_model(run.files)
+    for path, strength in run.files.merged:
+        base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
+    return family, base, skeleton
 
 
 def train_run(
@@ -86,9 +95,7 @@ def train_run(
     device = pick_device(run.device)
     require_libraries(run.settings)
     require_device(run.settings, device, team.world_size)
-    (family, base, skeleton), note = open_run_model(run.files), DistributedObserver(observer, team).note
-    for path, strength in run.files.merged:
-        base = with_adapter(family, base, open_adapter(path, family, skeleton), Strengths(strength), note)
+    family, base, skeleton = open_merged(run, DistributedObserver(observer, team).note)
     if run.settings.lora:
         initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
     run.settings.memory.require_depth(len(family.blocks(skeleton)))

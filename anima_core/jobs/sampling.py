@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
 from ..evaluation.preview_prompts import encode_control, read_image
 from ..families import open_model
+from ..families.contract import Family
 from ..families.generate import empty_latents, generate, sampling_memory
 from ..runtime.attention import choose_kernel, use_kernel
 from ..runtime.devices import pick_device
@@ -26,6 +29,7 @@ from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF, require_quantization
 from ..sampling.euler import SampleSettings
 from ..training.run import ModelFiles
+from ..weights.lazy import Weights
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
 
 
@@ -34,6 +38,33 @@ def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]
     linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     unmerged = {p: times(u, strength(p)) for p, u in file.layers.items() if p in linear and isinstance(u, LoRAWeights)}
     return unmerged, {path: update for path, update in file.layers.items() if path not in unmerged}
+
+
+@contextmanager
+def sampling_model(
+    family: Family[Any],
+    base: Weights,
+    file: AdapterFile,
+    strengths: Strengths,
+    latents: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    observer: Observer = QUIET,
+    attention: str = "auto",
+    quantize: str = OFF,
+) -> Iterator[nn.Module]:
+    """Load the model with an adapter, and keep as much of it on the device as leaves room to sample such latents."""
+    skeleton = family.skeleton(base)
+    strength = strengths.for_layers(family, len(family.blocks(skeleton)))
+    unmerged, rest = _split(file, skeleton, strength)
+    weights = merged(family.stored_for(base, dtype, device), rest, strength, dtype)
+    model = family.load_quantized(weights, quantize, "cpu", observer)
+    blocks, working = family.blocks(model), sampling_memory(family, skeleton, latents.shape, dtype, together=False)
+    use_kernel(blocks, choose_kernel(attention, device, dtype, False, observer.note))
+    with attached(model, unmerged), fitted_to(device, model, blocks, working) as streamed:
+        if streamed:
+            observer.note(f"The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.")
+        yield model
 
 
 def sample_files(
@@ -66,8 +97,7 @@ def sample_files(
     start_image = read_image(image) if image else None
     file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
     file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()
-    strength = strengths.for_layers(family, len(family.blocks(skeleton)))
-    unmerged, rest = _split(file, skeleton, strength)
+    strengths.for_layers(family, len(family.blocks(skeleton)))  # it refuses unknown blocks before anything is loaded
     codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
     control = load_control_encoder(family, files, start_image is not None, codec, where, observer)
     controls = [encode_control(control, start_image, size, frames)] if control and start_image else []
@@ -78,14 +108,8 @@ def sample_files(
     del encoder
     release()
 
-    weights = merged(family.stored_for(base, dtype, where), rest, strength, dtype)
-    model = family.load_quantized(weights, quantize, "cpu", observer)
-    blocks, working = family.blocks(model), sampling_memory(family, skeleton, start.shape, dtype, together=False)
-    use_kernel(blocks, choose_kernel(attention, where, dtype, False, observer.note))
-    with attached(model, unmerged), fitted_to(where, model, blocks, working) as streamed:
-        if streamed:
-            observer.note(f"The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.")
+    with sampling_model(family, base, file, strengths, start, where, dtype, observer, attention, quantize) as model:
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer, controls=controls)
-    del model, blocks
+    del model
     release()
     return latents, torch.cat([codec.decode(item[None]) for item in latents])

@@ -25,6 +25,7 @@ from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
 from ..training.callbacks.base import Callback, CallbackList, RunStart
 from ..training.callbacks.checkpoints import CheckpointCallback
+from ..training.callbacks.evaluation import EvaluationKit
 from ..training.callbacks.legacy import Steering, Watcher, as_callbacks
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
@@ -79,12 +80,13 @@ def train(
     steering: Steering | None = None,
     origin: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
+    evaluation: EvaluationKit | None = None,
 ) -> Trained:
     """Train a working copy of `base`, which has the module's own names, and write the result.
 
     It resumes from the run's state, if there is one, and saves that before any exception leaves. No other run's file is
     ever overwritten. `files` says where the models came from, for the run file beside the result. `origin` is JSON
-    that the run's record keeps for the caller.
+    that the run's record keeps for the caller. `evaluation` is needed if `settings.evaluation.in_training`.
     """
     require_libraries(settings)
     require_device(settings, device, team.world_size)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...evaluation.prompts import Prompt
+from ...evaluation.scoring.report import Report
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -50,6 +51,9 @@ class Callback:
 
     def on_preview(self, step: int, index: int, path: Path) -> None:
         """The PNG or MP4 of the prompt with this index."""
+
+    def on_scores(self, step: int, report: Report) -> None:
+        """This step's checkpoint has been scored. The report has the earlier ones too."""
 
     def requests(self) -> Collection[str]:
         """Any of `REQUESTS` that are new. They are carried out before the next step."""
@@ -106,6 +110,9 @@ class CallbackList(Callback):
 
     def on_preview(self, step: int, index: int, path: Path) -> None:
         self._report("on_preview", step, index, path)
+
+    def on_scores(self, step: int, report: Report) -> None:
+        self._report("on_scores", step, report)
 
     def requests(self) -> Collection[str]:
         return {request for own in self._report("requests") for request in own}

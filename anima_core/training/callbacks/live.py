@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import require, require_choice
+from ...evaluation.scoring.report import Report
+from ...evaluation.scoring.store import stored_report
 from ..checkpoints.log import LOG_SUFFIX, read_log
 from ..checkpoints.run_files import best_path
 from ..checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, TRAINING, record_of
@@ -31,6 +33,13 @@ def _short(value: float) -> float:
     return float(f"{value:.5g}")
 
 
+def _shown(report: Report) -> dict[str, Any]:
+    """`Report.as_json`, with files' names in place of their paths."""
+    checkpoints = [one.as_json() | {"path": one.path.name} for one in report.checkpoints]
+    names = {"recommended": report.recommended.name, "sheet": report.sheet.name if report.sheet else None}
+    return report.as_json() | names | {"checkpoints": checkpoints}
+
+
 class LiveRun(Callback):
     """A callback that collects what a panel shows. `changed` is called from whichever thread made the change."""
 
@@ -42,6 +51,8 @@ class LiveRun(Callback):
         self._prompts: dict[int, list[str]] = {}
         self._drawn, self._step, self._plan, self._doing = 0, 0, "", ""
         self._rate: float | None = None
+        self.report: Report | None = None
+        """The checkpoints' latest scores."""
         self._notes: deque[str] = deque(maxlen=_MAX_NOTES)
         self._gaps: deque[float] = deque(maxlen=_GAPS_FOR_TIME_LEFT)
         self._last_step_at: float | None = None
@@ -55,7 +66,9 @@ class LiveRun(Callback):
         """Load the run's progress from its record, its log and its previews on disk."""
         entries = [entry for entry in read_log(result.with_suffix(LOG_SUFFIX)) if entry["step"] <= last_step]
         previews, records = list(previews_of_run(result, identity)), {r.stem: record_of(r) for r in lineage(result)}
+        report = stored_report(result)
         with self._lock:
+            self.report = report
             for entry in entries:
                 self._add(entry["step"], entry)
             for step, index, path in previews:
@@ -124,6 +137,10 @@ class LiveRun(Callback):
             self._previews.setdefault(step, {})[index] = path
             self._prompts[step] = [prompt.prompt for prompt in self.outset.prompts]
             self._drawn += 1
+        self._changed()
+
+    def on_scores(self, step: int, report: Report) -> None:
+        self.report = report
         self._changed()
 
     def on_plan(self, description: str) -> None:
@@ -217,6 +234,7 @@ class LiveRun(Callback):
                 "validation": [[step, _short(loss)] for step, loss in sorted(shown)],
                 "best_step": None if is_harmful else lowest,
                 "is_worse": is_harmful and self.state == FINISHED,
+                "scores": _shown(self.report) if self.report else None,
                 "prompts": [prompt.prompt for prompt in outset.prompts],
                 "drawn": self._drawn,
                 "asked": sorted(self._asked),

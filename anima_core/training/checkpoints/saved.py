@@ -72,6 +72,11 @@ def _ancestry(result: Path) -> Iterator[tuple[Path, float]]:
         record, seen = parent, {*seen, parent.result}
 
 
+def ancestors(result: Path) -> list[tuple[Path, float]]:
+    """The runs that this one extends, nearest first, each with the last of its steps that led here."""
+    return list(_ancestry(result))[1:]
+
+
 def lineage(result: Path, identity: str | None = None) -> list[Path]:
     """This result, and then the results that it extends. `identity` is not needed for that."""
     return [run for run, _ in _ancestry(result)]

@@ -1,0 +1,198 @@
+"""Choosing the prompts that every checkpoint draws, and the dataset's images that they are compared with."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from ...base.errors import require, some_of
+from ...base.hashing import key_of, seed_of
+from ...data.sources.captions import TRIGGER_MARK
+from ...data.sources.dataset import Dataset, Item
+from ...data.sources.triggers import Trigger, has_trigger, plain_caption, triggers_of
+from ...families.contract import Family
+from ..prompts import MAX_PROMPTS, Prompt
+from ..settings import EvaluationSettings
+
+SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
+MAX_REFERENCES, MAX_TRIGGERS = 256, 8
+_USUAL_SIDE, _COMMON_SHARE, _MAX_SUBJECT_TAGS, _MAX_TAG_WORDS = 512, 0.6, 12, 4
+
+_SETTINGS = {
+    "on a black background": "black background",
+    "on a white background": "white background",
+    "on a grey background": "gr[ae]y background",
+    "on a sunny beach": "beach|ocean",
+    "in a green forest": "forest",
+    "in a city street at night": "city|street",
+    "in a snowy field": "snow",
+    "in a library": "library|bookshel",
+    "in a desert at sunset": "desert|sunset",
+    "in a field of flowers": "flower field|field of flowers",
+    "in a kitchen": "kitchen",
+    "under the sea": "underwater|under the sea",
+}
+"""Each with the words that show that a caption has it."""
+_UNRELATED = (
+    "a green triangle on a black background",
+    "1boy, old man, grey beard, fisherman, harbour, upper body",
+    "a purple circle on a white background",
+    "1girl, short black hair, glasses, business suit, office, smile",
+    "a yellow cross on a grey background",
+    "no humans, scenery, mountain lake, pine trees, morning mist",
+    "a blue square on a black background",
+    "a tabby cat asleep on a windowsill",
+    "an orange star on a grey background",
+    "2girls, knight, armor, castle gate, full body",
+    "a bowl of ramen on a wooden table, steam",
+    "a red motorcycle parked in an alley, rain",
+)
+_PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SETTINGS.values())}", re.IGNORECASE)
+
+
+class Probe(NamedTuple):
+    kind: str
+    """`SETTING`: a trigger in a setting. `CAPTION`: a training caption. `UNRELATED`: no trigger."""
+    trigger: str
+    prompt: Prompt
+
+
+class Reference(NamedTuple):
+    item: Item
+    trigger: str | None
+    """The trigger whose likeness it counts for."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    probes: tuple[Probe, ...]
+    references: tuple[Reference, ...]
+    triggers: tuple[str, ...]
+    """A dataset without any has the empty one."""
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [probe.prompt for probe in self.probes]
+
+    @property
+    def key(self) -> str:
+        images = [(r.item.digest, r.item.bucket, r.item.clip and r.item.clip.start, r.trigger) for r in self.references]
+        return key_of([(p.kind, p.trigger, asdict(p.prompt)) for p in self.probes], images)
+
+
+def _distinct(items: Iterable[Item]) -> list[Item]:
+    """Keep one item for each file, in an order that follows from its content, so that a cap takes a fair sample."""
+    return list({item.digest: item for item in sorted(items, key=lambda item: (item.digest, item.bucket))}.values())
+
+
+def _triggers(dataset: Dataset, note: Callable[[str], None]) -> list[Trigger]:
+    if not (found := triggers_of(dataset)):
+        trained = tuple(item for item in dataset.items if not (item.held_out or item.source.is_reg))
+        require(bool(trained), "The dataset has only regularisation images, so there is no likeness to measure.")
+        note(
+            "The dataset has no trigger_word, and its captions share no word that could be one. Likeness is measured "
+            "against all its images, and drift does not count against a checkpoint."
+        )
+        return [Trigger("", trained, True)]
+    if guessed := [repr(trigger.word) for trigger in found if trigger.is_guessed]:
+        note(f"Scoring takes {some_of(guessed)} as the trigger, from the captions. Set trigger_word to name another.")
+    largest = sorted(found, key=lambda trigger: -len(trigger.items))[:MAX_TRIGGERS]
+    if len(found) > MAX_TRIGGERS:
+        note(f"Of the {len(found)} triggers, the {MAX_TRIGGERS} with the most images are scored.")
+    return [trigger for trigger in found if trigger in largest]
+
+
+def _subject(trigger: Trigger) -> str:
+    """Begin a prompt as the captions do: with the trigger, and the tags that most of them have, but no place."""
+    captions = [plain_caption(item) for item in _distinct(trigger.items)]
+    wording, least = trigger.items[0].source.wording, _COMMON_SHARE * len(captions)
+    counts = Counter(tag for caption in captions for tag in dict.fromkeys(wording.tags(caption)))
+    common = [tag for tag, count in counts.items() if count >= least and len(tag.split()) <= _MAX_TAG_WORDS]
+    tags = [tag for tag in common if tag == trigger.word or not _PLACE.search(tag)][:_MAX_SUBJECT_TAGS]
+    if trigger.word and not any(has_trigger(tag, trigger.word) for tag in tags):
+        leads = Counter(_lead(caption, trigger.word) for caption in captions)
+        tags.insert(0, leads.most_common(1)[0][0])
+    return _literal(", ".join(tags)) + "," * (len(tags) > 1)
+
+
+def _lead(caption: str, trigger: str) -> str:
+    """The trigger with its article, if the caption gives it one."""
+    match = re.search(rf"\b(?:an?|the) {re.escape(trigger)}", caption, re.IGNORECASE)
+    return match[0] if match else trigger
+
+
+def _literal(caption: str) -> str:
+    """Escape the brackets, which would set a weight in a prompt."""
+    return re.sub(r"(?<!\\)([()])", r"\\\1", caption)
+
+
+def _new_settings(trigger: Trigger) -> list[str]:
+    """List the built-in settings. Those that many captions have go last."""
+    captions = [plain_caption(item) for item in trigger.items]
+
+    def is_common(setting: str) -> bool:
+        return sum(bool(re.search(_SETTINGS[setting], c, re.IGNORECASE)) for c in captions) > len(captions) / 2
+
+    return [f"{_subject(trigger)} {setting}".strip() for setting in sorted(_SETTINGS, key=is_common)]
+
+
+def _given_for(word: str, lines: Sequence[str]) -> list[str]:
+    own = (line for line in lines if TRIGGER_MARK in line or not word or has_trigger(line, word))
+    return [line.replace(TRIGGER_MARK, _literal(word)).strip(", ") for line in own]
+
+
+def _references(dataset: Dataset, triggers: Sequence[Trigger], note: Callable[[str], None]) -> tuple[Reference, ...]:
+    """Choose among the trained images. Regularisation images and held-out ones are not what a run should learn."""
+    groups: dict[str | None, list[Item]] = {trigger.word: _distinct(trigger.items) for trigger in triggers}
+    taken = {item.digest for items in groups.values() for item in items}
+    if others := _distinct(i for i in dataset.items if not (i.held_out or i.source.is_reg or i.digest in taken)):
+        groups[None] = others
+    total = sum(map(len, groups.values()))
+    most = MAX_REFERENCES // len(groups) if total > MAX_REFERENCES else total
+    chosen = tuple(Reference(item, word) for word, items in groups.items() for item in items[:most])
+    if len(chosen) < total:
+        note(f"Scoring compares with {len(chosen)} of the {total} images, so it cannot see copies of the others.")
+    return chosen
+
+
+def suite_for(
+    family: Family[Any], dataset: Dataset, settings: EvaluationSettings, note: Callable[[str], None]
+) -> Suite:
+    dataset.require_items()
+    require(len(settings.prompts) <= MAX_PROMPTS, f"evaluation_prompts may have {MAX_PROMPTS} lines at most.")
+    triggers, count = _triggers(dataset, note), settings.images
+    references, usual = _references(dataset, triggers, note), family.sampler.usual
+    width, height = dataset.sources[0].buckets.resolution
+    asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
+    side = max(asked // family.size_multiple, 1) * family.size_multiple
+
+    def probe(kind: str, word: str, text: str, turn: int) -> Probe:
+        seed, cfg = seed_of("evaluation", settings.seed, kind, turn) % 2**32, settings.cfg or usual.cfg
+        return Probe(
+            kind, word, Prompt(text, family.sampler.negative, side, side, seed, settings.steps, cfg, usual.shift, 1)
+        )
+
+    def drawn(kind: str, word: str, texts: Sequence[str], least: int = 0) -> list[Probe]:
+        return [probe(kind, word, text, n) for n, text in enumerate(islice(cycle(texts), max(count, least)))]
+
+    probes, words = [], [trigger.word for trigger in triggers]
+    for trigger in triggers:
+        given = _given_for(trigger.word, settings.prompts)
+        if settings.prompts and not given:
+            note(f"No line of evaluation_prompts has {trigger.word!r} or {TRIGGER_MARK}, so it gets built-in prompts.")
+        captions = [_literal(plain_caption(r.item)) for r in references if r.trigger == trigger.word]
+        probes += drawn(SETTING, trigger.word, given or _new_settings(trigger), len(given))
+        probes += drawn(CAPTION, trigger.word, captions)
+
+    def without_triggers(lines: Sequence[str]) -> list[str]:
+        return [one for one in lines if TRIGGER_MARK not in one and not any(w and has_trigger(one, w) for w in words)]
+
+    given = without_triggers(settings.prompts) if any(words) else []
+    if settings.prompts and not given and any(words):
+        note("Every line of evaluation_prompts has a trigger, so drift is measured on built-in prompts.")
+    probes += drawn(UNRELATED, "", given or without_triggers(_UNRELATED), len(given))
+    return Suite(tuple(probes), references, tuple(words))

@@ -1,0 +1,169 @@
+"""What scoring keeps beside a run: `<name>.scores.json`, and each checkpoint's features and thumbnails."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pydantic
+import torch
+from PIL import Image
+
+from ...base.errors import AnimaError
+from ...base.files import delete, may_write, write_bytes
+from ...base.hashing import key_of
+from ...base.marks import SHEET, marked
+from ...data.media.images import png_bytes
+from ...data.sources.outputs import PREVIEW_FOLDER
+from ...weights.lazy import Weights
+from ...weights.tensor_file import open_weights, write_weights
+from .embedding import Features
+from .report import Report, Scored, Scores
+
+BASE, DATASET = "base", "dataset"
+"""Stand for a checkpoint's digest, in the names of the base model's samples and of the dataset's."""
+_SAMPLES_KEY, _SAMPLES_VERSION, _KEPT_EVALUATIONS = "anima_samples", "1", 4
+
+
+class Samples(NamedTuple):
+    features: Features
+    thumbnails: list[bytes]
+    """JPEG files."""
+
+    def image(self, row: int) -> Image.Image:
+        return Image.open(io.BytesIO(self.thumbnails[row]))
+
+
+class _Entry(pydantic.BaseModel):
+    step: int
+    file: str
+    digest: str
+    scores: Scores
+
+
+class _Evaluation(pydantic.BaseModel):
+    key: str
+    base: Scores
+    checkpoints: list[_Entry]
+
+
+class _File(pydantic.BaseModel):
+    anima_scores: Literal[1]
+    evaluations: list[_Evaluation]
+    """The latest is last."""
+
+
+def _names(result: Path, suffix: str) -> Iterator[Path]:
+    """`a.scores.json`, `a.2.scores.json` and so on, for when a user's file has the name."""
+    return (result.with_name(f"{result.stem}{f'.{n}' * (n > 1)}.scores{suffix}") for n in range(1, 10_000))
+
+
+def _is_scores(path: Path) -> bool:
+    """Whether it starts like ours. A damaged one is replaced, and a newer version's is not."""
+    with path.open("rb") as file:
+        return file.read(64).translate(None, b" \r\n").startswith(b'{"anima_scores":1,')
+
+
+def scores_path(result: Path) -> Path:
+    return next(path for path in _names(result, ".json") if may_write(path, _is_scores))
+
+
+def sheet_path(result: Path) -> Path:
+    return next(path for path in _names(result, ".png") if may_write(path, marked(SHEET)))
+
+
+def write_sheet(result: Path, image: Image.Image) -> Path:
+    write_bytes(path := sheet_path(result), png_bytes(image, SHEET), overwrite=marked(SHEET))
+    return path
+
+
+def _evaluations(result: Path) -> list[_Evaluation]:
+    with suppress(OSError, ValueError):
+        return _File.model_validate_json(scores_path(result).read_bytes()).evaluations
+    return []
+
+
+def _scored(evaluation: _Evaluation, result: Path) -> list[Scored]:
+    return [Scored(e.step, result.parent / Path(e.file).name, e.scores, e.digest) for e in evaluation.checkpoints]
+
+
+def _report(result: Path, base: Scores, scored: Sequence[Scored]) -> Report | None:
+    present = [one for one in scored if os.path.exists(one.path)]
+    sheet = sheet_path(result)
+    pruned = [one for one in scored if one not in present]
+    return Report(result, base, present, pruned, sheet if sheet.exists() else None) if present else None
+
+
+def stored_report(result: Path) -> Report | None:
+    """Read a run's latest scores, without loading any model. None if no checkpoint that exists has any."""
+    latest = _evaluations(result)[-1:]
+    return _report(result, latest[0].base, _scored(latest[0], result)) if latest else None
+
+
+def _is_samples(path: Path) -> bool:
+    with suppress(AnimaError):
+        return open_weights(path).metadata.get(_SAMPLES_KEY) == _SAMPLES_VERSION
+    return False
+
+
+@dataclass
+class Store:
+    """A run's scores under one `key`, which is a hash of the prompts, the dataset and the models."""
+
+    result: Path
+    key: str
+    base: Scores | None = None
+    scored: dict[int, Scored] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, result: Path, key: str, ancestors: Sequence[tuple[Path, float]] = ()) -> Store:
+        """`ancestors` are the runs that it extends, nearest first, each with the last step that it took from them."""
+        store = cls(result, key)
+        for run, last in [*reversed(ancestors), (result, float("inf"))]:
+            for evaluation in (one for one in _evaluations(run) if one.key == key):
+                store.base = evaluation.base
+                store.scored |= {one.step: one for one in _scored(evaluation, run) if one.step <= last}
+        return store
+
+    @property
+    def history(self) -> list[Scored]:
+        return [self.scored[step] for step in sorted(self.scored)]
+
+    def report(self) -> Report | None:
+        return _report(self.result, self.base, self.history) if self.base else None
+
+    def save(self) -> None:
+        if self.base is None:
+            return
+        entries = [_Entry(step=s.step, file=s.path.name, digest=s.digest, scores=s.scores) for s in self.history]
+        others = [one for one in _evaluations(self.result) if one.key != self.key]
+        evaluations = [*others, _Evaluation(key=self.key, base=self.base, checkpoints=entries)]
+        text = _File(anima_scores=1, evaluations=evaluations[-_KEPT_EVALUATIONS:]).model_dump_json(indent=1)
+        write_bytes(scores_path(self.result), text.encode(), overwrite=_is_scores)
+        for old in evaluations[:-_KEPT_EVALUATIONS]:
+            for entry in old.checkpoints:
+                delete(self._samples_path(entry.digest, old.key), _is_samples)
+
+    def _samples_path(self, digest: str, key: str = "") -> Path:
+        """Runs in one folder share what is the same. ComfyUI's loaders do not list this suffix."""
+        return self.result.parent / PREVIEW_FOLDER / f"{key_of(key or self.key, digest)}.samples"
+
+    def read_samples(self, digest: str) -> Samples | None:
+        if not _is_samples(path := self._samples_path(digest)):
+            return None
+        tensors = open_weights(path).tensors()
+        parts = tensors["thumbnails"].split(tensors["lengths"].tolist())
+        return Samples(Features(*map(tensors.__getitem__, Features._fields)), [p.numpy().tobytes() for p in parts])
+
+    def write_samples(self, digest: str, samples: Samples) -> None:
+        tensors = samples.features._asdict() | {
+            "thumbnails": torch.from_numpy(np.frombuffer(b"".join(samples.thumbnails), np.uint8).copy()),
+            "lengths": torch.tensor(list(map(len, samples.thumbnails))),
+        }
+        write_weights(self._samples_path(digest), Weights.of(tensors), {_SAMPLES_KEY: _SAMPLES_VERSION}, overwrite=True)

@@ -1,0 +1,121 @@
+"""Scoring a run's checkpoints and recommending one. The caller supplies the sampling, since it holds the models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..base.callbacks import QUIET, Observer
+from ..base.encoders import ImageCodec, TextEncoder
+from ..base.errors import require
+from ..base.hashing import key_of
+from ..data.media.images import to_image
+from ..data.sources.dataset import Dataset
+from ..evaluation.prompts import Prompt
+from ..evaluation.scoring.embedding import Embedder, load_embedder
+from ..evaluation.scoring.probes import suite_for
+from ..evaluation.scoring.report import Report
+from ..evaluation.scoring.scorer import Scoreboard, Scorer
+from ..evaluation.scoring.store import BASE
+from ..evaluation.settings import EvaluationSettings
+from ..families.contract import Family
+from ..runtime.quantizing import OFF
+from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
+from ..weights.lazy import Weights
+from ..weights.tensor_file import open_weights
+from .download import download_embedder
+
+Sample = Callable[[Path | None, float], Sequence[Tensor]]
+"""Gives each prompt's latents for a checkpoint at a strength, or for the base model if given None."""
+
+
+def embedder_for(settings: EvaluationSettings, observer: Observer = QUIET) -> Embedder:
+    """Load the image encoder, which is downloaded on first use. Call it before anything slow, as it may fail."""
+    return load_embedder(settings.encoder or download_embedder(observer))
+
+
+def require_scorable(family: Family[Any], base: Weights) -> None:
+    require(
+        not family.takes_control(family.skeleton(base)),
+        f"{base.name} starts from an image, which would decide its likeness, so its checkpoints cannot be scored. "
+        "Compare them by eye.",
+    )
+
+
+def scorer_for(
+    family: Family[Any],
+    base: Weights,
+    dataset: Dataset,
+    settings: EvaluationSettings,
+    embedder: Embedder,
+    text_encoder: TextEncoder,
+    codec: ImageCodec,
+    observer: Observer = QUIET,
+    quantize: str = OFF,
+) -> Scorer:
+    """Choose the prompts, for `Evaluation` or for training's `EvaluationKit`. The scorer keeps none of the models.
+
+    `quantize` says how the base model is stored while it samples.
+    """
+    require_scorable(family, base)
+    suite = suite_for(family, dataset, settings, observer.note)
+    if family.frame_rate:
+        observer.note("Scoring compares still images with the first frames of the dataset's clips.")
+    return Scorer(suite, embedder, key_of(base.digest(observer), quantize, text_encoder.identity, codec.identity))
+
+
+def require_checkpoints(result: Path) -> list[Checkpoint]:
+    found = checkpoints_of_run(result)
+    require(bool(found), f"{result.stem} has saved no weights in {result.parent} yet, so there is nothing to score.")
+    return found
+
+
+class Evaluation:
+    """The scores of a run's checkpoints. Like `Comparison`, it has the `prompts` and `total_steps` to be sampled."""
+
+    def __init__(self, result: Path, scorer: Scorer, max_checkpoints: int, observer: Observer = QUIET) -> None:
+        """`result` is the path of the run's result, which an unfinished run does not have yet."""
+        self.board = Scoreboard.open(scorer, result, ancestors(result))
+        found, self.digests = require_checkpoints(result), dict[Path, str]()
+        wanted, known = spread(found, max_checkpoints), self.board.store.scored
+        self.checkpoints = [one for one in found if one in wanted or one.step in known]
+        if len(self.checkpoints) < len(found):
+            observer.note(
+                f"Scoring {len(self.checkpoints)} of the {len(found)} checkpoints. Raise evaluation_max_checkpoints "
+                "for more."
+            )
+        for one in self.checkpoints:
+            self.digests[one.path] = open_weights(one.path).digest(observer)
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return self.board.scorer.suite.prompts
+
+    @property
+    def missing(self) -> list[Path | None]:
+        """The checkpoints that `run` will sample, in order. None is the base model."""
+        paths = {BASE: None, **{digest: path for path, digest in self.digests.items()}}
+        return [path for digest, path in paths.items() if not self.board.samples(digest)]
+
+    @property
+    def total_steps(self) -> int:
+        return len(self.missing) * sum(prompt.sample_steps for prompt in self.prompts)
+
+    def run(self, sample: Sample, decode: Callable[[Tensor], Tensor], observer: Observer = QUIET) -> Report:
+        """Sample what is missing, store each checkpoint's scores as they come, and write the sheet."""
+        board = self.board
+
+        def draw(path: Path | None, digest: str) -> None:
+            if not board.samples(digest):
+                board.add_images(digest, (to_image(decode(latents)[0]) for latents in sample(path, 1)), observer)
+
+        draw(None, BASE)
+        for one in self.checkpoints:
+            draw(one.path, self.digests[one.path])
+            board.score(one.step, one.path, self.digests[one.path], observer)
+        report = board.publish(observer)
+        assert report
+        return report

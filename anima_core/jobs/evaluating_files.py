@@ -1,0 +1,111 @@
+"""Scoring a `Run` from files on disk, as `anima evaluate` does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..adapters.files import fitted, open_adapter
+from ..adapters.keys import AdapterFile
+from ..adapters.strengths import Strengths
+from ..base.callbacks import QUIET, Observer
+from ..base.encoders import EncodedText
+from ..evaluation.scoring.report import Report
+from ..families import open_model
+from ..families.contract import Family
+from ..families.generate import empty_latents, generate
+from ..runtime.devices import pick_device
+from ..runtime.memory import claimed
+from ..runtime.precision import compute_dtype
+from ..sampling.euler import SampleSettings
+from ..training.callbacks.previews import encode_prompts
+from ..training.checkpoints.saved import runs_named
+from ..training.run import Run
+from ..weights.lazy import Weights
+from ..weights.tensor_file import SUFFIX
+from .caching import load_encoders
+from .encoders import release
+from .evaluating import Evaluation, embedder_for, require_checkpoints, require_scorable, scorer_for
+from .runs import decoder_of, open_merged
+from .sampling import sampling_model
+
+
+def result_of_run(run: Run) -> Path:
+    """Find the result's path of the run that was last trained under this run's name."""
+    output = run.settings.output
+    return next(reversed(runs_named(output.folder, output.name)), output.folder / f"{output.name}{SUFFIX}")
+
+
+class _Counting:
+    """An observer that shows all images on one bar."""
+
+    def __init__(self, observer: Observer, total: int) -> None:
+        self.note, self.should_stop, self.observer = observer.note, observer.should_stop, observer
+        self.done, self.total, self.detail = 0, total, ""
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        if stage == "Sampling":
+            self.done += 1
+            self.observer.progress("Scoring", self.done, self.total, self.detail)
+
+
+@dataclass
+class _Sampler:
+    run: Run
+    family: Family[Any]
+    base: Weights
+    evaluation: Evaluation
+    texts: Mapping[str, EncodedText]
+    observer: _Counting
+
+    def __call__(self, checkpoint: Path | None, strength: float) -> list[Tensor]:
+        family, base, observer, memory = self.family, self.base, self.observer, self.run.settings.memory
+        file, device, prompts = AdapterFile("", {}), pick_device(self.run.device), self.evaluation.prompts
+        if checkpoint and self.run.settings.lora:
+            skeleton = family.skeleton(base)
+            file = fitted(open_adapter(checkpoint, family, skeleton), family, skeleton, observer.note, 0)
+        elif checkpoint:
+            base = open_model(checkpoint, self.run.files.llm_adapter)[1]
+        observer.detail = checkpoint.name if checkpoint else "the base model"
+        start, dtype = (
+            empty_latents(family, prompts[0].width, prompts[0].height),
+            compute_dtype(memory.precision, device),
+        )
+        options = {"attention": memory.attention, "quantize": memory.quantize}
+        results = []
+        with sampling_model(
+            family, base, file, Strengths(strength), start, device, dtype, observer, **options
+        ) as model:
+            for p in prompts:
+                positive, negative = [self.texts[p.prompt]], [self.texts[p.negative_prompt]]
+                settings = SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed)
+                results.append(generate(family, model, positive, negative, start, settings, dtype, observer))
+        del model
+        release()
+        return results
+
+
+def evaluate_run(run: Run, observer: Observer = QUIET, result: Path | None = None) -> Report:
+    """Score a run's checkpoints by `run.settings.evaluation`, and recommend one. Stored scores are reused.
+
+    `result` says which run is meant, such as `Trained.path`. By default it is the latest under the run's name.
+    """
+    result, settings = result or result_of_run(run), run.settings
+    require_checkpoints(result)
+    family, base, _ = open_merged(run, observer.note)
+    require_scorable(family, base)
+    embedder = embedder_for(settings.evaluation, observer)
+    with claimed(pick_device(run.device), settings.memory.limit):
+        dataset, (text, codec, _) = load_encoders(run, family, False, observer)
+        quantize = settings.memory.quantize
+        scorer = scorer_for(family, base, dataset, settings.evaluation, embedder, text, codec, observer, quantize)
+        evaluation = Evaluation(result, scorer, settings.evaluation.max_checkpoints, observer)
+        texts, decode = encode_prompts(evaluation.prompts if evaluation.missing else [], text), decoder_of(codec)
+        del text
+        release()
+        sampler = _Sampler(run, family, base, evaluation, texts, _Counting(observer, evaluation.total_steps))
+        return evaluation.run(sampler, decode, observer)
