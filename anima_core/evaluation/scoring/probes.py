@@ -20,7 +20,7 @@ from ..settings import EvaluationSettings
 
 SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
 MAX_REFERENCES, MAX_TRIGGERS = 256, 8
-_USUAL_SIDE, _COMMON_SHARE, _MAX_SUBJECT_TAGS, _MAX_TAG_WORDS = 512, 0.6, 12, 4
+_USUAL_SIDE, _COMMON_SHARE, _LEADING_TAGS, _MAX_COMMON_TAGS = 512, 0.6, 2, 12
 
 _SETTINGS = {
     "on a black background": "black background",
@@ -52,6 +52,7 @@ _UNRELATED = (
     "a red motorcycle parked in an alley, rain",
 )
 _PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SETTINGS.values())}", re.IGNORECASE)
+_WHERE = re.compile(r"\s(?:on|in|at|against|inside|in front of) (?:an?|the) |\.(?:\s|$)")
 
 
 class Probe(NamedTuple):
@@ -106,23 +107,22 @@ def _triggers(dataset: Dataset, note: Callable[[str], None]) -> list[Trigger]:
     return [trigger for trigger in found if trigger in largest]
 
 
-def _subject(trigger: Trigger) -> str:
-    """Begin a prompt as the captions do: with the trigger, and the tags that most of them have, but no place."""
-    captions = [plain_caption(item) for item in _distinct(trigger.items)]
-    wording, least = trigger.items[0].source.wording, _COMMON_SHARE * len(captions)
-    counts = Counter(tag for caption in captions for tag in dict.fromkeys(wording.tags(caption)))
-    common = [tag for tag, count in counts.items() if count >= least and len(tag.split()) <= _MAX_TAG_WORDS]
-    tags = [tag for tag in common if tag == trigger.word or not _PLACE.search(tag)][:_MAX_SUBJECT_TAGS]
-    if trigger.word and not any(has_trigger(tag, trigger.word) for tag in tags):
-        leads = Counter(_lead(caption, trigger.word) for caption in captions)
-        tags.insert(0, leads.most_common(1)[0][0])
-    return _literal(", ".join(tags)) + "," * (len(tags) > 1)
+def _subjects(trigger: Trigger) -> list[str]:
+    """Cut each caption down to what it shows: its first tags, and those that most captions have, without any place."""
+    wording = trigger.items[0].source.wording
+    captions = [wording.tags(plain_caption(item)) for item in _distinct(trigger.items)]
+    counts = Counter(tag for tags in captions for tag in set(tags))
 
+    def has_word(text: str) -> bool:
+        return bool(trigger.word) and has_trigger(text, trigger.word)
 
-def _lead(caption: str, trigger: str) -> str:
-    """The trigger with its article, if the caption gives it one."""
-    match = re.search(rf"\b(?:an?|the) {re.escape(trigger)}", caption, re.IGNORECASE)
-    return match[0] if match else trigger
+    def subject(tags: list[str]) -> str:
+        common = (tag for tag in tags[_LEADING_TAGS:] if counts[tag] >= _COMMON_SHARE * len(captions))
+        cut = (_WHERE.split(tag)[0] for tag in [*tags[:_LEADING_TAGS], *islice(common, _MAX_COMMON_TAGS)])
+        kept = ", ".join(tag for tag in cut if tag and (has_word(tag) or not _PLACE.search(tag)))
+        return _literal(kept if has_word(kept) else f"{trigger.word}, {kept}".strip(", "))
+
+    return list(map(subject, captions))
 
 
 def _literal(caption: str) -> str:
@@ -137,7 +137,8 @@ def _new_settings(trigger: Trigger) -> list[str]:
     def is_common(setting: str) -> bool:
         return sum(bool(re.search(_SETTINGS[setting], c, re.IGNORECASE)) for c in captions) > len(captions) / 2
 
-    return [f"{_subject(trigger)} {setting}".strip() for setting in sorted(_SETTINGS, key=is_common)]
+    pairs = zip(cycle(_subjects(trigger)), sorted(_SETTINGS, key=is_common))
+    return [f"{subject} {setting}".strip() for subject, setting in pairs]
 
 
 def _given_for(word: str, lines: Sequence[str]) -> list[str]:
