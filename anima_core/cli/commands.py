@@ -87,6 +87,13 @@ def train(args: argparse.Namespace, terminal: Terminal) -> None:
         print(trained.path)
 
 
+def evaluate(args: argparse.Namespace, terminal: Terminal) -> None:
+    from .evaluating import evaluate_file
+
+    named, flags = _file_and_flags(args, "a run file")
+    evaluate_file(Path(named) if named else None, flags, args.json, terminal)
+
+
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..adapters.strengths import Strengths
     from ..jobs.sample_output import sample_to_file
@@ -187,6 +194,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     importing.add_command(commands)
+
+    option = command(evaluate, "score a run's checkpoints by their images, and recommend one", "RUN.toml")
+    option("--json", action="store_true", help="print the scores as JSON")
 
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))

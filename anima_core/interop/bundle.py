@@ -15,6 +15,7 @@ from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
 from ..data.sources.dataset import Dataset, Source
 from ..data.sources.scan import files_read, scan
+from ..evaluation.scoring.embedding import CONFIG, WEIGHTS
 from ..families import DEFAULT_FAMILY
 from ..families.contract import Family
 from ..training.run import Run
@@ -90,6 +91,9 @@ def _write(
     if settings.lora and settings.lora.start:
         files |= {path: folder / path.name for path in adapter_paths(settings.lora.start)}
         settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
+    if encoder := settings.evaluation.encoder:
+        files |= {encoder / name: folder / "evaluation_encoder" / name for name in (CONFIG, WEIGHTS)}
+        settings = replace(settings, evaluation=replace(settings.evaluation, encoder=folder / "evaluation_encoder"))
     output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
     for name, kind in MODEL_FOLDERS.items():
         if path := getattr(models, name):

@@ -1,4 +1,4 @@
-"""Fetches the published model files into a ComfyUI-style models folder."""
+"""Fetches the published model files into a ComfyUI-style models folder, and the image encoder that scores."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.checksums import sha256_of
-from ..base.errors import AnimaError, Cancelled, first_line, require
+from ..base.errors import AnimaError, Cancelled, amount_of, first_line, require
 from ..base.files import replace
+from ..base.locks import locked
 
 REPOSITORY = "circlestone-labs/Anima"
 _CHUNK_BYTES = 32 << 20
@@ -42,12 +43,20 @@ PUBLISHED = (
     ),
 )
 
+EMBEDDER_REPOSITORY = "facebook/dinov2-small"
+EMBEDDER = (
+    Published("config.json", 547, "1809f83e3bdb1609a501a610ad4a742f4fd8ae44d72ca4aa0df52d1f2ac8628d"),
+    Published("model.safetensors", 88249960, "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"),
+)
+
 
 def _matches(path: Path, file: Published, observer: Observer) -> bool:
     return path.stat().st_size == file.size and sha256_of(path, observer) == file.sha256
 
 
-def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer) -> None:
+def _fetch(
+    file: Published, source: str, part: Path, endpoint: str | None, observer: Observer, chunk_bytes: int
+) -> None:
     """Append the missing bytes to `part`. `hf_hub_download` would start from nothing in each new process."""
     from huggingface_hub import HfFileSystem
 
@@ -56,11 +65,10 @@ def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer
         return
     free = shutil.disk_usage(part.parent).free
     require(free > file.size - have, f"{file.path} needs {file.size - have:,} more bytes, and {free:,} are free.")
-    source = f"{REPOSITORY}/split_files/{file.path}"
     try:
         with HfFileSystem(endpoint=endpoint).open(source, cache_type="none") as remote, part.open("ab") as local:
             remote.seek(have)
-            while have < file.size and (chunk := remote.read(_CHUNK_BYTES)):
+            while have < file.size and (chunk := remote.read(chunk_bytes)):
                 if len(chunk) == file.size:  # a mirror may ignore the range, and send the whole file
                     have = local.truncate(0)
                 have += local.write(chunk)
@@ -74,10 +82,41 @@ def _fetch(file: Published, part: Path, endpoint: str | None, observer: Observer
         ) from error
 
 
-def download_embedder(observer: Observer = QUIET) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(file: Published, place: str, folder: Path, endpoint: str | None, observer: Observer) -> None:
+    """Fetch a file from its place on the hub. It gets its name once its checksum is right."""
+    target = folder / file.path
+    part, chunk_bytes = target.with_suffix(".part"), min(_CHUNK_BYTES, max(file.size // 20, 1 << 20))
+    _fetch(file, f"{place}/{file.path}", part, endpoint, observer, chunk_bytes)
+    if not _matches(part, file, observer):
+        part.unlink()
+        raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")
+    replace(part, target)
 
-    return Path(snapshot_download("facebook/dinov2-small", allow_patterns=["config.json", "model.safetensors"]))
+
+def download_embedder(
+    observer: Observer = QUIET, files: Sequence[Published] = EMBEDDER, endpoint: str | None = None
+) -> Path:
+    """Return the image encoder's folder. With a copy in the hub's cache or from an earlier call, it works offline."""
+    from huggingface_hub import cached_assets_path, try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(EMBEDDER_REPOSITORY, file.path) for file in files]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    try:
+        folder = cached_assets_path("anima_nodes", *EMBEDDER_REPOSITORY.split("/"))
+        with locked(folder / ".lock", observer, f"downloading {EMBEDDER_REPOSITORY}"):
+            if missing := [file for file in files if not (folder / file.path).exists()]:
+                size = amount_of(sum(file.size for file in missing))
+                observer.note(f"Downloading {EMBEDDER_REPOSITORY} ({size}, Apache 2.0) for scoring, into {folder}.")
+            for file in missing:
+                _download(file, EMBEDDER_REPOSITORY, folder, endpoint, observer)
+    except (AnimaError, OSError) as error:
+        raise AnimaError(
+            f"Scoring needs {EMBEDDER_REPOSITORY}, and this machine has no copy. {str(error).rstrip('.')}. Or put its "
+            f"{' and '.join(file.path for file in files)} from https://huggingface.co/{EMBEDDER_REPOSITORY} into a "
+            "folder, and name that as evaluation_encoder."
+        ) from error
+    return folder
 
 
 def download_models(
@@ -91,14 +130,9 @@ def download_models(
             require(_matches(target, file, observer), f"{target} is not the published file. Move it away first.")
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
-        part = target.with_suffix(".part")
         try:
             with FileLock(target.with_name(f".{target.name}.lock"), timeout=0):
-                _fetch(file, part, endpoint, observer)
-                if not _matches(part, file, observer):
-                    part.unlink()
-                    raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")
-                replace(part, target)
+                _download(file, f"{REPOSITORY}/split_files", folder, endpoint, observer)
         except Timeout:
             raise AnimaError(f"Another process is downloading {target}.") from None
     return [folder / file.path for file in files]

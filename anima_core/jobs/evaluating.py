@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ImageCodec, TextEncoder
-from ..base.errors import require
+from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
 from ..data.media.images import to_image
 from ..data.sources.dataset import Dataset
@@ -24,6 +25,7 @@ from ..evaluation.settings import EvaluationSettings
 from ..families.contract import Family
 from ..runtime.quantizing import OFF
 from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
+from ..training.checkpoints.scores import run_id
 from ..weights.lazy import Weights
 from ..weights.tensor_file import open_weights
 from .download import download_embedder
@@ -69,7 +71,10 @@ def scorer_for(
 
 def require_checkpoints(result: Path) -> list[Checkpoint]:
     found = checkpoints_of_run(result)
-    require(bool(found), f"{result.stem} has saved no weights in {result.parent} yet, so there is nothing to score.")
+    require(
+        bool(found),
+        f"{result.stem} has saved no weights in {result.parent} yet, so there is nothing to score. Train it first.",
+    )
     return found
 
 
@@ -78,9 +83,9 @@ class Evaluation:
 
     def __init__(self, result: Path, scorer: Scorer, max_checkpoints: int, observer: Observer = QUIET) -> None:
         """`result` is the path of the run's result, which an unfinished run does not have yet."""
-        self.board = Scoreboard.open(scorer, result, ancestors(result))
+        self.board = Scoreboard.open(scorer, result, run_id(result), ancestors(result))
         found, self.digests = require_checkpoints(result), dict[Path, str]()
-        wanted, known = spread(found, max_checkpoints), self.board.store.scored
+        wanted, known = spread(found, max_checkpoints), {one.step for one in self.board.store.history if one.step}
         self.checkpoints = [one for one in found if one in wanted or one.step in known]
         if len(self.checkpoints) < len(found):
             observer.note(
@@ -88,7 +93,20 @@ class Evaluation:
                 "for more."
             )
         for one in self.checkpoints:
-            self.digests[one.path] = open_weights(one.path).digest(observer)
+            with self._leaving_out(one.path, observer):
+                self.digests[one.path] = open_weights(one.path).digest(observer)
+
+    @contextmanager
+    def _leaving_out(self, path: Path, observer: Observer) -> Iterator[None]:
+        """A file that is damaged or has diverged keeps no other from being scored."""
+        try:
+            yield
+        except AnimaError as error:
+            self.checkpoints = [one for one in self.checkpoints if one.path != path]
+            self.board.store.history = [one for one in self.board.store.history if one.path != path]
+            if not self.checkpoints:
+                raise
+            observer.note(f"{path.name} is left out. {error}")
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -114,8 +132,11 @@ class Evaluation:
 
         draw(None, BASE)
         for one in self.checkpoints:
-            draw(one.path, self.digests[one.path])
-            board.score(one.step, one.path, self.digests[one.path], observer)
+            with self._leaving_out(one.path, observer):
+                draw(one.path, self.digests[one.path])
+            if one in self.checkpoints:
+                board.score(one.step, one.path, self.digests[one.path], observer)
         report = board.publish(observer)
-        assert report
+        if report is None:
+            raise AnimaError(f"The checkpoints of {board.store.result.stem} were deleted while they were scored.")
         return report

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ..runtime.memory import claimed
 from ..runtime.precision import compute_dtype
 from ..sampling.euler import SampleSettings
 from ..training.callbacks.previews import encode_prompts
+from ..training.checkpoints.run_record import record_of
 from ..training.checkpoints.saved import runs_named
 from ..training.run import Run
 from ..weights.lazy import Weights
@@ -34,10 +36,23 @@ from .runs import decoder_of, open_merged
 from .sampling import sampling_model
 
 
-def result_of_run(run: Run) -> Path:
+def result_of_run(run: Run, note: Callable[[str], None] = QUIET.note) -> Path:
     """Find the result's path of the run that was last trained under this run's name."""
     output = run.settings.output
-    return next(reversed(runs_named(output.folder, output.name)), output.folder / f"{output.name}{SUFFIX}")
+    results = runs_named(output.folder, output.name) or [output.folder / f"{output.name}{SUFFIX}"]
+    if len(results) > 1:
+        note(
+            f"Of the {len(results)} runs named {output.name}, this is the latest: {results[-1].stem}. For another, "
+            "name the .run.toml beside it."
+        )
+    return results[-1]
+
+
+def result_beside(run_file: Path) -> Path | None:
+    """Find the result that a run wrote this run file for. Its output_name may also be that of other runs."""
+    match = re.fullmatch(r"(.+)\.run(\.[0-9]+)?\.toml", run_file.name)
+    result = run_file.absolute().with_name(f"{match[1]}{SUFFIX}") if match else None
+    return result if result and record_of(result) else None
 
 
 class _Counting:
@@ -94,7 +109,8 @@ def evaluate_run(run: Run, observer: Observer = QUIET, result: Path | None = Non
 
     `result` says which run is meant, such as `Trained.path`. By default it is the latest under the run's name.
     """
-    result, settings = result or result_of_run(run), run.settings
+    result, settings = result or result_of_run(run, observer.note), run.settings
+    result = result.absolute()
     require_checkpoints(result)
     family, base, _ = open_merged(run, observer.note)
     require_scorable(family, base)

@@ -20,6 +20,7 @@ from ..families.latent_space import Codec
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.callbacks.base import Callback
+from ..training.callbacks.evaluation import EvaluationKit, require_patience_counts
 from ..training.callbacks.legacy import Steering, Watcher
 from ..training.callbacks.previews import PreviewKit, encode_prompts
 from ..training.checks import require_device, require_libraries
@@ -30,6 +31,7 @@ from ..training.run import Run
 from ..weights.lazy import Weights
 from .caching import cache_with, load_encoders, open_run_model
 from .encoders import release
+from .evaluating import embedder_for, require_scorable, scorer_for
 from .lora import with_adapter
 from .training import Trained, train
 
@@ -51,14 +53,21 @@ def decoder_of(codec: Codec) -> Callable[[Tensor], Tensor]:
 
 
 def _prepared(
-    run: Run, family: Family[Any], takes_control: bool, observer: Observer, team: DistributedContext
-) -> tuple[CachedDataset, PreviewKit | None]:
-    """Cache the dataset and encode the previews' prompts.
+    run: Run, family: Family[Any], base: Weights, takes_control: bool, observer: Observer, team: DistributedContext
+) -> tuple[CachedDataset, PreviewKit | None, EvaluationKit | None]:
+    """Cache the dataset and encode the prompts for previews and scoring.
 
     The caching is split among all processes, and then again on each machine, which may have a disk of its own.
     """
     local, prompts = DistributedObserver(observer, team).unsynced(), run.settings.previews.prompts
+    wanted, embedder, scorer = run.settings.evaluation, None, None
+    if wanted.in_training:
+        require_scorable(family, base)
+        embedder = embedder_for(wanted, local)
     dataset, encoders = load_encoders(run, family, takes_control, local)
+    if embedder:
+        quantize = run.settings.memory.quantize
+        scorer = scorer_for(family, base, dataset, wanted, embedder, encoders.text, encoders.codec, local, quantize)
     controls = encode_controls(
         shaped(prompts, family, dataset, lambda note: None), dataset, encoders.control, local.note
     )
@@ -67,11 +76,11 @@ def _prepared(
             cache_with(run, family, dataset, encoders, observer, share)
         stop_if_asked(DistributedObserver(observer, team))
     data, codec = cache_with(run, family, dataset, encoders, local), encoders.codec
-    if not prompts:
-        return data, None
-    return data, PreviewKit(
-        encode_prompts(prompts, encoders.text), decoder_of(codec), codec.least_decoding_memory, controls
-    )
+    if not (prompts or scorer):
+        return data, None, None
+    texts = encode_prompts([*prompts, *(scorer.suite.prompts if scorer else ())], encoders.text)
+    kit = PreviewKit(texts, decoder_of(codec), codec.least_decoding_memory, controls)
+    return data, kit if prompts else None, EvaluationKit(scorer, kit) if scorer else None
 
 
 def open_merged(run: Run, note: Callable[[str], None]) -> tuple[Family[Any], Weights, nn.Module]:
@@ -94,13 +103,14 @@ def train_run(
     """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
     require_libraries(run.settings)
+    require_patience_counts(run.settings)
     require_device(run.settings, device, team.world_size)
     family, base, skeleton = open_merged(run, DistributedObserver(observer, team).note)
     if run.settings.lora:
         initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
     run.settings.memory.require_depth(len(family.blocks(skeleton)))
     with claimed(device, run.settings.memory.limit):
-        data, kit = _prepared(run, family, family.takes_control(skeleton), observer, team)
+        data, kit, evaluation = _prepared(run, family, base, family.takes_control(skeleton), observer, team)
     release()
     return train(
         family,
@@ -115,4 +125,5 @@ def train_run(
         team=team,
         steering=steering,
         callbacks=callbacks,
+        evaluation=evaluation,
     )

@@ -25,7 +25,7 @@ from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
 from ..training.callbacks.base import Callback, CallbackList, RunStart
 from ..training.callbacks.checkpoints import CheckpointCallback
-from ..training.callbacks.evaluation import EvaluationKit
+from ..training.callbacks.evaluation import EvaluationCallback, EvaluationKit, require_patience_counts
 from ..training.callbacks.legacy import Steering, Watcher, as_callbacks
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
@@ -91,9 +91,12 @@ def train(
     require_libraries(settings)
     require_device(settings, device, team.world_size)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
+    require_patience_counts(settings)
+    require(bool(evaluation) or not settings.evaluation.in_training, "Scoring needs its encoded prompts and a VAE.")
     callers = CallbackList([*as_callbacks(observer, watchers, steering), *callbacks], team.is_main_process)
     data = data_for(family, family.skeleton(base), data, callers.note)
-    job = _Job(family, base, data, settings, device, team, callers, files or ModelFiles(), kit, dict(origin or {}))
+    files, scoring = files or ModelFiles(), evaluation if settings.evaluation.in_training else None
+    job = _Job(family, base, data, settings, device, team, callers, files, kit, dict(origin or {}), scoring)
     try:
         with data.in_use(callers), torch.enable_grad(), claimed(device, settings.memory.limit):
             return job.run()
@@ -150,6 +153,7 @@ class _Job:
     files: ModelFiles
     kit: PreviewKit | None
     origin: dict[str, Any]
+    evaluation: EvaluationKit | None
 
     def run(self) -> Trained:
         family, settings, data, distributed = self.family, self.settings, self.data, self.distributed
@@ -182,6 +186,9 @@ class _Job:
                 largest_batch(data, settings, family.size_multiple),
             )
             preview_bytes = self.kit.least_memory(family, model, prompts, dtype) if self.kit else 0
+            if scoring := self.evaluation:
+                scoring_bytes = scoring.drawing.least_memory(family, model, scoring.scorer.suite.prompts[:1], dtype)
+                preview_bytes = max(preview_bytes, scoring_bytes)
             planning = planned_trainer(
                 denoiser, settings, batch, observer, distributed, preview_bytes, self.callers.on_plan
             )
@@ -197,6 +204,10 @@ class _Job:
         stack: ExitStack,
     ) -> Trained:
         record, settings, note, earlier = paths.record, self.settings, self.callers.note, []
+        scoring = None
+        if self.evaluation:
+            scoring = EvaluationCallback(self.evaluation, record, self.callers, self.distributed.is_main_process)
+            scoring.before_resuming(trainer)
         if paths.state:
             load_state(paths.state, trainer)
             entries = read_log(paths.state.with_suffix(LOG_SUFFIX))
@@ -215,11 +226,12 @@ class _Job:
         self.callers.on_run_start(
             RunStart(record.result, trainer.step, schedule.total_steps(), schedule.per_epoch, prompts, identity.key)
         )
-        progress, checkpoints = ProgressCallback(losses_in(earlier)), CheckpointCallback(results, bool(previews))
+        drawing = [callback for callback in (scoring, previews) if callback]
+        progress, checkpoints = ProgressCallback(losses_in(earlier)), CheckpointCallback(results, bool(drawing))
         validation = ValidationCallback(self.data, results)
         if paths.validates_alike:
             trainer.state.pictures = validation.key
-        between_steps = [progress, validation, checkpoints, *filter(None, [previews])]
+        between_steps = [progress, validation, checkpoints, *drawing]
         trainer.fit(self.data, [*loggers, *between_steps, self.callers])
         if self.distributed.is_main_process:
             checkpoints.discard_state()

@@ -45,6 +45,11 @@ class Scored(NamedTuple):
         return {"step": self.step, "path": str(self.path), **self.scores.as_json()}
 
 
+def has_stalled(base: Scores, history: Sequence[Scores], patience: int) -> bool:
+    earlier = max((one.likeness for one in history[:-patience]), default=base.likeness)
+    return earlier > base.likeness + 0.02 and max(one.likeness for one in history[-patience:]) <= earlier
+
+
 @dataclass(frozen=True)
 class Report:
     result: Path

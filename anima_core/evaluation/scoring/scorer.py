@@ -67,8 +67,8 @@ class Scoreboard:
     _has_failed: bool = False
 
     @classmethod
-    def open(cls, scorer: Scorer, result: Path, ancestors: Sequence[tuple[Path, float]] = ()) -> Scoreboard:
-        return cls(scorer, Store.open(result, scorer.key, ancestors))
+    def open(cls, scorer: Scorer, result: Path, run: str, ancestors: Sequence[tuple[Path, float]] = ()) -> Scoreboard:
+        return cls(scorer, Store.open(result, scorer.key, run, ancestors))
 
     def samples(self, digest: str) -> Samples | None:
         """`digest` is a checkpoint's, or `BASE`."""
@@ -97,7 +97,7 @@ class Scoreboard:
         dataset = self.samples(DATASET) or self.add_images(DATASET, self.scorer.references(observer), observer)
         self.store.base = measure(suite, dataset.features, base.features, base.features)
         scores = measure(suite, dataset.features, base.features, drawn.features)
-        self.store.scored[step] = Scored(step, path, scores, digest)
+        self.store.add(Scored(step, path, scores, digest))
         self._writing(self.store.save, observer)
 
     def publish(self, observer: Observer) -> Report | None:

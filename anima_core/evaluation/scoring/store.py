@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-import os
+import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,12 +21,14 @@ from ...base.files import delete, may_write, write_bytes
 from ...base.hashing import key_of
 from ...base.marks import SHEET, marked
 from ...data.media.images import png_bytes
-from ...data.sources.outputs import PREVIEW_FOLDER
+from ...data.sources.outputs import PREVIEW_FOLDER, SHEET_SUFFIX
 from ...weights.lazy import Weights
+from ...weights.metadata import STEPS_KEY
 from ...weights.tensor_file import open_weights, write_weights
 from .embedding import Features
 from .report import Report, Scored, Scores
 
+SCORES_SUFFIX = ".scores.json"
 BASE, DATASET = "base", "dataset"
 """Stand for a checkpoint's digest, in the names of the base model's samples and of the dataset's."""
 _SAMPLES_KEY, _SAMPLES_VERSION, _KEPT_EVALUATIONS = "anima_samples", "1", 4
@@ -40,15 +43,16 @@ class Samples(NamedTuple):
         return Image.open(io.BytesIO(self.thumbnails[row]))
 
 
-class _Entry(pydantic.BaseModel):
+class _Entry(pydantic.BaseModel, allow_inf_nan=False):
     step: int
     file: str
     digest: str
     scores: Scores
 
 
-class _Evaluation(pydantic.BaseModel):
+class _Evaluation(pydantic.BaseModel, allow_inf_nan=False):
     key: str
+    run: str
     base: Scores
     checkpoints: list[_Entry]
 
@@ -61,7 +65,7 @@ class _File(pydantic.BaseModel):
 
 def _names(result: Path, suffix: str) -> Iterator[Path]:
     """`a.scores.json`, `a.2.scores.json` and so on, for when a user's file has the name."""
-    return (result.with_name(f"{result.stem}{f'.{n}' * (n > 1)}.scores{suffix}") for n in range(1, 10_000))
+    return (result.with_name(f"{result.stem}{f'.{n}' * (n > 1)}{suffix}") for n in range(1, 10_000))
 
 
 def _is_scores(path: Path) -> bool:
@@ -71,11 +75,11 @@ def _is_scores(path: Path) -> bool:
 
 
 def scores_path(result: Path) -> Path:
-    return next(path for path in _names(result, ".json") if may_write(path, _is_scores))
+    return next(path for path in _names(result, SCORES_SUFFIX) if may_write(path, _is_scores))
 
 
 def sheet_path(result: Path) -> Path:
-    return next(path for path in _names(result, ".png") if may_write(path, marked(SHEET)))
+    return next(path for path in _names(result, SHEET_SUFFIX) if may_write(path, marked(SHEET)))
 
 
 def write_sheet(result: Path, image: Image.Image) -> Path:
@@ -93,17 +97,45 @@ def _scored(evaluation: _Evaluation, result: Path) -> list[Scored]:
     return [Scored(e.step, result.parent / Path(e.file).name, e.scores, e.digest) for e in evaluation.checkpoints]
 
 
+def _is_present(scored: Scored) -> bool:
+    """Whether its file still has its step. The file with the lowest validation loss is replaced as a run goes on."""
+    with suppress(AnimaError):
+        return (
+            open_weights(scored.path).metadata.get(STEPS_KEY, str(scored.step)) == str(scored.step) or not scored.step
+        )
+    return False
+
+
 def _report(result: Path, base: Scores, scored: Sequence[Scored]) -> Report | None:
-    present = [one for one in scored if os.path.exists(one.path)]
-    sheet = sheet_path(result)
+    present, sheet = list(filter(_is_present, scored)), sheet_path(result)
     pruned = [one for one in scored if one not in present]
     return Report(result, base, present, pruned, sheet if sheet.exists() else None) if present else None
 
 
-def stored_report(result: Path) -> Report | None:
-    """Read a run's latest scores, without loading any model. None if no checkpoint that exists has any."""
-    latest = _evaluations(result)[-1:]
+def stored_report(result: Path, run: str | None = None) -> Report | None:
+    """Read the latest scores, without loading any model. None if no checkpoint that exists has any.
+
+    `run` is the id of the run that they must belong to.
+    """
+    latest = [one for one in _evaluations(result) if run in (None, one.run)][-1:]
     return _report(result, latest[0].base, _scored(latest[0], result)) if latest else None
+
+
+def _write(result: Path, evaluations: list[_Evaluation]) -> None:
+    text = _File(anima_scores=1, evaluations=evaluations).model_dump_json(indent=1)
+    write_bytes(scores_path(result), text.encode(), overwrite=_is_scores)
+
+
+def copy_scores(source: Path, target: Path) -> None:
+    """Give a run's scores and sheet to its copy under another path. Its ancestors' scores stay behind."""
+    evaluations, own = _evaluations(source), re.compile(re.escape(source.stem) + r"((-step[0-9]+|-best)?\.safetensors)")
+    for evaluation in evaluations:
+        matches = ((entry, own.fullmatch(entry.file)) for entry in evaluation.checkpoints)
+        evaluation.checkpoints = [e.model_copy(update={"file": target.stem + m[1]}) for e, m in matches if m]
+    if evaluations:
+        _write(target, evaluations)
+        if (sheet := sheet_path(source)).exists():
+            write_bytes(sheet_path(target), sheet.read_bytes(), overwrite=marked(SHEET))
 
 
 def _is_samples(path: Path) -> bool:
@@ -118,22 +150,32 @@ class Store:
 
     result: Path
     key: str
+    run: str
+    """The run's id."""
     base: Scores | None = None
-    scored: dict[int, Scored] = field(default_factory=dict)
+    history: list[Scored] = field(default_factory=list)
+    """In the order of their steps."""
 
     @classmethod
-    def open(cls, result: Path, key: str, ancestors: Sequence[tuple[Path, float]] = ()) -> Store:
+    def open(cls, result: Path, key: str, run: str, ancestors: Sequence[tuple[Path, float]] = ()) -> Store:
         """`ancestors` are the runs that it extends, nearest first, each with the last step that it took from them."""
-        store = cls(result, key)
-        for run, last in [*reversed(ancestors), (result, float("inf"))]:
-            for evaluation in (one for one in _evaluations(run) if one.key == key):
+        store = cls(result, key, run)
+        for path, last in [*reversed(ancestors), (result, math.inf)]:
+            for evaluation in (
+                one for one in _evaluations(path) if one.key == key and (path != result or one.run == run)
+            ):
                 store.base = evaluation.base
-                store.scored |= {one.step: one for one in _scored(evaluation, run) if one.step <= last}
+                for scored in (one for one in _scored(evaluation, path) if one.step <= last):
+                    store.add(scored)
         return store
 
-    @property
-    def history(self) -> list[Scored]:
-        return [self.scored[step] for step in sorted(self.scored)]
+    def add(self, scored: Scored) -> None:
+        """It replaces its step's earlier scores. Files that do not say their step go by their names."""
+        others = (one for one in self.history if (one.step or one.path) != (scored.step or scored.path))
+        self.history = sorted([*others, scored], key=lambda one: (one.path == self.result, one.step, one.path.name))
+
+    def forget_after(self, step: int) -> None:
+        self.history = [one for one in self.history if one.step <= step]
 
     def report(self) -> Report | None:
         return _report(self.result, self.base, self.history) if self.base else None
@@ -143,9 +185,8 @@ class Store:
             return
         entries = [_Entry(step=s.step, file=s.path.name, digest=s.digest, scores=s.scores) for s in self.history]
         others = [one for one in _evaluations(self.result) if one.key != self.key]
-        evaluations = [*others, _Evaluation(key=self.key, base=self.base, checkpoints=entries)]
-        text = _File(anima_scores=1, evaluations=evaluations[-_KEPT_EVALUATIONS:]).model_dump_json(indent=1)
-        write_bytes(scores_path(self.result), text.encode(), overwrite=_is_scores)
+        evaluations = [*others, _Evaluation(key=self.key, run=self.run, base=self.base, checkpoints=entries)]
+        _write(self.result, evaluations[-_KEPT_EVALUATIONS:])
         for old in evaluations[:-_KEPT_EVALUATIONS]:
             for entry in old.checkpoints:
                 delete(self._samples_path(entry.digest, old.key), _is_samples)

@@ -24,6 +24,7 @@ from ...interop.bundle import MODEL_FOLDERS, left_out_folders, write_bundle
 from ...interop.run_file import read_run_file
 from ...interop.wheel import write_wheel
 from ...runtime.precision import compute_dtype
+from ...training.callbacks.evaluation import require_patience_counts
 from ...training.checkpoints.log import read_log
 from ...training.checkpoints.output_paths import OutputPaths, find_output_paths
 from ...training.checkpoints.portable import differences, file_hash, is_same_run, portable_identity
@@ -40,6 +41,7 @@ from ...weights.lazy import Weights
 from ...weights.metadata import RUN_ID_KEY
 from ...weights.tensor_file import SUFFIX, open_weights, write_weights
 from ..download import PUBLISHED
+from ..evaluating import require_scorable
 from ..training import load_model
 from .manifest import PUBLISHED_SOURCE, TOY_SOURCE, Manifest, ModelFile
 from .packing import EXPORT_MARK, write_zip
@@ -160,6 +162,9 @@ def export_run(
 
     `toys` are the model files that come with the library.
     """
+    require_patience_counts(settings)
+    if settings.evaluation.in_training:
+        require_scorable(family, base)
     output, total = settings.output, Schedule(data.dataset.items, settings).total_steps()
     names = numbered(Path(os.path.abspath(exports)), output.name, "")
     folder = next(one for one in names if not os.path.lexists(one) and not os.path.lexists(_zip_of(one)))

@@ -12,6 +12,7 @@ from ...base.files import require_file_name
 from ...data.intake.archive import Incoming
 from ...data.sources.folders import is_clutter
 from ...data.sources.outputs import PREVIEW_FOLDER, PREVIEW_NAME
+from ...evaluation.scoring.store import SCORES_SUFFIX
 from ...training.checkpoints.log import LOG_SUFFIX
 from ...training.checkpoints.run_record import RECORD_SUFFIX
 from .manifest import MANIFEST_NAME
@@ -21,8 +22,10 @@ NOT_TRAINED = (
     "and drop the zip that this leaves."
 )
 MAX_RUNS = 100
-_MAX_BYTES = {LOG_SUFFIX: 256_000_000, RECORD_SUFFIX: 32_000_000}
-_OWN = re.compile(r"(?P<run>.+?)(\.log\.jsonl|\.run\.json|\.state|(-step[0-9]{6,12}|-best)?\.safetensors)")
+_MAX_BYTES = {LOG_SUFFIX: 256_000_000, RECORD_SUFFIX: 32_000_000, SCORES_SUFFIX: 32_000_000}
+_OWN = re.compile(
+    r"(?P<run>.+?)(\.log\.jsonl|\.run\.json|\.scores\.(json|png)|\.state|(-step[0-9]{6,12}|-best)?\.safetensors)"
+)
 _RUN_FILE = re.compile(r".*\.(run|dataset|prompts)(\.[0-9]+)?\.(toml|json)")
 
 

@@ -10,6 +10,8 @@ from ...base.callbacks import Observer, stop_if_asked
 from ...base.files import atomic
 from ...base.marks import marked
 from ...base.paths import readable
+from ...data.sources.outputs import SHEET_SUFFIX
+from ...evaluation.scoring.store import SCORES_SUFFIX, scores_path, sheet_path
 from ...training.checkpoints.run_files import preview_files, weight_files
 from ...training.checkpoints.run_record import RunRecord, record_of
 from ...training.checkpoints.saved import runs_in
@@ -39,6 +41,8 @@ def _files_of(run: RunRecord) -> Iterator[tuple[str, Path]]:
     """Each with its name in the zip. A result that had to be saved under another name gets its own back."""
     previews = sorted(path for _, _, path in preview_files(run.result))
     files = {path: path for path in (run.path, run.log, *weight_files(run.result), *previews)} | {run.result: run.saved}
+    files |= {run.result.with_suffix(SCORES_SUFFIX): scores_path(run.result)}
+    files |= {run.result.with_suffix(SHEET_SUFFIX): sheet_path(run.result)}
     return ((name.relative_to(run.result.parent).as_posix(), file) for name, file in files.items() if file.exists())
 
 

@@ -17,6 +17,7 @@ from ...base.errors import AnimaError, amount_of, require
 from ...base.files import atomic, numbered
 from ...data.intake.archive import UNREADABLE, Incoming, unpacked
 from ...data.intake.uploads import UNPACKED_TIMES, require_room
+from ...evaluation.scoring.store import copy_scores
 from ...training.checkpoints.output_paths import choosing_names, is_free
 from ...training.checkpoints.run_files import metadata_of, preview_files, weight_files
 from ...training.checkpoints.run_record import RunRecord, records_named
@@ -102,6 +103,7 @@ def _place(record: RunRecord, destination: Destination) -> Arrival:
         for source, target in _moves(record, placed.result):
             _link_or_copy(source, target)
             undoing.callback(target.unlink)
+        copy_scores(record.result, placed.result)
         undoing.pop_all()
     return Arrival(placed, is_new=True)
 

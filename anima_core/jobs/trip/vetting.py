@@ -14,6 +14,7 @@ from PIL import Image
 from ...base.errors import AnimaError, require
 from ...base.files import require_file_name, write_bytes
 from ...base.sizes import MAX_AREA
+from ...data.sources.outputs import SHEET_SUFFIX
 from ...training.checkpoints.log import StepRecord, ValidationRecord, read_log
 from ...training.checkpoints.run_files import preview_files, weight_files
 from ...training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, RunRecord, record_of
@@ -81,7 +82,8 @@ def vetted(result: Path, leave_out: LeaveOut) -> RunRecord:
     require(bool(entries := list(_entries(record.log))) or any(weight_files(result)), f"{result.stem} has no steps.")
     write_bytes(record.log, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode(), overwrite=True)
     faults = {path: _weights_fault(path, record) for path in weight_files(result)}
-    faults |= {path: "not a PNG or MP4 preview" for _, _, path in preview_files(result) if not _is_preview(path)}
+    images = *(path for _, _, path in preview_files(result)), *filter(Path.exists, [result.with_suffix(SHEET_SUFFIX)])
+    faults |= {path: "not a PNG or MP4 preview" for path in images if not _is_preview(path)}
     for path, fault in faults.items():
         if fault:
             leave_out(path.name, fault)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...base.errors import AnimaError, Cancelled, cleaning_up
 from ...base.files import delete
+from ...evaluation.scoring.store import stored_report
 from ...runtime.memory import release_frames
 from ...weights.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
 from ..checkpoints.output_paths import TO_GO_ON
@@ -26,9 +27,9 @@ def _validation_metadata(trainer: Trainer) -> dict[str, str]:
 
 
 class CheckpointCallback(Callback):
-    def __init__(self, results: Results, has_previews: bool) -> None:
+    def __init__(self, results: Results, draws_at_the_end: bool) -> None:
         self.results, self.record, self.settings = results, results.record, results.schedule.settings.saving
-        self.has_previews, self.is_pruned = has_previews, False
+        self.draws_at_the_end, self.is_pruned = draws_at_the_end, False
         self.saved_step, self.requested_step = 0, -1
         self.saved_at, self.save_seconds = time.monotonic(), 0.0
 
@@ -51,7 +52,7 @@ class CheckpointCallback(Callback):
         return path
 
     def on_train_end(self, trainer: Trainer) -> None:
-        if self.settings.keep_state or self.has_previews:  # after a kill, the last previews are drawn from it
+        if self.settings.keep_state or self.draws_at_the_end:  # after a kill, the last images are drawn from it
             with self.results.tolerating_failure(trainer):
                 self._save_state(trainer, trainer.distributed)
         early = {PLANNED_KEY: str(trainer.total_steps)} if trainer.stop_at else {}
@@ -65,7 +66,7 @@ class CheckpointCallback(Callback):
             trainer.observer.note(f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}")
 
     def discard_state(self) -> None:
-        """For the main process, once the last previews are drawn."""
+        """For the main process, once the last images are drawn."""
         if not self.settings.keep_state:
             delete(self.record.state, self.record.owns)
 
@@ -127,5 +128,6 @@ class CheckpointCallback(Callback):
 
     def _prune(self, trainer: Trainer, up_to: int) -> None:
         if trainer.distributed.is_main_process and not self.is_pruned:
-            self.results.prune(up_to)
+            report = stored_report(self.record.result, self.record.id)
+            self.results.prune(up_to, spare=report.recommended if report else None)
         self.is_pruned = True

@@ -2,10 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from ...evaluation.scoring.scorer import Scorer
+from torch import Tensor
+
+from ...base.callbacks import Observer
+from ...base.errors import AnimaError, Cancelled, first_line, require
+from ...data.media.images import to_image
+from ...evaluation.scoring.report import has_stalled
+from ...evaluation.scoring.scorer import Scoreboard, Scorer
+from ...evaluation.scoring.store import BASE
+from ...runtime.memory import free_device_memory, is_out_of_memory, release_frames
+from ...weights.tensor_file import open_weights
+from ..checkpoints.run_files import checkpoint_path
+from ..checkpoints.run_record import RunRecord
+from ..checkpoints.saved import ancestors
+from ..distributed.context import SINGLE_PROCESS, DistributedObserver
+from ..settings import TrainSettings
+from ..trainer import Trainer
+from .base import SAVE, Callback
 from .previews import PreviewKit
+from .progress import BetweenSteps
 
 
 @dataclass(frozen=True)
@@ -14,3 +34,151 @@ class EvaluationKit:
 
     scorer: Scorer
     drawing: PreviewKit
+
+
+def require_patience_counts(settings: TrainSettings) -> None:
+    require(
+        not settings.evaluation.patience or bool(settings.saving.every_steps or settings.saving.every_epochs),
+        "evaluation_patience counts checkpoints, and this run saves none. Set save_every_n_steps or "
+        "save_every_n_epochs, or connect Anima Save Settings.",
+    )
+
+
+class EvaluationCallback(Callback):
+    """Scores each checkpoint once it is saved, and finishes the run when likeness has stalled.
+
+    The main process does all the work, unless the model is sharded: then all processes sample together.
+    """
+
+    def __init__(self, kit: EvaluationKit, record: RunRecord, observer: Observer, is_main_process: bool) -> None:
+        self.kit, self.record, self.observer, self._failures = kit, record, observer, set[str]()
+        self.board = Scoreboard.open(kit.scorer, record.result, record.id, ancestors(record.result) * is_main_process)
+
+    def before_resuming(self, trainer: Trainer) -> None:
+        """Draw a full fine-tune's base images now, as its weights are gone once it has trained or loaded a state."""
+        if not trainer.settings.lora:
+            with self._tolerating_failure("The base model"):
+                self._draw(trainer, BASE, DistributedObserver(self.observer, trainer.distributed).unsynced())
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self.board.store.forget_after(trainer.step)  # a run that was killed may go on with other settings
+        self.on_step_end(trainer)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        step = trainer.step
+        if (
+            self._is_due(trainer, step)
+            and not trainer.may_be_diverging
+            and step not in (trainer.total_steps, trainer.stop_at)
+        ):
+            self._score(trainer, checkpoint_path(self.record.result, step))
+            if trainer.distributed.broadcast(lambda: self._should_finish(trainer)):
+                trainer.stop_at = step
+
+    def on_request(self, trainer: Trainer, request: str) -> None:
+        if request == SAVE:
+            self._score(trainer, checkpoint_path(self.record.result, trainer.step))
+
+    def on_result_saved(self, trainer: Trainer) -> None:
+        with self._tolerating_failure("The result"):
+            self._score(trainer, self.record.saved)
+        if report := self.board.store.report():
+            self.observer.note(report.reason)
+
+    def _is_due(self, trainer: Trainer, step: int) -> bool:
+        return trainer.settings.saving.is_due(step, trainer.schedule.per_epoch)
+
+    def _should_finish(self, trainer: Trainer) -> bool:
+        """Only routine checkpoints count, so that neither Save now nor a pause moves the end."""
+        store, patience = self.board.store, trainer.settings.evaluation.patience
+        history = [one for one in store.history if self._is_due(trainer, one.step)]
+        if not (patience and store.base and history and history[-1].step == trainer.step):
+            return False
+        own = sum(one.step > self.record.first_step for one in history)  # an extended run gets its patience anew
+        if own < patience or not has_stalled(store.base, [one.scores for one in history], patience):
+            return False
+        self.observer.note(f"Likeness has not risen since step {history[-patience - 1].step} (evaluation_patience).")
+        return True
+
+    @contextmanager
+    def _tolerating_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (Cancelled, _ShardsOutOfStep):
+            raise
+        except Exception as error:
+            failure = str(error) if isinstance(error, AnimaError) else f"{first_line(error)}."
+            failure = "It ran out of memory; lower evaluation_size." if is_out_of_memory(error) else failure
+            release_frames(error)
+            if failure not in self._failures:
+                self._failures.add(failure)
+                self.observer.note(f"{what} was not scored, and the run goes on. {failure}")
+        finally:
+            free_device_memory()
+
+    def _score(self, trainer: Trainer, path: Path) -> None:
+        if not (trainer.distributed.is_main_process or trainer.engine.shards):
+            return
+        observer = BetweenSteps(DistributedObserver(self.observer, trainer.distributed).unsynced(), trainer)
+        digest, what = "", f"Step {trainer.step}"
+        with self._tolerating_failure(what):
+            if trainer.distributed.is_main_process and self.record.owns(path):
+                digest = (
+                    open_weights(path).digest(observer) if trainer.settings.lora or self.board.samples(BASE) else ""
+                )
+        if not (digest := (trainer.distributed if trainer.engine.shards else SINGLE_PROCESS).broadcast(lambda: digest)):
+            return
+        with self._tolerating_failure(what), trainer.evaluating():
+            if trainer.settings.lora:
+                with _without_adapter(trainer):
+                    self._draw(trainer, BASE, observer)
+            self._draw(trainer, digest, observer)
+            if trainer.distributed.is_main_process:
+                self.board.score(trainer.step, path, digest, observer)
+                if report := self.board.publish(observer):
+                    trainer.callbacks.on_scores(trainer.step, report)
+
+    def _draw(self, trainer: Trainer, digest: str, observer: Observer) -> None:
+        """Draw the images of the weights that the model has now, unless they are stored."""
+        distributed, is_sharded = trainer.distributed, trainer.engine.shards
+        if not (distributed.is_main_process or is_sharded):
+            return
+        if (distributed if is_sharded else SINGLE_PROCESS).broadcast(lambda: bool(self.board.samples(digest))):
+            return
+        prompts, drawn = self.kit.scorer.suite.prompts, list[Tensor]()
+        for done, prompt in enumerate(prompts):
+            observer.progress("Scoring", done, len(prompts))
+            try:
+                latents = self.kit.drawing.sample(trainer, prompt, _Muted(observer))
+            except (RuntimeError, MemoryError) as error:
+                if is_sharded:
+                    raise _ShardsOutOfStep(f"Scoring failed in a sharded model: {first_line(error)}.") from error
+                raise
+            if isinstance(latents, AnimaError):
+                raise latents
+            drawn.append(latents)
+        if distributed.is_main_process:
+            self.board.add_images(digest, (to_image(self.kit.drawing.decode(one)[0]) for one in drawn), observer)
+
+
+class _ShardsOutOfStep(AnimaError):
+    """One process has left a forward pass that the others wait in, so the run cannot go on."""
+
+
+class _Muted(Callback):
+    """An observer that shows no progress of its own."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()
+
+
+@contextmanager
+def _without_adapter(trainer: Trainer) -> Iterator[None]:
+    trainer.denoiser.set_strength(0)
+    try:
+        yield
+    finally:
+        trainer.denoiser.set_strength(1)

@@ -14,11 +14,11 @@ from typing import Any
 
 from ...base.errors import require, require_choice
 from ...evaluation.scoring.report import Report
-from ...evaluation.scoring.store import stored_report
 from ..checkpoints.log import LOG_SUFFIX, read_log
 from ..checkpoints.run_files import best_path
 from ..checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, TRAINING, record_of
 from ..checkpoints.saved import lineage, previews_of_run
+from ..checkpoints.scores import report_of
 from ..checkpoints.verdict import best_step, is_worse, verdict
 from ..memory.planner import HEADING
 from .base import PREVIEW, REQUESTS, Callback, RunStart
@@ -66,7 +66,7 @@ class LiveRun(Callback):
         """Load the run's progress from its record, its log and its previews on disk."""
         entries = [entry for entry in read_log(result.with_suffix(LOG_SUFFIX)) if entry["step"] <= last_step]
         previews, records = list(previews_of_run(result, identity)), {r.stem: record_of(r) for r in lineage(result)}
-        report = stored_report(result)
+        report = report_of(result)
         with self._lock:
             self.report = report
             for entry in entries:

@@ -47,6 +47,23 @@ class PreviewKit:
         sampling = (sampling_memory(family, model, latents.shape, dtype, together=False) for latents in sizes)
         return max([0, *sampling, *map(self.decoding_memory, sizes)])
 
+    def sample(self, trainer: Trainer, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
+        """Sample a prompt's latents. An error is returned, because sharded modules must see their forward pass end."""
+        family, model, dtype = trainer.denoiser.family, trainer.denoiser.model, trainer.denoiser.dtype
+
+        def latents() -> Tensor | AnimaError:
+            positive, negative = ([self.texts[text]] for text in (prompt.prompt, prompt.negative_prompt))
+            settings = SampleSettings(prompt.sample_steps, prompt.scale, prompt.flow_shift, seed=prompt.seed)
+            start = empty_latents(family, prompt.width, prompt.height, frames=prompt.frame_count or 1)
+            controls = [control for key, control in self.controls.items() if key == control_key(prompt)]
+            try:
+                together = False if trainer.engine.shards else None  # all processes must make the same calls
+                return generate(family, model, positive, negative, start, settings, dtype, observer, together, controls)
+            except AnimaError as error:
+                return error
+
+        return trainer.engine.infer(latents)
+
 
 def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str, EncodedText]:
     """Encode the prompts one at a time, as a sampling workflow does."""
@@ -113,24 +130,11 @@ class PreviewCallback(Callback):
                     self._failures.add(failure)
                     observer.note(f"Preview {index + 1} was left out at step {step}, and the run goes on. {failure}")
 
-    def _latents(self, trainer: Trainer, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
-        """An error is returned, because sharded modules must see their forward pass end."""
-        family, model, dtype = trainer.denoiser.family, trainer.denoiser.model, trainer.denoiser.dtype
-        positive, negative = ([self.kit.texts[text]] for text in (prompt.prompt, prompt.negative_prompt))
-        settings = SampleSettings(prompt.sample_steps, prompt.scale, prompt.flow_shift, seed=prompt.seed)
-        start = empty_latents(family, prompt.width, prompt.height, frames=prompt.frame_count or 1)
-        controls = [control for key, control in self.kit.controls.items() if key == control_key(prompt)]
-        try:
-            together = False if trainer.engine.shards else None  # all processes must make the same calls
-            return generate(family, model, positive, negative, start, settings, dtype, observer, together, controls)
-        except AnimaError as error:
-            return error
-
     def _draw(self, trainer: Trainer, prompt: Prompt, path: Path, observer: Observer) -> str:
         """Returns what went wrong, if anything did."""
         is_collective = trainer.engine.shards
         try:
-            latents = trainer.engine.infer(lambda: self._latents(trainer, prompt, observer))
+            latents = self.kit.sample(trainer, prompt, observer)
             is_collective = False
             if isinstance(latents, AnimaError):
                 return str(latents)

@@ -17,6 +17,7 @@ from ...base.hashing import key_of
 from ...base.installing import install_command
 from ...data.media.clips import Timing
 from ...data.media.video_files import examine_video, is_video, read_frames
+from ...evaluation.scoring.report import CURVES, Report
 from ..identity import Identity
 from ..settings import TRACKERS, TrackerSettings
 from .base import Callback
@@ -112,6 +113,12 @@ class Trackers(Callback):
 
     def on_preview(self, step: int, index: int, path: Path) -> None:
         self.each(lambda tracker: tracker.on_preview(step, index, path))
+
+    def on_scores(self, step: int, report: Report) -> None:
+        for scores in (one.scores for one in report.history if one.step == step):
+            by_trigger = scores.likeness_by_trigger if len(scores.likeness_by_trigger) > 1 else {}
+            values = {f"evaluation/{name}": getattr(scores, name) for name in CURVES}
+            self.on_log(step, values | {f"likeness/{word}": value for word, value in by_trigger.items()})
 
     numbers, picture = on_log, on_preview  # as a `Watcher`
 

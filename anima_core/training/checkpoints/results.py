@@ -150,8 +150,8 @@ class Results:
             saved = save_somewhere(save, self.result, self.size(trainer), trainer.observer, distributed)
             record.saved_as = saved.name if saved != self.result else ""
 
-    def prune(self, up_to: int) -> None:
-        """Delete old checkpoints up to this step. Those from Save now stay."""
+    def prune(self, up_to: int, spare: Path | None = None) -> None:
+        """Delete old checkpoints up to this step. Those from Save now stay, and so does `spare`."""
         saving = self.schedule.settings.saving
         if not (saving.keep_last or saving.keep_steps or saving.keep_epochs):
             return
@@ -159,7 +159,7 @@ class Results:
         own = {step: path for step, path in reached.items() if self._is_routine(path)}
         recent = list(own)[-(saving.keep_last or len(own)) :]
         for step, path in own.items():
-            if step not in recent or _is_expired(step, max(own), saving, self.schedule.per_epoch):
+            if path != spare and (step not in recent or _is_expired(step, max(own), saving, self.schedule.per_epoch)):
                 delete(path, self._is_routine)
 
     def _is_routine(self, path: Path) -> bool:
