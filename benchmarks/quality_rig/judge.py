@@ -67,10 +67,10 @@ def fit(image: Tensor, things: tuple[Thing, ...]) -> Fit:
     edge = torch.cat([image[:, :2], image[:, -2:], image[:, :, :2].mT, image[:, :, -2:].mT], dim=1).flatten(1)
     ground = edge.median(dim=1).values[:, None, None]
     colours, alpha = _layers(things)
-    templates, padded = (colours - alpha * ground).flatten(1), F.pad(image - ground, (_REACH,) * 4)
-    moved = torch.stack([padded[:, _REACH + y :, _REACH + x :][:, :SIZE, :SIZE] for x, y in _SHIFTS])
+    templates = (colours - alpha * ground).flatten(1)
+    blurred = F.avg_pool2d(F.pad(image - ground, (_REACH,) * 4), 2, stride=1)
+    views = torch.stack([blurred[:, _REACH + y :, _REACH + x :][:, :SIZE:2, :SIZE:2] for x, y in _SHIFTS]).flatten(1)
     whole = F.avg_pool2d(image - ground, 2).square().sum()  # what a shift pushes out of the frame still counts
-    views = F.avg_pool2d(moved, 2).flatten(1)
     lost = (whole - views.square().sum(1)).clamp(min=0)
     errors = (torch.cdist(templates, views).square() + lost).view(len(things), -1)
     radius, shift = divmod(int(errors.min(dim=0).values.argmin()), len(_SHIFTS))

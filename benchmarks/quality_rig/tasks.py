@@ -94,13 +94,13 @@ class Task:
 
 DESIGN = [
     Task("house", {"hovik": "house"}, 6, ("white", "grey")),
-    Task("cored style", {"kelmar": "cored"}, 12, ("white", "grey"), is_style=True),
+    Task("badge style", {"kelmar": "badge"}, 12, ("white", "grey"), is_style=True),
     Task("two robots", {"zuno": "teal robot", "brix": "blue robot"}, 8, ("white", "black")),
     Task("tree on black", {"ferwen": "tree"}, 12, ("black",)),
 ]
 HELD_OUT = [
     Task("boat", {"maldo": "boat"}, 6, ("grey", "black")),
-    Task("rimmed style", {"vesk": "rimmed"}, 12, ("white", "black"), is_style=True),
+    Task("card style", {"vesk": "card"}, 12, ("white", "black"), is_style=True),
     Task("two cones", {"pimu": "pink cone", "joxa": "mint cone"}, 8, ("grey", "black")),
     Task("flower on white", {"lunib": "flower"}, 12, ("white",)),
 ]

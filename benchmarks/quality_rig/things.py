@@ -68,14 +68,10 @@ CHARACTERS: dict[str, Parts] = {
 }
 
 
-def _scaled(outline: Outline, factor: float) -> Outline:
-    return [(x * factor, y * factor) for x, y in outline]
-
-
 STYLES: dict[str, Style] = {
     "plain": lambda outline, colour: [(outline, colour)],
-    "cored": lambda outline, colour: [(outline, colour), (_scaled(outline, 0.5), NAVY)],
-    "rimmed": lambda outline, colour: [(_scaled(outline, 1.05), TEAL), (_scaled(outline, 0.68), colour)],
+    "badge": lambda outline, colour: [(oval(0, 0, 1.3), TEAL), (outline, colour)],
+    "card": lambda outline, colour: [(box(-1.15, -1.15, 1.15, 1.15), PINK), (outline, colour)],
 }
 
 
