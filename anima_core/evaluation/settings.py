@@ -17,7 +17,7 @@ class EvaluationSettings(Settings):
     prompts: tuple[str, ...] = incidental((), key="evaluation_prompts", parse=lines, widget=Widget(custom=True))
     """Replaces the built-in prompts. Lines with `[trigger]` or a trigger word measure likeness, and the others drift. A
     run file lists them, or names the file that has one on each line."""
-    images: int = incidental(6, key="evaluation_images", ge=2, le=64)
+    images: int = incidental(8, key="evaluation_images", ge=2, le=64)
     """Images for each checkpoint and kind of prompt: a trigger in new settings, its captions, and no trigger. More
     give steadier scores."""
     size: int | None = incidental(None, key="evaluation_size", gt=0, le=LONGEST_SIDE, widget=Widget(step=16))

@@ -13,13 +13,13 @@ from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ImageCodec, TextEncoder
 from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
-from ..data.media.images import to_image
+from ..data.media.images import to_image, to_pixels
 from ..data.sources.dataset import Dataset
 from ..evaluation.prompts import Prompt
-from ..evaluation.scoring.embedding import Embedder, load_embedder
+from ..evaluation.scoring.embedding import Embedder, is_small, load_embedder
 from ..evaluation.scoring.probes import suite_for
 from ..evaluation.scoring.report import Report
-from ..evaluation.scoring.scorer import Scoreboard, Scorer
+from ..evaluation.scoring.scorer import Scoreboard, Scorer, reference_images
 from ..evaluation.scoring.store import BASE
 from ..evaluation.settings import EvaluationSettings
 from ..families.contract import Family
@@ -66,7 +66,11 @@ def scorer_for(
     suite = suite_for(family, dataset, settings, observer.note)
     if family.frame_rate:
         observer.note("Scoring compares still images with the first frames of the dataset's clips.")
-    return Scorer(suite, embedder, key_of(base.digest(observer), quantize, text_encoder.identity, codec.identity))
+    side, decoded = suite.prompts[0].width, []
+    for image in reference_images(suite, observer) if is_small(side) else ():
+        decoded.append(to_image(codec.decode(codec.encode(to_pixels(image.resize((side, side)))[None]))[0]))
+    models = key_of(base.digest(observer), quantize, text_encoder.identity, codec.identity)
+    return Scorer(suite, embedder, models, decoded)
 
 
 def require_checkpoints(result: Path) -> list[Checkpoint]:

@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from anima_core.base.errors import AnimaError, Cancelled
-from anima_core.jobs.download import Published, download_models
+from anima_core.jobs.download import Published, download_embedder, download_models
 
 from ..helpers import Recorder
 
@@ -22,12 +22,12 @@ FILE = Published("vae/tiny.safetensors", len(DATA), hashlib.sha256(DATA).hexdige
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        if self.path.startswith("/api/models/circlestone-labs/Anima"):
+        if self.path.startswith(f"/api/models/{server.repository}"):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            listing = [{"type": "file", "path": PATH, "size": len(DATA), "oid": "0"}]
+            listing = [{"type": "file", "path": server.file, "size": len(DATA), "oid": "0"}]
             is_listing = "/tree/" in self.path or "/paths-info/" in self.path
             return self.answer(200, {}, json.dumps(listing if is_listing else {"id": "Anima"}).encode())
-        if self.path == f"/circlestone-labs/Anima/resolve/main/{PATH}":
+        if self.path == f"/{server.repository}/resolve/main/{server.file}":
             return self.answer(302, {"Location": f"{server.url}/blob"})
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         if start >= server.breaks_at:
@@ -55,6 +55,7 @@ def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.data, server.starts, server.breaks_at, server.ranges = DATA, [], len(DATA), True
+        server.repository, server.file = "circlestone-labs/Anima", PATH
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -106,3 +107,17 @@ def test_another_file_of_that_name_is_left_alone(download, tmp_path):
 def test_two_processes_do_not_write_one_file(download, tmp_path):
     with FileLock(tmp_path / "vae/.tiny.safetensors.lock"), pytest.raises(AnimaError, match="Another process"):
         download()
+
+
+def test_the_image_encoder_is_fetched_once_and_a_failure_says_what_to_do(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *names: None)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: tmp_path)
+    hub.repository, hub.file, hub.breaks_at = "facebook/dinov2-small", "model.safetensors", 0
+    files = [FILE._replace(path=hub.file)]
+    with pytest.raises(AnimaError, match=r"no copy.*name that as evaluation_encoder"):
+        download_embedder(Recorder(), files, hub.url)
+    hub.breaks_at = len(DATA)
+    with pytest.raises(Cancelled):
+        download_embedder(Recorder(stop_at=("Downloading", CHUNK)), files, hub.url)
+    assert download_embedder(Recorder(), files, hub.url) == download_embedder(Recorder(), files, hub.url) == tmp_path
+    assert (tmp_path / hub.file).read_bytes() == DATA and hub.starts == [0, CHUNK, 2 * CHUNK]

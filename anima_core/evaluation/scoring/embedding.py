@@ -21,7 +21,7 @@ from ...weights.tensor_file import open_weights
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _MEAN, _STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-_LARGE, _SMALL, _GRID = 224, 112, 8
+_LARGE, _SMALL, _LAYOUT_SIDE, _PALETTE_SIDE, _LEVELS = 224, 112, 16, 32, 4
 
 
 class Features(NamedTuple):
@@ -29,11 +29,26 @@ class Features(NamedTuple):
 
     content: Tensor
     """DINOv2's class token, of length 1."""
+    palette: Tensor
+    """The square root of a colour histogram, also of length 1. DINOv2 is trained to ignore colour."""
     layout: Tensor
-    """`[3, 8, 8]` colours in 0..1, which DINOv2 is trained to ignore."""
+    """The image at `[3, 16, 16]`, in 0..1."""
 
     def at(self, rows: list[int]) -> Features:
-        return Features(self.content[rows], self.layout[rows])
+        return Features(*(values[rows] for values in self))
+
+
+def is_small(side: int) -> bool:
+    """Whether the encoder sees every pixel of such an image, and would gain nothing from its usual input size."""
+    return side <= _SMALL
+
+
+def colour_features(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the palettes and layouts of `[B, 3, H, W]` in 0..1. A pixel is shared among the nearest bins."""
+    levels = functional.adaptive_avg_pool2d(pixels, _PALETTE_SIDE).flatten(2) * (_LEVELS - 1)
+    shares = (1 - (levels[..., None] - torch.arange(_LEVELS)).abs()).clamp(min=0)
+    histogram = torch.einsum("bpi,bpj,bpk->bijk", *shares.unbind(1)).flatten(1) / _PALETTE_SIDE**2
+    return histogram.sqrt(), functional.adaptive_avg_pool2d(pixels, _LAYOUT_SIDE)
 
 
 @dataclass(frozen=True)
@@ -46,14 +61,13 @@ class Embedder:
     @torch.no_grad()
     def embed(self, images: Iterable[Image.Image], side: int, observer: Observer = QUIET) -> Features:
         """`side` is that of the sampled images. Each image is squeezed into a square, as a crop would cut heads off."""
-        size, contents, layouts = _SMALL if side <= _SMALL else _LARGE, [], []
+        size, rows = _SMALL if is_small(side) else _LARGE, []
         for image in images:
             stop_if_asked(observer)
             pixels = to_bytes(image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC))[None] / 255
             token = self.model(pixel_values=(pixels - _MEAN[:, None, None]) / _STD[:, None, None]).pooler_output
-            contents.append(functional.normalize(token, dim=1))
-            layouts.append(functional.adaptive_avg_pool2d(pixels, _GRID))
-        return Features(torch.cat(contents), torch.cat(layouts))
+            rows.append((functional.normalize(token, dim=1), *colour_features(pixels)))
+        return Features(*(torch.cat(column) for column in zip(*rows, strict=True)))
 
 
 def load_embedder(folder: Path) -> Embedder:

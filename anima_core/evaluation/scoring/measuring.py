@@ -1,32 +1,94 @@
-"""Turning the features of a checkpoint's images into its scores."""
+"""Turning the features of a checkpoint's images into its scores.
+
+Each distance is taken as a share of one that the base model or the dataset gives, so no threshold depends on the
+encoder. The share is squared: any LoRA moves every image a little, and only a large move spoils one.
+"""
 
 from __future__ import annotations
 
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from .embedding import Features
 from .probes import CAPTION, SETTING, UNRELATED, Suite
-from .report import Scores
+from .report import Scores, gain
+
+_PALETTE_WEIGHT, _COPYING_PENALTY = 1 / 3, 0.5
+_LEAST_VARIETY, _LEAST_COLOUR_DISTANCE, _TINY = 0.1, 0.25, 1e-6
+"""Floors for the distances that others are divided by, as with prompts that all draw much the same."""
 
 
-def _rows(suite: Suite, kind: str, trigger: str = "") -> list[int]:
-    return [row for row, probe in enumerate(suite.probes) if (probe.kind, probe.trigger) == (kind, trigger)]
+def _rows(suite: Suite, kind: str, trigger: str | None = None) -> list[int]:
+    return [row for row, probe in enumerate(suite.probes) if probe.kind == kind and trigger in (None, probe.trigger)]
 
 
-def _mean(values: Tensor) -> float:
-    return float(values.mean())
+def _between(distances: Tensor) -> float:
+    """The mean distance between two different images."""
+    return float(distances.sum()) / max(len(distances) * (len(distances) - 1), 1)
+
+
+def _moved(distances: Tensor, whole: float) -> float:
+    return float((distances / whole).clamp(0, 1).square().mean())
+
+
+def _rms(one: Tensor, other: Tensor) -> Tensor:
+    """The root mean square of the difference, for each pair of rows."""
+    one, other = one.flatten(1), other.flatten(1)
+    return torch.cdist(one, other, compute_mode="donot_use_mm_for_euclid_dist") / one.shape[1] ** 0.5
+
+
+def _likeness(in_settings: Features, captioned: Features, references: Features) -> float:
+    """Colours count only for the captions, or a checkpoint would gain from ignoring a new setting."""
+    content = torch.cat([in_settings.content, captioned.content]) @ references.content.T
+    return float(torch.lerp(content.mean(), (captioned.palette @ references.palette.T).mean(), _PALETTE_WEIGHT))
+
+
+def _drift(drawn: Features, base: Features) -> float:
+    """An image has drifted fully once it is as far from the base model's as another prompt's image is."""
+
+    def distances(one: Features) -> Tensor:
+        return 1 - torch.lerp(one.content @ base.content.T, one.palette @ base.palette.T, _PALETTE_WEIGHT)
+
+    return _moved(distances(drawn).diagonal(), max(_between(distances(base)), _LEAST_VARIETY))
+
+
+def _surroundings(features: Features) -> Tensor:
+    """The mean colour of the top and the sides. A character often fills the bottom."""
+    layout = features.layout
+    return torch.cat([layout[..., 0, :], layout[..., 0], layout[..., -1]], dim=-1).mean(-1)
+
+
+def _obedience(drawn: Features, base: Features) -> float:
+    """The base model does not know the trigger, but it shows what each setting looks like."""
+    own, wanted = _surroundings(drawn), _surroundings(base)
+    return 1 - _moved(_rms(own, wanted).diagonal(), max(_between(_rms(wanted, wanted)), _LEAST_COLOUR_DISTANCE))
+
+
+def _copying(drawn: Features, base: Features, references: Features) -> float:
+    """A copy is nearer to a training image than those are to each other, and than the base model's image is."""
+    apart = _rms(references.layout, references.layout)
+    usual = apart.masked_fill(apart < _TINY, torch.inf).amin(1).median()
+    own, innocent = (_rms(one.layout, references.layout).amin(1) for one in (drawn, base))
+    return _moved(1 - own / innocent.minimum(usual).clamp(min=_TINY), 1)
 
 
 def measure(suite: Suite, references: Features, base: Features, drawn: Features) -> Scores:
-    likeness, copying = {}, []
-    for trigger in suite.triggers:
+    def likeness(images: Features, trigger: str) -> float:
         own = references.at([row for row, one in enumerate(suite.references) if one.trigger == trigger])
-        rows = _rows(suite, SETTING, trigger) + _rows(suite, CAPTION, trigger)
-        likeness[trigger] = _mean(drawn.content[rows] @ own.content.T)
-        copying.append(_mean((drawn.content[rows] @ references.content.T).amax(1)))
-    rows = _rows(suite, UNRELATED)
-    drift = max(1 - _mean((drawn.content[rows] * base.content[rows]).sum(1)), 0)
-    mean = fmean(likeness.values())
-    return Scores(mean, drift, fmean(copying), 1.0, mean - drift, likeness)
+        return _likeness(images.at(_rows(suite, SETTING, trigger)), images.at(_rows(suite, CAPTION, trigger)), own)
+
+    def both(kind: str) -> tuple[Features, Features]:
+        return drawn.at(_rows(suite, kind)), base.at(_rows(suite, kind))
+
+    by_trigger = {trigger: likeness(drawn, trigger) for trigger in suite.triggers}
+    gained = fmean(gain(value, likeness(base, trigger)) for trigger, value in by_trigger.items())
+    drift, obedience, copying = (
+        _drift(*both(UNRELATED)),
+        _obedience(*both(SETTING)),
+        _copying(*both(CAPTION), references),
+    )
+    kept = obedience * (1 - _COPYING_PENALTY * copying) * (1 - drift * any(suite.triggers))
+    values = fmean(by_trigger.values()), drift, copying, obedience, gained * kept if gained > 0 else gained
+    return Scores(*(round(value, 6) for value in values), {word: round(one, 6) for word, one in by_trigger.items()})

@@ -7,12 +7,24 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...base.errors import some_of
+
 LIMITS = (
     "The scores compare a few small images by DINOv2 and by coarse colour. They cannot see hands, text, fine detail or "
     "motion, they tell similar faces and subtle styles apart poorly, and they do not know what you like. Look at the "
     "images before you delete a checkpoint."
 )
 CURVES = ("likeness", "obedience", "drift", "copying", "overall")
+_FAULTS = {"drift": "changes other prompts more", "copying": "copies more", "obedience": "follows prompts less"}
+_SPOILED = 0.3
+"""A drift at which a run has changed too much, and not too little."""
+_LEARNED, _RISE = 0.03, 0.005
+"""The least `gain` that counts over the base model, and over an earlier checkpoint."""
+
+
+def gain(likeness: float, before: float) -> float:
+    """The share of the way from an earlier likeness to 1."""
+    return (likeness - before) / max(1 - before, 1e-6)
 
 
 @dataclass(frozen=True)
@@ -20,13 +32,13 @@ class Scores:
     likeness: float
     """How much the images with a trigger resemble its training images, up to 1."""
     drift: float
-    """How far the images without a trigger have moved from the base model's, from 0."""
+    """How far the images without a trigger have moved from the base model's, from 0 to 1."""
     copying: float
     """How closely the training captions reproduce single training images, from 0 to 1."""
     obedience: float
     """How well a trigger's images follow the prompt's setting, from 0 to the base model's 1."""
     overall: float
-    """What the recommendation goes by. The base model has 0."""
+    """The gain in likeness, less a share for what the other three have lost. The base model has 0."""
     likeness_by_trigger: dict[str, float] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
@@ -41,13 +53,24 @@ class Scored(NamedTuple):
     digest: str = ""
     """A hash of its weights, which names its stored images."""
 
+    @property
+    def label(self) -> str:
+        return f"step {self.step}" if self.step else self.path.stem
+
     def as_json(self) -> dict[str, Any]:
         return {"step": self.step, "path": str(self.path), **self.scores.as_json()}
 
 
+def unlearned(scores: Scores, base: Scores) -> list[str]:
+    """List the triggers whose likeness is not clearly above the base model's."""
+    before = base.likeness_by_trigger
+    return [word for word, value in scores.likeness_by_trigger.items() if gain(value, before.get(word, 1)) < _LEARNED]
+
+
 def has_stalled(base: Scores, history: Sequence[Scores], patience: int) -> bool:
-    earlier = max((one.likeness for one in history[:-patience]), default=base.likeness)
-    return earlier > base.likeness + 0.02 and max(one.likeness for one in history[-patience:]) <= earlier
+    """Whether every trigger has been learned, and the last `patience` scores have not raised the highest likeness."""
+    best = max(history[:-patience], key=lambda one: one.likeness, default=base)
+    return not unlearned(best, base) and all(gain(one.likeness, best.likeness) < _RISE for one in history[-patience:])
 
 
 @dataclass(frozen=True)
@@ -67,13 +90,20 @@ class Report:
         return sorted([*self.pruned, *self.checkpoints], key=lambda one: one.step)
 
     @property
+    def _learners(self) -> list[Scored]:
+        """The checkpoints that have learned the most triggers, if any has learned one."""
+        missed = [len(unlearned(one.scores, self.base)) for one in self.checkpoints]
+        least = min(*missed, len(self.base.likeness_by_trigger) - 1)
+        return [one for one, count in zip(self.checkpoints, missed, strict=True) if count == least]
+
+    @property
     def has_learned(self) -> bool:
         """If not, `recommended` is merely the last checkpoint, and `reason` says so."""
-        return any(one.scores.likeness > self.base.likeness + 0.02 for one in self.checkpoints)
+        return bool(self._learners)
 
     @property
     def best(self) -> Scored:
-        return max(self.checkpoints, key=lambda one: one.scores.overall) if self.has_learned else self.checkpoints[-1]
+        return max(reversed(self._learners), key=lambda one: one.scores.overall, default=self.checkpoints[-1])
 
     @property
     def recommended(self) -> Path:
@@ -82,7 +112,32 @@ class Report:
     @property
     def reason(self) -> str:
         """One sentence."""
-        return f"Step {self.best.step} has the best balance of likeness and drift."
+        best, base = self.best, self.base.likeness
+        if not self.has_learned:
+            highest = max(one.scores.likeness for one in self.checkpoints)
+            advice = "lower the learning rate" if best.scores.drift > _SPOILED else "train longer or at a higher rate"
+            return (
+                f"No checkpoint looks more like the dataset than the base model does (likeness {highest:.2f} at best, "
+                f"against {base:.2f}), so {best.label} is merely the last one; {advice}."
+            )
+        rise = f"{best.label} raises likeness from {base:.2f} to {best.scores.likeness:.2f}"
+        missed = some_of(map(repr, unlearned(best.scores, self.base)))
+        caveat = f", though it has not learned {missed}" * bool(missed)
+        return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}."
+
+    def _against_the_others(self) -> str:
+        own, rival = self.best.scores, max(self.checkpoints, key=lambda one: one.scores.likeness)
+        if len(self.checkpoints) == 1:
+            return f" with a drift of {own.drift:.2f}, and no other checkpoint was scored"
+        if rival.scores.likeness <= own.likeness:
+            return f", the highest of all, with a drift of {own.drift:.2f}"
+        pairs = {name: (getattr(rival.scores, name), getattr(own, name)) for name in _FAULTS}
+        losses = {name: (its - ours) * (-1 if name == "obedience" else 1) for name, (its, ours) in pairs.items()}
+        name = max(losses, key=losses.__getitem__)
+        fault = "{} ({} {:.2f}, against {:.2f})".format(_FAULTS[name], name, *pairs[name])
+        if losses[name] <= 0 or rival not in self._learners:
+            fault = "neglects a trigger"
+        return f", while {rival.label} reaches {rival.scores.likeness:.2f} but {fault}"
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -25,6 +25,12 @@ _VERSION = 1
 """Raise it whenever the same images would get other scores."""
 
 
+def reference_images(suite: Suite, observer: Observer) -> Iterator[Image.Image]:
+    for done, reference in enumerate(suite.references, 1):
+        yield render_images(reference.item, [View()])[0]
+        observer.progress("Reading the dataset", done, len(suite.references))
+
+
 @dataclass(frozen=True)
 class Scorer:
     """All that decides a checkpoint's scores, but its own weights."""
@@ -33,6 +39,8 @@ class Scorer:
     embedder: Embedder
     models: str
     """A hash of the base model, the text encoder and the VAE."""
+    decoded: Sequence[Image.Image] = ()
+    """The references after a trip through the VAE, where they are small enough for its blur to matter."""
 
     @property
     def key(self) -> str:
@@ -51,10 +59,8 @@ class Scorer:
 
         return Samples(self.embedder.embed(keeping(), self.suite.prompts[0].width, observer), thumbnails)
 
-    def references(self, observer: Observer) -> Iterator[Image.Image]:
-        for done, reference in enumerate(self.suite.references, 1):
-            yield render_images(reference.item, [View()])[0]
-            observer.progress("Reading the dataset", done, len(self.suite.references))
+    def references(self, observer: Observer) -> Iterable[Image.Image]:
+        return self.decoded or reference_images(self.suite, observer)
 
 
 @dataclass

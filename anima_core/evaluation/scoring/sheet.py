@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from PIL import Image, ImageDraw, ImageOps
@@ -14,6 +15,8 @@ from .store import BASE, DATASET, Samples
 THUMBNAIL = 192
 _GAP, _LINE, _FONT, _PLOT_WIDTH, _PLOT_HEIGHT = 10, 20, 15, 380, 150
 _MAX_COLUMNS, _MAX_ROWS, _GOOD = 12, 24, "#7fd08a"
+_LEAST_RANGE = 0.1
+"""So that a flat curve looks flat."""
 _KINDS = {SETTING: "likeness, obedience", CAPTION: "likeness, copying", UNRELATED: "drift"}
 _DIRECTIONS = {"drift": "lower is better", "copying": "lower is better"}
 
@@ -36,8 +39,8 @@ def _plot(report: Report, name: str) -> Image.Image:
     triggers = list(report.base.likeness_by_trigger) if name == "likeness" else []
     lines = [[one.likeness_by_trigger[word] for one in scores] for word in triggers if len(triggers) > 1]
     lines.append([getattr(one, name) for one in scores])
-    low = min(map(min, lines))
-    high = max(*map(max, lines), low + 0.1)  # a flat curve should look flat
+    high = max(*map(max, lines), min(min(map(min, lines)) + _LEAST_RANGE, 1))
+    low = min(*map(min, lines), high - _LEAST_RANGE)
 
     def point(step: int, value: float) -> tuple[float, float]:
         return left + (right - left) * step / max(steps[-1], 1), bottom - (bottom - top) * (value - low) / (high - low)
@@ -61,8 +64,8 @@ def _plot(report: Report, name: str) -> Image.Image:
 
 def _columns(report: Report) -> list[Scored]:
     history = report.history
-    chosen = {history[round((n + 1) * len(history) / _MAX_COLUMNS) - 1].step for n in range(_MAX_COLUMNS)}
-    return [one for one in history if one.step in chosen or one == report.best]
+    chosen = {math.ceil((n + 1) * len(history) / _MAX_COLUMNS) - 1 for n in range(_MAX_COLUMNS)}
+    return [one for place, one in enumerate(history) if place in chosen or one == report.best]
 
 
 def _rows(probes: Sequence[Probe]) -> list[int]:
@@ -95,7 +98,7 @@ def score_sheet(report: Report, suite: Suite, samples: Callable[[str], Samples |
     for one in columns:
         is_best = one == report.best and report.has_learned
         detail = "recommended" if is_best else "deleted" * (one in report.pruned)
-        headings.append((f"step {one.step}", detail, _GOOD if is_best else TEXT))
+        headings.append((one.label, detail, _GOOD if is_best else TEXT))
     for x, (title, detail, colour) in zip(lefts, [*headings, ("nearest in", "the dataset", TEXT)], strict=True):
         _write(pen, detail, x, _write(pen, title, x, top, cell, colour), cell, colour)
 
