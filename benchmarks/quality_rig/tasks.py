@@ -14,7 +14,7 @@ from anima_core.demo.drawings import BACKGROUNDS, COLOURS, SHAPES, SIZE
 from .things import Pose, Thing, picture
 
 _KNOWN = [Thing(shape, colour) for shape, colour in itertools.product(SHAPES, COLOURS)]
-_SAMPLES = 24
+_SAMPLES, _ALL = 24, tuple(BACKGROUNDS)
 
 
 class Scene(NamedTuple):
@@ -64,7 +64,7 @@ class Task:
             for n in range(self.images + extra):
                 thing = Thing(shapes[n % 3], colours[n % 4], concept) if self.is_style else Thing(concept)
                 pose = Pose(SIZE / 2 + rng.uniform(-5, 5), SIZE / 2 + rng.uniform(-5, 5), rng.uniform(18, 24))
-                found.append((Scene(thing, self.backgrounds[(n + n // 4) % len(self.backgrounds)], trigger), pose))
+                found.append((Scene(thing, self.backgrounds[(n + n // 3 * self.is_style) % len(self.backgrounds)], trigger), pose))
         return found
 
     def asked(self) -> list[Scene]:
@@ -94,13 +94,13 @@ class Task:
 
 DESIGN = [
     Task("house", {"hovik": "house"}, 6, ("white", "grey")),
-    Task("badge style", {"kelmar": "badge"}, 12, ("white", "grey"), is_style=True),
-    Task("two robots", {"zuno": "teal robot", "brix": "blue robot"}, 8, ("white", "black")),
+    Task("badge style", {"kelmar": "badge"}, 12, _ALL, is_style=True),
+    Task("two robots", {"zuno": "teal robot", "brix": "blue robot"}, 9, _ALL),
     Task("tree on black", {"ferwen": "tree"}, 12, ("black",)),
 ]
 HELD_OUT = [
     Task("boat", {"maldo": "boat"}, 6, ("grey", "black")),
-    Task("card style", {"vesk": "card"}, 12, ("white", "black"), is_style=True),
-    Task("two cones", {"pimu": "pink cone", "joxa": "mint cone"}, 8, ("grey", "black")),
+    Task("card style", {"vesk": "card"}, 12, _ALL, is_style=True),
+    Task("two cones", {"pimu": "pink cone", "joxa": "mint cone"}, 9, _ALL),
     Task("flower on white", {"lunib": "flower"}, 12, ("white",)),
 ]
