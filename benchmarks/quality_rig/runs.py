@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from anima_core.base.hashing import key_of
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
 from anima_core.demo.drawings import SIZE
 from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.runs import train_run
 from anima_core.jobs.sampling import sample_files
 from anima_core.sampling.euler import SampleSettings
+from anima_core.training.checkpoints.log import LOG_SUFFIX, read_log
 from anima_core.training.run import Run
 
 from .judge import Scores, judged, scenes_of
@@ -24,9 +30,10 @@ PLAIN: dict[str, object] = {
     "keep_state": False,
     "network_dim": 16,
     "network_alpha": 16,
-    "max_train_steps": 400,
+    "train_batch_size": 4,
+    "max_train_steps": 300,
 }
-"""All else is at its default, which is sd-scripts': AdamW at a constant rate, batch size 1 and `sigmoid` timesteps."""
+"""All else is at its default, which is sd-scripts': AdamW at a constant rate, and `sigmoid` timesteps."""
 SAMPLING = SampleSettings(steps=10, cfg=2.0, seed=977)
 
 
@@ -52,3 +59,34 @@ def scores_of(task: Task, lora: Path | None) -> Scores:
     prompts = [scene.prompt for scene in scenes_of(task)]
     _, pixels = sample_files(miniature.FILES, prompts, "", (SIZE, SIZE), SAMPLING, lora=lora, precision="fp32")
     return judged(task, (pixels[:, :, 0].clamp(-1, 1) + 1) / 2)
+
+
+Measure = Callable[[Task, Path, str, Mapping[str, object]], dict[str, Any]]
+
+
+def result_scores(task: Task, work: Path, name: str, values: Mapping[str, object]) -> dict[str, Any]:
+    """Train, and judge the result."""
+    result = train_run(run_of(task, work, name, values)).path
+    rate = max(entry.get("learning_rate", 0) for entry in read_log(result.with_suffix(LOG_SUFFIX)))
+    return {"scores": scores_of(task, result), "rate": rate}
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Measures each run once, and keeps the figures in `work`. After a change of code, use another folder."""
+
+    work: Path
+    seeds: int
+
+    def measured(self, task: Task, values: Mapping[str, object], how: Measure = result_scores) -> list[dict[str, Any]]:
+        """The figures of each seed."""
+        found = []
+        for seeded in ({**values, "seed": seed} for seed in range(self.seeds)):
+            name = key_of(task.name, how.__name__, sorted(seeded.items()))[:16]
+            if not (file := self.work / f"{name}.json").exists():
+                file.write_text(json.dumps(how(task, self.work, name, seeded)), encoding="utf-8")
+            found.append(json.loads(file.read_bytes()))
+        return found
+
+    def scores(self, task: Task, values: Mapping[str, object], how: Measure = result_scores) -> list[Scores]:
+        return [Scores(*one["scores"]) for one in self.measured(task, values, how)]
