@@ -1,4 +1,6 @@
 import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
@@ -13,8 +15,6 @@ from .kit import quick, tiny_dinov2
 @pytest.fixture(scope="package")
 def shared(tmp_path_factory):
     """Run-file values for a one-block model and three images."""
-    from safetensors.torch import load_file, save_file
-
     folder = tmp_path_factory.mktemp("evaluation")
     save_file(with_depth(load_file(miniature.MODEL), 1), folder / "shallow.safetensors")
     return quick(tiny_dinov2(folder / "dinov2")) | {
@@ -24,7 +24,7 @@ def shared(tmp_path_factory):
         "train_data_dir": draw_pictures(folder / "pictures", 3),
         "cache_dir": folder / "cache",
         "trigger_word": "zuno",
-        "resolution": 32,
+        "resolution": 16,
         "network_dim": 2,
         "learning_rate": 0.01,
         "max_train_steps": 3,
@@ -56,3 +56,15 @@ def drawn(monkeypatch):
 
     monkeypatch.setattr(Scoreboard, "add_images", adding)
     return found
+
+
+@pytest.fixture(autouse=True)
+def blank_sheet(request, monkeypatch):
+    """Drawing the sheet takes longer than these runs do. A test that looks at it asks for `sheet`."""
+    if "sheet" not in request.fixturenames:
+        monkeypatch.setattr("anima_core.evaluation.scoring.scorer.score_sheet", lambda *given: Image.new("L", (1, 1)))
+
+
+@pytest.fixture
+def sheet():
+    return lambda report: Image.open(report.sheet)

@@ -14,5 +14,5 @@ def tiny_dinov2(folder):
 
 
 def quick(encoder):
-    values = {"encoder": encoder, "images": 2, "steps": 1, "size": 32, "cfg": 1}
+    values = {"encoder": encoder, "images": 2, "steps": 1, "size": 16, "cfg": 1}
     return {f"evaluation_{key}": value for key, value in values.items()}

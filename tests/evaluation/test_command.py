@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from anima_core import AnimaError, Cancelled, evaluate_run, read_run_file, scan, train_run
@@ -44,7 +43,6 @@ def test_the_json_is_all_that_is_printed_and_a_second_call_samples_nothing(run_w
     assert all({"path", "likeness", "drift", "copying"} <= one.keys() for one in first["checkpoints"])
     assert first["recommended"] in [one["path"] for one in first["checkpoints"]] and first["triggers"] == ["zuno"]
     assert first["base"]["drift"] == first["base"]["overall"] == 0 < first["checkpoints"][-1]["drift"]
-    assert Image.open(first["sheet"]).width > 800
 
     text = anima("evaluate", out / "mine.run.toml").out  # it names the folder that the run was copied from
     assert first["reason"] in text and "cannot see" in text and str(out / "mine.scores.png") in text
@@ -54,14 +52,14 @@ def test_the_json_is_all_that_is_printed_and_a_second_call_samples_nothing(run_w
     assert drawn[4:] == ["base", "checkpoint"]
 
 
-def test_a_stopped_evaluation_goes_on_and_pruned_checkpoints_keep_their_scores(run_with, out, drawn):
+def test_a_stopped_evaluation_goes_on_and_pruned_checkpoints_keep_their_scores(run_with, out, drawn, sheet):
     with pytest.raises(Cancelled):
         evaluate_run(run := run_with(), Recorder(("Scoring", 14)))
     assert drawn == ["base", "checkpoint"]
     (out / "mine-step000001.safetensors").unlink()
     report = evaluate_run(run)
     assert len(drawn) == 4 and steps(report) == [2, 3] and [one.step for one in report.pruned] == [1]
-    assert "mine-step000001.safetensors (deleted)" in report.as_text()
+    assert "mine-step000001.safetensors (deleted)" in report.as_text() and sheet(report).width > 5 * 112 + 380
 
 
 def test_an_extended_run_has_its_parents_scores_and_each_run_file_means_its_own_run(run_with, out, drawn, anima):
@@ -100,24 +98,23 @@ def test_a_run_that_has_not_started_is_named(run_with, anima):
 
 @pytest.mark.parametrize(
     "kind",
-    [{"network_args": ["dora_wd=True"]}, {"network_module": "networks.lokr"}, {"network_dim": None}],
-    ids=["dora", "lokr", "full"],
+    [
+        {"network_module": "networks.lokr", "network_args": ["dora_wd=True"]},
+        {"network_dim": None, "learning_rate": 2e-4},
+    ],
+    ids=["lokr_dora", "full"],
 )
 def test_an_unfinished_run_of_any_kind_scores_as_it_did_in_training(run_with, tmp_path, kind):
+    run = run_with(evaluate_during_training=True, ema_decay=0.5, save_every_n_steps=2, max_train_steps=9, **kind)
     with pytest.raises(Cancelled):
-        train_run(
-            run := run_with(
-                evaluate_during_training=True, ema_decay=0.5, save_every_n_steps=2, max_train_steps=9, **kind
-            ),
-            Recorder(("Training", 3)),
-        )
+        train_run(run, Recorder(("Training", 3)))
     during = report_of(tmp_path / "out/mine.safetensors")
     shutil.rmtree(tmp_path / "out/sample")
     (tmp_path / "out/mine-step000003.safetensors").unlink()
     after = evaluate_run(run)
-    assert steps(during) == steps(after) == [2] and after.checkpoints[0].scores.drift > 0
+    assert steps(during) == steps(after) == [2] and abs(after.best.scores.overall) > 1e-3
     for one, other in ((during.base, after.base), (during.best.scores, after.best.scores)):
-        assert one.as_json() == pytest.approx(other.as_json(), abs=0.01)
+        assert one.as_json() == pytest.approx(other.as_json(), abs=5e-4)
 
 
 def test_wan_is_scored_on_stills_unless_it_starts_from_an_image(wan_run, shared, observer):  # noqa: F811

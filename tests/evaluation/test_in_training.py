@@ -8,9 +8,10 @@ import torch
 
 from anima_core import AnimaError, Callback, LiveRun, evaluate_run, train_run
 from anima_core.cli import rented
-from anima_core.evaluation.scoring import scorer
-from anima_core.evaluation.scoring.report import Scores
+from anima_core.evaluation.scoring.report import Scored, Scores
+from anima_core.evaluation.scoring.scorer import Scoreboard
 from anima_core.jobs.trip.returning import take_back_zip
+from anima_core.training.callbacks.evaluation import EvaluationCallback
 from anima_core.training.callbacks.previews import PreviewKit
 from anima_core.training.callbacks.trackers import Trackers
 from anima_core.training.checkpoints.run_files import checkpoints_of
@@ -29,19 +30,20 @@ class Killed(BaseException):
 @pytest.fixture
 def likeness(monkeypatch):
     """Gives each step the likeness that the test puts into this list. The first is the base model's."""
-    values, score = [], scorer.Scoreboard.score
+    values = []
 
-    def scripted(board, step, *rest):
-        def measure(suite, references, base, drawn):
-            value = values[0 if drawn is base else step]
-            if isinstance(value, BaseException):
-                raise value
-            return Scores(value, 0.0, 0.0, 1.0, value - values[0], {"zuno": value})
+    def scores(value):
+        if isinstance(value, BaseException):
+            raise value
+        return Scores(value, 0.0, 0.0, 1.0, value - values[0], {"zuno": value})
 
-        monkeypatch.setattr(scorer, "measure", measure)
-        score(board, step, *rest)
+    def score(board, step, path, digest, observer):
+        board.store.base = scores(values[0])
+        board.store.add(Scored(step, path, scores(values[step]), digest))
+        board.store.save()
 
-    monkeypatch.setattr(scorer.Scoreboard, "score", scripted)
+    monkeypatch.setattr(EvaluationCallback, "_draw", lambda *unused: None)
+    monkeypatch.setattr(Scoreboard, "score", score)
     return values
 
 
@@ -81,7 +83,7 @@ def test_it_finishes_once_likeness_has_risen_and_stalled_and_a_kill_does_not_mov
     likeness += [0.3, 0.3, 0.29, 0.3, 0.8, 0.7, Killed(), 0.7, 0.7, 0.9]
     with pytest.raises(Killed):
         train_run(run := run_with(evaluation_patience=2, max_train_steps=20))
-    likeness[6] = 0.8
+    likeness[6] = 0.75
     trained = train_run(run, observer := Recorder())
     assert len(trained.losses) == 6 and report_of(trained.path).best.step == 4
     assert "not risen since step 4" in observer.text and "Finished early, at step 6 of 20" in observer.text

@@ -17,8 +17,10 @@ from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.runs import train_run
+from anima_core.training.checkpoints.scores import report_of
 
 from ..conformance.kit import error
+from ..evaluation.kit import quick, tiny_dinov2
 from ..helpers import ROOT, draw_pictures, with_depth
 from .kit import logged, same
 
@@ -92,15 +94,25 @@ def trained(tmp_path_factory):
     draw_pictures(folder / "pictures", 8)
     (folder / "prompts.txt").write_text("a red star --s 2")
     save_file(with_depth(load_file(miniature.MODEL), 2), folder / "shallow.safetensors")
+    encoder = tiny_dinov2(folder / "dinov2")
     for name, values in RUNS.items():
         values = values | {"validation_split": 3 / 8}
         busy = values | {"sample_prompts": folder / "prompts.txt", "sample_every_n_steps": 1, "save_every_n_steps": 3}
+        busy |= quick(encoder) | {"evaluate_during_training": name != "full_bf16"}
         stopped = write_run(folder, f"{name}_parts", **busy)
         jobs += [write_run(folder, f"{name}_two", **values), f"{stopped}@2", stopped]
         train_run(read_run_file(write_run(folder, f"{name}_one", train_batch_size=2, **values), lambda note: None))
     done = finish(launch("tests.training.in_turn", *jobs))
     assert done.returncode == 0, done.stderr[-4000:]
     return folder, done.stdout
+
+
+@needs_fsdp2
+@pytest.mark.parametrize("name", ["adapter", "full"])
+def test_two_processes_score_their_checkpoints(trained, name):
+    report = report_of(trained[0] / f"{name}_parts.safetensors")
+    assert [one.step for one in report.checkpoints] == [3, 4] and report.best.scores.likeness != report.base.likeness
+    assert "was not scored" not in trained[1]
 
 
 @needs_fsdp2

@@ -91,4 +91,4 @@ def measure(suite: Suite, references: Features, base: Features, drawn: Features)
     )
     kept = obedience * (1 - _COPYING_PENALTY * copying) * (1 - drift * any(suite.triggers))
     values = fmean(by_trigger.values()), drift, copying, obedience, gained * kept if gained > 0 else gained
-    return Scores(*(round(value, 6) for value in values), {word: round(one, 6) for word, one in by_trigger.items()})
+    return Scores(*(round(value, 9) for value in values), {word: round(one, 9) for word, one in by_trigger.items()})
