@@ -25,7 +25,8 @@ class EvaluationSettings(Settings):
     steps: int = incidental(20, key="evaluation_steps", ge=1, le=MAX_STEPS)
     """Sampling steps for each image."""
     cfg: float | None = incidental(None, key="evaluation_cfg", gt=0, widget=Widget(max=100, step=0.1))
-    """The guidance scale. 0 is the model's usual one: 4 for Anima, and 5 for Wan."""
+    """The guidance scale. Set the one that you generate with. 0 is 4 for Anima, 5 for Wan, and 2 for images as small as
+    the toy model's."""
     seed: int = incidental(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"))
     """Fixes the images' noise, which is the same for every checkpoint."""
     encoder: Path | None = incidental(None, key="evaluation_encoder", widget=Widget(custom=True))

@@ -141,3 +141,10 @@ def test_a_wrong_encoder_is_refused_before_anything_is_cached(run_with, shared, 
     with pytest.raises(AnimaError, match=message):
         train_run(replace(run, cache_folder=tmp_path / "cache"))
     assert not (tmp_path / "cache").exists() and not (tmp_path / "out").exists()
+
+
+def test_the_encoder_and_the_prompts_may_lie_beside_the_run_file(run_with, tmp_path):
+    (tmp_path / "dinov2").mkdir()
+    (tmp_path / "prompts.txt").write_text("# mine\n[trigger] asleep\n\na dog\n")
+    settings = run_with(evaluation_encoder="dinov2", evaluation_prompts="prompts.txt").settings.evaluation
+    assert (settings.encoder, settings.prompts) == (tmp_path / "dinov2", ("[trigger] asleep", "a dog"))

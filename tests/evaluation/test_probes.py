@@ -33,10 +33,13 @@ def texts(suite, kind, trigger=None):
 def test_a_shared_word_is_the_trigger_and_goes_into_settings_that_the_captions_lack(source, suite_of, observer):
     suite = suite_of(source("a", ["a toadstool on a black background"] * 3))
     assert suite.triggers == ("toadstool",) and "'toadstool' as the trigger" in observer.text
-    assert texts(suite, SETTING)[0] == "a toadstool on a white background"
+    assert texts(suite, SETTING)[:2] == ["a toadstool on a white background", "a toadstool on a sunny beach"]
     assert not any("black" in text for text in texts(suite, SETTING))
     assert set(texts(suite, CAPTION)) == {"a toadstool on a black background"}
-    assert len({p.prompt.seed for p in suite.probes}) == len(suite.probes) and suite.prompts[0].width == 64
+    assert len({p.prompt.seed for p in suite.probes}) == len(suite.probes) and (
+        suite.prompts[0].width,
+        suite.prompts[0].scale,
+    ) == (64, 2)
 
 
 def test_tags_keep_the_characters_looks_and_lose_the_place(source, suite_of):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 from ...base.errors import require, some_of
@@ -17,15 +17,21 @@ from ...data.sources.triggers import Trigger, has_trigger, plain_caption, trigge
 from ...families.contract import Family
 from ..prompts import MAX_PROMPTS, Prompt
 from ..settings import EvaluationSettings
+from .embedding import is_small
 
 SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
 MAX_REFERENCES, MAX_TRIGGERS = 256, 8
 _USUAL_SIDE, _COMMON_SHARE, _LEADING_TAGS, _MAX_COMMON_TAGS = 512, 0.6, 2, 12
 
-_SETTINGS = {
+_SMALL_CFG = 2.0
+"""Only the toy model draws small images, and its own examples sample at this. Anima's 4 breaks them up."""
+
+_BACKGROUNDS = {
     "on a black background": "black background",
     "on a white background": "white background",
     "on a grey background": "gr[ae]y background",
+}
+_SCENES = {
     "on a sunny beach": "beach|ocean",
     "in a green forest": "forest",
     "in a city street at night": "city|street",
@@ -51,7 +57,7 @@ _UNRELATED = (
     "a bowl of ramen on a wooden table, steam",
     "a red motorcycle parked in an alley, rain",
 )
-_PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SETTINGS.values())}", re.IGNORECASE)
+_PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SCENES.values())}", re.IGNORECASE)
 _WHERE = re.compile(r"\s(?:on|in|at|against|inside|in front of) (?:an?|the) |\.(?:\s|$)")
 
 
@@ -130,15 +136,16 @@ def _literal(caption: str) -> str:
     return re.sub(r"(?<!\\)([()])", r"\\\1", caption)
 
 
-def _new_settings(trigger: Trigger) -> list[str]:
-    """List the built-in settings. Those that many captions have go last."""
+def _new_settings(trigger: Trigger, count: int) -> list[str]:
+    """Alternate plain backgrounds and scenes. Those that most captions have are left out."""
     captions = [plain_caption(item) for item in trigger.items]
 
-    def is_common(setting: str) -> bool:
-        return sum(bool(re.search(_SETTINGS[setting], c, re.IGNORECASE)) for c in captions) > len(captions) / 2
+    def rare(settings: dict[str, str]) -> Iterator[str]:
+        uses = {one: sum(bool(re.search(words, c, re.IGNORECASE)) for c in captions) for one, words in settings.items()}
+        return cycle([one for one in settings if uses[one] <= len(captions) / 2] or settings)
 
-    pairs = zip(cycle(_subjects(trigger)), sorted(_SETTINGS, key=is_common))
-    return [f"{subject} {setting}".strip() for subject, setting in pairs]
+    settings = chain.from_iterable(zip(rare(_BACKGROUNDS), rare(_SCENES), strict=True))
+    return [f"{subject} {one}".strip() for subject, one in zip(cycle(_subjects(trigger)), islice(settings, count))]
 
 
 def _given_for(word: str, lines: Sequence[str]) -> list[str]:
@@ -170,9 +177,10 @@ def suite_for(
     width, height = dataset.sources[0].buckets.resolution
     asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
     side = max(asked // family.size_multiple, 1) * family.size_multiple
+    cfg = settings.cfg or (_SMALL_CFG if is_small(side) else usual.cfg)
 
     def probe(kind: str, word: str, text: str, turn: int) -> Probe:
-        seed, cfg = seed_of("evaluation", settings.seed, kind, turn) % 2**32, settings.cfg or usual.cfg
+        seed = seed_of("evaluation", settings.seed, kind, turn) % 2**32
         return Probe(
             kind, word, Prompt(text, family.sampler.negative, side, side, seed, settings.steps, cfg, usual.shift, 1)
         )
@@ -186,7 +194,7 @@ def suite_for(
         if settings.prompts and not given:
             note(f"No line of evaluation_prompts has {trigger.word!r} or {TRIGGER_MARK}, so it gets built-in prompts.")
         captions = [_literal(plain_caption(r.item)) for r in references if r.trigger == trigger.word]
-        probes += drawn(SETTING, trigger.word, given or _new_settings(trigger), len(given))
+        probes += drawn(SETTING, trigger.word, given or _new_settings(trigger, count), len(given))
         probes += drawn(CAPTION, trigger.word, captions)
 
     def without_triggers(lines: Sequence[str]) -> list[str]:
