@@ -18,6 +18,7 @@ from ..adapters.settings import block_numbers
 from ..base.errors import some_of
 from ..base.hashing import key_of
 from ..base.settings import settings_of, walk
+from ..base.values import AUTO
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
 from ..runtime.quantizing import OFF
@@ -114,6 +115,8 @@ def _settings_values(settings: TrainSettings) -> dict[str, dict[str, str]]:
         else:
             others |= {group: "on"} if is_off_by_default else {}
             others |= {f"{group} {name}": text for name, text in _values(group, part).items()}
+    if values[_TITLES["optimizer"]].pop("auto_rate", None):
+        values[_TITLES["optimizer"]]["learning_rate"] = AUTO
     if not KINDS[settings.optimizer.kind].is_listed and (given := settings.optimizer.arguments):
         values[_TITLES["optimizer"]]["arguments"] = repr(_as_floats(given))
     values["frozen weights' "] = {"quantization": kind} if (kind := settings.memory.quantize) != OFF else {}

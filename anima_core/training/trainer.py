@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -27,9 +27,11 @@ from .objectives.base import Denoiser
 from .objectives.selection import objective_for
 from .optim.fused_backward import fused_backward_step
 from .optim.loss_scaler import LossScaler
+from .optim.settings import OptimizerSettings
 from .optim.state import load_optimizer_state, optimizer_state
 from .optim.trial import tried_kind
 from .optim.updater import StepResult, Updater
+from .range_test import measure_rate
 from .schedule import Schedule
 from .settings import TrainSettings
 from .trainable import TrainableParameters
@@ -77,12 +79,8 @@ class Trainer:
         self.engine = engine_for(denoiser, trainable.parameters() if settings.lora else None, distributed.world_size)
         self.parameters, rates = trainable.parameters(), list(trainable.rates.values())
         optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
-        multipliers = [rate / optimizer.learning_rate for rate in rates]
-        stochastic, chunked = settings.fine_tune.stochastic_rounding, settings.memory.fused_backward
-        kind = tried_kind(settings, denoiser.device)
-        self.updater = Updater(
-            self.parameters, optimizer, multipliers, stochastic, chunked, observer.note, kind=kind, seed=settings.seed
-        )
+        self._multipliers = [rate / optimizer.learning_rate for rate in rates]
+        self.updater = self.updater_for(optimizer, observer.note)
         self.scaler = LossScaler(enabled=denoiser.dtype == torch.float16)
         self.callbacks, self.state = CallbackList(), TrainingState()
         self.step = self.last_good_step = 0
@@ -90,18 +88,31 @@ class Trainer:
         self.stop_at: int | None = None
         """The step at which the run finishes early."""
 
+    def updater_for(self, optimizer: OptimizerSettings, note: Callable[[str], None]) -> Updater:
+        settings, kind = self.settings, tried_kind(self.settings, self.denoiser.device)
+        stochastic, chunked = settings.fine_tune.stochastic_rounding, settings.memory.fused_backward
+        return Updater(
+            self.parameters, optimizer, self._multipliers, stochastic, chunked, note, kind=kind, seed=settings.seed
+        )
+
+    def _use_measured_rate(self, rate: float) -> None:
+        optimizer = replace(self.settings.optimizer, auto_rate=False, learning_rate=rate)
+        self.updater = self.updater_for(optimizer, QUIET.note)
+        self.observer.note(f"The automatic learning rate is {rate:g}.")
+
     def fit(self, data: CachedDataset, callbacks: Sequence[Callback] = ()) -> None:
         """Train from the present step to the last."""
         self.schedule = Schedule(data.dataset.items, self.settings, self.distributed.world_size)
         self.callbacks = CallbackList(callbacks, self.distributed.is_main_process)
+        if self.updater.settings.auto_rate:
+            self._use_measured_rate(measure_rate(self, data))
         steps = self.schedule.load(data, self.denoiser.family.size_multiple, self.distributed.rank, self.step)
         try:
             self.callbacks.on_train_begin(self)
             with closing(steps):
                 while self.step != self.stop_at and (batches := next(steps, None)):
                     rate = self.updater.settings.rate_at(self.step, self.total_steps)
-                    result = self.planner.step(self, batches, rate) if self.planner else self.train_step(batches, rate)
-                    self._log(result, rate)
+                    self._log(self.planned_step(batches, rate), rate)
                     self.callbacks.on_step_end(self)
                     self._handle_requests()
                     self._require_progress()
@@ -113,6 +124,9 @@ class Trainer:
         if skipped := self.step - self.updater.updates:
             self.observer.note(f"{skipped} of {self.step} steps were skipped, because their loss was not finite.")
         self.callbacks.on_result_saved(self)
+
+    def planned_step(self, batches: Sequence[Batch], rate: float) -> StepResult:
+        return self.planner.step(self, batches, rate) if self.planner else self.train_step(batches, rate)
 
     def train_step(self, batches: Sequence[Batch], learning_rate: float) -> StepResult:
         """Take one optimizer step. If the loss or a gradient is not finite, it changes nothing but the step count."""
@@ -211,10 +225,13 @@ class Trainer:
         """All that resuming needs, read lazily. The schedule, the data's order and all noise follow from the step."""
         tensors, counters = optimizer_state(self.updater, self.trainable.rates)
         counters |= {**self.scaler.state_dict(), "validation": asdict(self.state)}
+        counters |= {"learning_rate": self.updater.settings.learning_rate} if self.settings.optimizer.auto_rate else {}
         return replace(tensors, metadata={STEPS_KEY: str(self.step), _COUNTERS_KEY: json.dumps(counters)})
 
     def load_state_dict(self, state: Weights) -> None:
         counters = json.loads(state.metadata[_COUNTERS_KEY])
+        if self.settings.optimizer.auto_rate:
+            self._use_measured_rate(counters["learning_rate"])
         load_optimizer_state(self.updater, self.trainable.rates, state, counters)
         self.scaler.load_state_dict(counters)
         self.state = TrainingState(**counters["validation"])

@@ -11,7 +11,7 @@ from .runs import Bench
 from .tasks import Task
 
 _LOWEST_RATES = {(4, 1): 1e-3, (16, 16): 2.5e-4, (64, 8): 4e-4}
-_STEPS = {1: 600, 4: 300}
+_STEPS = {1: 400, 4: 300}
 
 
 class Setup(NamedTuple):

@@ -127,6 +127,8 @@ class Results:
             epoch=self.schedule.epoch_of(step),
         )
         metadata |= {**own, **self._metadata, **more}
+        if trainer.settings.optimizer.auto_rate:
+            metadata["ss_learning_rate"] = str(trainer.updater.settings.learning_rate)
         if output.about.minimal:
             metadata = {key: value for key, value in metadata.items() if key in _MINIMAL}
         marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
