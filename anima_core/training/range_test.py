@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 STAGE, STEPS = "Measuring the learning rate", 20
 _FIRST_RATE, _MAX_DOUBLINGS, _USUAL_TRIALS = 1e-3, 14, 5
+_MAX_PRESERVATION_FACTOR = 3
+"""A preserved run must tie the concept to its trigger, which is slower than changing what every prompt draws."""
 
 
 def best_rate(loss_at: Callable[[float], float], untrained: float) -> float:
@@ -58,13 +60,13 @@ def best_rate(loss_at: Callable[[float], float], untrained: float) -> float:
 
 
 def rate_for_run(best: float, schedule: Schedule) -> float:
-    """Scale the test's best rate to a run's samples, and raise it by as much as the run's schedule takes away."""
+    """Scale the test's best rate to a run's samples, and raise it by as much as its schedule and preservation brake."""
     total, optimizer = schedule.total_steps(), schedule.settings.optimizer
     samples = total * sum(item.repeats for item in schedule.items) / schedule.per_epoch
-    level = (
-        fmean(optimizer.rate_at(step, total) for step in range(0, total, -(-total // 1000))) / optimizer.learning_rate
-    )
-    return float(f"{best * min(math.sqrt(STEPS / samples) / level, 1):.2g}")
+    rates = (optimizer.rate_at(step, total) for step in range(0, total, -(-total // 1000)))
+    against_preservation = min(1 + 4 * schedule.settings.preservation.weight, _MAX_PRESERVATION_FACTOR)
+    share = math.sqrt(STEPS / samples) * against_preservation * optimizer.learning_rate / fmean(rates)
+    return float(f"{best * min(share, 1):.2g}")
 
 
 def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:

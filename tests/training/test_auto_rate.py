@@ -9,6 +9,7 @@ from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.interop.run_file import read_run_file
 from anima_core.training import range_test
 from anima_core.training.checkpoints.run_files import metadata_of
+from anima_core.training.objectives.preservation import Preservation
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.range_test import best_rate, rate_for_run
 from anima_core.training.schedule import Schedule
@@ -60,6 +61,7 @@ def test_the_rate_follows_the_samples_and_the_schedule():
     assert rate(steps=8000) == rate(steps=2000, batch_size=4) == rate(2, steps=2000, accumulation=2) == 0.0005
     assert rate(steps=2000, batch_size=64) == rate(steps=2000, batch_size=8)
     assert rate(steps=2000, optimizer=replace(AUTO, schedule="cosine")) == 0.002
+    assert [rate(steps=2000, preservation=Preservation(w)) for w in (0.25, 0.5, 9)] == [0.002, 0.003, 0.003]
     assert rate(steps=1) == 0.01
 
 

@@ -104,7 +104,7 @@ def test_the_usual_prompts_are_the_captions_without_any_trigger_and_the_built_in
     prompts = preserved_prompts(dataset, (), pytest.fail)
     assert set(prompts) == {"1girl, hat", "1girl, with", "1boy", "", *BUILT_IN}
     assert sum(prompt in BUILT_IN for prompt in prompts) == len(BUILT_IN) == 3 * prompts.count("1boy")
-    assert key_of(BUILT_IN) == "2afd55c16e906a74ac51e32a53f073eb"
+    assert key_of(BUILT_IN) == "cf18097cfd0d56be313bdded0a8a13c4"
 
 
 def test_prompts_with_a_trigger_are_never_preserved():

@@ -190,3 +190,15 @@ def test_a_failed_process_ends_the_run_with_its_error(tmp_path):
     )
     assert "ran out of memory" in done.stderr.partition("Root Cause")[2]
     assert (tmp_path / "mine.state").exists() and not (tmp_path / "mine.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_two_processes_find_the_rate_that_one_does_and_resume_with_preservation(tmp_path):
+    draw_pictures(tmp_path / "pictures", 5)
+    values = {"network_dim": 4, "network_args": ["blocks=5"], "learning_rate": "auto", "preservation_weight": 1}
+    whole, parts = (write_run(tmp_path, name, preservation_ratio=0.5, **values) for name in ("whole", "parts"))
+    done = finish(launch("tests.training.in_turn", whole, f"{parts}@2", parts))
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert same(tmp_path / "whole.safetensors", tmp_path / "parts.safetensors")
+    one = train_run(read_run_file(write_run(tmp_path, "one", train_batch_size=2, **values), print))
+    assert logged(one)[0]["learning_rate"] == logged(tmp_path / "whole.safetensors")[0]["learning_rate"]

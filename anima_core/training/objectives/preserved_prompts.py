@@ -61,7 +61,7 @@ a yellow star on a grey background
 a blue square on a white background
 a purple cross on a grey background
 an orange star on a black background
-a blue circle on a grey background
+a blue circle on a white background
 a red cross on a white background""".splitlines()
 
 
