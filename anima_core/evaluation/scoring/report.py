@@ -1,0 +1,171 @@
+"""A run's scores, and which checkpoint they recommend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...base.errors import some_of
+
+LIMITS = (
+    "The scores compare a few small images by DINOv2 and by coarse colour. They cannot see hands, text, fine detail or "
+    "motion, they tell similar faces and subtle styles apart poorly, and they do not know what you like. Look at the "
+    "images before you delete a checkpoint."
+)
+CURVES = ("likeness", "obedience", "drift", "copying", "overall")
+_FAULTS = {"drift": "changes other prompts more", "copying": "copies more", "obedience": "follows prompts less"}
+_SPOILED = 0.3
+"""A drift at which a run has changed too much, and not too little."""
+_LEARNED, _RISE = 0.03, 0.005
+"""The least `gain` that counts over the base model, and over an earlier checkpoint."""
+
+
+def gain(likeness: float, before: float) -> float:
+    """The share of the way from an earlier likeness to 1."""
+    return (likeness - before) / max(1 - before, 1e-6)
+
+
+@dataclass(frozen=True)
+class Scores:
+    likeness: float
+    """How much the images with a trigger resemble its training images, up to 1."""
+    drift: float
+    """How far the images without a trigger have moved from the base model's, from 0 to 1."""
+    copying: float
+    """How closely the training captions reproduce single training images, from 0 to 1."""
+    obedience: float
+    """How well a trigger's images follow the prompt's setting, from 0 to the base model's 1."""
+    overall: float
+    """The gain in likeness, less a share for what the other three have lost. The base model has 0."""
+    likeness_by_trigger: dict[str, float] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        values = asdict(self)
+        return values if len(self.likeness_by_trigger) > 1 else {name: values[name] for name in CURVES}
+
+
+class Scored(NamedTuple):
+    step: int
+    path: Path
+    scores: Scores
+    digest: str = ""
+    """A hash of its weights, which names its stored images."""
+
+    @property
+    def label(self) -> str:
+        return f"step {self.step}" if self.step else self.path.stem
+
+    def as_json(self) -> dict[str, Any]:
+        return {"step": self.step, "path": str(self.path), **self.scores.as_json()}
+
+
+def unlearned(scores: Scores, base: Scores) -> list[str]:
+    """List the triggers whose likeness is not clearly above the base model's."""
+    before = base.likeness_by_trigger
+    return [word for word, value in scores.likeness_by_trigger.items() if gain(value, before.get(word, 1)) < _LEARNED]
+
+
+def has_stalled(base: Scores, history: Sequence[Scores], patience: int) -> bool:
+    """Whether every trigger has been learned, and the last `patience` scores have not raised the highest likeness."""
+    best = max(history[:-patience], key=lambda one: one.likeness, default=base)
+    return not unlearned(best, base) and all(gain(one.likeness, best.likeness) < _RISE for one in history[-patience:])
+
+
+@dataclass(frozen=True)
+class Report:
+    result: Path
+    """The run's result, which an unfinished run does not have yet."""
+    base: Scores
+    checkpoints: Sequence[Scored]
+    """Those that exist, in the order of their steps. There is at least one."""
+    pruned: Sequence[Scored] = ()
+    """Those that were scored, and have been deleted since."""
+    sheet: Path | None = None
+    """The PNG with the images beside the curves."""
+
+    @property
+    def history(self) -> list[Scored]:
+        return sorted([*self.pruned, *self.checkpoints], key=lambda one: one.step)
+
+    @property
+    def _learners(self) -> list[Scored]:
+        """The checkpoints that have learned the most triggers, if any has learned one."""
+        missed = [len(unlearned(one.scores, self.base)) for one in self.checkpoints]
+        least = min(*missed, len(self.base.likeness_by_trigger) - 1)
+        return [one for one, count in zip(self.checkpoints, missed, strict=True) if count == least]
+
+    @property
+    def has_learned(self) -> bool:
+        """If not, `recommended` is merely the last checkpoint, and `reason` says so."""
+        return bool(self._learners)
+
+    @property
+    def best(self) -> Scored:
+        return max(reversed(self._learners), key=lambda one: one.scores.overall, default=self.checkpoints[-1])
+
+    @property
+    def recommended(self) -> Path:
+        return self.best.path
+
+    @property
+    def reason(self) -> str:
+        """One sentence."""
+        best, base = self.best, self.base.likeness
+        if not self.has_learned:
+            highest = max(one.scores.likeness for one in self.checkpoints)
+            advice = "lower the learning rate" if best.scores.drift > _SPOILED else "train longer or at a higher rate"
+            return (
+                f"No checkpoint looks more like the dataset than the base model does (likeness {highest:.2f} at best, "
+                f"against {base:.2f}), so {best.label} is merely the last one; {advice}."
+            )
+        rise = f"{best.label} raises likeness from {base:.2f} to {best.scores.likeness:.2f}"
+        missed = some_of(map(repr, unlearned(best.scores, self.base)))
+        caveat = f", though it has not learned {missed}" * bool(missed)
+        return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}."
+
+    def _against_the_others(self) -> str:
+        own, rival = self.best.scores, max(self.checkpoints, key=lambda one: one.scores.likeness)
+        if len(self.checkpoints) == 1:
+            return f" with a drift of {own.drift:.2f}, and no other checkpoint was scored"
+        if rival.scores.likeness <= own.likeness:
+            return f", the highest of all, with a drift of {own.drift:.2f}"
+        pairs = {name: (getattr(rival.scores, name), getattr(own, name)) for name in _FAULTS}
+        losses = {name: (its - ours) * (-1 if name == "obedience" else 1) for name, (its, ours) in pairs.items()}
+        name = max(losses, key=losses.__getitem__)
+        fault = "{} ({} {:.2f}, against {:.2f})".format(_FAULTS[name], name, *pairs[name])
+        if losses[name] <= 0 or rival not in self._learners:
+            fault = "neglects a trigger"
+        return f", while {rival.label} reaches {rival.scores.likeness:.2f} but {fault}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "checkpoints": [one.as_json() for one in self.checkpoints],
+            "recommended": str(self.recommended),
+            "recommended_step": self.best.step,
+            "has_learned": self.has_learned,
+            "reason": self.reason,
+            "base": self.base.as_json(),
+            "triggers": list(filter(None, self.base.likeness_by_trigger)),
+            "pruned": [{"step": one.step, **one.scores.as_json()} for one in self.pruned],
+            "sheet": str(self.sheet) if self.sheet else None,
+            "limits": LIMITS,
+        }
+
+    def as_text(self) -> str:
+        """A table, the recommendation, and what the scores cannot see."""
+        triggers = list(self.base.likeness_by_trigger) if len(self.base.likeness_by_trigger) > 1 else []
+
+        def row(label: str, scores: Scores, file: str) -> list[str]:
+            values = [*(getattr(scores, name) for name in CURVES), *(scores.likeness_by_trigger[t] for t in triggers)]
+            return [label, *(f"{value:.3f}" for value in values), file]
+
+        rows = [["step", *CURVES, *triggers, ""], row("base", self.base, "")]
+        for one in self.history:
+            mark = " (deleted)" if one in self.pruned else " (recommended)" * (one == self.best and self.has_learned)
+            rows.append(row(str(one.step), one.scores, one.path.name + mark))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip() for cells in rows]
+        sheet = [f"The images and curves are in {self.sheet}."] if self.sheet else []
+        return "\n".join([*table, "", self.reason, *sheet, LIMITS])
