@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anima_core.base.files import write_if_missing
 from anima_core.base.hashing import key_of
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
@@ -41,15 +42,12 @@ def run_of(task: Task, work: Path, name: str, values: Mapping[str, object], vali
     """Write a task's dataset and run file, and read that. `validated` further images are held out for each trigger."""
     folder = work / f"{task.name} {validated}"
     lines = ["[general]", f"resolution = {SIZE}"]
-    for trigger, images in task.write(folder, validated).items():
-        held_out = sorted(images.glob("*.png"))[task.images :]
-        (aside := images.with_name(f"{trigger} held out")).mkdir(exist_ok=True)
-        for file in (path.with_suffix(suffix) for path in held_out for suffix in (".png", ".txt")):
-            file.replace(aside / file.name)
-        for place, split in ((images, 0), (aside, 1))[: 1 + bool(validated)]:
+    task.write(folder, validated)
+    for trigger in task.concepts:
+        for place, split in ((folder / trigger, 0), (folder / f"{trigger} held out", 1))[: 1 + bool(validated)]:
             subset = toml_lines({"image_dir": place, "trigger_word": trigger})
             lines += ["[[datasets]]", f"validation_split = {split}", "[[datasets.subsets]]", *subset]
-    (dataset := folder / "dataset.toml").write_text("\n".join(lines), encoding="utf-8")
+    write_if_missing(dataset := folder / "dataset.toml", "\n".join(lines).encode())
     own = {"dataset_config": dataset, "output_dir": folder / "runs", "cache_dir": work / "cache", "output_name": name}
     (file := folder / f"{name}.toml").write_text("\n".join(toml_lines(PLAIN | own | dict(values))), encoding="utf-8")
     return read_run_file(file, lambda note: None)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from anima_core.base.files import write_if_missing
+from anima_core.data.media.images import png_bytes
 from anima_core.demo.drawings import BACKGROUNDS, COLOURS, SHAPES, SIZE
 
 from .things import Pose, Thing, picture
@@ -88,13 +90,13 @@ class Task:
             return _KNOWN + [known._replace(style=style) for style in self.concepts.values() for known in _KNOWN]
         return _KNOWN + [Thing(name) for name in self.concepts.values()]
 
-    def write(self, folder: Path, extra: int = 0) -> dict[str, Path]:
-        """Draw the dataset, with `extra` further images of each concept. Returns each trigger word's folder."""
+    def write(self, folder: Path, extra: int = 0) -> None:
+        """Draw the dataset in a folder for each trigger word, and `extra` further images in `<trigger> held out`."""
         for number, (scene, pose) in enumerate(self.examples(extra)):
-            (place := folder / scene.trigger).mkdir(parents=True, exist_ok=True)
-            picture(scene.thing, pose, BACKGROUNDS[scene.background]).save(place / f"{number:02}.png")
-            (place / f"{number:02}.txt").write_text(scene.prompt, encoding="utf-8")
-        return {trigger: folder / trigger for trigger in self.concepts}
+            place = folder / (scene.trigger + " held out" * (number % (self.images + extra) >= self.images))
+            image = picture(scene.thing, pose, BACKGROUNDS[scene.background])
+            write_if_missing(place / f"{number:02}.png", png_bytes(image))
+            write_if_missing(place / f"{number:02}.txt", scene.prompt.encode())
 
 
 DESIGN = [
