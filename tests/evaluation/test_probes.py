@@ -7,6 +7,7 @@ from anima_core.data.sources.captions import CaptionSettings
 from anima_core.evaluation.scoring import probes
 from anima_core.evaluation.scoring.probes import CAPTION, SETTING, UNRELATED, suite_for
 from anima_core.families.anima.family import ANIMA
+from anima_core.training.objectives.preserved_prompts import BUILT_IN
 
 from ..helpers import put
 
@@ -62,6 +63,11 @@ def test_own_prompts_are_sorted_by_their_triggers(source, suite_of, observer):
 
 def test_a_built_in_prompt_that_has_the_trigger_measures_no_drift(source, suite_of):
     assert not any("triangle" in text for text in texts(suite_of(source("a", ["big"], "triangle")), UNRELATED))
+
+
+def test_drift_is_not_measured_on_prompts_that_preservation_holds_still(source, suite_of):
+    small, large = (texts(suite_of(source("a", ["x"], "zuno"), size=size, images=12), UNRELATED) for size in (64, 512))
+    assert not set(small) & set(large) and not any(prompt in BUILT_IN for prompt in small + large)
 
 
 def test_without_any_trigger_all_images_count(source, suite_of, observer):

@@ -1,7 +1,8 @@
 """Turning the features of a checkpoint's images into its scores.
 
 Each distance is taken as a share of one that the base model or the dataset gives, so no threshold depends on the
-encoder. The share is squared: any LoRA moves every image a little, and only a large move spoils one.
+encoder. The share is squared, or multiplied by another: any LoRA moves every image a little, and only a large move
+spoils one.
 """
 
 from __future__ import annotations
@@ -29,8 +30,12 @@ def _between(distances: Tensor) -> float:
     return float(distances.sum()) / max(len(distances) * (len(distances) - 1), 1)
 
 
+def _share(distances: Tensor, whole: float) -> Tensor:
+    return (distances / whole).clamp(0, 1)
+
+
 def _moved(distances: Tensor, whole: float) -> float:
-    return float((distances / whole).clamp(0, 1).square().mean())
+    return float(_share(distances, whole).square().mean())
 
 
 def _rms(one: Tensor, other: Tensor) -> Tensor:
@@ -45,19 +50,25 @@ def _likeness(in_settings: Features, captioned: Features, references: Features) 
     return float(torch.lerp(content.mean(), (captioned.palette @ references.palette.T).mean(), _PALETTE_WEIGHT))
 
 
-def _drift(drawn: Features, base: Features) -> float:
-    """An image has drifted fully once it is as far from the base model's as another prompt's image is."""
-
-    def distances(one: Features) -> Tensor:
-        return 1 - torch.lerp(one.content @ base.content.T, one.palette @ base.palette.T, _PALETTE_WEIGHT)
-
-    return _moved(distances(drawn).diagonal(), max(_between(distances(base)), _LEAST_VARIETY))
-
-
 def _surroundings(features: Features) -> Tensor:
     """The mean colour of the top and the sides. A character often fills the bottom."""
     layout = features.layout
     return torch.cat([layout[..., 0, :], layout[..., 0], layout[..., -1]], dim=-1).mean(-1)
+
+
+def _drift(drawn: Features, base: Features) -> float:
+    """An image has drifted fully once its content and its look are both as far off as another prompt's image is."""
+
+    def content(one: Features) -> Tensor:
+        return 1 - one.content @ base.content.T
+
+    def look(one: Features) -> Tensor:
+        return _rms(*(images.layout - _surroundings(images)[..., None, None] for images in (one, base)))
+
+    first, second = (
+        _share(kind(drawn).diagonal(), max(_between(kind(base)), _LEAST_VARIETY)) for kind in (content, look)
+    )
+    return float((first * second).mean())
 
 
 def _obedience(drawn: Features, base: Features) -> float:

@@ -44,19 +44,32 @@ _SCENES = {
 }
 """Each with the words that show that a caption has it."""
 _UNRELATED = (
-    "a green triangle on a black background",
-    "1boy, old man, grey beard, fisherman, harbour, upper body",
-    "a purple circle on a white background",
-    "1girl, short black hair, glasses, business suit, office, smile",
-    "a yellow cross on a grey background",
-    "no humans, scenery, mountain lake, pine trees, morning mist",
-    "a blue square on a black background",
-    "a tabby cat asleep on a windowsill",
-    "an orange star on a grey background",
-    "2girls, knight, armor, castle gate, full body",
-    "a bowl of ramen on a wooden table, steam",
-    "a red motorcycle parked in an alley, rain",
+    "1girl, solo, short silver hair, lab coat, laboratory, smile",
+    "1boy, solo, dark skin, chef, apron, upper body",
+    "no humans, scenery, lighthouse, cliff, storm",
+    "A woman with a red bob cut plays a cello on a small stage.",
+    "2girls, pirate, ship deck, full body",
+    "a brown owl on a fence post",
+    "1boy, child, blonde hair, astronaut, space station",
+    "a red motorcycle in an alley, rain",
+    "1girl, solo, portrait, wavy brown hair, green eyes, beret",
+    "no humans, still life, teapot, strawberries",
+    "An elderly postman pushes a handcart up a hill.",
+    "1girl, solo, aqua hair, sportswear, tennis court, jumping",
 )
+"""None is among the prompts that preservation holds still, which would flatter it."""
+_SMALL_UNRELATED = (
+    "a green triangle on a black background",
+    "a purple circle on a white background",
+    "a yellow cross on a grey background",
+    "a blue square on a black background",
+    "an orange star on a grey background",
+    "a red cross on a white background",
+    "a blue star on a black background",
+    "a yellow triangle on a white background",
+    "a green circle on a grey background",
+)
+"""What a small image can show, and the toy model knows."""
 _PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SCENES.values())}", re.IGNORECASE)
 _WHERE = re.compile(r"\s(?:on|in|at|against|inside|in front of) (?:an?|the) |\.(?:\s|$)")
 
@@ -203,5 +216,6 @@ def suite_for(
     given = without_triggers(settings.prompts) if any(words) else []
     if settings.prompts and not given and any(words):
         note("Every line of evaluation_prompts has a trigger, so drift is measured on built-in prompts.")
-    probes += drawn(UNRELATED, "", given or without_triggers(_UNRELATED), len(given))
+    built_in = without_triggers(_SMALL_UNRELATED if is_small(side) else _UNRELATED) or [""]
+    probes += drawn(UNRELATED, "", given or built_in, len(given))
     return Suite(tuple(probes), references, tuple(words))
