@@ -101,5 +101,5 @@ def measure(suite: Suite, references: Features, base: Features, drawn: Features)
         _copying(*both(CAPTION), references),
     )
     kept = obedience * (1 - _COPYING_PENALTY * copying) * (1 - drift * any(suite.triggers))
-    values = fmean(by_trigger.values()), drift, copying, obedience, gained * kept if gained > 0 else gained
-    return Scores(*(round(value, 9) for value in values), {word: round(one, 9) for word, one in by_trigger.items()})
+    likeness_of_all, overall = fmean(by_trigger.values()), gained * kept if gained > 0 else gained
+    return Scores(likeness_of_all, round(drift, 9), copying, obedience, overall, by_trigger)

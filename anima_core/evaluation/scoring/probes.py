@@ -64,7 +64,7 @@ _SMALL_UNRELATED = (
     "a yellow cross on a grey background",
     "a blue square on a black background",
     "an orange star on a grey background",
-    "a red cross on a white background",
+    "a red square on a white background",
     "a blue star on a black background",
     "a yellow triangle on a white background",
     "a green circle on a grey background",

@@ -57,8 +57,8 @@ def _plot(report: Report, name: str) -> Image.Image:
     for values in lines:
         points, colour = list(map(point, steps, values)), TEXT if values is lines[-1] else DIM
         pen.line(points, colour, 2)
-        for x, y in points:
-            pen.ellipse((x - 3, y - 3, x + 3, y + 3), colour)
+        for across, down in points:
+            pen.ellipse((across - 3, down - 3, across + 3, down + 3), colour)
     return image
 
 
