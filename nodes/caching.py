@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from comfy_api.latest import io
 
 from ..anima_core import AnimaError, ModelFiles
-from ..anima_core.base.encoders import ControlEncoder
+from ..anima_core.base.encoders import ControlEncoder, TextEncoder
 from ..anima_core.base.errors import require
 from ..anima_core.data.cache.building import CachedDataset
 from ..anima_core.data.cache.prune import DAYS, prune
@@ -42,6 +42,18 @@ class CacheHandle:
     encoders: ModelFiles
     control: ControlEncoder | None = None
     """Encodes the previews' start images."""
+    text_identity: str = ""
+    """Names its text encoder. To hold the encoder itself would keep that in RAM throughout every run."""
+
+    def own_encoder(self, text_encoder: Any, node: str) -> TextEncoder:
+        """Wrap a node's text encoder, and refuse any but the cache's, which is the one that the run file names."""
+        require(text_encoder is not None, f"Connect {node}, with the loader's text_encoder.")
+        encoder = text_encoder_of(text_encoder)
+        require(
+            encoder.identity == self.text_identity,
+            f"{node} has another text encoder than Cache Anima Dataset. Connect the same one to both.",
+        )
+        return encoder
 
 
 @dataclass(frozen=True)
@@ -167,7 +179,7 @@ class AnimaCacheDataset(io.ComfyNode):
             text_quantization=encoder.quantization,
             image_encoder=None if clip_vision is None else clip_vision_file(cls.hidden.prompt),
         )
-        return io.NodeOutput(CacheHandle(data, files, control), ui=observer.report(data.report()))
+        return io.NodeOutput(CacheHandle(data, files, control, encoder.identity), ui=observer.report(data.report()))
 
 
 class AnimaPruneCache(io.ComfyNode):

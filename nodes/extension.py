@@ -16,6 +16,7 @@ from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, Anim
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
 from .models import AnimaLoader, AnimaSaveCheckpoint
+from .preservation import AnimaPreservationSettings
 from .run_settings import (
     AnimaExportRun,
     AnimaPreviewSettings,
@@ -65,6 +66,7 @@ class AnimaExtension(ComfyExtension):
             AnimaLayerSettings,
             AnimaOptimizerSettings,
             AnimaNoiseSettings,
+            AnimaPreservationSettings,
             AnimaMemorySettings,
             AnimaSaveSettings,
             AnimaPreviewSettings,

@@ -7,23 +7,20 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core import Family, MemorySettings, ModelFiles, NoiseSettings
+from ..anima_core import Family, ModelFiles
 from ..anima_core.base.encoders import ControlEncoder
-from ..anima_core.base.errors import amount_of, require
+from ..anima_core.base.errors import amount_of
 from ..anima_core.base.files import require_file_name
 from ..anima_core.demo import miniature
 from ..anima_core.jobs.training import Trained, train
 from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
-from ..anima_core.training.checks import MIN_PRODIGY_RATE, data_for, require_device, require_libraries
-from ..anima_core.training.optim.kinds import KINDS
+from ..anima_core.training.checks import data_for, require_device, require_libraries
 from ..anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,
-    TrackerSettings,
     TrainSettings,
-    ValidationSettings,
 )
 from ..anima_core.weights.lazy import Weights
 from ..anima_core.weights.tensor_file import SUFFIX, open_weights
@@ -39,11 +36,16 @@ from .host.queueing import Queued, insist, refusal
 from .host.results import EXPORTS, TRAINED, shadowing_file
 from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
-from .run_settings import ExportOptions, PreviewOptions, SaveOptions
-from .settings import OptimizerOptions
-from .widgets import added, choice, declared_inputs, field_values, rate, whole, words
+from .preservation import PreservationOptions
+from .run_settings import ExportOptions, PreviewOptions
+from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
+from .widgets import choice, declared_inputs, field_values, rate, switch, whole
 
 _LARGE_COPY = 8e9
+_AUTO_RATE = (
+    "Measure a learning rate for this model, adapter, batch size and number of steps, and ignore learning_rate. The "
+    "panel says which it chose."
+)
 _GROUP_RATES = {
     "self_attn": "self-attention",
     "cross_attn": "cross-attention",
@@ -52,39 +54,6 @@ _GROUP_RATES = {
     "llm_adapter": "the LLM adapter, which Anima's author advises to leave frozen",
 }
 _WEIGHTS = {"bf16": (True, False), "bf16_stochastic": (True, True), "fp32": (False, False)}
-
-
-def _first_inputs(name: str, folder: str) -> list[Any]:
-    return [
-        sockets.model_input(),
-        sockets.Cache.Input("cache", tooltip="From Cache Anima Dataset."),
-        words("name", f"The file's name in output/{folder}. A different run under a used name gets a number.", name),
-        whole("steps", 1500, 1, 10_000_000, "The number of optimizer steps. Raising it later extends the run."),
-    ]
-
-
-def _batch_inputs() -> list[Any]:
-    return [
-        whole("batch_size", 1, 1, 1024, "Images or clips that are trained at once."),
-        sockets.seed_input("Fixes the whole run. Changing it trains again.", io.ControlAfterGenerate.fixed),
-    ]
-
-
-def _last_inputs() -> list[Any]:
-    return added(
-        sockets.OptimizerOptions.Input("optimizer", tooltip="The optimizer, its schedule, accumulation and EMA."),
-        sockets.NoiseOptions.Input("noise", tooltip="Timestep sampling and the loss."),
-        sockets.MemoryOptions.Input(
-            "memory", tooltip="Precision, compiling, 8-bit weights, and a memory plan set by hand."
-        ),
-        sockets.SaveOptions.Input("saving", tooltip="Checkpoints and metadata."),
-        sockets.PreviewOptions.Input("previews", tooltip="Images during the run."),
-        sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out images."),
-        sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
-        sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
-        whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
-        *declared_inputs(TrainSettings),
-    )
 
 
 def _files(model: Any, cache: CacheHandle) -> ModelFiles:
@@ -128,50 +97,6 @@ def _note_copies(
         )
 
 
-def _settings(
-    output: OutputSettings,
-    trainable: dict[str, Any],
-    *,
-    learning_rate: float,
-    epochs: int = 0,
-    optimizer: OptimizerOptions | None = None,
-    noise: NoiseSettings | None = None,
-    memory: MemorySettings | None = None,
-    saving: SaveOptions | None = None,
-    previews: PreviewOptions | None = None,
-    validation: ValidationSettings | None = None,
-    tracking: TrackerSettings | None = None,
-    steps: int,
-    batch_size: int,
-    seed: int,
-    **declared: Any,
-) -> TrainSettings:
-    """`trainable` has the settings that say what is trained."""
-    optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
-    require(
-        not optimizer.settings.estimates_rate or learning_rate >= MIN_PRODIGY_RATE,
-        f"{KINDS[optimizer.settings.kind].title} finds its own learning rate, and multiplies it by this node's. "
-        f"Set that to 1, not {learning_rate:g}.",
-    )
-    return TrainSettings(
-        **field_values(TrainSettings, declared),
-        steps=steps,
-        batch_size=batch_size,
-        seed=seed,
-        **trainable,
-        epochs=epochs or None,
-        accumulation=optimizer.accumulation,
-        optimizer=replace(optimizer.settings, learning_rate=learning_rate),
-        noise=noise or NoiseSettings(),
-        memory=memory or MemorySettings(),
-        output=replace(output, about=saving.about),
-        saving=saving.settings,
-        previews=(previews or PreviewOptions()).settings,
-        validation=validation or ValidationSettings(),
-        tracking=tracking or TrackerSettings(),
-    )
-
-
 class _Training(io.ComfyNode):
     KIND: str
     """The folder in `output` that it saves to."""
@@ -192,7 +117,7 @@ class _Training(io.ComfyNode):
     @classmethod
     def _check(cls, node: Queued) -> None:
         export = node.value("export")
-        settings = cls.settings(**node.values(but=("model", "cache", "previews", "export")))
+        settings = cls.settings(**node.values(but=("model", "cache", "previews", "preservation", "export")))
         if not export or export.train_here_too:
             require_libraries(settings)
             require_device(settings, host_device(), 1)
@@ -207,13 +132,15 @@ class _Training(io.ComfyNode):
     def execute(
         cls, model: Any, cache: CacheHandle, export: ExportOptions | None = None, **inputs: Any
     ) -> io.NodeOutput:
-        settings, data, previews = cls.settings(**inputs), cache.data, inputs.get("previews") or PreviewOptions()
-        output = settings.output
+        settings, previews = cls.settings(**inputs), inputs.get("previews") or PreviewOptions()
+        output, preservation = settings.output, inputs.get("preservation") or PreservationOptions()
         with shown_in_panel(output, cls.hidden.extra_pnginfo) as observer:
             live = observer.live
             for note in previews.notes:
                 observer.note(note)
             family, control = _checked(model, cache)
+            data = preservation.cached(cache, settings.preservation, observer)
+            cache = replace(cache, data=data)
             origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
             lines = [_export(model, cache, settings, export, observer, origin)] if export else []
             if export and not export.train_here_too:
@@ -263,12 +190,15 @@ class AnimaTrainLoRA(_Training):
             ],
             description="Trains an Anima or Wan 2.1 LoRA into output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
-                *_first_inputs("my_lora", cls.KIND),
+                *first_inputs("my_lora", cls.KIND),
                 rate("learning_rate", 2e-5, 1e-8, "Anima's author advises 0.00002 at rank 32."),
                 whole("rank", 32, 1, 1024, "More can learn more, in a larger file."),
-                *_batch_inputs(),
+                *batch_inputs(),
                 sockets.AdapterOptions.Input("adapter", optional=True, tooltip="Its kind, layers, alpha and file."),
-                *_last_inputs(),
+                *last_inputs(
+                    sockets.PreservationOptions.Input("preservation", tooltip="Keeps other prompts as they were."),
+                    switch("auto_learning_rate", False, _AUTO_RATE),
+                ),
             ],
             outputs=[
                 io.Model.Output(display_name="model", tooltip="The model with the new LoRA. The input is unchanged."),
@@ -283,7 +213,7 @@ class AnimaTrainLoRA(_Training):
     def settings(cls, name: str, rank: int, adapter: AdapterOptions | None = None, **inputs: Any) -> TrainSettings:
         adapter, folder = adapter or AdapterOptions(), paths.output_folder(cls.KIND)
         output = OutputSettings(folder, name.removesuffix(SUFFIX), adapter.key_style, adapter.save_precision)
-        return _settings(output, {"lora": adapter.at_rank(rank)}, **inputs)
+        return train_settings(output, {"lora": adapter.at_rank(rank)}, **inputs)
 
     @classmethod
     def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
@@ -311,9 +241,9 @@ class AnimaFineTune(_Training):
             description="Trains the model's own weights, and saves a checkpoint in output/diffusion_models. After "
             "Cancel or a crash, Run resumes it. On a GPU of 24 GB or less, choose Adafactor as the optimizer.",
             inputs=[
-                *_first_inputs("my_model", cls.KIND),
+                *first_inputs("my_model", cls.KIND),
                 rate("learning_rate", 5e-6, 0, "For all layers that have no rate of their own below. 0 freezes them."),
-                *_batch_inputs(),
+                *batch_inputs(),
                 *rates,
                 choice(
                     "weights",
@@ -322,7 +252,7 @@ class AnimaFineTune(_Training):
                     "memory, and rounds at random. fp32 takes the most.",
                 ),
                 choice("save_precision", DTYPES, "The published models are bf16.", "bf16"),
-                *_last_inputs(),
+                *last_inputs(),
                 *declared_inputs(FineTuneSettings),
             ],
             outputs=[
@@ -342,7 +272,7 @@ class AnimaFineTune(_Training):
         )
         folder = paths.output_folder(cls.KIND)
         output = OutputSettings(folder, name.removesuffix(SUFFIX), precision=save_precision)
-        return _settings(output, {"lora": None, "fine_tune": tuning}, **inputs)
+        return train_settings(output, {"lora": None, "fine_tune": tuning}, **inputs)
 
     @classmethod
     def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:

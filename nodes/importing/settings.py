@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from ...anima_core import AnimaError, LoraSettings, OptimizerSettings, Targets, TrainSettings
 from ...anima_core.base.settings import settings_of, walk
+from ...anima_core.base.values import AUTO
 from ...anima_core.interop.arguments import spelled_literals
 from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.sampling.euler import Sampler
 from ...anima_core.training.callbacks.trackers import require_trackers
 from ...anima_core.training.checks import require_libraries
+from ...anima_core.training.objectives.preservation import Preservation
 from ...anima_core.training.optim.kinds import KINDS, LISTED
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
 from ..host.schemas import node_class
@@ -31,6 +33,7 @@ _NODES = {
     "layers": "AnimaLayerSettings",
     "optimizer": "AnimaOptimizerSettings",
     "noise": "AnimaNoiseSettings",
+    "preservation": "AnimaPreservationSettings",
     "memory": "AnimaMemorySettings",
     "previews": previews.KIND,
     "saving": "AnimaSaveSettings",
@@ -38,6 +41,8 @@ _NODES = {
     "tracking": "AnimaTrackerSettings",
 }
 """By the input that each is connected to."""
+_ENCODERS = {"previews": ("text_encoder", "vae"), "preservation": ("text_encoder",)}
+"""What each takes from the loader."""
 _BESIDE_THE_CACHE = ("previews", "saving", "validation", "tracking")
 _INCIDENTAL = {
     one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.changes_result
@@ -86,6 +91,8 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
         values |= {"layers": widget_values(lora.targets)} if lora.targets != Targets() else {}
         values["adapter"] = _adapter_values(settings, lora)
     values["optimizer"] = _optimizer_values(draft, settings)
+    if (preservation := settings.preservation) != Preservation():
+        values["preservation"] = widget_values(preservation) | {"prompts": "\n".join(preservation.prompts)}
     if (sampling := settings.previews) != PreviewSettings():
         values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())
@@ -98,7 +105,10 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
 def _trainer_values(settings: TrainSettings) -> Widgets:
     tuning = settings.fine_tune
     weights = "bf16_stochastic" if tuning.stochastic_rounding else "bf16" if tuning.bf16_weights else "fp32"
-    return widget_values(settings.optimizer, settings.output, settings.lora or tuning, settings) | {"weights": weights}
+    values = widget_values(settings.optimizer, settings.output, settings.lora or tuning, settings)
+    if settings.optimizer.auto_rate:  # the widget keeps its default, for when the switch is turned off
+        del values["learning_rate"]
+    return values | {"weights": weights}
 
 
 def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widgets], wanted: TrainSettings) -> Any:
@@ -108,6 +118,8 @@ def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widge
         if name == "previews":
             fields = every_of(widgets["every"], widgets["unit"]) | field_values(PreviewSettings, widgets)
             outputs[name] = PreviewOptions(PreviewSettings(**fields, prompts=wanted.previews.prompts))
+        elif name in _ENCODERS:
+            outputs[name] = draft.output(_NODES[name], widgets | dict.fromkeys(_ENCODERS[name]))
         elif name == "tracking":
             outputs[name] = TrackerSettings(**field_values(TrackerSettings, widgets))
         else:
@@ -128,7 +140,11 @@ def keyed(settings: TrainSettings, with_widgets: bool = True) -> dict[str, Any]:
         if not declared.custom_key and declared.key != "output_dir" and (with_widgets or not declared.widget)
     }
     optimizer = settings.optimizer
-    own = {"optimizer_type": KINDS[optimizer.kind].title, "optimizer_args": spelled_literals(optimizer.given_arguments)}
+    own: dict[str, Any] = {
+        "optimizer_type": KINDS[optimizer.kind].title,
+        "optimizer_args": spelled_literals(optimizer.given_arguments),
+    }
+    own |= {"learning_rate": AUTO} if optimizer.auto_rate else {}
     return values | (own if with_widgets else {})
 
 
@@ -165,7 +181,8 @@ def add_training(
 
     links: dict[str, Link] = {}
     for name, widgets in nodes.items():
-        inputs = models.encoders if name == "previews" else {"layers": links.pop("layers")} if "layers" in links else {}
+        inputs = {socket: models.encoders[socket] for socket in _ENCODERS.get(name, ())}
+        inputs |= {"layers": links.pop("layers")} if "layers" in links else {}
         node = (groups.cache if name in _BESIDE_THE_CACHE else groups.settings).add(_NODES[name], **widgets, **inputs)
         links[name] = node[0]
     if missing := _refusal(require_trackers, settings.tracking):

@@ -1,0 +1,49 @@
+"""The optional node that keeps a LoRA from changing what other prompts draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..anima_core.base.callbacks import Observer
+from ..anima_core.base.values import listed_lines
+from ..anima_core.data.cache.building import CachedDataset
+from ..anima_core.jobs.caching import cache_preserved
+from ..anima_core.training.objectives.preservation import Preservation
+from . import sockets
+from .caching import CacheHandle
+from .widgets import declared_inputs, field_values, settings_schema, words
+
+
+@dataclass(frozen=True)
+class PreservationOptions:
+    settings: Preservation = field(default_factory=Preservation)
+    text_encoder: Any = None
+
+    def cached(self, cache: CacheHandle, settings: Preservation, observer: Observer) -> CachedDataset:
+        """Return the cache's dataset, with the prompts that `settings` preserves."""
+        if not settings.is_in_use:
+            return cache.data
+        encoder = cache.own_encoder(self.text_encoder, "Anima Preservation Settings")
+        return cache_preserved(cache.data, settings, encoder, observer)
+
+
+class AnimaPreservationSettings(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        prompts = (
+            "The prompts to preserve, one on each line. Empty uses the captions without the trigger word, and a "
+            "built-in list."
+        )
+        required = [sockets.text_encoder_input(or_wan=True), "weight ratio", words("prompts", prompts, multiline=True)]
+        inputs = declared_inputs(Preservation, required=required)
+        description = "Keeps a LoRA from changing what prompts without its trigger word draw. It needs no extra images."
+        aliases = "bleeding, regularization, prior preservation, differential output preservation, dop, forgetting"
+        return settings_schema("Preservation", description, sockets.PreservationOptions, inputs, aliases=aliases)
+
+    @classmethod
+    def execute(cls, text_encoder: Any, prompts: str, **inputs: Any) -> io.NodeOutput:
+        settings = Preservation(prompts=listed_lines(prompts), **field_values(Preservation, inputs))
+        return io.NodeOutput(PreservationOptions(settings, text_encoder))
