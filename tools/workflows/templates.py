@@ -1,4 +1,4 @@
-"""The workflows that ship with the pack. In those that train, a newcomer sets a folder and a name."""
+"""The workflows that ship with the pack. In those that train, a newcomer sets a folder, a name and a trigger word."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from anima_core.interop.comfyui.graph import Group, Link, Node
 
+from . import naming
 from .canvas import DOWNLOADS
 from .graph import Graph
 from .video_templates import train_wan_image_to_video, train_wan_text_to_video
@@ -23,7 +24,7 @@ _MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n
     f"- [{file['directory']}/{name}]({file['url']})" for name, file in DOWNLOADS.items()
 )
 _STEPS = (
-    "1. Type a **name** below. It names the file, and is the trigger word for your prompts.\n"
+    f"1. {naming.STEP}\n"
     "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
     "3. Press **Run**. After Pause, Cancel or a crash, Run resumes."
 )
@@ -117,7 +118,7 @@ class _Training:
 
     def __init__(self, advice: str, name: str, prompts: tuple[str, ...], stock: bool = False) -> None:
         self.graph, start = _start(f"{advice}\n\n{_STEPS}")
-        self.name, self.prompts = start.add("PrimitiveString", "Name", value=name)[0], prompts
+        (self.name, self.trigger), self.prompts = naming.name_and_trigger(start, name), prompts
         self.models = _models(self.graph, stock)
         self.dataset = self.graph.group("Dataset", 400)
         self.dataset_settings = self.graph.group("Dataset settings", 400, below=True)
@@ -126,10 +127,10 @@ class _Training:
         self.training_settings = self.graph.group("Training settings", below=True)
 
     def texts(self, index: int) -> dict[str, Any]:
-        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.name}
+        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.trigger}
 
     def train(self, kind: str, dataset: dict[str, Any], saving: dict[str, Any] | None = None, **inputs: Any) -> Node:
-        found, encoders = self.dataset.add("AnimaDataset", trigger_word=self.name, **dataset), self.models.encoders
+        found, encoders = self.dataset.add("AnimaDataset", trigger_word=self.trigger, **dataset), self.models.encoders
         inputs["cache"] = self.settings.add("AnimaCacheDataset", dataset=found[0], **encoders)[0]
         inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
         inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
@@ -202,8 +203,8 @@ def train_with_stock_nodes() -> Graph:
     trained, prompts, clip = t.train("AnimaTrainLoRA", {}), t.graph.group("Prompt"), t.models.text_encoder
     prompt = prompts.add(
         "StringConcatenate",
-        "Name and prompt",
-        string_a=t.name,
+        "Trigger word and prompt",
+        string_a=t.trigger,
         string_b=f"{QUALITY}, smiling, outdoors",
         delimiter=", ",
     )
@@ -223,12 +224,12 @@ def train_with_stock_nodes() -> Graph:
 
 def compare_checkpoints() -> Graph:
     graph, start = _start(
-        "Type the **name** that you trained under, and press **Run**.\n\n"
+        "Type the **name** that you trained under and its **trigger word**, and press **Run**.\n\n"
         "Take the earliest checkpoint that shows what you taught, and still follows the prompt. The report under the "
         "settings names each column's file."
     )
-    name = start.add("PrimitiveString", "Name", value="my_character")[0]
-    texts = {"prompts": "\n".join(_CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": name}
+    name, trigger = naming.name_and_trigger(start, "my_character")
+    texts = {"prompts": "\n".join(_CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": trigger}
     return _compared(graph, _models(graph), run=name, strengths="0.7, 1", checkpoints=4, **texts)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from anima_core.families.wan.family import WAN
 
+from . import naming
 from .canvas import WAN_DOWNLOADS
 from .graph import Graph
 
 T2V, I2V, TEXT_ENCODER, VAE, CLIP_VISION = WAN_DOWNLOADS
 _STEPS = (
-    "1. Type a **name** below. It names the file, and is the trigger word for your prompts.\n"
+    f"1. {naming.STEP}\n"
     "2. Drop your folder of videos and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
     "3. Describe your motion in the previews' **prompts** and in **Prompt**.\n"
     "4. Press **Run**. After Pause, Cancel or a crash, Run resumes."
@@ -22,7 +23,7 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
     graph, starts_from_image = Graph(), model == I2V
     start = graph.group("Start here", 380)
     start.note(f"{advice} The LoRA lands in `output/loras`.\n\n{_STEPS}")
-    name = start.add("PrimitiveString", "Name", value="my_motion")[0]
+    name, trigger = naming.name_and_trigger(start, "my_motion")
 
     group, files = (
         graph.group("Models", 380, below=True),
@@ -40,10 +41,10 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
     videos = graph.group("Dataset settings", 400, below=True).add(
         "AnimaVideoSettings", extraction="uniform", samples=3, still_images=not starts_from_image
     )
-    dataset = group.add("AnimaDataset", trigger_word=name, resolution=480, videos=videos[0])
+    dataset = group.add("AnimaDataset", trigger_word=trigger, resolution=480, videos=videos[0])
 
     group, cfg = graph.group("Cache, previews and checkpoints"), WAN.sampler.usual.cfg
-    drawing = {"prompts": f"[trigger], {scene}", "trigger_word": name, "steps": 20, "cfg": cfg}
+    drawing = {"prompts": f"[trigger], {scene}", "trigger_word": trigger, "steps": 20, "cfg": cfg}
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=dataset[0], **encoders, **vision)[0],
         "previews": group.add("AnimaPreviewSettings", **encoders, **drawing)[0],
@@ -56,7 +57,7 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
     trained = group.add("AnimaTrainLoRA", model=base, name=name, learning_rate=1e-4, noise=noise[0], **settings)
 
     group = graph.group("Prompt", 380)
-    text = group.add("StringConcatenate", "Prompt", string_a=name, string_b=scene, delimiter=", ")
+    text = group.add("StringConcatenate", "Prompt", string_a=trigger, string_b=scene, delimiter=", ")
     image = {"start_image": group.add("LoadImage", image="example.png")[0], "vae": vae} if starts_from_image else {}
     prompt = group.add("WanVideoPrompt", text_encoder=text_encoder, prompt=text[0], **image, **vision)
     group = graph.group("Video with the LoRA", 480)
