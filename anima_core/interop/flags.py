@@ -8,11 +8,13 @@ from typing import Any
 
 from ..base.errors import require
 from ..base.keys import Keys
-from .literals import literal
+from .literals import entries_of, literal
 from .run_keys import RUN_KEYS
 
-_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.S)
+_FLAG = re.compile(r"--([A-Za-z][\w-]*(?:(?<=_args)\.\w+)?)(?:=(.*))?", re.S)
 _SWITCH_WORDS = {"true": True, "false": False}
+ARGUMENT_LISTS = ("network_args", "optimizer_args")
+"""A flag such as `--optimizer_args.weight_decay` sets one entry of these, and keeps the others."""
 _LISTS = frozenset("network_args optimizer_args lr_scheduler_args base_weights base_weights_multiplier".split())
 _LISTS |= {"extra_resolutions", "target_frames"}
 _SAME_SETTING = (
@@ -45,9 +47,13 @@ def _is_switch(key: str, keys: Keys) -> bool:
     return True
 
 
+def _takes_text(key: str, keys: Keys) -> bool:
+    return key == "config_file" or "." in key or (key in keys.fields and key not in _LISTS and not _is_switch(key, keys))
+
+
 def _taken(key: str, words: list[str], keys: Keys) -> int:
     """Count how many of the words after a flag are its value."""
-    if key == "config_file" or (key in keys.fields and key not in _LISTS and not _is_switch(key, keys)):
+    if _takes_text(key, keys):
         require(bool(words), f"--{key} needs a value.")
         return 1
     if key in keys.fields and key not in _LISTS:
@@ -55,12 +61,13 @@ def _taken(key: str, words: list[str], keys: Keys) -> int:
     return len(words) - (bool(words) and "=" not in words[-1] and words[-1].lower().endswith((".toml", ".json")))
 
 
-def _value(key: str, words: list[str], keys: Keys) -> Any:
+def flag_value(key: str, words: list[str], keys: Keys = RUN_KEYS) -> Any:
+    """Convert a flag's words to the value that a run file would have."""
     if key in _LISTS:
         return words if key.endswith("_args") or key.startswith("base_") else " ".join(words)
     if not words:
         return True
-    if key == "config_file" or (key in keys.fields and not _is_switch(key, keys)):
+    if _takes_text(key, keys):
         return words[0]
     return literal(words[0]) if len(words) == 1 else words
 
@@ -78,11 +85,27 @@ def parse_flags(words: Sequence[str], keys: Keys = RUN_KEYS) -> tuple[list[str],
         if flag:
             key = flag[1].replace("-", "_")
             count = _taken(key, after, keys) if flag[2] is None else 0
-            values[key] = _value(key, after[:count] if flag[2] is None else [flag[2]], keys)
+            values[key] = flag_value(key, after[:count] if flag[2] is None else [flag[2]], keys)
         plain += after[count:] if flag else after
     return plain, values
 
 
+def _with_entry(values: Mapping[str, Any], key: str, text: str) -> dict[str, Any]:
+    """Replace one entry in a list of arguments. An empty text removes it."""
+    into, _, name = key.partition(".")
+    require(into in ARGUMENT_LISTS, f"--{key} is no key. Only {' and '.join(ARGUMENT_LISTS)} have entries.")
+    try:
+        entries = entries_of(values.get(into) or [], several_in_one=into == "optimizer_args")
+    except ValueError:  # a malformed list is reported when it is parsed
+        return {}
+    kept = [entry for entry in entries if entry.partition("=")[0].strip() != name]
+    return {into: kept + [f"{name}={text}"] * bool(text)}
+
+
 def overridden(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     displaced = {other for key in flags for other in _DISPLACED.get(key, ())}
-    return {key: value for key, value in values.items() if key not in displaced} | dict(flags)
+    result = {key: value for key, value in values.items() if key not in displaced}
+    result |= {key: value for key, value in flags.items() if "." not in key}
+    for key in (key for key in flags if "." in key):
+        result |= _with_entry(result, key, str(flags[key]))
+    return result

@@ -25,15 +25,21 @@ def literal(written: str) -> Any:
         return written
 
 
+def entries_of(value: Any, several_in_one: bool = False) -> list[str]:
+    """List `name=value` strings one by one. `several_in_one` allows several in one string, if no value contains `=`."""
+    texts = map(text, value if isinstance(value, list) else [value])
+    split = (_NEXT_NAME.split(entry.strip()) if several_in_one else [entry] for entry in texts)
+    return [entry for entries in split for entry in entries if entry.strip()]
+
+
 def named_values(value: Any, several_in_one: bool = False) -> dict[str, Any]:
-    """Parse `name=value` strings. `several_in_one` allows several in one string, if no value contains `=`."""
+    """Parse `name=value` strings."""
     values = {}
-    for entry in map(text, value if isinstance(value, list) else [value]):
-        for argument in filter(str.strip, _NEXT_NAME.split(entry.strip()) if several_in_one else [entry]):
-            name, equals, written = (part.strip() for part in argument.partition("="))
-            if not equals or not name.isidentifier():
-                raise ValueError('a list of "name=value" strings')
-            values[name] = literal(written)
+    for argument in entries_of(value, several_in_one):
+        name, equals, written = (part.strip() for part in argument.partition("="))
+        if not equals or not name.isidentifier():
+            raise ValueError('a list of "name=value" strings')
+        values[name] = literal(written)
     return values
 
 
