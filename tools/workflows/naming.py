@@ -1,4 +1,4 @@
-"""A run's name and its trigger word, each in a node of its own, so that renaming a run changes nothing that it learns."""
+"""A run's name and its trigger word are two nodes, so that renaming a run does not change what it learns."""
 
 from __future__ import annotations
 
