@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .jobs.evaluating_files import evaluate_run
     from .jobs.runs import train_run
     from .jobs.sampling import sample_files
+    from .jobs.sweeps.comparing_files import compare_runs
+    from .jobs.sweeps.sweeping_files import sweep_run_file
     from .sampling.euler import SampleSettings
     from .sampling.flow import NoiseSettings
     from .training.callbacks.base import Callback
@@ -49,6 +51,8 @@ _MODULES = {
     "jobs.evaluating_files": "evaluate_run",
     "jobs.runs": "train_run",
     "jobs.sampling": "sample_files",
+    "jobs.sweeps.comparing_files": "compare_runs",
+    "jobs.sweeps.sweeping_files": "sweep_run_file",
     "sampling.euler": "SampleSettings",
     "sampling.flow": "NoiseSettings",
     "training.callbacks.base": "Callback",

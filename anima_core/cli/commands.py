@@ -7,12 +7,13 @@ import io
 import json
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
-from . import importing
+from . import importing, tables
 from . import lora as lora_cli
 from .signals import stopping_on_signals
 from .terminal import Terminal
@@ -21,6 +22,10 @@ CHECK_FAILED, USER_ERROR, INTERRUPTED = 1, 2, 130
 _KEYS_AS_FLAGS = (
     "Any run-file key is a flag, and overrides the run file: --learning_rate 1e-4, --flip_aug, --flip_aug false, "
     "--network_args rank_dropout=0.1 blocks=0-13. With enough flags, no file is needed. --config_file F names it too."
+)
+_TRY = (
+    "a run-file key and its values, such as learning_rate=auto,1e-4 or optimizer_args.weight_decay=0,0.1; repeat it "
+    "for more keys; put a value that has commas in brackets or quotes"
 )
 
 
@@ -92,6 +97,22 @@ def evaluate(args: argparse.Namespace, terminal: Terminal) -> None:
 
     named, flags = _file_and_flags(args, "a run file")
     evaluate_file(Path(named) if named else None, flags, args.json, terminal)
+
+
+def sweep(args: argparse.Namespace, terminal: Terminal) -> int:
+    from ..jobs.sweeps.sweeping_files import sweep_run_file
+
+    named, flags = _file_and_flags(args, "a run file")
+    job = partial(sweep_run_file, Path(named) if named else None, args.tries, terminal, flags)
+    return 0 if tables.show(job, args.json, terminal) else CHECK_FAILED
+
+
+def compare(args: argparse.Namespace, terminal: Terminal) -> None:
+    from ..interop.flags import parse_flags
+    from ..jobs.sweeps.comparing_files import compare_runs
+
+    named, flags = parse_flags([word for word in args.words if word != "--"])
+    tables.show(partial(compare_runs, list(map(Path, named)), terminal, flags, args.out), args.json, terminal)
 
 
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -197,6 +218,14 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command(evaluate, "score a run's checkpoints by their images, and recommend one", "RUN.toml")
     option("--json", action="store_true", help="print the scores as JSON")
+
+    option = command(sweep, "train every combination of some settings, and compare the runs", "RUN.toml")
+    option("--try", dest="tries", action="append", required=True, metavar="KEY=A,B", help=_TRY)
+    option("--json", action="store_true", help="print the table as JSON")
+
+    option = command(compare, "compare finished runs, named by their results or run files", "RUN RUN ...")
+    option("--out", type=Path, metavar="DIR", help="for the table and the grid; default: the first run's folder")
+    option("--json", action="store_true", help="print the table as JSON")
 
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))

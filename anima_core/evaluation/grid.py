@@ -8,17 +8,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageOps
+from torch import Tensor
 
 from ..base.errors import AnimaError, require
+from ..data.media.images import to_image
 from ..data.media.lettering import BACKGROUND, DIM, TEXT, font_for, wrapped
 
 MIN_CELL, MAX_PIXELS, MAX_CLIP_PIXELS = 160, 100_000_000, 300_000_000
 _ROW_LINES = 2
+_BEST = "#8fdc8f"
 
 
 class Heading(NamedTuple):
     title: str
+    """It may have several lines."""
     detail: str = ""
+    is_best: bool = False
 
 
 class Row(NamedTuple):
@@ -52,6 +57,12 @@ def cell_of(size: tuple[int, int], longest: int) -> tuple[int, int]:
     return max(round(size[0] * side / max(size)), 1), max(round(size[1] * side / max(size)), 1)
 
 
+def cell_images(pixels: Tensor, longest: int) -> list[Image.Image]:
+    """Convert `[3, frames, H, W]` pixels to images of their size in the grid."""
+    images = map(to_image, pixels.split(1, dim=1))
+    return [image.resize(cell_of(image.size, longest), Image.Resampling.LANCZOS) for image in images]
+
+
 def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1) -> None:
     """Refuse a grid that is too large. `cells` has one size for each row."""
     pixels = columns * max(width for width, _ in cells) * sum(height for _, height in cells) * frames
@@ -61,6 +72,17 @@ def require_room(cells: Sequence[tuple[int, int]], columns: int, frames: int = 1
         f"A grid of {columns} by {len(cells)} {kind} would have {pixels // 10**6} megapixels, and the limit is "
         f"{most // 10**6}. Lower cell_size{lower}, or compare fewer checkpoints, prompts or strengths.",
     )
+
+
+def _heading_lines(heading: Heading, size: int, room: int) -> list[tuple[str, str]]:
+    """List a heading's lines with their colours. A setting that is too long is broken before its value."""
+    lines = []
+    for line in heading.title.splitlines():
+        key, equals, value = line.partition("=")
+        is_long = equals and font_for(line, size).getlength(line) > room
+        lines += [key + equals, *wrapped(value, font_for(value, size), room, _ROW_LINES)] if is_long else [line]
+    colour = _BEST if heading.is_best else TEXT
+    return [*((line, colour) for line in lines), *((line, DIM) for line in heading.detail.splitlines())]
 
 
 def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], longest: int = 0) -> Image.Image:
@@ -73,7 +95,8 @@ def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], 
     width = gap + len(headings) * (side + gap)
     fonts = [font_for(row.label, size) for row in rows]
     labels = [wrapped(row.label, font, width - 2 * gap, _ROW_LINES) for row, font in zip(rows, fonts, strict=True)]
-    top = 3 * gap + line * (2 + any(heading.detail for heading in headings))
+    above = [_heading_lines(heading, size, side) for heading in headings]
+    top = 3 * gap + line * (1 + max(map(len, above)))
     height = top + sum(len(lines) * line + cell[1] + 2 * gap for lines, cell in zip(labels, cells, strict=True))
     grid = Image.new("RGB", (width, height), BACKGROUND)
     pen = ImageDraw.Draw(grid)
@@ -84,9 +107,9 @@ def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], 
 
     write(title, gap, gap, width - 2 * gap, DIM)
     lefts = [gap + column * (side + gap) for column in range(len(headings))]
-    for x, heading in zip(lefts, headings, strict=True):
-        write(heading.title, x, 2 * gap + line, side, TEXT)
-        write(heading.detail, x, 2 * gap + 2 * line, side, DIM)
+    for x, own in zip(lefts, above, strict=True):
+        for number, (text, colour) in enumerate(own, 1):
+            write(text, x, 2 * gap + number * line, side, colour)
     for row, font, lines, cell in zip(rows, fonts, labels, cells, strict=True):
         for text in lines:
             pen.text((gap, top), text, DIM, font)

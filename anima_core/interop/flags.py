@@ -48,7 +48,9 @@ def _is_switch(key: str, keys: Keys) -> bool:
 
 
 def _takes_text(key: str, keys: Keys) -> bool:
-    return key == "config_file" or "." in key or (key in keys.fields and key not in _LISTS and not _is_switch(key, keys))
+    return (
+        key == "config_file" or "." in key or (key in keys.fields and key not in _LISTS and not _is_switch(key, keys))
+    )
 
 
 def _taken(key: str, words: list[str], keys: Keys) -> int:

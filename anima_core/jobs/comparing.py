@@ -15,8 +15,7 @@ from torch import Tensor
 from ..base.callbacks import Observer, stop_if_asked
 from ..base.encoders import Control, ControlEncoder
 from ..base.errors import AnimaError
-from ..data.media.images import to_image
-from ..evaluation.grid import ClipRow, Heading, cell_of, grid_frames, require_room
+from ..evaluation.grid import ClipRow, Heading, cell_images, cell_of, grid_frames, require_room
 from ..evaluation.preview_prompts import encode_control, first_image, read_image, sized
 from ..evaluation.prompts import Prompt
 from ..families.contract import Family
@@ -53,7 +52,8 @@ def _heading(checkpoint: Checkpoint) -> Heading:
     return Heading(checkpoint.label, "" if loss is None else f"validation {loss:.4f}")
 
 
-def _as_batch(frames: Iterator[Image.Image], length: int) -> Tensor:
+def as_batch(frames: Iterator[Image.Image], length: int) -> Tensor:
+    """Stack images as `[frames, H, W, 3]` in 0..1."""
     first = torch.from_numpy(np.array(next(frames)))
     batch = first.float().repeat(length, 1, 1, 1)
     for index, frame in enumerate(frames, 1):
@@ -98,8 +98,7 @@ class Comparison:
 
         def clip(latents: Tensor) -> list[Image.Image]:
             stop_if_asked(observer)
-            images = map(to_image, decode(latents)[0].split(1, dim=1))
-            return [image.resize(cell_of(image.size, self.cell_size), Image.Resampling.LANCZOS) for image in images]
+            return cell_images(decode(latents)[0], self.cell_size)
 
         for index, prompt in enumerate(self.prompts):
             first = clip(base[index])
@@ -108,4 +107,4 @@ class Comparison:
                 rows.append(ClipRow(label, [first, *(clip(column[place][index]) for column in columns)]))
                 observer.progress("Decoding", len(rows), len(self.prompts) * len(self.strengths))
         headings = [Heading("base model"), *map(_heading, self.checkpoints)]
-        return _as_batch(grid_frames(self.title, headings, rows), self.frames)
+        return as_batch(grid_frames(self.title, headings, rows), self.frames)

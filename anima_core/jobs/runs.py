@@ -91,6 +91,18 @@ def open_merged(run: Run, note: Callable[[str], None]) -> tuple[Family[Any], Wei
     return family, base, skeleton
 
 
+def check_run(run: Run, world_size: int, note: Callable[[str], None]) -> tuple[Family[Any], Weights, nn.Module]:
+    """Check a run's settings against the machine and the model, and return what `open_merged` does."""
+    require_libraries(run.settings)
+    require_patience_counts(run.settings)
+    require_device(run.settings, pick_device(run.device), world_size)
+    family, base, skeleton = open_merged(run, note)
+    if run.settings.lora:
+        initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
+    run.settings.memory.require_depth(len(family.blocks(skeleton)))
+    return family, base, skeleton
+
+
 def train_run(
     run: Run,
     observer: Observer = QUIET,
@@ -102,13 +114,7 @@ def train_run(
 ) -> Trained:
     """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
-    require_libraries(run.settings)
-    require_patience_counts(run.settings)
-    require_device(run.settings, device, team.world_size)
-    family, base, skeleton = open_merged(run, DistributedObserver(observer, team).note)
-    if run.settings.lora:
-        initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
-    run.settings.memory.require_depth(len(family.blocks(skeleton)))
+    family, base, skeleton = check_run(run, team.world_size, DistributedObserver(observer, team).note)
     with claimed(device, run.settings.memory.limit):
         data, kit, evaluation = _prepared(run, family, base, family.takes_control(skeleton), observer, team)
     release()

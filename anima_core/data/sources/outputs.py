@@ -13,8 +13,8 @@ _WANDB_RUN = re.compile(r"(^|/)wandb/(latest-run|(offline-)?run-[0-9]{8}_[0-9]{6
 
 
 def is_output(folders: Sequence[str], name: str) -> bool:
-    """Whether a file is a preview, a sheet of scores or a W&B image. `folders` is its path below the dataset's."""
-    if name.endswith(SHEET_SUFFIX):
+    """Whether a file is a preview, a sheet, a grid or a W&B image. `folders` is its path below the dataset's."""
+    if name.endswith((SHEET_SUFFIX, ".sweep.png", ".sweep.mp4")):
         return True
     if folders and folders[-1] == PREVIEW_FOLDER and PREVIEW_NAME.fullmatch(name):
         return True

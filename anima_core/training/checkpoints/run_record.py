@@ -124,6 +124,13 @@ class RunRecord:
         write_bytes(target, data, overwrite=is_own)
         return target
 
+    def own_text(self, path: Path) -> Path | None:
+        """Find a run file that is still as `write_text` left it. Without digests, the name has to do."""
+        for one in (path, *(path.with_suffix(f".{number}{path.suffix}") for number in range(2, 10))):
+            if one.is_file() and (not self.digests or _digest(one.read_bytes()) in self.digests):
+                return one
+        return None
+
     @contextmanager
     def keeping_status(self) -> Iterator[None]:
         """Saves how the run ended. Until then the record may be saved at any time, so its status stays."""
