@@ -11,6 +11,8 @@ from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaV
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
+from .evaluating import AnimaEvaluateCheckpoints
+from .evaluation_settings import AnimaEvaluationSettings
 from .host import config_route, device, panel_routes, queueing, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
@@ -61,6 +63,7 @@ class AnimaExtension(ComfyExtension):
             AnimaTrainLoRA,
             AnimaFineTune,
             AnimaCompareCheckpoints,
+            AnimaEvaluateCheckpoints,
             AnimaExportRun,
             AnimaAdapterSettings,
             AnimaLayerSettings,
@@ -71,6 +74,7 @@ class AnimaExtension(ComfyExtension):
             AnimaSaveSettings,
             AnimaPreviewSettings,
             AnimaValidationSettings,
+            AnimaEvaluationSettings,
             AnimaTrackerSettings,
             AnimaInspectLoRA,
             AnimaApplyLoRA,

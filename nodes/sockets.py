@@ -22,6 +22,7 @@ LayerOptions = io.Custom("ANIMA_LAYER_SETTINGS")
 SaveOptions = io.Custom("ANIMA_SAVE_SETTINGS")
 PreviewOptions = io.Custom("ANIMA_PREVIEW_SETTINGS")
 ValidationOptions = io.Custom("ANIMA_VALIDATION_SETTINGS")
+EvaluationOptions = io.Custom("ANIMA_EVALUATION_SETTINGS")
 TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
 ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
 

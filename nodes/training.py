@@ -27,13 +27,14 @@ from ..anima_core.weights.tensor_file import SUFFIX, open_weights
 from . import sockets
 from .adapter_settings import AdapterOptions
 from .caching import CacheHandle
+from .evaluation_settings import EvaluationOptions
 from .host import paths
 from .host.device import host_device, training_device
 from .host.origins import note_request, origin_of
 from .host.panel import PanelObserver, shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
-from .host.results import EXPORTS, TRAINED, shadowing_file
+from .host.results import EXPORTS, TRAINED, name_for_loaders
 from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .preservation import PreservationOptions
@@ -117,7 +118,9 @@ class _Training(io.ComfyNode):
     @classmethod
     def _check(cls, node: Queued) -> None:
         export = node.value("export")
-        settings = cls.settings(**node.values(but=("model", "cache", "previews", "preservation", "export")))
+        settings = cls.settings(
+            **node.values(but=("model", "cache", "previews", "preservation", "evaluation", "export"))
+        )
         if not export or export.train_here_too:
             require_libraries(settings)
             require_device(settings, host_device(), 1)
@@ -146,21 +149,19 @@ class _Training(io.ComfyNode):
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             kit = previews.kit_for(family, data.dataset, control, observer.note)
+            scoring = (inputs.get("evaluation") or EvaluationOptions()).kit_for(model, cache, settings, observer)
             with training_device(observer.note) as device:
                 base, files = opened_model(model)[1], _files(model, cache)
                 _note_copies(family, model, base, settings, observer)
                 hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
                 try:
-                    trained = train(family, base, data, settings, device, observer, files, **hooks)
+                    trained = train(family, base, data, settings, device, observer, files, evaluation=scoring, **hooks)
                 except BaseException:
                     TRAINED.expire(output.name)  # the host may have cached an export without this progress
                     raise
             if trained.reused:
                 live.recall(trained.path)
-            if other := shadowing_file(cls.KIND, trained.path):
-                observer.note(
-                    f"Loaders take {other} for the name {trained.path.name}. Rename that file to load this one."
-                )
+            name_for_loaders(cls.KIND, trained.path, observer.note)
             TRAINED.record([trained.path], output.name)
             result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))

@@ -18,6 +18,7 @@ from ..anima_core.training.settings import (
     ValidationSettings,
 )
 from . import sockets
+from .evaluation_settings import EvaluationOptions
 from .preservation import PreservationOptions
 from .run_settings import PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
@@ -54,6 +55,7 @@ def last_inputs(*later: Any) -> list[Any]:
         sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
         sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
         whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
+        sockets.EvaluationOptions.Input("evaluation", tooltip="Scores each checkpoint, and recommends one."),
         *later,
         *declared_inputs(TrainSettings),
     )
@@ -74,6 +76,7 @@ def train_settings(
     validation: ValidationSettings | None = None,
     tracking: TrackerSettings | None = None,
     preservation: PreservationOptions | None = None,
+    evaluation: EvaluationOptions | None = None,
     steps: int,
     batch_size: int,
     seed: int,
@@ -107,4 +110,5 @@ def train_settings(
         validation=validation or ValidationSettings(),
         tracking=tracking or TrackerSettings(),
         preservation=(preservation or PreservationOptions()).settings,
+        evaluation=(evaluation or EvaluationOptions()).settings,
     )

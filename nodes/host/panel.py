@@ -63,6 +63,11 @@ class Shown:
 _notifier, RUNS = _Notifier(), deque[Shown](maxlen=_MAX_RUNS)
 
 
+def refresh() -> None:
+    """Have every panel ask again, after a run's files have changed outside its training."""
+    _notifier.notify()
+
+
 def files_of(result: Path) -> str:
     return fingerprints.of_files([result, result.with_suffix(LOG_SUFFIX)] if result.name else [])
 

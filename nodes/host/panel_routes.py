@@ -15,6 +15,7 @@ from typing import Any
 
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
@@ -96,12 +97,17 @@ def _checkpoints(result: Path) -> list[dict[str, Any]]:
 def _view(query: Any) -> dict[str, Any] | None:
     if not (shown := _find(query)):
         return None
-    live, view = shown.live, shown.live.snapshot()
+    live, result = shown.live, shown.live.outset.result
+    if result.name and not live.is_running:  # it may have been scored since, or have lost a checkpoint
+        live.report = stored_report(result)
+    report, view = live.report, live.snapshot()
+    if report:
+        view["recommended"], view["sheet"] = _file(report.recommended), report.sheet and _file(report.sheet)
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
-    if view["state"] == FINISHED and view["name"] and (record := record_of(live.outset.result)):
+    if view["state"] == FINISHED and view["name"] and (record := record_of(result)):
         view["result"] = _file(record.saved)
     if view["name"] and not live.is_running:
-        view["checkpoints"] = _checkpoints(live.outset.result)
+        view["checkpoints"] = _checkpoints(result)
     for archive in filter(Path.exists, shown.exports):
         view["export"] = {"file": _file(archive), "bytes": archive.stat().st_size}
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones

@@ -66,4 +66,4 @@ class NodeObserver:
         self.progress(stage, 1, 1)
 
     def report(self, *lines: str) -> ui.PreviewText:
-        return ui.PreviewText("\n".join([*lines, *self.notes]))
+        return ui.PreviewText("\n".join([*lines, *dict.fromkeys(self.notes)]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +24,15 @@ def shadowing_file(kind: str, path: Path) -> Path | None:
     """The file that a loader would take for the name of `path`, if that is another one."""
     first = next(iter(paths.model_copies(kind, path.name)), path)
     return None if first.resolve() == path.resolve() else first
+
+
+def name_for_loaders(kind: str, path: Path, note: Callable[[str], None]) -> str:
+    """Find the name that the loaders list a file under, and note if they would take another file for it."""
+    listed = (name for name in paths.model_names(kind) if Path(name).name == path.name)
+    name = next((name for name in listed if path in paths.model_copies(kind, name)), path.name)
+    if (other := next(iter(paths.model_copies(kind, name)), path)).resolve() != path.resolve():
+        note(f"Loaders take {other} for the name {name}. Rename that file to load this one.")
+    return name
 
 
 def _candidates(kind: str, name: str) -> Iterator[Path]:

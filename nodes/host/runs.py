@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...anima_core.base.errors import AnimaError, require, some_of
 from ...anima_core.base.paths import folded
+from ...anima_core.training.checkpoints.run_files import metadata_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, result_of, runs_named
+from ...anima_core.weights.metadata import RUN_ID_KEY
 from ...anima_core.weights.tensor_file import SUFFIX
-from . import paths
+from . import fingerprints, paths
 
 
 class FoundRun(NamedTuple):
@@ -56,3 +58,17 @@ def find_run(name: str, note: Callable[[str], None] = lambda message: None) -> F
     if (latest := runs_named(result.parent, result.stem)[-1:]) and latest != [result]:
         note(f"A later run under this name is called {latest[0].stem}.")
     return FoundRun(kind, result, checkpoints_of_run(result))
+
+
+def run_fingerprint(name: str) -> str | float:
+    """Hash a run's files. It is NaN if there is no such run, so that a node runs and says so."""
+    try:
+        return fingerprints.of_files(one.path for one in find_run(name).checkpoints)
+    except AnimaError:
+        return float("nan")
+
+
+def has_lora_of(model: Any, run: FoundRun) -> bool:
+    """Whether the LoRA that was last applied to a MODEL is one of this run's."""
+    applied = (model.get_attachment("lora_metadata") or {}).get(RUN_ID_KEY)
+    return bool(applied) and any(metadata_of(one.path).get(RUN_ID_KEY) == applied for one in run.checkpoints)

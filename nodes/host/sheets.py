@@ -1,7 +1,9 @@
-"""Showing a dataset's contact sheet in its node."""
+"""Showing a sheet of images in its node."""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import folder_paths
@@ -18,10 +20,19 @@ from ...anima_core.data.sources.dataset import Dataset
 from ...anima_core.data.sources.sheet import contact_sheet, sheet_key
 
 
-def sheet_of(dataset: Dataset, observer: Observer) -> tuple[Tensor, ui.SavedResult]:
-    """Return the sheet as an IMAGE, and as a file for the canvas. An unchanged sheet is not drawn again."""
-    file = Path(folder_paths.get_temp_directory()) / f"anima_sheet_{sheet_key(dataset)}.png"
+def _shown(key: str, draw: Callable[[], Image.Image]) -> tuple[Tensor, ui.SavedResult]:
+    file = Path(folder_paths.get_temp_directory()) / f"anima_sheet_{key}.png"
     if not file.exists():
-        write_if_missing(file, png_bytes(contact_sheet(dataset, observer=observer)))
+        write_if_missing(file, png_bytes(draw()))
     with Image.open(file) as sheet:
         return torch.from_numpy(np.array(sheet))[None] / 255, ui.SavedResult(file.name, "", io.FolderType.temp)
+
+
+def sheet_of(dataset: Dataset, observer: Observer) -> tuple[Tensor, ui.SavedResult]:
+    """Return the sheet as an IMAGE, and as a file for the canvas. An unchanged sheet is not drawn again."""
+    return _shown(sheet_key(dataset), lambda: contact_sheet(dataset, observer=observer))
+
+
+def shown_image(image: Image.Image) -> tuple[Tensor, ui.SavedResult]:
+    """Return an image in the same two forms."""
+    return _shown(hashlib.sha256(image.tobytes()).hexdigest()[:32], lambda: image)

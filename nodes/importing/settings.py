@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...anima_core import AnimaError, LoraSettings, OptimizerSettings, Targets, TrainSettings
 from ...anima_core.base.settings import settings_of, walk
 from ...anima_core.base.values import AUTO
+from ...anima_core.evaluation.settings import EvaluationSettings
 from ...anima_core.interop.arguments import spelled_literals
 from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.sampling.euler import Sampler
@@ -21,6 +22,7 @@ from ...anima_core.training.objectives.preservation import Preservation
 from ...anima_core.training.optim.kinds import KINDS, LISTED
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
 from ..host.schemas import node_class
+from ..host.scoring import encoder_choice
 from ..run_settings import PreviewOptions
 from ..widgets import NONE, every_of, field_values, widget_values
 from . import previews
@@ -38,12 +40,18 @@ _NODES = {
     "previews": previews.KIND,
     "saving": "AnimaSaveSettings",
     "validation": "AnimaValidationSettings",
+    "evaluation": "AnimaEvaluationSettings",
     "tracking": "AnimaTrackerSettings",
 }
 """By the input that each is connected to."""
-_ENCODERS = {"previews": ("text_encoder", "vae"), "preservation": ("text_encoder",)}
+_EVALUATE = "AnimaEvaluateCheckpoints"
+_ENCODERS = {
+    "previews": ("text_encoder", "vae"),
+    "evaluation": ("text_encoder", "vae"),
+    "preservation": ("text_encoder",),
+}
 """What each takes from the loader."""
-_BESIDE_THE_CACHE = ("previews", "saving", "validation", "tracking")
+_BESIDE_THE_CACHE = ("previews", "saving", "validation", "evaluation", "tracking")
 _INCIDENTAL = {
     one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.changes_result
 }
@@ -97,6 +105,9 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
         values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())
     values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
+    if (scoring := settings.evaluation) != EvaluationSettings():
+        texts = {"prompts": "\n".join(scoring.prompts), "encoder": encoder_choice(scoring.encoder)}
+        values["evaluation"] = widget_values(scoring) | texts
     if settings.tracking.trackers != "none":
         values["tracking"] = widget_values(settings.tracking)
     return {name: draft.widgets(_NODES[name], own) for name, own in values.items()}
@@ -126,6 +137,7 @@ def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widge
             layers = {"layers": outputs.pop("layers")} if "layers" in outputs else {}
             outputs[name] = draft.output(_NODES[name], widgets | layers)
     got = node_class(kind).settings(**trainer, **outputs)
+    got = replace(got, evaluation=replace(got.evaluation, max_checkpoints=wanted.evaluation.max_checkpoints))
     if wanted.lora and wanted.lora.start:
         return replace(got, lora=replace(got.lora, start=wanted.lora.start, shape_from_start=True))
     return got
@@ -193,4 +205,9 @@ def add_training(
         notes.differs.append(
             "Anima Preview Settings is muted, since there are no prompts. Type some, and press Ctrl+M."
         )
-    groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)
+    trained = groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)
+    if "evaluation" in links:
+        file_name = trained[draft.schemas[kind]["output_name"].index("file_name")]
+        inputs = {"run": file_name, "dataset": cache.node.inputs["dataset"], "evaluation": links["evaluation"]}
+        widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
+        draft.graph.group("Evaluate", 760).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)

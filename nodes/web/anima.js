@@ -16,6 +16,7 @@ const REPORT_HEIGHTS = {
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
   AnimaCompareCheckpoints: 90,
+  AnimaEvaluateCheckpoints: 260,
   AnimaSaveCheckpoint: 64,
   AnimaInspectLoRA: 200,
   AnimaApplyLoRA: 48,
@@ -67,7 +68,8 @@ app.registerExtension({
     tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
     if (kind === "AnimaExportRun") addExportLink(node);
-    if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind]);
+    const report = kind in REPORT_HEIGHTS && addReport(node, REPORT_HEIGHTS[kind]);
+    if (kind === "AnimaEvaluateCheckpoints") report.classList.add("anima-table");
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {
       node.widgets.forEach(keepDigits);

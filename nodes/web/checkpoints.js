@@ -32,19 +32,25 @@ export class Checkpoints {
     this.element.dataset.captureWheel = "true";
   }
 
-  chip({ label, validation, file }) {
-    const loss = validation === null ? "" : ` Its validation loss is ${format.loss(validation)}.`;
-    const title = `Add a loader with ${file.filename}.${loss}`;
-    const onclick = () => addLoader(this.trainer, this.kind, file.filename).catch(this.onError);
-    const saving = { href: address(file), download: file.filename, title: `Save ${file.filename} on this computer.` };
-    return el("span", {}, el("button", { title, onclick }, label), el("a", saving, "↓"));
+  load(name) {
+    addLoader(this.trainer, this.kind, name).catch(this.onError);
   }
 
-  show(checkpoints = []) {
-    const key = JSON.stringify(checkpoints);
+  chip({ label, validation, file }, recommended) {
+    const loss = validation === null ? "" : ` Its validation loss is ${format.loss(validation)}.`;
+    const title = `Add a loader with ${file.filename}.${loss}`;
+    const onclick = () => this.load(file.filename);
+    const saving = { href: address(file), download: file.filename, title: `Save ${file.filename} on this computer.` };
+    const className = file.filename === recommended ? "anima-is-recommended" : "";
+    return el("span", { className }, el("button", { title, onclick }, className ? `★ ${label}` : label), el("a", saving, "↓"));
+  }
+
+  show({ checkpoints = [], scores }) {
+    const recommended = scores?.has_learned && scores.recommended;
+    const key = JSON.stringify([checkpoints, recommended]);
     if (key === this.key) return;
     this.key = key;
     this.element.hidden = !checkpoints.length;
-    this.element.replaceChildren("Checkpoints", ...checkpoints.map((one) => this.chip(one)).reverse());
+    this.element.replaceChildren("Checkpoints", ...checkpoints.map((one) => this.chip(one, recommended)).reverse());
   }
 }

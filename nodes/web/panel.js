@@ -7,6 +7,7 @@ import { ExportLink, exportNodeOf } from "./exported.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
 import { RunList } from "./runs.js";
+import { Recommendation, ScoreChart } from "./scores.js";
 import { address, call } from "./server.js";
 import { showFoot, showNode } from "./view.js";
 
@@ -35,12 +36,13 @@ function nameOf(node) {
   return source?.type?.startsWith("Primitive") ? source.widgets?.[0]?.value : undefined;
 }
 
-/** The node that shows the grid of this trainer's checkpoints. */
+/** The node that shows the grid of this trainer's checkpoints, or else the sheet of their scores. */
 function gridOf(node) {
   const next = (from) => (from.outputs ?? []).flatMap((_, slot) => from.getOutputNodes(slot) ?? []);
-  return next(node)
-    .filter((one) => one.comfyClass === "AnimaCompareCheckpoints")
-    .flatMap((one) => one.getOutputNodes(0) ?? [])[0];
+  const [compare, evaluate] = ["AnimaCompareCheckpoints", "AnimaEvaluateCheckpoints"].map((kind) =>
+    next(node).filter((one) => one.comfyClass === kind),
+  );
+  return [...compare.flatMap((one) => one.getOutputNodes(0) ?? []), ...evaluate][0];
 }
 
 function facts(run) {
@@ -59,6 +61,7 @@ class Panel {
   constructor(node, kind) {
     Object.assign(this, { node, kind });
     this.chart = new Chart();
+    this.scores = new ScoreChart();
     this.gallery = new Gallery((step) => this.chart.mark(step));
     for (const name of ["state", "title", "doing", "facts", "done", "plan", "notes"]) this[name] = div(name);
     this.notes.tabIndex = 0;
@@ -80,15 +83,22 @@ class Panel {
     this.list = new RunList((name) => this.choose(name));
     this.lister = el("button", { title: "List the runs in the output folder." }, "Runs");
     this.lister.onclick = () => this.showList(this.list.element.hidden);
-    this.views = div("views", this.chart.element, this.gallery.element);
+    this.recommendation = new Recommendation((name) => this.checkpoints.load(name));
+    this.switcher = el("button", { title: "Switch between the checkpoints' scores and the loss." });
+    this.switcher.onclick = () => {
+      this.prefersLoss = !this.prefersLoss;
+      this.showCharts();
+    };
+    this.views = div("views", this.chart.element, this.scores.element, this.gallery.element);
     const content = div(
       "content",
-      div("buttons", ...Object.values(this.buttons), this.resume, this.grid, this.lister),
+      div("buttons", ...Object.values(this.buttons), this.resume, this.grid, this.switcher, this.lister),
       div("head", this.state, this.title, this.doing, this.exported.element, this.download),
       div("bar", this.done),
       this.facts,
       this.views,
       this.list.element,
+      this.recommendation.element,
       this.checkpoints.element,
       this.plan,
       this.notes,
@@ -194,6 +204,15 @@ class Panel {
     if (setText(this.notes, lines.join("\n"))) this.notes.scrollTop = this.notes.scrollHeight;
   }
 
+  showCharts() {
+    const { run } = this;
+    const showsScores = Boolean(run.scores) && !this.prefersLoss;
+    this.switcher.hidden = !run.scores;
+    setText(this.switcher, showsScores ? "Show loss" : "Show scores");
+    [this.chart.element.hidden, this.scores.element.hidden] = [showsScores, !showsScores];
+    (showsScores ? this.scores : this.chart).show(run);
+  }
+
   show(run) {
     if (run.export && !run.name && run.state === "finished") run = { ...run, state: "exported" };
     this.run = run;
@@ -209,12 +228,14 @@ class Panel {
     setText(this.plan, run.plan ? `Memory plan: ${run.plan}` : "");
     this.plan.title = this.plan.textContent;
     this.download.hidden = !run.result;
+    setText(this.download, run.scores?.has_learned ? "Download the last step" : "Download");
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
     this.exported.show(run.export);
     exportNodeOf(this.node)?.exportLink?.show(run.export);
-    this.checkpoints.show(run.checkpoints);
+    this.checkpoints.show(run);
+    this.recommendation.show(run);
     this.say(run.notes);
-    this.chart.show(run);
+    this.showCharts();
     if (run.previews) this.gallery.show(run.previews);
 
     const allowed = { preview: isTraining && run.prompts.length > 0, pause: isTraining || run.state === "preparing" };

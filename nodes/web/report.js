@@ -10,6 +10,7 @@ export function addReport(node, height) {
   box.dataset.captureWheel = "true";
   addToNode(node, "report", box, height);
   after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
+  return box;
 }
 
 function reportOf(node) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anima_core.interop.comfyui.graph import Group, Link, Node
@@ -20,6 +21,15 @@ _CHARACTER_PROMPTS = (
     f"{QUALITY}, [trigger], in a spacesuit, from the side",
 )
 _STYLE_PROMPTS = (f"{QUALITY}, [trigger], 1girl, reading in a cafe", f"{QUALITY}, [trigger], a lighthouse in a storm")
+_AUTO_PROMPT = f"{QUALITY}, [trigger], outdoors"
+AUTO_RECIPE: dict[str, dict[str, Any]] = {
+    "AnimaTrainLoRA": {"steps": 1500, "rank": 32, "batch_size": 1, "auto_learning_rate": True},
+    "AnimaOptimizerSettings": {},
+    "AnimaPreservationSettings": {},
+    "AnimaSaveSettings": {"every": 150},
+    "AnimaEvaluationSettings": {"patience": 0},
+}
+"""The widgets of `train_auto` and `train_two_characters`, by node. Any that is left out has its node's default."""
 _MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n\n" + "\n".join(
     f"- [{file['directory']}/{name}]({file['url']})" for name, file in DOWNLOADS.items()
 )
@@ -116,28 +126,90 @@ def _compared(graph: Graph, models: Models, **inputs: Any) -> Graph:
 class _Training:
     """The groups of a workflow that trains, for a template to fill."""
 
-    def __init__(self, advice: str, name: str, prompts: tuple[str, ...], stock: bool = False) -> None:
-        self.graph, start = _start(f"{advice}\n\n{_STEPS}")
-        (self.name, self.trigger), self.prompts = naming.name_and_trigger(start, name), prompts
+    def __init__(
+        self,
+        advice: str,
+        name: str,
+        prompts: Sequence[str],
+        stock: bool = False,
+        steps: str = _STEPS,
+        characters: Sequence[str] = (),
+    ) -> None:
+        """Each of the `characters` gets a trigger word and a dataset node of its own."""
+        self.graph, start = _start(f"{advice}\n\n{steps}")
+        self.name, self.prompts = naming.text(start, "Name", name), list[str | Link](prompts)
+        self.triggers = [
+            naming.text(start, f"{one.capitalize()} trigger word", f"{one}_character") for one in characters
+        ] or [naming.text(start, "Trigger word", name)]
         self.models = _models(self.graph, stock)
-        self.dataset = self.graph.group("Dataset", 400)
+        titles = [f"{one.capitalize()} character" for one in characters] or ["Dataset"]
+        self.datasets = [self.graph.group(title, 400) for title in titles]
         self.dataset_settings = self.graph.group("Dataset settings", 400, below=True)
         self.settings = self.graph.group("Cache, previews and checkpoints")
         self.training = self.graph.group("Train", 640)
         self.training_settings = self.graph.group("Training settings", below=True)
 
     def texts(self, index: int) -> dict[str, Any]:
-        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.trigger}
+        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.triggers[0]}
 
     def train(self, kind: str, dataset: dict[str, Any], saving: dict[str, Any] | None = None, **inputs: Any) -> Node:
-        found, encoders = self.dataset.add("AnimaDataset", trigger_word=self.trigger, **dataset), self.models.encoders
-        inputs["cache"] = self.settings.add("AnimaCacheDataset", dataset=found[0], **encoders)[0]
+        encoders, chain = self.models.encoders, dict[str, Any]()
+        for group, trigger in zip(self.datasets, self.triggers, strict=True):
+            chain = {"dataset": group.add("AnimaDataset", trigger_word=trigger, **dataset, **chain)[0]}
+        inputs["cache"] = self.settings.add("AnimaCacheDataset", **chain, **encoders)[0]
         inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
         inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
         return self.training.add(kind, model=self.models.model, name=self.name, **inputs)
 
     def compared(self, file_name: Link, **inputs: Any) -> Graph:
         return _compared(self.graph, self.models, run=file_name, **self.texts(1), **inputs)
+
+    def automatic(self) -> Graph:
+        """Train by `AUTO_RECIPE`, and end in the recommended LoRA."""
+
+        def recipe_node(kind: str, **inputs: Any) -> Link:
+            return self.training_settings.add(kind, **AUTO_RECIPE[kind], **inputs)[0]
+
+        settings = {
+            "optimizer": recipe_node("AnimaOptimizerSettings"),
+            "preservation": recipe_node("AnimaPreservationSettings", text_encoder=self.models.text_encoder),
+            "evaluation": recipe_node("AnimaEvaluationSettings", **self.models.encoders),
+        }
+        saving, widgets = AUTO_RECIPE["AnimaSaveSettings"], AUTO_RECIPE["AnimaTrainLoRA"]
+        trained = self.train("AnimaTrainLoRA", {}, saving, **widgets, **settings)
+        inputs = {"run": trained[3], "dataset": self.datasets[-1].nodes[0][0], "evaluation": settings["evaluation"]}
+        self.graph.group("The recommended LoRA", 900).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
+        return self.graph
+
+
+def train_auto() -> Graph:
+    t = _Training(
+        "**Nothing to tune.** This run measures its learning rate, keeps other prompts as they were, scores its "
+        "checkpoints, and recommends one in `output/loras`. The first run downloads an image encoder of 88 MB.",
+        "my_lora",
+        [_AUTO_PROMPT],
+        steps="1. Type a **trigger word** for your prompts: one that means nothing else. The **name** is the file's.\n"
+        "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
+        "3. Press **Run**. After Pause, Cancel or a crash, Run resumes.",
+    )
+    return t.automatic()
+
+
+def train_two_characters() -> Graph:
+    t = _Training(
+        "**Two characters in one LoRA.** Each needs a folder of its own, with about as many images as the other, and "
+        "only that character in them. The rest is as in **train_auto**, with a likeness score for each.",
+        "my_characters",
+        (),
+        characters=("first", "second"),
+        steps="1. Type a **name** for the file, and two **trigger words** that are unlike each other.\n"
+        "2. Drop each folder of images and `.txt` captions on its character's node, or set its **path**.\n"
+        "3. Press **Run**. After Pause, Cancel or a crash, Run resumes.",
+    )
+    lines = "\n".join(_AUTO_PROMPT.replace("[trigger]", mark) for mark in ("[trigger]", "[second]"))
+    both = t.settings.add("StringReplace", "Preview prompts", string=lines, find="[second]", replace=t.triggers[1])
+    t.prompts = [both[0]]
+    return t.automatic()
 
 
 def train_lora() -> Graph:
@@ -204,7 +276,7 @@ def train_with_stock_nodes() -> Graph:
     prompt = prompts.add(
         "StringConcatenate",
         "Trigger word and prompt",
-        string_a=t.trigger,
+        string_a=t.triggers[0],
         string_b=f"{QUALITY}, smiling, outdoors",
         delimiter=", ",
     )
@@ -282,6 +354,8 @@ TEMPLATES = {
         text_to_image,
         image_to_image,
         check_dataset,
+        train_auto,
+        train_two_characters,
         train_lora,
         train_style_lora,
         train_low_memory,

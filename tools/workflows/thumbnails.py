@@ -12,6 +12,7 @@ from anima_core.demo.drawings import COLOURS, CONCEPT, SHAPES, parts_of
 
 SIDE, _OVERSAMPLE = 400, 3
 _PAPER, _CARD, _INK, _DIM, _BLUE, _AMBER = "#171a21", "#262b36", "#f2f4f8", "#9aa3b5", "#6aa9ff", "#ffb454"
+_GREEN = "#5ed38a"
 
 
 class _Page:
@@ -89,10 +90,20 @@ def _training(*tiles: tuple[str, str | None]) -> Callable[[_Page], None]:
     return draw
 
 
+def _recommended(page: _Page) -> None:
+    page.box(30, 50, 340, 124)
+    points = [(69 + 87 * index, y) for index, y in enumerate((152, 104, 74, 96))]
+    page.line(points, _BLUE)
+    page.box(points[2][0] - 9, points[2][1] - 9, 18, 18, _GREEN)
+    page.box(200, 184, 87, 87, _GREEN)
+    for index, tile in enumerate((("square", "blue"), ("circle", "red"), (CONCEPT, None), (CONCEPT, None))):
+        page.tile(30 + 87 * index, 188, 79, *tile)
+
+
 def _memory(page: _Page) -> None:
     page.curve(30, 50, 340, 160)
     page.box(30, 228, 340, 36)
-    page.box(30, 228, 104, 36, "#5ed38a")
+    page.box(30, 228, 104, 36, _GREEN)
 
 
 def _layers(page: _Page) -> None:
@@ -133,7 +144,7 @@ def _checklist(page: _Page) -> None:
     page.box(50, 44, 300, 228)
     for row, length in enumerate((190, 140, 210, 164)):
         y = 84 + 50 * row
-        page.line([(76, y), (86, y + 11), (106, y - 12)], "#5ed38a")
+        page.line([(76, y), (86, y + 11), (106, y - 12)], _GREEN)
         page.lines_of_text(124, y - 3, length)
 
 
@@ -141,6 +152,8 @@ _THUMBNAILS = {
     "text_to_image": ("Text to image", _from_text),
     "image_to_image": ("Image to image", _from_image),
     "check_dataset": ("Check a dataset", _dataset),
+    "train_auto": ("Automatic LoRA", _recommended),
+    "train_two_characters": ("Two characters", _training((CONCEPT, None), ("star", "yellow"))),
     "train_lora": ("Character LoRA", _training((CONCEPT, None), (CONCEPT, None))),
     "train_style_lora": ("Style LoRA", _training(("star", "purple"), ("cross", "purple"))),
     "train_low_memory": ("Low-memory LoRA", _memory),

@@ -1,0 +1,98 @@
+import { div, el, setText, svg } from "./dom.js";
+import * as format from "./format.js";
+import { MARGIN, Plot, scale } from "./plot.js";
+import { address } from "./server.js";
+
+/** Each curve, with what it says. */
+const CURVES = {
+  likeness: "How much the images with the trigger word resemble the dataset. Higher is better.",
+  obedience: "How well they follow the rest of the prompt. Higher is better.",
+  drift: "How far prompts without the trigger word have moved from the base model. Lower is better.",
+  copying: "How closely single training images are reproduced. Lower is better.",
+};
+
+/** The base model's scores at step 0, and then each checkpoint's, also of those that were deleted. */
+const historyOf = ({ base, checkpoints, pruned }) =>
+  [{ ...base, step: 0 }, ...checkpoints, ...pruned].sort((a, b) => a.step - b.step);
+
+/** The checkpoints' scores by step, with a line at the recommended one. */
+export class ScoreChart extends Plot {
+  constructor() {
+    super("Scores by step", ["step", ...Object.keys(CURVES)]);
+    for (const [name, title] of Object.entries(CURVES)) this.legend[name].title = title;
+    this.element.classList.add("anima-scores");
+    this.triggers = div("triggers");
+    this.plot.before(this.triggers);
+  }
+
+  draw() {
+    const { scores, step = 0 } = this.run ?? {};
+    const { clientWidth: width, clientHeight: height } = this.plot;
+    const [left, right, top, bottom] = [MARGIN.left, width - MARGIN.right, MARGIN.top, height - MARGIN.bottom];
+    if (!scores || right <= left || bottom <= top) return;
+    const history = historyOf(scores);
+    const last = Math.max(step, history.at(-1).step, 1);
+    const values = history.flatMap((one) => Object.keys(CURVES).map((name) => one[name]));
+    const span = [Math.min(0, ...values), Math.max(1, ...values)];
+    const [x, y] = [scale([0, last], left, right), scale(span, bottom, top)];
+    const upright = (name, at) => svg("line", { class: name, x1: x(at), x2: x(at), y1: top, y2: bottom });
+    const points = (valueOf) => history.map((one) => `${x(one.step).toFixed(1)},${y(valueOf(one)).toFixed(1)}`).join(" ");
+
+    const parts = this.axes(span, y, last, x, right);
+    if (scores.has_learned) parts.push(upright("anima-recommended-step", scores.recommended_step));
+    const triggers = Object.keys(scores.base.likeness_by_trigger ?? {});
+    for (const word of triggers) {
+      const own = points((one) => one.likeness_by_trigger[word]);
+      parts.push(svg("polyline", { class: "anima-trigger anima-likeness", points: own }));
+    }
+    for (const name of Object.keys(CURVES)) {
+      parts.push(svg("polyline", { class: `anima-score anima-${name}`, points: points((one) => one[name]) }));
+    }
+
+    const isPointing = this.pointer != null;
+    const wanted = isPointing ? ((this.pointer - left) / (right - left)) * last : scores.recommended_step;
+    const shown = history.reduce((a, b) => (Math.abs(b.step - wanted) < Math.abs(a.step - wanted) ? b : a));
+    if (isPointing) parts.push(upright("anima-pointer", shown.step));
+    for (const name of Object.keys(CURVES)) {
+      parts.push(svg("circle", { class: `anima-score anima-${name}`, cx: x(shown.step), cy: y(shown[name]), r: 2 }));
+      setText(this.legend[name], `${name} ${shown[name].toFixed(2)}`);
+    }
+    const each = triggers.map((word) => `${word} ${shown.likeness_by_trigger[word].toFixed(2)}`);
+    setText(this.triggers, each.length ? `likeness of ${each.join(", ")}` : "");
+    setText(this.legend.step, shown.step ? `step ${format.count(shown.step)}` : "base model");
+    this.image.replaceChildren(...parts);
+  }
+}
+
+/** Which checkpoint the scores recommend and why, with its file and the sheet of its images. */
+export class Recommendation {
+  constructor(onLoad) {
+    this.title = el("strong");
+    this.load = el("button", { title: "Add a loader with this checkpoint." }, "Add loader");
+    this.load.onclick = () => onLoad(this.file.filename);
+    this.download = el("a", {}, "Download");
+    const sheet = { target: "_blank", rel: "noopener", title: "Open the images that were scored, beside the curves." };
+    this.sheet = el("a", sheet, "Images");
+    this.reason = div("reason");
+    this.reason.dataset.captureWheel = "true";
+    this.element = div("recommendation", div("head", this.title, this.load, this.download, this.sheet), this.reason);
+  }
+
+  show({ scores, recommended, sheet, state }) {
+    this.element.hidden = !scores;
+    if (!scores) return;
+    this.file = recommended;
+    const step = `step ${format.count(scores.recommended_step)}`;
+    const title = state === "finished" ? `Recommended: ${step}` : `Best so far: ${step}`;
+    this.element.dataset.learned = scores.has_learned;
+    setText(this.title, scores.has_learned ? title : "No checkpoint to recommend");
+    setText(this.reason, `${scores.reason}\n${scores.limits}`);
+    this.load.hidden = this.download.hidden = !(recommended && scores.has_learned);
+    if (recommended) {
+      const saving = { href: address(recommended), download: recommended.filename };
+      Object.assign(this.download, saving, { title: `Save ${recommended.filename} on this computer.` });
+    }
+    this.sheet.hidden = !sheet;
+    if (sheet) this.sheet.href = address(sheet);
+  }
+}
