@@ -19,6 +19,7 @@ from .caching import CacheHandle
 from .host.encoders import codec_of
 from .host.previews import preview_kit
 from .host.progress import NodeObserver
+from .host.queueing import SettingsNode
 from .host.scoring import DOWNLOADED, KIND, encoder_folder, encoder_folders
 from .host.weights import opened_model
 from .widgets import choice, declared_inputs, field_values, settings_schema, words
@@ -55,7 +56,9 @@ class EvaluationOptions:
             return EvaluationKit(scorer, preview_kit(encode_prompts(scorer.suite.prompts, encoder), self.vae))
 
 
-class AnimaEvaluationSettings(io.ComfyNode):
+class AnimaEvaluationSettings(SettingsNode):
+    HANDED_ON = ("text_encoder", "vae")
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         required = [

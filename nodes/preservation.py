@@ -14,6 +14,7 @@ from ..anima_core.jobs.caching import cache_preserved
 from ..anima_core.training.objectives.preservation import Preservation
 from . import sockets
 from .caching import CacheHandle
+from .host.queueing import SettingsNode
 from .widgets import declared_inputs, field_values, settings_schema, words
 
 
@@ -30,7 +31,9 @@ class PreservationOptions:
         return cache_preserved(cache.data, settings, encoder, observer)
 
 
-class AnimaPreservationSettings(io.ComfyNode):
+class AnimaPreservationSettings(SettingsNode):
+    HANDED_ON = ("text_encoder",)
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         prompts = (

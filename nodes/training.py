@@ -16,6 +16,7 @@ from ..anima_core.jobs.training import Trained, train
 from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
+from ..anima_core.training.callbacks.evaluation import require_patience_counts
 from ..anima_core.training.checks import data_for, require_device, require_libraries
 from ..anima_core.training.settings import (
     FineTuneSettings,
@@ -118,9 +119,8 @@ class _Training(io.ComfyNode):
     @classmethod
     def _check(cls, node: Queued) -> None:
         export = node.value("export")
-        settings = cls.settings(
-            **node.values(but=("model", "cache", "previews", "preservation", "evaluation", "export"))
-        )
+        settings = cls.settings(**node.values(but=("model", "cache", "previews", "export")))
+        require_patience_counts(settings)
         if not export or export.train_here_too:
             require_libraries(settings)
             require_device(settings, host_device(), 1)

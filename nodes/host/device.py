@@ -43,10 +43,12 @@ def host_device() -> torch.device:
     return management.get_torch_device()
 
 
-def empty_gpu() -> None:
+def empty_gpu(collect: bool = True) -> None:
+    """Without `collect` it is much quicker, and frees only what ComfyUI holds."""
     with cleaning_up("Unloading ComfyUI's models"):
         management.unload_all_models()
-        gc.collect()
+        if collect:
+            gc.collect()
         management.soft_empty_cache()
 
 

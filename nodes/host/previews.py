@@ -24,6 +24,6 @@ def preview_kit(texts: Mapping[str, EncodedText], vae: Any) -> PreviewKit:
         try:
             return codec.decode(latents)
         finally:
-            empty_gpu()
+            empty_gpu(collect=False)  # scoring decodes many images in a row
 
     return PreviewKit(texts, decode, codec.least_decoding_memory)

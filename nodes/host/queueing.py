@@ -50,7 +50,7 @@ class Queued:
             return source.value("value")
         for node in (node for node in SettingsNode.__subclasses__() if node.__name__ == kind):
             try:
-                return node.execute(**source.values()).args[0]
+                return node.tried(source)
             except AnimaError:  # that node reports it
                 break
         raise _Unknown
@@ -97,9 +97,16 @@ def insist(check: Check) -> bool:
 class SettingsNode(io.ComfyNode):
     """Its output follows from its inputs at once, so it is tried when it is queued. Its class is named as its id."""
 
+    HANDED_ON: tuple[str, ...] = ()
+    """The inputs that take models, which it only hands on. They are None when it is tried."""
+
+    @classmethod
+    def tried(cls, node: Queued) -> Any:
+        return cls.execute(**node.values(but=cls.HANDED_ON), **dict.fromkeys(cls.HANDED_ON)).args[0]
+
     @classmethod
     def validate_inputs(cls) -> bool:
-        return insist(lambda node: cls.execute(**node.values()))
+        return insist(cls.tried)
 
 
 def watch_prompts() -> None:

@@ -1,6 +1,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { el } from "./dom.js";
+import { after, el } from "./dom.js";
 import { addExportLink } from "./exported.js";
 import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
@@ -16,7 +16,7 @@ const REPORT_HEIGHTS = {
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
   AnimaCompareCheckpoints: 90,
-  AnimaEvaluateCheckpoints: 260,
+  AnimaEvaluateCheckpoints: 300,
   AnimaSaveCheckpoint: 64,
   AnimaInspectLoRA: 200,
   AnimaApplyLoRA: 48,
@@ -41,6 +41,15 @@ api.addEventListener("execution_error", ({ detail }) => {
 /** The host rounds a typed number to the digits of its step, which would turn a rate of 2.5e-6 into 3e-6. */
 function keepDigits({ options }) {
   if (options?.round) options.precision = Math.max(options.precision ?? 0, Math.round(-Math.log10(options.round)));
+}
+
+/** Greys out the learning rate while it is measured, since the typed one is not read then. */
+function followAutoRate(node) {
+  const [rate, auto] = ["learning_rate", "auto_learning_rate"].map((name) => node.widgets.find((w) => w.name === name));
+  if (!auto) return;
+  const follow = () => (rate.disabled = rate.options.disabled = auto.value === true);
+  after(auto, "callback", follow);
+  after(node, "onConfigure", follow);
 }
 
 app.registerExtension({
@@ -68,11 +77,11 @@ app.registerExtension({
     tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
     if (kind === "AnimaExportRun") addExportLink(node);
-    const report = kind in REPORT_HEIGHTS && addReport(node, REPORT_HEIGHTS[kind]);
-    if (kind === "AnimaEvaluateCheckpoints") report.classList.add("anima-table");
+    if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], kind === "AnimaEvaluateCheckpoints");
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {
       node.widgets.forEach(keepDigits);
+      followAutoRate(node);
       addPanel(node, TRAINERS[kind]);
     }
   },

@@ -1,16 +1,20 @@
 import { addToNode, after, div, el } from "./dom.js";
 
-/** A read-only box at the foot of a node, for the text that it reports. */
-export function addReport(node, height) {
+/** A read-only box at the foot of a node, for the text that it reports. A table leaves spare room to its sheet. */
+export function addReport(node, height, isTable = false) {
   const box = el("textarea", {
     className: "anima-box anima-report",
     readOnly: true,
     placeholder: "The report appears here after a run.",
   });
   box.dataset.captureWheel = "true";
-  addToNode(node, "report", box, height);
+  const { options } = addToNode(node, "report", box, height);
+  if (isTable) {
+    box.classList.add("anima-table");
+    box.style.maxHeight = `${height}px`;
+    options.getMaxHeight = () => height;
+  }
   after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
-  return box;
 }
 
 function reportOf(node) {

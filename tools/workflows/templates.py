@@ -178,7 +178,7 @@ class _Training:
         saving, widgets = AUTO_RECIPE["AnimaSaveSettings"], AUTO_RECIPE["AnimaTrainLoRA"]
         trained = self.train("AnimaTrainLoRA", {}, saving, **widgets, **settings)
         inputs = {"run": trained[3], "dataset": self.datasets[-1].nodes[0][0], "evaluation": settings["evaluation"]}
-        self.graph.group("The recommended LoRA", 900).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
+        self.graph.group("The recommended LoRA", 760).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
         return self.graph
 
 
@@ -186,7 +186,7 @@ def train_auto() -> Graph:
     t = _Training(
         "**Nothing to tune.** This run measures its learning rate, keeps other prompts as they were, scores its "
         "checkpoints, and recommends one in `output/loras`. The first run downloads an image encoder of 88 MB.",
-        "my_lora",
+        "my_subject",
         [_AUTO_PROMPT],
         steps="1. Type a **trigger word** for your prompts: one that means nothing else. The **name** is the file's.\n"
         "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"

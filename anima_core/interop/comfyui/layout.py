@@ -21,7 +21,7 @@ _EXTRA = {
     "AnimaTrainLoRA": 430,
     "AnimaFineTune": 450,
     "AnimaCompareCheckpoints": 120,
-    "AnimaEvaluateCheckpoints": 1000,
+    "AnimaEvaluateCheckpoints": 1300,
     "AnimaDoctor": 480,
     "LoadImage": 300,
     "SaveImage": 460,
