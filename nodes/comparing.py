@@ -27,13 +27,13 @@ from .host.weights import opened_model
 from .widgets import added, whole, words
 
 
-def _family_of(model: Any) -> tuple[Family[Any], bool]:
+def family_of(model: Any) -> tuple[Family[Any], bool]:
     """Return the model's family, and whether it takes a start image. No weights outlive the call."""
     family, weights = opened_model(model)
     return family, family.takes_control(family.skeleton(weights))
 
 
-def _prompts(family: Family[Any], observer: NodeObserver, negative: str, **inputs: Any) -> tuple[Prompt, ...]:
+def own_prompts(family: Family[Any], observer: NodeObserver, negative: str, **inputs: Any) -> tuple[Prompt, ...]:
     inputs |= {"negative": negative or family.sampler.negative, "flow_shift": family.sampler.usual.shift}
     return located(prompting.prompts_of(observer.note, **inputs), paths.approved)
 
@@ -104,11 +104,11 @@ class AnimaCompareCheckpoints(io.ComfyNode):
         clip_vision: Any = None,
         **inputs: Any,
     ) -> io.NodeOutput:
-        observer, (family, takes_start) = NodeObserver(), _family_of(model)
+        observer, (family, takes_start) = NodeObserver(), family_of(model)
         found, factors = find_run(run, observer.note), parse_strengths(strengths)
         is_adapter, shown = found.kind == "loras", spread(found.checkpoints, checkpoints)
         require(is_adapter or factors == [1], f"{found.result.stem} is a whole model, not a LoRA. Set strengths to 1.")
-        prompts = fitted_prompts(family, _prompts(family, observer, **inputs), frames, takes_start, observer.note)
+        prompts = fitted_prompts(family, own_prompts(family, observer, **inputs), frames, takes_start, observer.note)
         comparison = Comparison(found.result.stem, shown, prompts, factors, cell_size)
         if len(found.checkpoints) == 1 and len(factors) == 1:
             observer.note(

@@ -7,13 +7,14 @@ from comfy_api.latest import ComfyExtension, io
 from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
 from .caching import AnimaCacheDataset, AnimaPruneCache
 from .comparing import AnimaCompareCheckpoints
+from .comparing_runs import AnimaCompareRuns
 from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
 from .datasets import AnimaDataset, AnimaImageDataset
 from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
 from .evaluating import AnimaEvaluateCheckpoints
 from .evaluation_settings import AnimaEvaluationSettings
-from .host import config_route, device, panel_routes, queueing, uploads
+from .host import config_route, device, panel_routes, queueing, tables, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
@@ -28,6 +29,7 @@ from .run_settings import (
 )
 from .sampling import AnimaEulerSampler, WanUniPCSampler
 from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
+from .sweep_settings import AnimaSweepSettings
 from .text import AnimaLLMAdapter, Qwen3T5Encode
 from .training import AnimaFineTune, AnimaTrainLoRA
 from .vae import WanVAEDecode, WanVAEEncode
@@ -38,6 +40,7 @@ class AnimaExtension(ComfyExtension):
     async def on_load(self) -> None:
         device.share_knowledge()
         panel_routes.add_routes()
+        tables.add_routes()
         uploads.add_routes()
         config_route.add_routes()
         queueing.watch_prompts()
@@ -64,6 +67,7 @@ class AnimaExtension(ComfyExtension):
             AnimaFineTune,
             AnimaCompareCheckpoints,
             AnimaEvaluateCheckpoints,
+            AnimaCompareRuns,
             AnimaExportRun,
             AnimaAdapterSettings,
             AnimaLayerSettings,
@@ -76,6 +80,7 @@ class AnimaExtension(ComfyExtension):
             AnimaValidationSettings,
             AnimaEvaluationSettings,
             AnimaTrackerSettings,
+            AnimaSweepSettings,
             AnimaInspectLoRA,
             AnimaApplyLoRA,
             AnimaConvertLoRA,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -28,6 +28,18 @@ _ANY_CLASS = (
 class OptimizerOptions:
     settings: OptimizerSettings = field(default=_RECIPE)
     accumulation: int = 1
+
+    def as_kind(self, kind: str) -> OptimizerOptions:
+        """The options that the node gives if only its optimizer is changed."""
+        old, own = self.settings, KINDS[kind]
+        if kind == old.kind:
+            return self
+        betas = () if own.betas == () else (*(old.betas or _RECIPE.betas)[:2], *(own.betas or ())[2:])
+        typed = {name: v for name, v in old.arguments if name not in _USE_THE_LEARNING_RATE.get(old.kind, {})}
+        eps = None if old.eps == KINDS[old.kind].eps else old.eps
+        arguments = tuple((_USE_THE_LEARNING_RATE.get(kind, {}) | typed).items())
+        new = replace(old, kind=kind, betas=betas if own.is_listed else None, eps=eps, arguments=arguments)
+        return replace(self, settings=new)
 
 
 class AnimaOptimizerSettings(SettingsNode):

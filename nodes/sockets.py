@@ -24,6 +24,7 @@ PreviewOptions = io.Custom("ANIMA_PREVIEW_SETTINGS")
 ValidationOptions = io.Custom("ANIMA_VALIDATION_SETTINGS")
 EvaluationOptions = io.Custom("ANIMA_EVALUATION_SETTINGS")
 TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
+SweepOptions = io.Custom("ANIMA_SWEEP_SETTINGS")
 ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
 
 

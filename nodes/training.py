@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,7 @@ from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .preservation import PreservationOptions
 from .run_settings import ExportOptions, PreviewOptions
+from .sweeping import check_sweep, run_sweep
 from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
 from .widgets import choice, declared_inputs, field_values, rate, switch, whole
 
@@ -119,7 +121,10 @@ class _Training(io.ComfyNode):
     @classmethod
     def _check(cls, node: Queued) -> None:
         export = node.value("export")
-        settings = cls.settings(**node.values(but=("model", "cache", "previews", "export")))
+        inputs = node.values(but=("model", "cache", "previews", "export", "sweep"))
+        if sweep := node.value("sweep"):
+            return check_sweep(cls, sweep, inputs, bool(export))
+        settings = cls.settings(**inputs)
         require_patience_counts(settings)
         if not export or export.train_here_too:
             require_libraries(settings)
@@ -132,37 +137,49 @@ class _Training(io.ComfyNode):
         return insist(cls._check) if fault is True else fault
 
     @classmethod
+    def train_here(
+        cls, model: Any, cache: CacheHandle, settings: TrainSettings, inputs: Mapping[str, Any], observer: PanelObserver
+    ) -> Trained:
+        live, previews = observer.live, inputs.get("previews") or PreviewOptions()
+        for note in previews.notes:
+            observer.note(note)
+        (family, control), origin = _checked(model, cache), origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
+        kit = previews.kit_for(family, cache.data.dataset, control, observer.note)
+        scoring = (inputs.get("evaluation") or EvaluationOptions()).kit_for(model, cache, settings, observer)
+        with training_device(observer.note) as device:
+            base, files = opened_model(model)[1], _files(model, cache)
+            _note_copies(family, model, base, settings, observer)
+            hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
+            try:
+                trained = train(
+                    family, base, cache.data, settings, device, observer, files, evaluation=scoring, **hooks
+                )
+            except BaseException:
+                TRAINED.expire(settings.output.name)  # the host may have cached an export without this progress
+                raise
+        if trained.reused:
+            live.recall(trained.path)
+        name_for_loaders(cls.KIND, trained.path, observer.note)
+        TRAINED.record([trained.path], settings.output.name)
+        return trained
+
+    @classmethod
     def execute(
-        cls, model: Any, cache: CacheHandle, export: ExportOptions | None = None, **inputs: Any
+        cls, model: Any, cache: CacheHandle, export: ExportOptions | None = None, sweep: Any = None, **inputs: Any
     ) -> io.NodeOutput:
-        settings, previews = cls.settings(**inputs), inputs.get("previews") or PreviewOptions()
+        if sweep:
+            return run_sweep(cls, sweep, model, cache, inputs, bool(export))
+        settings = cls.settings(**inputs)
         output, preservation = settings.output, inputs.get("preservation") or PreservationOptions()
         with shown_in_panel(output, cls.hidden.extra_pnginfo) as observer:
-            live = observer.live
-            for note in previews.notes:
-                observer.note(note)
-            family, control = _checked(model, cache)
+            _checked(model, cache)
             data = preservation.cached(cache, settings.preservation, observer)
             cache = replace(cache, data=data)
             origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
             lines = [_export(model, cache, settings, export, observer, origin)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
-            kit = previews.kit_for(family, data.dataset, control, observer.note)
-            scoring = (inputs.get("evaluation") or EvaluationOptions()).kit_for(model, cache, settings, observer)
-            with training_device(observer.note) as device:
-                base, files = opened_model(model)[1], _files(model, cache)
-                _note_copies(family, model, base, settings, observer)
-                hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
-                try:
-                    trained = train(family, base, data, settings, device, observer, files, evaluation=scoring, **hooks)
-                except BaseException:
-                    TRAINED.expire(output.name)  # the host may have cached an export without this progress
-                    raise
-            if trained.reused:
-                live.recall(trained.path)
-            name_for_loaders(cls.KIND, trained.path, observer.note)
-            TRAINED.record([trained.path], output.name)
+            trained = cls.train_here(model, cache, settings, inputs, observer)
             result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
         TRAINED.expire(output.name)

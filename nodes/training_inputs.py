@@ -57,6 +57,7 @@ def last_inputs(*later: Any) -> list[Any]:
         whole("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
         sockets.EvaluationOptions.Input("evaluation", tooltip="Scores each checkpoint, and recommends one."),
         *later,
+        sockets.SweepOptions.Input("sweep", tooltip="Trains every combination of some settings, and compares them."),
         *declared_inputs(TrainSettings),
     )
 

@@ -85,7 +85,7 @@ class Table(pydantic.BaseModel):
             return f"The best run is {best.label}{step}, with an overall score of {best.overall:.3f}{others}."
         if any(row.overall is not None for row in self.runs):
             return "No run is best, because none has learned the dataset. Try higher learning rates or more steps."
-        if any(row.status in (WAITING, TRAINING) for row in self.runs):
+        if any(row.status not in (FINISHED, DIVERGED, FAILED) for row in self.runs):
             return ""
         if any(row.status == FINISHED for row in self.runs):
             return "No run is named the best, because there are no scores. A lower loss does not mean better images."
@@ -103,10 +103,12 @@ class Table(pydantic.BaseModel):
 
         return [[*keys, *(_TITLES.get(name, name) for name in numbers), "status", "file"], *map(cells_of, self.runs)]
 
+    def errors(self) -> list[str]:
+        return [f"{row.label} {row.status}: {row.error}" for row in self.runs if row.error]
+
     def remarks(self) -> list[str]:
-        errors = [f"{row.label} {row.status}: {row.error}" for row in self.runs if row.error]
         is_scored = any(row.overall is not None for row in self.runs)
-        return list(filter(None, [self.verdict, *errors, *self.notes, LIMITS * is_scored]))
+        return list(filter(None, [self.verdict, *self.errors(), *self.notes, LIMITS * is_scored]))
 
     def as_text(self) -> str:
         rows = self.cells()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..adapters.files import open_adapter
@@ -28,6 +29,7 @@ from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, D
 from ..training.distributed.torchrun import local_share
 from ..training.initial_adapter import initial_adapter
 from ..training.run import Run
+from ..training.settings import TrainSettings
 from ..weights.lazy import Weights
 from .caching import cache_with, load_encoders, open_run_model
 from .encoders import release
@@ -91,15 +93,24 @@ def open_merged(run: Run, note: Callable[[str], None]) -> tuple[Family[Any], Wei
     return family, base, skeleton
 
 
+def require_runnable(settings: TrainSettings, device: torch.device, world_size: int) -> None:
+    require_libraries(settings)
+    require_patience_counts(settings)
+    require_device(settings, device, world_size)
+
+
+def require_fit(settings: TrainSettings, family: Family[Any], skeleton: nn.Module) -> None:
+    """Check the adapter's layers and the memory plan against the model."""
+    if settings.lora:
+        initial_adapter(family, skeleton, settings.lora, settings.seed, lambda message: None)
+    settings.memory.require_depth(len(family.blocks(skeleton)))
+
+
 def check_run(run: Run, world_size: int, note: Callable[[str], None]) -> tuple[Family[Any], Weights, nn.Module]:
     """Check a run's settings against the machine and the model, and return what `open_merged` does."""
-    require_libraries(run.settings)
-    require_patience_counts(run.settings)
-    require_device(run.settings, pick_device(run.device), world_size)
+    require_runnable(run.settings, pick_device(run.device), world_size)
     family, base, skeleton = open_merged(run, note)
-    if run.settings.lora:
-        initial_adapter(family, skeleton, run.settings.lora, run.settings.seed, lambda message: None)
-    run.settings.memory.require_depth(len(family.blocks(skeleton)))
+    require_fit(run.settings, family, skeleton)
     return family, base, skeleton
 
 

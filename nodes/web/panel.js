@@ -29,7 +29,7 @@ const IDLE = { state: "idle", step: 0, total: 0, asked: [], notes: [], prompts: 
 const panels = new Set();
 
 /** The run's name, also from a primitive node. It is undefined if only running the workflow tells. */
-function nameOf(node) {
+export function nameOf(node) {
   const slot = node.findInputSlot("name");
   const source = slot >= 0 && node.isInputConnected(slot) ? node.getInputNode(slot) : node;
   if (source === node) return node.widgets.find((widget) => widget.name === "name")?.value;

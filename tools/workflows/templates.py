@@ -10,6 +10,7 @@ from anima_core.interop.comfyui.graph import Group, Link, Node
 from . import naming
 from .canvas import DOWNLOADS
 from .graph import Graph
+from .sweep_template import ADVICE, add_sweep
 from .video_templates import train_wan_image_to_video, train_wan_text_to_video
 
 MODEL, TEXT_ENCODER, VAE = DOWNLOADS
@@ -294,6 +295,10 @@ def train_with_stock_nodes() -> Graph:
     return t.graph
 
 
+def sweep() -> Graph:
+    return add_sweep(_Training(ADVICE, "my_character", ["\n".join((*_CHARACTER_PROMPTS, PROMPT))]))
+
+
 def compare_checkpoints() -> Graph:
     graph, start = _start(
         "Type the **name** that you trained under and its **trigger word**, and press **Run**.\n\n"
@@ -361,6 +366,7 @@ TEMPLATES = {
         train_low_memory,
         fine_tune,
         compare_checkpoints,
+        sweep,
         train_with_stock_nodes,
         train_wan_text_to_video,
         train_wan_image_to_video,

@@ -118,6 +118,15 @@ def _grid(page: _Page) -> None:
             page.tile(44 + 80 * column, 44 + 80 * row, 72, *tile)
 
 
+def _sweep(page: _Page) -> None:
+    page.box(200, 40, 87, 232, _GREEN)
+    for column, tile in enumerate((("square", "blue"), ("circle", "red"), (CONCEPT, None), ("star", "red"))):
+        page.box(30 + 87 * column, 44, 79, 50)
+        page.lines_of_text(40 + 87 * column, 56, 56, 36)
+        for row in range(2):
+            page.tile(30 + 87 * column, 102 + 87 * row, 79, *tile)
+
+
 def _nodes(page: _Page) -> None:
     for y in (70, 180):
         page.line([(100, y + 35), (140, 160)], _DIM)
@@ -159,6 +168,7 @@ _THUMBNAILS = {
     "train_low_memory": ("Low-memory LoRA", _memory),
     "fine_tune": ("Full fine-tune", _layers),
     "compare_checkpoints": ("Compare checkpoints", _grid),
+    "sweep": ("Sweep settings", _sweep),
     "train_with_stock_nodes": ("With stock nodes", _nodes),
     "train_wan_text_to_video": ("Text-to-video LoRA", _film(has_start=False)),
     "train_wan_image_to_video": ("Image-to-video LoRA", _film(has_start=True)),

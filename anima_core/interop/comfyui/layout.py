@@ -22,6 +22,7 @@ _EXTRA = {
     "AnimaFineTune": 450,
     "AnimaCompareCheckpoints": 120,
     "AnimaEvaluateCheckpoints": 1300,
+    "AnimaSweepSettings": 860,
     "AnimaDoctor": 480,
     "LoadImage": 300,
     "SaveImage": 460,
