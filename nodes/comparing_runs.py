@@ -89,7 +89,7 @@ class AnimaCompareRuns(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, runs: str | None = None) -> bool | str:
-        insist(prompting.check)
+        insist(lambda node: prompting.check(node) if listed_lines(node.value("prompts")) else None)
         return refusal(lambda node: finished_rows([run.result for run in _found(node.value("runs"))]))
 
     @classmethod
@@ -115,7 +115,7 @@ class AnimaCompareRuns(io.ComfyNode):
         entrants = [
             Entrant(row, dataset or _own_dataset(result, observer)) for row, result in zip(rows, results, strict=True)
         ]
-        prompts = own_prompts(family, observer, **inputs) if inputs["prompts"].strip() else ()
+        prompts = own_prompts(family, observer, **inputs) if listed_lines(inputs["prompts"]) else ()
         if takes_start:
             codec = codec_of(vae, 0, QUIET, space=family.latent_space)
             control = family.control_encoder(codec, clip_vision and StockImageEncoder(clip_vision))
