@@ -8,11 +8,12 @@ import re
 import pytest
 from PIL import Image
 
+from anima_core.interop.comfyui.graph import Link
 from anima_core.jobs.download import PUBLISHED
 from tools.workflows import help
 from tools.workflows.__main__ import FOLDER
 from tools.workflows.schema import WIDGET_TYPES, breaks, read_record
-from tools.workflows.templates import TEMPLATES
+from tools.workflows.templates import AUTO_RECIPE, TEMPLATES
 
 RECORD = read_record()
 each_template = pytest.mark.parametrize("template", TEMPLATES)
@@ -99,6 +100,26 @@ def test_every_model_has_a_download_link_on_its_node(template):
     assert offered == (set() if template in ("demo", "doctor") else {file.path for file in PUBLISHED})
 
 
+@each_template
+def test_the_name_feeds_only_names_and_the_trigger_word_no_name(template):
+    for node in TEMPLATES[template]().nodes:
+        for name, link in node.inputs.items():
+            if isinstance(link, Link) and link.node.kind == "PrimitiveString":
+                assert (link.node.title == "Name") == (name in ("name", "run")), (node.kind, name)
+
+
+def test_only_the_automatic_templates_leave_the_authors_recipe():
+    def is_automatic(node):
+        return node.kind == "AnimaPreservationSettings" or node.inputs.get("auto_learning_rate")
+
+    automatic = {name: make().nodes for name, make in TEMPLATES.items() if any(map(is_automatic, make().nodes))}
+    assert automatic.keys() == {"train_auto", "train_two_characters"}
+    for kind, widgets in AUTO_RECIPE.items():
+        assert widgets.keys() <= {one["name"] for one in RECORD[kind]["inputs"]}, kind
+        (node,) = (node for node in automatic["train_auto"] if node.kind == kind)
+        assert widgets.items() <= node.inputs.items()
+
+
 def test_each_node_has_a_help_page_that_names_its_inputs():
     assert {path.stem for path in help.FOLDER.iterdir()} == set(RECORD)
     for name, node in RECORD.items():
@@ -110,7 +131,7 @@ def test_each_node_has_a_help_page_that_names_its_inputs():
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        (lambda node, named: node["inputs"].pop(), "epochs is gone"),
+        (lambda node, named: node["inputs"].pop(), "is gone"),
         (lambda node, named: node["inputs"].insert(3, {**named["epochs"], "name": "new"}), "steps has given its place"),
         (lambda node, named: node["inputs"].append({**named["steps"], "name": "new"}), "must be optional"),
         (lambda node, named: node["outputs"].reverse(), "other outputs"),

@@ -64,7 +64,12 @@ class Task:
             for n in range(self.images + extra):
                 thing = Thing(shapes[n % 3], colours[n % 4], concept) if self.is_style else Thing(concept)
                 pose = Pose(SIZE / 2 + rng.uniform(-5, 5), SIZE / 2 + rng.uniform(-5, 5), rng.uniform(18, 24))
-                found.append((Scene(thing, self.backgrounds[(n + n // 3 * self.is_style) % len(self.backgrounds)], trigger), pose))
+                found.append(
+                    (
+                        Scene(thing, self.backgrounds[(n + n // 3 * self.is_style) % len(self.backgrounds)], trigger),
+                        pose,
+                    )
+                )
         return found
 
     def asked(self) -> list[Scene]:

@@ -105,7 +105,12 @@ def test_a_run_that_has_not_started_is_named(run_with, anima):
 )
 def test_an_unfinished_run_of_any_kind_scores_as_it_did_in_training(run_with, tmp_path, kind):
     with pytest.raises(Cancelled):
-        train_run(run := run_with(evaluate_during_training=True, ema_decay=0.5, save_every_n_steps=2, max_train_steps=9, **kind), Recorder(("Training", 3)))
+        train_run(
+            run := run_with(
+                evaluate_during_training=True, ema_decay=0.5, save_every_n_steps=2, max_train_steps=9, **kind
+            ),
+            Recorder(("Training", 3)),
+        )
     during = report_of(tmp_path / "out/mine.safetensors")
     shutil.rmtree(tmp_path / "out/sample")
     (tmp_path / "out/mine-step000003.safetensors").unlink()

@@ -2,12 +2,11 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 
-from anima_core import AnimaError, Callback, Cancelled, LiveRun, evaluate_run, train_run
+from anima_core import AnimaError, Callback, LiveRun, evaluate_run, train_run
 from anima_core.cli import rented
 from anima_core.evaluation.scoring import scorer
 from anima_core.evaluation.scoring.report import Scores

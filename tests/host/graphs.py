@@ -17,10 +17,10 @@ PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
 
 
 def shipped(name, **changes):
-    """A workflow's API copy, with some inputs of some kinds of node replaced."""
+    """A workflow's API copy, with some inputs replaced, in the nodes of some kinds or titles."""
     prompt = json.loads((FOLDER / f"api/{name}.json").read_text(encoding="utf-8"))
     for node in prompt.values():
-        node["inputs"] |= changes.get(node["class_type"], {})
+        node["inputs"] |= changes.get(node["class_type"], {}) | changes.get(node["_meta"]["title"], {})
     return prompt
 
 

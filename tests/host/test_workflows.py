@@ -11,6 +11,7 @@ from tools.workflows.templates import TEMPLATES
 from .graphs import MINIATURE, shipped
 
 pytestmark = pytest.mark.host
+TESTED_APART = ("demo", "doctor", "compare_checkpoints", "train_auto", "train_two_characters")
 
 
 def pictures(host, outcome, prefix=""):
@@ -32,7 +33,7 @@ def test_the_record_templates_and_help_pages_match_todays_nodes(host):
 
 @pytest.mark.parametrize(
     "template",
-    [name for name in TEMPLATES if name not in ("demo", "doctor", "compare_checkpoints") and "_wan_" not in name],
+    [name for name in TEMPLATES if name not in TESTED_APART and "_wan_" not in name],
 )
 def test_it_runs_on_small_models(host, folder, name, template, request):
     Image.open(folder / "0.png").save(host.base / "input/example.png")
@@ -45,7 +46,8 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
         UNETLoader={"unet_name": files["model"]},
         CLIPLoader={"clip_name": files["text_encoder"]},
         VAELoader={"vae_name": files["vae"]},
-        PrimitiveString={"value": name},
+        PrimitiveString={"value": "zork"},
+        Name={"value": name},
         AnimaDataset={"path": name, "resolution": 64},
         AnimaTrainLoRA=short,
         AnimaFineTune={"steps": 2},
@@ -64,8 +66,8 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
     results = list(host.base.glob(f"output/*/{name}.safetensors"))
     assert len(results) == ("_to_" not in template)
     for result in results:
-        assert open_weights(result).metadata["modelspec.trigger_phrase"] == name
-        assert f", {name}, " in result.with_suffix(".prompts.json").read_text()
+        assert open_weights(result).metadata["modelspec.trigger_phrase"] == "zork"
+        assert ", zork, " in result.with_suffix(".prompts.json").read_text()
 
 
 def test_the_demo_runs_as_shipped_and_learns(host):
