@@ -33,7 +33,7 @@ from .evaluation_settings import EvaluationOptions
 from .host import paths
 from .host.device import host_device, training_device
 from .host.origins import note_request, origin_of
-from .host.panel import PanelObserver, shown_in_panel
+from .host.panel import PanelObserver, ScoresToPanel, shown_in_panel
 from .host.progress import NodeObserver, nothing_further
 from .host.queueing import Queued, insist, refusal
 from .host.results import EXPORTS, TRAINED, name_for_loaders
@@ -150,10 +150,9 @@ class _Training(io.ComfyNode):
             base, files = opened_model(model)[1], _files(model, cache)
             _note_copies(family, model, base, settings, observer)
             hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
+            hooks |= {"evaluation": scoring, "callbacks": [ScoresToPanel(live)]}
             try:
-                trained = train(
-                    family, base, cache.data, settings, device, observer, files, evaluation=scoring, **hooks
-                )
+                trained = train(family, base, cache.data, settings, device, observer, files, **hooks)
             except BaseException:
                 TRAINED.expire(settings.output.name)  # the host may have cached an export without this progress
                 raise

@@ -18,6 +18,8 @@ from server import PromptServer
 from ...anima_core import LiveRun, OutputSettings
 from ...anima_core.base.errors import AnimaError, Cancelled, first_line
 from ...anima_core.data.media.video_files import is_video
+from ...anima_core.evaluation.scoring.report import Report
+from ...anima_core.training.callbacks.base import Callback
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED
 from . import fingerprints, paths
@@ -70,6 +72,16 @@ def refresh() -> None:
 
 def files_of(result: Path) -> str:
     return fingerprints.of_files([result, result.with_suffix(LOG_SUFFIX)] if result.name else [])
+
+
+class ScoresToPanel(Callback):
+    """Hands a run's scores to its panel, which gets all else as a watcher and through its observer."""
+
+    def __init__(self, live: LiveRun) -> None:
+        self.live = live
+
+    def on_scores(self, step: int, report: Report) -> None:
+        self.live.on_scores(step, report)
 
 
 class PanelObserver(NodeObserver):

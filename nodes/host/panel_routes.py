@@ -17,6 +17,7 @@ from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
+from ...anima_core.training.checkpoints.run_files import metadata_of
 from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
 from ...anima_core.training.settings import run_name
@@ -94,6 +95,15 @@ def _checkpoints(result: Path) -> list[dict[str, Any]]:
     ]
 
 
+def _measured_rate(result: Path) -> float | None:
+    """The rate that a run chose for itself. Its note is gone after a restart, and its weights still say it."""
+    if (record := record_of(result)) and any("auto_rate" in name for name in record.recipe):
+        with suppress(IndexError, KeyError, ValueError):
+            latest = _checkpoints_of(result, fingerprints.of_files([result.parent]))[-1]
+            return float(metadata_of(latest.path)["ss_learning_rate"])
+    return None
+
+
 def _view(query: Any) -> dict[str, Any] | None:
     if not (shown := _find(query)):
         return None
@@ -107,7 +117,7 @@ def _view(query: Any) -> dict[str, Any] | None:
     if view["state"] == FINISHED and view["name"] and (record := record_of(result)):
         view["result"] = _file(record.saved)
     if view["name"] and not live.is_running:
-        view["checkpoints"] = _checkpoints(result)
+        view["checkpoints"], view["measured_rate"] = _checkpoints(result), _measured_rate(result)
     for archive in filter(Path.exists, shown.exports):
         view["export"] = {"file": _file(archive), "bytes": archive.stat().st_size}
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones

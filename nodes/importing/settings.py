@@ -210,4 +210,4 @@ def add_training(
         file_name = trained[draft.schemas[kind]["output_name"].index("file_name")]
         inputs = {"run": file_name, "dataset": cache.node.inputs["dataset"], "evaluation": links["evaluation"]}
         widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
-        draft.graph.group("Evaluate", 760).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)
+        draft.graph.group("Evaluate", 860).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)

@@ -51,7 +51,9 @@ function facts(run) {
   return [
     `step ${format.progress(run)}`,
     epoch && `epoch ${format.count(epoch)}`,
-    run.learning_rate && `rate ${run.learning_rate.toExponential(1)}`,
+    run.measured_rate
+      ? `automatic rate ${run.measured_rate.toExponential(1)}`
+      : run.learning_rate && `rate ${run.learning_rate.toExponential(1)}`,
     run.seconds_per_step && format.speed(run.seconds_per_step),
     run.seconds_left && `${format.duration(run.seconds_left)} left`,
   ].filter(Boolean);

@@ -77,6 +77,23 @@ def test_train_auto_ends_in_a_recommendation(host, auto):
     assert len(json.loads(scores_path(report.result).read_text())["evaluations"]) == 1
 
 
+def test_the_panel_has_the_measured_rate(host, auto):
+    shown = panel(host, "auto")
+    assert f"The automatic learning rate is {shown['measured_rate']:g}." in shown["notes"]
+
+
+def test_the_panel_has_scores_while_it_trains_and_cancel_keeps_them(host, folder, name):
+    prompt = small("train_auto", name, AnimaTrainLoRA={"steps": 10**6, "rank": 2, "auto_learning_rate": False})
+
+    def cancel():
+        shown = host.wait_for(lambda: (shown := panel(host, name)) and shown["scores"] and shown, 60)
+        host.call("/interrupt", {})
+        assert shown["state"] == "training" and shown["recommended"]["filename"].startswith(f"{name}-step")
+
+    assert host.run(prompt, fails=True, meanwhile=cancel).interrupted
+    assert panel(host, name)["state"] == "stopped" and panel(host, name)["scores"]
+
+
 def test_its_name_is_enough_nothing_is_sampled_again_and_the_stock_loader_takes_the_file(host, auto):
     flow, before = Flow(), samples(host)
     models = g.ours(flow, precision="auto")

@@ -179,7 +179,7 @@ class _Training:
         saving, widgets = AUTO_RECIPE["AnimaSaveSettings"], AUTO_RECIPE["AnimaTrainLoRA"]
         trained = self.train("AnimaTrainLoRA", {}, saving, **widgets, **settings)
         inputs = {"run": trained[3], "dataset": self.datasets[-1].nodes[0][0], "evaluation": settings["evaluation"]}
-        self.graph.group("The recommended LoRA", 760).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
+        self.graph.group("The recommended LoRA", 860).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
         return self.graph
 
 
