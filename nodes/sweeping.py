@@ -118,7 +118,7 @@ def _outputs(node: Any, model: Any, table: Table, observer: PanelObserver) -> io
     TRAINED.record(filter(None, files), table.name)
     if not (table.best and table.grid and table.is_sound):
         TRAINED.expire(table.name)  # Run should try again
-    for line in (table.verdict, *table.errors(), *table.notes, f"The table and the grid are in {_NODE}."):
+    for line in (*table.errors(), *table.notes, f"{table.verdict} The table and the grid are in {_NODE}."):
         observer.live.note(line)
     shown: dict[str, Any] = {"text": [table.as_text()], "anima_sweep": [table.name]}
     if table.grid:
@@ -126,6 +126,7 @@ def _outputs(node: Any, model: Any, table: Table, observer: PanelObserver) -> io
     if not (table.best and table.best.path and table.best.recommended):
         observer.live.note("Without a best run, the nodes after this one do not run.")
         return io.NodeOutput(*nothing_further(len(node.RETURN_TYPES)), ui=shown)
+    observer.live.recall(table.best.path)
     best = Trained(table.best.recommended, read_losses(table.best.path.with_suffix(LOG_SUFFIX)), reused=True)
     return io.NodeOutput(*node.outputs(model, best), ui=shown)
 

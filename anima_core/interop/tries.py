@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -74,7 +73,7 @@ Try = tuple[Choice, ...]
 
 @cache
 def _short_names() -> dict[str, str]:
-    """Map the nodes' inputs, and the bare entries of the lists of arguments, to keys."""
+    """Map the nodes' inputs, and the bare entries of the lists of arguments, to keys. The first input of a name wins."""
     pairs = [
         (declared.widget.name, f"network_args.{declared.key}" if declared.in_network_args else declared.key)
         for cls in (TrainSettings, CacheSettings, CaptionSettings, PictureSettings)
@@ -82,9 +81,8 @@ def _short_names() -> dict[str, str]:
         for declared in settings_of(group)
         if declared.widget and declared.widget.name.isidentifier()
     ]
-    counts = Counter(name for name, _ in pairs)
     names = {name: f"network_args.{name}" for name in NETWORK_KEYS.fields}
-    names |= {name: key for name, key in pairs if counts[name] == 1 and name != "auto_learning_rate"}
+    names |= {name: key for name, key in reversed(pairs) if name != "auto_learning_rate"}
     return names | _DATASET_INPUTS | {name: f"optimizer_args.{name}" for name in _OPTIMIZER_ENTRIES}
 
 

@@ -18,7 +18,7 @@ from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_files import metadata_of
-from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
+from ...anima_core.training.checkpoints.run_record import FINISHED, number_of, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
 from ...anima_core.training.settings import run_name
 from . import fingerprints, paths
@@ -49,13 +49,13 @@ def _chosen(kind: str, stem: str) -> Path | None:
 
 
 def _latest(kind: str, name: str) -> Shown | None:
-    """A start that failed before its first step has left no log to be found by."""
+    """A start that failed before its first step has left no log to be found by. A sweep's runs have other names."""
     named = [run for run in reversed(list(RUNS)) if run.name == (kind, name)]
     if running := next((run for run in named if run.live.is_running), None):
         return running
     results = runs_named(paths.output_folder(kind), name)
     asked_at = results[-1].with_suffix(LOG_SUFFIX).stat().st_mtime if results else 0
-    if named and not named[0].live.outset.result.name and named[0].started_at >= asked_at:
+    if named and not number_of(named[0].live.outset.result.stem, name) and named[0].started_at >= asked_at:
         return named[0]
     return _shown(results[-1]) if results else None
 

@@ -68,7 +68,9 @@ const sweeps = new Set();
 class Sweep {
   constructor(node) {
     this.node = node;
-    this.results = new Results(node, (row) => showRun(this.wanted.kind, this.wanted.name, row.run));
+    // With no run chosen, the panel follows whichever is training.
+    const follow = ({ run, status }) => showRun(this.wanted.kind, this.wanted.name, status === "training" ? "" : run);
+    this.results = new Results(node, follow);
     after(node, "onAdded", () => sweeps.add(this));
     after(node, "onRemoved", () => sweeps.delete(this));
   }

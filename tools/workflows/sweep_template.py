@@ -17,8 +17,8 @@ TRIES = "learning_rate = auto, 2e-5\npreservation_weight = 0, 1"
 def add_sweep(training: Any) -> Graph:
     """Complete the groups of a workflow that trains."""
     graph: Graph = training.graph
-    sweep = graph.group("Values to try, and results", 800).add(
-        "AnimaSweepSettings", **training.models.encoders, tries=TRIES
-    )
+    group = graph.group("Values to try, and results", 720)
+    graph.groups.insert(graph.groups.index(training.training), graph.groups.pop())
+    sweep = group.add("AnimaSweepSettings", **training.models.encoders, tries=TRIES)
     training.train("AnimaTrainLoRA", {}, sweep=sweep[0])
     return graph
