@@ -14,7 +14,7 @@ from ..anima_core.base.errors import require
 from ..anima_core.data.sources.dataset import Dataset
 from ..anima_core.evaluation.scoring.sheet import score_sheet
 from ..anima_core.evaluation.settings import EvaluationSettings
-from ..anima_core.jobs.evaluating import Evaluation, embedder_for, require_scorable, scorer_for
+from ..anima_core.jobs.evaluating import Evaluation, require_scorable, scorer_for
 from ..anima_core.runtime.quantizing import OFF
 from . import sockets
 from .drawing import CheckpointSampler
@@ -26,7 +26,7 @@ from .host.progress import NodeObserver
 from .host.queueing import refusal
 from .host.results import name_for_loaders
 from .host.runs import FoundRun, find_run, has_lora_of, run_fingerprint
-from .host.scoring import dataset_of, recorded
+from .host.scoring import dataset_of, embedder_of, recorded
 from .host.sheets import shown_image
 from .host.weights import load_checkpoint, opened_model
 from .widgets import declared_input, words
@@ -47,7 +47,7 @@ def evaluation_of(
     settings, (family, base) = options.settings if options else settings, opened_model(model)
     require_scorable(family, base)
     encoders = text_encoder_of(text_encoder, family), codec_of(vae, 0, QUIET, space=family.latent_space)
-    dataset, embedder = dataset or dataset_of(found.result, observer), embedder_for(settings, observer)
+    dataset, embedder = dataset or dataset_of(found.result, observer), embedder_of(settings, observer)
 
     def on_model(stored_as: str) -> Evaluation:
         scorer = scorer_for(family, base, dataset, settings, embedder, *encoders, observer, stored_as)

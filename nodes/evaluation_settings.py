@@ -11,7 +11,7 @@ from ..anima_core import TrainSettings
 from ..anima_core.base.callbacks import QUIET
 from ..anima_core.base.values import listed_lines
 from ..anima_core.evaluation.settings import EvaluationSettings
-from ..anima_core.jobs.evaluating import embedder_for, require_scorable, scorer_for
+from ..anima_core.jobs.evaluating import require_scorable, scorer_for
 from ..anima_core.training.callbacks.evaluation import EvaluationKit
 from ..anima_core.training.callbacks.previews import encode_prompts
 from . import sockets
@@ -20,7 +20,7 @@ from .host.encoders import codec_of
 from .host.previews import preview_kit
 from .host.progress import NodeObserver
 from .host.queueing import SettingsNode
-from .host.scoring import DOWNLOADED, KIND, encoder_folder, encoder_folders
+from .host.scoring import DOWNLOADED, KIND, embedder_of, encoder_folder, encoder_folders
 from .host.weights import opened_model
 from .widgets import choice, declared_inputs, field_values, settings_schema, words
 
@@ -48,7 +48,7 @@ class EvaluationOptions:
             return None
         encoder, (family, base) = cache.own_encoder(self.text_encoder, "Anima Evaluation Settings"), opened_model(model)
         require_scorable(family, base)
-        codec, embedder = codec_of(self.vae, 0, QUIET, space=family.latent_space), embedder_for(scoring, observer)
+        codec, embedder = codec_of(self.vae, 0, QUIET, space=family.latent_space), embedder_of(scoring, observer)
         scorer = scorer_for(
             family, base, cache.data.dataset, scoring, embedder, encoder, codec, observer, settings.memory.quantize
         )

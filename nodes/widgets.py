@@ -14,6 +14,8 @@ from ..anima_core.training.settings import Every
 from .host import paths
 
 NONE = "none"
+SEEDS = ("seed", "noise_seed")
+"""Unless told otherwise, the host's page gives a number of these names a random value after each run."""
 _SWITCH_OR_AUTO = {"auto": None, "on": True, "off": False}
 _UNBOUNDED = 1_000_000
 """The host needs a range for each number, and would assume a narrow one."""
@@ -91,7 +93,9 @@ def _number_input(declared: Setting, widget: Widget, default: Any, tooltip: str)
     most: Any = next(bound for bound in (widget.max, declared.le, below, _UNBOUNDED) if bound is not None)
     default, tooltip = unset if default is None else default, tooltip + " -1 is the default." * (unset == -1)
     if is_whole:
-        return whole(widget.name, default, least, most, tooltip)
+        made = whole(widget.name, default, least, most, tooltip)
+        made.control_after_generate = io.ControlAfterGenerate.fixed if widget.name in SEEDS else None
+        return made
     return number(widget.name, default, least, most, tooltip, step)
 
 

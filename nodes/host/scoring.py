@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,13 +12,14 @@ from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.settings import settings_of
 from ...anima_core.base.text_file import read_text
-from ...anima_core.base.toml_file import blaming, read_toml
+from ...anima_core.base.toml_file import blaming, read_json, read_toml
 from ...anima_core.base.values import listed_lines, parsed
 from ...anima_core.data.sources.dataset import Dataset
-from ...anima_core.evaluation.scoring.embedding import CONFIG, WEIGHTS
+from ...anima_core.evaluation.scoring.embedding import CONFIG, WEIGHTS, Embedder
 from ...anima_core.evaluation.settings import EvaluationSettings
 from ...anima_core.interop.dataset_file import read_dataset
 from ...anima_core.jobs.datasets import add_sources
+from ...anima_core.jobs.evaluating import embedder_for
 from ...anima_core.runtime.quantizing import OFF
 from . import paths
 
@@ -29,8 +29,8 @@ KIND = "clip_vision"
 
 
 def _is_dinov2(folder: Path) -> bool:
-    with suppress(OSError, ValueError, AttributeError):
-        return bool(json.loads((folder / CONFIG).read_bytes()).get("model_type") == "dinov2")
+    with suppress(AnimaError, AttributeError):
+        return bool(read_json(folder / CONFIG, lambda note: None).get("model_type") == "dinov2")
     return False
 
 
@@ -54,6 +54,19 @@ def encoder_folder(choice: str) -> Path | None:
 def encoder_choice(folder: Path | None) -> str:
     """Find the choice for a folder that a run file names, by its name alone, since it may be another machine's."""
     return next((name for name in encoder_folders() if folder and Path(name).name == folder.name), DOWNLOADED)
+
+
+def embedder_of(settings: EvaluationSettings, observer: Observer) -> Embedder:
+    """Load or download the image encoder. The library's advice on a failed download is for run files."""
+    try:
+        return embedder_for(settings, observer)
+    except AnimaError as error:
+        if settings.encoder:
+            raise
+        raise AnimaError(
+            f"{error} In ComfyUI, make that folder models/{KIND}/dinov2-small, press R, and choose it as the encoder "
+            "of Anima Evaluation Settings."
+        ) from error
 
 
 class Recorded(NamedTuple):

@@ -88,4 +88,5 @@ def test_every_node_explains_itself(host):
         assert schema["description"] and schema["search_aliases"] and all(schema["output_tooltips"]), name
         for one in inputs_of(schema):
             assert one.options.get("tooltip") and (one.kind != "FLOAT" or one.options.get("step")), (name, one.name)
+            assert one.name not in ("seed", "noise_seed") or "control_after_generate" in one.options, name
     assert schemas["AnimaTrainLoRA"]["input"]["required"]["seed"][1]["control_after_generate"] == "fixed"
