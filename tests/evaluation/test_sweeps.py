@@ -3,17 +3,22 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
-from anima_core import scan, sweep_run_file, train_run
+from anima_core import AnimaError, EvaluationSettings, scan, sweep_run_file, train_run
 from anima_core.data.media.video_files import is_video
 from anima_core.data.sources.dataset import Source
 from anima_core.evaluation import runs_grid
+from anima_core.evaluation.prompts import Prompt
 from anima_core.evaluation.table import RunRow, Table
-from anima_core.jobs.sweeps import comparing_files
+from anima_core.families.anima.family import ANIMA
+from anima_core.families.wan.family import WAN
+from anima_core.jobs.sweeps.comparing import Entrant, RunComparison
 from anima_core.jobs.sweeps.differences import differences
 from anima_core.training.trainer import Trainer
 
@@ -22,7 +27,7 @@ from ..training.kit import same
 from ..wan.conftest import videos, wan_run  # noqa: F401
 
 NO_SCORES = {"evaluation_encoder": "missing", "save_every_n_steps": None}
-ONE_PROMPT = {"sample_prompts": ["zuno --s 1"], "sample_at_first": False}
+ONE_PROMPT = {"sample_prompts": ["zuno --s 1 --w 32 --h 32"], "sample_at_first": False}
 
 
 @pytest.fixture
@@ -33,7 +38,8 @@ def steps(monkeypatch):
     def counted(trainer, *arguments):
         taken.append((trainer.settings.output.name, trainer.step + 1))
         if taken[-1] == getattr(counted, "interrupt_at", None):
-            counted.interrupt_at = signal.raise_signal(signal.SIGINT)
+            counted.interrupt_at = None
+            signal.raise_signal(signal.SIGINT)
         return step(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "train_step", counted)
@@ -116,17 +122,37 @@ def test_it_refuses_torchrun(anima, monkeypatch):
     assert "without torchrun" in anima("sweep", "run.toml", "--try", "seed=1,2", status=2).err
 
 
-def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with, tmp_path, monkeypatch):
-    run_with(save_every_n_steps=None, max_train_steps=1, evaluation_size=None)
-    asked, draw = [], comparing_files.FileStudio.draw
-    monkeypatch.setattr(comparing_files.FileStudio, "draw", lambda *a: asked.append(a[3]) or draw(*a))
-    sweep_run_file(tmp_path / "run.toml", ["resolution=32,48"])
-    keys = {json.loads(file.read_text())["evaluations"][-1]["key"] for file in tmp_path.glob("out/*.scores.json")}
-    assert len(keys) == 1 and asked[0] == asked[1] == asked[2]
+class Easel:
+    """A studio that records what it is asked for, and draws grey."""
 
-    table = sweep_run_file(tmp_path / "run.toml", ["trigger_word=zuno,quib"])
-    assert [(p.prompt.replace("zuno", "quib"), p.seed) for p in asked[-2]] == [(p.prompt, p.seed) for p in asked[-1]]
-    assert asked[-2] != asked[-1] and "another trigger word" in table.notes[0]
+    def __init__(self):
+        self.scored, self.prompts = [], []
+
+    def score(self, entrant, dataset, settings):
+        self.scored.append((dataset, settings.size))
+        raise AnimaError("It is an easel.")
+
+    def draw(self, entrant, weights, prompts, dataset):
+        self.prompts.append(prompts)
+        return (torch.zeros(3, p.frame_count, p.height, p.width) for p in prompts)
+
+
+def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with, tmp_path):
+    runs = [run_with(evaluation_size=None, **more) for more in ({}, {"resolution": 48}, {"trigger_word": "quib"})]
+    entrants = [Entrant(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources)) for run in runs]
+    job = RunComparison("x", entrants, ANIMA, runs[0].settings.evaluation, (), easel := Easel(), Recorder())
+    assert "another trigger word" in " ".join(job.run(tmp_path / "x").notes)
+    assert easel.scored == [(entrants[index].dataset, 32) for index in (0, 0, 2)]
+    base, first, second, third = easel.prompts
+    assert base == first == second != third == [replace(p, prompt=p.prompt.replace("zuno", "quib")) for p in first]
+
+
+def test_clips_make_a_video(tmp_path):
+    entrants = [Entrant(RunRow(name=name, settings={}, path=tmp_path), None) for name in "ab"]
+    prompts = [Prompt("a", width=32, height=32, frame_count=5)]
+    job = RunComparison("x", entrants, WAN, EvaluationSettings(), prompts, Easel(), Recorder())
+    assert job.run(tmp_path / "x").grid == job.run(tmp_path / "x").grid == tmp_path / "x.sweep.mp4"
+    assert len(job.frames) == 5
 
 
 def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anima, grids, tmp_path):
@@ -150,7 +176,7 @@ def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anim
 
     b.with_suffix(".run.toml").write_text(b.with_suffix(".run.toml").read_text() + "# edited")
     assert {"optimizer ema_decay": "0.5", "images": "B"}.items() <= differences([a, b])[1].items()
-    again = json.loads(anima("compare", a, b, "--json", "--dataset_config", "", "--train_data_dir", "gone").out)
+    again = json.loads(anima("compare", a, b, "--json", "--train_data_dir", "gone").out)
     assert text.read_text() == edited and again["grid"] == table["grid"] and "need the dataset" in again["notes"][0]
 
     assert "two runs or more" in anima("compare", a, status=2).err
@@ -162,6 +188,7 @@ def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anim
     assert "has not finished" in anima("compare", a, "run.toml", status=2).err
 
 
+@pytest.mark.slow
 def test_a_model_that_starts_from_an_image_gets_a_grid_of_clips(wan_run):  # noqa: F811
     file = wan_run(
         "i2v", max_train_steps=1, target_frames=[5], evaluation_steps=1, evaluation_images=2, evaluation_cfg=1

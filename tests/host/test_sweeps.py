@@ -90,6 +90,7 @@ def test_finished_runs_are_compared_by_name(host, swept):
     assert "two runs or more" in compared(names[0], fails=True)[0].error
 
 
+@pytest.mark.slow
 def test_the_template_sweeps(host, swept, name):
     changes = {"AnimaDataset": {"path": "swept", "resolution": 32}, SWEEP: {"tries": "learning_rate = 1e30, 1e-3"}}
     prompt = small("sweep", name, **changes, AnimaPreviewSettings={"steps": 1, "at_start": False, "prompts": "a"})

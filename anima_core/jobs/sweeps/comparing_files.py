@@ -149,7 +149,7 @@ def compare_runs(
             dataset = scan(run.sources, observer, run.cache_folder, frame_step=frame_step)
             dataset.require_items()
         except AnimaError as error:
-            observer.note(f"A run's dataset cannot be read. If it has moved, name it with --train_data_dir. {error}")
+            observer.note(f"{error} If the images have moved, name a new dataset file with --dataset_config.")
             return None
         return dataset
 
