@@ -92,7 +92,7 @@ def _training(*tiles: tuple[str, str | None]) -> Callable[[_Page], None]:
 
 def _recommended(page: _Page) -> None:
     page.box(30, 50, 340, 124)
-    points = [(69 + 87 * index, y) for index, y in enumerate((152, 104, 74, 96))]
+    points = [(69.5 + 87 * index, y) for index, y in enumerate((152.0, 104.0, 74.0, 96.0))]
     page.line(points, _BLUE)
     page.box(points[2][0] - 9, points[2][1] - 9, 18, 18, _GREEN)
     page.box(200, 184, 87, 87, _GREEN)
