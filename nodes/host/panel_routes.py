@@ -15,6 +15,7 @@ from typing import Any
 
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.values import AUTO
 from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_files import metadata_of
@@ -97,7 +98,7 @@ def _checkpoints(result: Path) -> list[dict[str, Any]]:
 
 def _measured_rate(result: Path) -> float | None:
     """The rate that a run chose for itself. Its note is gone after a restart, and its weights still say it."""
-    if (record := record_of(result)) and any("auto_rate" in name for name in record.recipe):
+    if (record := record_of(result)) and record.recipe.get("learning_rate") == AUTO:
         with suppress(IndexError, KeyError, ValueError):
             latest = _checkpoints_of(result, fingerprints.of_files([result.parent]))[-1]
             return float(metadata_of(latest.path)["ss_learning_rate"])

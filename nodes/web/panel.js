@@ -91,7 +91,7 @@ class Panel {
       this.prefersLoss = !this.prefersLoss;
       this.showCharts();
     };
-    this.views = div("views", this.chart.element, this.scores.element, this.gallery.element);
+    this.views = div("views", this.chart.element, this.gallery.element);
     const content = div(
       "content",
       div("buttons", ...Object.values(this.buttons), this.resume, this.grid, this.switcher, this.lister),
@@ -211,8 +211,9 @@ class Panel {
     const showsScores = Boolean(run.scores) && !this.prefersLoss;
     this.switcher.hidden = !run.scores;
     setText(this.switcher, showsScores ? "Show loss" : "Show scores");
-    [this.chart.element.hidden, this.scores.element.hidden] = [showsScores, !showsScores];
-    (showsScores ? this.scores : this.chart).show(run);
+    const chart = showsScores ? this.scores : this.chart;
+    if (this.views.firstChild !== chart.element) this.views.firstChild.replaceWith(chart.element);
+    chart.show(run);
   }
 
   show(run) {

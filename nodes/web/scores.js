@@ -86,7 +86,7 @@ export class Recommendation {
     const title = state === "finished" ? `Recommended: ${step}` : `Best so far: ${step}`;
     this.element.dataset.learned = scores.has_learned;
     setText(this.title, scores.has_learned ? title : "No checkpoint to recommend");
-    setText(this.reason, `${scores.reason}\n${scores.limits}`);
+    setText(this.reason, (this.reason.title = `${scores.reason}\n${scores.limits}`));
     this.load.hidden = this.download.hidden = !(recommended && scores.has_learned);
     if (recommended) {
       const saving = { href: address(recommended), download: recommended.filename };
