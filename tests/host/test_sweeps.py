@@ -42,7 +42,8 @@ def test_each_run_is_the_one_that_its_widgets_would_give(host, swept):
     assert [row["cells"][0] for row in swept["rows"]] == ["1", "4"]
     assert (host.base / "output/loras" / swept["grid"]["filename"]).exists()
     flow = flow_of("swept", "by_hand", resolution=48, rank=4)
-    flow.nodes[-1].inputs["optimizer"] = flow.add("AnimaOptimizerSettings", optimizer="Adafactor")[0]
+    trainer = flow.nodes[-1]
+    trainer.inputs["optimizer"] = flow.add("AnimaOptimizerSettings", optimizer="Adafactor")[0]
     host.run(flow)
     assert same(result_of(host, "by_hand"), result_of(host, swept["rows"][1]["run"]))
 
@@ -90,15 +91,19 @@ def test_finished_runs_are_compared_by_name(host, swept):
     assert "two runs or more" in compared(names[0], fails=True)[0].error
 
 
-@pytest.mark.slow
 def test_the_template_sweeps(host, swept, name):
     changes = {"AnimaDataset": {"path": "swept", "resolution": 32}, SWEEP: {"tries": "learning_rate = 1e30, 1e-3"}}
     prompt = small("sweep", name, **changes, AnimaPreviewSettings={"steps": 1, "at_start": False, "prompts": "a"})
+    encoders = {key: prompt[id_of(prompt, SWEEP)]["inputs"][key] for key in ("text_encoder", "vae")}
+    quick = QUICK | {"during_training": False, "patience": 0, "prompts": ""}
+    prompt["quick"] = {"class_type": "AnimaEvaluationSettings", "inputs": encoders | quick}
+    prompt[id_of(prompt, "AnimaTrainLoRA")]["inputs"]["evaluation"] = ["quick", 0]
     output = host.run(prompt).history["outputs"][id_of(prompt, "AnimaTrainLoRA")]
     assert table_of(host, name)["rows"][0]["status"] == "diverged"
     assert output["images"][0]["filename"] == f"{name}-learning_rate.sweep.png"
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_the_nodes_show_the_table_and_the_grid(host, swept, canvas):
     page = canvas()
