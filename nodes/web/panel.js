@@ -237,7 +237,7 @@ class Panel {
     exportNodeOf(this.node)?.exportLink?.show(run.export);
     this.checkpoints.show(run);
     this.recommendation.show(run);
-    this.say(run.notes);
+    this.say(run.notes.filter((note) => note !== run.scores?.reason)); // the recommendation has that
     this.showCharts();
     if (run.previews) this.gallery.show(run.previews);
 
