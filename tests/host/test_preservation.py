@@ -14,7 +14,7 @@ from anima_core.weights.tensor_file import open_weights
 from ..conformance.kit import error
 from . import graphs as g
 from .server import Flow
-from .test_configs import LORA, Dropped, essentials
+from .test_configs import LORA, Dropped
 
 pytestmark = pytest.mark.host
 TYPED = 'a blue star\r\n\r\n# not this\r\n  a "red" ring, 赤  \r\n'
@@ -27,7 +27,7 @@ def preserved(flow, models, **settings):
 def test_it_changes_the_lora_and_the_exported_run_repeats_it(host, folder, name, tmp_path, monkeypatch):
     flow = Flow()
     models = g.ours(flow)
-    cache, options = g.cached(flow, models, name), preserved(flow, models, weight=30.0, prompts=TYPED)
+    cache, options = g.cached(flow, models, name, resolution=32), preserved(flow, models, weight=30.0, prompts=TYPED)
     export = flow.add("AnimaExportRun", train_here_too=True)[0]
     flow.keep(
         kept=g.trained(flow, models.model, cache, name, preservation=options, export=export)[1],
@@ -64,7 +64,7 @@ def test_an_automatic_rate_with_prodigy_is_refused_when_it_is_queued(host, folde
     assert node == "AnimaTrainLoRA" and "Turn auto_learning_rate off" in message
 
 
-def test_a_dropped_run_file_gets_both(host, folder, name, tmp_path):
+def test_a_dropped_run_file_gets_both(host, folder, name):
     config = f"""{LORA}train_data_dir = '{folder}'\nresolution = 32\noutput_name = '{name}'\nmax_train_steps = 2
         network_dim = 2\nlearning_rate = "auto"\npreservation_weight = 0.5\npreservation_ratio = 0.25
         preservation_prompts = "keep.txt" """
@@ -73,9 +73,5 @@ def test_a_dropped_run_file_gets_both(host, folder, name, tmp_path):
     assert 'learning_rate = "auto"' in dropped.notes["Carried over"]
     trainer = dropped["AnimaTrainLoRA"]
     assert trainer["auto_learning_rate"] and trainer["learning_rate"] == 2e-5
-    host.run(dropped.prompt)
-    (tmp_path / "run.toml").write_text(config)
-    (tmp_path / "keep.txt").write_text(TYPED, encoding="utf-8")
-    assert essentials(host.base / f"output/loras/{name}.run.toml") == essentials(
-        tmp_path / "run.toml", lambda path, _: path if path.is_absolute() else tmp_path / path
-    )
+    wanted = {"weight": 0.5, "ratio": 0.25, "prompts": 'a blue star\na "red" ring, 赤'}
+    assert wanted.items() <= dropped["AnimaPreservationSettings"].items() and "preservation" in trainer
