@@ -73,7 +73,7 @@ Try = tuple[Choice, ...]
 
 @cache
 def _short_names() -> dict[str, str]:
-    """Map the nodes' inputs, and the bare entries of the lists of arguments, to keys. The first input of a name wins."""
+    """Map the nodes' inputs, and the bare entries of the lists of arguments, to keys. Of equal names the first wins."""
     pairs = [
         (declared.widget.name, f"network_args.{declared.key}" if declared.in_network_args else declared.key)
         for cls in (TrainSettings, CacheSettings, CaptionSettings, PictureSettings)
