@@ -138,7 +138,10 @@ class Easel:
 
 
 def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with, tmp_path):
-    runs = [run_with(evaluation_size=None, **more) for more in ({}, {"resolution": 48}, {"trigger_word": "quib"})]
+    runs = [
+        run_with(**{"evaluation_size": None, "resolution": 32} | more)
+        for more in ({}, {"resolution": 48}, {"trigger_word": "quib"})
+    ]
     entrants = [Entrant(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources)) for run in runs]
     job = RunComparison("x", entrants, ANIMA, runs[0].settings.evaluation, (), easel := Easel(), Recorder())
     assert "another trigger word" in " ".join(job.run(tmp_path / "x").notes)
@@ -157,7 +160,7 @@ def test_clips_make_a_video(tmp_path):
 
 def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anima, grids, tmp_path):
     short = NO_SCORES | ONE_PROMPT | {"max_train_steps": 1}
-    a = train_run(run_with(**short, output_name="a")).path
+    a = train_run(run_with(**short, resolution=32, output_name="a")).path
     other = {"resolution": 48, "optimizer_args": ["weight_decay=0.5"], "ema_decay": 0.5, "keep_state": False}
     b = train_run(run_with(**short, **other, output_name="b")).path
     foreign = shutil.copy(
