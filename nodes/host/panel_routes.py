@@ -15,8 +15,11 @@ from typing import Any
 
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.values import AUTO
+from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
-from ...anima_core.training.checkpoints.run_record import FINISHED, record_of
+from ...anima_core.training.checkpoints.run_files import metadata_of
+from ...anima_core.training.checkpoints.run_record import FINISHED, number_of, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
 from ...anima_core.training.settings import run_name
 from . import fingerprints, paths
@@ -47,13 +50,13 @@ def _chosen(kind: str, stem: str) -> Path | None:
 
 
 def _latest(kind: str, name: str) -> Shown | None:
-    """A start that failed before its first step has left no log to be found by."""
+    """A start that failed before its first step has left no log to be found by. A sweep's runs have other names."""
     named = [run for run in reversed(list(RUNS)) if run.name == (kind, name)]
     if running := next((run for run in named if run.live.is_running), None):
         return running
     results = runs_named(paths.output_folder(kind), name)
     asked_at = results[-1].with_suffix(LOG_SUFFIX).stat().st_mtime if results else 0
-    if named and not named[0].live.outset.result.name and named[0].started_at >= asked_at:
+    if named and not number_of(named[0].live.outset.result.stem, name) and named[0].started_at >= asked_at:
         return named[0]
     return _shown(results[-1]) if results else None
 
@@ -93,15 +96,29 @@ def _checkpoints(result: Path) -> list[dict[str, Any]]:
     ]
 
 
+def _measured_rate(result: Path) -> float | None:
+    """The rate that a run chose for itself. Its note is gone after a restart, and its weights still say it."""
+    if (record := record_of(result)) and record.recipe.get("learning_rate") == AUTO:
+        with suppress(IndexError, KeyError, ValueError):
+            latest = _checkpoints_of(result, fingerprints.of_files([result.parent]))[-1]
+            return float(metadata_of(latest.path)["ss_learning_rate"])
+    return None
+
+
 def _view(query: Any) -> dict[str, Any] | None:
     if not (shown := _find(query)):
         return None
-    live, view = shown.live, shown.live.snapshot()
+    live, result = shown.live, shown.live.outset.result
+    if result.name and not live.is_running:  # it may have been scored since, or have lost a checkpoint
+        live.report = stored_report(result)
+    report, view = live.report, live.snapshot()
+    if report:
+        view["recommended"], view["sheet"] = _file(report.recommended), report.sheet and _file(report.sheet)
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
-    if view["state"] == FINISHED and view["name"] and (record := record_of(live.outset.result)):
+    if view["state"] == FINISHED and view["name"] and (record := record_of(result)):
         view["result"] = _file(record.saved)
     if view["name"] and not live.is_running:
-        view["checkpoints"] = _checkpoints(live.outset.result)
+        view["checkpoints"], view["measured_rate"] = _checkpoints(result), _measured_rate(result)
     for archive in filter(Path.exists, shown.exports):
         view["export"] = {"file": _file(archive), "bytes": archive.stat().st_size}
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones

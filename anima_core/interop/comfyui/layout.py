@@ -21,6 +21,8 @@ _EXTRA = {
     "AnimaTrainLoRA": 430,
     "AnimaFineTune": 450,
     "AnimaCompareCheckpoints": 120,
+    "AnimaEvaluateCheckpoints": 1300,
+    "AnimaSweepSettings": 860,
     "AnimaDoctor": 480,
     "LoadImage": 300,
     "SaveImage": 460,
