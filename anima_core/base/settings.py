@@ -73,6 +73,8 @@ class Setting:
     """Reads the value from a file, where the type alone does not say how."""
     changes_result: bool = True
     """Whether it counts toward the run's identity, so that changing it starts a new run."""
+    is_input: bool = False
+    """A path that is read, and so is looked for beside the run file. One that changes the result always is."""
     widget: Widget | None = field(default_factory=Widget)
     name: str = ""
     type: Any = None

@@ -29,7 +29,7 @@ class EvaluationSettings(Settings):
     the toy model's."""
     seed: int = incidental(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"))
     """Fixes the images' noise, which is the same for every checkpoint."""
-    encoder: Path | None = incidental(None, key="evaluation_encoder", widget=Widget(custom=True))
+    encoder: Path | None = incidental(None, key="evaluation_encoder", is_input=True, widget=Widget(custom=True))
     """A folder with a DINOv2 model's `config.json` and `model.safetensors`. By default, `facebook/dinov2-small` is
     downloaded on first use (88 MB)."""
     max_checkpoints: int = incidental(

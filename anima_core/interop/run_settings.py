@@ -63,8 +63,7 @@ class _Builder:
         """Create a settings object and the groups in it, except those `given`. Input files go through `locate`."""
         values = {field: value for field, value in self.groups.get(name, {}).items() if field not in given}
         for declared in settings_of(cls):
-            is_input = declared.changes_result or declared.key == "evaluation_encoder"
-            if declared.type is Path and is_input and declared.name in values:
+            if declared.type is Path and (declared.changes_result or declared.is_input) and declared.name in values:
                 with self.problems.collecting():
                     values[declared.name] = self.locate(values[declared.name])
             elif declared.parse is lines and isinstance(file := values.get(declared.name), Path):
