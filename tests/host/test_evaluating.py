@@ -209,7 +209,6 @@ def test_the_panel_marks_the_recommended_checkpoint(host, auto, canvas, vue):
         assert download.value.suggested_filename == "auto-step000002.safetensors"
         page.press("Show loss")
         expect(page.panel.locator("polyline.anima-smoothed")).to_be_attached()
-        page.page.evaluate("app.reloadNodeDefs = () => {}")  # it takes seconds, and the chips' test covers it
         page.press("Add loader")
         page.page.wait_for_function("app.graph.nodes.at(-1).widgets[0].value === 'auto-step000002.safetensors'")
     finally:
