@@ -1,5 +1,7 @@
 """The judge is right about exact drawings, and its tasks are apart."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,11 @@ import torch
 from anima_core.demo.drawings import BACKGROUNDS
 from anima_core.training.objectives.preserved_prompts import BUILT_IN
 from benchmarks.quality_rig.judge import judged, scenes_of
+from benchmarks.quality_rig.tables import AUTO_RECIPE
 from benchmarks.quality_rig.tasks import DESIGN, HELD_OUT, IN_VOCABULARY, UNRELATED
 from benchmarks.quality_rig.things import Pose, Thing, picture
+
+from .helpers import ROOT
 
 HOUSE, _, ROBOTS, _ = DESIGN
 NEW_POSE = Pose(26, 38, 25)
@@ -36,3 +41,10 @@ def test_what_is_judged_is_never_tuned_on():
     assert not {c for task in DESIGN for c in task.concepts.values()} & {
         c for t in HELD_OUT for c in t.concepts.values()
     }
+
+
+def test_the_recipe_that_is_measured_is_the_templates():
+    nodes = json.loads((ROOT / "workflows/api/train_auto.json").read_bytes()).values()
+    widgets = {name: value for node in nodes for name, value in node["inputs"].items()}
+    widgets |= {"learning_rate": "auto" * widgets["auto_learning_rate"], "preservation_weight": widgets["weight"]}
+    assert {key: widgets[key] for key in AUTO_RECIPE} == AUTO_RECIPE

@@ -126,7 +126,8 @@ def path(value: Any) -> Path:
 
 def listed_lines(written: str) -> tuple[str, ...]:
     """Split a text into its lines, without empty ones and `#` comments."""
-    return tuple(line for line in map(str.strip, written.splitlines()) if line and not line.startswith("#"))
+    found = map(str.strip, written.replace("\ufeff", "").splitlines())  # a byte order mark survives pasting
+    return tuple(line for line in found if line and not line.startswith("#"))
 
 
 def lines(value: Any) -> Path | tuple[str, ...]:

@@ -16,11 +16,11 @@ from typing import Any
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.values import AUTO
-from ...anima_core.evaluation.scoring.store import stored_report
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_files import metadata_of
 from ...anima_core.training.checkpoints.run_record import FINISHED, number_of, record_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
+from ...anima_core.training.checkpoints.scores import report_of
 from ...anima_core.training.settings import run_name
 from . import fingerprints, paths
 from .origins import queued_as
@@ -110,7 +110,7 @@ def _view(query: Any) -> dict[str, Any] | None:
         return None
     live, result = shown.live, shown.live.outset.result
     if result.name and not live.is_running:  # it may have been scored since, or have lost a checkpoint
-        live.report = stored_report(result)
+        live.report = report_of(result)
     report, view = live.report, live.snapshot()
     if report:
         view["recommended"], view["sheet"] = _file(report.recommended), report.sheet and _file(report.sheet)

@@ -25,8 +25,9 @@ _STYLE_PROMPTS = (f"{QUALITY}, [trigger], 1girl, reading in a cafe", f"{QUALITY}
 _AUTO_PROMPT = f"{QUALITY}, [trigger], outdoors"
 AUTO_RECIPE: dict[str, dict[str, Any]] = {
     "AnimaTrainLoRA": {"steps": 1500, "rank": 32, "batch_size": 1, "auto_learning_rate": True},
-    "AnimaOptimizerSettings": {},
-    "AnimaPreservationSettings": {},
+    "AnimaOptimizerSettings": {"ema_decay": 0.99, "beta2": 0.999},
+    "AnimaNoiseSettings": {"timestep_sampling": "shift", "discrete_flow_shift": 3.0},
+    "AnimaPreservationSettings": {"weight": 0.5},
     "AnimaSaveSettings": {"every": 150},
     "AnimaEvaluationSettings": {"patience": 0},
 }
@@ -173,6 +174,7 @@ class _Training:
 
         settings = {
             "optimizer": recipe_node("AnimaOptimizerSettings"),
+            "noise": recipe_node("AnimaNoiseSettings"),
             "preservation": recipe_node("AnimaPreservationSettings", text_encoder=self.models.text_encoder),
             "evaluation": recipe_node("AnimaEvaluationSettings", **self.models.encoders),
         }
