@@ -48,9 +48,7 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             description="Samples a labelled grid of a run's checkpoints and the base model, for prompts and strengths.",
             search_aliases=["xy plot", "grid", "epochs", "choose checkpoint", "test lora", "lora strength"],
             inputs=[
-                io.Model.Input("model", tooltip="The base model, without the LoRA. It makes the first column."),
-                sockets.text_encoder_input(or_wan=True),
-                sockets.vae_input(),
+                *sockets.base_model_inputs("The base model, without the LoRA. It makes the first column."),
                 words(
                     "run",
                     "The name that it was trained under, or any of its files. Or connect the trainer's file_name.",

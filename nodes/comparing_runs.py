@@ -54,9 +54,7 @@ class AnimaCompareRuns(io.ComfyNode):
             description="Scores finished runs on the same prompts and seeds, and shows them in a table and a grid.",
             search_aliases=["compare loras", "xy plot", "grid", "best run", "sweep", "ab test"],
             inputs=[
-                io.Model.Input("model", tooltip="The base model, without a LoRA. It makes the first column."),
-                sockets.text_encoder_input(or_wan=True),
-                sockets.vae_input(),
+                *sockets.base_model_inputs("The base model, without a LoRA. It makes the first column."),
                 words("runs", "Two or more, one on each line: a run's name, or any of its files.", multiline=True),
                 *prompting.text_inputs(for_video=True),
                 prompting.trigger_input(),

@@ -69,9 +69,7 @@ class AnimaEvaluateCheckpoints(io.ComfyNode):
             description="Scores a run's checkpoints for likeness, drift and copying, and recommends one.",
             search_aliases=["best checkpoint", "choose checkpoint", "score lora", "likeness", "overfitting", "dinov2"],
             inputs=[
-                io.Model.Input("model", tooltip="The base model, without the LoRA."),
-                sockets.text_encoder_input(or_wan=True),
-                sockets.vae_input(),
+                *sockets.base_model_inputs("The base model, without the LoRA."),
                 words("run", run),
                 declared_input(EvaluationSettings, "max_checkpoints"),
                 sockets.Dataset.Input(

@@ -43,6 +43,11 @@ def vae_input(optional: bool = False) -> Any:
     return io.MultiType.Input("vae", [Vae, io.Vae], optional=optional, tooltip=tooltip)
 
 
+def base_model_inputs(tooltip: str) -> list[Any]:
+    """The three models of a node that samples with and without LoRAs."""
+    return [io.Model.Input("model", tooltip=tooltip), text_encoder_input(or_wan=True), vae_input()]
+
+
 def clip_vision_input() -> Any:
     return io.ClipVision.Input("clip_vision", optional=True, tooltip="CLIP ViT-H, for a Wan image-to-video model.")
 
