@@ -76,6 +76,9 @@ def _subset_inputs() -> list[Any]:
         words("class_tokens", "The caption of images that have none."),
         whole("batch_size", 0, 0, 1024, "For these images, in place of the training node's. 0 is that one."),
         whole("caption_dropout_every_n_epochs", 0, 0, 10_000, "Train every such epoch without captions. 0 is never."),
+        switch(
+            "validation_group_duplicates", False, "Never hold out an image while a near-duplicate of it is trained."
+        ),
     )
 
 
@@ -139,6 +142,14 @@ def _check_path(node: Queued) -> None:
 
 def _check_options(node: Queued) -> None:
     _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset"))))
+
+
+def sources_to_edit(node: Queued) -> list[Source]:
+    """Read a dataset node's sources without running the workflow. A setting that is not known then has its default."""
+    usual = {one.id: one.default for one in _shared_inputs() if not one.optional}
+    values = usual | node.known_values()
+    require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
+    return _sources(values.pop("path"), lambda note: None, dataset_options(**values))
 
 
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -17,12 +17,21 @@ from ..anima_core.base.callbacks import QUIET
 from ..anima_core.base.encoders import Control
 from ..anima_core.evaluation.prompts import Prompt
 from ..anima_core.families.generate import empty_latents
-from ..anima_core.jobs.comparing import Comparison
 from .host.encoders import Conditioning, text_encoder_of
 from .host.loras import model_with_adapter, text_encoder_with_adapter
 from .host.progress import NodeObserver
 from .host.sampling import sample, with_control
 from .host.weights import load_checkpoint
+
+
+class Sampled(Protocol):
+    """A job that has images to be sampled."""
+
+    @property
+    def prompts(self) -> Sequence[Prompt]: ...
+
+    @property
+    def total_steps(self) -> int: ...
 
 
 @dataclass
@@ -33,7 +42,7 @@ class CheckpointSampler:
     model: Any
     text_encoder: Any
     is_adapter: bool
-    comparison: Comparison
+    comparison: Sampled
     controls: Mapping[Prompt, Control]
     observer: NodeObserver
     done: int = 0

@@ -6,20 +6,22 @@ from comfy_api.latest import ComfyExtension, io
 
 from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
 from .caching import AnimaCacheDataset, AnimaPruneCache
+from .captioning import AnimaCaptionDataset
 from .comparing import AnimaCompareCheckpoints
 from .comparing_runs import AnimaCompareRuns
 from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
-from .datasets import AnimaDataset, AnimaImageDataset
+from .datasets import AnimaDataset, AnimaImageDataset, sources_to_edit
 from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
 from .evaluating import AnimaEvaluateCheckpoints
 from .evaluation_settings import AnimaEvaluationSettings
-from .host import config_route, device, panel_routes, queueing, tables, uploads
+from .host import captioners, config_route, device, editor_routes, panel_routes, queueing, tables, uploads
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
 from .models import AnimaLoader, AnimaSaveCheckpoint
 from .preservation import AnimaPreservationSettings
+from .publishing import AnimaPublishLoRA
 from .run_settings import (
     AnimaExportRun,
     AnimaPreviewSettings,
@@ -43,6 +45,8 @@ class AnimaExtension(ComfyExtension):
         tables.add_routes()
         uploads.add_routes()
         config_route.add_routes()
+        editor_routes.add_routes(sources_to_edit)
+        captioners.add_folder()
         queueing.watch_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
@@ -58,6 +62,7 @@ class AnimaExtension(ComfyExtension):
             WanVAEDecode,
             AnimaDataset,
             AnimaImageDataset,
+            AnimaCaptionDataset,
             AnimaCaptionSettings,
             AnimaPictureSettings,
             AnimaVideoSettings,
@@ -68,6 +73,7 @@ class AnimaExtension(ComfyExtension):
             AnimaCompareCheckpoints,
             AnimaEvaluateCheckpoints,
             AnimaCompareRuns,
+            AnimaPublishLoRA,
             AnimaExportRun,
             AnimaAdapterSettings,
             AnimaLayerSettings,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from comfy_api.latest import io
 
 from ..anima_core.base.errors import require
 from ..anima_core.data.sources.captions import TRIGGER_MARK
-from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, located
+from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, as_prompt, located
 from ..anima_core.interop.prompt_file import parse_prompts
 from . import sockets
 from .host import paths
@@ -59,7 +58,7 @@ def prompts_of(
 ) -> tuple[Prompt, ...]:
     """Parse a node's prompts. Brackets in the trigger word are escaped, since they are literal in captions too."""
     parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
-    trigger = re.sub(r"(?<!\\)([()])", r"\\\1", trigger_word.strip())
+    trigger = as_prompt(trigger_word)
     if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):
         note(f"A prompt has {TRIGGER_MARK}, but trigger_word is empty, so it is drawn as written.")
     return tuple(replace(p, prompt=p.prompt.replace(TRIGGER_MARK, trigger or TRIGGER_MARK)) for p in parsed)

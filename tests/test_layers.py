@@ -12,7 +12,8 @@ from anima_core.base import moved
 
 from .helpers import ROOT
 
-LAYERS = "base weights runtime sampling families adapters data evaluation training interop jobs demo doctor cli".split()
+LAYERS = """base weights runtime sampling families adapters data captioning evaluation training interop jobs demo doctor
+cli""".split()
 PACKAGE = ROOT / "anima_core"
 
 

@@ -126,7 +126,7 @@ def path(value: Any) -> Path:
 
 def listed_lines(written: str) -> tuple[str, ...]:
     """Split a text into its lines, without empty ones and `#` comments."""
-    found = map(str.strip, written.replace("\ufeff", "").splitlines())  # a byte order mark survives pasting
+    found = map(str.strip, written.replace("\ufeff", "").replace("\xa0", " ").splitlines())  # both survive pasting
     return tuple(line for line in found if line and not line.startswith("#"))
 
 

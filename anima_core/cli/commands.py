@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
-from . import importing, tables
+from . import captioning, importing, publishing, tables
 from . import lora as lora_cli
 from .signals import stopping_on_signals
 from .terminal import Terminal
@@ -188,6 +188,8 @@ def _parser() -> argparse.ArgumentParser:
     option = command(download, "fetch the three published model files (5.6 GB, non-commercial licence)")
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
 
+    captioning.add_command(commands)
+
     option = command(check, "show what a folder, dataset TOML, metadata file or run file would train", "DATASET")
     option("--resolution", metavar="N", help="unless a dataset TOML has one; default: 1024")
     option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless a dataset TOML has them")
@@ -226,6 +228,8 @@ def _parser() -> argparse.ArgumentParser:
     option = command(compare, "compare finished runs, named by their results or run files", "RUN RUN ...")
     option("--out", type=Path, metavar="DIR", help="for the table and the grid; default: the first run's folder")
     option("--json", action="store_true", help="print the table as JSON")
+
+    publishing.add_command(commands)
 
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))

@@ -19,6 +19,8 @@ from .cache.building import CachedDataset
 from .cache.entries import LATENTS, MASK, read_entry
 from .sources.dataset import Item
 
+IMAGE_ID_LENGTH = 12
+
 
 class Sample(NamedTuple):
     """One use of an item in an epoch, with the seed of its noise, timestep and augmentation."""
@@ -45,6 +47,8 @@ class Batch:
     """One for each item, or none."""
     term: str = ""
     """The name of the auxiliary objective that made this batch for itself. Empty for a batch of the dataset."""
+    images: tuple[str, ...] = ()
+    """The start of each item's hash, by which the log names it."""
 
 
 class EpochBatches(Sequence[list[Sample]]):
@@ -119,4 +123,5 @@ def load_batch(
         torch.stack(shown) if shown else None,
         tuple(sample.seed for sample in samples),
         controls=controls,
+        images=tuple(data.items[sample.item].item.digest[:IMAGE_ID_LENGTH] for sample in samples),
     )

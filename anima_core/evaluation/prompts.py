@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +40,11 @@ class Prompt:
         frames = self.frame_count
         require(0 <= frames <= MAX_FRAMES, f"A preview's frames must be from 1 to {MAX_FRAMES}, not {frames}.")
         require(self.scale >= 0 and self.flow_shift > 0, "A preview's CFG must be 0 or more, and its shift above 0.")
+
+
+def as_prompt(word: str) -> str:
+    """Escape brackets, which are literal in captions, and weights in prompts."""
+    return re.sub(r"(?<!\\)([()])", r"\\\1", word.strip())
 
 
 def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[Prompt, ...]:

@@ -19,6 +19,7 @@ from ..runtime.storing import stored_for
 from ..sampling.euler import Sampler
 from ..weights.lazy import Weights
 from .latent_space import LatentSpace
+from .model_card import ModelCard
 from .token_limit import TokenLimit
 from .wan_vae.loading import WAN_VAE
 
@@ -57,6 +58,8 @@ class Family(ABC, Generic[Model]):
     """The command that fetches its published models, for the instructions of an exported run."""
     comfyui_tokenizers: ClassVar[frozenset[str]] = frozenset()
     """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
+    model_card: ClassVar[ModelCard | None] = None
+    """What a published LoRA says about its base model."""
 
     @abstractmethod
     def recognises(self, stored: Weights) -> bool:

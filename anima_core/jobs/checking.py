@@ -15,6 +15,7 @@ from ..base.keys import note_idle
 from ..base.marks import SHEET, marked
 from ..base.paths import as_on_disk
 from ..base.values import clean_path, integer, parsed
+from ..data.duplicates.groups import with_near_duplicates
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
 from ..data.sources.dataset_keys import DATASET_KEYS
@@ -75,6 +76,7 @@ def check_dataset(
     if not dataset.items and path and os.path.isdir(path) and any(p.message == NO_CLIPS for p in dataset.problems):
         observer.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
         dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], observer, cache_folder)
+    dataset = with_near_duplicates(dataset, cache_folder, observer)
     if in_json:
         yield json.dumps(as_json(dataset), indent=1)
     elif dataset.items:

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ..base.callbacks import QUIET, Observer, stop_if_asked
-from ..base.checksums import sha256_of
-from ..base.errors import AnimaError, Cancelled, amount_of, first_line, require
-from ..base.files import replace
+from ..base.callbacks import QUIET, Observer
+from ..base.errors import AnimaError, amount_of, require
 from ..base.locks import locked
+from .hub import Published, download_file, matches
 
 REPOSITORY = "circlestone-labs/Anima"
-_CHUNK_BYTES = 32 << 20
-
-
-class Published(NamedTuple):
-    path: str
-    size: int
-    sha256: str
 
 
 PUBLISHED = (
@@ -50,49 +40,6 @@ EMBEDDER = (
 )
 
 
-def _matches(path: Path, file: Published, observer: Observer) -> bool:
-    return path.stat().st_size == file.size and sha256_of(path, observer) == file.sha256
-
-
-def _fetch(
-    file: Published, source: str, part: Path, endpoint: str | None, observer: Observer, chunk_bytes: int
-) -> None:
-    """Append the missing bytes to `part`. `hf_hub_download` would start from nothing in each new process."""
-    from huggingface_hub import HfFileSystem
-
-    have = part.stat().st_size if part.exists() else 0
-    if have >= file.size:
-        return
-    free = shutil.disk_usage(part.parent).free
-    require(free > file.size - have, f"{file.path} needs {file.size - have:,} more bytes, and {free:,} are free.")
-    try:
-        with HfFileSystem(endpoint=endpoint).open(source, cache_type="none") as remote, part.open("ab") as local:
-            remote.seek(have)
-            while have < file.size and (chunk := remote.read(chunk_bytes)):
-                if len(chunk) == file.size:  # a mirror may ignore the range, and send the whole file
-                    have = local.truncate(0)
-                have += local.write(chunk)
-                observer.progress("Downloading", have, file.size, file.path)
-                stop_if_asked(observer)
-    except Cancelled:
-        raise
-    except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
-        raise AnimaError(
-            f"Cannot download {source} ({first_line(error)}). Run the command again to continue."
-        ) from error
-
-
-def _download(file: Published, place: str, folder: Path, endpoint: str | None, observer: Observer) -> None:
-    """Fetch a file from its place on the hub. It gets its name once its checksum is right."""
-    target = folder / file.path
-    part, chunk_bytes = target.with_suffix(".part"), min(_CHUNK_BYTES, max(file.size // 20, 1 << 20))
-    _fetch(file, f"{place}/{file.path}", part, endpoint, observer, chunk_bytes)
-    if not _matches(part, file, observer):
-        part.unlink()
-        raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")
-    replace(part, target)
-
-
 def download_embedder(
     observer: Observer = QUIET, files: Sequence[Published] = EMBEDDER, endpoint: str | None = None
 ) -> Path:
@@ -109,7 +56,7 @@ def download_embedder(
                 size = amount_of(sum(file.size for file in missing))
                 observer.note(f"Downloading {EMBEDDER_REPOSITORY} ({size}, Apache 2.0) for scoring, into {folder}.")
             for file in missing:
-                _download(file, EMBEDDER_REPOSITORY, folder, endpoint, observer)
+                download_file(file, EMBEDDER_REPOSITORY, folder, endpoint, observer)
     except (AnimaError, OSError) as error:
         raise AnimaError(
             f"Scoring needs {EMBEDDER_REPOSITORY}, and this machine has no copy. {str(error).rstrip('.')}. Or put its "
@@ -127,12 +74,12 @@ def download_models(
     for file in files:
         target = folder / file.path
         if target.exists():
-            require(_matches(target, file, observer), f"{target} is not the published file. Move it away first.")
+            require(matches(target, file, observer), f"{target} is not the published file. Move it away first.")
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(target.with_name(f".{target.name}.lock"), timeout=0):
-                _download(file, f"{REPOSITORY}/split_files", folder, endpoint, observer)
+                download_file(file, f"{REPOSITORY}/split_files", folder, endpoint, observer)
         except Timeout:
             raise AnimaError(f"Another process is downloading {target}.") from None
     return [folder / file.path for file in files]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..adapters.updates import Adapter, LoRAWeights, times
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
 from ..evaluation.preview_prompts import encode_control, read_image
+from ..evaluation.prompts import Prompt
 from ..families import open_model
 from ..families.contract import Family
 from ..families.generate import empty_latents, generate, sampling_memory
@@ -28,6 +29,7 @@ from ..runtime.fitting import fitted_to
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF, require_quantization
 from ..sampling.euler import SampleSettings
+from ..training.callbacks.previews import encode_prompts
 from ..training.run import ModelFiles
 from ..weights.lazy import Weights
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
@@ -113,3 +115,25 @@ def sample_files(
     del model
     release()
     return latents, torch.cat([codec.decode(item[None]) for item in latents])
+
+
+def sample_prompts(
+    files: ModelFiles, prompts: Sequence[Prompt], lora: Path, device: str = "auto", observer: Observer = QUIET
+) -> list[Tensor]:
+    """Sample still images with a LoRA, each with its own size, seed and settings. Returns their pixels."""
+    where, strengths = pick_device(device), Strengths()
+    dtype, (family, base) = compute_dtype("auto", where), open_model(needed(files.model, "a model"), files.llm_adapter)
+    skeleton, starts = family.skeleton(base), [empty_latents(family, p.width, p.height) for p in prompts]
+    file = fitted(open_adapter(lora, family, skeleton), family, skeleton, observer.note)
+    codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
+    texts = encode_prompts(prompts, load_text_encoder(family, files, [(file, strengths)], where, observer))
+    release()
+    results, largest = [], max(starts, key=Tensor.numel)
+    with sampling_model(family, base, file, strengths, largest, where, dtype, observer) as model:
+        for p, start in zip(prompts, starts, strict=True):
+            settings = SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed)
+            positive, negative = [texts[p.prompt]], [texts[p.negative_prompt]]
+            results.append(generate(family, model, positive, negative, start, settings, dtype, observer))
+    del model
+    release()
+    return [codec.decode(latents)[0] for latents in results]

@@ -19,7 +19,7 @@ from ..data.cache.building import CachedDataset
 from ..runtime.upcasting import upcast
 from ..weights.lazy import Weights
 from ..weights.metadata import STEPS_KEY
-from .callbacks.base import FINISH, REQUESTS, Callback, CallbackList
+from .callbacks.base import FINISH, REQUESTS, Callback, CallbackList, SampleLoss
 from .distributed.context import SINGLE_PROCESS, DistributedContext
 from .distributed.engines import engine_for
 from .memory.planner import Planner
@@ -87,6 +87,8 @@ class Trainer:
         """`step` counts skipped steps too."""
         self.stop_at: int | None = None
         """The step at which the run finishes early."""
+        self._sample_losses: dict[tuple[int, ...], Tensor] = {}
+        """By the seeds of their batch, so that a repeated pass replaces the earlier one's."""
 
     def updater_for(self, optimizer: OptimizerSettings, note: Callable[[str], None]) -> Updater:
         settings, kind = self.settings, tried_kind(self.settings, self.denoiser.device)
@@ -112,7 +114,7 @@ class Trainer:
             with closing(steps):
                 while self.step != self.stop_at and (batches := next(steps, None)):
                     rate = self.updater.settings.rate_at(self.step, self.total_steps)
-                    self._log(self.planned_step(batches, rate), rate)
+                    self._log(self.planned_step(batches, rate), rate, batches)
                     self.callbacks.on_step_end(self)
                     self._handle_requests()
                     self._require_progress()
@@ -172,7 +174,10 @@ class Trainer:
 
     def losses(self, batch: Batch) -> Tensor:
         self.trainable.seed_dropout(batch.seeds)
-        return self.objective.losses(self.denoiser, batch)
+        losses = self.objective.losses(self.denoiser, batch)
+        if batch.images and not (batch.term or batch.is_filler):
+            self._sample_losses[batch.seeds] = losses.detach()
+        return losses
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -195,9 +200,13 @@ class Trainer:
         """Several steps in a row were skipped, so these weights should replace no file."""
         return self.last_good_step + 1 < self.step < self.total_steps
 
-    def _log(self, result: StepResult, rate: float) -> None:
+    def _log(self, result: StepResult, rate: float, batches: Sequence[Batch]) -> None:
         self.last_result, values = result, {"learning_rate": self.updater.effective_rate(rate)}
+        losses, self._sample_losses = self._sample_losses, {}
         if not result.skipped:
+            own = (batch for batch in batches if not batch.term and batch.seeds in losses)
+            rows = (row for b in own for row in zip(b.images, b.sigma.tolist(), losses[b.seeds].tolist(), strict=True))
+            self.callbacks.on_sample_losses(self.step, [SampleLoss(*row) for row in rows])
             self.last_good_step, values = self.step, {"loss": result.loss, **values, "grad_norm": result.grad_norm}
         self.callbacks.on_log(self.step, values)
 

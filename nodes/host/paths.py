@@ -10,17 +10,20 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import folder_paths
 
 from ...anima_core import AnimaError
+from ...anima_core.base.errors import require
 from ...anima_core.base.paths import as_on_disk
 from ...anima_core.base.values import clean_path
 
 SETTING = "AnimaNodes.DatasetFolders"
 PATHS_KEY = "anima_datasets"
+EDITING_SETTING, EDITING_KEY = "AnimaNodes.EditableFolders", "anima_editable_datasets"
 
 
 def model_names(kind: str) -> list[str]:
@@ -67,15 +70,35 @@ def tokenizer_folders() -> dict[str, Path]:
     return {"qwen3": folder / "qwen25_tokenizer", "t5": folder / "t5_tokenizer"}
 
 
-def _roots() -> list[Path]:
+def _listed_roots(key: str, setting: str) -> list[Path]:
     roots = [input_folder()]
     with suppress(KeyError):
-        roots += map(Path, folder_paths.get_folder_paths(PATHS_KEY))
+        roots += map(Path, folder_paths.get_folder_paths(key))
     for file in sorted(Path(folder_paths.get_user_directory()).glob("*/comfy.settings.json")):
         with suppress(OSError, ValueError, AttributeError, AnimaError):
-            entries = json.loads(file.read_bytes()).get(SETTING, "").split(";")
+            entries = json.loads(file.read_bytes()).get(setting, "").split(";")
             roots += [path for path in map(clean_path, filter(str.strip, entries)) if path.is_absolute()]
-    return [Path(os.path.abspath(root)) for root in (*roots, demo_folder())]
+    return [Path(os.path.abspath(root)) for root in roots]
+
+
+def _roots() -> list[Path]:
+    editing = _listed_roots(EDITING_KEY, EDITING_SETTING)
+    return [*_listed_roots(PATHS_KEY, SETTING), *editing[1:], Path(os.path.abspath(demo_folder()))]
+
+
+def editing_check() -> Callable[[Path], None]:
+    """Make the check for a file that is to be changed. Unlike for reading, a link that leads out does not count."""
+    roots = [os.path.realpath(root) for root in _listed_roots(EDITING_KEY, EDITING_SETTING)]
+
+    def check(path: Path) -> None:
+        real = Path(os.path.realpath(path if os.path.isdir(path) else path.parent))
+        require(
+            any(real.is_relative_to(root) for root in roots),
+            f"{real} is not approved for editing. Add it under Settings > Anima Nodes > Editable dataset folders, or "
+            f"as {EDITING_KEY} in extra_model_paths.yaml. Or move it into ComfyUI's input folder.",
+        )
+
+    return check
 
 
 def approved(path: Path, named_in: Path | None = None) -> Path:

@@ -55,6 +55,14 @@ class Queued:
                 break
         raise _Unknown
 
+    def known_values(self) -> dict[str, Any]:
+        """Leave out the inputs that only running the workflow would tell."""
+        known = {}
+        for name in self.inputs:
+            with suppress(_Unknown):
+                known[name] = self.value(name)
+        return known
+
     def values(self, but: Collection[str] = ()) -> dict[str, Any]:
         return {name: self.value(name) for name in self.inputs if name not in but}
 

@@ -1,7 +1,8 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { after, el } from "./dom.js";
-import { addExportLink } from "./exported.js";
+import { addReviewButton } from "./editor/opening.js";
+import { addExportLink, restoreLinks } from "./exported.js";
 import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { warn } from "./server.js";
@@ -13,6 +14,8 @@ import { showStart } from "./view.js";
 const REPORT_HEIGHTS = {
   AnimaDataset: 140,
   AnimaImageDataset: 140,
+  AnimaCaptionDataset: 110,
+  AnimaPublishLoRA: 64,
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
   AnimaCompareCheckpoints: 90,
@@ -66,17 +69,30 @@ app.registerExtension({
       attrs: { placeholder: "D:\\datasets; E:\\art" },
       defaultValue: "",
     },
+    {
+      id: "AnimaNodes.EditableFolders",
+      category: ["Anima Nodes", "Datasets", "Editable dataset folders"],
+      name: "Editable dataset folders",
+      tooltip:
+        "Full paths, separated by semicolons. Below them, the dataset editor may change captions and move images to " +
+        "a trash folder, and any workflow may read images and add missing captions.",
+      type: "text",
+      attrs: { placeholder: "D:\\datasets\\mine" },
+      defaultValue: "",
+    },
   ],
   afterConfigureGraph: showStart,
   onNodeOutputsUpdated(outputs) {
     if (Object.keys(outputs).length) restoreReports(app.graph, outputs);
+    restoreLinks(app.graph, outputs);
   },
   nodeCreated(node) {
     if (!/^Anima(\/|$)/.test(node.constructor.nodeData?.category ?? "")) return;
     const kind = node.comfyClass;
     tidyStatus(node);
     if (kind === "AnimaDataset") addUpload(node);
-    if (kind === "AnimaExportRun") addExportLink(node);
+    if (kind === "AnimaCaptionDataset") addReviewButton(node);
+    if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], kind === "AnimaEvaluateCheckpoints");
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {

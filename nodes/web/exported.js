@@ -1,13 +1,13 @@
-/** The link to an exported run's zip, in the training panel and on Export Anima Run. */
+/** The link to the zip of an exported run or a published LoRA, in the training panel and on their nodes. */
 
-import { addToNode, div, el, setText } from "./dom.js";
+import { addToNode, after, div, el, setText } from "./dom.js";
 import * as format from "./format.js";
 import { address } from "./server.js";
 
 const HEIGHT = 56;
 
 export class ExportLink {
-  element = el("a", { className: "anima-export", title: "Save the exported run on this computer.", hidden: true });
+  element = el("a", { className: "anima-export", title: "Save the zip on this computer.", hidden: true });
 
   show(zip) {
     this.element.hidden = !zip;
@@ -22,6 +22,12 @@ export function addExportLink(node) {
   const box = div("exported", node.exportLink.element, el("span", {}, "Press Run, and download the zip here."));
   box.classList.add("anima-box");
   addToNode(node, "exported", box, HEIGHT).options.getMaxHeight = () => HEIGHT;
+  after(node, "onExecuted", (output) => output?.zip && node.exportLink.show(output.zip[0]));
+}
+
+/** The host keeps each node's output over an undo or a change of tabs, but makes the node anew. */
+export function restoreLinks(graph, outputs) {
+  for (const node of graph?.nodes ?? []) if (outputs[node.id]?.zip) node.exportLink?.show(outputs[node.id].zip[0]);
 }
 
 /** The Export Anima Run node that is connected to a training node. */

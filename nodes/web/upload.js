@@ -3,10 +3,11 @@
 import { app } from "../../scripts/app.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import { chosenFiles, droppedFiles } from "./dropped.js";
+import { editorButton } from "./editor/opening.js";
 import { sendFiles, summary } from "./sending.js";
 import { warn } from "./server.js";
 
-const HEIGHT = 68;
+const HEIGHT = 80;
 const HINT = "Drop a folder, a zip, or images, videos and captions here.";
 const PROPERTY = "anima_upload";
 
@@ -80,7 +81,7 @@ class Uploads {
 export function addUpload(node) {
   const picker = el("input", { type: "file", multiple: true, hidden: true });
   const button = el("button", { onclick: () => picker.click() }, "Choose files");
-  const zone = div("drop", div("status", HINT), button, picker);
+  const zone = div("drop", div("status", HINT), div("actions", button, editorButton(node, "Edit dataset")), picker);
 
   function take(found) {
     if (uploads.get(node.properties[PROPERTY])?.node !== node) {

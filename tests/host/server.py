@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from tools.workflows.graph import Graph
+from anima_core.interop.comfyui.graph import Graph
 
 from ..helpers import HOST_DIR, ROOT
 

@@ -39,6 +39,7 @@ def small(template, name, **changes):
         "AnimaSaveSettings": {"every": 2},
         "AnimaPreviewSettings": {"steps": 1, "at_start": False},
         SETTINGS: QUICK,
+        "AnimaPublishLoRA": {"steps": 1},
     }
     return g.shipped(template, **usual | changes)
 

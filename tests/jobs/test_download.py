@@ -51,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr("anima_core.jobs.download._CHUNK_BYTES", CHUNK)
+    monkeypatch.setattr("anima_core.jobs.hub._CHUNK_BYTES", CHUNK)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.data, server.starts, server.breaks_at, server.ranges = DATA, [], len(DATA), True

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from anima_core.interop.comfyui import layout
+from anima_core.interop.comfyui.graph import Graph
 from anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
 
-from .graph import Graph
 from .schema import Json
 
 

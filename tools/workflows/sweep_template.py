@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .graph import Graph
+from anima_core.interop.comfyui.graph import Graph
 
 ADVICE = (
     "**A sweep** trains every combination of the values in **Anima Sweep Settings**, on the same images and seeds. "

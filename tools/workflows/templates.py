@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anima_core.interop.comfyui.graph import Group, Link, Node
+from anima_core.interop.comfyui.graph import Graph, Group, Link, Node
 
 from . import naming
 from .canvas import DOWNLOADS
-from .graph import Graph
 from .sweep_template import ADVICE, add_sweep
 from .video_templates import train_wan_image_to_video, train_wan_text_to_video
 
@@ -39,6 +38,11 @@ _STEPS = (
     f"1. {naming.STEP}\n"
     "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
     "3. Press **Run**. After Pause, Cancel or a crash, Run resumes."
+)
+_GROUPED = {"validation_group_duplicates": True}
+_REVIEW = (
+    "3. Press **Run**. If it writes captions, it stops for you to check them in the editor.\n"
+    "4. Press **Run** again to train. After Pause, Cancel or a crash, Run resumes."
 )
 
 
@@ -136,6 +140,7 @@ class _Training:
         stock: bool = False,
         steps: str = _STEPS,
         characters: Sequence[str] = (),
+        captions: bool = False,
     ) -> None:
         """Each of the `characters` gets a trigger word and a dataset node of its own."""
         self.graph, start = _start(f"{advice}\n\n{steps}")
@@ -147,7 +152,8 @@ class _Training:
         titles = [f"{one.capitalize()} character" for one in characters] or ["Dataset"]
         self.datasets = [self.graph.group(title, 400) for title in titles]
         self.dataset_settings = self.graph.group("Dataset settings", 400, below=True)
-        self.settings = self.graph.group("Cache, previews and checkpoints")
+        self.captions = self.graph.group("Missing captions", 380) if captions else None
+        self.settings = self.graph.group("Cache, previews and checkpoints", below=captions)
         self.training = self.graph.group("Train", 640)
         self.training_settings = self.graph.group("Training settings", below=True)
 
@@ -158,6 +164,9 @@ class _Training:
         encoders, chain = self.models.encoders, dict[str, Any]()
         for group, trigger in zip(self.datasets, self.triggers, strict=True):
             chain = {"dataset": group.add("AnimaDataset", trigger_word=trigger, **dataset, **chain)[0]}
+        if self.captions:
+            chain = {"dataset": self.captions.add("AnimaCaptionDataset", **chain)[0]}
+        self.dataset = chain["dataset"]
         inputs["cache"] = self.settings.add("AnimaCacheDataset", **chain, **encoders)[0]
         inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
         inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
@@ -167,7 +176,7 @@ class _Training:
         return _compared(self.graph, self.models, run=file_name, **self.texts(1), **inputs)
 
     def automatic(self) -> Graph:
-        """Train by `AUTO_RECIPE`, and end in the recommended LoRA."""
+        """Train by `AUTO_RECIPE`, and end in the recommended LoRA, packed for sharing."""
 
         def recipe_node(kind: str, **inputs: Any) -> Link:
             return self.training_settings.add(kind, **AUTO_RECIPE[kind], **inputs)[0]
@@ -180,20 +189,24 @@ class _Training:
         }
         saving, widgets = AUTO_RECIPE["AnimaSaveSettings"], AUTO_RECIPE["AnimaTrainLoRA"]
         trained = self.train("AnimaTrainLoRA", {}, saving, **widgets, **settings)
-        inputs = {"run": trained[3], "dataset": self.datasets[-1].nodes[0][0], "evaluation": settings["evaluation"]}
-        self.graph.group("The recommended LoRA", 860).add("AnimaEvaluateCheckpoints", **self.models._asdict(), **inputs)
+        inputs = {"run": trained[3], "dataset": self.dataset, "evaluation": settings["evaluation"]}
+        models = self.models._asdict()
+        best = self.graph.group("The recommended LoRA", 860).add("AnimaEvaluateCheckpoints", **models, **inputs)
+        self.graph.group("Ready to share", 460).add("AnimaPublishLoRA", **models, lora_name=best[1])
         return self.graph
 
 
 def train_auto() -> Graph:
     t = _Training(
-        "**Nothing to tune.** This run measures its learning rate, keeps other prompts as they were, scores its "
-        "checkpoints, and recommends one in `output/loras`. The first run downloads an image encoder of 88 MB.",
+        "**Nothing to tune.** This run writes missing captions, measures its learning rate, keeps other prompts as "
+        "they were, recommends a checkpoint, and packs that for sharing. It downloads an image encoder (88 MB), "
+        "and a tagger (0.4 GB) if captions are missing.",
         "my_subject",
         [_AUTO_PROMPT],
         steps="1. Type a **trigger word** for your prompts: one that means nothing else. The **name** is the file's.\n"
-        "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
-        "3. Press **Run**. After Pause, Cancel or a crash, Run resumes.",
+        "2. Drop your folder of images on **Anima Dataset**, or set its **path**. It needs no captions.\n"
+        f"{_REVIEW}",
+        captions=True,
     )
     return t.automatic()
 
@@ -206,8 +219,9 @@ def train_two_characters() -> Graph:
         (),
         characters=("first", "second"),
         steps="1. Type a **name** for the file, and two **trigger words** that are unlike each other.\n"
-        "2. Drop each folder of images and `.txt` captions on its character's node, or set its **path**.\n"
-        "3. Press **Run**. After Pause, Cancel or a crash, Run resumes.",
+        "2. Drop each folder of images on its character's node, or set its **path**.\n"
+        f"{_REVIEW}",
+        captions=True,
     )
     lines = "\n".join(_AUTO_PROMPT.replace("[trigger]", mark) for mark in ("[trigger]", "[second]"))
     both = t.settings.add("StringReplace", "Preview prompts", string=lines, find="[second]", replace=t.triggers[1])
@@ -234,7 +248,7 @@ def train_style_lora() -> Graph:
         _STYLE_PROMPTS,
     )
     pictures = t.dataset_settings.add("AnimaPictureSettings", flip=True)[0]
-    dataset = {"pictures": pictures, "caption_dropout": 0.1, "validation_split": 0.1}
+    dataset = {"pictures": pictures, "caption_dropout": 0.1, "validation_split": 0.1, **_GROUPED}
     optimizer = t.training_settings.add("AnimaOptimizerSettings", ema_decay=0.99)[0]
     return t.compared(t.train("AnimaTrainLoRA", dataset, steps=2000, batch_size=2, optimizer=optimizer)[3])
 
@@ -261,7 +275,7 @@ def fine_tune() -> Graph:
         "AnimaOptimizerSettings", optimizer="Adafactor", max_grad_norm=0, warmup_steps=100
     )
     memory = t.training_settings.add("AnimaMemorySettings", fused_backward_pass=True)
-    dataset, saving = {"caption_dropout": 0.1, "validation_split": 0.02}, {"every": 1000, "keep_last": 2}
+    dataset, saving = {"caption_dropout": 0.1, "validation_split": 0.02, **_GROUPED}, {"every": 1000, "keep_last": 2}
     return t.compared(
         t.train("AnimaFineTune", dataset, saving, steps=5000, optimizer=optimizer[0], memory=memory[0])[2]
     )

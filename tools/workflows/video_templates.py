@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from anima_core.families.wan.family import WAN
+from anima_core.interop.comfyui.graph import Graph
 
 from . import naming
 from .canvas import WAN_DOWNLOADS
-from .graph import Graph
 
 T2V, I2V, TEXT_ENCODER, VAE, CLIP_VISION = WAN_DOWNLOADS
 _STEPS = (

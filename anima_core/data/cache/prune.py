@@ -75,7 +75,9 @@ def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str
     for record in _named(cache / RECORDS, rf"{_KEY}[-\w]*\.json"):
         (expired if record not in keep and _older(record, seconds) else live).append(record)
     expired += (
-        file for file in _named(cache / index.FOLDER, rf"{_KEY}\.json") if _older(file, max(seconds, DAYS * 86400))
+        file
+        for file in _named(cache / index.FOLDER, rf"{_KEY}\.(json|safetensors)")
+        if _older(file, max(seconds, DAYS * 86400))
     )
     for kind in (*KINDS, RECORDS, HOLDS, index.FOLDER):
         expired += filter(is_abandoned, _named(cache / kind, r"\..*"))

@@ -51,6 +51,8 @@ class Source:
     clips: ClipSettings = field(default_factory=ClipSettings)
     control_folder: Path | None = None
     """Holds an image for each item, under its name, for models that are conditioned on one."""
+    group_duplicates: bool = False
+    """Near-duplicates are held out together, or not at all."""
 
     @property
     def side_folders(self) -> list[Path]:
@@ -151,8 +153,12 @@ class Problem:
     message: str
     same_as: Path | None = None
     """The first of several exact copies."""
+    like: Path | None = None
+    """The largest of several near-duplicates."""
 
     def in_full(self) -> str:
+        if self.like:
+            return f"{self.message}: it resembles {self.like}"
         return f"{self.message}: it equals {self.same_as}" if self.same_as else self.message
 
 

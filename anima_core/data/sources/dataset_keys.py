@@ -31,6 +31,7 @@ _OURS = {
     "source_fps": Field("clips", "stated_rate", number),
     "still_images": Field("clips", "stills", flag),
     "control_directory": Field("source", "control_folder", path),
+    "validation_group_duplicates": Field("source", "group_duplicates", flag),
     # sd-scripts has these two in its run file only.
     **_declared("masked_loss"),
     "prior_loss_weight": Field("source", "prior_loss_weight", number),

@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...base.hashing import seed_of
 from .dataset import Item
 
 
-def with_held_out(items: Sequence[Item]) -> list[Item]:
+def _chosen(digests: set[str], split: float, seed: int, group_of: Mapping[str, str]) -> set[str]:
+    """Take groups in a random order until they make up the share, and leave at least one."""
+    sizes = Counter(group_of.get(digest, digest) for digest in digests)
+    groups = sorted(sizes, key=lambda group: seed_of("held out", seed, group))
+    if split == 1:
+        return set(groups)
+    wanted, held = max(round(len(digests) * split), 1), set()
+    for group in groups[:-1]:
+        if sizes[group] <= wanted:
+            held.add(group)
+            wanted -= sizes[group]
+    return held or set(sorted(groups, key=sizes.__getitem__)[: min(len(groups) - 1, 1)])
+
+
+def with_held_out(items: Sequence[Item], group_of: Mapping[str, str] | None = None) -> list[Item]:
     """Choose the validation items, and give them 0 repeats.
 
     An image's bytes decide, so its copies and its other resolutions go with it, and adding images to a folder
     changes little of the choice. A split between 0 and 1 leaves at least one image on either side, if there are two.
+    `group_of` maps the hashes of images that must stay together to one of them.
     """
+    group_of, held = group_of or {}, set[str]()
     offered: dict[tuple[int, float, int], set[str]] = defaultdict(set)
     for item in items:
         if item.source.validation_split and not item.source.is_reg:
             offered[id(item.source), item.source.validation_split, item.source.validation_seed].add(item.digest)
-    held: set[str] = set()
     for (_, split, seed), digests in offered.items():
-        count = len(digests) if split == 1 else min(max(round(len(digests) * split), 1), len(digests) - 1)
-        held.update(sorted(digests, key=lambda digest: seed_of("held out", seed, digest))[:count])
-    return [replace(item, repeats=0) if item.digest in held and not item.source.is_reg else item for item in items]
+        held |= _chosen(digests, split, seed, group_of)
+    return [
+        replace(item, repeats=0) if group_of.get(item.digest, item.digest) in held and not item.source.is_reg else item
+        for item in items
+    ]

@@ -13,8 +13,9 @@ from ..media.views import crop_loss, scale_of
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoch
 
 _MAX_WARNINGS, _MAX_NAMES, _MAX_BUCKETS, _MAX_TAGS, _MAX_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
-_HEAVY_CROP, _UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
+HEAVY_CROP, UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
 _IMAGE_MODEL_TOKEN_BYTES, _VIDEO_MODEL_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 8192, 3.5
+_HOW_TO_CAPTION = "To write the missing captions, use the node Caption Anima Dataset, or `anima caption FOLDER`."
 _CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
 
@@ -31,6 +32,11 @@ def _some(names: Iterable[str], count: int, limit: int = _MAX_NAMES) -> str:
     return ", ".join(shown) + (f" and {count - limit} more" if count > limit else "")
 
 
+def _named(dataset: Dataset, problem: Problem) -> str:
+    name, other = short_name(dataset, problem.path), problem.same_as or problem.like
+    return f"{name} {'=' if problem.same_as else '~'} {short_name(dataset, other)}" if other else name
+
+
 def warning_lines(dataset: Dataset) -> list[str]:
     alike: dict[str, list[Problem]] = defaultdict(list)
     for problem in dataset.problems:
@@ -38,10 +44,7 @@ def warning_lines(dataset: Dataset) -> list[str]:
     lines = []
     ranked = sorted(alike, key=lambda m: (not m.startswith(NO_CAPTION), not m.startswith(SKIPPED), -len(alike[m])))
     for message in ranked[:_MAX_WARNINGS]:
-        names = (
-            short_name(dataset, p.path) + (f" = {short_name(dataset, p.same_as)}" if p.same_as else "")
-            for p in alike[message]
-        )
+        names = (_named(dataset, problem) for problem in alike[message])
         lines.append(f"{len(alike[message])} x {message} ({_some(names, len(alike[message]))})")
     if len(alike) > _MAX_WARNINGS:
         lines.append(f"{len(alike) - _MAX_WARNINGS} more kinds of problem. `anima check --json` lists them all.")
@@ -110,8 +113,8 @@ def _image_lines(dataset: Dataset) -> Iterator[str]:
     yield f"Crop loss: {mean:.1%} on average, {losses[0][0]:.1%} at most."
     scales = sorted(((scale_of(i.size, i.bucket), i) for i in files), key=lambda pair: -pair[0])
     for title, form, ranked, bar in (
-        (f"Cropped by over {_HEAVY_CROP:.0%}", "{:.0%}", losses, _HEAVY_CROP),
-        ("Upscaled, being smaller than their bucket", "{:.1f}x", scales, _UPSCALED),
+        (f"Cropped by over {HEAVY_CROP:.0%}", "{:.0%}", losses, HEAVY_CROP),
+        ("Upscaled, being smaller than their bucket", "{:.1f}x", scales, UPSCALED),
     ):
         if count := sum(value > bar for value, _ in ranked):
             names = (f"{short_name(dataset, item.path)} {form.format(value)}" for value, item in ranked[:count])
@@ -163,6 +166,8 @@ def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation
     count = f"{videos} videos and " * bool(videos) + f"{images} images"
     count += f" as {len(items)} items" * (len(items) != images + videos)
     head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats.", *warnings]
+    if any(problem.message.startswith(NO_CAPTION) for problem in dataset.problems):
+        head.append(_HOW_TO_CAPTION)
     if not items:
         return "\n".join(head)
     return "\n".join(
@@ -188,4 +193,5 @@ def as_json(dataset: Dataset) -> dict[str, object]:
     return {
         "items": items,
         "problems": [{"path": readable(p.path), "message": readable(p.in_full())} for p in dataset.problems],
+        "near_duplicates": [[readable(p.like), readable(p.path)] for p in dataset.problems if p.like],
     }

@@ -15,6 +15,7 @@ from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
 from ...base.text_file import MAX_BYTES, read_text
 from ...base.threads import in_threads
+from ..duplicates.groups import near_duplicates, problems_of
 from ..media.clips import clips_of
 from ..media.image_files import strict_decoding
 from ..media.png import GAMMA
@@ -49,7 +50,8 @@ def _joined(listed: Listed, source: Source) -> str:
     return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
 
 
-def _caption(source: Source, found: Found, problems: list[Problem]) -> str:
+def caption_of(source: Source, found: Found, problems: list[Problem]) -> str:
+    """Read an image's caption, or make the one that stands in for it."""
     caption, written = "", found.caption
     if isinstance(written, Path):
         require(os.path.isfile(written), f"{written} is not a plain file")
@@ -136,7 +138,7 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
     require(not facts.invisible, "it is transparent all over")
     if found.named and not repeats:
         raise AnimaError(f"its folder's name, {readable(found.named[0])}, asks for 0 repeats. To train it, rename that")
-    caption, mask = _caption(source, found, problems), _mask(source, found, facts, known, problems)
+    caption, mask = caption_of(source, found, problems), _mask(source, found, facts, known, problems)
     if facts.animated:
         problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
     if math.prod(size) > _MANY_PIXELS:
@@ -183,14 +185,21 @@ def _left_out(source: Source, sources: Sequence[Source], cache: Path | None) -> 
     return [folder for folder in claimed if os.path.abspath(folder).startswith(above)]
 
 
+def found_in(
+    sources: Sequence[Source], cache: Path | None = None, permit: Permit | None = None
+) -> Iterator[tuple[Source, Found]]:
+    """List the images and videos that `scan` would look at, also those that it then skips."""
+    for source in sources:
+        every = Finder(source, _left_out(source, sources, cache), permit).pictures()
+        yield from ((source, one) for one in every if _is_taken(source, one.path))
+
+
 def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator[Path]:
     """List every file that `scan` would open."""
-    for source in sources:
-        yield from filter(None, [source.metadata_file])
-        for one in Finder(source, _left_out(source, sources, cache)).pictures():
-            if _is_taken(source, one.path):
-                files = one.path, one.caption, _mask_file(source, one), one.control
-                yield from (file for file in files if isinstance(file, Path))
+    yield from (source.metadata_file for source in sources if source.metadata_file)
+    for source, one in found_in(sources, cache):
+        files = one.path, one.caption, _mask_file(source, one), one.control
+        yield from (file for file in files if isinstance(file, Path))
 
 
 def _duplicates(items: Iterable[Item]) -> list[Problem]:
@@ -249,6 +258,10 @@ def scan(
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems
     problems += [Problem(path, NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known]
-    items, unneeded = balanced(with_held_out(items))
+    groups = {}
+    if any(source.group_duplicates and source.validation_split for source in sources):
+        groups = near_duplicates(items, cache, observer)
+        problems += problems_of(items, groups)
+    items, unneeded = balanced(with_held_out(items, groups))
     problems += _check_amounts(items)
     return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])))

@@ -42,6 +42,11 @@ def replace_trigger(text: str, trigger: str, replacement: str) -> str:
     return re.sub(r" ?,(\s*,)+", ",", re.sub(r" {2,}", " ", replaced)).strip(", ")
 
 
+def is_generic(tag: str) -> bool:
+    """Whether it says nothing about a particular character or style."""
+    return all(map(_GENERIC.fullmatch, tag.replace(".", " ").split()))
+
+
 def _shared(items: Sequence[Item]) -> str:
     """Find the first short tag, or else the first word, that nearly all captions have and that is no everyday one."""
 
@@ -55,7 +60,7 @@ def _shared(items: Sequence[Item]) -> str:
     for split in splitters:
         counts = Counter(part for item in items for part in dict.fromkeys(split(item)))
         for part, count in counts.items():
-            if count >= _SHARED * len(items) and not all(map(_GENERIC.fullmatch, part.replace(".", " ").split())):
+            if count >= _SHARED * len(items) and not is_generic(part):
                 return part
     return ""
 

@@ -19,6 +19,7 @@ from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
 from ..layer_paths import layer_paths
+from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, Context
 from ..token_limit import TokenLimit
 from . import names
@@ -30,6 +31,7 @@ from .text_encoder import Qwen3Encoder
 
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
+_LICENSE = "https://huggingface.co/circlestone-labs/Anima/blob/main/LICENSE.md"
 _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
 
 
@@ -60,6 +62,17 @@ class Anima(Family[AnimaDiT]):
     has_sd_scripts_cache = True
     download_command = "anima download models"
     comfyui_tokenizers = frozenset({"qwen3_06b", "t5xxl"})
+    model_card = ModelCard(
+        "Anima",
+        "circlestone-labs/Anima",
+        "circlestone-labs-non-commercial-license",
+        _LICENSE,
+        f"Anima is under the [CircleStone Labs Non-Commercial License]({_LICENSE}). This LoRA is a derivative of it, "
+        "so it is for non-commercial use only, under the same terms.",
+        clip_type="stable_diffusion",
+        quality="masterpiece, best quality, safe",
+        negative="worst quality, low quality, blurry, jpeg artifacts",
+    )
 
     def recognises(self, stored: Weights) -> bool:
         return any(stored.prefix_of(key) is not None for key in ANIMA_DIT.anchors)

@@ -22,6 +22,7 @@ from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY
 from ..contract import Family
 from ..layer_paths import layer_paths
+from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, batch_context
 from ..token_limit import TokenLimit
 from ..tokens import stream_dtype
@@ -76,6 +77,9 @@ class Wan(Family[WanDiT]):
     run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}
     tasks = TASKS
     comfyui_tokenizers = frozenset({"umt5xxl"})
+    model_card = ModelCard(
+        "Wan 2.1", license="apache-2.0", terms="Wan 2.1 is under the Apache License 2.0.", pipeline_tag="text-to-video"
+    )
 
     def recognises(self, stored: Weights) -> bool:
         return bool(WAN_DIT.prefixes(stored))

@@ -62,3 +62,14 @@ class Graph:
     def add(self, kind: str, title: str | None = None, /, **inputs: Any) -> Node:
         self.nodes.append(Node(len(self.nodes) + 1, kind, inputs, title))
         return self.nodes[-1]
+
+    def for_api(self, schemas: Json) -> Json:
+        """Convert the graph to the API format. `schemas` is the host's `/object_info`."""
+        prompt = {}
+        for node in (node for node in self.nodes if node.kind != NOTE):
+            inputs = node.widget_values(schemas[node.kind]) | {
+                name: [str(link.node.id), link.slot] for name, link in node.inputs.items() if isinstance(link, Link)
+            }
+            title = node.title or schemas[node.kind]["display_name"]
+            prompt[str(node.id)] = {"class_type": node.kind, "inputs": inputs, "_meta": {"title": title}}
+        return prompt

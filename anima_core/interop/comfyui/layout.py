@@ -16,7 +16,9 @@ _MUTED = 2
 _FIRST_WIDTH = 2200
 """The groups that end within this are shown when a template is opened."""
 _EXTRA = {
-    "AnimaDataset": 560,
+    "AnimaDataset": 572,
+    "AnimaCaptionDataset": 190,
+    "AnimaPublishLoRA": 560,
     "AnimaCacheDataset": 70,
     "AnimaTrainLoRA": 430,
     "AnimaFineTune": 450,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 Json = dict[str, Any]
 
 WIDGET_TYPES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
-_FILE_LISTS = ("model", "text_encoder", "vae", "llm_adapter", "lora_name", "start_from", "encoder")
+_FILE_LISTS = ("model", "text_encoder", "vae", "llm_adapter", "lora_name", "start_from", "encoder", "captioner")
 
 
 class Input(NamedTuple):

@@ -26,6 +26,13 @@ class RunStart(NamedTuple):
     identity: str | None = None
 
 
+class SampleLoss(NamedTuple):
+    image: str
+    """The start of its file's hash."""
+    sigma: float
+    loss: float
+
+
 class Callback:
     """Override what you need. It is also an `Observer`, which is the part that caching and sampling use.
 
@@ -45,6 +52,9 @@ class Callback:
         """The memory plan, and again whenever it changes."""
 
     def on_run_start(self, start: RunStart) -> None: ...
+
+    def on_sample_losses(self, step: int, losses: Sequence[SampleLoss]) -> None:
+        """The main process's samples, just before the step's `on_log`. A skipped step has none."""
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         """Some of `loss`, `learning_rate`, `grad_norm` and `validation_loss`. A skipped step has no loss."""
@@ -104,6 +114,9 @@ class CallbackList(Callback):
 
     def on_run_start(self, start: RunStart) -> None:
         self._report("on_run_start", start)
+
+    def on_sample_losses(self, step: int, losses: Sequence[SampleLoss]) -> None:
+        self._report("on_sample_losses", step, losses)
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         self._report("on_log", step, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ...base.errors import AnimaError, cleaning_up
 from ...base.files import write_bytes
-from ..callbacks.base import Callback
+from ..callbacks.base import Callback, SampleLoss
 
 LOG_SUFFIX = ".log.jsonl"
 
@@ -48,10 +48,15 @@ class _LogCallback(Callback):
     file: BinaryIO
     epoch_of: Callable[[int], int]
     warn: Callable[[str], None]
+    samples: Sequence[SampleLoss] = ()
+
+    def on_sample_losses(self, step: int, losses: Sequence[SampleLoss]) -> None:
+        self.samples = [SampleLoss(image, round(sigma, 3), float(f"{loss:.4g}")) for image, sigma, loss in losses]
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         kind = StepRecord if "learning_rate" in values else ValidationRecord
         entry = {**dict.fromkeys(kind._fields), "step": step, "epoch": self.epoch_of(step), **values}
+        entry, self.samples = entry | ({"samples": self.samples} if self.samples else {}), ()
         try:
             if not self.file.closed:
                 self.file.write(json.dumps(entry).encode() + b"\n")

@@ -1,0 +1,54 @@
+"""A dataset's near-duplicates: images that are resized, recompressed or slightly cropped copies of each other."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...base.callbacks import QUIET, Observer
+from ..sources.dataset import Dataset, Item, Problem
+from .matching import matching_pairs
+from .signatures import signatures_in
+
+NEAR_DUPLICATE = "a near-duplicate, which is trained too"
+
+
+def near_duplicates(items: Sequence[Item], cache: Path | None, observer: Observer = QUIET) -> dict[str, str]:
+    """Map the hash of each image that has copies to that of the largest among them. Videos are not compared."""
+    by_folder: dict[Path, list[Item]] = defaultdict(list)
+    for item in (item for item in items if not item.clip):
+        by_folder[item.source.folder].append(item)
+    signatures = {
+        d: s for folder, own in by_folder.items() for d, s in signatures_in(folder, own, cache, observer).items()
+    }
+    areas = {item.digest: math.prod(item.size) for item in items}
+    digests = sorted(signatures, key=lambda digest: (-areas[digest], digest))
+    parents: dict[int, int] = {}
+
+    def root(index: int) -> int:
+        while (parent := parents.setdefault(index, index)) != index:
+            parents[index], index = parents[parent], parents[parent]
+        return index
+
+    for pair in matching_pairs(np.array([signatures[digest] for digest in digests]), observer):
+        larger, smaller = sorted(map(root, pair))
+        parents[smaller] = larger
+    return {digests[index]: digests[root(index)] for index in list(parents)}
+
+
+def problems_of(items: Sequence[Item], largest: Mapping[str, str]) -> list[Problem]:
+    """Name each copy beside the largest image of its group."""
+    paths = {item.digest: item.path for item in reversed(items)}
+    copies = {item.path: largest[item.digest] for item in items if largest.get(item.digest, item.digest) != item.digest}
+    return [Problem(path, NEAR_DUPLICATE, like=paths[digest]) for path, digest in copies.items()]
+
+
+def with_near_duplicates(dataset: Dataset, cache: Path | None, observer: Observer = QUIET) -> Dataset:
+    """Add the near-duplicates to a dataset's problems."""
+    found = problems_of(dataset.items, near_duplicates(dataset.items, cache, observer))
+    return replace(dataset, problems=tuple(dict.fromkeys([*dataset.problems, *found])))

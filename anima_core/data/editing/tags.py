@@ -1,0 +1,69 @@
+"""Changing single tags of a caption. All else in it stays as it was written."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ..sources.captions import TRIGGER_MARK, CaptionSettings
+from ..sources.triggers import is_generic
+
+_SHARED, _MIN_IMAGES = 0.8, 5
+
+
+def _pieces(caption: str, wording: CaptionSettings) -> list[str]:
+    """Split into tags, at the even places, and what stands between them."""
+    marks = sorted(filter(None, {wording.keep_separator, wording.group_separator, wording.separator}), key=len)[::-1]
+    return re.split(rf"([ \t]*(?:{'|'.join(map(re.escape, marks))}|\n)[ \t]*)", caption)
+
+
+def tags_of(caption: str, wording: CaptionSettings) -> list[str]:
+    return list(dict.fromkeys(filter(None, _pieces(caption, wording)[::2])))
+
+
+def without_tags(caption: str, tags: Sequence[str], wording: CaptionSettings) -> str:
+    """Remove each with a plain separator next to it, so that lines and `|||` stay where they are."""
+    pieces, plain = _pieces(caption, wording), {wording.separator.strip(), wording.group_separator or None}
+    for at in reversed(range(0, len(pieces), 2)):
+        if pieces[at] in tags:
+            sides = [n for n in (at + 1, at - 1) if 0 < n < len(pieces) and pieces[n].strip(" \t") in plain]
+            side = next((n for n in sides if pieces[n].strip() == wording.group_separator), sides[0] if sides else at)
+            pieces[min(at, side) : max(at, side) + 1] = [] if sides else [""]
+    return "".join(pieces).strip()
+
+
+def with_tags(caption: str, tags: Sequence[str], wording: CaptionSettings, first: bool = False) -> str:
+    """Add those that are missing. With wildcards each line is a caption, and gets them."""
+
+    def added(text: str) -> str:
+        new = [tag for tag in dict.fromkeys(tags) if tag not in tags_of(text, wording)]
+        own = text if first else text.removesuffix(wording.separator)
+        return wording.joiner.join(filter(None, [*new, own] if first else [own, *new])) if new else text
+
+    return "\n".join(map(added, filter(None, caption.split("\n")))) if wording.wildcards and caption else added(caption)
+
+
+def renamed(caption: str, old: str, new: str, wording: CaptionSettings) -> str:
+    """Rename a tag. Where the new one is there already, the two become one."""
+
+    def changed(text: str) -> str:
+        if new != old and new in tags_of(text, wording):
+            return without_tags(text, [old], wording)
+        return "".join(
+            new if at % 2 == 0 and piece == old else piece for at, piece in enumerate(_pieces(text, wording))
+        )
+
+    return "\n".join(map(changed, caption.split("\n"))) if wording.wildcards else changed(caption)
+
+
+def shared_tags(captions: Sequence[Sequence[str]], trigger: str) -> list[str]:
+    """List the tags that nearly all captions have, but for everyday ones and the trigger word.
+
+    Without a `trigger`, a tag that comes first in nearly all is taken for one.
+    """
+    captions = [tags for tags in captions if tags]
+    enough = max(_SHARED * len(captions), _MIN_IMAGES)
+    leading = {tag for tag, count in Counter(tags[0] for tags in captions).items() if count >= enough and not trigger}
+    counts = Counter(tag for tags in captions for tag in tags if tag not in (trigger, TRIGGER_MARK, *leading))
+    return [tag for tag, count in counts.most_common() if count >= enough and not is_generic(tag)]

@@ -1,0 +1,139 @@
+"""Writing captions for a dataset's images. Each batch is saved at once, so a stopped job resumes by running again."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from ..base.callbacks import Observer, stop_if_asked
+from ..base.errors import AnimaError, require, some_of
+from ..base.threads import in_threads
+from ..captioning.settings import Captioner
+from ..data.editing.history import Conflict, History, Write, content_of
+from ..data.editing.places import caption_file, why_read_only
+from ..data.media.rendering import render_small
+from ..data.sources.dataset import Dataset, Item
+from ..data.sources.finding import Permit
+from ..data.sources.scan import found_in
+from ..runtime.memory import is_out_of_memory, release_frames
+
+
+class Task(NamedTuple):
+    item: Item
+    file: Path
+    before: bytes | None
+
+
+@dataclass
+class Captioning:
+    """What there is to caption in a dataset, and then what was written."""
+
+    history: History
+    job: str
+    tasks: list[Task] = field(default_factory=list)
+    kept: int = 0
+    written: list[Write] = field(default_factory=list)
+
+    def report(self) -> str:
+        kept = f"{self.kept} {'was' if self.kept == 1 else 'were'} there already"
+        if not self.written:
+            return f"No caption was written: {kept}."
+        shown = [f"  {one.path.name}: {(one.after or b'').decode().strip()}" for one in self.written[:3]]
+        count = f"{len(self.written)} caption{' was' if len(self.written) == 1 else 's were'} written"
+        return "\n".join([f"{count}, and {kept}." if self.kept else f"{count}.", *shown])
+
+
+def plan_captions(
+    dataset: Dataset,
+    history: History,
+    observer: Observer,
+    job: str = "",
+    overwrite: bool = False,
+    cache: Path | None = None,
+    permit: Permit | None = None,
+) -> Captioning:
+    """List the images without a caption file. `overwrite` adds the rest, but for what the same `job` has written."""
+    plan, items = Captioning(history, job), {item.path: item for item in dataset.items}
+    done, seen, left_out = history.written_by(job) if overwrite else {}, set[Path](), dict[str, list[str]]()
+    for source, found in found_in(dataset.sources, cache, permit):
+        if not (item := items.pop(found.path, None)):
+            continue
+        file = caption_file(source, found)
+        why = "videos" if item.clip else "regularisation images" if source.is_reg else why_read_only(source, found)
+        is_kept = bool(found.caption) and not overwrite
+        if is_kept or (not why and file in done and done[file] == content_of(file)):
+            plan.kept += 1
+            why = "" if overwrite or item.caption != source.default_caption else "images with an empty caption"
+        elif not why and file in seen:
+            why = "images that share their name, and so their caption, with another"
+        elif not why:
+            seen.add(file)
+            plan.tasks.append(Task(item, file, content_of(file)))
+        if why:
+            left_out.setdefault(why, []).append(found.path.name)
+    for why, names in left_out.items():
+        observer.note(f"Not captioned are {why}: {some_of(names)}.")
+    for task in plan.tasks:
+        history.permit(task.file)
+        require(
+            os.access(task.file.parent, os.W_OK), f"Cannot write captions into {task.file.parent}: it is read-only."
+        )
+    return plan
+
+
+def _captioned(captioner: Captioner, tasks: Sequence[Task], observer: Observer) -> Iterator[list[tuple[Task, str]]]:
+    def rendered(task: Task) -> tuple[Task, Image.Image]:
+        return task, render_small(task.item, captioner.side)
+
+    size, waiting = captioner.max_batch_size, list[tuple[Task, Image.Image]]()
+    images = in_threads(rendered, tasks)
+    while waiting := [*waiting, *itertools.islice(images, max(size - len(waiting), 0))]:
+        stop_if_asked(observer)
+        try:
+            captions = captioner.caption([image for _, image in waiting[:size]])
+        except Exception as error:
+            if not is_out_of_memory(error) or size == 1:
+                raise
+            release_frames(error)
+            size = max(min(size, len(waiting)) // 2, 1)
+            continue
+        yield [(task, caption) for (task, _), caption in zip(waiting, captions, strict=False)]
+        waiting = waiting[size:]
+
+
+def write_captions(plan: Captioning, load: Callable[[], Captioner], observer: Observer) -> None:
+    """Caption the planned images, as one edit that can be undone. The model is loaded only if there are any."""
+    if not plan.tasks:
+        return
+    edit, done, empty = plan.history.new_edit(), 0, list[str]()
+    try:
+        captioner = load()
+        observer.progress("Captioning", 0, len(plan.tasks))
+        for batch in _captioned(captioner, plan.tasks, observer):
+            writes = [Write(task.file, task.before, f"{text}\n".encode()) for task, text in batch if text]
+            empty += [task.item.path.name for task, text in batch if not text]
+            plan.written += _saved(plan, writes, edit, observer)
+            observer.progress("Captioning", done := done + len(batch), len(plan.tasks), batch[-1][1][:60])
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise AnimaError("The captioning model does not fit in memory. Choose a smaller one.") from None
+    if empty:
+        observer.note(f"The model gave no caption for {some_of(empty)}.")
+
+
+def _saved(plan: Captioning, writes: list[Write], edit: int, observer: Observer) -> list[Write]:
+    """A caption that somebody has written meanwhile stays."""
+    while True:
+        try:
+            plan.history.apply("captioning", writes, edit=edit, job=plan.job)
+            return writes
+        except Conflict as conflict:
+            observer.note(f"{conflict} That text is kept.")
+            writes = [write for write in writes if write.path not in conflict.paths]

@@ -1,0 +1,142 @@
+"""The routes of the dataset editor. Each open editor has a session, which holds what it has listed."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import pydantic
+from aiohttp import web
+from server import PromptServer
+
+from ...anima_core.base.callbacks import LogObserver
+from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.data.editing.history import Conflict
+from ...anima_core.data.sources.dataset import Source
+from ...anima_core.jobs.editing import DatasetEditor
+from . import paths
+from .anima import count_tokens
+from .queueing import Queued
+from .routes import add_route
+
+EVENT = "anima_nodes.editor"
+_MAX_SESSIONS, _SIDES = 4, (256, 1024)
+_ACTIONS = {
+    action.__name__: pydantic.validate_call(cast(Any, action))
+    for action in (
+        DatasetEditor.set_caption,
+        DatasetEditor.delete_captions,
+        DatasetEditor.add_tags,
+        DatasetEditor.remove_tags,
+        DatasetEditor.rename_tag,
+        DatasetEditor.remove,
+        DatasetEditor.step,
+        DatasetEditor.tokens_of,
+    )
+}
+_decoders = ThreadPoolExecutor(4, "anima-thumbnails")
+
+
+@dataclass
+class _Session:
+    editor: DatasetEditor
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_sessions: dict[str, _Session] = {}
+
+
+@dataclass
+class _Progress(LogObserver):
+    client: str
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        if self.client and done % 50 == 0:
+            PromptServer.instance.send_sync(EVENT, f"{stage}: {done} of {total}", self.client)
+
+
+class _Opening(pydantic.BaseModel):
+    prompt: dict[str, dict[str, Any]]
+    nodes: list[str]
+    client: str = ""
+
+
+def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
+    outputs = [paths.output_folder(kind) for kind in ("loras", "diffusion_models")]
+    editor = DatasetEditor(sources, count_tokens, paths.cache_folder(), paths.approved, paths.editing_check(), outputs)
+    editor.load(_Progress(client))
+    locked = ""
+    try:
+        for source in sources:
+            editor.may_write(source.folder)
+    except AnimaError as error:
+        locked = str(error)
+    _sessions[session := uuid.uuid4().hex] = _Session(editor)
+    for old in list(_sessions)[:-_MAX_SESSIONS]:
+        _sessions.pop(old, None)
+    return editor.news() | {"session": session, "locked": locked}
+
+
+async def _json(request: Any) -> dict[str, Any]:
+    """Other sites' pages cannot send this content type without the host's consent."""
+    with suppress(ValueError):
+        if request.content_type == "application/json" and isinstance(body := await request.json(), dict):
+            return body
+    raise AnimaError("The request must be a JSON object.")
+
+
+async def _open(sources_of: Callable[[Queued], Sequence[Source]], request: Any) -> dict[str, Any]:
+    try:
+        asked = _Opening(**await _json(request))
+    except pydantic.ValidationError:
+        raise AnimaError("The request needs a workflow as prompt, and the ids of its dataset nodes as nodes.") from None
+    nodes = [Queued(asked.prompt, node) for node in asked.nodes]
+    are_there = bool(nodes) and all(isinstance(asked.prompt.get(n.node_id, {}).get("inputs"), dict) for n in nodes)
+    require(are_there, "This needs an Anima Dataset node that is connected, and neither muted nor bypassed.")
+    return await asyncio.to_thread(lambda: _opened([one for node in nodes for one in sources_of(node)], asked.client))
+
+
+def _act(session: _Session, action: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """An edit may fail halfway, so its error comes with the news."""
+    require(action in _ACTIONS, f"The editor cannot {action}.")
+    with session.lock:
+        session.editor.may_write = paths.editing_check()
+        try:
+            return _ACTIONS[action](session.editor, **arguments) or session.editor.news()
+        except pydantic.ValidationError:
+            raise AnimaError(f"Those are not the arguments of {action}.") from None
+        except AnimaError as error:
+            return session.editor.news() | {"conflict" if isinstance(error, Conflict) else "error": str(error)}
+
+
+async def _edit(request: Any) -> dict[str, Any]:
+    if not (session := _sessions.get(request.match_info["session"])):
+        return {"is_stale": True}
+    return await asyncio.to_thread(_act, session, request.match_info["action"], await _json(request))
+
+
+async def _thumbnail(request: Any) -> Any:
+    session, side = _sessions.get(request.match_info["session"]), _SIDES["large" in request.query]
+
+    def made() -> bytes | None:
+        is_wanted = session and request.transport  # not after it has scrolled out of view
+        with suppress(AnimaError):
+            return session.editor.thumbnail(request.match_info["id"], side) if session and is_wanted else None
+        return None
+
+    if not (data := await asyncio.get_running_loop().run_in_executor(_decoders, made)):
+        raise web.HTTPNotFound
+    return web.Response(body=data, content_type="image/jpeg", headers={"Cache-Control": "private, max-age=86400"})
+
+
+def add_routes(sources_of: Callable[[Queued], Sequence[Source]]) -> None:
+    add_route("POST", "editor", partial(_open, sources_of))
+    add_route("POST", "editor/{session}/{action}", _edit)
+    PromptServer.instance.routes.get("/anima_nodes/editor/{session}/image/{id}")(_thumbnail)

@@ -1,0 +1,59 @@
+/** The controls that change many captions at once: those of the selection, and the tags that nearly all images share. */
+
+import { el, setText } from "../dom.js";
+
+const several = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
+const typedTags = (text) => text.split(",").map((tag) => tag.trim()).filter(Boolean);
+
+export class SelectionTools {
+  tag = el("input", { placeholder: "Tag", ariaLabel: "Tag" });
+  #newName = el("input", { placeholder: "New name", ariaLabel: "New name" });
+  #title = el("legend");
+
+  /** `change` takes an action of the server, and its values, for the selected images. */
+  constructor(change, selectAll) {
+    const button = (label, onclick, title = "") => el("button", { type: "button", onclick, title }, label);
+    const withTag = (work) => () => (this.tag.value.trim() ? work(this.tag.value.trim()) : this.tag.focus());
+    const add = (first) => withTag((typed) => change("add_tags", { typed, first }));
+    const remove = withTag((typed) => change("remove_tags", { tags: [...new Set([typed, ...typedTags(typed)])] }));
+    const rename = withTag((old) => change("rename_tag", { old, new: this.#newName.value }));
+    for (const [input, work] of [[this.tag, add(false)], [this.#newName, rename]]) {
+      input.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && work());
+    }
+    const lines = [
+      [this.tag, button("Add", add(false), "As the last tag"), button("Add first", add(true)), button("Remove tag", remove)],
+      [this.#newName, button("Rename tag", rename)],
+      [
+        button("Select all", selectAll, "Ctrl+A"),
+        button("Delete captions", () => change("delete_captions"), "Caption Anima Dataset then writes them anew."),
+        button("Remove images", () => change("remove"), "Moves them to .trash in the dataset's folder. Key: Delete"),
+      ],
+    ];
+    this.element = el("fieldset", {}, this.#title, ...lines.map((line) => el("div", { className: "line" }, ...line)));
+  }
+
+  show(count, isLocked) {
+    setText(this.#title, `${several(count, "image")} selected`);
+    this.element.disabled = isLocked || !count;
+  }
+}
+
+export class SharedTags {
+  #boxes = el("span");
+
+  constructor(removeEverywhere) {
+    const checked = () => [...this.#boxes.querySelectorAll(":checked")].map(({ value }) => value);
+    const advice = "For a character, remove those that are its own features, so that the trigger word learns them.";
+    this.button = el("button", { onclick: () => removeEverywhere(checked()) }, "Remove from all captions");
+    const parts = [el("span", {}, "Nearly all images have:"), this.#boxes, el("span", { className: "dim" }, advice), this.button];
+    this.element = el("div", { className: "banner shared", hidden: true }, ...parts);
+  }
+
+  show(tags, isLocked) {
+    this.element.hidden = !tags.length;
+    this.button.disabled = isLocked;
+    if (tags.join("\n") === this.shown) return;
+    this.shown = tags.join("\n");
+    this.#boxes.replaceChildren(...tags.map((value) => el("label", {}, el("input", { type: "checkbox", checked: true, value }), value)));
+  }
+}

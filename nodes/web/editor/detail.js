@@ -1,0 +1,110 @@
+/** The current image, with the crop that will train, and its caption to edit. */
+
+import { el, setText } from "../dom.js";
+
+const COUNT_MS = 200;
+const percent = (share) => `${share * 100}%`;
+
+export class Detail {
+  row = null;
+  /** The caption as it was when typing began, while there is unsaved typing. */
+  #typing = null;
+  /** Captions that are on their way to the server, or that it has refused, by their image's id. */
+  unsaved = new Map();
+  #image = el("img", { alt: "" });
+  #frame = el("div", { className: "frame" });
+  #name = el("h2");
+  #facts = el("p", { className: "dim" });
+  #warnings = el("ul", { className: "warnings" });
+  #tokens = el("span", { className: "tokens" });
+  #trained = el("p", { className: "dim trained" });
+  box = el("textarea", { id: "caption", placeholder: "No caption. Type one, or let Caption Anima Dataset write it." });
+
+  constructor(store, { attempt, onCopies, onNext }) {
+    Object.assign(this, { store, attempt });
+    this.copies = el("button", { onclick: () => onCopies(this.row.group) }, "Show its copies");
+    const label = el("div", { className: "line" }, el("label", { htmlFor: "caption" }, "Caption"), this.#tokens);
+    const picture = el("div", { className: "picture" }, this.#frame);
+    const parts = [picture, this.#name, this.#facts, this.#warnings, this.copies, label, this.box, this.#trained];
+    this.element = el("section", { className: "detail", ariaLabel: "The current image" }, ...parts);
+    this.box.oninput = () => {
+      this.#typing ??= this.row;
+      clearTimeout(this.counting);
+      this.counting = setTimeout(() => this.#count(), COUNT_MS);
+    };
+    this.box.onblur = () => this.save();
+    this.box.onkeydown = (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      this.save();
+      onNext();
+    };
+  }
+
+  async #count() {
+    const [{ id }, text] = [this.row, this.box.value];
+    const counted = await this.store.tokensOf(id, text).catch(() => ({})); // saving says what is wrong
+    if (counted.tokens && this.row?.id === id && this.box.value === text) this.#showTokens(counted);
+  }
+
+  #showTokens({ tokens, trained }) {
+    setText(this.#tokens, `${tokens} token${tokens === 1 ? "" : "s"}`);
+    setText(this.#trained, trained === this.box.value.trim() ? "" : `Trained as: ${trained || "no text"}`);
+  }
+
+  /** A text that could not be saved stays in `unsaved`, and comes back into the box with its image. */
+  save() {
+    const [row, caption] = [this.#typing, this.box.value];
+    this.#typing = null;
+    if (!row) return Promise.resolve();
+    const followsOwn = this.unsaved.has(row.id);
+    const entry = { row, caption };
+    this.unsaved.set(row.id, entry);
+    return this.attempt(async () => {
+      await this.store.edit("set_caption", [row.id], { caption }, () => !followsOwn && row.version);
+      if (this.unsaved.get(row.id) === entry) this.unsaved.delete(row.id);
+      if (this.row?.id === row.id && this.#typing) this.#typing = this.store.rows.get(row.id);
+      this.show(this.store.rows.get(this.row?.id));
+    }, () => (entry.hasFailed = true));
+  }
+
+  #showPicture(row) {
+    const address = row.digest ? this.store.imageAddress(row, true) : "";
+    this.#frame.hidden = !address;
+    if (!address) return;
+    if (this.#image.getAttribute("src") !== address) {
+      this.#image = el("img", { alt: "", src: address });
+      this.#image.style.backgroundImage = `url(${JSON.stringify(this.store.imageAddress(row))})`;
+    }
+    this.#frame.style.setProperty("--aspect", row.size[0] / row.size[1]);
+    const crops = row.crops.map(([left, top, width, height]) => {
+      const crop = el("div", { className: "crop", title: "The part that is trained" });
+      Object.assign(crop.style, { left: percent(left), top: percent(top), width: percent(width), height: percent(height) });
+      return crop;
+    });
+    this.#frame.replaceChildren(this.#image, ...crops);
+  }
+
+  show(row) {
+    if (row?.id !== this.row?.id) this.save();
+    this.row = row ?? null;
+    this.element.hidden = !row;
+    if (!row) return;
+    this.#showPicture(row);
+    setText(this.#name, row.name);
+    const sizes = row.size && `${row.size.join("×")}, ${row.held_out ? "held out" : "trained"} at ${row.bucket.join("×")}`;
+    const crops = row.crops.length > 1 && `${row.crops.length} random crops`;
+    const loss = row.loss && `loss ×${row.loss.toFixed(2)} in ${this.store.about.loss_run}`;
+    setText(this.#facts, [sizes, crops, loss].filter(Boolean).join(" · "));
+    const fixed = row.read_only && `The captions of ${row.read_only} cannot be edited here.`;
+    this.#warnings.replaceChildren(...[...row.warnings, fixed].filter(Boolean).map((text) => el("li", {}, text)));
+    this.copies.hidden = !row.group;
+    this.box.readOnly = Boolean(row.read_only || this.store.about.locked);
+    if (this.#typing) return;
+    const own = this.unsaved.get(row.id);
+    if (own?.hasFailed) this.#typing = own.row;
+    if (own?.hasFailed) this.unsaved.delete(row.id);
+    if (this.box.value !== (own ?? row).caption) this.box.value = (own ?? row).caption;
+    this.#showTokens(row);
+  }
+}

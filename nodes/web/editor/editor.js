@@ -1,0 +1,214 @@
+/** The dataset editor's page: it joins the parts, filters and sorts, and has the keys and the questions. */
+
+import { api } from "../../../scripts/api.js";
+import { el, setText } from "../dom.js";
+import { SelectionTools, SharedTags } from "./changes.js";
+import { Detail } from "./detail.js";
+import { Grid } from "./grid.js";
+import { TagList } from "./tags.js";
+
+const PROGRESS = "anima_nodes.editor";
+const KEYS = "Arrows move, Shift and Space select, Enter edits and saves, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
+const ANY = "any warning";
+const area = ({ size }) => (size ? size[0] * size[1] : 0);
+const ORDERS = {
+  Name: () => 0,
+  "Highest loss": (a, b) => (b.loss ?? 0) - (a.loss ?? 0),
+  "Most tokens": (a, b) => b.tokens - a.tokens,
+  "Fewest tokens": (a, b) => a.tokens - b.tokens,
+  Smallest: (a, b) => area(a) - area(b),
+  "Duplicates together": (a, b) => !a.group - !b.group || a.group.localeCompare(b.group) || (a.group ? area(b) - area(a) : 0),
+};
+/** A warning without what is particular to one image. */
+const kindOf = (warning) => warning.split(/[,:.] /)[0];
+
+export class Editor {
+  /** The group of near-duplicates that is shown alone. */
+  group = "";
+  isLoaded = false;
+  #search = el("input", { type: "search", placeholder: "Search names and captions", ariaLabel: "Search" });
+  #warning = el("select", { ariaLabel: "Warning" });
+  #order = el("select", { ariaLabel: "Order" }, ...Object.keys(ORDERS).map((name) => el("option", {}, name)));
+  #count = el("span", { className: "dim count" });
+  #clear = el("button", { onclick: () => this.#clearFilters() }, "Show all");
+  #undo = el("button", { onclick: () => this.#step(true) }, "Undo");
+  #redo = el("button", { onclick: () => this.#step(false) }, "Redo");
+  #locked = el("div", { className: "banner trouble", hidden: true });
+  #status = el("span", { role: "status" });
+  #onProgress = ({ detail }) => this.#say(`${detail}…`);
+
+  constructor(page, store, onClose) {
+    Object.assign(this, { page, store, onClose });
+    this.grid = new Grid(store, () => this.#showSelection());
+    this.tags = new TagList((tag) => ((this.tools.tag.value = tag), this.#refilter()));
+    this.tools = new SelectionTools((action, values) => this.#change(action, [...this.grid.selected], values), () => this.grid.selectAll());
+    this.shared = new SharedTags((tags) => {
+      const rows = [...store.rows.values()].filter((row) => !row.read_only && tags.some((tag) => row.tags.includes(tag)));
+      this.#change("remove_tags", rows.map(({ id }) => id), { tags });
+    });
+    this.detail = new Detail(store, {
+      attempt: (work, onFailure) => this.#attempt(work, onFailure),
+      onCopies: (group) => this.#clearFilters(group),
+      onNext: () => this.grid.moveBy(1),
+    });
+    store.onChange = () => this.#show();
+    store.confirm = (message, question) => this.#ask(message, question);
+    this.#search.oninput = this.#warning.onchange = this.#order.onchange = () => this.#refilter();
+    const reload = el("button", { onclick: () => this.#load(), title: "Read the folder again" }, "Reload");
+    const close = el("button", { onclick: () => this.close() }, "Close");
+    const filters = [this.#search, this.#warning, this.#order, this.#count, this.#clear];
+    page.body.append(
+      el("header", {}, el("h1", {}, store.title), ...filters, el("span", { className: "gap" }), this.#undo, this.#redo, reload, close),
+      this.#locked,
+      this.shared.element,
+      el("main", {}, this.tags.element, this.grid.element, el("aside", {}, this.detail.element, this.tools.element)),
+      el("footer", {}, this.#status, el("span", { className: "dim" }, KEYS)),
+    );
+    page.addEventListener("keydown", (event) => {
+      if (!event.isComposing && !event.target.closest("dialog") && this.#onKey(event)) event.preventDefault();
+    });
+    for (const kind of ["dragover", "drop"]) {
+      page.addEventListener(kind, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+    }
+    new page.defaultView.ResizeObserver(() => this.grid.resized()).observe(this.grid.element);
+    this.#show();
+    this.#load();
+  }
+
+  async #load() {
+    this.detail.save();
+    this.#say("Reading the dataset…");
+    api.addEventListener(PROGRESS, this.#onProgress);
+    this.grid.element.focus();
+    await this.#attempt(async () => {
+      await this.store.open();
+      this.isLoaded = true;
+      this.#show();
+      this.#say("Changes are saved at once. A run that is training keeps what it started with.");
+    }, (error) => this.isLoaded || this.grid.show([], error.message));
+    api.removeEventListener(PROGRESS, this.#onProgress);
+  }
+
+  #say(text, isTrouble = false) {
+    setText(this.#status, text);
+    this.#status.className = isTrouble ? "trouble" : "";
+  }
+
+  async #attempt(work, onFailure = () => {}) {
+    try {
+      await work();
+    } catch (error) {
+      this.#say(error.message, true);
+      onFailure(error);
+    }
+  }
+
+  #ask(message, { text, yes, no }) {
+    return new Promise((resolve) => {
+      const buttons = [el("button", { value: "" }, no), el("button", { value: "yes" }, yes)];
+      const form = el("form", { method: "dialog", className: "line" }, ...buttons);
+      const dialog = el("dialog", { ariaLabel: message }, el("h2", {}, message), el("p", {}, text), form);
+      dialog.onclose = () => (dialog.remove(), resolve(dialog.returnValue === "yes"));
+      this.page.body.append(dialog);
+      dialog.showModal();
+    });
+  }
+
+  #change(action, ids, values) {
+    this.detail.save();
+    if (!ids.length) return;
+    const earlier = this.store.about.edit;
+    this.#say("Saving…");
+    this.#attempt(async () => {
+      await this.store.edit(action, ids, values);
+      this.#say(this.store.about.edit === earlier ? "Nothing has changed." : `Done: ${this.store.about.undo}.`);
+    });
+  }
+
+  async #step(undo) {
+    await this.detail.save();
+    this.#attempt(async () => {
+      const isDone = await this.store.step(undo);
+      this.#say(isDone ? `${undo ? "Undone" : "Done"}: ${this.store.about[undo ? "redo" : "undo"]}.` : "Nothing has changed.");
+    });
+  }
+
+  async close() {
+    await this.detail.save();
+    await this.store.settled();
+    const lost = [...this.detail.unsaved.values()].map(({ row }) => row.name).join(", ");
+    const question = { text: this.#status.textContent, yes: "Close anyway", no: "Stay" };
+    if (!lost || (await this.#ask(`The caption of ${lost} is not saved.`, question))) return this.onClose();
+    this.#showSelection();
+  }
+
+  #onKey({ key, target, ctrlKey, metaKey, shiftKey }) {
+    const [isTyping, inGrid] = [target.matches("textarea, input:not([type=checkbox])"), target === this.grid.element];
+    const shortcut = (ctrlKey || metaKey) && !isTyping && key.toLowerCase();
+    if (key === "Escape") inGrid || target === this.page.body ? this.close() : this.grid.element.focus();
+    else if (shortcut === "z" || shortcut === "y") this.#step(shortcut === "z" && !shiftKey);
+    else if (key === "/" && !isTyping) this.#search.focus();
+    else if (key === "Enter" && target === this.#search) this.grid.element.focus();
+    else if (key === "Enter" && inGrid) this.detail.box.focus();
+    else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid) this.#change("remove", [...this.grid.selected]);
+    else return false;
+    return true;
+  }
+
+  #clearFilters(group = "") {
+    this.#search.value = this.#warning.value = "";
+    this.tags.chosen.clear();
+    this.group = group;
+    this.#refilter();
+    this.grid.element.focus();
+  }
+
+  #refilter() {
+    this.#show();
+    this.grid.moveBy(-Infinity);
+  }
+
+  #showWarnings(rows) {
+    const [counts, chosen] = [new Map([[ANY, 0]]), this.#warning.value];
+    if (chosen) counts.set(chosen, 0);
+    for (const { warnings } of rows.filter((row) => row.warnings.length)) {
+      for (const kind of new Set([ANY, ...warnings.map(kindOf)])) counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    }
+    const options = [...counts].map(([value, count]) => el("option", { value }, `${value} (${count})`));
+    this.#warning.replaceChildren(el("option", { value: "" }, "All images"), ...options);
+    this.#warning.value = chosen;
+  }
+
+  #show() {
+    const [{ about }, all] = [this.store, [...this.store.rows.values()]];
+    this.#showWarnings(all);
+    if (all.every(({ group }) => group !== this.group)) this.group = "";
+    this.tags.forgetAllBut(all);
+    const [text, kind] = [this.#search.value.trim().toLowerCase(), this.#warning.value];
+    const rows = all.filter(
+      (row) =>
+        (!this.group || row.group === this.group) &&
+        (!kind || row.warnings.some((warning) => kind === ANY || kindOf(warning) === kind)) &&
+        (!text || `${row.name}\n${row.caption}`.toLowerCase().includes(text)) &&
+        this.tags.matches(row),
+    );
+    const byLoss = this.#order.options[1];
+    Object.assign(byLoss, { disabled: !about.loss_run, title: about.loss_run ? `In ${about.loss_run}` : "After training" });
+    const whyEmpty = all.length ? "No image matches." : this.isLoaded ? "This dataset has no images." : "Reading the dataset…";
+    this.grid.show(rows.sort(ORDERS[this.#order.value]), whyEmpty, byLoss.selected);
+    this.tags.show(rows);
+    this.shared.show(about.shared, Boolean(about.locked));
+    const total = `${all.length.toLocaleString("en")} image${all.length === 1 ? "" : "s"}`;
+    setText(this.#count, rows.length < all.length ? `${rows.length.toLocaleString("en")} of ${total}` : total);
+    this.#clear.hidden = !(text || kind || this.group || this.tags.chosen.size);
+    Object.assign(this.#locked, { hidden: !about.locked, textContent: `You can look, but not edit. ${about.locked}` });
+    for (const [button, label] of [[this.#undo, about.undo], [this.#redo, about.redo]]) {
+      Object.assign(button, { disabled: !label || Boolean(about.locked), title: label ? `${button.textContent} ${label}` : "" });
+    }
+  }
+
+  #showSelection() {
+    this.detail.show(this.store.rows.get(this.grid.current));
+    this.tools.show(this.grid.selected.size, Boolean(this.store.about.locked));
+  }
+}

@@ -1,0 +1,94 @@
+/** The editor's copy of the dataset. Changes go to the server one after another, and each answer has the rows that changed. */
+
+import { api } from "../../../scripts/api.js";
+import { call } from "../server.js";
+
+const post = (route, body) =>
+  call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+
+export class Store {
+  rows = new Map();
+  about = { shared: [], locked: "" };
+  #queue = Promise.resolve();
+  onChange = () => {};
+  /** Gets a conflict's message, and resolves to whether to go on. */
+  confirm = async () => false;
+
+  constructor(prompt, nodes) {
+    Object.assign(this, { prompt, nodes });
+  }
+
+  get title() {
+    return this.nodes.map((id) => this.prompt[id]?.inputs.path).filter((path) => typeof path === "string").join(", ");
+  }
+
+  #take({ rows, order, ...about }) {
+    for (const row of rows) this.rows.set(row.id, row);
+    if (order) this.rows = new Map(order.map((id) => [id, this.rows.get(id)]));
+    Object.assign(this.about, about);
+    this.onChange();
+  }
+
+  async #open() {
+    const news = await post("editor", { prompt: this.prompt, nodes: this.nodes, client: api.clientId ?? "" });
+    this.#take({ ...news, order: news.order ?? [] });
+  }
+
+  #inTurn(work) {
+    const result = this.#queue.then(work);
+    this.#queue = result.catch(() => {});
+    return result;
+  }
+
+  settled() {
+    return this.#queue;
+  }
+
+  open() {
+    return this.#inTurn(() => this.#open());
+  }
+
+  /** The server forgets its sessions when it restarts. */
+  async #send(action, body) {
+    const answer = await post(`editor/${this.about.session}/${action}`, body);
+    if (!answer.is_stale) return answer;
+    await this.#open();
+    return post(`editor/${this.about.session}/${action}`, body);
+  }
+
+  /** Resolves to whether it was done. `bodyOf` is told whether the user has confirmed it after a conflict. */
+  #change(action, bodyOf, question) {
+    return this.#inTurn(async () => {
+      for (let isConfirmed = false; ; isConfirmed = true) {
+        const { conflict, error, ...news } = await this.#send(action, bodyOf(isConfirmed));
+        this.#take(news);
+        if (error) throw new Error(error);
+        if (!conflict) return true;
+        if (!(await this.confirm(conflict, question()))) return false;
+      }
+    });
+  }
+
+  /** Changes some rows. `version` is that of the caption which the user began to type over. */
+  edit(action, ids, values = {}, version = null) {
+    const seen = (isConfirmed) => ids.map((id) => [id, (!isConfirmed && version?.()) || this.rows.get(id)?.version || ""]);
+    const question = () =>
+      action === "set_caption"
+        ? { text: `It now says: ${this.rows.get(ids[0]).caption || "nothing"}`, yes: "Save mine", no: "Keep that" }
+        : { text: "The editor now shows what is on disk.", yes: "Go ahead", no: "Cancel" };
+    return this.#change(action, (isConfirmed) => ({ seen: Object.fromEntries(seen(isConfirmed)), ...values }), question);
+  }
+
+  step(undo) {
+    const question = () => ({ text: "What is there now goes to the trash folder.", yes: "Go ahead", no: "Cancel" });
+    return this.#change("step", (force) => ({ undo, force }), question);
+  }
+
+  tokensOf(id, caption) {
+    return post(`editor/${this.about.session}/tokens_of`, { id, caption });
+  }
+
+  imageAddress(row, isLarge = false) {
+    return api.apiURL(`/anima_nodes/editor/${this.about.session}/image/${row.id}?v=${row.digest}${isLarge ? "&large" : ""}`);
+  }
+}

@@ -1,0 +1,132 @@
+import json
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+from PIL import Image
+
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.captioning.sentences import tidied
+from anima_core.captioning.settings import CaptionerSettings
+from anima_core.captioning.tagger import Tagger
+from anima_core.jobs.captioners import needed_files
+from anima_core.jobs.captioning_files import caption_folder
+
+from ..helpers import Recorder, put
+from .kit import write_tagger
+
+WRITTEN = "safe, 1girl, smile\n"
+
+
+@pytest.fixture
+def tagger(tmp_path):
+    return write_tagger(tmp_path / "tagger", likely={"general": 1.0, "1girl": 2.0, "smile": 3.0})
+
+
+@pytest.fixture
+def bare(tmp_path):
+    for name in ("a", "b", "c", "inner/d", "é (1).v2"):
+        put(tmp_path / f"bare/{name}.png")
+    return tmp_path / "bare"
+
+
+def texts(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.txt")}
+
+
+def test_the_report_offers_it_and_it_writes_only_where_there_is_none(anima, bare, tagger):
+    (bare / "a.txt").write_bytes(mine := "café".encode("cp1252"))
+    (bare / "b.caption").write_text("mine")
+    (bare / "c.txt").touch()
+    (bare / "broken.png").write_text("no image")
+    assert "`anima caption FOLDER`" in anima("check", bare).out
+    said = anima("caption", bare, "--model", tagger, "--max-tokens", 9)
+    assert "2 captions were written, and 3 were there already" in said.out
+    assert all(text in said.err for text in ("an empty caption: c.png", "broken.png", "No effect from max_tokens"))
+    new = dict.fromkeys(("inner/d.txt", "é (1).v2.txt"), WRITTEN.encode())
+    assert texts(bare) == {"a.txt": mine, "c.txt": b"", **new}
+    assert "No caption was written" in anima("caption", bare, "--model", "needs/no-model").out
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_it_resumes_and_undo_brings_back_the_old_bytes(anima, bare, tagger, overwrite):
+    for name in ("a", "c"):
+        (bare / f"{name}.txt").write_text("old", encoding="utf-16")
+    before, settings = texts(bare), CaptionerSettings(batch_size=2)
+    with pytest.raises(Cancelled):
+        caption_folder(bare, str(tagger), settings, overwrite, observer=Recorder(stop_at=("Captioning", 2)))
+    assert list(texts(bare).values()).count(WRITTEN.encode()) == 2
+    caption_folder(bare, str(tagger), None, overwrite, observer=(observer := Recorder()))
+    assert observer.reached["Captioning"] == 1 + 2 * overwrite and len(texts(bare)) == 5
+    for _ in range(2):
+        anima("caption", bare, "--undo")
+    assert texts(bare) == before and "nothing to undo" in anima("caption", bare, "--undo", status=2).err
+
+
+def test_a_batch_is_halved_until_it_fits_and_a_caption_typed_meanwhile_stays(bare, tagger, monkeypatch, observer):
+    def caption(self, images):
+        if len(images) > room:
+            raise torch.OutOfMemoryError
+        (bare / "b.txt").write_text("typed")
+        return ["made"] * len(images)
+
+    monkeypatch.setattr(Tagger, "caption", caption)
+    room = 0
+    with pytest.raises(AnimaError, match="does not fit in memory"):
+        caption_folder(bare, str(tagger))
+    room = 2
+    caption_folder(bare, str(tagger), observer=observer)
+    assert sorted(texts(bare).values()) == [b"made\n"] * 4 + [b"typed"] and "b.txt changed on disk" in observer.text
+
+
+def test_a_dataset_file_says_which_ending_and_what_is_left_alone(anima, tmp_path, tagger):
+    for name in ("own/a.png", "own/a.jpg", "reg/b.png", "listed/c.png"):
+        put(tmp_path / name)
+    (tmp_path / "listed/meta.json").write_text('{"c.png": {"caption": ""}}')
+    subsets = (
+        "'own'\ncaption_extension = '.cap'",
+        "'reg'\nis_reg = true",
+        "'listed'\nmetadata_file = 'listed/meta.json'",
+    )
+    text = "".join(f"[[datasets.subsets]]\nimage_dir = {lines}\n" for lines in subsets)
+    (tmp_path / "data.toml").write_text(f"[[datasets]]\nresolution = 64\n{text}")
+    said = anima("caption", "data.toml", "--model", tagger).err
+    assert (tmp_path / "own/a.cap").read_text() == WRITTEN and not texts(tmp_path)
+    assert "share their name" in said and "regularisation images: b.png" in said
+
+
+def test_a_models_own_code_is_neither_fetched_nor_run(anima, bare, tmp_path):
+    names = ["config.json", "model.safetensors", "modeling.py", "pytorch_model.bin", "merges.txt"]
+    assert needed_files(names) == ["config.json", "model.safetensors", "merges.txt"]
+    (model := tmp_path / "model").mkdir()
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (model / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert "its own code, which is never run" in anima("caption", bare, "--model", model, status=2).err
+    assert not (tmp_path / "ran").exists()
+    assert "neither a model's folder nor a name" in anima("caption", bare, "--model", "../x/y", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_cut_off", "caption"),
+    [
+        (" The image shows a **red** fox.\n\nIt is 1.5 m long. It is", True, "A red fox. It is 1.5 m long."),
+        ("In this image we can see a cat. A cat. A cat. A dog", False, "A cat. A dog"),
+        ('<think>Hm.</think> A sign that says "Go." Behind', True, 'A sign that says "Go."'),
+        ("one long sentence that is", True, "one long sentence that is"),
+        ("", False, ""),
+    ],
+)
+def test_an_answer_becomes_a_caption(answer, is_cut_off, caption):
+    assert tidied(answer, is_cut_off) == caption
+
+
+@pytest.mark.slow
+def test_smolvlm_describes_photographs_in_one_batch(anima, tmp_path):
+    model, photographs = "HuggingFaceTB/SmolVLM-256M-Instruct", pytest.importorskip("skimage.data")
+    if not try_to_load_from_cache(model, "model.safetensors"):
+        pytest.skip(f"needs `hf download {model}`")
+    (folder := tmp_path / "photos").mkdir()
+    for subject, name in (("cat", "chelsea"), ("coffee", "coffee")):
+        Image.fromarray(getattr(photographs, name)()).save(folder / f"{subject}.jpg")
+    anima("caption", folder, "--model", model, "--max-tokens", 30)
+    assert [name[:-4] in text.decode().lower() for name, text in texts(folder).items()] == [True, True]
