@@ -44,16 +44,11 @@ class VisionLanguageModel:
     model: Any
     processor: Any
     settings: CaptionerSettings
-    observer: Observer
     side: int = SIDE
 
     @property
     def max_batch_size(self) -> int:
         return self.settings.batch_size
-
-    def _check_for_stop(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        stop_if_asked(self.observer)
-        return ids.new_zeros(len(ids), dtype=torch.bool)
 
     @torch.no_grad()
     def caption(self, images: Sequence[Image.Image]) -> list[str]:
@@ -67,9 +62,8 @@ class VisionLanguageModel:
             padding=True,
             return_tensors="pt",
         ).to(self.model.device, self.model.dtype)
-        ids = self.model.generate(
-            **inputs, do_sample=False, max_new_tokens=settings.max_tokens, stopping_criteria=[self._check_for_stop]
-        )[:, inputs["input_ids"].shape[1] :]
+        ids = self.model.generate(**inputs, do_sample=False, max_new_tokens=settings.max_tokens)
+        ids = ids[:, inputs["input_ids"].shape[1] :]
         answers, ends = processor.batch_decode(ids, skip_special_tokens=True), processor.tokenizer.all_special_ids
         return [tidied(answer, int(row[-1]) not in ends) for answer, row in zip(answers, ids, strict=True)]
 
@@ -104,4 +98,6 @@ def load_vision_language_model(
     require(bool(getattr(processor, "chat_template", None)), f"{folder} has no chat template. Use an instruct model.")
     if getattr(processor.image_processor, "do_image_splitting", False):  # SmolVLM would enlarge each image to 17 tiles
         processor.image_processor.do_image_splitting = False
-    return VisionLanguageModel(model.to(device).eval(), processor, settings, observer)
+    for layer in (layer for stack in model.modules() if isinstance(stack, torch.nn.ModuleList) for layer in stack):
+        layer.register_forward_pre_hook(lambda *_: stop_if_asked(observer))
+    return VisionLanguageModel(model.to(device).eval(), processor, settings)

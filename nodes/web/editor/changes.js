@@ -3,7 +3,11 @@
 import { el, setText } from "../dom.js";
 
 const several = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
-const typedTags = (text) => text.split(",").map((tag) => tag.trim()).filter(Boolean);
+const typedTags = (text) =>
+  text
+    .split(",")
+    .map((tag) => tag.trim())
+    .filter(Boolean);
 
 export class SelectionTools {
   tag = el("input", { placeholder: "Tag", ariaLabel: "Tag" });
@@ -17,11 +21,19 @@ export class SelectionTools {
     const add = (first) => withTag((typed) => change("add_tags", { typed, first }));
     const remove = withTag((typed) => change("remove_tags", { tags: [...new Set([typed, ...typedTags(typed)])] }));
     const rename = withTag((old) => change("rename_tag", { old, new: this.#newName.value }));
-    for (const [input, work] of [[this.tag, add(false)], [this.#newName, rename]]) {
+    for (const [input, work] of [
+      [this.tag, add(false)],
+      [this.#newName, rename],
+    ]) {
       input.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && work());
     }
     const lines = [
-      [this.tag, button("Add", add(false), "As the last tag"), button("Add first", add(true)), button("Remove tag", remove)],
+      [
+        this.tag,
+        button("Add", add(false), "As the last tag"),
+        button("Add first", add(true)),
+        button("Remove tag", remove),
+      ],
       [this.#newName, button("Rename tag", rename)],
       [
         button("Select all", selectAll, "Ctrl+A"),
@@ -45,7 +57,12 @@ export class SharedTags {
     const checked = () => [...this.#boxes.querySelectorAll(":checked")].map(({ value }) => value);
     const advice = "For a character, remove those that are its own features, so that the trigger word learns them.";
     this.button = el("button", { onclick: () => removeEverywhere(checked()) }, "Remove from all captions");
-    const parts = [el("span", {}, "Nearly all images have:"), this.#boxes, el("span", { className: "dim" }, advice), this.button];
+    const parts = [
+      el("span", {}, "Nearly all images have:"),
+      this.#boxes,
+      el("span", { className: "dim" }, advice),
+      this.button,
+    ];
     this.element = el("div", { className: "banner shared", hidden: true }, ...parts);
   }
 
@@ -54,6 +71,8 @@ export class SharedTags {
     this.button.disabled = isLocked;
     if (tags.join("\n") === this.shown) return;
     this.shown = tags.join("\n");
-    this.#boxes.replaceChildren(...tags.map((value) => el("label", {}, el("input", { type: "checkbox", checked: true, value }), value)));
+    this.#boxes.replaceChildren(
+      ...tags.map((value) => el("label", {}, el("input", { type: "checkbox", checked: true, value }), value)),
+    );
   }
 }

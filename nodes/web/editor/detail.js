@@ -60,12 +60,15 @@ export class Detail {
     const followsOwn = this.unsaved.has(row.id);
     const entry = { row, caption };
     this.unsaved.set(row.id, entry);
-    return this.attempt(async () => {
-      await this.store.edit("set_caption", [row.id], { caption }, () => !followsOwn && row.version);
-      if (this.unsaved.get(row.id) === entry) this.unsaved.delete(row.id);
-      if (this.row?.id === row.id && this.#typing) this.#typing = this.store.rows.get(row.id);
-      this.show(this.store.rows.get(this.row?.id));
-    }, () => (entry.hasFailed = true));
+    return this.attempt(
+      async () => {
+        await this.store.edit("set_caption", [row.id], { caption }, () => !followsOwn && row.version);
+        if (this.unsaved.get(row.id) === entry) this.unsaved.delete(row.id);
+        if (this.row?.id === row.id && this.#typing) this.#typing = this.store.rows.get(row.id);
+        this.show(this.store.rows.get(this.row?.id));
+      },
+      () => (entry.hasFailed = true),
+    );
   }
 
   #showPicture(row) {
@@ -79,20 +82,29 @@ export class Detail {
     this.#frame.style.setProperty("--aspect", row.size[0] / row.size[1]);
     const crops = row.crops.map(([left, top, width, height]) => {
       const crop = el("div", { className: "crop", title: "The part that is trained" });
-      Object.assign(crop.style, { left: percent(left), top: percent(top), width: percent(width), height: percent(height) });
+      Object.assign(crop.style, {
+        left: percent(left),
+        top: percent(top),
+        width: percent(width),
+        height: percent(height),
+      });
       return crop;
     });
     this.#frame.replaceChildren(this.#image, ...crops);
   }
 
   show(row) {
-    if (row?.id !== this.row?.id) this.save();
+    if (row?.id !== this.row?.id) {
+      clearTimeout(this.counting);
+      this.save();
+    }
     this.row = row ?? null;
     this.element.hidden = !row;
     if (!row) return;
     this.#showPicture(row);
     setText(this.#name, row.name);
-    const sizes = row.size && `${row.size.join("×")}, ${row.held_out ? "held out" : "trained"} at ${row.bucket.join("×")}`;
+    const sizes =
+      row.size && `${row.size.join("×")}, ${row.held_out ? "held out" : "trained"} at ${row.bucket.join("×")}`;
     const crops = row.crops.length > 1 && `${row.crops.length} random crops`;
     const loss = row.loss && `loss ×${row.loss.toFixed(2)} in ${this.store.about.loss_run}`;
     setText(this.#facts, [sizes, crops, loss].filter(Boolean).join(" · "));

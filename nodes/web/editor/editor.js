@@ -8,7 +8,8 @@ import { Grid } from "./grid.js";
 import { TagList } from "./tags.js";
 
 const PROGRESS = "anima_nodes.editor";
-const KEYS = "Arrows move, Shift and Space select, Enter edits and saves, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
+const KEYS =
+  "Arrows move, Shift and Space select, Enter edits and saves, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
 const ANY = "any warning";
 const area = ({ size }) => (size ? size[0] * size[1] : 0);
 const ORDERS = {
@@ -17,7 +18,8 @@ const ORDERS = {
   "Most tokens": (a, b) => b.tokens - a.tokens,
   "Fewest tokens": (a, b) => a.tokens - b.tokens,
   Smallest: (a, b) => area(a) - area(b),
-  "Duplicates together": (a, b) => !a.group - !b.group || a.group.localeCompare(b.group) || (a.group ? area(b) - area(a) : 0),
+  "Duplicates together": (a, b) =>
+    !a.group - !b.group || a.group.localeCompare(b.group) || (a.group ? area(b) - area(a) : 0),
 };
 /** A warning without what is particular to one image. */
 const kindOf = (warning) => warning.split(/[,:.] /)[0];
@@ -41,10 +43,19 @@ export class Editor {
     Object.assign(this, { page, store, onClose });
     this.grid = new Grid(store, () => this.#showSelection());
     this.tags = new TagList((tag) => ((this.tools.tag.value = tag), this.#refilter()));
-    this.tools = new SelectionTools((action, values) => this.#change(action, [...this.grid.selected], values), () => this.grid.selectAll());
+    this.tools = new SelectionTools(
+      (action, values) => this.#change(action, [...this.grid.selected], values),
+      () => this.grid.selectAll(),
+    );
     this.shared = new SharedTags((tags) => {
-      const rows = [...store.rows.values()].filter((row) => !row.read_only && tags.some((tag) => row.tags.includes(tag)));
-      this.#change("remove_tags", rows.map(({ id }) => id), { tags });
+      const rows = [...store.rows.values()].filter(
+        (row) => !row.read_only && tags.some((tag) => row.tags.includes(tag)),
+      );
+      this.#change(
+        "remove_tags",
+        rows.map(({ id }) => id),
+        { tags },
+      );
     });
     this.detail = new Detail(store, {
       attempt: (work, onFailure) => this.#attempt(work, onFailure),
@@ -58,7 +69,17 @@ export class Editor {
     const close = el("button", { onclick: () => this.close() }, "Close");
     const filters = [this.#search, this.#warning, this.#order, this.#count, this.#clear];
     page.body.append(
-      el("header", {}, el("h1", {}, store.title), ...filters, el("span", { className: "gap" }), this.#undo, this.#redo, reload, close),
+      el(
+        "header",
+        {},
+        el("h1", {}, store.title),
+        ...filters,
+        el("span", { className: "gap" }),
+        this.#undo,
+        this.#redo,
+        reload,
+        close,
+      ),
       this.#locked,
       this.shared.element,
       el("main", {}, this.tags.element, this.grid.element, el("aside", {}, this.detail.element, this.tools.element)),
@@ -80,12 +101,15 @@ export class Editor {
     this.#say("Reading the dataset…");
     api.addEventListener(PROGRESS, this.#onProgress);
     this.grid.element.focus();
-    await this.#attempt(async () => {
-      await this.store.open();
-      this.isLoaded = true;
-      this.#show();
-      this.#say("Changes are saved at once. A run that is training keeps what it started with.");
-    }, (error) => this.isLoaded || this.grid.show([], error.message));
+    await this.#attempt(
+      async () => {
+        await this.store.open();
+        this.isLoaded = true;
+        this.#show();
+        this.#say("Changes are saved at once. A run that is training keeps what it started with.");
+      },
+      (error) => this.isLoaded || this.grid.show([], error.message),
+    );
     api.removeEventListener(PROGRESS, this.#onProgress);
   }
 
@@ -129,7 +153,9 @@ export class Editor {
     await this.detail.save();
     this.#attempt(async () => {
       const isDone = await this.store.step(undo);
-      this.#say(isDone ? `${undo ? "Undone" : "Done"}: ${this.store.about[undo ? "redo" : "undo"]}.` : "Nothing has changed.");
+      this.#say(
+        isDone ? `${undo ? "Undone" : "Done"}: ${this.store.about[undo ? "redo" : "undo"]}.` : "Nothing has changed.",
+      );
     });
   }
 
@@ -150,7 +176,8 @@ export class Editor {
     else if (key === "/" && !isTyping) this.#search.focus();
     else if (key === "Enter" && target === this.#search) this.grid.element.focus();
     else if (key === "Enter" && inGrid) this.detail.box.focus();
-    else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid) this.#change("remove", [...this.grid.selected]);
+    else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid)
+      this.#change("remove", [...this.grid.selected]);
     else return false;
     return true;
   }
@@ -193,8 +220,15 @@ export class Editor {
         this.tags.matches(row),
     );
     const byLoss = this.#order.options[1];
-    Object.assign(byLoss, { disabled: !about.loss_run, title: about.loss_run ? `In ${about.loss_run}` : "After training" });
-    const whyEmpty = all.length ? "No image matches." : this.isLoaded ? "This dataset has no images." : "Reading the dataset…";
+    Object.assign(byLoss, {
+      disabled: !about.loss_run,
+      title: about.loss_run ? `In ${about.loss_run}` : "After training",
+    });
+    const whyEmpty = all.length
+      ? "No image matches."
+      : this.isLoaded
+        ? "This dataset has no images."
+        : "Reading the dataset…";
     this.grid.show(rows.sort(ORDERS[this.#order.value]), whyEmpty, byLoss.selected);
     this.tags.show(rows);
     this.shared.show(about.shared, Boolean(about.locked));
@@ -202,8 +236,14 @@ export class Editor {
     setText(this.#count, rows.length < all.length ? `${rows.length.toLocaleString("en")} of ${total}` : total);
     this.#clear.hidden = !(text || kind || this.group || this.tags.chosen.size);
     Object.assign(this.#locked, { hidden: !about.locked, textContent: `You can look, but not edit. ${about.locked}` });
-    for (const [button, label] of [[this.#undo, about.undo], [this.#redo, about.redo]]) {
-      Object.assign(button, { disabled: !label || Boolean(about.locked), title: label ? `${button.textContent} ${label}` : "" });
+    for (const [button, label] of [
+      [this.#undo, about.undo],
+      [this.#redo, about.redo],
+    ]) {
+      Object.assign(button, {
+        disabled: !label || Boolean(about.locked),
+        title: label ? `${button.textContent} ${label}` : "",
+      });
     }
   }
 

@@ -103,10 +103,20 @@ export class Grid {
     const [, badges, name, caption] = cell.children;
     const place = `translate(${(index % columns) * 100}%, ${Math.floor(index / columns) * HEIGHT}px)`;
     Object.assign(cell.style, { width: `${100 / columns}%`, height: `${HEIGHT}px`, transform: place });
-    Object.assign(cell, { ariaSelected: `${this.selected.has(row.id)}`, ariaPosInSet: index + 1, ariaSetSize: this.rows.length });
+    Object.assign(cell, {
+      ariaSelected: `${this.selected.has(row.id)}`,
+      ariaPosInSet: index + 1,
+      ariaSetSize: this.rows.length,
+    });
     cell.classList.toggle("current", row.id === this.current);
     const loss = this.showsLoss && row.loss && `loss ×${row.loss.toFixed(2)}`;
-    const marks = [!row.digest && "skipped", row.group && "duplicate", row.held_out && "held out", row.is_video && "video", loss];
+    const marks = [
+      !row.digest && "skipped",
+      row.group && "duplicate",
+      row.held_out && "held out",
+      row.is_video && "video",
+      loss,
+    ];
     setText(badges, marks.filter(Boolean).join(" · "));
     setText(name, (row.warnings.length ? "⚠ " : "") + row.name);
     setText(caption, row.caption.slice(0, 160) || "No caption");

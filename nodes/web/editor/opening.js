@@ -10,7 +10,9 @@ const THEME = ["--comfy-menu-bg", "--comfy-input-bg", "--input-text", "--border-
 
 /** The node's id in the queued workflow, where one inside a subgraph has those of its holders before it. */
 function queuedId(prompt, node) {
-  const ids = Object.keys(prompt).filter((id) => node.graph === app.graph ? id === `${node.id}` : id.endsWith(`:${node.id}`));
+  const ids = Object.keys(prompt).filter((id) =>
+    node.graph === app.graph ? id === `${node.id}` : id.endsWith(`:${node.id}`),
+  );
   return ids.find((id) => prompt[id].class_type === node.comfyClass) ?? "";
 }
 
@@ -53,6 +55,7 @@ export function addReviewButton(node) {
   addToNode(node, "review_captions", row, 52).options.getMaxHeight = () => 52;
   after(node, "onExecuted", (output) => {
     const detail = "Check them with Review captions, and then press Run again.";
-    if (output?.paused) app.extensionManager.toast.add({ severity: "info", summary: "Captions written", detail, life: 15_000 });
+    if (output?.paused)
+      app.extensionManager.toast.add({ severity: "info", summary: "Captions written", detail, life: 5000 });
   });
 }

@@ -19,7 +19,10 @@ export class Store {
   }
 
   get title() {
-    return this.nodes.map((id) => this.prompt[id]?.inputs.path).filter((path) => typeof path === "string").join(", ");
+    return this.nodes
+      .map((id) => this.prompt[id]?.inputs.path)
+      .filter((path) => typeof path === "string")
+      .join(", ");
   }
 
   #take({ rows, order, ...about }) {
@@ -71,12 +74,17 @@ export class Store {
 
   /** Changes some rows. `version` is that of the caption which the user began to type over. */
   edit(action, ids, values = {}, version = null) {
-    const seen = (isConfirmed) => ids.map((id) => [id, (!isConfirmed && version?.()) || this.rows.get(id)?.version || ""]);
+    const seen = (isConfirmed) =>
+      ids.map((id) => [id, (!isConfirmed && version?.()) || this.rows.get(id)?.version || ""]);
     const question = () =>
       action === "set_caption"
         ? { text: `It now says: ${this.rows.get(ids[0]).caption || "nothing"}`, yes: "Save mine", no: "Keep that" }
         : { text: "The editor now shows what is on disk.", yes: "Go ahead", no: "Cancel" };
-    return this.#change(action, (isConfirmed) => ({ seen: Object.fromEntries(seen(isConfirmed)), ...values }), question);
+    return this.#change(
+      action,
+      (isConfirmed) => ({ seen: Object.fromEntries(seen(isConfirmed)), ...values }),
+      question,
+    );
   }
 
   step(undo) {
@@ -89,6 +97,8 @@ export class Store {
   }
 
   imageAddress(row, isLarge = false) {
-    return api.apiURL(`/anima_nodes/editor/${this.about.session}/image/${row.id}?v=${row.digest}${isLarge ? "&large" : ""}`);
+    return api.apiURL(
+      `/anima_nodes/editor/${this.about.session}/image/${row.id}?v=${row.digest}${isLarge ? "&large" : ""}`,
+    );
   }
 }
