@@ -33,10 +33,12 @@ def spelled(name: str) -> str:
 def read_tags(path: Path) -> list[Tag]:
     """Read `selected_tags.csv`, whose rows are in the order of the model's outputs."""
     try:
-        rows = [(row["name"], int(row["category"])) for row in csv.DictReader(io.StringIO(read_text(path).text))]
-    except (KeyError, ValueError, TypeError, csv.Error):
+        rows = [
+            (spelled(row["name"]), int(row["category"])) for row in csv.DictReader(io.StringIO(read_text(path).text))
+        ]
+    except (KeyError, ValueError, TypeError, AttributeError, csv.Error):
         raise AnimaError(f"{path} needs the columns name and category, between commas. Download it again.") from None
-    return [Tag(_SAFETY.get(name, name) if kind == RATING else spelled(name), kind) for name, kind in rows]
+    return [Tag(_SAFETY.get(name, name) if kind == RATING else name, kind) for name, kind in rows]
 
 
 def left_out(written: str) -> re.Pattern[str]:

@@ -5,13 +5,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.jobs.captioning_files import caption_folder
 from anima_core.runtime.attention import choice
 from anima_core.runtime.devices import backend_of, use_host
 from anima_core.runtime.plans import MemoryPlan
 from anima_core.runtime.precision import name_of
 
+from ..captioning.kit import write_tagger
 from ..conformance.kit import error, plan
-from ..helpers import Recorder
+from ..helpers import Recorder, put
 from ..simulated import MACHINES
 from ..training.kit import Failing, flat
 from .conftest import DEPTH
@@ -116,3 +118,12 @@ def test_the_simulation_refuses_what_a_gpu_refuses(simulate):
     assert ram.isnan().all()
     stream.synchronize()
     assert ram.eq(1).all()
+
+
+def test_a_tagger_writes_on_a_gpu_what_it_does_on_the_cpu(simulate, tmp_path):
+    tagger, images = write_tagger(tmp_path / "tagger", "eva02"), [put(tmp_path / f"{n}/data/a.png") for n in "cg"]
+    images[1].write_bytes(images[0].read_bytes())
+    caption_folder(images[0].parent, str(tagger), device="cpu")
+    simulate("RTX 3060")
+    caption_folder(images[1].parent, str(tagger))
+    assert images[0].with_suffix(".txt").read_text() == images[1].with_suffix(".txt").read_text()

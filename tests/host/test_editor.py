@@ -1,28 +1,16 @@
 """Captioning and the dataset editor, in the host and in its page."""
 
 import json
-import subprocess
 
 import pytest
 
 from ..captioning.kit import write_tagger
-from ..helpers import HOST_DIR, put
+from ..helpers import put
 from . import graphs as g
-from .server import Flow, host_python
+from .server import Flow
 
 pytestmark = pytest.mark.host
 CAPTION = "AnimaCaptionDataset"
-MADE_UP_QWEN35 = """
-import sys, torch, safetensors.torch, comfy.cli_args
-comfy.cli_args.args.cpu = True
-import comfy.text_encoders.qwen35 as qwen
-torch.manual_seed(0)
-model, tensors = qwen.Qwen35ClipModel(dtype=torch.bfloat16, model_type="qwen35_08b").transformer, {}
-for key, old in model.state_dict().items():
-    key = "model." + key.replace("model.", "language_model.", 1)
-    tensors[key] = (torch.randn(old.shape) * 0.05 + ("norm" in key and key.endswith("weight"))).bfloat16()
-safetensors.torch.save_file(tensors, sys.argv[1])
-"""
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +75,11 @@ def test_a_workflow_names_only_listed_models_and_a_blind_clip_is_refused(host, s
     assert "would not look at the images" in host.run(flow, fails=True).error
 
 
-@pytest.mark.full_size
+@pytest.mark.slow
 def test_the_hosts_own_vision_language_model_captions_each_image(host, name):
-    (models := host.base / "models/text_encoders").mkdir(exist_ok=True)
-    subprocess.run([host_python(), "-c", MADE_UP_QWEN35, models / "qwen35.safetensors"], cwd=HOST_DIR, check=True)
     images = [put(host.base / f"input/{name}/{stem}.png") for stem in "ab"]
     flow, node = captioning(name, max_tokens=8)
-    node.inputs["clip"] = flow.add("CLIPLoader", clip_name="qwen35.safetensors")[0]
+    node.inputs["clip"] = flow.add("ProbeSmallQwen3Vl")[0]
     host.run(flow)
     assert len({image.with_suffix(".txt").read_text(encoding="utf-8") for image in images}) == 2
 
@@ -108,7 +94,7 @@ def test_the_editor_works_by_keyboard_shows_text_as_text_and_asks(host, name, ca
         put(folder / f"{number:03}.png", (32, 32), f"{markup}, blue eyes, tag {number % 3}")
     page = canvas(vue, "light" if vue else "dark")
     page.open("check_dataset")
-    page.set("AnimaDataset", path=name, resolution=32)
+    page.set("AnimaDataset", path=name, resolution=32, trigger_word="zork")
     page.look_at("AnimaDataset")
     page.page.get_by_role("button", name="Edit dataset").click()
     editor, keys = page.page.frame_locator(".anima-editor iframe"), page.page.keyboard

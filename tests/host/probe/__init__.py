@@ -9,6 +9,7 @@ import sys
 import comfy.clip_vision
 import comfy.sd
 import comfy.supported_models_base
+import comfy.text_encoders.qwen3vl
 import comfy.text_encoders.wan
 import folder_paths
 import torch
@@ -193,6 +194,25 @@ class SmallClipVision:
         return (model,)
 
 
+class SmallQwen3Vl:
+    """The host's own Qwen3-VL CLIP, with a thin language model and made-up weights."""
+
+    RETURN_TYPES, FUNCTION = ("CLIP",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {}}
+
+    def run(self):
+        qwen, kind, generator = comfy.text_encoders.qwen3vl, "qwen3vl_4b", torch.Generator().manual_seed(0)
+        target = comfy.supported_models_base.ClipTarget(qwen.tokenizer(kind), qwen.te(model_type=kind))
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
+        clip = comfy.sd.CLIP(target, model_options={f"{kind}_model_config": sizes})
+        for key, values in clip.cond_stage_model.state_dict().items():
+            values.copy_(torch.randn(values.shape, generator=generator) / 10 + ("norm" in key and "weight" in key))
+        return (clip,)
+
+
 class SharedShare:
     """Reports how much of a MODEL's training copy would lie in the host's own memory."""
 
@@ -266,6 +286,7 @@ NODE_CLASS_MAPPINGS = {
         WriteImageVae,
         SmallUmt5,
         SmallClipVision,
+        SmallQwen3Vl,
         SharedShare,
         QuickDoctor,
         GpuState,
