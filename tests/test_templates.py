@@ -55,7 +55,7 @@ def test_it_fits_the_record(template):
                 assert type(value) in _PYTHON_TYPES[one["type"]] and value in one.get("choices", [value])
                 assert one.get("min", value) <= value <= one.get("max", value)
             elif source := RECORD.get(prompt[value[0]]["class_type"]):
-                assert source["outputs"][value[1]] in one["type"].split(",")
+                assert source["outputs"][value[1]] in ("*", *one["type"].split(","))
 
 
 @each_template

@@ -34,7 +34,7 @@ def test_planted_copies_are_found_also_when_the_search_is_split(tiles, monkeypat
     assert len(tiles) > 190 and len(found & planted) > 0.9 * len(planted) and len(found - planted) < 0.01 * len(found)
 
 
-def test_check_names_each_copy_beside_the_largest_and_decodes_it_once(anima, tiles, tmp_path, monkeypatch):
+def test_check_names_each_copy_beside_the_largest_and_repeats_no_work(anima, tiles, tmp_path, monkeypatch):
     (folder := tmp_path / "data").mkdir()
     (face := tiles[11].resize((256, 256))).save(folder / "large.png")
     Image.merge("RGB", face.split()[::-1]).save(folder / "recoloured.png")
@@ -43,6 +43,9 @@ def test_check_names_each_copy_beside_the_largest_and_decodes_it_once(anima, til
     copies = [plant(face.resize((200, 200)), kind, folder / kind, random.Random(1)) for kind in KINDS]
     assert "4 x a near-duplicate, which is trained too (all three.jpg ~ large.png," in anima("check", folder).out
     monkeypatch.delattr(signatures, "render_small")
+    copies.pop().unlink()
+    anima("check", folder)
+    monkeypatch.delattr(matching, "_descriptors")
     pairs = json.loads(anima("check", folder, "--json").out)["near_duplicates"]
     assert sorted(pairs) == sorted([str(folder / "large.png"), str(copy)] for copy in copies)
 

@@ -1,5 +1,7 @@
+import io
 import json
 import random
+import shutil
 
 import pytest
 from PIL import Image
@@ -8,6 +10,7 @@ from anima_core.base.errors import AnimaError
 from anima_core.data.editing import history
 from anima_core.data.editing.history import HISTORY, Conflict
 from anima_core.data.media.buckets import Buckets
+from anima_core.data.media.clips import ClipSettings
 from anima_core.data.media.rendering import render_images
 from anima_core.data.media.views import View
 from anima_core.data.sources.captions import CaptionSettings
@@ -16,6 +19,7 @@ from anima_core.data.sources.scan import scan
 from anima_core.jobs.editing import DatasetEditor
 
 from ..helpers import put
+from ..videos import moving_square, write_video
 
 
 @pytest.fixture
@@ -156,3 +160,23 @@ def test_a_caption_in_a_metadata_file_is_shown_but_not_edited(folder):
     assert [row["caption"] for row in editor.news()["rows"]] == ["listed"]
     with pytest.raises(AnimaError, match=r"that meta\.json lists cannot be edited"):
         editor.set_caption(seen(editor), "new")
+
+
+def test_an_emptied_trash_is_named_and_does_not_block_earlier_edits(folder):
+    editor = opened(folder)
+    editor.set_caption(seen(editor, "a.png"), "new")
+    editor.remove(seen(editor, "b.png"))
+    shutil.rmtree(folder / ".trash")
+    with pytest.raises(AnimaError, match=r"b\.png, b\.txt cannot be brought back"):
+        editor.step(undo=True, force=False)
+    editor.step(undo=True, force=False)
+    assert (folder / "a.txt").read_text() == "red, hat"
+
+
+def test_a_video_has_a_thumbnail_and_a_caption_to_edit(tmp_path):
+    write_video(tmp_path / "a.mp4", moving_square((12, 20), (4, 0), 10, "red"), caption="old")
+    editor = DatasetEditor([Source(tmp_path, Buckets((64, 64)), clips=ClipSettings((5,)))], len)
+    editor.load()
+    editor.set_caption(some := seen(editor), "new")
+    assert max(Image.open(io.BytesIO(editor.thumbnail(*some, 32))).size) == 32
+    assert (tmp_path / "a.txt").read_text() == "new\n"

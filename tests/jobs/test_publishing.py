@@ -98,3 +98,11 @@ def test_another_trainers_paths_are_dropped_and_its_tags_if_asked(anima, tmp_pat
 def test_a_link_or_a_slash_is_no_path():
     assert not any(map(holds_a_path, ("https://huggingface.co/a/b", "anima-preview/lora", "fate/stay night", ":/ a/b")))
     assert all(map(holds_a_path, ("/home/me/a", "x=C:/a", '["\\\\\\\\nas\\\\a"]', "in ../me/a", "/My Drive/a")))
+
+
+def test_a_wan_lora_keeps_its_thumbnail_and_gets_its_own_licence(anima, wan_files, tmp_path):
+    thumbnail = {"modelspec.thumbnail": "data:image/jpeg;base64,/9j/4AAQ/2wBD"}
+    save_file(random_lora(wan_files.model("t2v")), "wan.safetensors", thumbnail)
+    assert "No samples are drawn for Wan 2.1" in anima("publish", "wan.safetensors", "--out", "page").err
+    assert thumbnail.items() <= open_weights(tmp_path / "page/wan.safetensors").metadata.items()
+    assert ModelCard.load(tmp_path / "page/README.md").data.license == "apache-2.0"

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...base.callbacks import QUIET, Observer
+from ...base.errors import AnimaError
+from ...base.files import write_bytes
+from ...base.hashing import key_of
 from ..sources.dataset import Dataset, Item, Problem
+from ..sources.index import FOLDER
 from .matching import matching_pairs
 from .signatures import signatures_in
 
 NEAR_DUPLICATE = "a near-duplicate, which is trained too"
+_VERSION = 1
 
 
-def near_duplicates(items: Sequence[Item], cache: Path | None, observer: Observer = QUIET) -> dict[str, str]:
-    """Map the hash of each image that has copies to that of the largest among them. Videos are not compared."""
+def _compared(items: Sequence[Item], cache: Path | None, observer: Observer) -> dict[str, str]:
     by_folder: dict[Path, list[Item]] = defaultdict(list)
-    for item in (item for item in items if not item.clip):
+    for item in items:
         by_folder[item.source.folder].append(item)
     signatures = {
         d: s for folder, own in by_folder.items() for d, s in signatures_in(folder, own, cache, observer).items()
@@ -39,6 +46,25 @@ def near_duplicates(items: Sequence[Item], cache: Path | None, observer: Observe
         larger, smaller = sorted(map(root, pair))
         parents[smaller] = larger
     return {digests[index]: digests[root(index)] for index in list(parents)}
+
+
+def near_duplicates(items: Sequence[Item], cache: Path | None, observer: Observer = QUIET) -> dict[str, str]:
+    """Map the hash of each image that has copies to that of the largest among them. Videos are not compared."""
+    images = [item for item in items if not item.clip]
+    if cache is None:
+        return _compared(images, cache, observer)
+    folders = sorted(map(os.path.abspath, {item.source.folder for item in images}))
+    file, key = (
+        cache / FOLDER / f"{key_of(folders, 'near-duplicates')}.json",
+        key_of(sorted({i.digest for i in images})),
+    )
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (stored := json.loads(file.read_bytes()))["version"] == _VERSION and stored["images"] == key:
+            return dict(stored["largest"])
+    largest = _compared(images, cache, observer)
+    with suppress(AnimaError):  # it is only a cache
+        write_bytes(file, json.dumps({"version": _VERSION, "images": key, "largest": largest}).encode(), overwrite=True)
+    return largest
 
 
 def problems_of(items: Sequence[Item], largest: Mapping[str, str]) -> list[Problem]:

@@ -224,4 +224,7 @@ class History:
             for one, part in parts:
                 self._go(one.folder, one.edit, part, undo)
                 _move(one.file, one.file.with_name(f"{one.edit}-{one.part}{'.undone' * undo}.json"))
+            removed = (one.folder / name for one, part in parts for name in part.removed if undo)
+            lost = [path.name for path in removed if not os.path.lexists(path)]
+            require(not lost, f"{some_of(lost)} cannot be brought back, because the trash folder has been emptied.")
             return parts[0][1].label

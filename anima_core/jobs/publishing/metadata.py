@@ -44,7 +44,7 @@ def cleaned(
     kept = {key: PureWindowsPath(text).name if key in _FILE_NAMES else text for key, text in kept.items()}
     for key in _ABOUT_THE_DATASET if strip_tags else [TAGS_KEY]:
         kept.pop(key, None)
-    if private := [key for key, text in kept.items() if holds_a_path(text)]:
+    if private := [key for key, text in kept.items() if holds_a_path(text) and not text.startswith("data:image/")]:
         note(f"Left out of the metadata, for holding a path: {some_of(private, 10)}.")
     tags = {} if strip_tags else tag_counts(metadata)
     if missing := [word for word in triggers if not any(word in own for own in tags.values())]:
