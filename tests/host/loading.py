@@ -28,7 +28,7 @@ def main(pack, base):
             "loaded": loop.run_until_complete(host.load_custom_node(pack)),
             "seconds": time.perf_counter() - started,
             "nodes": sorted(set(host.NODE_CLASS_MAPPINGS) - nodes),
-            "packages": sorted({name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names),
+            "packages": sorted({name.split(".")[0] for name in sys.modules} - modules - sys.stdlib_module_names),
             "lines": list(lines),
         }
 

@@ -311,7 +311,7 @@ def test_approving_a_folder_in_settings(canvas, host, tmp_path):
     assert "Settings > Anima Nodes > Dataset folders" in host.run({"1": node}, fails=True).error
     screen.get_by_role("button", name="Settings").first.click()
     screen.get_by_role("dialog").get_by_text("Anima Nodes").click()
-    screen.get_by_role("textbox", name="Dataset folders").fill(str(tmp_path))
+    screen.get_by_role("textbox", name=re.compile("^Dataset folders")).fill(str(tmp_path))
     host.wait_for(lambda: host.call("/settings").get("AnimaNodes.DatasetFolders") == str(tmp_path))
     assert "2 images" in host.run({"1": node}).history["outputs"]["1"]["text"][0]
     host.call("/settings", {"AnimaNodes.DatasetFolders": ""})

@@ -62,6 +62,7 @@ def test_only_the_input_folder_and_folders_approved_for_editing_are_written_to(h
     assert "outside the folders" in opened(host, host.base / "user")[1]["error"]
     host.call("/settings", {"AnimaNodes.EditableFolders": str(folder)})
     (row,) = edit(host, listed, "set_caption", caption="a cat")["rows"]
+    host.call("/settings", {"AnimaNodes.EditableFolders": ""})
     assert (folder / "a.txt").read_text() == "a cat\n" and (row["trained"], row["tokens"]) == ("my words, a cat", 7)
     assert host.send(f"/anima_nodes/editor/{listed['session']}/remove", b"{}", "text/plain")[0] == 400
 

@@ -37,6 +37,21 @@ def swept(host):
     return table_of(host, "swept")
 
 
+@pytest.mark.slow
+def test_the_template_trains_its_four_runs(host, swept, name):
+    flow, small = Flow(), {"AnimaDataset": {"path": "swept", "resolution": 32}, "AnimaPreviewSettings": {"steps": 1}}
+    prompt = g.shipped(
+        "sweep", AnimaLoader=g.MINIATURE, Name={"value": name}, AnimaTrainLoRA={"steps": 2, "rank": 2}, **small
+    )
+    scoring(flow, g.ours(flow), during_training=False)
+    trainer, sweep = (next(n for n in prompt.values() if n["class_type"] == kind) for kind in ("AnimaTrainLoRA", SWEEP))
+    prompt["scoring"] = flow.for_api(host.schemas)["2"]
+    prompt["scoring"]["inputs"] |= {key: sweep["inputs"][key] for key in ("text_encoder", "vae")}
+    trainer["inputs"]["evaluation"] = ["scoring", 0]
+    host.run(prompt)
+    assert len({row["run"] for row in table_of(host, name)["rows"]}) == 4
+
+
 def test_each_run_is_the_one_that_its_widgets_would_give(host, swept):
     assert swept["headings"][0] == "rank" and {"likeness", "drift", "copying"} < set(swept["headings"])
     assert [row["cells"][0] for row in swept["rows"]] == ["1", "4"]

@@ -11,7 +11,7 @@ from tools.workflows.templates import TEMPLATES
 from .graphs import MINIATURE, shipped
 
 pytestmark = pytest.mark.host
-TESTED_APART = ("demo", "doctor", "compare_checkpoints", "train_auto", "train_two_characters")
+TESTED_APART = ("demo", "doctor", "compare_checkpoints", "train_auto", "train_two_characters", "sweep")
 
 
 def pictures(host, outcome, prefix=""):

@@ -132,7 +132,8 @@ def test_two_processes_match_one_at_twice_the_batch(trained, name):
     print(name, error(*changes))
     assert error(*changes) < tolerance
     for got, want in zip(logged(two), logged(one), strict=True):
-        assert got == pytest.approx(want, rel=tolerance)
+        own, every = ([sample[:2] for sample in entry.pop("samples", ())] for entry in (got, want))
+        assert got == pytest.approx(want, rel=tolerance) and all(sample in every for sample in own)
 
 
 @needs_fsdp2

@@ -59,7 +59,7 @@ def _drawn(node: Node, schema: Json | None, width: int, downloads: Json) -> tupl
     for one in inputs_of(schema):
         if one.name in values:
             link = node.inputs.get(one.name)
-            is_named = isinstance(link, Link) and link.node.kind == "PrimitiveString"
+            is_named = isinstance(link, Link) and (link.node.kind == "PrimitiveString" or one.lists_files)
             widgets.append("" if is_named else values[one.name])  # the Vue renderer would show the default
             widgets += ["fixed"] if one.options.get("control_after_generate") else []
             widgets += ["image"] if one.options.get("image_upload") else []

@@ -15,7 +15,7 @@ from ...base.errors import AnimaError, require
 from ...base.files import require_file_name, write_bytes
 from ...base.sizes import MAX_AREA
 from ...data.sources.outputs import SHEET_SUFFIX
-from ...training.checkpoints.log import StepRecord, ValidationRecord, read_log
+from ...training.checkpoints.log import StepRecord, ValidationRecord, read_log, samples_in
 from ...training.checkpoints.run_files import preview_files, weight_files
 from ...training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, RunRecord, record_of
 from ...weights.metadata import RUN_ID_KEY
@@ -43,7 +43,8 @@ def _entries(log: Path) -> Iterator[dict[str, Any]]:
     for entry in read_log(log):
         if 0 <= entry["step"] < _MAX_COUNT:
             kind = ValidationRecord if "validation_loss" in entry else StepRecord
-            yield {name: _number(entry.get(name)) for name in kind._fields}
+            numbers, samples = {name: _number(entry.get(name)) for name in kind._fields}, samples_in(entry)
+            yield numbers | ({"samples": samples} if samples else {})
 
 
 def _weights_fault(path: Path, record: RunRecord) -> str:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...data.batches import IMAGE_ID_LENGTH
-from .log import LOG_SUFFIX, read_log
+from .log import LOG_SUFFIX, read_log, samples_in
 from .saved import runs_in
 
 _MIN_SAMPLES, _MAX_RUNS, _PRIOR_SAMPLES, _ROUNDS = 50, 20, 2, 5
@@ -23,14 +22,6 @@ class RunLosses(NamedTuple):
     """1 is usual, and 1.5 is half as much again."""
 
 
-def _samples(entries: Iterable[dict[str, Any]]) -> Iterator[tuple[str, int, float, float]]:
-    for entry in entries:
-        with suppress(TypeError, ValueError):
-            for image, sigma, loss in entry.get("samples", ()):
-                if 0 < loss < np.inf:
-                    yield str(image), entry["step"], float(sigma), loss
-
-
 def _hats(values: Any) -> Any:
     """A basis of piecewise linear functions, with knots at the quantiles."""
     knots = np.unique(np.quantile(values, np.linspace(0, 1, _KNOTS)))
@@ -39,7 +30,8 @@ def _hats(values: Any) -> Any:
 
 def relative_losses(entries: Iterable[dict[str, Any]]) -> dict[str, float]:
     """Fit `log loss = f(sigma) + g(step) + h(image)`, and return `exp(h)`. A seldom drawn image stays nearer to 1."""
-    if len(samples := list(_samples(entries))) < _MIN_SAMPLES:
+    samples = [(s.image, entry["step"], s.sigma, s.loss) for entry in entries for s in samples_in(entry) if s.loss]
+    if len(samples) < _MIN_SAMPLES:
         return {}
     images, steps, sigmas, losses = map(np.array, zip(*samples, strict=True))
     (names, owners), basis, logs = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -91,6 +92,16 @@ def read_log(path: Path) -> list[dict[str, Any]]:
                 if isinstance((entry := json.loads(line))["step"], int):
                     entries.append(entry)
     return entries
+
+
+def samples_in(entry: Mapping[str, Any]) -> list[SampleLoss]:
+    """Read an entry's samples, without those that are damaged."""
+    samples = []
+    with suppress(TypeError, ValueError, OverflowError):
+        for image, sigma, loss in entry.get("samples", ()):
+            if 0 <= sigma <= 1 and 0 <= loss < math.inf:
+                samples.append(SampleLoss(str(image), float(sigma), float(loss)))
+    return samples
 
 
 def losses_in(entries: Iterable[dict[str, Any]]) -> list[float]:
