@@ -136,6 +136,7 @@ def test_two_processes_fill_one_cache_at_once(run_file, pictures, tmp_path):
     assert data.encoded == (0, 0) and all(map(read_entry, data.files()))
 
 
+@pytest.mark.slow
 def test_torchrun_splits_the_work(run_file, pictures, tmp_path):
     draw_pictures(pictures, 20)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -188,6 +188,7 @@ def test_the_buttons_and_users_text(canvas, host, name, vue):
     assert all(url.startswith((host.url, "data:", "blob:")) for url in page.requests)
 
 
+@pytest.mark.slow
 def test_the_buttons_are_in_view_on_a_small_screen(canvas):
     page = canvas(size=(1366, 650), **{"Comfy.Minimap.Visible": True})
     page.open("demo")
@@ -201,6 +202,7 @@ def test_the_buttons_are_in_view_on_a_small_screen(canvas):
         page.page.wait_for_function(is_on_top, arg=button.element_handle(), timeout=20_000)
 
 
+@pytest.mark.slow
 def test_the_panel_follows_the_theme_and_stays_small_at_100_000_steps(canvas, host, name):
     folder = host.base / "output/loras"
     (folder / "sample").mkdir(parents=True, exist_ok=True)

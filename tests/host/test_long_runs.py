@@ -218,6 +218,7 @@ def test_a_fine_tune_is_handed_on_and_leaves_its_input_alone(host, folder, name)
     assert torch.equal(g.base_sample(host, 6), before)
 
 
+@pytest.mark.slow
 def test_the_stock_loader_takes_a_bf16_fine_tune_of_its_own_model(host, stock_files, folder, name):
     flow = Flow()
     stock = g.stock(flow, stock_files)

@@ -70,6 +70,7 @@ def test_the_hosts_flags_win_over_our_own_answers(host):
     assert 0 < machine.total - machine.taken + machine.unreported - 3 * 2**30 - answers["free"] < 0.6e9
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_and_compares_our_network_with_the_hosts(host, narrow_model):
     flow = Flow()
     flow.add("ProbeQuickDoctor", sizes=json.dumps(asdict(QUICK)))

@@ -305,7 +305,8 @@ def test_the_template_runs_on_small_models(host, wan, video_folder, start, name,
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("vue", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("vue", [False, True])
+@pytest.mark.slow
 def test_previews_play_in_the_panel(host, wan, video_folder, start, name, canvas, vue):
     page = canvas(vue)
     page.page.evaluate(

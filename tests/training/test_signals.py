@@ -20,6 +20,7 @@ network_args = ['dropout=0.1', 'rank_dropout=0.1', 'module_dropout=0.1', 'blocks
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_20_seeded_points_always_resumes_to_the_same_weights(run_file, tmp_path):
     file = run_file(f"{BUSY}save_every_n_steps = 2\nsave_last_n_checkpoints = 1\nvalidation_split = 0.25\n")
     file.write_text(file.read_text().replace("max_train_steps = 3", "max_train_steps = 7"))

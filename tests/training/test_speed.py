@@ -130,7 +130,9 @@ def test_chunked_attention_compiles_to_one_graph(run, graphs, observer):
     assert graphs.frame_count == 1 and "failed" not in observer.text and error(flat(compiled), flat(eager)) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["lora", "lokr_dora", "loha", "full"])
+@pytest.mark.parametrize(
+    "kind", ["lora", "full", *(pytest.param(k, marks=pytest.mark.slow) for k in ("lokr_dora", "loha"))]
+)
 def test_every_kind_compiles_to_one_graph_with_its_dropout(run, graphs, observer, kind):
     settings = {"batch_size": 2, "lora": replace(ADAPTERS[kind], **DROPOUTS) if kind in ADAPTERS else None}
     compiled, eager = run(memory=MemorySettings(compile=True), **settings), run("b", **settings)
