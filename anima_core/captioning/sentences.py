@@ -76,6 +76,7 @@ def load_vision_language_model(
     require((folder / "config.json").is_file(), f"{folder} has no config.json, so it is not a model's folder.")
     config = read_json(folder / "config.json", observer.note)
     kind = config.get("model_type") if isinstance(config, dict) else None
+    require(bool(kind), f"{folder} has no model of transformers. If it is a tagger, it lacks selected_tags.csv.")
     if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         needs_code = isinstance(config, dict) and "auto_map" in config
         why = "It needs its own code, which is never run." if needs_code else "A newer transformers may know it."

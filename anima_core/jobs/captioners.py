@@ -38,6 +38,10 @@ def needed_files(names: list[str]) -> Sequence[str]:
         CONFIG in names and any(name.endswith(SUFFIX) for name in names),
         f"That repository has no {CONFIG} with {SUFFIX} weights.",
     )
+    require(
+        tagger.TAGS in names or any(name.endswith("processor_config.json") for name in names),
+        f"That repository has neither a tagger's {tagger.TAGS} nor a vision-language model's processor.",
+    )
     return tagger.FILES if tagger.TAGS in names else [name for name in names if name.endswith(_DATA)]
 
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
-from ..base.paths import as_on_disk
-from ..base.values import clean_path
 from ..captioning.settings import Captioner, CaptionerSettings
 from ..data.editing.history import Conflict, History
 from ..data.sources.dataset import SKIPPED, Dataset, Source
@@ -21,10 +19,11 @@ from ..runtime.devices import pick_device
 from ..runtime.memory import capped
 from .captioners import DEFAULT_MODEL, load_captioner, model_folder
 from .captioning import plan_captions, write_captions
+from .datasets import path_as_typed
 
 
 def _sources(typed: str | Path, observer: Observer) -> list[Source]:
-    path = Path(typed) if os.path.exists(typed) else as_on_disk(clean_path(str(typed)))
+    path = path_as_typed(str(typed))
     require(os.path.exists(path), f"There is no folder {path}.")
     return read_dataset(path, observer.note, {})
 

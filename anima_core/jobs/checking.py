@@ -13,8 +13,7 @@ from ..base.errors import require
 from ..base.files import require_replaceable, write_bytes
 from ..base.keys import note_idle
 from ..base.marks import SHEET, marked
-from ..base.paths import as_on_disk
-from ..base.values import clean_path, integer, parsed
+from ..base.values import integer, parsed
 from ..data.duplicates.groups import with_near_duplicates
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
@@ -24,6 +23,7 @@ from ..data.sources.report import as_json
 from ..data.sources.scan import NO_CLIPS, scan
 from ..data.sources.sheet import MAX_IMAGES, contact_sheet
 from ..interop.dataset_file import is_run_file, read_dataset
+from .datasets import path_as_typed
 
 
 def _dataset_defaults(flags: Mapping[str, object], observer: Observer) -> dict[str, object]:
@@ -55,7 +55,7 @@ def check_dataset(
     require(batch_size is None or batch_size > 0, "--batch-size must be at least 1.")
     require(0 < sheet_images <= MAX_IMAGES, f"--sheet-pictures must be from 1 to {MAX_IMAGES}.")
     require(not sheet or sheet.suffix.lower() == ".png", f"--sheet must name a .png file, not {sheet}.")
-    path = typed_path and (Path(typed_path) if os.path.exists(typed_path) else as_on_disk(clean_path(typed_path)))
+    path = typed_path and path_as_typed(typed_path)
     if not path or is_run_file(path):
         from .launching import read_run
 

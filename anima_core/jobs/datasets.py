@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..base.callbacks import Observer
+from ..base.paths import as_on_disk
+from ..base.values import clean_path
 from ..data.sources.dataset import Dataset, Source
 from ..data.sources.finding import Finder, Permit
 from ..data.sources.folders import walk
 from ..data.sources.scan import scan
+
+
+def path_as_typed(typed: str) -> Path:
+    """Find a dataset whose path was pasted with quotes, or typed in another letter case."""
+    return Path(typed) if os.path.exists(typed) else as_on_disk(clean_path(typed))
 
 
 def has_images(source: Source, permit: Permit) -> bool:

@@ -161,7 +161,7 @@ class DatasetEditor:
         self._rewrite(
             seen,
             lambda count: f"removing {', '.join(tags)} from {_several(count, 'caption')}",
-            lambda entry: tag_edits.without_tags(entry.caption, tags, entry.source.wording) if entry.tags else "",
+            lambda entry: tag_edits.without_tags(entry.caption, tags, entry.source.wording),
         )
 
     def rename_tag(self, seen: Seen, old: str, new: str) -> None:

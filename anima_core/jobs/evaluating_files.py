@@ -18,11 +18,10 @@ from ..base.encoders import EncodedText
 from ..evaluation.scoring.report import Report
 from ..families import open_model
 from ..families.contract import Family
-from ..families.generate import empty_latents, generate
+from ..families.generate import empty_latents
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..runtime.precision import compute_dtype
-from ..sampling.euler import SampleSettings
 from ..training.callbacks.previews import encode_prompts
 from ..training.checkpoints.run_record import record_of
 from ..training.checkpoints.saved import runs_named
@@ -33,7 +32,7 @@ from .caching import load_encoders
 from .encoders import release
 from .evaluating import Evaluation, embedder_for, require_checkpoints, require_scorable, scorer_for
 from .runs import decoder_of, open_merged
-from .sampling import sampling_model
+from .sampling import generate_each, sampling_model
 
 
 def result_of_run(run: Run, note: Callable[[str], None] = QUIET.note) -> Path:
@@ -91,14 +90,10 @@ class _Sampler:
             compute_dtype(memory.precision, device),
         )
         options = {"attention": memory.attention, "quantize": memory.quantize}
-        results = []
         with sampling_model(
             family, base, file, Strengths(strength), start, device, dtype, observer, **options
         ) as model:
-            for p in prompts:
-                positive, negative = [self.texts[p.prompt]], [self.texts[p.negative_prompt]]
-                settings = SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed)
-                results.append(generate(family, model, positive, negative, start, settings, dtype, observer))
+            results = generate_each(family, model, prompts, self.texts, dtype, observer)
         del model
         release()
         return results

@@ -70,12 +70,12 @@ def download_file(file: Published, place: str, folder: Path, endpoint: str | Non
     replace(part, target)
 
 
-def _listed(repository: str, choose: Callable[[list[str]], Sequence[str]], endpoint: str | None) -> list[Published]:
+def _listed(repository: str, choose: Callable[[list[str]], Sequence[str]]) -> list[Published]:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     try:
-        names = choose([name for name in HfApi(endpoint).list_repo_files(repository) if "/" not in name])
-        found = {name: get_hf_file_metadata(hf_hub_url(repository, name, endpoint=endpoint)) for name in names}
+        names = choose([name for name in HfApi().list_repo_files(repository) if "/" not in name])
+        found = {name: get_hf_file_metadata(hf_hub_url(repository, name)) for name in names}
     except AnimaError:
         raise
     except Exception as error:  # as in `_fetch`
@@ -86,9 +86,7 @@ def _listed(repository: str, choose: Callable[[list[str]], Sequence[str]], endpo
     ]
 
 
-def download_repository(
-    repository: str, choose: Callable[[list[str]], Sequence[str]], observer: Observer, endpoint: str | None = None
-) -> Path:
+def download_repository(repository: str, choose: Callable[[list[str]], Sequence[str]], observer: Observer) -> Path:
     """Return a folder with the files that `choose` picks from a list of names. It raises if some are lacking.
 
     With a copy in the hub's cache or from an earlier call, it works offline.
@@ -102,10 +100,10 @@ def download_repository(
     folder = cached_assets_path("anima_nodes", *repository.split("/"))
     with locked(folder / ".lock", observer, f"downloading {repository}"):
         if not (folder / CONFIG).exists():
-            files = sorted(_listed(repository, choose, endpoint), key=lambda file: file.path == CONFIG)  # it comes last
+            files = sorted(_listed(repository, choose), key=lambda file: file.path == CONFIG)  # it comes last
             observer.note(f"Downloading {repository} ({amount_of(sum(file.size for file in files))}) into {folder}.")
             for file in (file for file in files if not (folder / file.path).exists()):
                 require_file_name("The file", file.path)
                 if file.size:
-                    download_file(file, repository, folder, endpoint, observer)
+                    download_file(file, repository, folder, None, observer)
     return folder

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ..adapters.lora import Lora, attached
 from ..adapters.strengths import Strengths
 from ..adapters.updates import Adapter, LoRAWeights, times
 from ..base.callbacks import QUIET, Observer
+from ..base.encoders import EncodedText
 from ..base.errors import require
 from ..evaluation.preview_prompts import encode_control, read_image
 from ..evaluation.prompts import Prompt
@@ -117,6 +118,26 @@ def sample_files(
     return latents, torch.cat([codec.decode(item[None]) for item in latents])
 
 
+def generate_each(
+    family: Family[Any],
+    model: nn.Module,
+    prompts: Sequence[Prompt],
+    texts: Mapping[str, EncodedText],
+    dtype: torch.dtype,
+    observer: Observer,
+) -> list[Tensor]:
+    """Sample the latents of one still image for each prompt."""
+
+    def one(p: Prompt) -> Tensor:
+        start, settings = (
+            empty_latents(family, p.width, p.height),
+            SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed),
+        )
+        return generate(family, model, [texts[p.prompt]], [texts[p.negative_prompt]], start, settings, dtype, observer)
+
+    return list(map(one, prompts))
+
+
 def sample_prompts(
     files: ModelFiles, prompts: Sequence[Prompt], lora: Path, device: str = "auto", observer: Observer = QUIET
 ) -> list[Tensor]:
@@ -128,12 +149,8 @@ def sample_prompts(
     codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
     texts = encode_prompts(prompts, load_text_encoder(family, files, [(file, strengths)], where, observer))
     release()
-    results, largest = [], max(starts, key=Tensor.numel)
-    with sampling_model(family, base, file, strengths, largest, where, dtype, observer) as model:
-        for p, start in zip(prompts, starts, strict=True):
-            settings = SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed)
-            positive, negative = [texts[p.prompt]], [texts[p.negative_prompt]]
-            results.append(generate(family, model, positive, negative, start, settings, dtype, observer))
+    with sampling_model(family, base, file, strengths, max(starts, key=Tensor.numel), where, dtype, observer) as model:
+        results = generate_each(family, model, prompts, texts, dtype, observer)
     del model
     release()
     return [codec.decode(latents)[0] for latents in results]

@@ -95,9 +95,16 @@ def test_a_dataset_file_says_which_ending_and_what_is_left_alone(anima, tmp_path
     assert "share their name" in said and "regularisation images: b.png" in said
 
 
+def test_a_tagger_without_its_tags_is_not_taken_for_whole(anima, bare, tagger):
+    (tagger / "selected_tags.csv").unlink()
+    assert "lacks selected_tags.csv" in anima("caption", bare, "--model", tagger, status=2).err
+    with pytest.raises(AnimaError, match="neither a tagger's"):  # as timm leaves it in the hub's cache
+        needed_files([path.name for path in tagger.iterdir()])
+
+
 def test_a_models_own_code_is_neither_fetched_nor_run(anima, bare, tmp_path):
-    names = ["config.json", "model.safetensors", "modeling.py", "pytorch_model.bin", "merges.txt"]
-    assert needed_files(names) == ["config.json", "model.safetensors", "merges.txt"]
+    names = ["config.json", "model.safetensors", "modeling.py", "pytorch_model.bin", "processor_config.json"]
+    assert needed_files(names) == ["config.json", "model.safetensors", "processor_config.json"]
     (model := tmp_path / "model").mkdir()
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (model / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))

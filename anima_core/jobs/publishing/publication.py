@@ -57,16 +57,12 @@ class Publication:
             observer.note(f"Its run's scores recommend {report.recommended.name}, and not this file.")
 
     @property
-    def can_sample(self) -> bool:
-        return bool(self.base.clip_type)
-
-    @property
     def total_steps(self) -> int:
         return sum(prompt.sample_steps for prompt in self.prompts)
 
     def choose_prompts(self, typed: str, parse: Callable[[str], Sequence[Prompt]]) -> None:
         """Without `typed` lines it makes its own. A size of 0 is the one that the LoRA was trained at."""
-        if not self.can_sample:
+        if not self.base.clip_type:
             return self.observer.note(f"No samples are drawn for {self.base.title}. Add your own to the model card.")
         require(bool(self.triggers) or TRIGGER_MARK not in typed, f"A prompt has {TRIGGER_MARK}. Give a trigger word.")
         prompts = parse(typed if typed.strip() else usual_prompts(self.base, self.triggers))
@@ -80,7 +76,8 @@ class Publication:
 
     def _metadata(self, images: Sequence[Image.Image]) -> dict[str, str]:
         settings, own = self.settings, {**self.family.adapter_metadata, **self.file.metadata}
-        usual = {"title": result_of(self.lora).stem, "license": self.base.license, "date": today()}
+        title = self.name if settings.name else result_of(self.lora).stem
+        usual = {"title": title, "license": self.base.license, "date": today()}
         if own.get("modelspec.title") == own.get("ss_output_name"):  # only the checkpoint's name
             own.pop("modelspec.title", None)
         typed = {name: getattr(settings, name).strip() for name in ("title", "author", "description")}
@@ -88,11 +85,7 @@ class Publication:
             self.observer.note(f"The {name} seems to hold a path. It is published as you wrote it.")
         return {
             SPEC_KEY: SPEC_VERSION,
-            **{
-                f"modelspec.{name}": text
-                for name, text in (usual | {"title": self.name} if settings.name else usual).items()
-                if text
-            },
+            **{f"modelspec.{name}": text for name, text in usual.items() if text},
             **cleaned(own, self.triggers, settings.strip_tags, self.observer.note),
             **{f"modelspec.{name}": text for name, text in typed.items() if text},
             **({THUMBNAIL_KEY: thumbnail_of(images[0])} if images else {}),
@@ -108,7 +101,8 @@ class Publication:
         write_weights(folder / file_name, weights, metadata, self.observer, overwrite=False)
         samples, files = {f"samples/{n:02}.png": p for n, p in enumerate(self.prompts, 1)}, dict[str, bytes]()
         for (name, prompt), image in zip(samples.items(), images, strict=True):
-            stock = StockFiles(*models, file_name, self.base.clip_type, bool(file.text_layers))  # type: ignore[call-arg, arg-type]
+            model, text_encoder, vae = models
+            stock = StockFiles(model, text_encoder, vae, file_name, self.base.clip_type, bool(file.text_layers))
             files[name] = sample_png(image, prompt, stock, self.family.sampler.usual.shift, digest)
             files.setdefault(f"{self.name}.preview.png", files[name])
         about = {"description": metadata.get("modelspec.description", ""), "activation text": ", ".join(self.triggers)}
