@@ -53,6 +53,10 @@ class Dropout:
         if name == "seeds":
             self._seeds: Tensor | None = torch.tensor(value, device="cpu") if value else None
 
+    @property
+    def is_active(self) -> bool:
+        return self._seeds is not None and bool(self.values or self.channels or self.layers)
+
     def _keep_mask(self, layer: str | Tensor, use: int, rate: float, shape: Sequence[int], x: Tensor) -> Tensor:
         draws = _compiled_draws if torch.compiler.is_compiling() else _draws
         salts = salts_of(layer) if isinstance(layer, str) else layer

@@ -15,6 +15,7 @@ from ..base.errors import AnimaError, amount_of
 from ..base.hashing import seed_of
 from ..runtime.activations.recomputing import recompute
 from ..runtime.layers import stored, whole_weight, with_frozen_lora
+from ..runtime.lora_matmul import LoraOperands, lora_matmuls
 from ..runtime.matmul import add_frozen, matmul, matmul_with_input
 from .dropout import Dropout, salts_of
 from .settings import LoraSettings, by_pattern
@@ -59,9 +60,19 @@ class LoraLinear(nn.Module):
         self.inner = with_tensors(inner, dict(self.named_parameters(recurse=False)))
         self.magnitude = as_parameter(factors.magnitude) if isinstance(factors, DoRAWeights) else None
 
+    def operands(self) -> LoraOperands | None:
+        """The layer's tensors for the fused matmuls, if it is a plain LoRA with no dropout at the moment."""
+        inner, base = self.inner, self.base
+        is_plain = isinstance(inner, LoRAWeights) and self.magnitude is None and not self.dropout.is_active
+        if not (is_plain and self.strength) or getattr(base, "frozen_up", None) is not None:
+            return None
+        return LoraOperands(*stored(base), base.bias, inner.down, inner.up, self.scale * self.strength)
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.strength:
             return self.base(x)
+        if x.ndim > 1 and not torch.compiler.is_compiling() and (operands := self.operands()):
+            return lora_matmuls(x, [operands])[0]
         inner, present = self.inner, self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
             with torch.no_grad():  # as in the DoRA paper, the norms are detached to save memory

@@ -41,40 +41,50 @@ def time_features(sigma: Tensor, width: int) -> Tensor:
     return torch.cat([turns.cos(), turns.sin()], dim=-1)
 
 
-def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """Rotate in fp32, and round each half straight into the output."""
-    result = torch.empty_like(x, memory_format=torch.contiguous_format)
-    (a, b), (first, second) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
-    torch.addcmul(a * cos, b, sin, value=-sign, out=first)
-    torch.addcmul(b * cos, a, sin, value=sign, out=second)
-    return result
+def rotation_matrices(by: Rotation, dtype: torch.dtype) -> Tensor:
+    """Prepare a rotation of head halves for many uses, as `[tokens, 1, input half, output half, head width / 2]`."""
+    cos, sin = by
+    return torch.stack([cos, sin, -sin, cos], dim=-2).unflatten(-2, (2, 2)).to(dtype)
 
 
-def _rotate_interleaved(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
+def _rotate_halves(x: Tensor, matrices: Tensor, sign: int) -> Tensor:
+    """Two kernels, each of which reads one half of `x`."""
+    (a, b), (for_a, for_b) = x.unflatten(-1, (2, -1)).chunk(2, dim=-2), matrices.unbind(-3 if sign > 0 else -2)
+    return (a * for_a).addcmul_(b, for_b).flatten(-2)
+
+
+def _rotate_interleaved(x: Tensor, by: Rotation, sign: int) -> Tensor:
+    (cos, sin), pairs = by, torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.complex(cos, sin * sign)).flatten(-2).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):
-    """RoPE with a third of the plain formula's memory traffic. The gradient is the inverse rotation."""
+    """RoPE with a fraction of the plain formula's memory traffic. The gradient is the inverse rotation."""
 
     @staticmethod
-    def forward(ctx: Any, rotate_by: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.by = rotate_by, cos, sin
-        return rotate_by(x, cos, sin, 1)
+    def forward(ctx: Any, rotate_by: Callable[..., Tensor], x: Tensor, by: Rotation | Tensor) -> Tensor:
+        ctx.by = rotate_by, by
+        return rotate_by(x, by, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        rotate_by, cos, sin = ctx.by
-        return None, rotate_by(grad, cos, sin, -1), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        rotate_by, by = ctx.by
+        return None, rotate_by(grad, by, -1), None
 
 
-def rotate(x: Tensor, by: Rotation | None, neighbours: bool = False) -> Tensor:
-    """Apply RoPE. A head's first half pairs with its second half, or with `neighbours`, adjacent values pair."""
+def rotate(x: Tensor, by: Rotation | Tensor | None, neighbours: bool = False) -> Tensor:
+    """Apply RoPE. A head's first half pairs with its second half, or with `neighbours`, adjacent values pair.
+
+    For halves, `by` may be the result of `rotation_matrices`.
+    """
     if by is None:
         return x
+    if not neighbours:
+        matrices = by if isinstance(by, Tensor) else rotation_matrices(by, x.dtype)
+        if torch.compiler.is_compiling():
+            return _rotate_halves(x, matrices, 1)
+        return _Rotate.apply(_rotate_halves, x, matrices)
     if not torch.compiler.is_compiling() and backend_of(x.device).writes_strided_out:
-        return _Rotate.apply(_rotate_interleaved if neighbours else _rotate_halves, x, *by)
-    axis, pairs = (-1, x.unflatten(-1, (-1, 2))) if neighbours else (-2, x.unflatten(-1, (2, -1)))
-    (cos, sin), (a, b) = by, pairs.chunk(2, dim=axis)  # torch.compile would save a `cat` for backward
-    return (a * torch.stack([cos, sin], dim=axis) + b * torch.stack([-sin, cos], dim=axis)).flatten(-2).to(x.dtype)
+        return _Rotate.apply(_rotate_interleaved, x, by)
+    (cos, sin), (a, b) = by, x.unflatten(-1, (-1, 2)).chunk(2, dim=-1)  # torch.compile would save a `cat` for backward
+    return (a * torch.stack([cos, sin], dim=-1) + b * torch.stack([-sin, cos], dim=-1)).flatten(-2).to(x.dtype)

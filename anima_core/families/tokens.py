@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.activations.recomputing import recompute
+
 PATCH = 2
 EPSILON = 1e-6
 
@@ -27,7 +29,12 @@ def unpatched(tokens: Tensor, frames: int, height: int, width: int) -> Tensor:
     return patches.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(tokens), -1, frames, height, width)
 
 
+def adaptive_norm(x: Tensor, shift: Tensor, gain: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """AdaLN: `layer_norm(x) * gain + shift`."""
+    if gain.numel() == x.shape[-1]:  # the norm can do it all in one pass
+        return F.layer_norm(x, x.shape[-1:], gain.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
+    return torch.addcmul(shift, recompute(F.layer_norm, x, x.shape[-1:], None, None, EPSILON), gain).to(dtype or x.dtype)
+
+
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    if len(x) == 1:  # the norm can do it all in one pass
-        return F.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPSILON), 1 + scale).to(dtype or x.dtype)
+    return adaptive_norm(x, shift, 1 + scale, dtype)

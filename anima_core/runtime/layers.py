@@ -14,10 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .devices import backend_of
 from .matmul import dense, matmul
 
-# PyTorch 2.5 computes RMSNorm in its input's dtype, where fp16 gives NaN gradients for the text's zero padding.
-_NORMS_IN_FP32 = torch.__version__ >= "2.7"
 
 
 class Linear(nn.Linear):
@@ -60,14 +59,36 @@ def whole_weight(layer: Any) -> Tensor:
     return torch.addmm(weight, layer.frozen_up.float(), layer.frozen_down.float())
 
 
+class _RMSNorm(torch.autograd.Function):
+    """For devices without a fused kernel. PyTorch's own formula would make and save several fp32 copies of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.to(torch.float32, copy=True)
+        rstd = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, rstd)
+        ctx.weight = weight
+        return wide.mul_(rstd).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, rstd), weight = ctx.saved_tensors, ctx.weight.float()
+        normed, wide = x.to(torch.float32, copy=True).mul_(rstd), grad.to(torch.float32, copy=True)
+        both = normed * wide
+        grad_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along = (both @ weight).unsqueeze(-1)
+        return wide.mul_(weight).addcmul_(normed, along, value=-1 / x.shape[-1]).mul_(rstd).to(x.dtype), grad_weight, None
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        upcast = x if _NORMS_IN_FP32 else x.float()
-        if not _NORMS_IN_FP32 and torch.compiler.is_compiling():  # F.rms_norm would make the token count static
-            return (upcast * upcast.square().mean(-1, keepdim=True).add(self.eps or 0).rsqrt() * self.weight).to(
-                x.dtype
-            )
-        return F.rms_norm(upcast, self.normalized_shape, self.weight.to(upcast.dtype), self.eps).to(x.dtype)
+        eps = torch.finfo(x.dtype).eps if self.eps is None else self.eps
+        if torch.compiler.is_compiling():  # in older versions, F.rms_norm would make the token count static
+            wide = x.float()
+            return (wide * wide.square().mean(-1, keepdim=True).add(eps).rsqrt() * self.weight).to(x.dtype)
+        if x.ndim > 1 and len(self.normalized_shape) == 1 and not backend_of(x.device).has_fused_rms_norm:
+            return _RMSNorm.apply(x, self.weight, eps)
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps)
 
 
 class LayerNorm(nn.LayerNorm):

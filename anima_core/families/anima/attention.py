@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from ...runtime.activations.recomputing import recompute
 from ...runtime.attention import Attend
 from ...runtime.layers import Layers
-from ..positions import Rotation, rotate
+from ...runtime.lora_matmul import linears
+from ..positions import rotate
 from ..tokens import EPSILON
 
 
-def _norm_and_rotate(x: Tensor, norm: nn.Module, by: Rotation | None) -> Tensor:
+def _norm_and_rotate(x: Tensor, norm: nn.Module, by: Tensor | None) -> Tensor:
     return rotate(norm(x), by)
 
 
@@ -32,20 +33,26 @@ class Attention(nn.Module):
         x: Tensor,
         source: Tensor,
         mask: Tensor | None = None,
-        x_rotation: Rotation | None = None,
-        source_rotation: Rotation | None = None,
+        x_rotation: Tensor | None = None,
+        source_rotation: Tensor | None = None,
         memo: list[Tensor] | None = None,
     ) -> Tensor:
         """Attend from `x` to `source`. `mask` is `[B, source tokens]`: true for real tokens, or an additive bias.
 
-        `memo` is a key-value cache: an empty list is filled, and a filled one is used.
+        The rotations are from `rotation_matrices`. `memo` is a key-value cache:
+        an empty list is filled, and a filled one is used.
         """
+        if x is source:
+            q, k, v = linears(x, self.q_proj, self.k_proj, self.v_proj)
+        else:
+            q, (k, v) = self.q_proj(x), memo or linears(source, self.k_proj, self.v_proj)
         heads = (-1, self.head_width)
-        q = recompute(_norm_and_rotate, self.q_proj(x).unflatten(-1, heads), self.q_norm, x_rotation)
-        k, v = memo or (
-            recompute(_norm_and_rotate, self.k_proj(source).unflatten(-1, heads), self.k_norm, source_rotation),
-            self.v_proj(source).unflatten(-1, heads),
-        )
+        q = recompute(_norm_and_rotate, q.unflatten(-1, heads), self.q_norm, x_rotation)
+        if not memo:
+            k = recompute(_norm_and_rotate, k.unflatten(-1, heads), self.k_norm, source_rotation)
+            v = v.unflatten(-1, heads)
         if memo is not None:
             memo[:] = k, v
-        return getattr(self, self.output_name)(self.attend(q, k, v, mask).flatten(2))
+        # Attention to a text's few keys costs so little that its output is not worth keeping.
+        mixed = self.attend(q, k, v, mask) if x is source else recompute(self.attend, q, k, v, mask)
+        return getattr(self, self.output_name)(mixed.flatten(2))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ...runtime.activations.recomputing import recompute
 from ...runtime.layers import PLAIN, Layers
-from ..positions import Rotation, time_features, video_rotation
-from ..tokens import EPSILON, PATCH, modulate, patched, stream_dtype, unpatched
+from ..positions import Rotation, rotation_matrices, time_features, video_rotation
+from ..tokens import EPSILON, PATCH, adaptive_norm, modulate, patched, stream_dtype, unpatched
 from .attention import Attention
 from .config import AnimaConfig
 from .llm_adapter import LLMAdapter
@@ -29,7 +29,7 @@ def grid_rotation(frames: int, rows: int, columns: int, head_width: int, device:
 
 def modulation(c: AnimaConfig, parts: int, layers: Layers) -> nn.Module:
     return nn.Sequential(
-        nn.SiLU(),
+        nn.Identity(),  # the checkpoint's SiLU, which is applied once for all blocks
         layers.linear(c.width, c.modulation_rank, bias=False),
         layers.linear(c.modulation_rank, parts * c.width, bias=False),
     )
@@ -70,22 +70,23 @@ class Block(nn.Module):
         x: Tensor,
         time: Tensor,
         shared: Tensor,
-        grid: Rotation,
+        grid: Tensor,
         context: Tensor,
         mask: Tensor | None,
         memo: list[Tensor] | None = None,
     ) -> Tensor:
-        shift, scale, gate = (self.adaln_modulation_self_attn(time) + shared).chunk(3, dim=-1)
-        h = recompute(modulate, x, shift, scale, context.dtype)
-        x = torch.addcmul(x, gate, self.self_attn(h, h, None, grid, grid))
+        layers = self.adaln_modulation_self_attn, self.adaln_modulation_cross_attn, self.adaln_modulation_mlp
+        shifts, scales, gates = (torch.stack([layer(time) for layer in layers]) + shared).chunk(3, dim=-1)
+        shift, gain, gate = shifts.unbind(), (1 + scales).unbind(), gates.unbind()
 
-        shift, scale, gate = (self.adaln_modulation_cross_attn(time) + shared).chunk(3, dim=-1)
-        h = recompute(modulate, x, shift, scale, context.dtype)
-        x = torch.addcmul(x, gate, self.cross_attn(h, context, mask, memo=memo))
+        h = recompute(adaptive_norm, x, shift[0], gain[0], context.dtype)
+        x = torch.addcmul(x, gate[0], self.self_attn(h, h, None, grid, grid))
 
-        shift, scale, gate = (self.adaln_modulation_mlp(time) + shared).chunk(3, dim=-1)
-        h = recompute(modulate, x, shift, scale, context.dtype)
-        return torch.addcmul(x, gate, self.mlp(h))
+        h = recompute(adaptive_norm, x, shift[1], gain[1], context.dtype)
+        x = torch.addcmul(x, gate[1], self.cross_attn(h, context, mask, memo=memo))
+
+        h = recompute(adaptive_norm, x, shift[2], gain[2], context.dtype)
+        return torch.addcmul(x, gate[2], self.mlp(h))
 
 
 class FinalLayer(nn.Module):
@@ -129,10 +130,11 @@ class AnimaDiT(nn.Module):
         stream = stream_dtype(latents.dtype)
 
         features = time_features(sigma, self.config.width).to(stream)
-        time, shared = self.t_embedding_norm(features), self.t_embedder(features)
+        time, shared = F.silu(self.t_embedding_norm(features)), self.t_embedder(features)
         grid = grid_rotation(frames, rows, columns, self.config.head_width, latents.device)
+        matrices = rotation_matrices(grid, context.dtype)
         x = self.x_embedder(latents.to(stream))
         for index, block in enumerate(self.blocks):
-            x = block(x, time, shared, grid, context, mask, None if memos is None else memos.setdefault(index, []))
+            x = block(x, time, shared, matrices, context, mask, None if memos is None else memos.setdefault(index, []))
 
         return unpatched(self.final_layer(x, time, shared), frames, height, width)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ...runtime.layers import Layers
-from ..positions import Rotation, angles, rotation
+from ..positions import angles, rotation, rotation_matrices
 from ..tokens import EPSILON
 from .attention import Attention
 from .config import AdapterConfig
@@ -28,8 +28,8 @@ class AdapterBlock(nn.Module):
         x: Tensor,
         source: Tensor,
         masks: tuple[Tensor | None, Tensor | None],
-        x_rotation: Rotation,
-        source_rotation: Rotation,
+        x_rotation: Tensor,
+        source_rotation: Tensor,
     ) -> Tensor:
         normed = self.norm_self_attn(x)
         x = x + self.self_attn(normed, normed, masks[0], x_rotation, x_rotation)
@@ -51,7 +51,7 @@ class LLMAdapter(nn.Module):
     ) -> Tensor:
         """`ids` is `[B, T5 tokens]` and `source` is `[B, Qwen tokens, width]`. Masks are true on real tokens."""
         x_rotation, source_rotation = (
-            rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)) for t in (ids, source)
+            rotation_matrices(rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)), source.dtype) for t in (ids, source)
         )
         x = self.embed(ids).to(source.dtype)
         for block in self.blocks:

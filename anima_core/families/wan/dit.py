@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...runtime.activations.recomputing import recompute
 from ...runtime.attention import Attend
 from ...runtime.layers import LayerNorm, Linear, RMSNorm
+from ...runtime.lora_matmul import linears
 from ...runtime.matmul import matmul
 from ...sampling.flow import TIMESTEPS
 from ..positions import Rotation, rotate, time_features, video_rotation
@@ -45,11 +46,9 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, source: Tensor, grid: Rotation | None, mask: Tensor | None = None, image: Tensor | None = None
     ) -> Tensor:
-        q, k = (
-            recompute(_norm_and_rotate, self.q(x), self.norm_q, grid),
-            recompute(_norm_and_rotate, self.k(source), self.norm_k, grid),
-        )
-        mixed = self.attend(q, k, _heads(self.v(source)), mask)
+        q, k, v = linears(x, self.q, self.k, self.v) if x is source else (self.q(x), *linears(source, self.k, self.v))
+        q, k = recompute(_norm_and_rotate, q, self.norm_q, grid), recompute(_norm_and_rotate, k, self.norm_k, grid)
+        mixed = self.attend(q, k, _heads(v), mask)
         if image is not None:
             k = recompute(_norm_and_rotate, self.k_img(image), self.norm_k_img)
             mixed = recompute(torch.add, mixed, self.attend(q, k, _heads(self.v_img(image))))

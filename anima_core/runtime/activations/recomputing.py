@@ -1,7 +1,7 @@
 """Frees activations in the forward pass, and recomputes them in the backward pass.
 
 Gradient checkpointing recomputes a whole block. "Lean activations" is selective checkpointing: it keeps the outputs of
-matmuls and attention, and recomputes only the steps that the network wraps in `recompute`, such as norms. Both use
+matmuls and attention, and recomputes only the results of the steps that the network wraps in `recompute`, such as norms. Both use
 saved-tensor hooks and leave autograd's graph unchanged, so the gradients are bit-identical.
 """
 
@@ -60,7 +60,6 @@ class Replay:
         self._input: SavedTensor | None = keep(args[0])
         self._input_needs_grad, self._rest = args[0].requires_grad, args[1:]
         self._saved: list[weakref.ref[_Placeholder]] = []
-        self._views: list[tuple[weakref.ref[_Placeholder], tuple[Any, ...]]] = []
 
     def record(self, args: Sequence[Any]) -> Tensor:
         def drop(tensor: Tensor) -> SavedTensor:
@@ -73,12 +72,6 @@ class Replay:
         with saved_tensors_hooks(drop, _unpack):
             return self._forward(*args)
 
-    def output_placeholder(self, view: Tensor) -> SavedTensor:
-        """Return a placeholder for a view of the output, which a later operation saves for its backward pass."""
-        placeholder = _Placeholder(self)
-        self._views.append((weakref.ref(placeholder), (view.shape, view.stride(), view.storage_offset())))
-        return placeholder
-
     def rerun(self) -> None:
         if self._input is None:
             return
@@ -88,15 +81,12 @@ class Replay:
         def fill(tensor: Tensor) -> SavedTensor:
             if tensor.numel() > self._small and (placeholder := waiting.pop()()):
                 placeholder.value = tensor.detach()
-            if not (waiting or self._views):
+            if not waiting:
                 raise _StopRecomputing
             return Tensor  # this pass is never differentiated
 
         with suppress(_StopRecomputing), torch.enable_grad(), saved_tensors_hooks(fill, _unpack):
-            result = self._forward(first, *rest).detach()
-            for reference, geometry in self._views:
-                if placeholder := reference():
-                    placeholder.value = result.as_strided(*geometry)
+            self._forward(first, *rest)
 
 
 def replayed(forward: Work, args: Sequence[Any], keep: Callable[[Tensor], SavedTensor] = keep_on_device) -> Tensor:
@@ -104,37 +94,82 @@ def replayed(forward: Work, args: Sequence[Any], keep: Callable[[Tensor], SavedT
     return Replay(forward, args, keep).record(args)
 
 
+class _Recipe:
+    """How to make the result of a `recompute` step again. It is then held until autograd has released all its uses."""
+
+    def __init__(self, step: Work, args: Sequence[Any], needs_grad_mode: bool) -> None:
+        self._step, self._needs_grad_mode = step, needs_grad_mode
+        self._args = [_Saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        self._result: Tensor | None = None
+
+    def result(self) -> Tensor:
+        if self._result is None:
+            args, self._args = [arg.load() if type(arg) is _Saved else arg for arg in self._args], []
+            if self._needs_grad_mode:
+                with torch.enable_grad():
+                    self._result = self._step(args[0].detach().requires_grad_(), *args[1:]).detach()
+            else:
+                self._result = self._step(*args)
+        return self._result
+
+
+class _Saved:
+    """A tensor that is saved under `lean`: itself, or where it lies in the result of a `_Recipe`."""
+
+    __slots__ = ("geometry", "recipe", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        if _lean.recipes and (recipe := _lean.recipes.get(tensor.untyped_storage())):
+            self.drop(recipe)
+
+    def drop(self, recipe: _Recipe) -> None:
+        assert self.tensor is not None
+        self.geometry = self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()
+        self.recipe, self.tensor = recipe, None
+
+    def load(self) -> Tensor:
+        return self.recipe.result().as_strided(*self.geometry) if self.tensor is None else self.tensor
+
+
 class _Lean(threading.local):
-    producers: weakref.WeakKeyDictionary[Any, Replay] | None = None
-    """During `lean`, the `recompute` call that produced each storage."""
+    recipes: weakref.WeakKeyDictionary[Any, _Recipe] | None = None
+    """During `lean`, how each storage that came from `recompute` was made."""
+    latest: list[_Saved]
+    """What autograd has saved since the last `recompute` step began."""
 
 
 _lean = _Lean()
 
 
-def _pack_lean(tensor: Tensor) -> SavedTensor:
-    producer = _lean.producers.get(tensor.untyped_storage()) if _lean.producers is not None else None
-    return producer.output_placeholder(tensor) if producer else keep_on_device(tensor)
+def _pack_lean(tensor: Tensor) -> _Saved:
+    _lean.latest.append(saved := _Saved(tensor))
+    return saved
 
 
 def lean(forward: Work, args: Sequence[Any]) -> Tensor:
-    """Run `forward`, saving nothing that its `recompute` steps produce."""
-    outer, _lean.producers = _lean.producers, weakref.WeakKeyDictionary()
+    """Run `forward`, saving none of the results of its `recompute` steps."""
+    outer, _lean.recipes, _lean.latest = _lean.recipes, weakref.WeakKeyDictionary(), []
     try:
-        with saved_tensors_hooks(_pack_lean, _unpack):
+        with saved_tensors_hooks(_pack_lean, _Saved.load):
             return forward(*args)
     finally:
-        _lean.producers = outer
+        _lean.recipes, _lean.latest = outer, []
 
 
 def recompute(step: Work, *args: Any) -> Tensor:
-    """Run `step(*args)`, and under `lean` recompute it instead of saving it. Do not change its output in place."""
-    if torch.compiler.is_compiling() or (producers := _lean.producers) is None or not torch.is_grad_enabled():
+    """Run `step(*args)`, and under `lean` recompute its result instead of saving it. Do not change that in place.
+
+    What the step saves of its own intermediate results is kept, unless they come from `recompute` too.
+    """
+    if torch.compiler.is_compiling() or (recipes := _lean.recipes) is None or not torch.is_grad_enabled():
         return step(*args)
-    replay, _lean.producers = Replay(step, args, _pack_lean), None
-    try:
-        result = replay.record(args)
-    finally:
-        _lean.producers = producers
-    producers[result.untyped_storage()] = replay
+    _lean.latest = latest = []
+    result = step(*args)
+    storage = result.untyped_storage()
+    own = [saved for saved in latest if saved.tensor is not None and saved.tensor.untyped_storage() is storage]
+    # Attention saves its own output, and may take another kernel without gradients.
+    recipes[storage] = recipe = _Recipe(step, args, needs_grad_mode=bool(own))
+    for saved in own:
+        saved.drop(recipe)
     return result

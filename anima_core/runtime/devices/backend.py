@@ -20,6 +20,8 @@ class Backend:
     """Whether moving a tensor to RAM frees anything."""
     has_streams = False
     has_fused_adamw = False
+    has_fused_rms_norm = False
+    """Whether `F.rms_norm` is one kernel in each direction."""
     holds_fp8 = True
     has_linalg = False
     """Whether QR and SVD run on it."""

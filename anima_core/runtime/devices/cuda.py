@@ -25,6 +25,8 @@ and 2.9.0 does so for later versions too (`use_cudnn` in Convolution.cpp)."""
 
 
 class _TorchCuda(DiscreteGpu):
+    has_fused_rms_norm = torch.__version__ >= "2.9"
+
     def unfolds_convolution(self, dims: int, dtype: torch.dtype) -> bool:
         """True if cuDNN is disabled. That flag also disables MIOpen, and ComfyUI does so on RDNA3 and later."""
         return not torch.backends.cudnn.enabled
