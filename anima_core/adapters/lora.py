@@ -63,10 +63,12 @@ class LoraLinear(nn.Module):
     def operands(self) -> LoraOperands | None:
         """The layer's tensors for the fused matmuls, if it is a plain LoRA with no dropout at the moment."""
         inner, base = self.inner, self.base
-        is_plain = isinstance(inner, LoRAWeights) and self.magnitude is None and not self.dropout.is_active
-        if not (is_plain and self.strength) or getattr(base, "frozen_up", None) is not None:
+        if not isinstance(inner, LoRAWeights) or self.magnitude is not None or self.dropout.is_active:
             return None
-        return LoraOperands(*stored(base), base.bias, inner.down, inner.up, self.scale * self.strength)
+        if not self.strength or getattr(base, "frozen_up", None) is not None:
+            return None
+        weight, weight_scale = stored(base)
+        return LoraOperands(weight, weight_scale, base.bias, inner.down, inner.up, self.scale * self.strength)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.strength:

@@ -1,9 +1,10 @@
-"""Resolves paths that were written on a system that ignores letter case and Unicode form."""
+"""Finds paths: those written on a system that ignores letter case and Unicode form, and the user's cache folder."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
@@ -44,3 +45,11 @@ def as_on_disk(path: Path, start: Path | None = None) -> Path:
             return path
         found /= names[0]
     return found
+
+
+def user_cache_folder() -> Path:
+    """Return the folder for what belongs to no run's cache, such as compiled kernels and a checked dataset's index."""
+    if chosen := os.environ.get("ANIMA_INDEX_DIR"):
+        return Path(chosen)
+    named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(named or os.path.expanduser("~/.cache")) / "anima"

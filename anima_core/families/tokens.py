@@ -33,7 +33,9 @@ def adaptive_norm(x: Tensor, shift: Tensor, gain: Tensor, dtype: torch.dtype | N
     """AdaLN: `layer_norm(x) * gain + shift`."""
     if gain.numel() == x.shape[-1]:  # the norm can do it all in one pass
         return F.layer_norm(x, x.shape[-1:], gain.flatten(), shift.flatten(), EPSILON).to(dtype or x.dtype)
-    return torch.addcmul(shift, recompute(F.layer_norm, x, x.shape[-1:], None, None, EPSILON), gain).to(dtype or x.dtype)
+    return torch.addcmul(shift, recompute(F.layer_norm, x, x.shape[-1:], None, None, EPSILON), gain).to(
+        dtype or x.dtype
+    )
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -9,10 +9,10 @@ from pathlib import Path
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
+from ..base.paths import user_cache_folder
 from ..captioning.settings import Captioner, CaptionerSettings
 from ..data.editing.history import Conflict, History
 from ..data.sources.dataset import SKIPPED, Dataset, Source
-from ..data.sources.index import user_cache_folder
 from ..data.sources.scan import scan
 from ..interop.dataset_file import read_dataset
 from ..runtime.devices import pick_device

@@ -13,12 +13,12 @@ from ..base.errors import require
 from ..base.files import require_replaceable, write_bytes
 from ..base.keys import note_idle
 from ..base.marks import SHEET, marked
+from ..base.paths import user_cache_folder
 from ..base.values import integer, parsed
 from ..data.duplicates.groups import with_near_duplicates
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
 from ..data.sources.dataset_keys import DATASET_KEYS
-from ..data.sources.index import user_cache_folder
 from ..data.sources.report import as_json
 from ..data.sources.scan import NO_CLIPS, scan
 from ..data.sources.sheet import MAX_IMAGES, contact_sheet

@@ -190,7 +190,14 @@ class _Job:
                 scoring_bytes = scoring.drawing.least_memory(family, model, scoring.scorer.suite.prompts[:1], dtype)
                 preview_bytes = max(preview_bytes, scoring_bytes)
             planning = planned_trainer(
-                denoiser, settings, batch, observer, distributed, preview_bytes, self.callers.on_plan
+                denoiser,
+                settings,
+                batch,
+                observer,
+                distributed,
+                preview_bytes,
+                self.callers.on_plan,
+                schedule.total_steps(),
             )
             return self._fit(stack.enter_context(planning), schedule, identity, paths, previews, stack)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from . import transfer
 from .activations.checkpointing import wrapped
 from .activations.offloading import Offloader
 from .activations.recomputing import Work, keep_on_device, lean, replayed
-from .compiling import Compiler
+from .compiling import Compiler, lasting_cache
 from .memory import is_out_of_memory
 from .plans import LEAN, OFFLOADED, WHOLE, MemoryPlan
 from .streaming import Streamer, spread, streamable
@@ -58,7 +58,11 @@ class Arrangement:
     @contextmanager
     def entered(self) -> Iterator[None]:
         try:
-            with wrapped(self.blocks, self._block_forward), wrapped(self.text_parts, self._text_part_forward):
+            with (
+                wrapped(self.blocks, self._block_forward),
+                wrapped(self.text_parts, self._text_part_forward),
+                lasting_cache() if self.compiler else nullcontext(),
+            ):
                 yield
         finally:
             with cleaning_up("Moving streamed weights back to RAM"):

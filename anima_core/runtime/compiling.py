@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import first_line
+from ..base.paths import user_cache_folder
 from .activations.recomputing import Work
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MAX_GRAPHS = 64
 """Shared by all runs in a process. Each kind of block needs one graph for batch size 1, and one for larger ones."""
 _LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusible_chains", "materialized_backward")}
@@ -28,6 +33,22 @@ def _mark_dynamic(value: object) -> None:
     elif isinstance(value, tuple):
         for part in value:
             _mark_dynamic(part)
+
+
+@contextmanager
+def lasting_cache() -> Iterator[None]:
+    """Keep compiled kernels in the user's cache folder, unless another is set. PyTorch's own is a temporary folder.
+
+    PyTorch writes its own choice into the environment when it is first asked, so that counts as not set.
+    """
+    earlier = os.environ.get(_CACHE_VARIABLE)
+    if earlier is None or Path(earlier).name.startswith("torchinductor_"):
+        os.environ[_CACHE_VARIABLE] = str(user_cache_folder() / "compiled")
+    try:
+        yield
+    finally:
+        del os.environ[_CACHE_VARIABLE]
+        os.environ.update({} if earlier is None else {_CACHE_VARIABLE: earlier})
 
 
 class Compiler:
@@ -54,12 +75,15 @@ class Compiler:
         from torch._functorch import config as autograd
         from torch._inductor import config as inductor
 
+        # Otherwise it would choose the order of a sum by timing, and so its rounding.
+        options = _NO_CUDA_GRAPHS | ({"deterministic": True} if hasattr(inductor, "deterministic") else {})
+
         def work(x: Tensor, *rest: Any) -> Tensor:
             if not x.requires_grad:  # an unused input gradient in the first block is cheaper than a second graph
                 x = x.detach().requires_grad_()
             _mark_dynamic((x, *rest))
             graphs = torch._dynamo.config.patch(cache_size_limit=_MAX_GRAPHS)
-            with autograd.patch(_LEAN), inductor.patch(_NO_CUDA_GRAPHS), graphs:
+            with autograd.patch(_LEAN), inductor.patch(options), graphs:
                 return compiled(x, *rest)
 
         return work

@@ -18,7 +18,6 @@ from .devices import backend_of
 from .matmul import dense, matmul
 
 
-
 class Linear(nn.Linear):
     weight_scale: Tensor | None
     """With 8-bit weights, each row's scale."""
@@ -77,7 +76,11 @@ class _RMSNorm(torch.autograd.Function):
         both = normed * wide
         grad_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = (both @ weight).unsqueeze(-1)
-        return wide.mul_(weight).addcmul_(normed, along, value=-1 / x.shape[-1]).mul_(rstd).to(x.dtype), grad_weight, None
+        return (
+            wide.mul_(weight).addcmul_(normed, along, value=-1 / x.shape[-1]).mul_(rstd).to(x.dtype),
+            grad_weight,
+            None,
+        )
 
 
 class RMSNorm(nn.RMSNorm):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .devices import backend_of
 from .matmul import dense
@@ -102,7 +102,7 @@ def lora_matmuls(x: Tensor, layers: Sequence[LoraOperands]) -> Sequence[Tensor]:
     return results
 
 
-def linears(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+def linears(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Apply several linear layers to one input. In training, those whose `operands` are alike run together."""
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         found = [one for layer in layers if hasattr(type(layer), "operands") and (one := layer.operands())]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ..base.callbacks import QUIET, Observer
 from ..data.batches import Batch
 from .distributed.context import SINGLE_PROCESS, DistributedContext
+from .memory.auto_compile import with_compile_decided
 from .memory.planner import Planner
 from .objectives.base import Denoiser
 from .settings import TrainSettings
@@ -24,8 +25,11 @@ def planned_trainer(
     distributed: DistributedContext = SINGLE_PROCESS,
     preview_bytes: int = 0,
     on_plan: Callable[[str], None] = lambda description: None,
+    steps: int = 0,
 ) -> Iterator[Trainer]:
-    """The model is on its device meanwhile, under a plan that fits the `largest` batch."""
+    """The model is on its device meanwhile, under a plan that fits the `largest` batch. `steps` is the run's length."""
+    if distributed.world_size == 1:  # with several processes, a failed step cannot be repeated without the compiler
+        settings = with_compile_decided(settings, denoiser, largest, steps)
     with trainable_for(denoiser.family, denoiser.model, settings, observer) as trainable:
         planner = Planner(denoiser, settings, distributed, observer.note, on_plan)
         trainable.seed_dropout(largest.seeds)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -39,9 +38,7 @@ class Launch(NamedTuple):
 def _bytes(*values: Any) -> int:
     """A broadcast tensor is read once."""
     tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor))
-    return sum(
-        x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors
-    )
+    return sum(x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors)
 
 
 def _launch(operation: Any, args: Any, kwargs: Any, result: Any) -> Launch:
@@ -120,8 +117,8 @@ def _autocast(function: Callable[..., Tensor], dtype: torch.dtype | None = None)
 
 
 @contextmanager
-def as_on_cuda(attention: Any = None) -> Iterator[list[Launch]]:
-    """Record the launches of work on the meta device. `attention` is a library's own stand-in for a fused kernel."""
+def as_on_cuda(attention: Any) -> Iterator[list[Launch]]:
+    """Record the launches of work on the meta device. `attention` is our stand-in there for a fused kernel."""
     recorder, autocast = _Recorder(), torch.autocast
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -134,13 +131,15 @@ def as_on_cuda(attention: Any = None) -> Iterator[list[Launch]]:
         return autocast("cpu", enabled=False) if dtype == torch.float32 else autocast("cpu", dtype, enabled)
 
     with ExitStack() as stack:
-        put = partial(lambda *target: stack.enter_context(mock.patch.object(*target)))
+
+        def put(owner: Any, name: str, value: Any) -> None:
+            stack.enter_context(mock.patch.object(owner, name, value))
+
         put(F, "rms_norm", lambda x, *unused: _RMSNorm.apply(x, recorder.launches))
         put(F, "layer_norm", _autocast(F.layer_norm, torch.float32))
         put(F, "linear", _autocast(F.linear))
         put(F, "scaled_dot_product_attention", _autocast(sdpa))
         put(torch, "autocast", on_cpu)
-        if attention:
-            put(attention, "apply", attend)
+        put(attention, "apply", attend)
         with recorder:
             yield recorder.launches

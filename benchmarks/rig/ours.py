@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,9 +32,9 @@ from anima_core.training.settings import TrainSettings
 from anima_core.training.setup import planned_trainer
 from anima_core.training.trainer import Trainer
 
-from .setup import CAPTION_TOKENS, CAPTIONS, CFG, QWEN3, RANK, Job, Setup, state_of
+from .setup import CAPTION_TOKENS, CAPTIONS, CFG, QWEN3, THIN, Job, Setup, state_of
 
-_RESIDENT = partial(MemorySettings, offload_activations=False, streamed_blocks=0, retry=False)
+_RESIDENT = partial(MemorySettings, compile=False, offload_activations=False, streamed_blocks=0, retry=False)
 PLANS = {
     "whole": _RESIDENT(gradient_checkpointing=False, lean_activations=False),
     "lean": _RESIDENT(gradient_checkpointing=False, lean_activations=True),
@@ -44,8 +45,9 @@ PLANS = {
 
 def dit(setup: Setup, adapter_blocks: int | None = None) -> AnimaDiT:
     adapter = AdapterConfig(depth=setup.adapter_blocks if adapter_blocks is None else adapter_blocks)
+    config = AnimaConfig(16, THIN, THIN, 4 * THIN, 2, THIN) if setup.is_thin else AnimaConfig()
     with torch.device("meta"):
-        model = AnimaDiT(AnimaConfig(depth=setup.blocks, adapter=adapter))
+        model = AnimaDiT(replace(config, depth=setup.blocks, adapter=adapter))
     return setup.filled(model)
 
 
@@ -55,7 +57,8 @@ def caption() -> EncodedText:
 
 
 def batch(setup: Setup) -> Batch:
-    return Batch(setup.latents(), [caption()], setup.latents(), torch.tensor([0.5]), seeds=(0,))
+    text = {key: values[: 2 if setup.is_thin else None] for key, values in caption().items()}
+    return Batch(setup.latents(), [text], setup.latents(), torch.tensor([0.5]), seeds=(0,))
 
 
 @contextmanager
@@ -74,7 +77,7 @@ def training(
 
 @contextmanager
 def step_of(family: Family[Any], model: Any, example: Batch, setup: Setup, way: str) -> Iterator[Job]:
-    settings = TrainSettings(lora=LoraSettings(RANK, RANK), memory=PLANS[way])
+    settings = TrainSettings(lora=LoraSettings(setup.rank, setup.rank), memory=PLANS[way])
     with training(model, example, settings, setup.where, setup.dtype, family) as (planner, trainer):
 
         def run() -> None:
@@ -82,7 +85,10 @@ def step_of(family: Family[Any], model: Any, example: Batch, setup: Setup, way: 
             if result.skipped or (compiler and not compiler.is_on):
                 raise RuntimeError("the step was not finite" if result.skipped else "no working compiler")
 
-        yield Job(run, lambda: [*model.parameters(), *state_of(trainer.updater.chunks[0][0])], list(model.blocks))
+        def held() -> list[torch.Tensor]:
+            return [*model.parameters(), *state_of(trainer.updater.chunks[0][0])]
+
+        yield Job(run, held, list(model.blocks), lambda: trainer.losses(example).sum().backward())
 
 
 def step(setup: Setup, way: str) -> AbstractContextManager[Job]:

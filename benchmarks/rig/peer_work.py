@@ -24,19 +24,23 @@ def step_job(setup: Setup, velocity: Velocity, modules: Sequence[nn.Module], blo
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     optimizer, cached = torch.optim.AdamW(trained, 1e-4), setup.latents()
 
-    def run() -> float:
+    def backward() -> Tensor:
         latents, sigma = cached.to(setup.where), torch.full([1], 0.5, device=setup.where)
         noise = torch.randn_like(latents)
         with _mixed(setup):
             predicted = velocity(torch.lerp(latents, noise, 0.5).to(setup.dtype), sigma)
         loss = F.mse_loss(predicted.float(), noise - latents)
         loss.backward()
+        return loss
+
+    def run() -> float:
+        loss = backward()
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 
-    return Job(run, lambda: [*parameters, *state_of(optimizer)], blocks)
+    return Job(run, lambda: [*parameters, *state_of(optimizer)], blocks, backward)
 
 
 def sample_job(setup: Setup, positive: Velocity, negative: Velocity, model: nn.Module) -> Job:

@@ -16,7 +16,7 @@ from anima_core.runtime.precision import DTYPES
 
 Module = TypeVar("Module", bound=nn.Module)
 RANK, CAPTION_TOKENS, PADDED_TOKENS, CAPTIONS, CFG = 32, 100, 512, 8, 4.0
-FULL_DEPTH, FULL_ADAPTER_DEPTH = 28, 6
+FULL_DEPTH, FULL_ADAPTER_DEPTH, THIN = 28, 6, 16
 QWEN3 = {
     "vocab_size": 1000,
     "hidden_size": 1024,
@@ -38,6 +38,8 @@ class Setup:
     frames: int = 1
     model: str = ""
     """A file, for jobs that do not make their weights up."""
+    is_thin: bool = False
+    """A step's model has one head of `THIN` channels, a LoRA of rank 1, and two tokens of text."""
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +77,11 @@ class Setup:
     @property
     def adapter_blocks(self) -> int:
         """In proportion, or a shallow model would overrate whoever runs the LLM adapter least."""
-        return round(FULL_ADAPTER_DEPTH * self.blocks / FULL_DEPTH)
+        return 0 if self.is_thin else round(FULL_ADAPTER_DEPTH * self.blocks / FULL_DEPTH)
+
+    @property
+    def rank(self) -> int:
+        return 1 if self.is_thin else RANK
 
     def latents(self) -> Tensor:
         return torch.randn(1, 16, latent_frames(self.frames), self.pixels // 8, self.pixels // 8)
@@ -85,7 +91,7 @@ class Setup:
 
     def context(self) -> Tensor:
         """A caption after the adapter, with its padding."""
-        rows = torch.randn(1, PADDED_TOKENS, 1024)
+        rows = torch.randn(1, 2, THIN) if self.is_thin else torch.randn(1, PADDED_TOKENS, 1024)
         rows[:, CAPTION_TOKENS:] = 0
         return rows
 
@@ -106,6 +112,8 @@ class Job(NamedTuple):
     """Weights and optimizer state."""
     blocks: Sequence[nn.Module] = ()
     """For a training step."""
+    backward: Callable[[], object] | None = None
+    """A training step's forward and backward pass alone."""
 
 
 def state_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -12,12 +12,14 @@ from library.qwen_image_autoencoder_kl import AutoencoderKLQwenImage
 from networks.lora_anima import create_network
 
 from .peer_work import Velocity, padded_text_job, sample_job, step_job, vae_job
-from .setup import CAPTION_TOKENS, PADDED_TOKENS, RANK, Job, Setup
+from .setup import CAPTION_TOKENS, PADDED_TOKENS, THIN, Job, Setup
 
 
 def _dit(setup: Setup) -> Any:
     grid = {"max_img_h": 512, "max_img_w": 512, "max_frames": 128, "patch_spatial": 2, "patch_temporal": 1}
     sizes = {"in_channels": 16, "out_channels": 16, "model_channels": 2048, "num_blocks": setup.blocks}
+    if setup.is_thin:
+        sizes |= {"model_channels": THIN, "num_heads": 1, "crossattn_emb_channels": THIN, "adaln_lora_dim": 2}
     rope = {"pos_emb_cls": "rope3d", "rope_enable_fps_modulation": False}
     with torch.device(setup.where):
         model = Anima(**grid, **sizes, **rope, use_adaln_lora=True, use_llm_adapter=True)
@@ -43,12 +45,14 @@ def _velocity(setup: Setup, model: Any, with_adapter: bool, with_input_gradients
 def step(setup: Setup, way: str) -> Iterator[Job]:
     """With checkpointing, its trainer asks for the gradients of the latents and the text too."""
     model, is_checkpointed = _dit(setup).train(), way == "checkpointed"
-    network = create_network(1.0, RANK, RANK, None, [], model)
+    network = create_network(1.0, setup.rank, setup.rank, None, [], model)
     network.apply_to([], model, False, True)
     network.to(setup.where).train().requires_grad_()
     if is_checkpointed:
         model.enable_gradient_checkpointing()
-    yield step_job(setup, _velocity(setup, model, True, is_checkpointed), [model, network], list(model.blocks))
+    yield step_job(
+        setup, _velocity(setup, model, not setup.is_thin, is_checkpointed), [model, network], list(model.blocks)
+    )
 
 
 @contextmanager

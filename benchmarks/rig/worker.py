@@ -12,6 +12,7 @@ import os
 import sys
 import traceback
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ sys.path.insert(0, sys.argv[3] if sys.argv[3:] else sys.path[0])
 from anima_core.base.errors import first_line
 from anima_core.runtime.memory import capped, is_out_of_memory
 from benchmarks.rig import meters
+from benchmarks.rig.counts import counts
 from benchmarks.rig.setup import Job, Setup
 
 
@@ -53,6 +55,9 @@ class Turns:
         try:
             if request["task"] == "rate":
                 return {"rate": meters.matmul_rate(self.setup), "hardware": meters.hardware(self.setup)}
+            if request["task"] == "count":
+                step = importlib.import_module(f"benchmarks.rig.{self.module}").step
+                return counts(partial(step, way=request["way"]), self.setup.precision)
             return self.measure(**request) if request["task"] else {}
         except Exception as error:  # one contender's failure is a row of the table
             traceback.print_exc()

@@ -68,6 +68,7 @@ def _values(group: Any) -> Widgets:
 def _optional_values(settings: TrainSettings) -> dict[str, Widgets]:
     values = {name: _values(getattr(settings, name)) for name in ("noise", "memory", "saving", "validation")}
     values["saving"] |= widget_values(settings.output.about)
+    values["memory"] |= {"compile": bool(settings.memory.compile), "auto_compile": settings.memory.compile is None}
     return values
 
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from anima_core.base import files
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.base.paths import user_cache_folder
 from anima_core.base.toml_file import read_toml
 from anima_core.data.sources.dataset import Source
-from anima_core.data.sources.index import user_cache_folder
 from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.evaluation.prompts import Prompt

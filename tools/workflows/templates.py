@@ -260,7 +260,7 @@ def train_low_memory() -> Graph:
         "my_character",
         _CHARACTER_PROMPTS,
     )
-    memory = t.training_settings.add("AnimaMemorySettings", quantize="int8")[0]
+    memory = t.training_settings.add("AnimaMemorySettings", quantize="int8", auto_compile=True)[0]
     return t.compared(t.train("AnimaTrainLoRA", {"resolution": 768}, memory=memory)[3], width=768, height=768)
 
 

@@ -11,7 +11,6 @@ import io
 import json
 import os
 import stat
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -50,14 +49,6 @@ class Facts(NamedTuple):
     is_hdr: bool = False
     corrections: str | None = None
     """The PNG chunks that change its pixels, between spaces. An image's entry without this is completed when read."""
-
-
-def user_cache_folder() -> Path:
-    """Return the folder for the index when there is no run, and so no cache."""
-    if chosen := os.environ.get("ANIMA_INDEX_DIR"):
-        return Path(chosen)
-    named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(named or os.path.expanduser("~/.cache")) / "anima"
 
 
 def _stamp(status: os.stat_result) -> str:

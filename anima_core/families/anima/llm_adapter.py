@@ -51,7 +51,8 @@ class LLMAdapter(nn.Module):
     ) -> Tensor:
         """`ids` is `[B, T5 tokens]` and `source` is `[B, Qwen tokens, width]`. Masks are true on real tokens."""
         x_rotation, source_rotation = (
-            rotation_matrices(rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)), source.dtype) for t in (ids, source)
+            rotation_matrices(rotation(angles(t.shape[1], self.config.head_width, THETA, t.device)), source.dtype)
+            for t in (ids, source)
         )
         x = self.embed(ids).to(source.dtype)
         for block in self.blocks:

@@ -1,8 +1,8 @@
 """Frees activations in the forward pass, and recomputes them in the backward pass.
 
 Gradient checkpointing recomputes a whole block. "Lean activations" is selective checkpointing: it keeps the outputs of
-matmuls and attention, and recomputes only the results of the steps that the network wraps in `recompute`, such as norms. Both use
-saved-tensor hooks and leave autograd's graph unchanged, so the gradients are bit-identical.
+matmuls and self-attention, and recomputes those of the steps that the network wraps in `recompute`, such as norms. Both
+use saved-tensor hooks and leave autograd's graph unchanged, so the gradients are bit-identical.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class _Recipe:
 
     def __init__(self, step: Work, args: Sequence[Any], needs_grad_mode: bool) -> None:
         self._step, self._needs_grad_mode = step, needs_grad_mode
-        self._args = [_Saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        self._args: list[Any] = [_Saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
         self._result: Tensor | None = None
 
     def result(self) -> Tensor:
@@ -164,7 +164,7 @@ def recompute(step: Work, *args: Any) -> Tensor:
     """
     if torch.compiler.is_compiling() or (recipes := _lean.recipes) is None or not torch.is_grad_enabled():
         return step(*args)
-    _lean.latest = latest = []
+    _lean.latest = latest = list[_Saved]()
     result = step(*args)
     storage = result.untyped_storage()
     own = [saved for saved in latest if saved.tensor is not None and saved.tensor.untyped_storage() is storage]

@@ -54,6 +54,10 @@ class Backend:
         """The fused kernels to try, fastest first."""
         return ()
 
+    def has_triton(self) -> bool:
+        """Whether `torch.compile` is likely to work here, and to make a step faster."""
+        return False
+
     def unfolds_convolution(self, dims: int, dtype: torch.dtype) -> bool:
         """Whether a convolution would copy its input once for each position of its kernel."""
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
@@ -62,6 +63,10 @@ class Cuda(_TorchCuda):
         if self.properties.major < 7 or _NO_TENSOR_CORES.search(self.properties.name):
             return torch.float32
         return super()._best_dtype()
+
+    def has_triton(self) -> bool:
+        """Current versions of Triton need an RTX 30 or later. PyTorch 2.5 cannot compile our choice of attention."""
+        return self.properties.major >= 8 and torch.__version__ >= "2.6" and find_spec("triton") is not None
 
     def attention_kernels(self, training: bool) -> tuple[str, ...]:
         if training and self._cudnn < _SAFE_CUDNN_BACKWARD:

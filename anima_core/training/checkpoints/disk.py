@@ -11,7 +11,7 @@ from pathlib import Path
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import WriteError
-from ...data.sources.index import user_cache_folder
+from ...base.paths import user_cache_folder
 from ..distributed.context import DistributedContext
 from ..schedule import Schedule
 

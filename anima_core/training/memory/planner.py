@@ -136,8 +136,8 @@ class Planner:
     def _announce(self, plan: MemoryPlan, free: float | None) -> None:
         asked, depth = self.settings.memory, len(self.arrangement.blocks)
         of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
-        speed = (
-            f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * asked.compile
+        speed = f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * bool(
+            asked.compile
         )
         description = f"{self._described(plan)}{of_free}. {speed}."
         self.on_plan(description)

@@ -44,8 +44,9 @@ class MemorySettings(Settings):
     fused_backward: bool = incidental(False, key="fused_backward_pass", widget=Widget("fused_backward_pass"))
     """For full fine-tunes: update each layer as soon as its gradient is computed, which saves 4 GB. It needs
     `max_grad_norm` 0 and no gradient accumulation."""
-    compile: bool = incidental(False, key="torch_compile")
-    """Use `torch.compile`: faster steps after a slow first one. On a GPU it needs Triton, and is skipped without it."""
+    compile: bool | None = incidental(None, key="torch_compile", widget=Widget(custom=True))
+    """Use `torch.compile`: faster steps after a slow first one. On a GPU it needs Triton, and is skipped without it. By
+    default it is used where Triton works, in runs that are long enough to repay it."""
     attention: str = incidental("auto", choices=KERNELS, widget=Widget(choices=_TRAINING_KERNELS))
     """The attention kernel. `auto` takes the first that works of `flash`, `cudnn` and `efficient`. `flash_attn` and
     `xformers` need their packages."""
