@@ -25,6 +25,8 @@ def benchmark(name, *arguments):
 def test_the_step_benchmark():
     figures = benchmark("step.py", "--pixels", "64", "--rounds", "1")
     assert min(figures[name] for name in ("step_s", "floor_s", "saved_kib_per_token_block", "peak_gb")) > 0
+    assert figures["python_ms_per_step"] > 0 and figures["estimated_rtx_4090_step_s"] > 0.25
+    assert 100 < figures["kernels_per_block"] <= 145 and 700 < figures["other_kib_per_token_block"] < 830
 
 
 @pytest.mark.slow

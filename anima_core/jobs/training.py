@@ -135,7 +135,11 @@ def load_model(
         model = family.load(base, device if world_size == 1 else "cpu", observer)  # FSDP moves it on
         return model, Weights.of(model.state_dict()).digest(observer)
     weights = family.stored_for(base, dtype, device)
-    model = family.load_quantized(weights, kind, loading_device(family, weights, device, world_size), observer)
+    where = loading_device(family, weights, device, world_size)
+    load = partial(family.load_quantized, kind=kind, device=where, observer=observer)
+    if not weights.packed:
+        return weights.with_digest(load)
+    model = load(weights)
     return model, (Weights.of(model.state_dict()) if kind == OFF else weights).digest(observer)
 
 

@@ -68,7 +68,7 @@ class Compiler:
         )
 
     def work_for(self, block: nn.Module, forward: Work) -> Work:
-        """Compile a block's forward pass. It saves the same tensors as with lean activations."""
+        """Compile a block's forward pass. It saves the tensors of lean activations, and cross-attention's output."""
         if block not in self._compiled:
             self._compiled[block] = torch.compile(forward, fullgraph=True)
         compiled = self._compiled[block]

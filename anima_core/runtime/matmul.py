@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_LARGE = 1 << 28
+"""Multiplications."""
+
 
 def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Cast a weight to `dtype`, and apply its row scales if it is 8-bit."""
@@ -66,8 +69,20 @@ class _AddFrozen(torch.autograd.Function):
         return grad, grad @ dense(weight, scale, grad.dtype) if ctx.needs_input_grad[1] else None, None, None
 
 
+def _suits_convolution(x: Tensor, weight: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and torch.backends.mkl.is_available() and x.numel() * len(weight) >= _LARGE
+
+
+def _as_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    """A CPU's fp32 matmuls go to MKL, which is slow on AMD's processors. Convolutions go to oneDNN, which is not."""
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return F.conv2d(image, weight[..., None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
 def matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
     """`x @ weight.T`, in the dtype of `x`."""
+    if x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled() and _suits_convolution(x, weight):
+        return _as_convolution(x, dense(weight, scale, x.dtype))
     if weight.dtype == x.dtype or torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return F.linear(x, dense(weight, scale, x.dtype))
     return _CastMatmul.apply(x, weight, scale)

@@ -6,8 +6,9 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from ..base.errors import AnimaError, require, some_of
 from .kinds import seems_to_be
 
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+Loaded = TypeVar("Loaded")
+_HASHED_BEHIND = 16
 
 
 class Entry(NamedTuple):
@@ -143,11 +146,30 @@ class Weights:
             observer.progress("Loading", done, len(self.entries), self.name)
         module.eval()
 
+    def _add_to(self, digest: Any, key: str, tensor: Tensor) -> None:
+        digest.update(f"{key} {self.entries[key].shape} {self.entries[key].dtype}".encode())
+        digest.update(raw_bytes(tensor))
+
     def digest(self, observer: Observer = QUIET) -> str:
         """A hash of every name, shape, dtype and value."""
         digest = hashlib.sha256()
         for key in sorted(self.entries):
             stop_if_asked(observer)
-            digest.update(f"{key} {self.entries[key].shape} {self.entries[key].dtype}".encode())
-            digest.update(raw_bytes(self.read(key)))
+            self._add_to(digest, key, self.read(key))
         return digest.hexdigest()
+
+    def with_digest(self, load: Callable[[Weights], Loaded]) -> tuple[Loaded, str]:
+        """Call `load`, and make the `digest` meanwhile in a thread, if it reads each entry once, in order."""
+        digest, keys, hashed = hashlib.sha256(), list[str](), list[Future[None]]()
+        with ThreadPoolExecutor(1, "anima") as pool:
+
+            def read(key: str) -> Tensor:
+                if len(hashed) >= _HASHED_BEHIND:  # waiting tensors take RAM, and would delay a cancel
+                    hashed[-_HASHED_BEHIND].result()
+                hashed.append(pool.submit(self._add_to, digest, key, tensor := self.read(key)))
+                keys.append(key)
+                return tensor
+
+            loaded = load(replace(self, entries=dict(sorted(self.entries.items())), read=read))
+        is_whole = keys == sorted(self.entries) and not any(one.exception() for one in hashed)
+        return loaded, digest.hexdigest() if is_whole else self.digest()

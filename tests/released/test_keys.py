@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from . import recording
-from .recording import RECORDED, cache_run, read_run, recorded
+from .expected import recorded
+from .recording import RECORDED, cache_run, read_run
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,8 @@ import importlib
 
 import pytest
 
-from .recording import named, parameters, recorded
+from .expected import recorded
+from .recording import named, parameters
 
 REMOVED = {
     "anima_core.training.loop:make_stepper",

@@ -1,13 +1,21 @@
-"""Runs give the release's weights: nearly on any machine, and bit for bit where its arithmetic is the same."""
+"""Runs give the first release's weights up to rounding, and the pinned bits where the arithmetic is the same.
 
+After a change of rounding that is meant, `python -m tests.released.test_weights` pins the bits again.
+"""
+
+import json
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from . import recording
-from .recording import RECORDED, recorded
+from .expected import recorded
+from .recording import RECORDED
 
 RUNS = {**recorded("trainings"), "resumed": recorded("resumed")}
+BITS = Path(__file__).with_name("bits.json")
 LOSS_TOLERANCE = 1e-3
 WEIGHT_TOLERANCE = 5e-3  # as a share of the norm
 
@@ -30,9 +38,13 @@ def resumed(work):
     return result
 
 
+def trained(work, name):
+    return resumed(work) if name == "resumed" else recording.training_case(work, name)
+
+
 @pytest.fixture(scope="module")
 def result_of(work):
-    return cache(lambda name: resumed(work) if name == "resumed" else recording.training_case(work, name))
+    return cache(lambda name: trained(work, name))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -47,7 +59,15 @@ def test_a_run_gives_the_released_result(result_of, name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_gives_the_released_bits(result_of, name):
-    if recording.arithmetic() != recorded("arithmetic"):
+def test_a_run_gives_the_pinned_bits(result_of, name):
+    pinned = json.loads(BITS.read_bytes())
+    if recording.arithmetic() != pinned["arithmetic"]:
         pytest.skip("this CPU or PyTorch rounds differently from the one that recorded")
-    assert (result_of(name)["losses"], result_of(name)["sha256"]) == (RUNS[name]["losses"], RUNS[name]["sha256"])
+    assert result_of(name)["sha256"] == pinned["runs"][name]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, recording.one_thread():
+        inputs = recording.write_inputs(Path(folder).resolve())
+        runs = {name: trained(inputs, name)["sha256"] for name in RUNS}
+        BITS.write_text(json.dumps({"arithmetic": recording.arithmetic(), "runs": runs}, indent=1) + "\n")

@@ -63,7 +63,7 @@ def test_other_runs_are_the_same_under_small_plans(run, card, tmp_path, changes)
 
 def test_the_plan_is_stated_before_the_first_step_and_follows_the_free_memory(run, card, monkeypatch):
     said = []
-    for number, free in enumerate((1e9, 17e6, 11.5e6, 1e3)):
+    for number, free in enumerate((1e9, 17e6, 12e6, 1e3)):
         monkeypatch.setattr(memory, "free_memory", lambda device, free=10**9 if number == 1 else int(free): free)
         stopper = run(f"{number}", batch_size=4, stop_at=0, memory=MemorySettings(limit_gb=free / 1e9))
         said.append(stopper.text)

@@ -1,5 +1,6 @@
 """Work that a step does not do, and compiling. Nothing here is timed."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -10,11 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from anima_core.adapters.settings import LoraSettings, Targets
+from anima_core.base.paths import user_cache_folder
 from anima_core.data.media.buckets import Buckets
-from anima_core.families.anima.family import Anima
+from anima_core.families.anima.family import ANIMA, Anima
+from anima_core.runtime.compiling import lasting_cache
 from anima_core.runtime.counting import ByteCounter
-from anima_core.training.memory import texts
+from anima_core.runtime.devices import Backend
+from anima_core.training.memory import auto_compile, texts
+from anima_core.training.memory.auto_compile import with_compile_decided
 from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.setup import Setup
@@ -26,7 +32,7 @@ from .kit import ADAPTERS, DROPOUTS, flat, same
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
-def test_a_lean_block_keeps_at_most_60_kib_for_each_token_at_the_real_width():
+def test_a_lean_block_keeps_at_most_50_kib_for_each_token_at_the_real_width():
     setup = Setup(2, 512, "meta")
     model, batch = ours.dit(setup), ours.batch(setup)
     settings, levels = TrainSettings(lora=LoraSettings(32, 32), memory=plan("lean", 2)), []
@@ -34,7 +40,8 @@ def test_a_lean_block_keeps_at_most_60_kib_for_each_token_at_the_real_width():
         for block in model.blocks:
             block.register_forward_hook(lambda *unused: levels.append(counter.live))
         trainer.losses(batch)
-    assert 52 < (levels[1] - levels[0]) / 1024 / setup.tokens <= 60
+    texts_keys_and_values = 2 * 512 * 2048 * 2
+    assert 48 < (levels[1] - levels[0] - texts_keys_and_values) / 1024 / setup.tokens <= 49
 
 
 def matmul_flops(small, name):
@@ -65,7 +72,7 @@ def test_a_checkpointed_block_does_not_repeat_its_last_matmul():
     settings = TrainSettings(lora=LoraSettings(32, 32), memory=plan("checkpointed", 1))
     with ours.training(model, batch, settings, META, setup.dtype) as (_, trainer), Operations() as operations:
         trainer.losses(batch).sum().backward()
-    weights = [args[2].shape for name, args in operations.seen if name == "addmm_"]
+    weights = [args[2].shape for name, args in operations.seen if name == "addmm_" and not args[2].is_contiguous()]
     assert (weights.count((2048, 8192)), weights.count((8192, 2048))) == (2, 1)
 
 
@@ -123,6 +130,35 @@ def test_one_graph_serves_all_blocks_buckets_and_captions(run, cache_of, tmp_pat
     compiled = run(data=data, steps=4, memory=replace(memory, compile=True))
     assert graphs.frame_count == 1 and "failed" not in observer.text
     assert error(flat(compiled), flat(run("b", data=data, steps=4))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("asked", "has_triton", "steps", "compiles"),
+    [(None, True, 1100, True), (None, True, 900, False), (None, False, 1100, False), (False, True, 1100, False)],
+)
+def test_a_long_run_compiles_by_itself_unless_it_says_off(monkeypatch, asked, has_triton, steps, compiles):
+    monkeypatch.setattr(Backend, "has_triton", lambda backend: has_triton)
+    setup, settings = Setup(28, 1024, "meta"), TrainSettings(memory=MemorySettings(compile=asked))
+    denoiser = Denoiser(ANIMA, ours.dit(setup), META, setup.dtype)
+    assert with_compile_decided(settings, denoiser, ours.batch(setup), steps).memory.compile is compiles
+
+
+def test_a_resumed_run_compiles_as_its_start_did(run, graphs, observer, monkeypatch):
+    monkeypatch.setattr(Backend, "has_triton", lambda backend: True)
+    monkeypatch.setattr(auto_compile, "_LEAST_WORK", 5e7)
+    assert "compiled" in run(steps=4, stop_at=3).text
+    resumed = run(steps=4)
+    assert "compiled" in observer.text and same(resumed, run("b", steps=4))
+    assert "compiled" not in run("c", steps=1, stop_at=0).text
+
+
+@pytest.mark.parametrize("earlier", [None, "/tmp/torchinductor_me", "/my/kernels"])
+def test_compiled_kernels_go_to_a_lasting_folder_unless_one_is_set(monkeypatch, earlier):
+    monkeypatch.setattr(os, "environ", {"TORCHINDUCTOR_CACHE_DIR": earlier} if earlier else {})
+    with lasting_cache():
+        used = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    assert used == (earlier if earlier == "/my/kernels" else str(user_cache_folder() / "compiled"))
+    assert os.environ.get("TORCHINDUCTOR_CACHE_DIR") == earlier
 
 
 def test_chunked_attention_compiles_to_one_graph(run, graphs, observer):

@@ -176,3 +176,9 @@ def test_the_vae_under_diffusers_names(saved):
     tensors = tensors_of("vae_small")
     got = load_vae(open_weights(saved({diffusers_name(key): t for key, t in tensors.items()}))).state_dict()
     assert got.keys() == tensors.keys() and all(torch.equal(got[key], tensors[key].float()) for key in got)
+
+
+@pytest.mark.parametrize("load", [Weights.tensors, lambda weights: weights.read("b")], ids=["in order", "in part"])
+def test_the_digest_made_while_loading_is_the_plain_one(load):
+    weights = Weights.of({key: torch.full([3], float(ord(key))) for key in "qwertyuiopasdfghjklzxcvbnm"})
+    assert weights.with_digest(load)[1] == weights.digest()

@@ -27,6 +27,8 @@ from .entries import LATENTS, MASK, compact, is_whole, write_entry
 _BATCH_PIXELS, _MAX_IMAGES = 1024 * 1024, 16
 """One image of that size keeps a GPU busy, so by default only smaller ones are batched."""
 _BATCH_CHARACTERS, _MAX_TEXTS = 16_000, 32
+_SLACK = 20
+"""The texts of a batch differ in length by at most a tenth, and this many characters."""
 
 
 class Shot(NamedTuple):
@@ -108,7 +110,9 @@ def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Obse
         waiting = sorted(texts, key=lambda path: len(texts[path]))  # neighbours in length waste little on padding
         while waiting:
             stop_if_asked(observer)
-            count = min(max(_BATCH_CHARACTERS // (len(texts[waiting[-1]]) + 1), 1), _MAX_TEXTS, len(waiting))
+            longest = len(texts[waiting[-1]])
+            alike = sum(len(texts[path]) >= longest * 0.9 - _SLACK for path in waiting[-_MAX_TEXTS:])
+            count = min(max(_BATCH_CHARACTERS // (longest + 1), 1), alike)
             batch = [path for path in (waiting.pop() for _ in range(count)) if not is_whole(path)]
             encoded = encoder.encode([texts[path] for path in batch], literal=True) if batch else []
             for path, text in zip(batch, encoded, strict=True):

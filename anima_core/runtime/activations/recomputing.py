@@ -137,6 +137,7 @@ class _Lean(threading.local):
     """During `lean`, how each storage that came from `recompute` was made."""
     latest: list[_Saved]
     """What autograd has saved since the last `recompute` step began."""
+    keeps_attention = False
 
 
 _lean = _Lean()
@@ -147,8 +148,9 @@ def _pack_lean(tensor: Tensor) -> _Saved:
     return saved
 
 
-def lean(forward: Work, args: Sequence[Any]) -> Tensor:
-    """Run `forward`, saving none of the results of its `recompute` steps."""
+def lean(forward: Work, args: Sequence[Any], keeps_attention: bool = False) -> Tensor:
+    """Run `forward`, saving none of the results of its `recompute` steps. A compiled block `keeps_attention`."""
+    _lean.keeps_attention = keeps_attention
     outer, _lean.recipes, _lean.latest = _lean.recipes, weakref.WeakKeyDictionary(), []
     try:
         with saved_tensors_hooks(_pack_lean, _Saved.load):
@@ -168,6 +170,8 @@ def recompute(step: Work, *args: Any) -> Tensor:
     result = step(*args)
     storage = result.untyped_storage()
     own = [saved for saved in latest if saved.tensor is not None and saved.tensor.untyped_storage() is storage]
+    if own and _lean.keeps_attention:
+        return result
     # Attention saves its own output, and may take another kernel without gradients.
     recipes[storage] = recipe = _Recipe(step, args, needs_grad_mode=bool(own))
     for saved in own:

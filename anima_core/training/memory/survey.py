@@ -10,7 +10,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,12 @@ from ...data.batches import Batch, Sample, load_batch
 from ...data.cache.building import CachedDataset
 from ...families.contract import Family
 from ...runtime.activations.checkpointing import wrapped
-from ...runtime.activations.recomputing import Work
+from ...runtime.activations.recomputing import Work, lean
 from ...runtime.arrangement import keeping
 from ...runtime.attention.layer import attention_layers
 from ...runtime.attention.trial import Shape
 from ...runtime.counting import ByteCounter, bytes_of
-from ...runtime.plans import CHECKPOINTED, OFFLOADED, WHOLE, Costs, Passes
+from ...runtime.plans import CHECKPOINTED, LEAN, OFFLOADED, WHOLE, Costs, Passes
 from ...runtime.streaming import streamable
 from ..objectives.base import Denoiser
 from ..objectives.selection import objective_for
@@ -83,11 +83,12 @@ class _Joined(torch.autograd.Function):
         return grad, *map(torch.empty_like, ctx.others)
 
 
-def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str) -> Passes:
+def _passes_of_block(block: nn.Module, args: Sequence[Any], how: str, is_compiled: bool) -> Passes:
     """Measure one block's forward and backward pass. Its input counts for it, and its output for the next block."""
     size = bytes_of(args[:1])
     with ByteCounter() as counter:
-        result = keeping(how, block, (args[0].clone(), *args[1:]))
+        run = partial(lean, keeps_attention=True) if is_compiled and how == LEAN else partial(keeping, how)
+        result = run(block, (args[0].clone(), *args[1:]))
         kept = counter.live - size
         if not result.requires_grad:
             return Passes(0, counter.peak)
@@ -172,7 +173,7 @@ def survey(
             size, (held, peak) = bytes_of(args[:1]), counted(index, number, CHECKPOINTED)
             return Passes(max(held - size, 0), peak + size)
         with torch.set_grad_enabled(has_grad):
-            return _passes_of_block(blocks[index], args, how if has_grad else WHOLE)
+            return _passes_of_block(blocks[index], args, how if has_grad else WHOLE, bool(settings.memory.compile))
 
     def block(index: int, how: str) -> Passes:
         """All passes keep their activations at once, and one at a time is at its peak."""
