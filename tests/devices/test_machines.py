@@ -27,16 +27,16 @@ def lean(checkpointed, streamed=0):
 CHOICES = {
     "RTX 4090": ("bf16", "flash", MemoryPlan()),
     "RTX 4090, native": ("bf16", "flash", MemoryPlan()),
-    "RTX 3060": ("bf16", "cudnn", lean(4)),
-    "RTX 3060, cuDNN 9.12": ("bf16", "efficient", lean(4)),
+    "RTX 3060": ("bf16", "cudnn", lean(2)),
+    "RTX 3060, cuDNN 9.12": ("bf16", "efficient", lean(2)),
     "RTX 3050": ("bf16", "cudnn", lean(28, streamed=8)),
-    "RTX 2060": ("fp16", "efficient", lean(28, streamed=9)),
+    "RTX 2060": ("fp16", "efficient", lean(28, streamed=8)),
     "GTX 1660": ("fp32", "efficient", lean(28, streamed=12)),
     "GTX 1080": ("fp32", "efficient", lean(25)),
     "RX 6800": ("fp16", "math", lean(0)),
     "RX 7900": ("bf16", "flash", MemoryPlan()),
     "Arc A770": ("bf16", "onednn", lean(0)),
-    "Mac": ("bf16", "math", lean(8)),
+    "Mac": ("bf16", "math", lean(6)),
 }
 
 

@@ -132,3 +132,9 @@ def test_both_loaders_read_a_scaled_fp8_file_alike(host, stock_files, name):
     got = host.run(flow)
     assert error(got["ours"], got["stock"]) < 1e-4
     assert same(*(host.base / f"output/diffusion_models/{name}_{which}.safetensors" for which in ("ours", "stock")))
+
+
+def test_a_memory_node_leaves_compiling_to_the_run_only_if_it_says_so(train):
+    for suffix, memory, wanted in (("a", {"attention": "auto"}, False), ("b", {"auto_compile": True}, None)):
+        run_file = train(suffix, **memory)[1].with_suffix(".run.toml")
+        assert read_run_file(run_file, lambda note: None).settings.memory.compile is wanted

@@ -7,4 +7,6 @@ from .recording import RECORDED
 
 def recorded(name):
     text = (RECORDED / f"{name}.json").read_text(encoding="utf-8")
-    return json.loads(text.replace('"torch_compile = false", ', "").replace(" compile=False", " compile=None"))
+    if name != "resumed":  # its run file says that it is off
+        text = text.replace('"torch_compile = false", ', "").replace(" compile=False", " compile=None")
+    return json.loads(text)
