@@ -115,6 +115,7 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             )
         codec, controls = codec_of(vae, 0, QUIET, space=family.latent_space), {}
         if takes_start:
+            family.require_image_encoder(family.skeleton(opened_model(model)[1]), clip_vision is not None)
             encoder = family.control_encoder(codec, clip_vision and StockImageEncoder(clip_vision))
             controls = start_controls(prompts, encoder, start_image)
         sampler = CheckpointSampler(family, model, text_encoder, is_adapter, comparison, controls, observer)

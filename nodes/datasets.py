@@ -79,6 +79,9 @@ def _subset_inputs() -> list[Any]:
         switch(
             "validation_group_duplicates", False, "Never hold out an image while a near-duplicate of it is trained."
         ),
+        words(
+            "control_directory", "A folder with an image of each name: an LLLite's controls, or a slider's other end."
+        ),
     )
 
 
@@ -104,6 +107,7 @@ def dataset_options(
     videos: Options = (),
     height: int = 0,
     batch_size: int = 0,
+    control_directory: str = "",
     **named_as_keys: Any,
 ) -> dict[str, Any]:
     return {
@@ -116,6 +120,7 @@ def dataset_options(
         "trigger_word": trigger_word,
         "is_reg": regularisation,
         "prior_loss_weight": prior_loss_weight,
+        "control_directory": control_directory.strip() and str(paths.approved(clean_path(control_directory))),
         **named_as_keys,
         **dict(captions + pictures + videos),
     }
@@ -184,10 +189,11 @@ class AnimaDataset(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, path: str | None = None, **_: Any) -> str | float:
+    def fingerprint_inputs(cls, path: str | None = None, control_directory: str | None = "", **_: Any) -> str | float:
         """Hash the dataset's files. A linked or failing path gives NaN, so the node then runs every time."""
         try:
-            sources = _sources(path or "", lambda note: None, {})
+            controls = control_directory and str(paths.approved(clean_path(control_directory)))
+            sources = _sources(path or "", lambda note: None, {"control_directory": controls} if controls else {})
             files = (file for source in sources for file in watched_files(source, paths.approved))
             return fingerprints.of_files([paths.approved(clean_path(path or "")), *files])
         except AnimaError:

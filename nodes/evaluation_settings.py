@@ -50,7 +50,16 @@ class EvaluationOptions:
         require_scorable(family, base)
         codec, embedder = codec_of(self.vae, 0, QUIET, space=family.latent_space), embedder_of(scoring, observer)
         scorer = scorer_for(
-            family, base, cache.data.dataset, scoring, embedder, encoder, codec, observer, settings.memory.quantize
+            family,
+            base,
+            cache.data.dataset,
+            scoring,
+            embedder,
+            encoder,
+            codec,
+            observer,
+            settings.memory.quantize,
+            settings.fast_sampling,
         )
         with observer.one_step("Encoding"):
             return EvaluationKit(scorer, preview_kit(encode_prompts(scorer.suite.prompts, encoder), self.vae))

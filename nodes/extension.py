@@ -15,7 +15,9 @@ from .demo import AnimaToyModel
 from .doctor import AnimaDoctor
 from .evaluating import AnimaEvaluateCheckpoints
 from .evaluation_settings import AnimaEvaluationSettings
-from .host import captioners, config_route, device, editor_routes, panel_routes, queueing, tables, uploads
+from .fast_previews import AnimaFastPreviewSettings
+from .host import captioners, config_route, device, editor_routes, panel_routes, paths, queueing, tables, uploads
+from .lllite import AnimaRemapLLLite, AnimaTrainLLLite
 from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
 from .loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .memory_settings import AnimaMemorySettings
@@ -31,8 +33,10 @@ from .run_settings import (
 )
 from .sampling import AnimaEulerSampler, WanUniPCSampler
 from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
+from .slider import AnimaBlankDataset, AnimaSliderSettings
 from .sweep_settings import AnimaSweepSettings
 from .text import AnimaLLMAdapter, Qwen3T5Encode
+from .text_training import AnimaTextEncoderSettings
 from .training import AnimaFineTune, AnimaTrainLoRA
 from .vae import WanVAEDecode, WanVAEEncode
 from .video_prompt import WanVideoPrompt
@@ -47,6 +51,7 @@ class AnimaExtension(ComfyExtension):
         config_route.add_routes()
         editor_routes.add_routes(sources_to_edit)
         captioners.add_folder()
+        paths.list_trained_patches()
         queueing.watch_prompts()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
@@ -62,6 +67,7 @@ class AnimaExtension(ComfyExtension):
             WanVAEDecode,
             AnimaDataset,
             AnimaImageDataset,
+            AnimaBlankDataset,
             AnimaCaptionDataset,
             AnimaCaptionSettings,
             AnimaPictureSettings,
@@ -70,6 +76,7 @@ class AnimaExtension(ComfyExtension):
             AnimaPruneCache,
             AnimaTrainLoRA,
             AnimaFineTune,
+            AnimaTrainLLLite,
             AnimaCompareCheckpoints,
             AnimaEvaluateCheckpoints,
             AnimaCompareRuns,
@@ -80,9 +87,12 @@ class AnimaExtension(ComfyExtension):
             AnimaOptimizerSettings,
             AnimaNoiseSettings,
             AnimaPreservationSettings,
+            AnimaTextEncoderSettings,
+            AnimaSliderSettings,
             AnimaMemorySettings,
             AnimaSaveSettings,
             AnimaPreviewSettings,
+            AnimaFastPreviewSettings,
             AnimaValidationSettings,
             AnimaEvaluationSettings,
             AnimaTrackerSettings,
@@ -91,6 +101,7 @@ class AnimaExtension(ComfyExtension):
             AnimaApplyLoRA,
             AnimaConvertLoRA,
             AnimaRemapLoRA,
+            AnimaRemapLLLite,
             AnimaResizeLoRA,
             AnimaMergeLoRA,
             AnimaExtractLoRA,

@@ -24,7 +24,7 @@ from .widgets import choice, number, whole, words
 
 _ALIASES = {
     "Convert": ["lora keys", "kohya", "diffusers", "peft"],
-    "Remap": ["40 blocks", "28 blocks", "deeper model"],
+    "Remap": ["40 blocks", "28 blocks", "52 blocks", "deeper model"],
     "Resize": ["reduce rank", "shrink lora", "svd"],
     "Extract": ["model difference", "checkpoint to lora", "svd"],
 }
@@ -102,10 +102,10 @@ class AnimaRemapLoRA(_MakesFiles):
     def define_schema(cls) -> io.Schema:
         inputs = [
             lora_input(),
-            whole("to_blocks", 40, 1, 999, "The deeper model's number of blocks."),
+            whole("to_blocks", 40, 1, 999, "The other model's number of blocks."),
             made_for_input(),
         ]
-        return _schema("Remap", "Moves a LoRA for 28 blocks onto the same layers of the 40-block model.", inputs)
+        return _schema("Remap", "Moves a LoRA onto the same layers in the model of 28, 40 or 52 blocks.", inputs)
 
     @classmethod
     def execute(cls, lora_name: str, to_blocks: int, made_for: int, name: str, **file: str) -> io.NodeOutput:

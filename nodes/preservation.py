@@ -7,13 +7,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..anima_core.base.callbacks import Observer
 from ..anima_core.base.values import listed_lines
-from ..anima_core.data.cache.building import CachedDataset
-from ..anima_core.jobs.caching import cache_preserved
 from ..anima_core.training.objectives.preservation import Preservation
 from . import sockets
-from .caching import CacheHandle
 from .host.queueing import SettingsNode
 from .widgets import declared_inputs, field_values, settings_schema, words
 
@@ -22,13 +18,6 @@ from .widgets import declared_inputs, field_values, settings_schema, words
 class PreservationOptions:
     settings: Preservation = field(default_factory=Preservation)
     text_encoder: Any = None
-
-    def cached(self, cache: CacheHandle, settings: Preservation, observer: Observer) -> CachedDataset:
-        """Return the cache's dataset, with the prompts that `settings` preserves."""
-        if not settings.is_in_use:
-            return cache.data
-        encoder = cache.own_encoder(self.text_encoder, "Anima Preservation Settings")
-        return cache_preserved(cache.data, settings, encoder, observer)
 
 
 class AnimaPreservationSettings(SettingsNode):

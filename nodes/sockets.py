@@ -25,11 +25,14 @@ ValidationOptions = io.Custom("ANIMA_VALIDATION_SETTINGS")
 EvaluationOptions = io.Custom("ANIMA_EVALUATION_SETTINGS")
 TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
 SweepOptions = io.Custom("ANIMA_SWEEP_SETTINGS")
+TextTraining = io.Custom("ANIMA_TEXT_ENCODER_SETTINGS")
+SliderOptions = io.Custom("ANIMA_SLIDER_SETTINGS")
+FastPreviews = io.Custom("ANIMA_FAST_PREVIEW_SETTINGS")
 ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
 
 
 def model_input(or_wan: bool = True) -> Any:
-    tooltip = f"An Anima model from either loader{', or a Wan 2.1 model' * or_wan}, with or without LoRAs."
+    tooltip = f"An Anima model from either loader{', or a Wan model' * or_wan}, with or without LoRAs."
     return io.Model.Input("model", tooltip=tooltip)
 
 
@@ -39,7 +42,7 @@ def text_encoder_input(optional: bool = False, or_wan: bool = False) -> Any:
 
 
 def vae_input(optional: bool = False) -> Any:
-    tooltip = "The Anima loader's VAE, or the Qwen-Image or Wan 2.1 VAE from the stock loader."
+    tooltip = "The Anima loader's VAE, or the Qwen-Image or Wan VAE from the stock loader."
     return io.MultiType.Input("vae", [Vae, io.Vae], optional=optional, tooltip=tooltip)
 
 

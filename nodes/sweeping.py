@@ -23,7 +23,6 @@ from ..anima_core.jobs.sweeps.planning import Choices, Sweep, Trial, for_each, p
 from ..anima_core.jobs.sweeps.running import train_sweep
 from ..anima_core.jobs.training import Trained
 from ..anima_core.training.checkpoints.log import LOG_SUFFIX, read_losses
-from ..anima_core.training.checks import data_for
 from .caching import CacheHandle
 from .evaluation_settings import EvaluationOptions
 from .host import paths
@@ -33,7 +32,6 @@ from .host.panel import PanelObserver, shown_in_panel
 from .host.progress import nothing_further
 from .host.results import TRAINED
 from .host.weights import opened_model
-from .preservation import PreservationOptions
 from .studio import HostStudio
 from .sweep_settings import SweepOptions
 
@@ -80,11 +78,8 @@ class _Trainers:
         if (key := (run.sources, run.caching)) not in self._cached:
             self._cached[key] = self._cache(run)
         self._cached[key].dataset.require_items()
-        data_for(family, skeleton, self._cached[key], lambda message: None)
-        preservation = PreservationOptions(text_encoder=self.options.text_encoder)
-        return preservation.cached(
-            replace(self.cache, data=self._cached[key]), run.settings.preservation, self._preparing
-        )
+        cache, encoder = replace(self.cache, data=self._cached[key]), self.options.text_encoder
+        return cache.for_run(family, skeleton, run.settings, encoder, self._preparing).data
 
     def train(self, trial: Trial, data: CachedDataset, title: str) -> Path:
         settings, options = trial.run.settings, self.options

@@ -9,8 +9,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core import Family, ModelFiles
-from ..anima_core.base.encoders import ControlEncoder
-from ..anima_core.base.errors import amount_of
+from ..anima_core.base.errors import amount_of, require
 from ..anima_core.base.files import require_file_name
 from ..anima_core.demo import miniature
 from ..anima_core.jobs.training import Trained, train
@@ -18,7 +17,8 @@ from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
 from ..anima_core.runtime.quantizing import OFF
 from ..anima_core.training.callbacks.evaluation import require_patience_counts
-from ..anima_core.training.checks import data_for, require_device, require_libraries
+from ..anima_core.training.checks import require_device, require_libraries
+from ..anima_core.training.objectives.experts import ExpertSettings
 from ..anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,
@@ -39,17 +39,17 @@ from .host.queueing import Queued, insist, refusal
 from .host.results import EXPORTS, TRAINED, name_for_loaders
 from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
-from .preservation import PreservationOptions
 from .run_settings import ExportOptions, PreviewOptions
 from .sweeping import check_sweep, run_sweep
 from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
-from .widgets import choice, declared_inputs, field_values, rate, switch, whole
+from .widgets import added, choice, declared_inputs, field_values, rate, switch, whole
 
 _LARGE_COPY = 8e9
 _AUTO_RATE = (
     "Measure a learning rate for this model, adapter, batch size and number of steps, and ignore learning_rate. The "
     "panel says which it chose."
 )
+_HIGH_NOISE = "Wan 2.2's high-noise expert, to train one LoRA for both. model is then the low-noise one."
 _GROUP_RATES = {
     "self_attn": "self-attention",
     "cross_attn": "cross-attention",
@@ -60,10 +60,16 @@ _GROUP_RATES = {
 _WEIGHTS = {"bf16": (True, False), "bf16_stochastic": (True, True), "fp32": (False, False)}
 
 
-def _files(model: Any, cache: CacheHandle) -> ModelFiles:
+def _files(model: Any, cache: CacheHandle, high_noise: Any = None) -> ModelFiles:
     file, adapter = [*source_files(model), None, None][:2]
     remark = "The graph had applied LoRAs or merges to this model. Save it as a checkpoint to repeat the run."
-    return replace(cache.encoders, model=file, llm_adapter=adapter, remark=remark if model.patches else "")
+    other, is_patched = (
+        high_noise and next(iter(source_files(high_noise)), None),
+        model.patches or (high_noise and high_noise.patches),
+    )
+    return replace(
+        cache.encoders, model=file, llm_adapter=adapter, high_noise_model=other, remark=remark if is_patched else ""
+    )
 
 
 def _export(
@@ -82,12 +88,12 @@ def _export(
     return f"The run is exported to output/{EXPORTS}/{exported.archive.name}.\n{exported.advice}"
 
 
-def _checked(model: Any, cache: CacheHandle) -> tuple[Family[Any], ControlEncoder | None]:
-    """The model's family, and the cache's control encoder if the model takes one. No weights outlive the call."""
-    family, weights = opened_model(model)
-    skeleton = family.skeleton(weights)
-    data_for(family, skeleton, cache.data, lambda message: None)
-    return family, cache.control if family.takes_control(skeleton) else None
+def _cached_for(
+    model: Any, cache: CacheHandle, settings: TrainSettings, inputs: Mapping[str, Any], observer: NodeObserver
+) -> CacheHandle:
+    """Check the cache against the model, and complete it. No weights outlive the call."""
+    (family, weights), options = opened_model(model), inputs.get("slider") or inputs.get("preservation")
+    return cache.for_run(family, family.skeleton(weights), settings, options and options.text_encoder, observer)
 
 
 def _note_copies(
@@ -101,9 +107,10 @@ def _note_copies(
         )
 
 
-class _Training(io.ComfyNode):
+class TrainingNode(io.ComfyNode):
     KIND: str
     """The folder in `output` that it saves to."""
+    WHAT: str
 
     @classmethod
     def settings(cls, *args: Any, **inputs: Any) -> TrainSettings:
@@ -121,7 +128,7 @@ class _Training(io.ComfyNode):
     @classmethod
     def _check(cls, node: Queued) -> None:
         export = node.value("export")
-        inputs = node.values(but=("model", "cache", "previews", "export", "sweep"))
+        inputs = node.values(but=("model", "cache", "previews", "export", "sweep", "high_noise_model"))
         if sweep := node.value("sweep"):
             return check_sweep(cls, sweep, inputs, bool(export))
         settings = cls.settings(**inputs)
@@ -143,14 +150,22 @@ class _Training(io.ComfyNode):
         live, previews = observer.live, inputs.get("previews") or PreviewOptions()
         for note in previews.notes:
             observer.note(note)
-        (family, control), origin = _checked(model, cache), origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
-        kit = previews.kit_for(family, cache.data.dataset, control, observer.note)
+        cache, origin = (
+            _cached_for(model, cache, settings, inputs, observer),
+            origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo),
+        )
+        family, text, high_noise = opened_model(model)[0], inputs.get("text_training"), inputs.get("high_noise_model")
+        kit = previews.kit_for(family, cache.data.dataset, cache.control, observer.note)
         scoring = (inputs.get("evaluation") or EvaluationOptions()).kit_for(model, cache, settings, observer)
         with training_device(observer.note) as device:
-            base, files = opened_model(model)[1], _files(model, cache)
+            base, files = opened_model(model)[1], _files(model, cache, high_noise)
             _note_copies(family, model, base, settings, observer)
             hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
             hooks |= {"evaluation": scoring, "callbacks": [ScoresToPanel(live)]}
+            if settings.text_encoder.is_in_use:
+                encoder = cache.own_encoder(text and text.text_encoder, "Anima Text Encoder Settings")
+                hooks["text_encoder"] = encoder.trainable()
+            hooks["high_noise"] = high_noise and opened_model(high_noise)[1]
             try:
                 trained = train(family, base, cache.data, settings, device, observer, files, **hooks)
             except BaseException:
@@ -169,24 +184,25 @@ class _Training(io.ComfyNode):
         if sweep:
             return run_sweep(cls, sweep, model, cache, inputs, bool(export))
         settings = cls.settings(**inputs)
-        output, preservation = settings.output, inputs.get("preservation") or PreservationOptions()
+        output, is_pair = settings.output, inputs.get("high_noise_model") is not None
+        require(not (export and is_pair), "A run of both experts cannot be exported. Export one run for each.")
         with shown_in_panel(output, cls.hidden.extra_pnginfo) as observer:
-            _checked(model, cache)
-            data = preservation.cached(cache, settings.preservation, observer)
-            cache = replace(cache, data=data)
             origin = origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo)
-            lines = [_export(model, cache, settings, export, observer, origin)] if export else []
+            lines = []
+            if export:
+                complete = _cached_for(model, cache, settings, inputs, observer)
+                lines.append(_export(model, complete, settings, export, observer, origin))
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             trained = cls.train_here(model, cache, settings, inputs, observer)
-            result = f"The {'LoRA' if settings.lora else 'model'} is output/{output.folder.name}/{trained.path.name}"
+            result = f"The {cls.WHAT} is output/{output.folder.name}/{trained.path.name}"
             return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
         TRAINED.expire(output.name)
         return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending())
 
 
-class AnimaTrainLoRA(_Training):
-    KIND = "loras"
+class AnimaTrainLoRA(TrainingNode):
+    KIND, WHAT = "loras", "LoRA"
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -205,7 +221,7 @@ class AnimaTrainLoRA(_Training):
                 "wan video",
                 "musubi",
             ],
-            description="Trains an Anima or Wan 2.1 LoRA into output/loras. After Cancel or a crash, Run resumes it.",
+            description="Trains an Anima or Wan LoRA into output/loras. After Cancel or a crash, Run resumes it.",
             inputs=[
                 *first_inputs("my_lora", cls.KIND),
                 rate("learning_rate", 2e-5, 1e-8, "Anima's author advises 0.00002 at rank 32."),
@@ -215,6 +231,12 @@ class AnimaTrainLoRA(_Training):
                 *last_inputs(
                     sockets.PreservationOptions.Input("preservation", tooltip="Keeps other prompts as they were."),
                     switch("auto_learning_rate", False, _AUTO_RATE),
+                ),
+                *added(
+                    sockets.TextTraining.Input("text_training", tooltip="Trains Qwen3 too, or alone."),
+                    sockets.SliderOptions.Input("slider", tooltip="Makes the LoRA a concept slider."),
+                    io.Model.Input("high_noise_model", tooltip=_HIGH_NOISE),
+                    *declared_inputs(ExpertSettings),
                 ),
             ],
             outputs=[
@@ -239,8 +261,8 @@ class AnimaTrainLoRA(_Training):
         return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name
 
 
-class AnimaFineTune(_Training):
-    KIND = "diffusion_models"
+class AnimaFineTune(TrainingNode):
+    KIND, WHAT = "diffusion_models", "model"
 
     @classmethod
     def define_schema(cls) -> io.Schema:

@@ -9,7 +9,9 @@ from comfy_api.latest import io
 
 from ..anima_core import MemorySettings, NoiseSettings
 from ..anima_core.base.errors import require
+from ..anima_core.evaluation.settings import FastSampling
 from ..anima_core.training.checks import MIN_PRODIGY_RATE
+from ..anima_core.training.objectives.experts import ExpertSettings
 from ..anima_core.training.optim.kinds import KINDS
 from ..anima_core.training.settings import (
     OutputSettings,
@@ -22,6 +24,8 @@ from .evaluation_settings import EvaluationOptions
 from .preservation import PreservationOptions
 from .run_settings import PreviewOptions, SaveOptions
 from .settings import OptimizerOptions
+from .slider import SliderOptions
+from .text_training import TextTrainingOptions
 from .widgets import added, declared_inputs, field_values, whole, words
 
 
@@ -58,6 +62,7 @@ def last_inputs(*later: Any) -> list[Any]:
         sockets.EvaluationOptions.Input("evaluation", tooltip="Scores each checkpoint, and recommends one."),
         *later,
         sockets.SweepOptions.Input("sweep", tooltip="Trains every combination of some settings, and compares them."),
+        sockets.FastPreviews.Input("fast_previews", tooltip="A few-step LoRA for previews and scoring."),
         *declared_inputs(TrainSettings),
     )
 
@@ -78,6 +83,9 @@ def train_settings(
     tracking: TrackerSettings | None = None,
     preservation: PreservationOptions | None = None,
     evaluation: EvaluationOptions | None = None,
+    text_training: TextTrainingOptions | None = None,
+    slider: SliderOptions | None = None,
+    fast_previews: FastSampling | None = None,
     steps: int,
     batch_size: int,
     seed: int,
@@ -112,4 +120,8 @@ def train_settings(
         tracking=tracking or TrackerSettings(),
         preservation=(preservation or PreservationOptions()).settings,
         evaluation=(evaluation or EvaluationOptions()).settings,
+        text_encoder=(text_training or TextTrainingOptions()).settings,
+        slider=(slider or SliderOptions()).settings,
+        fast_sampling=fast_previews or FastSampling(),
+        experts=ExpertSettings(**field_values(ExpertSettings, declared)),
     )

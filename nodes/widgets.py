@@ -27,7 +27,7 @@ def settings_schema(
     """Define a settings node. `aliases` are comma-separated search terms."""
     tooltip = "For the input of the same name."
     return io.Schema(
-        node_id=f"Anima{name}Settings",
+        node_id=f"Anima{name.replace(' ', '')}Settings",
         display_name=f"Anima {name} Settings",
         category="Anima/training/settings",
         description=description,

@@ -58,14 +58,9 @@ def low_rank_part(update: Update) -> LowRank | None:
     return None if isinstance(update, Dense) else update.inner if isinstance(update, DoRAWeights) else update
 
 
-def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int) -> AdapterFile:
-    """Remap an adapter to a deeper model that was made by inserting blocks. The inserted blocks are not adapted."""
-    places = list(range(depth)) if made_for == depth else family.block_places(made_for, depth)
-    if places is None:
-        raise AnimaError(
-            f"{file.name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
-            "layers. It cannot be remapped. Use it with the model that it was trained on."
-        )
+def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int, may_drop: bool = False) -> AdapterFile:
+    """Remap an adapter between models that differ by inserted blocks. Those are not adapted, or else dropped."""
+    places = family.block_map(made_for, depth, file.name, may_drop)
     last_block = max((block for path in file.layers if (block := family.block_of(path)) is not None), default=0)
     require(
         last_block < made_for, f"{file.name} has a block {last_block}, so it is not for a model of {made_for} blocks."
@@ -75,7 +70,7 @@ def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int) 
         block = family.block_of(path)
         return path if block is None else re.sub(r"\d+", str(places[block]), path, count=1)
 
-    layers = {moved(path): update for path, update in file.layers.items()}
+    layers = {moved(path): one for path, one in file.layers.items() if family.block_of(path) in (None, *places)}
     return replace(file, layers=layers, metadata={**file.metadata, DEPTH_KEY: str(depth)})
 
 

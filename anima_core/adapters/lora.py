@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..base.errors import AnimaError, amount_of
 from ..base.hashing import seed_of
 from ..runtime.activations.recomputing import recompute
-from ..runtime.layers import stored, whole_weight, with_frozen_lora
+from ..runtime.layers import put_modules, stored, whole_weight, with_frozen_lora
 from ..runtime.lora_matmul import LoraOperands, lora_matmuls
 from ..runtime.matmul import add_frozen, matmul, matmul_with_input
 from .dropout import Dropout, salts_of
@@ -177,19 +177,13 @@ def can_attach(update: object) -> bool:
 @contextmanager
 def attached(model: nn.Module, lora: Lora, dropout: Dropout | None = None) -> Iterator[dict[str, LoraLinear]]:
     """Wrap the model's layers in trainable copies of an adapter, and put them back afterwards."""
-
-    def put(path: str, layer: nn.Module) -> None:
-        owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, layer)
-
     layers = {}
     try:
         for path, factors in lora.items():
             base = model.get_submodule(path)
             assert isinstance(base, nn.Linear) and can_attach(factors)
             layers[path] = LoraLinear(base, factors, path, dropout)
-            put(path, layers[path])
+            put_modules(model, {path: layers[path]})
         yield layers
     finally:
-        for path, layer in layers.items():
-            put(path, layer.base)
+        put_modules(model, {path: layer.base for path, layer in layers.items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 EncodedText = dict[str, "Tensor"]
 """One text at its natural length, on the CPU, with no batch axis. The model family chooses the keys."""
+
+
+Tokenize = Callable[[str, bool], EncodedText]
+"""Gives the tensors that a text also needs if its encoder is trained. The flag is `literal`."""
 
 
 class TextEncoder(Protocol):
@@ -53,6 +57,8 @@ class ImageEncoder(Protocol):
 
 Control = dict[str, "Tensor"]
 """One item's encoded start image or control image: on the CPU, with no batch axis, under any keys."""
+PIXELS, REPAINT = "pixels", "repaint"
+"""The keys of a ControlNet's: `[3, H, W]` in uint8, and for inpainting `[1, H, W]` booleans."""
 
 
 class ControlEncoder(Protocol):

@@ -44,9 +44,15 @@ def convert(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def remap(args: argparse.Namespace, terminal: Terminal) -> None:
+    from ..adapters.lllite_files import is_lllite
+    from ..families import DEFAULT_FAMILY
     from ..jobs import lora as lora_jobs
+    from ..weights.tensor_file import open_weights
 
-    print(lora_jobs.remap(*_opened(args), _target(args), args.to_blocks, args.made_for))
+    if is_lllite(stored := open_weights(args.lora)):
+        print(lora_jobs.remap_lllite(stored, DEFAULT_FAMILY, args.out, args.to_blocks, args.made_for))
+    else:
+        print(lora_jobs.remap(*_opened(args), _target(args), args.to_blocks, args.made_for))
 
 
 def resize(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -115,7 +121,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 
     command(inspect, "show a LoRA's contents, and whether ComfyUI loads it")("--json", action="store_true")
     command(convert, "write a LoRA of any style with keys that ComfyUI loads")
-    option = command(remap, "move a 28-block LoRA onto the layers of the 40-block model")
+    option = command(remap, "move a LoRA or an LLLite between the models of 28, 40 and 52 blocks")
     option("--to-blocks", type=int, default=40, metavar="N", help="default: %(default)s")
     _add_made_for(option)
     command(resize, "reduce a LoRA's rank")

@@ -49,6 +49,8 @@ class Batch:
     """The name of the auxiliary objective that made this batch for itself. Empty for a batch of the dataset."""
     images: tuple[str, ...] = ()
     """The start of each item's hash, by which the log names it."""
+    strength: float = 1.0
+    """The adapter's strength for this batch."""
 
 
 class EpochBatches(Sequence[list[Sample]]):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..base.settings import Settings, Widget, incidental
 from ..base.values import lines
-from .prompts import LONGEST_SIDE, MAX_STEPS
+from .prompts import LONGEST_SIDE, MAX_STEPS, Prompt
 
 
 @dataclass(frozen=True)
@@ -45,3 +45,23 @@ class EvaluationSettings(Settings):
     @property
     def in_training(self) -> bool:
         return self.during_training or bool(self.patience)
+
+
+@dataclass(frozen=True)
+class FastSampling(Settings):
+    """A few-step LoRA, such as the turbo LoRA, for previews and scoring. Training never sees it."""
+
+    lora: Path | None = incidental(None, key="preview_lora", is_input=True, widget=Widget("lora_name", custom=True))
+    """The LoRA that previews and scoring draw with."""
+    strength: float = incidental(1.0, key="preview_lora_strength", widget=Widget(min=-10, max=10))
+    """Its strength."""
+    steps: int = incidental(8, key="preview_lora_steps", ge=1, le=MAX_STEPS)
+    """The sampling steps with it, in place of each prompt's and of `evaluation_steps`."""
+    cfg: float = incidental(1.0, key="preview_lora_cfg", gt=0, widget=Widget(max=100, step=0.1))
+    """The guidance scale with it. At 1, a step takes half the time."""
+
+    def prompt(self, prompt: Prompt) -> Prompt:
+        return replace(prompt, sample_steps=self.steps, scale=self.cfg) if self.lora else prompt
+
+    def scoring(self, settings: EvaluationSettings) -> EvaluationSettings:
+        return replace(settings, steps=self.steps, cfg=self.cfg) if self.lora else settings

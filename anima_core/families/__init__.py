@@ -20,10 +20,10 @@ from ..weights.tensor_file import open_weights
 from .anima.family import ANIMA
 from .contract import Family
 from .latent_space import LatentSpace
-from .wan.family import WAN
+from .wan.family import WAN, WAN_5B
 
 ENTRY_POINTS = "anima_core.families"
-FAMILIES: list[Family[Any]] = [ANIMA, WAN]
+FAMILIES: list[Family[Any]] = [ANIMA, WAN, WAN_5B]
 DEFAULT_FAMILY: Family[Any] = ANIMA
 
 
@@ -106,5 +106,6 @@ def family_of_run(model: Path | None, values: Mapping[str, Any]) -> Family[Any]:
     families, module = known_families(), str(values.get("network_module")).removeprefix("musubi_tuner.")
     by_keys = [family for family in families if family.recognises_run(values)]
     by_module = [family for family in families[::-1] if family.adapter_metadata.get("ss_network_module") == module]
+    by_module.sort(key=lambda family: family not in by_keys)  # several families may share a module
     named = by_keys + by_module if values.get("task") else by_module + by_keys
     return likely_family(model, named[0].name if named else "")

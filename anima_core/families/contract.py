@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.callbacks import QUIET, Observer
-from ..base.encoders import Control, ControlEncoder, EncodedText, ImageEncoder, TextEncoder, VideoCodec
+from ..base.encoders import Control, ControlEncoder, EncodedText, ImageEncoder, TextEncoder, Tokenize, VideoCodec
 from ..base.errors import AnimaError, require
 from ..runtime.quantizing import OFF, fill_quantized
 from ..runtime.storing import stored_for
@@ -27,6 +27,8 @@ Model = TypeVar("Model", bound=nn.Module)
 GROUPS = ("llm_adapter", "self_attn", "cross_attn", "mlp", "modulation", "base")
 """The groups of layers that presets, learning rates and strengths can name."""
 DEFAULT_SPACE = WAN_VAE
+TEXT_ENCODER, CONTROL_NET = "trained_text_encoder", "control_net"
+"""The names under which a run adds these modules to its model."""
 
 
 class Family(ABC, Generic[Model]):
@@ -60,6 +62,9 @@ class Family(ABC, Generic[Model]):
     """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
     model_card: ClassVar[ModelCard | None] = None
     """What a published LoRA says about its base model."""
+    lllite_layers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """A block's layers for each of ControlNet-LLLite's targets. With any, `controlled` must call `CONTROL_NET`, and
+    `velocity` must give each block the result as a last argument."""
 
     @abstractmethod
     def recognises(self, stored: Weights) -> bool:
@@ -100,6 +105,14 @@ class Family(ABC, Generic[Model]):
 
     def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ImageEncoder:
         raise AnimaError(f"The {self.name} family has no image encoder, so it cannot use {path.name}.")
+
+    def require_image_encoder(self, model: Model, is_given: bool) -> None:
+        """Refuse to go on without an image encoder, if the model reads one's features."""
+        return None
+
+    def expert_boundary(self, model: Model) -> float:
+        """The sigma from which a second model of the same shape runs in this one's place."""
+        raise AnimaError(f"The {self.name} family has no high-noise expert. Remove dit_high_noise.")
 
     def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
         """Make the encoder that turns that image into a `Control`, for the cache and for sampling."""
@@ -200,6 +213,23 @@ class Family(ABC, Generic[Model]):
     def block_places(self, made_for: int, depth: int) -> list[int] | None:
         """Map a shallower model's blocks to their indices in a deeper one grown from it, if that is known."""
         return None
+
+    def block_map(self, made_for: int, depth: int, name: str, may_drop: bool = False) -> dict[int, int]:
+        """Map a file's block numbers to a model's. `may_drop` allows a shallower model, which lacks some of them."""
+        if places := list(range(depth)) if made_for == depth else self.block_places(made_for, depth):
+            return dict(enumerate(places))
+        kept = self.block_places(depth, made_for)
+        if kept and may_drop:
+            return {place: index for index, place in enumerate(kept)}
+        remedy = "Remap it, which drops its other blocks, or use" if kept else "It cannot be remapped. Use"
+        raise AnimaError(
+            f"{name} is for a model of {made_for} blocks, and this one has {depth}, so it would land on the wrong "
+            f"layers. {remedy} it with the model that it was trained on."
+        )
+
+    def trainable_text_encoder(self, encoder: TextEncoder) -> tuple[nn.Module, Tokenize]:
+        """Copy the frozen network into RAM. `condition` must run it, once it is the model's `TEXT_ENCODER`."""
+        raise AnimaError(f"The {self.name} family's text encoder cannot be trained. Turn train_text_encoder off.")
 
     def adapted_text_encoder(self, encoder: TextEncoder, change: Callable[[Weights], Weights]) -> TextEncoder:
         """Return a copy of the encoder with changed weights, which are named as in `text_paths`."""

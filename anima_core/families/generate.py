@@ -13,6 +13,7 @@ from ..base.callbacks import QUIET, Observer
 from ..base.encoders import Control, EncodedText
 from ..base.errors import require
 from ..base.sizes import MAX_AREA
+from ..runtime.experts import Experts
 from ..runtime.memory import free_memory, is_out_of_memory, release_frames
 from ..runtime.upcasting import upcast
 from ..sampling.euler import SampleSettings, Velocity, guided, guided_together
@@ -62,6 +63,7 @@ def generate(
     observer: Observer = QUIET,
     together: bool | None = None,
     controls: Sequence[Control] = (),
+    experts: Experts | None = None,
 ) -> Tensor:
     """Sample normalised latents, with one text and control for the whole batch or one for each item.
 
@@ -77,12 +79,21 @@ def generate(
         require(len(texts) in (1, count), f"{len(texts)} prompts do not fit a batch of {count}.")
         return list(texts) * (count // len(texts))
 
-    def velocity_for(texts: Sequence[EncodedText]) -> Velocity:
+    def condition_of(texts: Sequence[EncodedText]) -> Any:
         condition = family.condition(model, texts, device, dtype)
         if controls:
             condition = family.controlled(model, condition, for_each(controls) * (len(texts) // count), device, dtype)
-        condition = family.reused(condition)
-        return lambda x, sigma: family.velocity(model, x.to(dtype), sigma, condition).float()
+        return family.reused(condition)
+
+    def velocity_for(texts: Sequence[EncodedText]) -> Velocity:
+        conditions: dict[bool, Any] = {}
+
+        def velocity(x: Tensor, sigma: Tensor) -> Tensor:
+            if (expert := experts is not None and experts.select(float(sigma[0]))) not in conditions:
+                conditions[expert] = condition_of(texts)
+            return family.velocity(model, x.to(dtype), sigma, conditions[expert]).float()
+
+        return velocity
 
     def solve(together: bool) -> Tensor:
         with upcast(device, dtype):

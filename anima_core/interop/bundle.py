@@ -91,6 +91,13 @@ def _write(
     if settings.lora and settings.lora.start:
         files |= {path: folder / path.name for path in adapter_paths(settings.lora.start)}
         settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
+    if settings.lllite and (start := settings.lllite.start):
+        settings = replace(
+            settings, lllite=replace(settings.lllite, start=files.setdefault(start, folder / start.name))
+        )
+    if fast := settings.fast_sampling.lora:
+        files |= {path: folder / "preview_lora" / path.name for path in adapter_paths(fast)}
+        settings = replace(settings, fast_sampling=replace(settings.fast_sampling, lora=files[fast]))
     if encoder := settings.evaluation.encoder:
         files |= {encoder / name: folder / "evaluation_encoder" / name for name in (CONFIG, WEIGHTS)}
         settings = replace(settings, evaluation=replace(settings.evaluation, encoder=folder / "evaluation_encoder"))

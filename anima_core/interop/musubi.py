@@ -40,12 +40,13 @@ IDLE = {
     "cuda_allow_tf32 cuda_cudnn_benchmark flash3": "PyTorch chooses the kernels; only `attention` can be set",
     "vae_dtype": "the VAE runs in bf16 on GPUs that have it, unless no_half_vae is set",
     "preserve_distribution_shape": "min_timestep and max_timestep always truncate the distribution",
-    "guidance_scale force_v2_1_time_embedding offload_inactive_dit": "it belongs to other models",
+    "guidance_scale": "it belongs to other models",
+    "offload_inactive_dit": "the expert that is not running always waits in RAM",
+    "force_v2_1_time_embedding": "a sample's tokens always share one time embedding, which gives the same result",
     "show_timesteps": "timesteps are not plotted",
     "metadata_arch metadata_reso": "the metadata has the model's architecture and the dataset's resolution",
 }
 REFUSED = {
-    "dit_high_noise timestep_boundary": "it is for Wan 2.2, and only Wan 2.1 is supported",
     "one_frame": "one-frame training is not supported; images in a dataset are trained as still images",
     "num_timestep_buckets": "each timestep is sampled independently",
 }

@@ -38,6 +38,7 @@ _ATTENTION_MODES = {"torch": "auto", "sdpa": "auto", "flash": "flash_attn", "xfo
 _FIELDS = {
     "run_file_version": Field("special", "version", integer),
     "pretrained_model_name_or_path": Field("files", "model", path),
+    "dit_high_noise": Field("files", "high_noise_model", path),
     "llm_adapter_path": Field("files", "llm_adapter", path),
     "qwen3": Field("files", "text_encoder", path),
     "vae": Field("files", "vae", path),
@@ -86,7 +87,6 @@ _IDLE = {
     "sdpa mem_eff_attn": "PyTorch's fastest kernel is used, unless `attention` names another",
     "dynamo_backend": "torch_compile always uses inductor",
     "max_token_length": "it is for CLIP; Anima has qwen3_max_token_length and t5_max_token_length",
-    "text_encoder_lr": "the text encoder stays frozen",
     "clip_skip v2 v_parameterization min_snr_gamma debiased_estimation_loss scale_v_pred_loss_like_noise_pred "
     "v_pred_like_loss zero_terminal_snr noise_offset noise_offset_random_strength adaptive_noise_scale "
     "multires_noise_iterations multires_noise_discount": "it is for models other than Anima",
@@ -110,7 +110,6 @@ _IDLE = {
 }
 
 _CHANGING_THE_RESULT = {
-    "network_train_text_encoder_only": "Qwen3 stays frozen, since we train from cached text",
     "resume resume_from_huggingface initial_epoch initial_step skip_until_initial_step": "a run resumes by itself; to "
     "continue from another trainer's LoRA, name it as network_weights",
     "lr_scheduler_type": "a run file may not name Python code to run; write lr_scheduler",

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from ..adapters.lllite_settings import LLLiteSettings
 from ..base.errors import AnimaError, Problems, require
 from ..base.keys import gather, note_merged
+from ..base.paths import user_cache_folder
 from ..base.toml_file import blaming
 from ..data.cache.settings import CacheSettings
+from ..data.intake.given import BLANK_REPEATS, blank_folder
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import SOURCE_FIELDS
 from ..data.sources.dataset_toml import source_values
 from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
 from ..training.run import ModelFiles, Run
+from ..training.settings import TrainSettings
 from . import musubi
 from .dataset_file import (
     UNMARKED_MASKS,
@@ -36,13 +41,9 @@ from .guis.schedules import with_own_schedule
 from .guis.tools import Values, tools_of
 from .guis.translation import refuse_other_training, shared_tools, translated, usual_name
 from .run_keys import FORMAT_VERSION, RUN_KEYS
-from .run_settings import Groups, read_settings
+from .run_settings import FULL_FINE_TUNE, Groups, read_settings
 
 _FOLDER_KEYS = ("train_data_dir", "reg_data_dir", "in_json")
-_CONTROL_TRAINING = (
-    "this config has conditioning_data_dir with no masked_loss and no network_module, so it is for ControlNet-LLLite "
-    "training, which Anima Nodes does not have. If those images are loss masks, write masked_loss = true."
-)
 
 
 def _values(document: Mapping[str, Any], flags: Mapping[str, Any], context: Context) -> tuple[Values, Values]:
@@ -101,10 +102,15 @@ def _files(groups: Groups, values: Values, family: Family[Any], context: Context
     return ModelFiles(**located)
 
 
-def _sources(groups: Groups, values: Values, tables: Values, locate: Locate, context: Context) -> list[Source]:
+def _sources(
+    groups: Groups, values: Values, tables: Values, locate: Locate, context: Context, is_from_prompts: bool
+) -> list[Source]:
     path, note = context.file, context.note
     dataset_file, reg_folder = (groups["special"].get(name) for name in ("dataset_file", "reg_folder"))
     if not (dataset_file or tables):
+        if is_from_prompts and not any(map(values.get, _FOLDER_KEYS)):
+            blank = {"folder": blank_folder(user_cache_folder()), "repeats": BLANK_REPEATS}
+            return [make_source(groups | {"source": groups["source"] | blank})]
         is_named = any(values.get(key) for key in ("train_data_dir", "in_json", "dataset_config"))
         context.problems.require(is_named, "it needs train_data_dir or dataset_config.")
         if not groups["source"].keys() & {"folder", "metadata_file"}:
@@ -119,6 +125,24 @@ def _sources(groups: Groups, values: Values, tables: Values, locate: Locate, con
     if dataset_file:
         return read_dataset_file(locate(dataset_file, path), note, defaults, locate)
     return dataset_sources(tables, path, note, defaults, locate)
+
+
+def _as_control_training(
+    settings: TrainSettings, sources: list[Source], note: Callable[[str], None]
+) -> tuple[TrainSettings, list[Source]]:
+    """Without `masked_loss` and a LoRA, sd-scripts' `conditioning_data_dir` holds a ControlNet-LLLite's images."""
+    if not settings.lllite:
+        note(
+            "With conditioning_data_dir and no network_module, this run trains a ControlNet-LLLite. If "
+            " those images are loss masks, write masked_loss = true."
+        )
+    controlled = [
+        replace(one, control_folder=one.pictures.mask_folder, pictures=replace(one.pictures, mask_folder=None))
+        if has_unmarked_masks([one])
+        else one
+        for one in sources
+    ]
+    return replace(settings, lllite=settings.lllite or LLLiteSettings()), controlled
 
 
 def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Source], context: Context) -> None:
@@ -137,6 +161,8 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
     family = _family(values, context)
     with_defaults = family.with_run_defaults({"dataset_config": bool(tables)} | values)
     values = {key: value for key, value in with_defaults.items() if key != "dataset_config" or key in values}
+    if any(value and RUN_KEYS.fields[key].group == "lllite" for key, value in values.items() if key in RUN_KEYS.fields):
+        values = {key: value for key, value in values.items() if key != "masked_loss" or value}
     if not (tables or values.get("dataset_config")):
         values = without_unused_masks(values, note)
     groups = _grouped(values, note, problems)
@@ -144,10 +170,12 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
     files, caching = _files(groups, values, family, context), problems.build(CacheSettings, groups["cache"])
     sources: list[Source] = []
     with problems.collecting():
-        sources = _sources(groups, values, tables, locate, context)
+        sources = _sources(groups, values, tables, locate, context, settings.slider.uses_prompts)
     if has_unmarked_masks(sources) and "run_file_version" not in values:  # our own files mean masks
-        require(bool(settings.lora), _CONTROL_TRAINING)
-        note(UNMARKED_MASKS)
+        if settings.lora:
+            note(UNMARKED_MASKS)
+        else:
+            settings, sources = _as_control_training(settings, sources, note)
     problems.raise_any()
     _note_overruled(flags, groups, sources, context)
     places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
@@ -169,5 +197,5 @@ def run_from_document(
     notes: list[str] = []
     with blaming(path):
         run = _run(document, flags or {}, locate, Context(path, lambda to: locate(to, path), notes.append, Problems()))
-    note_merged(notes, note)
+    note_merged((one for one in notes if not (run.settings.lllite and one == FULL_FINE_TUNE)), note)
     return run

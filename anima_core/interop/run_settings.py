@@ -29,6 +29,7 @@ from .run_keys import RUN_KEYS
 
 Groups = dict[str, dict[str, Any]]
 Note = Callable[[str], None]
+FULL_FINE_TUNE = "The run file has no network_module, so this is a full fine-tune and not a LoRA."
 
 # These keys are written even at their defaults, in this order. Any other is written only when it is in use, so that a
 # run file that uses no new feature stays the same, and older versions can still read it.
@@ -90,15 +91,36 @@ def _network_args(given: Mapping[str, Any], note: Note, problems: Problems) -> d
     return fields
 
 
+def _settle_text_encoder(groups: Groups, note: Note, problems: Problems) -> None:
+    text = groups["text_encoder"]
+    if groups["special"].get("unet_only"):
+        problems.require(
+            not text.get("only"), "network_train_unet_only and network_train_text_encoder_only exclude each other."
+        )
+        if text.pop("beside", False):
+            note("No effect from train_text_encoder: network_train_unet_only is set.")
+    elif not (text.get("beside") or text.get("only")):
+        note(
+            "Qwen3 stays frozen, as if network_train_unet_only were set. To train it, write train_text_encoder = true."
+        )
+
+
 def _adapter(builder: _Builder, note: Note) -> LoraSettings | None:
     groups, problems = builder.groups, builder.problems
     special, given = groups["special"], groups["lora"]
     has_network_key = given.keys() & {"rank", "alpha"} or special.keys() & {"module", "unet_only", "unet_lr"}
-    if not (has_network_key or any(given.values()) or special.get("network_args")):
-        note("The run file has no network_module, so this is a full fine-tune and not a LoRA.")
+    if groups["lllite"]:
+        groups["lllite"] = {"start": given["start"]} | groups["lllite"] if "start" in given else groups["lllite"]
+        if has_network_key:
+            note("No effect from network_module, network_dim: a ControlNet-LLLite has the lllite keys in their place.")
+        groups["text_encoder"] = {}
         return None
-    if not special.get("unet_only"):
-        note("Qwen3 stays frozen, as if network_train_unet_only were set.")
+    if not (has_network_key or any(given.values()) or special.get("network_args")):
+        note(FULL_FINE_TUNE)
+        if groups["text_encoder"].pop("beside", False):
+            note("No effect from train_text_encoder: only a LoRA can train the text encoder.")
+        return None
+    _settle_text_encoder(groups, note, problems)
     given_names = {name for name, value in groups.pop("fine_tune", {}).items() if value is not False}
     if idle := [key for key, f in RUN_KEYS.fields.items() if f.group == "fine_tune" and f.name in given_names]:
         note(f"No effect from {', '.join(idle)}: it is for full fine-tunes. An adapter's rates are network_reg_lrs.")
@@ -173,7 +195,7 @@ def read_settings(
         prompts = _prompts(groups["special"].get("prompts"), locate, note, sampler or Sampler())
         groups["previews"] = groups["previews"] | {"prompts": prompts}
     groups["optimizer"], groups["saving"] = _optimizer_values(groups, found), _saving_values(groups, found)
-    groups["memory"] = _memory_values(groups, lora is not None, note)
+    groups["memory"] = _memory_values(groups, bool(lora or groups["lllite"]), note)
     if "folder" in groups["tracking"]:
         groups["tracking"] = {"trackers": "tensorboard"} | groups["tracking"]
     settings: TrainSettings = builder.build(TrainSettings, "train", lora=lora)
@@ -185,7 +207,7 @@ def read_settings(
 def _declared_values(settings: TrainSettings) -> dict[str, Any]:
     always, others = {}, {}
     for name, group, is_off_by_default in walk("train", settings):
-        if name == "fine_tune" and settings.lora:
+        if name == "fine_tune" and not settings.is_fine_tune:
             continue
         for declared in (one for one in settings_of(type(group)) if not (one.in_network_args or one.custom_key)):
             key, value = declared.key, getattr(group, declared.name)
@@ -203,7 +225,7 @@ def settings_values(settings: TrainSettings, prompts_file: Path) -> dict[str, An
     values: dict[str, Any] = {}
     if lora:
         values["network_module"] = network_module(lora) or "networks.lora_anima"
-        values["network_train_unet_only"] = True
+        values["network_train_unet_only"] = not settings.text_encoder.is_in_use
         values["network_args"] = spelled(network_args(lora)) or None
     values["optimizer_type"] = KINDS[optimizer.kind].title
     values["optimizer_args"] = spelled_literals(optimizer.given_arguments)

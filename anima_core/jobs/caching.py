@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,8 @@ from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, ImageCodec, TextEncoder
 from ..base.errors import require
-from ..data.cache.building import CachedDataset, build_cache, cache_texts, with_limits
+from ..data.cache.building import CachedDataset, build_cache, cache_texts, with_controls, with_limits
+from ..data.cache.controls import LLLiteControls, PairedImages
 from ..data.cache.settings import WHOLE, CacheSettings, Share
 from ..data.sources.dataset import Dataset
 from ..data.sources.scan import scan
@@ -28,6 +31,7 @@ from ..training.checks import require_trainable
 from ..training.objectives.preservation import Preservation
 from ..training.objectives.preserved_prompts import preserved_prompts
 from ..training.run import ModelFiles, Run
+from ..training.settings import TrainSettings
 from ..weights.lazy import Weights
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed
 
@@ -74,7 +78,32 @@ def cache_preserved(
     if not settings.is_in_use:
         return data
     prompts = preserved_prompts(data.dataset, settings.prompts, observer.note)
-    return replace(data, preserved=cache_texts(data, prompts, encoder, settings.name, observer))
+    data = _with_texts(data, prompts, encoder, settings.name, observer)
+    return replace(data, preserved=tuple(path for _, path in data.extra_texts[-len(prompts) :]))
+
+
+def _with_texts(
+    data: CachedDataset, texts: Sequence[str], encoder: TextEncoder, purpose: str, observer: Observer
+) -> CachedDataset:
+    added = zip(texts, cache_texts(data, texts, encoder, purpose, observer), strict=True)
+    return replace(data, extra_texts=(*data.extra_texts, *added))
+
+
+def cache_for_run(
+    data: CachedDataset,
+    settings: TrainSettings,
+    encoder: Callable[[], TextEncoder],
+    codec: ImageCodec,
+    observer: Observer = QUIET,
+) -> CachedDataset:
+    """Add what these settings need besides the dataset: further prompts, control images or a slider's pairs."""
+    if settings.preservation.is_in_use:
+        return cache_preserved(data, settings.preservation, encoder(), observer)
+    if settings.slider.uses_prompts:
+        return _with_texts(data, list(chain(*settings.slider.triples())), encoder(), "slider", observer)
+    if settings.slider.pairs:
+        return with_controls(data, PairedImages(codec), observer)
+    return with_controls(data, LLLiteControls(settings.lllite), observer) if settings.lllite else data
 
 
 class Encoders(NamedTuple):
@@ -100,7 +129,7 @@ def cache_with(
 ) -> CachedDataset:
     text, codec, control = encoders
     data = cache_dataset(family, dataset, text, codec, run.cache_folder, run.caching, observer, share, control)
-    return cache_preserved(data, run.settings.preservation, text, observer) if share == WHOLE else data
+    return cache_for_run(data, run.settings, lambda: text, codec, observer) if share == WHOLE else data
 
 
 def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
@@ -109,6 +138,7 @@ def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
     skeleton = family.skeleton(base)
     if files.task:
         family.require_task(skeleton, files.task)
+    family.require_image_encoder(skeleton, files.image_encoder is not None)
     return family, base, skeleton
 
 
@@ -119,6 +149,6 @@ def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> Cac
         takes_control = family.takes_control(skeleton)
     else:
         family = likely_family(None, run.family)
-        takes_control = run.files.image_encoder is not None
+        takes_control = run.files.image_encoder is not None or str(run.files.task).startswith("i2v")
     with claimed(pick_device(run.device), run.settings.memory.limit):
         return cache_with(run, family, *load_encoders(run, family, takes_control, observer), observer, share)

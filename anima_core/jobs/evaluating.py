@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..adapters.files import adapter_digest
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ImageCodec, TextEncoder
 from ..base.errors import AnimaError, require
@@ -21,7 +22,7 @@ from ..evaluation.scoring.probes import suite_for
 from ..evaluation.scoring.report import Report
 from ..evaluation.scoring.scorer import Scoreboard, Scorer, reference_images
 from ..evaluation.scoring.store import BASE
-from ..evaluation.settings import EvaluationSettings
+from ..evaluation.settings import EvaluationSettings, FastSampling
 from ..families.contract import Family
 from ..runtime.quantizing import OFF
 from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
@@ -57,19 +58,22 @@ def scorer_for(
     codec: ImageCodec,
     observer: Observer = QUIET,
     quantize: str = OFF,
+    fast: FastSampling | None = None,
 ) -> Scorer:
     """Choose the prompts, for `Evaluation` or for training's `EvaluationKit`. The scorer keeps none of the models.
 
     `quantize` says how the base model is stored while it samples.
     """
     require_scorable(family, base)
-    suite = suite_for(family, dataset, settings, observer.note)
+    fast = fast or FastSampling()
+    suite = suite_for(family, dataset, fast.scoring(settings), observer.note)
     if family.frame_rate:
         observer.note("Scoring compares still images with the first frames of the dataset's clips.")
     side, decoded = suite.prompts[0].width, []
     for image in reference_images(suite, observer) if is_small(side) else ():
         decoded.append(to_image(codec.decode(codec.encode(to_pixels(image.resize((side, side)))[None]))[0]))
     models = key_of(base.digest(observer), quantize, text_encoder.identity, codec.identity)
+    models = key_of(models, adapter_digest(fast.lora), float(fast.strength)) if fast.lora else models
     return Scorer(suite, embedder, models, decoded)
 
 

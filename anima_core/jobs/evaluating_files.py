@@ -15,6 +15,7 @@ from ..adapters.keys import AdapterFile
 from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import EncodedText
+from ..base.errors import require
 from ..evaluation.scoring.report import Report
 from ..families import open_model
 from ..families.contract import Family
@@ -22,6 +23,7 @@ from ..families.generate import empty_latents
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..runtime.precision import compute_dtype
+from ..training.callbacks.preview_lora import applied, open_preview_lora
 from ..training.callbacks.previews import encode_prompts
 from ..training.checkpoints.run_record import record_of
 from ..training.checkpoints.saved import runs_named
@@ -29,7 +31,7 @@ from ..training.run import Run
 from ..weights.lazy import Weights
 from ..weights.tensor_file import SUFFIX
 from .caching import load_encoders
-from .encoders import release
+from .encoders import load_text_encoder, release
 from .evaluating import Evaluation, embedder_for, require_checkpoints, require_scorable, scorer_for
 from .runs import decoder_of, open_merged
 from .sampling import generate_each, sampling_model
@@ -79,21 +81,28 @@ class _Sampler:
     def __call__(self, checkpoint: Path | None, strength: float) -> list[Tensor]:
         family, base, observer, memory = self.family, self.base, self.observer, self.run.settings.memory
         file, device, prompts = AdapterFile("", {}), pick_device(self.run.device), self.evaluation.prompts
+        skeleton = family.skeleton(base)
         if checkpoint and self.run.settings.lora:
-            skeleton = family.skeleton(base)
             file = fitted(open_adapter(checkpoint, family, skeleton), family, skeleton, observer.note, 0)
         elif checkpoint:
             base = open_model(checkpoint, self.run.files.llm_adapter)[1]
+        texts, fast = self.texts, open_preview_lora(self.run.settings.fast_sampling, family, skeleton, QUIET.note)
+        if file.text_layers:
+            adapters = [(open_adapter(path, family), Strengths(value)) for path, value in self.run.files.merged]
+            adapters.append((file, Strengths(strength)))
+            texts = encode_prompts(prompts, load_text_encoder(family, self.run.files, adapters, device, observer))
+            release()
         observer.detail = checkpoint.name if checkpoint else "the base model"
         start, dtype = (
             empty_latents(family, prompts[0].width, prompts[0].height),
             compute_dtype(memory.precision, device),
         )
         options = {"attention": memory.attention, "quantize": memory.quantize}
-        with sampling_model(
-            family, base, file, Strengths(strength), start, device, dtype, observer, **options
-        ) as model:
-            results = generate_each(family, model, prompts, self.texts, dtype, observer)
+        with (
+            sampling_model(family, base, file, Strengths(strength), start, device, dtype, observer, **options) as model,
+            applied(fast, model, device, dtype),
+        ):
+            results = generate_each(family, model, prompts, texts, dtype, observer)
         del model
         release()
         return results
@@ -106,14 +115,16 @@ def evaluate_run(run: Run, observer: Observer = QUIET, result: Path | None = Non
     """
     result, settings = result or result_of_run(run, observer.note), run.settings
     result = result.absolute()
+    require(not settings.lllite, "A ControlNet-LLLite has no likeness to score. Compare its previews by eye.")
+    require(not run.files.high_noise_model, "A run of two experts is scored while it trains: evaluate_during_training.")
     require_checkpoints(result)
     family, base, _ = open_merged(run, observer.note)
     require_scorable(family, base)
     embedder = embedder_for(settings.evaluation, observer)
     with claimed(pick_device(run.device), settings.memory.limit):
         dataset, (text, codec, _) = load_encoders(run, family, False, observer)
-        quantize = settings.memory.quantize
-        scorer = scorer_for(family, base, dataset, settings.evaluation, embedder, text, codec, observer, quantize)
+        drawn_with = settings.memory.quantize, settings.fast_sampling
+        scorer = scorer_for(family, base, dataset, settings.evaluation, embedder, text, codec, observer, *drawn_with)
         evaluation = Evaluation(result, scorer, settings.evaluation.max_checkpoints, observer)
         texts, decode = encode_prompts(evaluation.prompts if evaluation.missing else [], text), decoder_of(codec)
         del text

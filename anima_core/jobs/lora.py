@@ -14,6 +14,7 @@ from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
 from ..adapters.files import adapter_weights, fitted, low_rank_part, open_adapter, remapped, save_adapter
 from ..adapters.files import open_any_adapter as open_any_adapter
 from ..adapters.keys import KEY_STYLES, AdapterFile, require_shapes
+from ..adapters.lllite_files import is_lllite, lllite_depth, remapped_lllite
 from ..adapters.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about
 from ..adapters.strengths import Strengths
 from ..adapters.updates import Adapter, Difference, LoKrWeights
@@ -25,7 +26,7 @@ from ..runtime.devices import pick_device
 from ..runtime.precision import DTYPES
 from ..weights.all_in_one import QWEN3, on_its_own
 from ..weights.lazy import Weights
-from ..weights.metadata import DEPTH_KEY
+from ..weights.metadata import DEPTH_KEY, OWN_RUN_KEYS
 from ..weights.pretrained import open_file
 from ..weights.scaled import unpacked
 from ..weights.tensor_file import SUFFIX, write_weights
@@ -83,8 +84,26 @@ def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
 def remap(file: AdapterFile, family: Family[Any], target: Target, depth: int, made_for: int = 0) -> str:
     made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, 0) or depth
     require(made_for != depth, f"{file.name} needs no remapping for a model of {depth} blocks.")
-    saved = convert(remapped(file, family, made_for, depth), family, target)
-    return f"Remapped from {made_for} blocks to {depth}. {saved}"
+    moved = remapped(file, family, made_for, depth, may_drop=True)
+    return f"{_remapping(made_for, depth)} {convert(moved, family, target)}"
+
+
+def _remapping(made_for: int, depth: int) -> str:
+    lost = f" What it learned in the other {made_for - depth} is dropped." * (made_for > depth)
+    return f"Remapped from {made_for} blocks to {depth}.{lost}"
+
+
+def remap_lllite(stored: Weights, family: Family[Any], path: Path, depth: int, made_for: int = 0) -> str:
+    """Write a ControlNet-LLLite for a model of another depth."""
+    require_new(path)
+    if not is_lllite(stored):
+        stored.refuse("a ControlNet-LLLite")
+    made_for = made_for or lllite_depth(stored, family) or depth
+    require(made_for != depth, f"{stored.name} needs no remapping for a model of {depth} blocks.")
+    moved = remapped_lllite(stored, family, made_for, depth, may_drop=True)
+    metadata = {key: value for key, value in moved.metadata.items() if key not in OWN_RUN_KEYS}
+    write_weights(path, moved, metadata, overwrite=False)
+    return f"{_remapping(made_for, depth)} It is saved as {path.name}."
 
 
 def _kept(result: Reduced) -> str:

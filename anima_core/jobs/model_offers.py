@@ -31,3 +31,12 @@ WAN_DOWNLOADS = _offered(
         "clip_vision/clip_vision_h.safetensors",
     ),
 )
+WAN_22_DOWNLOADS = _offered(
+    "Comfy-Org/Wan_2.2_ComfyUI_Repackaged",
+    (
+        "diffusion_models/wan2.2_t2v_low_noise_14B_fp8_scaled.safetensors",
+        "diffusion_models/wan2.2_t2v_high_noise_14B_fp8_scaled.safetensors",
+        "diffusion_models/wan2.2_ti2v_5B_fp16.safetensors",
+        "vae/wan2.2_vae.safetensors",
+    ),
+)

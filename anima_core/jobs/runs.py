@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from ..adapters.files import open_adapter
 from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer, stop_if_asked
-from ..base.errors import Cancelled, cleaning_up
+from ..base.errors import Cancelled, cleaning_up, require
 from ..data.cache.building import CachedDataset
+from ..data.cache.controls import LLLiteControls
 from ..data.cache.settings import Share
 from ..evaluation.preview_prompts import encode_controls, shaped
 from ..families.contract import Family
@@ -23,6 +25,7 @@ from ..runtime.memory import claimed
 from ..training.callbacks.base import Callback
 from ..training.callbacks.evaluation import EvaluationKit, require_patience_counts
 from ..training.callbacks.legacy import Steering, Watcher
+from ..training.callbacks.preview_lora import open_preview_lora
 from ..training.callbacks.previews import PreviewKit, encode_prompts
 from ..training.checks import require_device, require_libraries
 from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
@@ -56,8 +59,8 @@ def decoder_of(codec: Codec) -> Callable[[Tensor], Tensor]:
 
 def _prepared(
     run: Run, family: Family[Any], base: Weights, takes_control: bool, observer: Observer, team: DistributedContext
-) -> tuple[CachedDataset, PreviewKit | None, EvaluationKit | None]:
-    """Cache the dataset and encode the prompts for previews and scoring.
+) -> tuple[CachedDataset, dict[str, Any]]:
+    """Cache the dataset and encode the prompts for previews and scoring. Returns those as arguments of `train`.
 
     The caching is split among all processes, and then again on each machine, which may have a disk of its own.
     """
@@ -68,21 +71,23 @@ def _prepared(
         embedder = embedder_for(wanted, local)
     dataset, encoders = load_encoders(run, family, takes_control, local)
     if embedder:
-        quantize = run.settings.memory.quantize
-        scorer = scorer_for(family, base, dataset, wanted, embedder, encoders.text, encoders.codec, local, quantize)
-    controls = encode_controls(
-        shaped(prompts, family, dataset, lambda note: None), dataset, encoders.control, local.note
-    )
+        drawn_with = run.settings.memory.quantize, run.settings.fast_sampling
+        scorer = scorer_for(family, base, dataset, wanted, embedder, encoders.text, encoders.codec, local, *drawn_with)
+    control = LLLiteControls(run.settings.lllite) if run.settings.lllite else encoders.control
+    controls = encode_controls(shaped(prompts, family, dataset, lambda note: None), dataset, control, local.note)
+    more: dict[str, Any] = {}
+    if run.settings.text_encoder.is_in_use:
+        more["text_encoder"] = family.trainable_text_encoder(encoders.text)
     for share in dict.fromkeys([Share(team.rank, team.world_size), local_share()]) if team.world_size > 1 else ():
         with suppress(Cancelled):
             cache_with(run, family, dataset, encoders, observer, share)
         stop_if_asked(DistributedObserver(observer, team))
     data, codec = cache_with(run, family, dataset, encoders, local), encoders.codec
     if not (prompts or scorer):
-        return data, None, None
+        return data, more
     texts = encode_prompts([*prompts, *(scorer.suite.prompts if scorer else ())], encoders.text)
     kit = PreviewKit(texts, decoder_of(codec), codec.least_decoding_memory, controls)
-    return data, kit if prompts else None, EvaluationKit(scorer, kit) if scorer else None
+    return data, more | {"kit": kit if prompts else None, "evaluation": EvaluationKit(scorer, kit) if scorer else None}
 
 
 def open_merged(run: Run, note: Callable[[str], None]) -> tuple[Family[Any], Weights, nn.Module]:
@@ -101,8 +106,10 @@ def require_runnable(settings: TrainSettings, device: torch.device, world_size: 
 
 def require_fit(settings: TrainSettings, family: Family[Any], skeleton: nn.Module) -> None:
     """Check the adapter's layers and the memory plan against the model."""
-    if settings.lora:
+    if settings.lora and not settings.text_encoder.is_in_use:  # otherwise its layers are not all there yet
         initial_adapter(family, skeleton, settings.lora, settings.seed, lambda message: None)
+    require(bool(family.lllite_layers) or not settings.lllite, f"The {family.name} family has no ControlNet-LLLite.")
+    open_preview_lora(settings.fast_sampling, family, skeleton, lambda message: None)
     settings.memory.require_depth(len(family.blocks(skeleton)))
 
 
@@ -126,8 +133,12 @@ def train_run(
     """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
     family, base, skeleton = check_run(run, team.world_size, DistributedObserver(observer, team).note)
+    high_noise = None
+    if other := run.files.high_noise_model:
+        family.expert_boundary(skeleton)
+        high_noise = open_merged(replace(run, files=replace(run.files, model=other)), lambda message: None)[1]
     with claimed(device, run.settings.memory.limit):
-        data, kit, evaluation = _prepared(run, family, base, family.takes_control(skeleton), observer, team)
+        data, prepared = _prepared(run, family, base, family.takes_control(skeleton), observer, team)
     release()
     return train(
         family,
@@ -137,10 +148,10 @@ def train_run(
         device,
         observer,
         run.files,
-        kit=kit,
         watchers=watchers,
         team=team,
         steering=steering,
         callbacks=callbacks,
-        evaluation=evaluation,
+        high_noise=high_noise,
+        **prepared,
     )

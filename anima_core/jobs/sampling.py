@@ -97,6 +97,7 @@ def sample_files(
     require_quantization(quantize, where)
     require(image is not None or not family.takes_control(skeleton), f"{base.name} needs an image. Give it as --image.")
     require(image is None or family.takes_control(skeleton), f"{base.name} takes no start image. Leave --image out.")
+    family.require_image_encoder(skeleton, files.image_encoder is not None)
     start_image = read_image(image) if image else None
     file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
     file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()

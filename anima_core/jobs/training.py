@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,15 @@ import torch
 from torch import nn
 
 from ..base.callbacks import QUIET, Observer
-from ..base.errors import AnimaError, Cancelled, require
+from ..base.encoders import Tokenize
+from ..base.errors import AnimaError, Cancelled, cleaning_up, require
 from ..base.files import require_path_fits
+from ..base.hashing import key_of
 from ..data.cache.building import CachedDataset
 from ..evaluation.preview_prompts import shaped
-from ..families.contract import Family
+from ..families.contract import TEXT_ENCODER, Family
 from ..interop.run_file import write_run_file
+from ..runtime.experts import Experts
 from ..runtime.memory import claimed, free_memory, has_own_memory, is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
@@ -27,6 +30,7 @@ from ..training.callbacks.base import Callback, CallbackList, RunStart
 from ..training.callbacks.checkpoints import CheckpointCallback
 from ..training.callbacks.evaluation import EvaluationCallback, EvaluationKit, require_patience_counts
 from ..training.callbacks.legacy import Steering, Watcher, as_callbacks
+from ..training.callbacks.preview_lora import open_preview_lora
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
 from ..training.callbacks.trackers import tracking
@@ -44,10 +48,12 @@ from ..training.identity import Identity, identify
 from ..training.memory.planner import out_of_memory_error
 from ..training.memory.survey import largest_batch
 from ..training.objectives.base import Denoiser
+from ..training.objectives.experts import ExpertSettings
 from ..training.run import ModelFiles
 from ..training.schedule import Schedule
 from ..training.settings import TrainSettings
 from ..training.setup import planned_trainer
+from ..training.text_encoder import data_with_tokens, prompts_with_tokens
 from ..training.trainer import Trainer
 from ..weights.lazy import Weights
 from ..weights.metadata import FORM_KEY, RECIPE_KEY, RUN_ID_KEY, RUN_KEY
@@ -81,12 +87,16 @@ def train(
     origin: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
     evaluation: EvaluationKit | None = None,
+    text_encoder: tuple[nn.Module, Tokenize] | None = None,
+    high_noise: Weights | None = None,
 ) -> Trained:
     """Train a working copy of `base`, which has the module's own names, and write the result.
 
     It resumes from the run's state, if there is one, and saves that before any exception leaves. No other run's file is
     ever overwritten. `files` says where the models came from, for the run file beside the result. `origin` is JSON
-    that the run's record keeps for the caller. `evaluation` is needed if `settings.evaluation.in_training`.
+    that the run's record keeps for the caller. `evaluation` is needed if `settings.evaluation.in_training`, and
+    the result of `family.trainable_text_encoder` if `settings.text_encoder.is_in_use`. With `high_noise`, `base` is
+    the low-noise expert.
     """
     require_libraries(settings)
     require_device(settings, device, team.world_size)
@@ -94,9 +104,24 @@ def train(
     require_patience_counts(settings)
     require(bool(evaluation) or not settings.evaluation.in_training, "Scoring needs its encoded prompts and a VAE.")
     callers = CallbackList([*as_callbacks(observer, watchers, steering), *callbacks], team.is_main_process)
-    data = data_for(family, family.skeleton(base), data, callers.note)
-    files, scoring = files or ModelFiles(), evaluation if settings.evaluation.in_training else None
-    job = _Job(family, base, data, settings, device, team, callers, files, kit, dict(origin or {}), scoring)
+    require(bool(text_encoder) == settings.text_encoder.is_in_use, "Give the text encoder if, and only if, it trains.")
+    skeleton, (network, tokenize) = family.skeleton(base), text_encoder or (None, None)
+    boundary = (settings.experts.boundary or family.expert_boundary(skeleton)) if high_noise else None
+    if settings.experts.boundary and not high_noise:
+        callers.note("No effect from timestep_boundary: there is no dit_high_noise.")
+    settings = replace(settings, experts=ExpertSettings(boundary))
+    data = data_for(family, skeleton, data, callers.note, settings)
+    data = data_with_tokens(data, tokenize) if tokenize else data
+    fast_lora = open_preview_lora(settings.fast_sampling, family, skeleton, callers.note)
+
+    def completed(kit: PreviewKit) -> PreviewKit:
+        return replace(
+            kit, texts=prompts_with_tokens(kit.texts, tokenize) if tokenize else kit.texts, fast_lora=fast_lora
+        )
+
+    scoring = evaluation if settings.evaluation.in_training else None
+    kits = kit and completed(kit), dict(origin or {}), scoring and replace(scoring, drawing=completed(scoring.drawing))
+    job = _Job(family, base, data, settings, device, team, callers, files or ModelFiles(), *kits, network, high_noise)
     try:
         with data.in_use(callers), torch.enable_grad(), claimed(device, settings.memory.limit):
             return job.run()
@@ -131,7 +156,7 @@ def load_model(
 ) -> tuple[nn.Module, str]:
     """With its digest. Nothing else may keep its tensors, or those that go to the GPU would stay in RAM too."""
     kind = settings.memory.quantize
-    if not settings.lora:
+    if settings.is_fine_tune:
         model = family.load(base, device if world_size == 1 else "cpu", observer)  # FSDP moves it on
         return model, Weights.of(model.state_dict()).digest(observer)
     weights = family.stored_for(base, dtype, device)
@@ -158,6 +183,22 @@ class _Job:
     kit: PreviewKit | None
     origin: dict[str, Any]
     evaluation: EvaluationKit | None
+    text_encoder: nn.Module | None
+    high_noise: Weights | None
+
+    def _load(self, dtype: torch.dtype, observer: Observer) -> tuple[Denoiser, str]:
+        size = 1 if self.high_noise else self.distributed.world_size  # experts must be loaded into RAM
+        load = partial(
+            load_model, self.family, settings=self.settings, dtype=dtype, device=self.device, world_size=size
+        )
+        (model, digest), experts = load(self.base, observer=observer), None
+        if self.high_noise and (boundary := self.settings.experts.boundary):
+            other, other_digest = load(self.high_noise, observer=observer)
+            require(
+                other_digest != digest, "Both experts are the same model. Give the low-noise and the high-noise one."
+            )
+            experts, digest = Experts(model, other, boundary), key_of(digest, other_digest)
+        return Denoiser(self.family, model, self.device, dtype, experts), digest
 
     def run(self) -> Trained:
         family, settings, data, distributed = self.family, self.settings, self.data, self.distributed
@@ -166,9 +207,8 @@ class _Job:
             compute_dtype(settings.memory.precision, self.device),
         )
         schedule = Schedule(data.dataset.items, settings, distributed.world_size)
-        model, digest = load_model(
-            family, self.base, settings, dtype, self.device, distributed.world_size, observer.unsynced()
-        )
+        denoiser, digest = self._load(dtype, observer.unsynced())
+        model = denoiser.model
         identity = identify(digest, data, settings, dtype, distributed.world_size)
         first = distributed.broadcast(lambda: identity)
         require(first == identity, f"Its run is not the first process's: {identity.differences(first.recipe)}.")
@@ -183,12 +223,13 @@ class _Job:
             if paths.is_finished:
                 return Trained(paths.record.saved, read_losses(paths.record.log), reused=True)
             note_settings(settings, data.dataset, observer.note)
+            if self.text_encoder:
+                model.add_module(TEXT_ENCODER, self.text_encoder)
+                stack.callback(cleaning_up("Moving the text encoder back to RAM")(self.text_encoder.cpu))
             prompts = shaped(settings.previews.prompts, family, data.dataset, observer.note)
+            prompts = list(map(settings.fast_sampling.prompt, prompts))
             previews = PreviewCallback(prompts, self.kit, paths.record) if self.kit and prompts else None
-            denoiser, batch = (
-                Denoiser(family, model, self.device, dtype),
-                largest_batch(data, settings, family.size_multiple),
-            )
+            batch = largest_batch(data, settings, family.size_multiple)
             preview_bytes = self.kit.least_memory(family, model, prompts, dtype) if self.kit else 0
             if scoring := self.evaluation:
                 scoring_bytes = scoring.drawing.least_memory(family, model, scoring.scorer.suite.prompts[:1], dtype)

@@ -90,6 +90,13 @@ class Arrangement:
             if moving and tensor not in placed and tensor.device != self.device:
                 tensor.data = tensor.data.to(self.device)
 
+    @contextmanager
+    def exchanging_weights(self) -> Iterator[None]:
+        """Meanwhile no block is streamed, so frozen weights may be replaced by others in RAM."""
+        self._streamer.choose(())
+        yield
+        self.follow(self.plan)
+
     def _text_part_forward(self, index: int, forward: Work, *args: Any, **kwargs: Any) -> Any:
         try:
             self._text_streamer.before(index)

@@ -6,7 +6,7 @@ and fp32 master weights a bf16 one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,13 +99,18 @@ class LayerNorm(nn.LayerNorm):
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
+def put_modules(model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
+    """Replace the modules at these paths."""
+    for path, module in modules.items():
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, module)
+
+
 def use_own_linears(model: nn.Module) -> None:
     """Replace the linear layers of another library's model with ours, before its weights are loaded."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear):
-            owner, _, attribute = name.rpartition(".")
-            own = Linear(layer.in_features, layer.out_features, bias=layer.bias is not None)
-            setattr(model.get_submodule(owner), attribute, own)
+            put_modules(model, {name: Linear(layer.in_features, layer.out_features, bias=layer.bias is not None)})
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,13 @@ def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
     )
 
 
-def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: Callable[[str], None]) -> CachedDataset:
+def data_for(
+    family: Family[Any],
+    model: nn.Module,
+    data: CachedDataset,
+    note: Callable[[str], None],
+    settings: TrainSettings | None = None,
+) -> CachedDataset:
     """Refuse a cache that was made for another kind of model, and drop controls that this one does not use."""
     cached_by = next((known for known in known_families() if known.name == data.family), family)
     require(
@@ -86,6 +92,11 @@ def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: C
         f"The dataset was cached with the {data.family} family's VAE. Load the one that belongs to the model.",
     )
     require_trainable(family, data.dataset)
+    if settings and (settings.lllite or settings.slider.pairs):
+        require(not family.takes_control(model), "This model starts from an image, and can take no further control.")
+        require(not data.dataset.has_clips, "Control images and a slider's pairs are for still images, not clips.")
+        require(data.has_controls, "The control images are not cached. Call cache_for_run on the dataset.")
+        return data
     if family.takes_control(model):
         require(
             data.has_controls,
@@ -95,7 +106,7 @@ def data_for(family: Family[Any], model: nn.Module, data: CachedDataset, note: C
         return data
     require(
         not any(source.control_folder for source in data.dataset.sources),
-        "This model takes no control images. Remove control_directory.",
+        "This model takes no control images. Remove control_directory, or train an LLLite or a slider from them.",
     )
     if data.has_controls:
         note("This model takes no start image, so the cached ones are not used.")
@@ -111,7 +122,7 @@ def _unused_keep_settings(saving: SaveSettings) -> list[str]:
 
 
 def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str], None]) -> None:
-    for warning in dataset.warnings():
+    for warning in () if settings.slider.uses_prompts else dataset.warnings():
         note(warning)
     optimizer, previews = settings.optimizer, settings.previews
     title = KINDS[optimizer.kind].title + " at relative_step=True" * optimizer.sets_own_rate
@@ -120,6 +131,9 @@ def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str
         f"{title} and this schedule": optimizer.idle_settings(),
         "this kind of adapter": settings.lora.idle_settings() if settings.lora else [],
         "a preservation_weight of 0": [f"preservation_{name}" for name in settings.preservation.idle_settings()],
+        "a frozen text encoder": ["text_encoder_lr"] * len(settings.text_encoder.idle_settings()),
+        "no slider_positive": [f"slider_{name}" for name in settings.slider.idle_settings()],
+        "no edge maps": [f"lllite_{name}" for name in settings.lllite.idle_settings()] if settings.lllite else [],
         "no such checkpoints": _unused_keep_settings(settings.saving),
     }
     for cause, names in idle.items():

@@ -38,6 +38,7 @@ _DIGESTS = {
     "captions": "the captions (or the text encoder)",
     "showings": "the repeats, masks, caption dropout or batch sizes",
     "adapter start": "the adapter to start from",
+    "setting lllite start": "the LLLite to start from",
 }
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..adapters.files import fitted, open_adapter
+from ..adapters.keys import require_shapes
 from ..adapters.lora import Lora, Trainable, can_attach, fresh_lora
 from ..adapters.settings import LoraSettings
-from ..adapters.targets import target_paths
+from ..adapters.targets import target_paths, text_target_paths
 from ..adapters.updates import DoRAWeights, LoHaWeights, LoKrWeights, LowRank, kind_of, tensors_of, times, with_tensors
 from ..base.errors import require, some_of
-from ..families.contract import Family
+from ..families.contract import TEXT_ENCODER, Family
 
 
 class InitialAdapter(NamedTuple):
@@ -51,12 +52,27 @@ def _described(settings: LoraSettings, layers: Lora) -> LoraSettings:
 
 
 def initial_adapter(
-    family: Family[Any], model: nn.Module, settings: LoraSettings, seed: int, note: Callable[[str], None]
+    family: Family[Any],
+    model: nn.Module,
+    settings: LoraSettings,
+    seed: int,
+    note: Callable[[str], None],
+    text_only: bool = False,
 ) -> InitialAdapter:
+    """A model that has a `TEXT_ENCODER` gets layers there too, or with `text_only`, there alone."""
+
+    def fresh_layers() -> Lora:
+        paths = [] if text_only else target_paths(family, model, settings.targets, note)
+        return fresh_lora(model, [*paths, *text_target_paths(model, settings.targets)], settings, seed)
+
     if not settings.start:
-        layers = fresh_lora(model, target_paths(family, model, settings.targets, note), settings, seed)
+        layers = fresh_layers()
         return InitialAdapter(layers, layers, (), settings)
     file = fitted(open_adapter(settings.start, family, model), family, model, note)
+    if has_encoder := hasattr(model, TEXT_ENCODER):
+        on_text = {f"{TEXT_ENCODER}.{path}": update for path, update in file.text_layers.items()}
+        require_shapes(on_text, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
+        file = replace(file, layers={**file.layers, **on_text}, text_layers={})
     linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     odd = [path for path, update in file.layers.items() if path not in linear or not can_attach(update)]
     require(
@@ -72,8 +88,11 @@ def initial_adapter(
         described = _described(settings, stored)
         kinds = some_of(sorted({kind_of(update) for update in stored.values()}))
         note(f"Going on from {file.name}, with its {len(stored)} layers: {kinds}, up to rank {described.rank}.")
-        return InitialAdapter(stored, stored, stored, described)
-    fresh = fresh_lora(model, target_paths(family, model, settings.targets, note), settings, seed)
+        if has_encoder and not on_text:
+            stored = {**stored, **fresh_lora(model, text_target_paths(model, settings.targets), described, seed)}
+        trained = [path for path in stored if path.startswith(TEXT_ENCODER) or not text_only]
+        return InitialAdapter(stored, trained, stored, described)
+    fresh = fresh_layers()
     taken = {path: _in_shape_of(fresh[path], stored[path], file.name, path) for path in fresh if path in stored}
     if kept := len(stored) - len(taken):
         note(f"{kept} layers of {file.name} are not among this run's. They stay in the result as they are.")

@@ -74,7 +74,7 @@ def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
     settings, side = trainer.settings, trainer.denoiser.family.size_multiple
     epochs = (epoch_batches(data.dataset.items, 1, settings.seed, epoch) for epoch in itertools.count(1))
     samples = itertools.islice((sample for epoch in epochs for batch in epoch for sample in batch), STEPS)
-    return [load_batch(data, [sample], settings.noise, side) for sample in samples]
+    return [trainer.objective.batches_from(data, load_batch(data, [one], settings.noise, side))[0] for one in samples]
 
 
 def _loss(trainer: Trainer, batches: Sequence[Batch]) -> float:

@@ -27,6 +27,8 @@ class ModelFiles:
     image_encoder: Path | None = None
     task: str | None = None
     """The run file's `task`, which is checked against the model."""
+    high_noise_model: Path | None = None
+    """Wan 2.2's other expert. `model` is then the low-noise one."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:

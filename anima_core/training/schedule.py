@@ -57,8 +57,10 @@ class Schedule:
 
         def loaded(numbered: tuple[int, tuple[int, list[list[Sample]]]]) -> list[Batch]:
             step, (epoch, samples) = numbered
-            batches, usual = [own_part(one, epoch) for one in samples], self.settings.batch_size * len(samples)
+            batches = [made for one in samples for made in objective.batches_from(data, own_part(one, epoch))]
+            usual = self.settings.batch_size * len(samples)
             return [*batches, *filter(None, (term.batch_for(data, step, batches[0], usual) for term in auxiliary))]
 
-        auxiliary = objective_for(self.settings).auxiliary
+        objective = objective_for(self.settings)
+        auxiliary = objective.auxiliary
         yield from in_threads(loaded, enumerate(self.steps(start), start), ahead=2)

@@ -10,20 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.keys import KEY_STYLES
+from ..adapters.lllite_settings import LLLiteSettings
 from ..adapters.settings import LoraSettings
 from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
 from ..base.settings import Settings, Widget, incidental, setting
 from ..evaluation.prompts import Prompt
-from ..evaluation.settings import EvaluationSettings
+from ..evaluation.settings import EvaluationSettings, FastSampling
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
 from ..sampling.flow import NoiseSettings
 from ..weights.metadata import About
 from .memory.settings import MemorySettings
+from .objectives.experts import ExpertSettings
 from .objectives.preservation import Preservation
+from .objectives.slider import Slider
 from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
+from .text_encoder import TextEncoderTraining
 
 TRACKERS = {"none": (), "tensorboard": ("tensorboard",), "wandb": ("wandb",), "all": ("tensorboard", "wandb")}
 _WEIGHTS_SUFFIX = re.compile(r"(?<=.)(\.(safetensors|ckpt))+$", re.IGNORECASE)
@@ -216,11 +220,22 @@ class TrainSettings(Settings):
     tracking: TrackerSettings = field(default_factory=TrackerSettings)
     preservation: Preservation = field(default_factory=Preservation)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    text_encoder: TextEncoderTraining = field(default_factory=TextEncoderTraining)
+    slider: Slider = field(default_factory=Slider)
+    lllite: LLLiteSettings | None = None
+    """Trains a ControlNet-LLLite. `lora` must then be None."""
+    fast_sampling: FastSampling = field(default_factory=FastSampling)
+    experts: ExpertSettings = field(default_factory=ExpertSettings)
+
+    @property
+    def is_fine_tune(self) -> bool:
+        return not (self.lora or self.lllite)
 
     def __post_init__(self) -> None:
         self._check()
+        self._require_one_purpose()
         require(
-            not self.lora or self.fine_tune == FineTuneSettings(),
+            self.is_fine_tune or self.fine_tune == FineTuneSettings(),
             "Learning rates by group and bf16 weights are for full fine-tunes, and this run trains an adapter.",
         )
         layer_rates: Any = dict(self.lora.targets.rates) if self.lora else self.fine_tune.rates
@@ -229,7 +244,7 @@ class TrainSettings(Settings):
             "The learning rate must be above 0, at least for some layers.",
         )
         require(
-            bool(self.lora) or not (self.memory.streamed_blocks or self.memory.quantize != OFF),
+            not self.is_fine_tune or not (self.memory.streamed_blocks or self.memory.quantize != OFF),
             "Only frozen weights can be swapped (blocks_to_swap) or quantized, and a full fine-tune trains them. "
             "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
         )
@@ -239,7 +254,9 @@ class TrainSettings(Settings):
             "Use regularisation images.",
         )
         if self.optimizer.auto_rate:
-            require(bool(self.lora), 'learning_rate = "auto" is for adapters. Give a full fine-tune a number.')
+            require(
+                bool(self.lora), 'learning_rate = "auto" is for adapters. Give a full fine-tune or an LLLite a number.'
+            )
             require(
                 not any(layer_rates.values()),
                 'With learning_rate = "auto", network_reg_lrs can only freeze layers, with a rate of 0.',
@@ -247,8 +264,24 @@ class TrainSettings(Settings):
         if self.memory.fused_backward:
             self._require_fusable()
 
+    def _require_one_purpose(self) -> None:
+        require(not (self.lora and self.lllite), "A run trains a LoRA or a ControlNet-LLLite, and not both.")
+        for what, is_on in (("A slider", self.slider.is_in_use), ("train_text_encoder", self.text_encoder.is_in_use)):
+            require(bool(self.lora) or not is_on, f"{what} needs a LoRA. Set network_module, or use Train Anima LoRA.")
+        require(
+            not self.experts.boundary or (bool(self.lora) and not (self.slider.is_in_use or self.preservation.weight)),
+            "Both experts in one run train a plain LoRA. For anything else, or preservation, train one at a time.",
+        )
+        for what in ["A slider"] * self.slider.is_in_use + ["A ControlNet-LLLite"] * bool(self.lllite):
+            require(not self.preservation.weight, f"{what} has no trigger word, so set preservation_weight to 0.")
+            require(not self.evaluation.in_training, f"{what} has no likeness to score. Turn scoring off.")
+        require(
+            not (self.optimizer.auto_rate and self.text_encoder.is_in_use and self.text_encoder.rate is not None),
+            'With learning_rate = "auto", Qwen3 gets the measured rate too. Remove text_encoder_lr.',
+        )
+
     def _require_fusable(self) -> None:
-        require(not self.lora, "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.")
+        require(self.is_fine_tune, "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.")
         kind = KINDS[self.optimizer.kind]
         conflicts = {
             "accumulate gradients. Set the accumulation to 1": self.accumulation > 1,

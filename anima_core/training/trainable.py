@@ -1,4 +1,4 @@
-"""The parameters that a run trains: an adapter's, or the model's own."""
+"""The parameters that a run trains: an adapter's, a ControlNet-LLLite's, or the model's own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.dropout import Dropout
-from ..adapters.keys import lora_tensors
+from ..adapters.keys import lora_tensors, text_lora_tensors
+from ..adapters.lllite import attached_lllite
+from ..adapters.lllite_files import lllite_metadata, load_lllite
+from ..adapters.lllite_settings import LLLiteSettings
 from ..adapters.lora import LoraLinear, attached
 from ..adapters.metadata import lora_metadata
 from ..adapters.network_args import network_args
@@ -20,7 +23,7 @@ from ..adapters.settings import LoraSettings, by_pattern
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
 from ..families.checkpoint import checkpoint_weights, finite
-from ..families.contract import Family
+from ..families.contract import TEXT_ENCODER, Family
 from ..runtime.precision import DTYPES
 from ..weights.lazy import Weights
 from ..weights.tensor_file import payload_hash
@@ -82,9 +85,41 @@ class AdapterParameters:
 
     def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
         lora = {path: layer.factors(value_of) for path, layer in self.layers.items()}
-        weights = Weights.of(lora_tensors(lora, output.key_style, DTYPES[output.precision]))
+        prefix, dtype = f"{TEXT_ENCODER}.", DTYPES[output.precision]
+        on_text = {path.removeprefix(prefix): lora.pop(path) for path in self.layers if path.startswith(prefix)}
+        tensors = lora_tensors(lora, output.key_style, dtype) | text_lora_tensors(on_text, self.family, "kohya", dtype)
+        weights = Weights.of(tensors)
         metadata = lora_metadata(self.family.adapter_metadata, self.settings, payload_hash(weights))
         return finite(weights), metadata | {"ss_network_args": json.dumps(network_args(self.settings))}
+
+
+@dataclass
+class LLLiteParameters:
+    family: Family[Any]
+    named: dict[str, nn.Parameter]
+    settings: LLLiteSettings
+    rate: float
+    dropout: Dropout
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return dict.fromkeys(self.named, self.rate)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.named.values())
+
+    def seed_dropout(self, seeds: tuple[int, ...]) -> None:
+        self.dropout.seeds = seeds
+
+    def constrain(self, updater: Updater) -> None:
+        """Its weights have no limit."""
+
+    def export(self, output: OutputSettings, value_of: ValueOf = local) -> tuple[Weights, dict[str, str]]:
+        tensors = {key: value_of(one).to("cpu", DTYPES[output.precision]) for key, one in self.named.items()}
+        metadata = {**self.family.checkpoint_metadata, **lllite_metadata(self.settings)}
+        if architecture := metadata.get("modelspec.architecture"):
+            metadata["modelspec.architecture"] = f"{architecture}/control-net-lllite"
+        return finite(Weights.of(tensors)), metadata
 
 
 @dataclass
@@ -113,8 +148,10 @@ class ModelParameters:
 def _adapter(
     family: Family[Any], model: nn.Module, settings: TrainSettings, lora: LoraSettings, observer: Observer
 ) -> Iterator[TrainableParameters]:
-    first = initial_adapter(family, model, lora, settings.seed, observer.note)
-    rates = {path: by_pattern(path, lora.targets.rates, settings.base_rate) for path in first.trained}
+    text = settings.text_encoder
+    first = initial_adapter(family, model, lora, settings.seed, observer.note, text.only)
+    usual = {False: settings.base_rate, True: settings.base_rate if text.rate is None else text.rate}
+    rates = {path: by_pattern(path, lora.targets.rates, usual[path.startswith(TEXT_ENCODER)]) for path in first.trained}
     rates = {path: rate for path, rate in rates.items() if rate}
     require(bool(rates), "No layer is left to train. Check the preset, the blocks, the patterns and their rates.")
     dropout = Dropout(lora.dropout, lora.rank_dropout, lora.module_dropout)
@@ -133,6 +170,12 @@ def trainable_for(
     if settings.lora:
         with _adapter(family, model, settings, settings.lora, observer) as trainable:
             yield trainable
+        return
+    if lllite := settings.lllite:
+        with attached_lllite(family, model, lllite, settings.seed, dropout := Dropout(lllite.dropout)) as named:
+            if lllite.start:
+                load_lllite(lllite.start, named, family, len(family.blocks(model)), observer.note)
+            yield LLLiteParameters(family, named, lllite, settings.base_rate, dropout)
         return
     dtype, rates = torch.bfloat16 if settings.fine_tune.bf16_weights else torch.float32, {}
     for name, parameter in model.named_parameters():

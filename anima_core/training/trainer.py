@@ -76,7 +76,9 @@ class Trainer:
         self.denoiser, self.trainable, self.settings = denoiser, trainable, settings
         self.planner, self.observer, self.distributed = planner, observer, distributed
         self.objective = objective_for(settings)
-        self.engine = engine_for(denoiser, trainable.parameters() if settings.lora else None, distributed.world_size)
+        self.engine = engine_for(
+            denoiser, None if settings.is_fine_tune else trainable.parameters(), distributed.world_size
+        )
         self.parameters, rates = trainable.parameters(), list(trainable.rates.values())
         optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
         self._multipliers = [rate / optimizer.learning_rate for rate in rates]

@@ -69,7 +69,7 @@ class _Opening(pydantic.BaseModel):
 
 
 def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
-    outputs = [paths.output_folder(kind) for kind in ("loras", "diffusion_models")]
+    outputs = [paths.output_folder(kind) for kind in paths.TRAINED_KINDS]
     editor = DatasetEditor(sources, count_tokens, paths.cache_folder(), paths.approved, paths.editing_check(), outputs)
     editor.load(_Progress(client))
     locked = ""

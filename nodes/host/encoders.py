@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...anima_core.base.callbacks import QUIET, Observer
-from ...anima_core.base.encoders import EncodedText
+from ...anima_core.base.encoders import EncodedText, Tokenize
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.hashing import key_of
 from ...anima_core.families import known_families
@@ -71,6 +71,9 @@ class OwnTextEncoder:
     def quantization(self) -> str | None:
         return None if self.core.quantization == OFF else self.core.quantization
 
+    def trainable(self) -> tuple[nn.Module, Tokenize]:
+        return ANIMA.trainable_text_encoder(self.core)
+
     def changed(self, change: Callable[[Weights], Weights]) -> OwnTextEncoder:
         """Return a copy with changed weights, and so with no path."""
         other, offload = copy.copy(self), self.patcher.offload_device
@@ -119,6 +122,14 @@ class StockTextEncoder:
     def encode(self, texts: Sequence[str], *, literal: bool) -> list[EncodedText]:
         results = (self.conditioning(text, literal)[0] for text in texts)
         return [self.family.text_from_comfyui(rows[0].float().cpu(), extras) for rows, extras in results]
+
+    def trainable(self) -> tuple[nn.Module, Tokenize]:
+        """Load the CLIP's file into our own network, since ComfyUI's cannot be trained."""
+        if not (self.path and self.family is ANIMA):
+            raise AnimaError(
+                "Only Qwen3 can be trained, as Load Anima or the stock loader gives it, with no LoRA on it."
+            )
+        return ANIMA.trainable_text_encoder(Qwen3Encoder.load(self.path, fallbacks=tokenizer_folders()))
 
     def conditioning(self, prompt: str, literal: bool = False) -> Conditioning:
         return self.clip.encode_from_tokens_scheduled(self.clip.tokenize(prompt, disable_weights=literal))

@@ -27,7 +27,6 @@ from .origins import queued_as
 from .panel import RUNS, Shown, files_of
 from .routes import add_route
 
-_KINDS = ("loras", "diffusion_models")
 _MAX_LISTED, _MAX_CHECKPOINTS = 50, 30
 
 
@@ -64,7 +63,7 @@ def _latest(kind: str, name: str) -> Shown | None:
 def _find(query: Any) -> Shown | None:
     """The run that was chosen. Else what the node is training, even under another name. Else its name's latest."""
     kind, name, place = query.get("kind"), query.get("name"), (query.get("workflow", ""), query.get("node", ""))
-    if kind not in _KINDS:
+    if kind not in paths.TRAINED_KINDS:
         return None
     with suppress(OSError):  # its files are being deleted
         if query.get("run") and (result := _chosen(kind, query["run"])):
@@ -132,13 +131,13 @@ def _view(query: Any) -> dict[str, Any] | None:
 
 def _list(query: Any) -> list[dict[str, Any]]:
     kind = query.get("kind")
-    results = runs_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in _KINDS else []
+    results = runs_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in paths.TRAINED_KINDS else []
     return [_shown(result).live.summary() for result in results]
 
 
 def _origin(query: Any) -> dict[str, Any] | None:
     """None for a run that no workflow is recorded for."""
-    result = _chosen(query["kind"], query.get("run", "")) if query.get("kind") in _KINDS else None
+    result = _chosen(query["kind"], query.get("run", "")) if query.get("kind") in paths.TRAINED_KINDS else None
     if not (result and (record := record_of(result)) and "prompt" in record.origin):
         return None
     ending = {run.prompt_id for run in list(RUNS) if run.live.outset.result == result and not run.live.is_running}

@@ -25,6 +25,10 @@ SETTING = "AnimaNodes.DatasetFolders"
 PATHS_KEY = "anima_datasets"
 EDITING_SETTING, EDITING_KEY = "AnimaNodes.EditableFolders", "anima_editable_datasets"
 
+MODEL_PATCHES = "model_patches"
+TRAINED_KINDS = ("loras", "diffusion_models", MODEL_PATCHES)
+"""The folders in `output` that runs save to."""
+
 
 def model_names(kind: str) -> list[str]:
     return folder_paths.get_filename_list(kind)
@@ -40,6 +44,11 @@ def model_path(kind: str, name: str) -> Path:
 def model_copies(kind: str, name: str) -> list[Path]:
     """A listed name in each folder that has it. Loaders take the first."""
     return [path for root in folder_paths.get_folder_paths(kind) if (path := Path(root) / name).is_file()]
+
+
+def list_trained_patches() -> None:
+    """Let the stock model patch loader list our results, as the other loaders do by themselves."""
+    folder_paths.add_model_folder_path(MODEL_PATCHES, str(output_folder(MODEL_PATCHES)))
 
 
 def output_folder(kind: str) -> Path:

@@ -116,7 +116,7 @@ def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[A
     family = next((family for family in families if family is not ANIMA and family.recognises(weights)), None)
     if family is None:
         kind = type(model.model).__name__
-        raise AnimaError(f"This node needs an Anima model or a Wan 2.1 model, but was given {kind}.")
+        raise AnimaError(f"This node needs an Anima model or a Wan model, but was given {kind}.")
     for file in (file for file in files if file.suffix == SUFFIX and file.is_file()):
         family.skeleton(open_model(file)[1])  # the stock loader leaves missing weights uninitialised
     weights = family.own_weights(weights)

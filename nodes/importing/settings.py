@@ -36,6 +36,7 @@ _NODES = {
     "optimizer": "AnimaOptimizerSettings",
     "noise": "AnimaNoiseSettings",
     "preservation": "AnimaPreservationSettings",
+    "text_training": "AnimaTextEncoderSettings",
     "memory": "AnimaMemorySettings",
     "previews": previews.KIND,
     "saving": "AnimaSaveSettings",
@@ -49,6 +50,7 @@ _ENCODERS = {
     "previews": ("text_encoder", "vae"),
     "evaluation": ("text_encoder", "vae"),
     "preservation": ("text_encoder",),
+    "text_training": ("text_encoder",),
 }
 """What each takes from the loader."""
 _BESIDE_THE_CACHE = ("previews", "saving", "validation", "evaluation", "tracking")
@@ -102,6 +104,8 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
     values["optimizer"] = _optimizer_values(draft, settings)
     if (preservation := settings.preservation) != Preservation():
         values["preservation"] = widget_values(preservation) | {"prompts": "\n".join(preservation.prompts)}
+    if settings.text_encoder.is_in_use:
+        values["text_training"] = widget_values(settings.text_encoder)
     if (sampling := settings.previews) != PreviewSettings():
         values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...anima_core import ModelFiles, Run
-from ...anima_core.base.errors import require
+from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.keys import spell
 from ...anima_core.data.cache.settings import CacheSettings
 from ...anima_core.families import DEFAULT_FAMILY, likely_family
@@ -84,6 +84,13 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     """`title` heads the notes."""
     family = likely_family(None, run.family)
     require(family in (DEFAULT_FAMILY, WAN), f"There is no workflow for the {family.name} family. Use `anima train`.")
+    own_templates = {
+        "train_slider": run.settings.slider.is_in_use,
+        "train_control": run.settings.lllite,
+        "train_wan_22_experts": run.files.high_noise_model,
+    }
+    for template in (name for name, applies in own_templates.items() if applies):
+        raise AnimaError(f"This kind of run is not imported. Start from the template {template}, or use `anima train`.")
     graph, run = draft.graph, _respelled(run, draft.notes)
     start = graph.group(title, 420)
     models = add_models(draft, graph.group("Models", 380), run)

@@ -4,7 +4,7 @@ import { address, relistFiles } from "./server.js";
 import { showNode } from "./view.js";
 
 /** For each kind of output, the stock loader and its widget. */
-const LOADERS = { loras: ["LoraLoaderModelOnly", "lora_name"], diffusion_models: ["UNETLoader", "unet_name"] };
+const LOADERS = { loras: ["LoraLoaderModelOnly", "lora_name"], diffusion_models: ["UNETLoader", "unet_name"], model_patches: ["ModelPatchLoader", "name"] };
 const GAP = 50;
 
 /** Puts the loader to the right of the training node, in the first free place. */

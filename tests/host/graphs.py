@@ -7,7 +7,7 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.families.generate import empty_latents, generate
 from anima_core.sampling.euler import SampleSettings
 from tools.workflows.__main__ import FOLDER
-from tools.workflows.templates import Models
+from tools.workflows.parts import Models
 
 from ..conformance.kit import encoded
 from .server import Flow

@@ -2,81 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from anima_core.interop.comfyui.graph import Graph, Group, Link, Node
+from anima_core.interop.comfyui.graph import Graph, Group, Link
 
 from . import naming
-from .canvas import DOWNLOADS
-from .sweep_template import ADVICE, add_sweep
-from .video_templates import train_wan_image_to_video, train_wan_text_to_video
-
-MODEL, TEXT_ENCODER, VAE = DOWNLOADS
-QUALITY = "masterpiece, best quality"
-NEGATIVE = "worst quality, low quality, blurry, jpeg artifacts"
-PROMPT = f"{QUALITY}, 1girl, silver hair, red scarf, standing on a snowy bridge at dusk"
-_CHARACTER_PROMPTS = (
-    f"{QUALITY}, [trigger], smiling, outdoors",
-    f"{QUALITY}, [trigger], in a spacesuit, from the side",
+from .extension_templates import train_control, train_slider, train_text_encoder_lora
+from .parts import (
+    CHARACTER_PROMPTS,
+    NEGATIVE,
+    PROMPT,
+    QUALITY,
+    Models,
+    Training,
+    add_comparison,
+    add_models,
+    start_with,
 )
+from .sweep_template import ADVICE, add_sweep
+from .video_templates import train_wan_22_5b, train_wan_22_experts, train_wan_image_to_video, train_wan_text_to_video
+
 _STYLE_PROMPTS = (f"{QUALITY}, [trigger], 1girl, reading in a cafe", f"{QUALITY}, [trigger], a lighthouse in a storm")
 _AUTO_PROMPT = f"{QUALITY}, [trigger], outdoors"
-AUTO_RECIPE: dict[str, dict[str, Any]] = {
-    "AnimaTrainLoRA": {"steps": 1500, "rank": 32, "batch_size": 1, "auto_learning_rate": True},
-    "AnimaOptimizerSettings": {"ema_decay": 0.99, "beta2": 0.999},
-    "AnimaNoiseSettings": {"timestep_sampling": "shift", "discrete_flow_shift": 3.0},
-    "AnimaPreservationSettings": {"weight": 0.5},
-    "AnimaSaveSettings": {"every": 150},
-    "AnimaEvaluationSettings": {"patience": 0},
-}
-"""The widgets of `train_auto` and `train_two_characters`, by node. Any that is left out has its node's default."""
-_MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n\n" + "\n".join(
-    f"- [{file['directory']}/{name}]({file['url']})" for name, file in DOWNLOADS.items()
-)
-_STEPS = (
-    f"1. {naming.STEP}\n"
-    "2. Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**.\n"
-    "3. Press **Run**. After Pause, Cancel or a crash, Run resumes."
-)
 _GROUPED = {"validation_group_duplicates": True}
 _REVIEW = (
     "3. Press **Run**. If it writes captions, it stops for you to check them in the editor.\n"
     "4. Press **Run** again to train. After Pause, Cancel or a crash, Run resumes."
 )
-
-
-class Models(NamedTuple):
-    model: Link
-    text_encoder: Link
-    vae: Link
-
-    @property
-    def encoders(self) -> dict[str, Any]:
-        return {"text_encoder": self.text_encoder, "vae": self.vae}
-
-
-def _models(graph: Graph, stock: bool = False) -> Models:
-    group = graph.group("Models", 380, below=True)
-    if stock:
-        names = {
-            "UNETLoader": {"unet_name": MODEL},
-            "CLIPLoader": {"clip_name": TEXT_ENCODER},
-            "VAELoader": {"vae_name": VAE},
-        }
-        models = Models(*(group.add(kind, **inputs)[0] for kind, inputs in names.items()))
-    else:
-        loader = group.add("AnimaLoader", model=MODEL, text_encoder=TEXT_ENCODER, vae=VAE)
-        models = Models(loader[0], loader[1], loader[2])
-    group.note(_MODELS)
-    return models
-
-
-def _start(note: str) -> tuple[Graph, Group]:
-    graph = Graph()
-    group = graph.group("Start here", 380)
-    group.note(note)
-    return graph, group
 
 
 def _add_sampler(graph: Graph, models: Models, prompts: Group, latent: Link, **sampler: Any) -> Graph:
@@ -92,112 +44,39 @@ def _add_sampler(graph: Graph, models: Models, prompts: Group, latent: Link, **s
 
 
 def text_to_image() -> Graph:
-    graph, _ = _start(
+    graph, _ = start_with(
         "Write a prompt, and press **Run**.\n\n"
         "To use a LoRA, put **Apply Anima LoRA** between the loader's model and the sampler."
     )
-    models, prompts = _models(graph), graph.group("Prompt", 380)
+    models, prompts = add_models(graph), graph.group("Prompt", 380)
     return _add_sampler(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
 
 
 def image_to_image() -> Graph:
-    graph, _ = _start(
+    graph, _ = start_with(
         "Choose an image of about a megapixel, describe it, and press **Run**. A lower **denoise** keeps more of it."
     )
-    models, source = _models(graph), graph.group("Source")
+    models, source = add_models(graph), graph.group("Source")
     latent = source.add("WanVAEEncode", vae=models.vae, images=source.add("LoadImage", image="example.png")[0])
     return _add_sampler(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
 
 
 def check_dataset() -> Graph:
-    graph, _ = _start(
+    graph, _ = start_with(
         "Drop your folder of images and `.txt` captions on **Anima Dataset**, or set its **path**. Press **Run**.\n\n"
         "The report names each problem, and the sheet shows the images as they will be cropped. Training with the "
         "same dataset settings then starts from the cache.\n\n"
         "To check without any model, bypass the loader and the cache node."
     )
-    models = _models(graph)
+    models = add_models(graph)
     dataset = graph.group("Check", 420).add("AnimaDataset")
     graph.group("Contact sheet", 640).add("PreviewImage", images=dataset[2])
     graph.group("Cache").add("AnimaCacheDataset", dataset=dataset[0], **models.encoders)
     return graph
 
 
-def _compared(graph: Graph, models: Models, **inputs: Any) -> Graph:
-    grid = graph.group("Compare", 380).add("AnimaCompareCheckpoints", **models._asdict(), **inputs)
-    graph.group("Choose a checkpoint", 760).add("SaveImage", images=grid[0], filename_prefix=grid[2])
-    return graph
-
-
-class _Training:
-    """The groups of a workflow that trains, for a template to fill."""
-
-    def __init__(
-        self,
-        advice: str,
-        name: str,
-        prompts: Sequence[str],
-        stock: bool = False,
-        steps: str = _STEPS,
-        characters: Sequence[str] = (),
-        captions: bool = False,
-    ) -> None:
-        """Each of the `characters` gets a trigger word and a dataset node of its own."""
-        self.graph, start = _start(f"{advice}\n\n{steps}")
-        self.name, self.prompts = naming.text(start, "Name", name), list[str | Link](prompts)
-        self.triggers = [
-            naming.text(start, f"{one.capitalize()} trigger word", f"{one}_character") for one in characters
-        ] or [naming.text(start, "Trigger word", name)]
-        self.models = _models(self.graph, stock)
-        titles = [f"{one.capitalize()} character" for one in characters] or ["Dataset"]
-        self.datasets = [self.graph.group(title, 400) for title in titles]
-        self.dataset_settings = self.graph.group("Dataset settings", 400, below=True)
-        self.captions = self.graph.group("Missing captions", 380) if captions else None
-        self.settings = self.graph.group("Cache, previews and checkpoints", below=captions)
-        self.training = self.graph.group("Train", 640)
-        self.training_settings = self.graph.group("Training settings", below=True)
-
-    def texts(self, index: int) -> dict[str, Any]:
-        return {"prompts": self.prompts[index], "negative": NEGATIVE, "trigger_word": self.triggers[0]}
-
-    def train(self, kind: str, dataset: dict[str, Any], saving: dict[str, Any] | None = None, **inputs: Any) -> Node:
-        encoders, chain = self.models.encoders, dict[str, Any]()
-        for group, trigger in zip(self.datasets, self.triggers, strict=True):
-            chain = {"dataset": group.add("AnimaDataset", trigger_word=trigger, **dataset, **chain)[0]}
-        if self.captions:
-            chain = {"dataset": self.captions.add("AnimaCaptionDataset", **chain)[0]}
-        self.dataset = chain["dataset"]
-        inputs["cache"] = self.settings.add("AnimaCacheDataset", **chain, **encoders)[0]
-        inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
-        inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
-        return self.training.add(kind, model=self.models.model, name=self.name, **inputs)
-
-    def compared(self, file_name: Link, **inputs: Any) -> Graph:
-        return _compared(self.graph, self.models, run=file_name, **self.texts(1), **inputs)
-
-    def automatic(self) -> Graph:
-        """Train by `AUTO_RECIPE`, and end in the recommended LoRA, packed for sharing."""
-
-        def recipe_node(kind: str, **inputs: Any) -> Link:
-            return self.training_settings.add(kind, **AUTO_RECIPE[kind], **inputs)[0]
-
-        settings = {
-            "optimizer": recipe_node("AnimaOptimizerSettings"),
-            "noise": recipe_node("AnimaNoiseSettings"),
-            "preservation": recipe_node("AnimaPreservationSettings", text_encoder=self.models.text_encoder),
-            "evaluation": recipe_node("AnimaEvaluationSettings", **self.models.encoders),
-        }
-        saving, widgets = AUTO_RECIPE["AnimaSaveSettings"], AUTO_RECIPE["AnimaTrainLoRA"]
-        trained = self.train("AnimaTrainLoRA", {}, saving, **widgets, **settings)
-        inputs = {"run": trained[3], "dataset": self.dataset, "evaluation": settings["evaluation"]}
-        models = self.models._asdict()
-        best = self.graph.group("The recommended LoRA", 860).add("AnimaEvaluateCheckpoints", **models, **inputs)
-        self.graph.group("Ready to share", 460).add("AnimaPublishLoRA", **models, lora_name=best[1])
-        return self.graph
-
-
 def train_auto() -> Graph:
-    t = _Training(
+    t = Training(
         "**Nothing to tune.** This run writes missing captions, measures its learning rate, keeps other prompts as "
         "they were, recommends a checkpoint, and packs that for sharing. It downloads an image encoder (88 MB), "
         "and a tagger (0.4 GB) if captions are missing.",
@@ -212,7 +91,7 @@ def train_auto() -> Graph:
 
 
 def train_two_characters() -> Graph:
-    t = _Training(
+    t = Training(
         "**Two characters in one LoRA.** Each needs a folder of its own, with about as many images as the other, and "
         "only that character in them. The rest is as in **train_auto**, with a likeness score for each.",
         "my_characters",
@@ -230,18 +109,18 @@ def train_two_characters() -> Graph:
 
 
 def train_lora() -> Graph:
-    t = _Training(
+    t = Training(
         "**A character** needs 20 to 60 varied images. Caption all that should stay changeable, and leave out what "
         "makes the character. The LoRA lands in `output/loras`.",
         "my_character",
-        _CHARACTER_PROMPTS,
+        CHARACTER_PROMPTS,
     )
     captions = t.dataset_settings.add("AnimaCaptionSettings", shuffle=True)[0]
     return t.compared(t.train("AnimaTrainLoRA", {"captions": captions})[3])
 
 
 def train_style_lora() -> Graph:
-    t = _Training(
+    t = Training(
         "**A style** needs 50 to 300 images of varied subjects. Caption the content, and say nothing about the "
         "style. If images hold text, turn **flip** off. The LoRA lands in `output/loras`.",
         "my_style",
@@ -254,18 +133,18 @@ def train_style_lora() -> Graph:
 
 
 def train_low_memory() -> Graph:
-    t = _Training(
+    t = Training(
         "**For GPUs with 6 GB.** Every run fits itself to the VRAM. This one also holds the model in 8 bits and trains "
         "at 768 pixels, which needs less gradient checkpointing. The LoRA lands in `output/loras`.",
         "my_character",
-        _CHARACTER_PROMPTS,
+        CHARACTER_PROMPTS,
     )
     memory = t.training_settings.add("AnimaMemorySettings", quantize="int8", auto_compile=True)[0]
     return t.compared(t.train("AnimaTrainLoRA", {"resolution": 768}, memory=memory)[3], width=768, height=768)
 
 
 def fine_tune() -> Graph:
-    t = _Training(
+    t = Training(
         "**A full fine-tune** is for thousands of images, and a GPU with bf16. For a character or a style, a LoRA "
         "is the better choice. Each checkpoint takes 4 GB in `output/diffusion_models`.",
         "my_model",
@@ -282,11 +161,11 @@ def fine_tune() -> Graph:
 
 
 def train_with_stock_nodes() -> Graph:
-    t = _Training(
+    t = Training(
         "**Stock loaders and KSampler** work on either side of the training. The trainer's **model** output has the "
         "new LoRA, which also lands in `output/loras`.",
         "my_character",
-        _CHARACTER_PROMPTS,
+        CHARACTER_PROMPTS,
         stock=True,
     )
     trained, prompts, clip = t.train("AnimaTrainLoRA", {}), t.graph.group("Prompt"), t.models.text_encoder
@@ -312,22 +191,22 @@ def train_with_stock_nodes() -> Graph:
 
 
 def sweep() -> Graph:
-    return add_sweep(_Training(ADVICE, "my_character", ["\n".join((*_CHARACTER_PROMPTS, PROMPT))]))
+    return add_sweep(Training(ADVICE, "my_character", ["\n".join((*CHARACTER_PROMPTS, PROMPT))]))
 
 
 def compare_checkpoints() -> Graph:
-    graph, start = _start(
+    graph, start = start_with(
         "Type the **name** that you trained under and its **trigger word**, and press **Run**.\n\n"
         "Take the earliest checkpoint that shows what you taught, and still follows the prompt. The report under the "
         "settings names each column's file."
     )
     name, trigger = naming.name_and_trigger(start, "my_character")
-    texts = {"prompts": "\n".join(_CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": trigger}
-    return _compared(graph, _models(graph), run=name, strengths="0.7, 1", checkpoints=4, **texts)
+    texts = {"prompts": "\n".join(CHARACTER_PROMPTS), "negative": NEGATIVE, "trigger_word": trigger}
+    return add_comparison(graph, add_models(graph), run=name, strengths="0.7, 1", checkpoints=4, **texts)
 
 
 def demo() -> Graph:
-    graph, start = _start(
+    graph, start = start_with(
         "Press **Run**. Nothing needs downloading.\n\n"
         "This **toy model** draws flat shapes at 64x64. It has never seen a toadstool, and learns one here in a minute "
         "or two on a CPU. Its images say nothing about the real Anima's.\n\n"
@@ -354,11 +233,11 @@ def demo() -> Graph:
     settings["optimizer"] = group.add("AnimaOptimizerSettings", schedule="cosine", warmup_steps=20)[0]
     recipe = {"name": "toadstool", "steps": 600, "learning_rate": 0.004, "rank": 16, "batch_size": 8}
     trained = training.add("AnimaTrainLoRA", model=models.model, **recipe, **settings)
-    return _compared(graph, models, run=trained[3], **drawing, width=64, height=64, checkpoints=4)
+    return add_comparison(graph, models, run=trained[3], **drawing, width=64, height=64, checkpoints=4)
 
 
 def doctor() -> Graph:
-    graph, _ = _start(
+    graph, _ = start_with(
         "Press **Run**. Nothing needs downloading, and it takes about two minutes.\n\n"
         "It trains a few steps on random weights, and checks the results, the VRAM and the speed. If a check fails, "
         "copy the report into a bug report. It holds no user name or path.\n\n"
@@ -380,12 +259,17 @@ TEMPLATES = {
         train_lora,
         train_style_lora,
         train_low_memory,
+        train_text_encoder_lora,
+        train_slider,
+        train_control,
         fine_tune,
         compare_checkpoints,
         sweep,
         train_with_stock_nodes,
         train_wan_text_to_video,
         train_wan_image_to_video,
+        train_wan_22_experts,
+        train_wan_22_5b,
         demo,
         doctor,
     )

@@ -149,6 +149,20 @@ def _film(has_start: bool) -> Callable[[_Page], None]:
     return draw
 
 
+def _slider(page: _Page) -> None:
+    for index, side in enumerate((40, 52, 64, 76, 88)):
+        page.tile(26 + 47 * index + 6 * index * (index - 1), 190 - side, side, "star", "yellow")
+    page.box(30, 226, 340, 10, _DIM)
+    page.box(268, 216, 30, 30, _BLUE)
+
+
+def _control(page: _Page) -> None:
+    page.box(30, 90, 140, 140)
+    page.line([(100, 116), (142, 196), (58, 196), (100, 116)], _INK)
+    page.arrow()
+    page.tile(230, 90, 140, "triangle", "green")
+
+
 def _checklist(page: _Page) -> None:
     page.box(50, 44, 300, 228)
     for row, length in enumerate((190, 140, 210, 164)):
@@ -166,6 +180,11 @@ _THUMBNAILS = {
     "train_lora": ("Character LoRA", _training((CONCEPT, None), (CONCEPT, None))),
     "train_style_lora": ("Style LoRA", _training(("star", "purple"), ("cross", "purple"))),
     "train_low_memory": ("Low-memory LoRA", _memory),
+    "train_text_encoder_lora": ("Qwen3 LoRA too", _training((CONCEPT, None), ("circle", "red"))),
+    "train_slider": ("Concept slider", _slider),
+    "train_control": ("Control model", _control),
+    "train_wan_22_experts": ("Wan 2.2 A14B LoRA", _film(False)),
+    "train_wan_22_5b": ("Wan 2.2 5B LoRA", _film(False)),
     "fine_tune": ("Full fine-tune", _layers),
     "compare_checkpoints": ("Compare checkpoints", _grid),
     "sweep": ("Sweep settings", _sweep),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,6 +47,10 @@ class CachedDataset:
     """The name of the family whose encoders made it, if that is known."""
     preserved: tuple[Path, ...] = ()
     """The equally likely texts of the preservation objective."""
+    extra_texts: tuple[tuple[str, Path], ...] = ()
+    """The cached texts that are no captions, each with its entry."""
+    tokens_of: Callable[[Path], EncodedText] | None = None
+    """While the text encoder is trained, what it needs of a text besides its entry."""
 
     @property
     def has_controls(self) -> bool:
@@ -59,6 +63,7 @@ class CachedDataset:
         return {
             self.empty_text,
             *self.preserved,
+            *(path for _, path in self.extra_texts),
             *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks, *c.controls)),
         }
 
@@ -66,7 +71,7 @@ class CachedDataset:
         text = read_entry(path)
         for limit in self.limits:
             text = limit.apply(text)
-        return text
+        return text | self.tokens_of(path) if self.tokens_of else text
 
     @contextmanager
     def in_use(self, observer: Observer = QUIET) -> Iterator[None]:
@@ -148,19 +153,44 @@ def build_cache(
     return CachedDataset(dataset, folder, tuple(items), empty_text, (images, texts), settings, (), size, share)
 
 
+def _complete(
+    data: CachedDataset, plan: CachePlan, purpose: str, make: Callable[[Stamps], object], observer: Observer
+) -> None:
+    """Make the entries that a dataset needs for one purpose, which has its own record of use."""
+    record = record_file(data.folder, data.dataset.sources, purpose)
+    with holding(data.folder, plan.entries(), observer):
+        make(stamps := _stamps(plan.entries(), read_record(record) or {}, observer))
+        write_record(record, _stamps(plan.entries(), stamps, QUIET))
+
+
+def _missing(jobs: Mapping[Path, Job], stamps: Stamps) -> dict[Path, Job]:
+    return {path: job for path, job in jobs.items() if not stamps[path.name]}
+
+
 def cache_texts(
     data: CachedDataset, texts: Sequence[str], encoder: TextEncoder, purpose: str, observer: Observer = QUIET
 ) -> tuple[Path, ...]:
     """Add texts that are no captions to a dataset's cache, and return their entries."""
     plan = CachePlan(data.folder, encoder.identity, "")
-    paths, record = tuple(map(plan.add_text, texts)), record_file(data.folder, data.dataset.sources, purpose)
-    with holding(data.folder, plan.texts, observer):
-        stamps = _stamps(plan.entries(), read_record(record) or {}, observer)
-        encoding.encode_texts(
-            {path: text for path, text in plan.texts.items() if not stamps[path.name]}, encoder, observer
-        )
-        write_record(record, _stamps(plan.entries(), stamps, QUIET))
+    paths = tuple(map(plan.add_text, texts))
+
+    def make(stamps: Stamps) -> None:
+        encoding.encode_texts(_missing(plan.texts, stamps), encoder, observer)
+
+    _complete(data, plan, purpose, make, observer)
     return paths
+
+
+def with_controls(data: CachedDataset, encoder: ControlEncoder, observer: Observer = QUIET) -> CachedDataset:
+    """Give each image of a cached dataset its control."""
+    plan = CachePlan(data.folder, None, "", control=encoder)
+    items = tuple(replace(cached, controls=plan.add_controls(cached.item)) for cached in data.items)
+
+    def make(stamps: Stamps) -> None:
+        clip_encoding.encode_controls(_missing(plan.controls, stamps), encoder, observer)
+
+    _complete(data, plan, "controls", make, observer)
+    return replace(data, items=items)
 
 
 def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Observer = QUIET) -> CachedDataset:

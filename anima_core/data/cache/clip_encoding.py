@@ -90,5 +90,6 @@ def encode_controls(shots: Mapping[Path, Shot], encoder: ControlEncoder, observe
             item = shots[path].item
             yield Made(path, encoder.encode(to_pixels(image)[:, 0], item.frames), item.path.name)
 
-    stage = "Caching start images" if encoder.from_first_frame else "Caching control images"
+    are_starts = encoder.from_first_frame and any(shot.item.clip for shot in shots.values())
+    stage = "Caching start images" if are_starts else "Caching control images"
     return store(stage, entries(), len(shots), observer)

@@ -113,8 +113,11 @@ class CachePlan:
             for text in item.texts()
         ]
         masks = tuple(self._add_mask(item, item.mask, view) for view in views) if item.mask else ()
-        controls = tuple(self._add_control(item, self._control, view) for view in views) if self._control else ()
+        controls = self.add_controls(item)
         return CachedItem(item, latents[0], texts[0], tuple(latents[1:]), tuple(texts[1:]), masks, controls)
+
+    def add_controls(self, item: Item) -> tuple[Path, ...]:
+        return tuple(self._add_control(item, self._control, view) for view in item.views()) if self._control else ()
 
     def _borrow(self, kind: str, loan: Loan | None, source: str) -> Path | None:
         if loan is None:
@@ -131,11 +134,11 @@ class CachePlan:
 
     def _add_control(self, item: Item, encoder: ControlEncoder, view: View) -> Path:
         if not (encoder.from_first_frame or item.control):
-            raise AnimaError(
-                f"This model needs a control image for {item.path}. Name their folder as control_directory."
-            )
+            raise AnimaError(f"This run needs a control image for {item.path}. Name their folder as control_directory.")
         if encoder.from_first_frame and item.control:
-            raise AnimaError("This model starts from each clip's own first frame. Remove control_directory.")
+            raise AnimaError(
+                "This run starts from each image, or each clip's own first frame. Remove control_directory."
+            )
         file = item.control or item
         shown = _view_key(item, view, file.corrections)
         path = entry_path(self._folders[CONTROL], encoder.identity, file.digest, item.bucket, *shown)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -20,6 +21,8 @@ from ..sources.finding import MASK_ENDING
 from ..sources.outputs import GIVEN_FOLDER
 
 FOLDER = GIVEN_FOLDER
+BLANK_REPEATS = 100
+"""A run without images has epochs of this many samples."""
 
 
 def match_captions(captions: Sequence[str], batch_sizes: Sequence[int]) -> list[str]:
@@ -73,3 +76,8 @@ def store_images(
         write_if_missing(folder / f"{number:06}.txt", caption.encode(errors="replace"))
     os.utime(folder)
     return folder
+
+
+def blank_folder(cache: Path) -> Path:
+    """A dataset of one grey image, for a run that learns from no images and needs only their size."""
+    return store_images(cache, [torch.full((64, 64, 3), 0.5)], [""])

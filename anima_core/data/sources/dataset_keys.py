@@ -86,7 +86,7 @@ DATASET_KEYS = Keys(
     unsupported={**SOURCE_UNSUPPORTED, "network_multiplier": 1, "dataset_class": None, **dict.fromkeys(_OTHER_MODELS)},
     reasons={
         **SOURCE_REASONS,
-        "network_multiplier": "every dataset trains at full strength; slider training is not implemented",
+        "network_multiplier": "every dataset trains at full strength; for a slider, write slider_pairs = true",
         "dataset_class": "a file may not name Python code to run; write image_dir or metadata_file",
         **dict.fromkeys(_OTHER_MODELS, "an item is one image or clip, and its control image gets the same crop"),
     },

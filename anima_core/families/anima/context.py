@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ HIDDEN, IDS, WEIGHTS = "qwen_hidden", "t5_ids", "t5_weights"
 """The keys of an `EncodedText`."""
 HOST_IDS, HOST_WEIGHTS = "t5xxl_ids", "t5xxl_weights"
 """The names of the last two in ComfyUI's conditioning."""
+QWEN_IDS = "qwen_ids"
+"""A further key, while Qwen3 is trained."""
 ROWS = "adapted_rows"
 """The only key of a text that has been through the adapter."""
 
@@ -31,6 +34,11 @@ class ReusedContext(Context):
     @cached_property
     def memos(self) -> dict[int, list[Tensor]]:
         return {}
+
+
+class ControlledContext(NamedTuple):
+    context: Context
+    control: Tensor
 
 
 def token_limits(counts: Mapping[str, int]) -> list[TokenLimit]:

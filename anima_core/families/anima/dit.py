@@ -122,9 +122,18 @@ class AnimaDiT(nn.Module):
         self.final_layer = FinalLayer(config, layers)
 
     def forward(
-        self, latents: Tensor, sigma: Tensor, context: Tensor, mask: Tensor | None = None, memos: Memos | None = None
+        self,
+        latents: Tensor,
+        sigma: Tensor,
+        context: Tensor,
+        mask: Tensor | None = None,
+        memos: Memos | None = None,
+        *control: Tensor,
     ) -> Tensor:
-        """Predict the velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding."""
+        """Predict the velocity of `[B, C, T, H, W]` latents. `context` is the adapter's output with its padding.
+
+        `control` is for blocks that a ControlNet-LLLite has wrapped.
+        """
         frames, height, width = latents.shape[2:]
         rows, columns = height // PATCH, width // PATCH
         stream = stream_dtype(latents.dtype)
@@ -135,6 +144,7 @@ class AnimaDiT(nn.Module):
         matrices = rotation_matrices(grid, context.dtype)
         x = self.x_embedder(latents.to(stream))
         for index, block in enumerate(self.blocks):
-            x = block(x, time, shared, matrices, context, mask, None if memos is None else memos.setdefault(index, []))
+            memo = None if memos is None else memos.setdefault(index, [])
+            x = block(x, time, shared, matrices, context, mask, memo, *control)
 
         return unpatched(self.final_layer(x, time, shared), frames, height, width)

@@ -12,22 +12,34 @@ import torch
 from torch import Tensor, nn
 
 from ...base.callbacks import Observer
-from ...base.encoders import EncodedText, TextEncoder
+from ...base.encoders import Control, EncodedText, TextEncoder, Tokenize
 from ...base.errors import require
 from ...weights.all_in_one import ANIMA_DIT, component_of
 from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY
-from ..contract import Family
+from ..contract import CONTROL_NET, TEXT_ENCODER, Family
 from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, Context
 from ..token_limit import TokenLimit
 from . import names
 from .config import AnimaConfig
-from .context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, ROWS, WEIGHTS, ReusedContext, adapt, context_of, token_limits
+from .context import (
+    HIDDEN,
+    HOST_IDS,
+    HOST_WEIGHTS,
+    IDS,
+    ROWS,
+    WEIGHTS,
+    ControlledContext,
+    ReusedContext,
+    adapt,
+    context_of,
+    token_limits,
+)
 from .dit import AnimaDiT
 from .names import PUBLISHED_DEPTHS
-from .text_encoder import Qwen3Encoder
+from .text_encoder import Qwen3Encoder, encoded_again
 
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
@@ -62,6 +74,12 @@ class Anima(Family[AnimaDiT]):
     has_sd_scripts_cache = True
     download_command = "anima download models"
     comfyui_tokenizers = frozenset({"qwen3_06b", "t5xxl"})
+    lllite_layers: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "self_attn_q_pre": ("self_attn.q_proj",),
+        "self_attn_kv_pre": ("self_attn.k_proj", "self_attn.v_proj"),
+        "cross_attn_q_pre": ("cross_attn.q_proj",),
+        "mlp_fc1_pre": ("mlp.layer1",),
+    }
     model_card = ModelCard(
         "Anima",
         "circlestone-labs/Anima",
@@ -118,20 +136,37 @@ class Anima(Family[AnimaDiT]):
     def condition(
         self, model: AnimaDiT, texts: Sequence[EncodedText], device: torch.device, dtype: torch.dtype
     ) -> Context:
+        if qwen3 := getattr(model, TEXT_ENCODER, None):
+            texts = encoded_again(qwen3, texts, device)
         return context_of(model.llm_adapter, texts, device, dtype)
 
     def text_parts(self, model: AnimaDiT) -> Sequence[nn.Module]:
-        return [model.llm_adapter]
+        return [model.llm_adapter, *filter(None, [getattr(model, TEXT_ENCODER, None)])]
+
+    def trainable_text_encoder(self, encoder: TextEncoder) -> tuple[nn.Module, Tokenize]:
+        assert isinstance(encoder, Qwen3Encoder)
+        return encoder.trainable()
+
+    def takes_control(self, model: AnimaDiT) -> bool:
+        return hasattr(model, CONTROL_NET)
+
+    def controlled(
+        self, model: AnimaDiT, condition: Context, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
+    ) -> ControlledContext:
+        return ControlledContext(condition, model.get_submodule(CONTROL_NET)(controls, device))
 
     def prepare_text(self, model: AnimaDiT, text: EncodedText, device: torch.device, dtype: torch.dtype) -> EncodedText:
         return {ROWS: adapt(model.llm_adapter, [text], device, dtype)[0]}
 
-    def reused(self, condition: Context) -> Context:
+    def reused(self, condition: Context | ControlledContext) -> Context | ControlledContext:
+        if isinstance(condition, ControlledContext):
+            return condition._replace(context=ReusedContext(*condition.context))
         return ReusedContext(*condition)
 
-    def velocity(self, model: AnimaDiT, noisy: Tensor, sigma: Tensor, condition: Context) -> Tensor:
-        memos = condition.memos if isinstance(condition, ReusedContext) else None
-        return model(noisy, sigma, condition.rows, condition.mask, memos)
+    def velocity(self, model: AnimaDiT, noisy: Tensor, sigma: Tensor, condition: Any) -> Tensor:
+        context, *control = condition if isinstance(condition, ControlledContext) else (condition,)
+        memos = context.memos if isinstance(context, ReusedContext) else None
+        return model(noisy, sigma, context.rows, context.mask, memos, *control)
 
     def sampling_memory(self, model: AnimaDiT, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
         c, stream = model.config, 4 if dtype == torch.float16 else dtype.itemsize

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 PUBLISHED_DEPTHS = (28, 40, 52)
-_INSERTED = {(28, 40): (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36)}
+_INSERTED = {(28, 40): (2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36), (40, 52): tuple(range(3, 48, 4))}
 TEXT_PREFIX = "text_encoders.qwen3_06b.transformer.model."
 
 _SUBLAYERS = {"self_attn": 1, "cross_attn": 2, "mlp": 3}
@@ -50,5 +50,8 @@ def qwen3_paths(depth: int) -> list[str]:
 
 def block_places(made_for: int, depth: int) -> list[int] | None:
     """Map block numbers to a deeper model. It was made by inserting blocks, so equal numbers are different layers."""
+    if (made_for, depth) == (28, 52):
+        first, second = block_places(28, 40), block_places(40, 52)
+        return first and second and [second[place] for place in first]
     inserted = _INSERTED.get((made_for, depth))
     return None if inserted is None else [index for index in range(depth) if index not in inserted]

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...base.callbacks import QUIET, Observer
-from ...base.encoders import EncodedText
+from ...base.encoders import EncodedText, Tokenize
 from ...base.errors import AnimaError, require
 from ...base.hashing import key_of
+from ...runtime.activations.recomputing import replayed
 from ...runtime.layers import Linear, use_own_linears
 from ...runtime.quantizing import OFF, fill_quantized
+from ...runtime.transfer import send
 from ...weights.all_in_one import QWEN3, component_of
 from ...weights.lazy import Weights
 from ...weights.pretrained import open_pretrained
 from ...weights.scaled import unpacked
+from ..positions import rotate, rotation, rotation_matrices
 from ..tokens import EPSILON
-from .context import HIDDEN, IDS, WEIGHTS
+from .context import HIDDEN, IDS, QWEN_IDS, WEIGHTS
 from .tokenizers import Tokenizers, find_tokenizers
 
 THETA = 1e6
@@ -98,6 +102,31 @@ def hidden_states(qwen3: Any, rows: Sequence[Sequence[int]]) -> list[Tensor]:
     return [states[: len(row)].clone() for states, row in zip(hidden, rows, strict=True)]
 
 
+def _layer(layer: Any, x: Tensor, turns: Tensor) -> Tensor:
+    attention, normed = layer.self_attn, layer.input_layernorm(x)
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    q, k, v = (projection(normed).unflatten(-1, (-1, attention.head_dim)) for projection in projections)
+    q, k = rotate(attention.q_norm(q), turns), rotate(attention.k_norm(k), turns)
+    q, k, v = [part.repeat_interleave(q.shape[2] // part.shape[2], dim=2).transpose(1, 2) for part in (q, k, v)]
+    x = x + attention.o_proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+    return x + layer.mlp(layer.post_attention_layernorm(x))
+
+
+def encoded_again(qwen3: Any, texts: Sequence[EncodedText], device: torch.device) -> list[EncodedText]:
+    """Replace the texts' states by those that Qwen3 gives now, in fp32 and with gradients.
+
+    Its layers are checkpointed. transformers' own forward pass reads values, which the memory planner cannot give it.
+    """
+    rows = [text[QWEN_IDS][: len(text[HIDDEN])] for text in texts]  # the states have been through the token limit
+    x = qwen3.embed_tokens(send(pad_sequence(rows, batch_first=True), device)).float()
+    positions = torch.arange(x.shape[1], device=device, dtype=torch.float32)
+    turns = rotation_matrices(rotation(torch.outer(positions, qwen3.rotary_emb.inv_freq)), x.dtype)
+    for run in (partial(_layer, layer) for layer in qwen3.layers):
+        x = replayed(run, (x, turns)) if torch.is_grad_enabled() else run(x, turns)
+    states = qwen3.norm(x)
+    return [text | {HIDDEN: own[: len(row)]} for text, own, row in zip(texts, states, rows, strict=True)]
+
+
 class Qwen3Encoder:
     """Anima's `TextEncoder`. Its results come before the LLM adapter, which is part of the DiT."""
 
@@ -135,6 +164,11 @@ class Qwen3Encoder:
 
     def quantized(self, kind: str, device: torch.device | str, observer: Observer = QUIET) -> Qwen3Encoder:
         return self._remade(lambda weights: weights, kind, device, observer)
+
+    def trainable(self) -> tuple[Any, Tokenize]:
+        """Copy the network into RAM, sharing the weights that are there already."""
+        tokenizers, network = self.tokenizers, self._remade(lambda weights: weights, self.quantization, "cpu", QUIET)
+        return network.model, lambda text, literal: {QWEN_IDS: torch.tensor(tokenizers(text, literal=literal).qwen3)}
 
     @cached_property
     def identity(self) -> str:

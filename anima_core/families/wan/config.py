@@ -1,8 +1,7 @@
-"""A Wan 2.1 network's sizes, and detection of unsupported variants. The defaults are the 1.3B model's."""
+"""A Wan network's sizes, and detection of unsupported variants. The defaults are the 1.3B model's."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from ...base.errors import AnimaError, require
@@ -14,7 +13,7 @@ HEAD_WIDTH = 128
 TIME_WIDTH = 256
 START_CHANNELS = TIME_FACTOR + LATENT_CHANNELS
 """The channels that image-to-video appends to the latents: a mask, and the start image's latents."""
-PUBLISHED_SIZES = {1536: "1.3B", 5120: "14B"}
+PUBLISHED_SIZES = {1536: "1.3B", 3072: "5B", 5120: "14B"}
 PUBLISHED_DEPTHS = (30, 40)
 
 _BY_KEY = {
@@ -27,7 +26,6 @@ _BY_KEY = {
     "img_emb.emb_pos": "Wan 2.1 FLF2V (first and last frame)",
     "ref_conv.": "Wan Fun Control",
 }
-_WAN_2_2 = re.compile(r"wan[ _-]?2[._]?2(?![0-9])|(high|low)[ _-]?noise", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,27 @@ class WanConfig:
     depth: int = 30
     text_width: int = 4096
     image_width: int = 0
-    """The width of the CLIP features, or 0 for a text-to-video model."""
+    """The width of the CLIP features, or 0 for a model that reads none."""
+    channels: int = LATENT_CHANNELS
+    has_start_channels: bool = False
+    """Wan 2.2's image-to-video experts have `START_CHANNELS` too, although they read no CLIP features."""
+
+    @property
+    def takes_start_image(self) -> bool:
+        return self.has_start_channels or bool(self.image_width)
 
     @classmethod
     def of(cls, weights: Weights) -> WanConfig:
         """Read every size from the shapes of weights that have the module's own names."""
-        require_wan_2_1(weights)
+        require_supported(weights)
         config = cls(
             width=weights.shape("patch_embedding.weight", 5)[0],
             mlp_width=weights.shape("blocks.0.ffn.0.weight")[0],
             depth=weights.depth("blocks."),
             text_width=weights.shape("text_embedding.0.weight")[1],
             image_width=weights.shape("img_emb.proj.1.weight")[1] if _has(weights, "img_emb.") else 0,
+            channels=latent_channels(weights),
+            has_start_channels=weights.shape("patch_embedding.weight", 5)[1] > latent_channels(weights),
         )
         whole_heads = config.width % HEAD_WIDTH == 0
         require(whole_heads, f"{weights.name} has a width that is not a whole number of attention heads.")
@@ -59,23 +66,25 @@ def _has(weights: Weights, start: str) -> bool:
     return any(key.startswith(start) for key in weights.entries)
 
 
+def latent_channels(weights: Weights) -> int:
+    return weights.shape("head.head.weight")[0] // PATCH**2
+
+
 def _variant(weights: Weights) -> str | None:
     if named := next((name for start, name in _BY_KEY.items() if _has(weights, start)), None):
         return named
-    if weights.shape("head.head.weight")[0] != PATCH**2 * LATENT_CHANNELS:
-        return "Wan 2.2 TI2V 5B"
-    appended, has_clip = weights.shape("patch_embedding.weight", 5)[1] - LATENT_CHANNELS, _has(weights, "img_emb.")
-    if appended == START_CHANNELS * has_clip:
-        return None
-    return "Wan 2.2 I2V" if appended == START_CHANNELS else "Wan Fun Control"
-
-
-def require_wan_2_1(weights: Weights) -> None:
-    supported = "Wan 2.1's text-to-video and image-to-video models are supported."
-    if variant := _variant(weights):
-        raise AnimaError(f"{weights.name} is {variant}. Only {supported}")
-    require(
-        _has(weights, "img_emb.") or not _WAN_2_2.search(weights.name),
-        f"{weights.name} is, by its name, one of Wan 2.2 T2V's two experts, whose layers are those of Wan 2.1. Only "
-        f"{supported} If it is one of them, rename the file.",
+    appended = weights.shape("patch_embedding.weight", 5)[1] - latent_channels(weights)
+    is_plain = appended == 0 and not _has(weights, "img_emb.")
+    return (
+        None
+        if is_plain or (appended, latent_channels(weights)) == (START_CHANNELS, LATENT_CHANNELS)
+        else "Wan Fun Control"
     )
+
+
+def require_supported(weights: Weights) -> None:
+    if variant := _variant(weights):
+        raise AnimaError(
+            f"{weights.name} is {variant}. Only the text-to-video and image-to-video models of Wan 2.1 and 2.2 are "
+            "supported."
+        )

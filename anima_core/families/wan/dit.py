@@ -1,4 +1,4 @@
-"""Wan 2.1's diffusion transformer. Attribute names are the checkpoint's keys.
+"""Wan's diffusion transformer. Attribute names are the checkpoint's keys.
 
 It computes in the dtype of its input. The timestep embedding is always in fp32, and in fp16 the residual stream is too.
 """
@@ -80,10 +80,10 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, channels: int = LATENT_CHANNELS) -> None:
         super().__init__()
         self.modulation = nn.Parameter(torch.zeros(1, 2, width))
-        self.head = Linear(width, PATCH**2 * LATENT_CHANNELS)
+        self.head = Linear(width, PATCH**2 * channels)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         shift, scale = (self.modulation.float() + time).to(x.dtype).chunk(2, dim=1)
@@ -116,14 +116,14 @@ class WanDiT(nn.Module):
     def __init__(self, c: WanConfig) -> None:
         super().__init__()
         self.config = c
-        self.patch_embedding = PatchEmbedding(LATENT_CHANNELS + START_CHANNELS * bool(c.image_width), c.width)
+        self.patch_embedding = PatchEmbedding(c.channels + START_CHANNELS * c.takes_start_image, c.width)
         self.text_embedding = nn.Sequential(Linear(c.text_width, c.width), nn.GELU("tanh"), Linear(c.width, c.width))
         self.time_embedding = nn.Sequential(Linear(TIME_WIDTH, c.width), nn.SiLU(), Linear(c.width, c.width))
         self.time_projection = nn.Sequential(nn.SiLU(), Linear(c.width, 6 * c.width))
         if c.image_width:
             self.img_emb = ImageEmbedding(c.image_width, c.width)
         self.blocks = nn.ModuleList(Block(c) for _ in range(c.depth))
-        self.head = Head(c.width)
+        self.head = Head(c.width, c.channels)
 
     def forward(
         self, latents: Tensor, sigma: Tensor, text: Tensor, mask: Tensor | None = None, image: Tensor | None = None

@@ -1,9 +1,10 @@
-"""The `Family` of Wan 2.1."""
+"""The `Family` of Wan 2.1 and of Wan 2.2's A14B experts, and that of TI2V-5B, which has another latent space."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...base.callbacks import Observer
 from ...base.encoders import Control, EncodedText, ImageEncoder, TextEncoder, VideoCodec
-from ...base.errors import AnimaError, require
+from ...base.errors import require
 from ...runtime.transfer import send
 from ...sampling.euler import Sampler, SampleSettings
 from ...sampling.unipc import unipc, unipc_sigmas
@@ -25,13 +26,14 @@ from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, batch_context
 from ..token_limit import TokenLimit
-from ..tokens import stream_dtype
+from ..tokens import PATCH, stream_dtype
 from ..wan_vae.latents import denormalise
+from ..wan_vae.wan22 import WAN22_VAE
 from . import names
 from .clip_vision import ClipVision
 from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
 from .dit import WanDiT
-from .run_file import FAMILY, TASKS, UNSUPPORTED_TASKS, is_musubi_run, with_musubi_defaults
+from .run_file import FAMILY, TASK_5B, TASKS, UNSUPPORTED_TASKS, is_musubi_run, with_musubi_defaults
 from .start_image import FEATURES, LATENTS, StartImageEncoder, with_mask
 from .text_encoder import HIDDEN, Umt5Encoder
 
@@ -40,6 +42,7 @@ NEGATIVE = (
     "watermark, on-screen text, warped anatomy, melting limbs, low quality"
 )
 _ANCHOR, _DIFFUSERS_ANCHOR = "head.modulation", "condition_embedder.time_proj.weight"
+_HEAD = "head.head.weight"
 
 
 class Condition(NamedTuple):
@@ -75,14 +78,16 @@ class Wan(Family[WanDiT]):
     frame_rate = 16
     keeps_stored_weights = True
     run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}
-    tasks = TASKS
+    tasks: ClassVar[tuple[str, ...]] = TASKS
     comfyui_tokenizers = frozenset({"umt5xxl"})
     model_card = ModelCard(
         "Wan 2.1", license="apache-2.0", terms="Wan 2.1 is under the Apache License 2.0.", pipeline_tag="text-to-video"
     )
 
     def recognises(self, stored: Weights) -> bool:
-        return bool(WAN_DIT.prefixes(stored))
+        head = stored.entries.get(f"{stored.prefix_of(_HEAD)}{_HEAD}")
+        is_5b = head is not None and head.shape[:1] == (PATCH**2 * WAN22_VAE.channels,)
+        return bool(WAN_DIT.prefixes(stored)) and is_5b == (self.latent_space == WAN22_VAE)
 
     def own_weights(self, stored: Weights, extra: Weights | None = None) -> Weights:
         require(extra is None, f"{stored.name} is a Wan model, which has no LLM adapter.")
@@ -98,7 +103,7 @@ class Wan(Family[WanDiT]):
         return WanDiT(WanConfig.of(weights))
 
     def recognises_run(self, values: Mapping[str, Any]) -> bool:
-        return is_musubi_run(values)
+        return is_musubi_run(values) and (str(values.get("task")).lower() == TASK_5B.lower()) == (TASK_5B in self.tasks)
 
     def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """A run file in sd-scripts' own keys keeps sd-scripts' defaults."""
@@ -106,13 +111,15 @@ class Wan(Family[WanDiT]):
 
     def parse_task(self, task: str) -> str:
         other = next((name for mark, name in UNSUPPORTED_TASKS.items() if mark in task.lower()), None)
-        require(not other, f"task {task!r} is {other}, which is not supported. The tasks are {', '.join(TASKS)}.")
+        require(not other, f"task {task!r} is {other}, which is not supported. The tasks are {', '.join(self.tasks)}.")
         return super().parse_task(task)
 
     def require_task(self, model: WanDiT, task: str) -> None:
         kind, _, size = task.partition("-")
         own_size = PUBLISHED_SIZES.get(model.config.width, size)
         own = f"{'i2v' if self.takes_control(model) else 't2v'}-{own_size}"
+        if kind == "t2v" or not model.config.image_width:  # only Wan 2.1's image-to-video layers differ from 2.2's
+            own, size = own.replace("-A", "-"), size.removeprefix("A")
         require(
             own == f"{kind.replace('t2i', 't2v')}-{size}",
             f"task is {task!r}, but the model's file is for {own}. Correct one of them; task can be left out.",
@@ -139,7 +146,8 @@ class Wan(Family[WanDiT]):
         raw = denormalise(control[LATENTS][None])
         mask = torch.ones_like(raw[:, :1])
         mask[:, :, 0] = 0
-        return {"concat_latent_image": raw, "concat_mask": mask, "clip_vision_output": control[FEATURES][None].float()}
+        features = {"clip_vision_output": control[FEATURES][None].float()} if FEATURES in control else {}
+        return {"concat_latent_image": raw, "concat_mask": mask, **features}
 
     def token_limits(self, counts: Mapping[str, int]) -> list[TokenLimit]:
         require("qwen3" not in counts, "Wan has no Qwen3, so its only token limit is T5's.")
@@ -155,27 +163,37 @@ class Wan(Family[WanDiT]):
         return Condition(model.text_embedding(rows), mask)
 
     def takes_control(self, model: WanDiT) -> bool:
-        return bool(model.config.image_width)
+        return model.config.takes_start_image
+
+    def require_image_encoder(self, model: WanDiT, is_given: bool) -> None:
+        require(
+            is_given or not model.config.image_width,
+            "An image-to-video model needs CLIP vision, such as clip_vision_h.safetensors. Give it as clip in a run "
+            "file, as --clip to `anima sample`, or as a node's clip_vision.",
+        )
+
+    def expert_boundary(self, model: WanDiT) -> float:
+        require(not model.config.image_width, "Wan 2.1 has one model, and no high-noise expert.")
+        return 0.9 if self.takes_control(model) else 0.875
 
     def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ClipVision:
         return ClipVision.load(path, device, observer)
 
     def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> StartImageEncoder:
-        if image_encoder is None:
-            raise AnimaError(
-                "An image-to-video model needs CLIP vision, such as clip_vision_h.safetensors. Give it as clip in a "
-                "run file, as --clip to `anima sample`, or as a node's clip_vision."
-            )
         return StartImageEncoder(codec, image_encoder)
 
     def controlled(
         self, model: WanDiT, condition: Condition, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
     ) -> Condition:
-        features, latents = (
-            send(torch.stack([c[key] for c in controls]), device, dtype) for key in (FEATURES, LATENTS)
+        self.require_image_encoder(model, FEATURES in controls[0])
+        condition = condition._replace(
+            start=with_mask(send(torch.stack([c[LATENTS] for c in controls]), device, dtype))
         )
+        if not model.config.image_width:
+            return condition
+        features = send(torch.stack([control[FEATURES] for control in controls]), device, dtype)
         _require_width("CLIP vision encoder", features, model.config.image_width)
-        return condition._replace(image=model.img_emb(features), start=with_mask(latents))
+        return condition._replace(image=model.img_emb(features))
 
     def velocity(self, model: WanDiT, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
         text, mask, image, start = condition
@@ -211,4 +229,35 @@ class Wan(Family[WanDiT]):
         return min((known for known in PUBLISHED_DEPTHS if known >= reach), default=reach)
 
 
-WAN = Wan()
+class Wan5B(Wan):
+    name = "wan5b"
+    size_multiple = 32
+    latent_space = WAN22_VAE
+    checkpoint_metadata: ClassVar[Mapping[str, str]] = {
+        "ss_base_model_version": "wan",
+        "modelspec.architecture": "wan2.2-ti2v-5b",
+        "modelspec.implementation": "https://github.com/Wan-Video/Wan2.2",
+    }
+    adapter_metadata: ClassVar[Mapping[str, str]] = {
+        **Wan.adapter_metadata,
+        **checkpoint_metadata,
+        "modelspec.architecture": "wan2.2-ti2v-5b/lora",
+    }
+    sampler = replace(Wan.sampler, size=(1280, 704))
+    frame_rate = 24
+    tasks = (TASK_5B,)
+    model_card = ModelCard(
+        "Wan 2.2", license="apache-2.0", terms="Wan 2.2 is under the Apache License 2.0.", pipeline_tag="text-to-video"
+    )
+
+    def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"bucket_reso_steps": self.size_multiple, **super().with_run_defaults(values)}
+
+    def require_task(self, model: WanDiT, task: str) -> None:
+        Family.require_task(self, model, task)
+
+    def expert_boundary(self, model: WanDiT) -> float:
+        return Family.expert_boundary(self, model)
+
+
+WAN, WAN_5B = Wan(), Wan5B()

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 FAMILY = "wan"
-TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B")
-UNSUPPORTED_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control", "a14b": "Wan 2.2", "ti2v": "Wan 2.2"}
+TASKS = ("t2v-1.3B", "t2v-14B", "i2v-14B", "t2i-14B", "t2v-A14B", "i2v-A14B")
+TASK_5B = "ti2v-5B"
+UNSUPPORTED_TASKS = {"flf2v": "Wan 2.1 FLF2V", "-fc": "Wan Fun Control"}
 
 
 def is_musubi_run(values: Mapping[str, Any]) -> bool:

@@ -19,17 +19,17 @@ LATENTS, FEATURES = "start_latents", "clip_features"
 @dataclass(frozen=True)
 class StartImageEncoder:
     codec: VideoCodec
-    clip: ImageEncoder
+    clip: ImageEncoder | None
     from_first_frame = True
 
     @cached_property
     def identity(self) -> str:
-        return key_of("start image", self.codec.identity, self.clip.identity)
+        return key_of("start image", self.codec.identity, self.clip and self.clip.identity)
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
-        """Encode the image followed by grey frames with the VAE, and the image alone with CLIP."""
+        """Encode the image followed by grey frames with the VAE, and the image alone with CLIP, if there is one."""
         latents = self.codec.encode_frames([pixels, *[torch.zeros_like(pixels)] * (frames - 1)])
-        return {LATENTS: latents, FEATURES: self.clip.encode(pixels).half()}
+        return {LATENTS: latents} | ({FEATURES: self.clip.encode(pixels).half()} if self.clip else {})
 
 
 def with_mask(latents: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ...runtime.memory import free_device_memory, free_memory, is_out_of_memory
 from ...weights.lazy import Weights
 from ..latent_space import Codec, as_pixels
 from .latents import denormalise, normalise
-from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
+from .network import SPACE_FACTOR, TIME_FACTOR, History, WanVAE, run
 
 _CHUNK_SIZES = (1024, 512, 256, 128, 64, 32)
 _IMAGE_VALUES, _CLIP_VALUES, _SCRATCH_VALUES = 4, 44, 6
@@ -29,10 +29,10 @@ Pieces = Callable[[slice, slice], Tensor]
 """Returns a slice of a batch's frames and rows, so that the whole batch need never be in memory."""
 
 
-def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
-    """Crop the sides to multiples of 8 around the middle, and repeat a clip's last frame to reach 4n + 1."""
+def encodable(pixels: Tensor, observer: Observer = QUIET, factor: int = SPACE_FACTOR) -> Tensor:
+    """Crop the sides to multiples of `factor` around the middle, and repeat a clip's last frame to reach 4n + 1."""
     for axis in (3, 4):
-        excess = pixels.shape[axis] % SPACE_FACTOR
+        excess = pixels.shape[axis] % factor
         pixels = pixels.narrow(axis, excess // 2, pixels.shape[axis] - excess)
     if lacking := (1 - pixels.shape[2]) % TIME_FACTOR:
         observer.note(f"The clip has {pixels.shape[2]} frames, so its last one was added {lacking} more times.")
@@ -40,10 +40,10 @@ def encodable(pixels: Tensor, observer: Observer = QUIET) -> Tensor:
     return pixels
 
 
-def _require_encodable(frames: int, height: int, width: int) -> None:
+def _require_encodable(factor: int, frames: int, height: int, width: int) -> None:
     require(
-        height % SPACE_FACTOR == width % SPACE_FACTOR == 0 and min(height, width) > 0,
-        f"The VAE needs sides that are multiples of {SPACE_FACTOR}, not {width}x{height}.",
+        height % factor == width % factor == 0 and min(height, width) > 0,
+        f"The VAE needs sides that are multiples of {factor}, not {width}x{height}.",
     )
     require(frames % TIME_FACTOR == 1, f"The VAE needs {TIME_FACTOR}n + 1 frames, not {frames}.")
 
@@ -88,6 +88,10 @@ class WanCodec(Codec):
     def identity(self) -> str:
         return key_of("wan-vae", Weights.of(self.network.state_dict()).digest())
 
+    @property
+    def _factor(self) -> int:
+        return self.network.SPACE_FACTOR
+
     def normalise(self, raw: Tensor) -> Tensor:
         return normalise(raw)
 
@@ -96,38 +100,40 @@ class WanCodec(Codec):
 
     @torch.no_grad()
     def encode_raw(self, pixels: Tensor) -> Tensor:
-        _require_encodable(*pixels.shape[2:])
+        _require_encodable(self._factor, *pixels.shape[2:])
         return self._within_memory(lambda part, chunk_size: self._encode(_cut(part), part.shape, chunk_size), pixels, 1)
 
     @torch.no_grad()
     def encode_frames(self, frames: Sequence[Tensor]) -> Tensor:
         outline = frames[0][None, :, None].expand(-1, -1, len(frames), -1, -1)
-        _require_encodable(*outline.shape[2:])
+        _require_encodable(self._factor, *outline.shape[2:])
 
         def pieces(span: slice, rows: slice) -> Tensor:
             return torch.stack([as_pixels(frame[:, rows]) for frame in frames[span]], dim=1)[None]
 
-        return normalise(self._within_memory(lambda x, chunk: self._encode(pieces, x.shape, chunk), outline, 1))[0]
+        raw = self._within_memory(lambda x, chunk: self._encode(pieces, x.shape, chunk), outline, 1)
+        return self.normalise(raw)[0]
 
     @torch.no_grad()
     def decode_raw(self, raw: Tensor) -> Tensor:
         require(
-            raw.ndim == 5 and raw.shape[1] == LATENT_CHANNELS,
-            f"This VAE decodes latents of {LATENT_CHANNELS} channels, but these have the shape {list(raw.shape)}.",
+            raw.ndim == 5 and raw.shape[1] == self.network.CHANNELS,
+            f"This VAE decodes latents of {self.network.CHANNELS} channels, but these have the shape "
+            f"{list(raw.shape)}.",
         )
-        return self._within_memory(self._decode, raw, SPACE_FACTOR)
+        return self._within_memory(self._decode, raw, self._factor)
 
     def working_memory(self, x: Tensor, scale: int, count: int, chunk_size: int, scratch: bool = True) -> int:
         """Estimate the bytes of activations for `count` items of `x`, whose cells are `scale` pixels wide."""
         rows = x.shape[-2] * scale
-        rows = min(rows, chunk_size + 2 * WanVAE.FINE_REACH * SPACE_FACTOR) if chunk_size else rows
+        rows = min(rows, chunk_size + 2 * self.network.FINE_REACH * self._factor) if chunk_size else rows
         weight = self.network.encoder.conv1.weight
         each = (_CLIP_VALUES if x.shape[2] > 1 else _IMAGE_VALUES) + _SCRATCH_VALUES * scratch
-        return count * rows * x.shape[-1] * scale * len(weight) * each * weight.element_size()
+        return count * rows * x.shape[-1] * scale * self.network.channels_per_pixel * each * weight.element_size()
 
     def least_decoding_memory(self, latents: Tensor) -> int:
         """Estimate the bytes to decode in the thinnest strips, including the weights."""
-        return bytes_of(self.network.parameters()) + self.working_memory(latents, SPACE_FACTOR, 1, _CHUNK_SIZES[-1])
+        return bytes_of(self.network.parameters()) + self.working_memory(latents, self._factor, 1, _CHUNK_SIZES[-1])
 
     def _within_memory(self, work: Callable[[Tensor, int], Tensor], x: Tensor, scale: int) -> Tensor:
         """Run `work` on the whole batch, else on one item at a time, else in ever thinner strips.
@@ -161,28 +167,28 @@ class WanCodec(Codec):
     def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
         """Encode a clip a few frames at a time. Strips are joined at the latents' size, before the coarse layers."""
         (fine, coarse), frames = self.network.encoding_layers(), shape[2]
-        strips = list(self._strips(shape[3] // SPACE_FACTOR, 1, chunk_size))
+        strips = list(self._strips(shape[3] // self._factor, 1, chunk_size))
         if len(strips) == 1 and frames > 1:
-            return self._whole([*fine, *coarse], pieces, frames, TIME_FACTOR)[:, :LATENT_CHANNELS].float()
+            return self._whole([*fine, *coarse], pieces, frames, TIME_FACTOR)[:, : self.network.CHANNELS].float()
         parts = [
-            self._whole(fine, pieces, frames, TIME_FACTOR, slice(first * SPACE_FACTOR, last * SPACE_FACTOR))[
+            self._whole(fine, pieces, frames, TIME_FACTOR, slice(first * self._factor, last * self._factor))[
                 ..., keep, :
             ]
             for first, last, keep in strips
         ]
         features = torch.cat(parts, dim=3)
-        return self._whole(coarse, _cut(features), features.shape[2], 1)[:, :LATENT_CHANNELS].float()
+        return self._whole(coarse, _cut(features), features.shape[2], 1)[:, : self.network.CHANNELS].float()
 
     def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
         (coarse, fine), (count, _, frames, height, width) = self.network.decoding_layers(), raw.shape
-        strips = list(self._strips(height, SPACE_FACTOR, chunk_size))
+        strips = list(self._strips(height, self._factor, chunk_size))
         if len(strips) == 1 and frames > 1:
             layers, source = [*coarse, *fine], raw
         else:
             layers, source = fine, self._whole(coarse, _cut(raw), frames, 1)
-        pixels = torch.empty(count, 3, TIME_FACTOR * (frames - 1) + 1, height * SPACE_FACTOR, width * SPACE_FACTOR)
+        pixels = torch.empty(count, 3, TIME_FACTOR * (frames - 1) + 1, height * self._factor, width * self._factor)
         for first, last, keep in strips:
-            strip = pixels[..., first * SPACE_FACTOR : last * SPACE_FACTOR, :][..., keep, :]
+            strip = pixels[..., first * self._factor : last * self._factor, :][..., keep, :]
             made = self._through(layers, _cut(source), frames, 1, slice(first, last))
             for span, piece in zip(_spans(pixels.shape[2], TIME_FACTOR), made, strict=True):
                 strip[:, :, span] = piece[..., keep, :]
@@ -190,10 +196,10 @@ class WanCodec(Codec):
 
     def _strips(self, rows: int, scale: int, chunk_size: int) -> Iterator[tuple[int, int, slice]]:
         """Yield each strip's first and last latent row, with margins, and the part of its result to keep."""
-        step = -(-chunk_size // SPACE_FACTOR) or rows
+        step = -(-chunk_size // self._factor) or rows
         for start in range(0, rows, step):
             end = min(start + step, rows)
-            first, last = max(start - WanVAE.FINE_REACH, 0), min(end + WanVAE.FINE_REACH, rows)
+            first, last = max(start - self.network.FINE_REACH, 0), min(end + self.network.FINE_REACH, rows)
             yield first, last, slice((start - first) * scale, (end - first) * scale)
 
     def _whole(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import TypeVar
 
 import torch
 
@@ -16,6 +17,7 @@ from ..latent_space import LatentSpace
 from .codec import WanCodec
 from .network import LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, WanVAE
 
+Vae = TypeVar("Vae", bound=torch.nn.Module)
 _FROM_DIFFUSERS = (
     (r"(resnets\.\d|down_blocks\.\d+)\.norm1\.", r"\1.residual.0."),
     (r"(resnets\.\d|down_blocks\.\d+)\.conv1\.", r"\1.residual.2."),
@@ -46,24 +48,35 @@ def vae_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if compute_dtype("auto", device) == torch.bfloat16 else torch.float32
 
 
-def load_vae(
-    stored: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, observer: Observer = QUIET
-) -> WanVAE:
+def vae_weights(stored: Weights, wanted_channels: int) -> Weights:
+    """Give a file's VAE the module's names, and refuse that of the other latent space."""
     stored = component_of(stored, VAE)
     prefix = next(iter(VAE.prefixes(stored)), None)
     if prefix is None:
-        stored.refuse("a Wan 2.1 or Qwen-Image VAE")
+        stored.refuse("a Wan 2.1 or Qwen-Image VAE" if wanted_channels == LATENT_CHANNELS else "Wan 2.2's VAE")
     weights = unpacked(stored).renamed(lambda key: _wan_name(key.removeprefix(prefix)))
     channels = weights.shape("conv2.weight", 5)[0]
+    other = "Wan 2.1's VAE" if channels == LATENT_CHANNELS else "Wan 2.2's VAE, which only TI2V-5B uses"
     require(
-        channels == LATENT_CHANNELS,
-        f"{stored.name} has {channels} latent channels, not {LATENT_CHANNELS}: it seems to be Wan 2.2's VAE.",
+        channels == wanted_channels,
+        f"{stored.name} has {channels} latent channels, not {wanted_channels}: it seems to be {other}.",
     )
-    with torch.device("meta"):
-        vae = WanVAE(weights.shape("encoder.conv1.weight", 5)[0])
+    return weights
+
+
+def filled(vae: Vae, weights: Weights, device: torch.device | str, dtype: torch.dtype, observer: Observer) -> Vae:
     weights.require_fit(vae)
     weights.cast(dtype).fill(vae, device, observer)
     return vae
+
+
+def load_vae(
+    stored: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, observer: Observer = QUIET
+) -> WanVAE:
+    weights = vae_weights(stored, LATENT_CHANNELS)
+    with torch.device("meta"):
+        vae = WanVAE(weights.shape("encoder.conv1.weight", 5)[0])
+    return filled(vae, weights, device, dtype, observer)
 
 
 WAN_VAE = LatentSpace(LATENT_CHANNELS, SPACE_FACTOR, TIME_FACTOR, load_vae, WanCodec, vae_dtype)

@@ -120,9 +120,10 @@ class Down(Causal):
 
 
 class Up(Causal):
-    def __init__(self, channels: int, in_time: bool) -> None:
+    def __init__(self, channels: int, in_time: bool, outputs: int = 0) -> None:
         super().__init__()
-        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), Conv2d(channels, channels // 2, 3, padding=1))
+        convolution = Conv2d(channels, outputs or channels // 2, 3, padding=1)
+        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), convolution)
         self.time_conv = CausalConv(channels, 2 * channels, side=1) if in_time else None
 
     def forward(self, x: Tensor, history: History | None) -> Tensor:
@@ -171,10 +172,12 @@ class WanVAE(nn.Module):
     The fine layers take nearly all the memory, and see no further than `FINE_REACH` latent rows.
     """
 
-    FINE_REACH = 7
+    CHANNELS, SPACE_FACTOR, FINE_REACH = LATENT_CHANNELS, SPACE_FACTOR, 7
 
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.channels_per_pixel = width
+        """The unit in which its memory is estimated."""
         self.encoder = Encoder(width)
         self.conv1 = CausalConv(2 * LATENT_CHANNELS, 2 * LATENT_CHANNELS, 1, 1)
         self.conv2 = CausalConv(LATENT_CHANNELS, LATENT_CHANNELS, 1, 1)

@@ -22,6 +22,7 @@ _EXTRA = {
     "AnimaCacheDataset": 70,
     "AnimaTrainLoRA": 430,
     "AnimaFineTune": 450,
+    "AnimaTrainLLLite": 450,
     "AnimaCompareCheckpoints": 120,
     "AnimaEvaluateCheckpoints": 1300,
     "AnimaSweepSettings": 860,

@@ -33,7 +33,7 @@ def refuse_other_training(values: Mapping[str, Any], tools: Sequence[Tool]) -> N
                 shown = key if key.startswith("[") else f"{key} = {values[key]!r}"
                 raise AnimaError(
                     f"this config is for {kind} ({shown}), which Anima Nodes does not support. It trains LoRA, LoKr, "
-                    "LoHa and DoRA adapters and full fine-tunes, of Anima and Wan 2.1."
+                    "LoHa and DoRA adapters, sliders, ControlNet-LLLite and full fine-tunes, of Anima and Wan."
                 )
 
 

@@ -58,6 +58,8 @@ class FileStudio:
     ) -> Iterator[Tensor]:
         assert entrant.run
         run, observer, files, file = entrant.run, self.observer, entrant.run.files, AdapterFile("", {})
+        is_plain = not (run.settings.lllite or files.high_noise_model)
+        require(is_plain, "A run of a ControlNet-LLLite or of two experts has only its previews to compare.")
         memory, device = run.settings.memory, pick_device(run.device)
         family, base, skeleton = open_merged(run, observer.note)
         if weights and run.settings.lora:

@@ -66,9 +66,14 @@ def _identity_here(
 ) -> Identity:
     """The identity that training would have here. It matches no run if this device cannot train with these settings."""
     with suppress(AnimaError):
-        dtype, home = compute_dtype(settings.memory.precision, device), device if settings.lora else torch.device("cpu")
+        dtype, home = (
+            compute_dtype(settings.memory.precision, device),
+            torch.device("cpu") if settings.is_fine_tune else device,
+        )
         digest = load_model(family, base, settings, dtype, home, 1, observer)[1]
-        return identify(digest, data_for(family, family.skeleton(base), data, lambda note: None), settings, dtype)
+        return identify(
+            digest, data_for(family, family.skeleton(base), data, lambda note: None, settings), settings, dtype
+        )
     return Identity(uuid.uuid4().hex, {"precision": settings.memory.precision})
 
 
@@ -163,6 +168,7 @@ def export_run(
     `toys` are the model files that come with the library.
     """
     require_patience_counts(settings)
+    require(not files.high_noise_model, "A run of both experts cannot be exported. Export one run for each.")
     if settings.evaluation.in_training:
         require_scorable(family, base)
     output, total = settings.output, Schedule(data.dataset.items, settings).total_steps()

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...adapters.updates import LowRank, tensors_of
 from ...base.callbacks import Observer
-from ...base.encoders import Control, EncodedText, TextEncoder
+from ...base.encoders import PIXELS, REPAINT, Control, EncodedText, TextEncoder
 from ...base.errors import AnimaError, Cancelled, first_line
 from ...base.marks import preview_mark
 from ...data.media.video_output import suffix_for, write_sample
@@ -24,8 +25,10 @@ from ...runtime.memory import free_device_memory, is_out_of_memory
 from ...sampling.euler import SampleSettings
 from ..checkpoints.run_record import RunRecord
 from ..distributed.context import DistributedObserver
+from ..objectives.slider import PREVIEW_STRENGTHS
 from ..trainer import Trainer
 from .base import PREVIEW, Callback
+from .preview_lora import applied
 from .progress import BetweenSteps
 
 FOLDER = PREVIEW_FOLDER
@@ -41,11 +44,16 @@ class PreviewKit:
     """The least VRAM that `decode` needs, in bytes."""
     controls: Mapping[ControlKey, Control] = field(default_factory=dict)
     """From `encode_controls`, for a model that takes them."""
+    fast_lora: dict[str, LowRank] = field(default_factory=dict)
+    """From `open_preview_lora`."""
 
     def least_memory(self, family: Family[Any], model: nn.Module, prompts: Iterable[Prompt], dtype: torch.dtype) -> int:
         sizes = [empty_latents(family, p.width, p.height, frames=p.frame_count or 1) for p in prompts]
         sampling = (sampling_memory(family, model, latents.shape, dtype, together=False) for latents in sizes)
-        return max([0, *sampling, *map(self.decoding_memory, sizes)])
+        held = (
+            sum(t.numel() for update in self.fast_lora.values() for t in tensors_of(update).values()) * dtype.itemsize
+        )
+        return max([0, *(size + held for size in sampling), *map(self.decoding_memory, sizes)])
 
     def sample(self, trainer: Trainer, prompt: Prompt, observer: Observer) -> Tensor | AnimaError:
         """Sample a prompt's latents. An error is returned, because sharded modules must see their forward pass end."""
@@ -58,11 +66,20 @@ class PreviewKit:
             controls = [control for key, control in self.controls.items() if key == control_key(prompt)]
             try:
                 together = False if trainer.engine.shards else None  # all processes must make the same calls
-                return generate(family, model, positive, negative, start, settings, dtype, observer, together, controls)
+                options = observer, together, controls, trainer.denoiser.experts
+                return generate(family, model, positive, negative, start, settings, dtype, *options)
             except AnimaError as error:
                 return error
 
-        return trainer.engine.infer(latents)
+        with applied(self.fast_lora, model, trainer.denoiser.device, dtype):
+            return trainer.engine.infer(latents)
+
+    def beside_control(self, prompt: Prompt, pixels: Tensor) -> Tensor:
+        """Put a ControlNet's input on the left of `[3, 1, H, W]` pixels. What is to be repainted is grey."""
+        if PIXELS not in (control := self.controls.get(control_key(prompt), {})):
+            return pixels
+        shown = (control[PIXELS] / 127.5 - 1) * ~control.get(REPAINT, torch.tensor(False))
+        return torch.cat([shown[:, None], pixels], dim=-1)
 
 
 def encode_prompts(prompts: Iterable[Prompt], encoder: TextEncoder) -> dict[str, EncodedText]:
@@ -134,13 +151,16 @@ class PreviewCallback(Callback):
         """Returns what went wrong, if anything did."""
         is_collective = trainer.engine.shards
         try:
-            latents = self.kit.sample(trainer, prompt, observer)
+            row = []
+            for strength in PREVIEW_STRENGTHS if trainer.settings.slider.is_in_use else (1,):
+                trainer.denoiser.set_strength(strength)
+                if isinstance(latents := self.kit.sample(trainer, prompt, observer), AnimaError):
+                    return str(latents)
+                row.append(latents)
             is_collective = False
-            if isinstance(latents, AnimaError):
-                return str(latents)
             if trainer.distributed.is_main_process:
-                rate = trainer.denoiser.family.frame_rate
-                write_sample(path, self.kit.decode(latents)[0], rate, mark=preview_mark(self.record.id))
+                pixels = self.kit.beside_control(prompt, torch.cat([self.kit.decode(one)[0] for one in row], dim=-1))
+                write_sample(path, pixels, trainer.denoiser.family.frame_rate, mark=preview_mark(self.record.id))
         except (AnimaError, RuntimeError, MemoryError) as error:
             if is_collective:
                 raise

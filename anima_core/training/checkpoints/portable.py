@@ -60,6 +60,7 @@ def portable_identity(
         return {}
     merged = [(_hash_of(path, observer), float(strength)) for path, strength in files.merged]
     base = key_of(_hash_of(files.model, observer), _hash_of(files.llm_adapter, observer), merged)
+    base = key_of(base, _hash_of(files.high_noise_model, observer)) if files.high_noise_model else base
     controls = sorted((item.digest, item.control.digest) for item in dataset.items if item.control)
     codec = key_of(_hash_of(files.vae, observer), _hash_of(files.image_encoder, observer), controls)
     plan = CachePlan(Path(), key_of(_hash_of(files.text_encoder, observer), caching.token_counts), codec)

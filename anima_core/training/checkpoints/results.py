@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...adapters.lllite_files import METADATA_PREFIX
 from ...base.errors import AnimaError
 from ...base.files import delete, unused
 from ...base.hashing import key_of
@@ -130,7 +131,9 @@ class Results:
         if trainer.settings.optimizer.auto_rate:
             metadata["ss_learning_rate"] = str(trainer.updater.settings.learning_rate)
         if output.about.minimal:
-            metadata = {key: value for key, value in metadata.items() if key in _MINIMAL}
+            metadata = {
+                key: value for key, value in metadata.items() if key in _MINIMAL or key.startswith(METADATA_PREFIX)
+            }
         marks = {key: value for key, value in self.marks.items() if key != RECIPE_KEY or not output.about.minimal}
 
         def write(whole: Weights) -> Path:

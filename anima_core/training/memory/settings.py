@@ -28,7 +28,7 @@ class MemorySettings(Settings):
     )
     """Use gradient checkpointing for exactly this many blocks. By default it follows `gradient_checkpointing`."""
     lean_activations: bool | None = incidental(None)
-    """Keep only the results of matmuls and self-attention, and recompute the rest. It halves the activations' memory."""
+    """Keep only the results of matmuls and self-attention, and recompute the rest. It halves the activations."""
     offload_activations: bool | None = incidental(None, key="cpu_offload_checkpointing")
     """Keep the inputs of checkpointed blocks in RAM."""
     streamed_blocks: int | None = incidental(

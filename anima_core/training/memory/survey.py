@@ -46,7 +46,7 @@ def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int)
         first.setdefault(kind, index)
     shape, size = max(counts, key=lambda kind: items[first[kind]].volume * min(kind[1], counts[kind]))
     samples = [Sample(first[shape, size], 0)] * min(size, counts[shape, size])
-    return load_batch(data, samples, settings.noise, token_side)
+    return objective_for(settings).batches_from(data, load_batch(data, samples, settings.noise, token_side))[0]
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:
@@ -188,7 +188,7 @@ def survey(
     if settings.memory.fused_backward:  # its steps come in the middle of the backward pass
         resident += stepping + min(gradients, VALUES_AT_ONCE * parameters[0].element_size())
         left, gradients, stepping = [], 0, 0
-    elif settings.accumulation > 1 or objective_for(settings).auxiliary:
+    elif settings.accumulation > 1 or settings.slider.pairs or objective_for(settings).auxiliary:
         resident, left, gradients = resident + gradients, [], 0
     return Costs(
         resident,

@@ -17,6 +17,7 @@ from ...base.errors import require
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...families.contract import Family
+from ...runtime.experts import Experts
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Denoiser:
     model: nn.Module
     device: torch.device
     dtype: torch.dtype
+    experts: Experts | None = None
 
     @cached_property
     def _adapter_layers(self) -> list[LoraLinear]:
@@ -43,7 +45,7 @@ class Denoiser:
         """Batch the texts and controls for `velocity`. An adapter may have layers in the part that reads text."""
         self.set_strength(strength)
         condition = self.family.condition(self.model, texts, self.device, self.dtype)
-        if controls:
+        if controls and self.family.takes_control(self.model):
             return self.family.controlled(self.model, condition, controls, self.device, self.dtype)
         return condition
 
@@ -66,6 +68,10 @@ class Objective(ABC):
     @property
     def is_in_use(self) -> bool:
         return self != type(self)()
+
+    def batches_from(self, data: CachedDataset, batch: Batch) -> list[Batch]:
+        """Turn one of the dataset's batches into those that are trained, one after another. It runs on a thread."""
+        return [batch]
 
     @abstractmethod
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
@@ -95,6 +101,12 @@ class SumOfObjectives(Objective):
     @property
     def auxiliary(self) -> list[AuxiliaryObjective]:
         return [term for term in self.terms if isinstance(term, AuxiliaryObjective)]
+
+    def batches_from(self, data: CachedDataset, batch: Batch) -> list[Batch]:
+        batches = [batch]
+        for term in self.terms:
+            batches = [made for one in batches for made in term.batches_from(data, one)]
+        return batches
 
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
         own = (term for term in self.terms if (term.name if isinstance(term, AuxiliaryObjective) else "") == batch.term)

@@ -21,10 +21,12 @@ class FlowLoss(Objective):
 
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
         device = denoiser.device
+        if denoiser.experts:
+            denoiser.experts.select(float(batch.sigma[0]))
         latents, noise, sigma = (send(t, device, torch.float32) for t in (batch.latents, batch.noise, batch.sigma))
-        condition = denoiser.condition(batch.texts, batch.controls)
+        condition = denoiser.condition(batch.texts, batch.controls, batch.strength)
         input_noise = noise if batch.input_noise is None else send(batch.input_noise, device)
-        velocity = denoiser.velocity(flow.noised(latents, input_noise, sigma), sigma, condition)
+        velocity = denoiser.velocity(flow.noised(latents, input_noise, sigma), sigma, condition, batch.strength)
         error = self.settings.penalties(velocity - flow.target(latents, noise), sigma)
         if batch.loss_weights is not None:
             error = error * send(batch.loss_weights, device)
