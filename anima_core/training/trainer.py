@@ -206,7 +206,7 @@ class Trainer:
         self.last_result, values = result, {"learning_rate": self.updater.effective_rate(rate)}
         losses, self._sample_losses = self._sample_losses, {}
         if not result.skipped:
-            own = (batch for batch in batches if not batch.term and batch.seeds in losses)
+            own = (batch for batch in batches if batch.images and not batch.term and batch.seeds in losses)
             rows = (row for b in own for row in zip(b.images, b.sigma.tolist(), losses[b.seeds].tolist(), strict=True))
             self.callbacks.on_sample_losses(self.step, [SampleLoss(*row) for row in rows])
             self.last_good_step, values = self.step, {"loss": result.loss, **values, "grad_norm": result.grad_norm}

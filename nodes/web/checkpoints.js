@@ -4,7 +4,11 @@ import { address, relistFiles } from "./server.js";
 import { showNode } from "./view.js";
 
 /** For each kind of output, the stock loader and its widget. */
-const LOADERS = { loras: ["LoraLoaderModelOnly", "lora_name"], diffusion_models: ["UNETLoader", "unet_name"], model_patches: ["ModelPatchLoader", "name"] };
+const LOADERS = {
+  loras: ["LoraLoaderModelOnly", "lora_name"],
+  diffusion_models: ["UNETLoader", "unet_name"],
+  model_patches: ["ModelPatchLoader", "name"],
+};
 const GAP = 50;
 
 /** Puts the loader to the right of the training node, in the first free place. */
@@ -42,7 +46,12 @@ export class Checkpoints {
     const onclick = () => this.load(file.filename);
     const saving = { href: address(file), download: file.filename, title: `Save ${file.filename} on this computer.` };
     const className = file.filename === recommended ? "anima-is-recommended" : "";
-    return el("span", { className }, el("button", { title, onclick }, className ? `★ ${label}` : label), el("a", saving, "↓"));
+    return el(
+      "span",
+      { className },
+      el("button", { title, onclick }, className ? `★ ${label}` : label),
+      el("a", saving, "↓"),
+    );
   }
 
   show({ checkpoints = [], scores }) {

@@ -12,7 +12,11 @@ import { address, call } from "./server.js";
 import { showFoot, showNode } from "./view.js";
 
 /** The folder in `output` that each training node saves to. */
-export const TRAINERS = { AnimaTrainLoRA: "loras", AnimaFineTune: "diffusion_models", AnimaTrainLLLite: "model_patches" };
+export const TRAINERS = {
+  AnimaTrainLoRA: "loras",
+  AnimaFineTune: "diffusion_models",
+  AnimaTrainLLLite: "model_patches",
+};
 
 const [WIDTH, HEIGHT] = [620, 380];
 const DOUBLE_CLICK_MS = 600;

@@ -51,6 +51,8 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
         AnimaDataset={"path": name, "resolution": 64},
         AnimaTrainLoRA=short,
         AnimaFineTune={"steps": 2},
+        AnimaTrainLLLite={"steps": 2},
+        AnimaBlankDataset={"resolution": 64},
         AnimaPreviewSettings={"steps": 1, "at_start": False},
         AnimaCompareCheckpoints=small | {"steps": 2},
         AnimaEulerSampler={"steps": 4},
@@ -60,6 +62,13 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
     outcome = host.run(prompt)
     if template == "check_dataset":
         assert any("3 images are cached" in "".join(o.get("text", ())) for o in outcome.history["outputs"].values())
+        return
+    if panels := {"train_slider": 5, "train_control": 2}.get(template):
+        (preview,) = host.base.glob(f"output/*/sample/{name}-*.png")
+        assert (
+            Image.open(preview).size == (64 * panels, 64)
+            and preview.parents[1].joinpath(f"{name}.safetensors").exists()
+        )
         return
     (picture,) = pictures(host, outcome)
     assert len(set(picture.tobytes())) > 20 and "no effect" not in outcome.log

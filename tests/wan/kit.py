@@ -10,9 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from anima_core.demo import miniature
 from anima_core.families import open_model
+from anima_core.families.wan.config import WanConfig
+from anima_core.families.wan.dit import WanDiT
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan.start_image import FEATURES, LATENTS
 from anima_core.families.wan.text_encoder import HIDDEN
+from anima_core.families.wan_vae.wan22 import Wan22VAE
 
 from ..conformance import synth
 from ..conformance.kit import StandIns, expected
@@ -113,6 +116,20 @@ class WanFiles:
 
     def model(self, kind):
         return self.stand_in(f"wan_{kind}_small")
+
+    def _made_up(self, name, build):
+        """Each file has values of its own."""
+        with torch.device("meta"):
+            shapes = {key: parameter.shape for key, parameter in build().named_parameters()}
+        return self._written(name, lambda: {key: synth.tensor(f"{name}.{key}", s) for key, s in shapes.items()})
+
+    def model_22(self, kind):
+        """`5b`, or an expert such as `i2v_high`."""
+        config = WanConfig(256, 512, 2, channels=48 if kind == "5b" else 16, has_start_channels="i2v" in kind)
+        return self._made_up(f"wan2.2_{kind}", lambda: WanDiT(config))
+
+    def vae_22(self, encoder_width=8, decoder_width=16):
+        return self._made_up(f"wan2.2_vae_{encoder_width}", lambda: Wan22VAE(encoder_width, decoder_width))
 
     @property
     def umt5(self):

@@ -1,0 +1,74 @@
+"""Wan 2.2: TI2V-5B with its VAE, and the two experts. The host's tests compare them with ComfyUI's."""
+
+import pytest
+import torch
+
+from anima_core import read_run_file, train_run
+from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.data.batches import Batch
+from anima_core.families import open_model
+from anima_core.families.wan.family import WAN_5B
+from anima_core.families.wan_vae.wan22 import WAN22_VAE
+from anima_core.jobs.encoders import load_codec
+from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.objectives.experts import OneExpertLoss
+from anima_core.weights.tensor_file import open_weights
+
+from ..conformance.kit import error
+from ..helpers import Recorder
+from ..training.kit import same
+from .kit import CPU
+
+PREVIEW = {"sample_prompts": ["a red square --s 3 --f 5 --w 32 --h 32"], "sample_at_first": False}
+
+
+@pytest.fixture
+def train(wan_run, observer):
+    return lambda observer=observer, **changes: train_run(read_run_file(wan_run(**changes), observer.note), observer)
+
+
+def test_strips_and_a_clips_start_give_the_whole_result(wan_files):
+    whole, strips = (load_codec(wan_files.vae_22(), CPU, size, space=WAN22_VAE) for size in (0, 64))
+    pixels = torch.rand(1, 3, 5, 320, 32, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    latents = whole.encode(pixels)
+    assert latents.shape == (1, 48, 2, 20, 2) and error(whole.encode(pixels[:, :, :1]), latents[:, :, :1]) < 1e-5
+    assert error(strips.encode(pixels), latents) < 1e-5 and error(strips.decode(latents), whole.decode(latents)) < 1e-5
+
+
+def test_the_5b_trains_with_its_own_vae_only(train, wan_files, tmp_path):
+    files = {"dit": wan_files.model_22("5b"), "task": "ti2v-5B"}
+    trained = train(**files, vae=wan_files.vae_22(), **PREVIEW)
+    assert open_model(files["dit"])[0] is WAN_5B and len(list(tmp_path.glob("out/sample/*.mp4"))) == 1
+    assert open_weights(trained.path).metadata["modelspec.architecture"] == "wan2.2-ti2v-5b/lora"
+    with pytest.raises(AnimaError, match="16 latent channels, not 48"):
+        train(**files)
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v"])
+def test_each_expert_trains_its_own_noise_levels(train, wan_files, kind):
+    low, high = (wan_files.model_22(f"{kind}_{noise}") for noise in ("low", "high"))
+    for name, alone, levels in (("a", low, {"max_timestep": 800}), ("b", high, {"min_timestep": 950})):
+        settings = {"task": f"{kind}-A14B", "max_train_steps": 1, **levels}
+        both = train(dit=low, dit_high_noise=high, output_name=name, **settings)
+        assert same(both, train(dit=alone, output_name=f"{name} alone", **settings))
+
+
+def test_both_experts_preview_and_resume_under_another_plan(train, wan_files, tmp_path):
+    low, high = (wan_files.model_22(f"t2v_{noise}") for noise in ("low", "high"))
+    both = {"dit": low, "dit_high_noise": high, "timestep_boundary": 500, "max_train_steps": 6}
+    straight = train(**both, **PREVIEW, sample_every_n_steps=3)
+    with pytest.raises(Cancelled):
+        train(Recorder(("Training", 2)), **both, output_name="b")
+    assert same(straight, train(**both, output_name="b", blocks_to_swap=2, gradient_checkpointing=True))
+    assert len(list(tmp_path.glob("out/sample/*.mp4"))) == 2
+    assert read_run_file(straight.path.with_suffix(".run.toml"), print).files.high_noise_model == high
+    with pytest.raises(AnimaError, match="the same model"):
+        train(dit=low, dit_high_noise=low)
+
+
+@pytest.mark.parametrize("first", [0.1, 0.95])
+def test_a_batch_stays_on_the_side_of_its_first_sample(first):
+    latents, sigma = torch.zeros(4, 16, 1, 4, 4), torch.tensor([first, 0.2, 0.9, 0.99])
+    (batch,) = OneExpertLoss(NoiseSettings(), 0.875).batches_from(None, Batch(latents, [], latents, sigma, seeds=(1,)))
+    kept = (sigma >= 0.875) == (first >= 0.875)
+    assert ((batch.sigma >= 0.875) == (first >= 0.875)).all() and torch.equal(batch.sigma[kept], sigma[kept])
