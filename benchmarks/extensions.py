@@ -119,7 +119,8 @@ def control(work: Path) -> None:
     """Edge maps of 200 images. The controls that it is asked for are 8 to 12 pixels from the middle."""
     rng, asked = random.Random(0), []
     for number, scene in enumerate(_scenes(200, rng)):
-        _draw(work / f"anywhere/{number}.png", scene, Pose(*(_MIDDLE + rng.uniform(-12, 12) for _ in "xy"), 18))
+        x, y = (_MIDDLE + rng.uniform(-12, 12) for _ in "xy")
+        _draw(work / f"anywhere/{number}.png", scene, Pose(x, y, 18))
     for number, scene in enumerate(UNRELATED[:20]):
         turn, reach = rng.uniform(0, 2 * math.pi), rng.uniform(8, 12)
         pose = Pose(_MIDDLE + reach * math.cos(turn), _MIDDLE + reach * math.sin(turn), 18)

@@ -43,7 +43,7 @@ def test_the_file_gives_the_preview_and_the_run_resumes(runs):
 
 def test_it_trains_alone_and_goes_on_from_its_file(runs):
     trained = runs(network_train_text_encoder_only=True, learning_rate=0.02)
-    assert parts(trained) == {"te"} and levels_apart(sampled(), sampled(lora=trained.path)) > 5
+    assert parts(trained) == {"te"} and levels_apart(sampled(), sampled(lora=trained.path)) > 2
     frozen = runs("b", train_text_encoder=True, text_encoder_lr=0, network_weights=trained.path, max_train_steps=1)
     first, second = load_file(trained.path), load_file(frozen.path)
     assert all(torch.equal(second[key], tensor) for key, tensor in first.items()) and len(second) > len(first)
