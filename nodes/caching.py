@@ -22,7 +22,7 @@ from ..anima_core.families import family_of_encoders
 from ..anima_core.interop.sd_scripts.export import write_sd_scripts_cache
 from ..anima_core.interop.sd_scripts.files import SD, SDXL, latents_file, text_file
 from ..anima_core.jobs.caching import cache_dataset, cache_for_run
-from ..anima_core.training.checks import data_for
+from ..anima_core.training.checks import data_for, uses_start_images
 from . import sockets
 from .host import fingerprints, paths
 from .host.encoders import OwnTextEncoder, StockImageEncoder, StockTextEncoder, codec_of, text_encoder_of, vae_of
@@ -65,8 +65,9 @@ class CacheHandle:
         self, family: Family[Any], skeleton: Any, settings: TrainSettings, text_encoder: Any, observer: Observer
     ) -> CacheHandle:
         """Add what only the model and the run's settings call for, such as further prompts or control images."""
-        data, control = self.data, self.control if family.takes_control(skeleton) else None
-        if family.takes_control(skeleton) and not control:
+        has_starts = uses_start_images(family, skeleton, settings)
+        data, control = self.data, self.control if has_starts else None
+        if has_starts and not control:
             family.require_image_encoder(skeleton, is_given=False)
             data = with_controls(data, control := family.control_encoder(self.codec, None), observer)
         node = "Anima Slider Settings" if settings.slider.is_in_use else "Anima Preservation Settings"

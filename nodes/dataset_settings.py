@@ -118,7 +118,7 @@ class AnimaVideoSettings(SettingsNode):
             switch("still_images", True, "Also train the folder's images, as clips of one frame."),
             *added(number("source_fps", 0, 0, MAX_RATE, "The videos' true frame rate. 0 is what each one states.")),
         ]
-        description = "How a dataset's videos are cut into clips, for a video model such as Wan 2.1."
+        description = "How a dataset's videos are cut into clips, for a video model such as Wan."
         aliases = "wan, clips, target frames, frame extraction, frame rate"
         return settings_schema("Video", description, sockets.VideoOptions, inputs, "videos", aliases=aliases)
 

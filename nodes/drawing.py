@@ -16,6 +16,7 @@ from ..anima_core.adapters.strengths import Strengths
 from ..anima_core.base.callbacks import QUIET
 from ..anima_core.base.encoders import Control
 from ..anima_core.evaluation.prompts import Prompt
+from ..anima_core.evaluation.settings import FastSampling
 from ..anima_core.families.generate import empty_latents
 from .host.encoders import Conditioning, text_encoder_of
 from .host.loras import model_with_adapter, text_encoder_with_adapter
@@ -46,6 +47,7 @@ class CheckpointSampler:
     controls: Mapping[Prompt, Control]
     observer: NodeObserver
     done: int = 0
+    fast: FastSampling | None = None
 
     def _encoded(self, text_encoder: Any) -> dict[str, Conditioning]:
         encoder = text_encoder_of(text_encoder, self.family)
@@ -71,6 +73,9 @@ class CheckpointSampler:
             text_encoder = text_encoder_with_adapter(text_encoder, file, Strengths(strength))
         elif checkpoint:
             model = load_checkpoint(family, checkpoint, QUIET)
+        if self.fast and self.fast.lora:
+            few_step = open_adapter(self.fast.lora, family)
+            model = model_with_adapter(model, few_step, Strengths(self.fast.strength), self._note_once)
         texts = self._base_texts if text_encoder is self.text_encoder else self._encoded(text_encoder)
         for p in self.comparison.prompts:
             start = {"samples": empty_latents(family, p.width, p.height, frames=p.frame_count)}

@@ -13,7 +13,7 @@ from ..anima_core.base.callbacks import QUIET
 from ..anima_core.base.errors import require
 from ..anima_core.data.sources.dataset import Dataset
 from ..anima_core.evaluation.scoring.sheet import score_sheet
-from ..anima_core.evaluation.settings import EvaluationSettings
+from ..anima_core.evaluation.settings import EvaluationSettings, FastSampling
 from ..anima_core.jobs.evaluating import Evaluation, require_scorable, scorer_for
 from ..anima_core.runtime.quantizing import OFF
 from . import sockets
@@ -29,7 +29,7 @@ from .host.runs import FoundRun, find_run, has_lora_of, run_fingerprint
 from .host.scoring import dataset_of, embedder_of, recorded
 from .host.sheets import shown_image
 from .host.weights import load_checkpoint, opened_model
-from .widgets import declared_input, words
+from .widgets import added, declared_input, words
 
 _recommended = fingerprints.Ledger()
 
@@ -41,6 +41,7 @@ def evaluation_of(
     options: EvaluationOptions | None,
     max_checkpoints: int,
     observer: NodeObserver,
+    fast: FastSampling | None = None,
 ) -> Evaluation:
     """Find what is scored already. No weights outlive the call."""
     (model, text_encoder, vae), (settings, quantize) = models, recorded(found.result, observer.note)
@@ -50,7 +51,7 @@ def evaluation_of(
     dataset, embedder = dataset or dataset_of(found.result, observer), embedder_of(settings, observer)
 
     def on_model(stored_as: str) -> Evaluation:
-        scorer = scorer_for(family, base, dataset, settings, embedder, *encoders, observer, stored_as)
+        scorer = scorer_for(family, base, dataset, settings, embedder, *encoders, observer, stored_as, fast)
         return Evaluation(found.result, scorer, max_checkpoints, observer)
 
     # The host samples unquantized, so a quantized run's own images count only if they leave nothing to sample.
@@ -78,6 +79,7 @@ class AnimaEvaluateCheckpoints(io.ComfyNode):
                 sockets.EvaluationOptions.Input(
                     "evaluation", optional=True, tooltip="The prompts and the image encoder. By default, the run's own."
                 ),
+                *added(sockets.FastPreviews.Input("fast_previews", tooltip="A few-step LoRA to draw the images with.")),
             ],
             outputs=[
                 io.Model.Output(display_name="model", tooltip="The model with the recommended checkpoint."),
@@ -109,6 +111,7 @@ class AnimaEvaluateCheckpoints(io.ComfyNode):
         max_checkpoints: int,
         dataset: Dataset | None = None,
         evaluation: EvaluationOptions | None = None,
+        fast_previews: FastSampling | None = None,
     ) -> io.NodeOutput:
         observer = NodeObserver()
         found, family = find_run(run, observer.note), opened_model(model)[0]
@@ -117,9 +120,10 @@ class AnimaEvaluateCheckpoints(io.ComfyNode):
             f"The connected model has the LoRA {found.result.stem} already. Connect the loader's model, not the "
             "trainer's.",
         )
-        job = evaluation_of(found, (model, text_encoder, vae), dataset, evaluation, max_checkpoints, observer)
+        models = model, text_encoder, vae
+        job = evaluation_of(found, models, dataset, evaluation, max_checkpoints, observer, fast_previews)
         is_adapter = found.kind == "loras"
-        sampler = CheckpointSampler(family, model, text_encoder, is_adapter, job, {}, observer)
+        sampler = CheckpointSampler(family, model, text_encoder, is_adapter, job, {}, observer, fast=fast_previews)
         try:
             report = job.run(sampler, codec_of(vae, 0, QUIET).decode_raw, observer)
         finally:

@@ -20,7 +20,7 @@ from .training import TrainingNode
 from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
 from .widgets import choice, declared_inputs, field_values, rate, whole, words
 
-_INPAINTING = {"off": (3, False), "masked_input": (4, True), "whole_input": (4, False)}
+INPAINTING = {"off": (3, False), "masked_input": (4, True), "whole_input": (4, False)}
 _NAME_OUTPUT = "The file's name, as text. It also connects to the stock model patch loader."
 
 
@@ -38,7 +38,7 @@ class AnimaTrainLLLite(TrainingNode):
             rate("learning_rate", 5e-5, 1e-8, "sd-scripts' guide uses 0.00005."),
             *batch_inputs(),
             "control",
-            choice("inpainting", _INPAINTING, inpainting),
+            choice("inpainting", INPAINTING, inpainting),
         ]
         shared = [one for one in last_inputs() if one.id not in ("evaluation", "sweep")]
         return io.Schema(
@@ -57,7 +57,7 @@ class AnimaTrainLLLite(TrainingNode):
 
     @classmethod
     def settings(cls, name: str, inpainting: str, **inputs: Any) -> TrainSettings:
-        channels, masked_input = _INPAINTING[inpainting]
+        channels, masked_input = INPAINTING[inpainting]
         lllite = LLLiteSettings(**field_values(LLLiteSettings, inputs), channels=channels, masked_input=masked_input)
         output = OutputSettings(paths.output_folder(cls.KIND), name.removesuffix(SUFFIX), precision="bf16")
         return train_settings(output, {"lora": None, "lllite": lllite}, **inputs)

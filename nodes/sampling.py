@@ -13,7 +13,7 @@ from . import sockets
 from .host.anima import require_anima_inputs
 from .host.encoders import Conditioning
 from .host.sampling import sample
-from .host.wan import require_wan_inputs
+from .host.wan import checked_wan_family
 from .widgets import number, whole
 
 
@@ -64,9 +64,9 @@ class WanUniPCSampler(io.ComfyNode):
             display_name="Wan UniPC Sampler",
             category="Anima/Wan",
             search_aliases=["ksampler", "text to video", "image to video", "uni_pc"],
-            description="Samples a Wan 2.1 video with UniPC, on Wan's own schedule. Training previews use it too.",
+            description="Samples a Wan video with UniPC, on Wan's own schedule. Training previews use it too.",
             inputs=[
-                io.Model.Input("model", tooltip="A Wan 2.1 model from the stock loader, with or without LoRAs."),
+                io.Model.Input("model", tooltip="A Wan model from the stock loader, with or without LoRAs."),
                 io.Conditioning.Input("positive", tooltip="From Wan Video Prompt, or from the stock nodes."),
                 io.Conditioning.Input("negative", tooltip="What to avoid. It is not used at CFG 1."),
                 io.Latent.Input("latent", tooltip="An empty one for the size and the frames, or an encoded clip."),
@@ -79,5 +79,5 @@ class WanUniPCSampler(io.ComfyNode):
     def execute(
         cls, model: Any, positive: Conditioning, negative: Conditioning, latent: dict[str, Any], **settings: Any
     ) -> io.NodeOutput:
-        require_wan_inputs(model, positive=positive, negative=negative)
-        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings), family=WAN))
+        family = checked_wan_family(model, positive=positive, negative=negative)
+        return io.NodeOutput(sample(model, positive, negative, latent, SampleSettings(**settings), family=family))

@@ -16,7 +16,9 @@ from ..anima_core.data.sources.dataset import Dataset
 from ..anima_core.evaluation.preview_prompts import control_key, encode_controls
 from ..anima_core.evaluation.prompts import Prompt
 from ..anima_core.evaluation.scoring.report import Report
+from ..anima_core.evaluation.settings import FastSampling
 from ..anima_core.jobs.comparing import start_controls
+from ..anima_core.jobs.evaluating import require_likeness
 from ..anima_core.jobs.sweeps.comparing import Entrant
 from ..anima_core.training.checkpoints.saved import checkpoints_of_run
 from .drawing import CheckpointSampler
@@ -42,10 +44,14 @@ class HostStudio:
     kinds: Mapping[str, str]
     """By the run's name: `loras` or `diffusion_models`."""
     observer: NodeObserver
+    fast: FastSampling | None = None
+    """For scoring."""
 
-    def _sampler(self, entrant: Entrant, job: Any, controls: Any) -> CheckpointSampler:
-        is_adapter = self.kinds[entrant.row.name] == "loras"
-        return CheckpointSampler(self.family, self.model, self.text_encoder, is_adapter, job, controls, self.observer)
+    def _sampler(
+        self, entrant: Entrant, job: Any, controls: Any, fast: FastSampling | None = None
+    ) -> CheckpointSampler:
+        models, is_adapter = (self.model, self.text_encoder), self.kinds[entrant.row.name] == "loras"
+        return CheckpointSampler(self.family, *models, is_adapter, job, controls, self.observer, fast=fast)
 
     def _decode(self, latents: Tensor) -> Tensor:
         stop_if_asked(self.observer)
@@ -54,10 +60,12 @@ class HostStudio:
     def score(self, entrant: Entrant, dataset: Dataset, settings: EvaluationSettings) -> Report:
         result = entrant.row.path
         assert result
+        if entrant.run:
+            require_likeness(entrant.run.settings)
         found = FoundRun(self.kinds[entrant.row.name], result, checkpoints_of_run(result))
         models, options = (self.model, self.text_encoder, self.vae), EvaluationOptions(settings)
-        job = evaluation_of(found, models, dataset, options, settings.max_checkpoints, self.observer)
-        return job.run(self._sampler(entrant, job, {}), self._decode, self.observer)
+        job = evaluation_of(found, models, dataset, options, settings.max_checkpoints, self.observer, self.fast)
+        return job.run(self._sampler(entrant, job, {}, self.fast), self._decode, self.observer)
 
     def draw(
         self, entrant: Entrant, weights: Path | None, prompts: Sequence[Prompt], dataset: Dataset | None

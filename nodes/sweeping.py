@@ -102,7 +102,8 @@ def _compared(trainers: _Trainers, sweep: Sweep, entrants: list[Entrant], observ
     control = trainers.cache.control if family.takes_control(family.skeleton(weights)) else None
     del weights
     kinds = {entrant.row.name: trainers.node.KIND for entrant in entrants}
-    studio = HostStudio(family, trainers.model, options.text_encoder, options.vae, control, kinds, observer)
+    models = trainers.model, options.text_encoder, options.vae
+    studio = HostStudio(family, *models, control, kinds, observer, settings.fast_sampling)
     prompts = settings.previews.prompts
     return RunComparison(sweep.name, entrants, family, settings.evaluation, prompts, studio, observer).run(sweep.stem)
 
@@ -131,6 +132,7 @@ def run_sweep(
 ) -> io.NodeOutput:
     """`node` is the training node's class, and `inputs` are its further inputs."""
     check_sweep(node, options, inputs, is_exported)
+    require(inputs.get("high_noise_model") is None, "A sweep compares its runs on one model. Sweep one expert alone.")
     settings, entrants = node.settings(**inputs), list[Entrant]()
     base = Run(ModelFiles(), cache.data.dataset.sources, settings, cache.data.folder, caching=cache.data.settings)
     shown = partial(shown_in_panel, settings.output, node.hidden.extra_pnginfo)

@@ -19,6 +19,7 @@ from ..anima_core.runtime.quantizing import OFF
 from ..anima_core.training.callbacks.evaluation import require_patience_counts
 from ..anima_core.training.checks import require_device, require_libraries
 from ..anima_core.training.objectives.experts import ExpertSettings
+from ..anima_core.training.objectives.start_frame import StartFrame
 from ..anima_core.training.settings import (
     FineTuneSettings,
     OutputSettings,
@@ -237,6 +238,7 @@ class AnimaTrainLoRA(TrainingNode):
                     sockets.SliderOptions.Input("slider", tooltip="Makes the LoRA a concept slider."),
                     io.Model.Input("high_noise_model", tooltip=_HIGH_NOISE),
                     *declared_inputs(ExpertSettings),
+                    *declared_inputs(StartFrame),
                 ),
             ],
             outputs=[

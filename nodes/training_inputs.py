@@ -12,6 +12,7 @@ from ..anima_core.base.errors import require
 from ..anima_core.evaluation.settings import FastSampling
 from ..anima_core.training.checks import MIN_PRODIGY_RATE
 from ..anima_core.training.objectives.experts import ExpertSettings
+from ..anima_core.training.objectives.start_frame import StartFrame
 from ..anima_core.training.optim.kinds import KINDS
 from ..anima_core.training.settings import (
     OutputSettings,
@@ -124,4 +125,5 @@ def train_settings(
         slider=(slider or SliderOptions()).settings,
         fast_sampling=fast_previews or FastSampling(),
         experts=ExpertSettings(**field_values(ExpertSettings, declared)),
+        start_frame=StartFrame(**field_values(StartFrame, declared)),
     )

@@ -1,4 +1,4 @@
-"""Converting between IMAGE, which is `[B, H, W, C]` in 0..1, and LATENT, which is raw `[B, 16, T, H/8, W/8]`."""
+"""Converting between IMAGE, which is `[B, H, W, C]` in 0..1, and LATENT, which is raw `[B, C, T, h, w]`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,17 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..anima_core.data.media.images import batch_to_pixels
+from ..anima_core.families.latent_space import LatentSpace
 from ..anima_core.families.wan_vae.codec import encodable
 from ..anima_core.families.wan_vae.loading import WAN_VAE
+from ..anima_core.families.wan_vae.wan22 import WAN22_VAE
 from . import sockets
-from .host.encoders import codec_of
+from .host.encoders import codec_of, vae_of
 from .host.progress import NodeObserver
+
+
+def _space_of(vae: Any) -> LatentSpace:
+    return WAN22_VAE if vae_of(vae).space == WAN22_VAE else WAN_VAE
 
 
 def _one_by_one(work: Callable[[Tensor], Tensor], batch: Tensor, stage: str, observer: NodeObserver) -> Tensor:
@@ -33,10 +39,12 @@ class WanVAEEncode(io.ComfyNode):
             display_name="Wan VAE Encode",
             category="Anima",
             search_aliases=["qwen image vae", "image to latent", "img2img"],
-            description="Encodes images, or the frames of one clip, with the VAE that Anima and Wan 2.1 share.",
+            description="Encodes images, or the frames of one clip, with the VAE of Anima or Wan.",
             inputs=[
                 sockets.vae_input(),
-                io.Image.Input("images", tooltip="Sides are cropped to multiples of 8, around the middle."),
+                io.Image.Input(
+                    "images", tooltip="Sides are cropped to multiples of 8, or 16 for TI2V-5B, around the middle."
+                ),
                 io.Combo.Input(
                     "mode",
                     ["images", "video"],
@@ -50,9 +58,9 @@ class WanVAEEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, images: Tensor, mode: str, chunk_size: int) -> io.NodeOutput:
-        observer, pixels = NodeObserver(), batch_to_pixels(images)
-        pixels = encodable(pixels.transpose(0, 2) if mode == "video" else pixels, observer)
-        encode = codec_of(vae, chunk_size, observer, space=WAN_VAE).encode_raw
+        observer, pixels, space = NodeObserver(), batch_to_pixels(images), _space_of(vae)
+        pixels = encodable(pixels.transpose(0, 2) if mode == "video" else pixels, observer, space.space_factor)
+        encode = codec_of(vae, chunk_size, observer, space=space).encode_raw
         return io.NodeOutput({"samples": _one_by_one(encode, pixels, "Encoding", observer)})
 
 
@@ -64,7 +72,7 @@ class WanVAEDecode(io.ComfyNode):
             display_name="Wan VAE Decode",
             category="Anima",
             search_aliases=["qwen image vae", "latent to image"],
-            description="Decodes latents to images or frames with the VAE that Anima and Wan 2.1 share.",
+            description="Decodes latents to images or frames with the VAE of Anima or Wan.",
             inputs=[
                 sockets.vae_input(),
                 io.Latent.Input("latent", tooltip="From any sampler, or from Wan VAE Encode."),
@@ -76,6 +84,6 @@ class WanVAEDecode(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, latent: dict[str, Any], chunk_size: int) -> io.NodeOutput:
         observer, raw = NodeObserver(), latent["samples"]
-        decode = codec_of(vae, chunk_size, observer, space=WAN_VAE).decode_raw
+        decode = codec_of(vae, chunk_size, observer, space=_space_of(vae)).decode_raw
         pixels = _one_by_one(decode, raw.unsqueeze(2) if raw.ndim == 4 else raw, "Decoding", observer)
         return io.NodeOutput((pixels.permute(0, 2, 3, 4, 1).flatten(0, 1) + 1) / 2)

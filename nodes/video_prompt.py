@@ -14,16 +14,17 @@ from ..anima_core.evaluation.prompts import LONGEST_SIDE
 from ..anima_core.families.generate import empty_latents
 from ..anima_core.families.wan.family import WAN
 from . import sockets
-from .host.encoders import StockImageEncoder, codec_of, text_encoder_of
+from .host.encoders import StockImageEncoder, codec_of, text_encoder_of, vae_of
 from .host.progress import NodeObserver
 from .host.queueing import Queued, insist
 from .host.sampling import with_control
 from .widgets import words
 
+_NO_VAE = "A start image needs vae connected, and for Wan 2.1 clip_vision too."
+
 
 def _check(node: Queued) -> None:
-    lacking = [name for name in ("vae", "clip_vision") if name not in node.inputs]
-    require("start_image" not in node.inputs or not lacking, f"A start image needs {' and '.join(lacking)} connected.")
+    require("start_image" not in node.inputs or "vae" in node.inputs, _NO_VAE)
     empty_latents(WAN, node.value("width"), node.value("height"), 0, node.value("frames"))
 
 
@@ -84,15 +85,18 @@ class WanVideoPrompt(io.ComfyNode):
         vae: Any = None,
         clip_vision: Any = None,
     ) -> io.NodeOutput:
-        observer, latent = NodeObserver(), {"samples": empty_latents(WAN, width, height, frames=frames)}
+        observer, empty = NodeObserver(), empty_latents(WAN, width, height, frames=frames)
+        latent = {"samples": empty, "downscale_ratio_spacial": WAN.latent_space.space_factor}  # resized for TI2V-5B
         with observer.one_step("Encoding"):
             texts = [text_encoder_of(text_encoder, WAN).conditioning(text) for text in (prompt, negative)]
             if start_image is not None:
+                require(vae is not None, _NO_VAE)
                 require(
-                    vae is not None and clip_vision is not None, "A start image needs vae and clip_vision connected."
+                    vae_of(vae).space == WAN.latent_space,
+                    "This is not Wan 2.1's VAE. TI2V-5B gets its start image from the stock Wan22ImageToVideoLatent.",
                 )
-                codec = codec_of(vae, 0, observer, space=WAN.latent_space)
-                encoder = WAN.control_encoder(codec, StockImageEncoder(clip_vision))
+                codec = codec_of(vae, 0, observer)
+                encoder = WAN.control_encoder(codec, clip_vision and StockImageEncoder(clip_vision))
                 control = encode_control(encoder, first_image(start_image), (width, height), frames)
                 texts = [with_control(WAN, text, control) for text in texts]
         return io.NodeOutput(*texts, latent)

@@ -25,7 +25,7 @@ NETWORK_KEYS = Keys(
         "loraplus_unet_lr_ratio": Field("special", "plus_ratio", number),
     },
     idle={
-        "loraplus_text_encoder_lr_ratio": "Qwen3 stays frozen",
+        "loraplus_text_encoder_lr_ratio": "a LoRA on Qwen3 has the ratio of the other layers",
         "conv_dim conv_alpha use_tucker use_cp enable_conv": "the model has no convolutions",
         "verbose": "`anima lora inspect` shows a result's layers",
         "wd_on_output": "DoRA is trained over columns, the only form that ComfyUI applies as it was trained",

@@ -162,7 +162,7 @@ def _add_tokenizer_options(option: Callable[..., object]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="anima", description="Cache, train and sample Anima and Wan 2.1 models.")
+    parser = _Parser(prog="anima", description="Cache, train and sample Anima and Wan models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

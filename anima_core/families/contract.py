@@ -62,6 +62,8 @@ class Family(ABC, Generic[Model]):
     """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
     model_card: ClassVar[ModelCard | None] = None
     """What a published LoRA says about its base model."""
+    may_take_start_image: ClassVar[bool] = False
+    """Whether its models work both with and without a start image. `takes_control` is then false."""
     lllite_layers: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """A block's layers for each of ControlNet-LLLite's targets. With any, `controlled` must call `CONTROL_NET`, and
     `velocity` must give each block the result as a last argument."""

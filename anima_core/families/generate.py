@@ -71,7 +71,9 @@ def generate(
     passes of CFG are one batch. With None, they are if that fits in VRAM.
     """
     device, count, sigmas = next(model.parameters()).device, len(latents), family.sampler.sigmas(settings)
-    require(bool(controls) == family.takes_control(model), _CONTROL_ERRORS[bool(controls)])
+    require(
+        family.may_take_start_image or bool(controls) == family.takes_control(model), _CONTROL_ERRORS[bool(controls)]
+    )
     noise = torch.randn(latents.shape, generator=torch.Generator().manual_seed(settings.seed))
     start = (noise if settings.denoise == 1 else noised(latents.float().cpu(), noise, sigmas[0])).to(device)
 

@@ -134,7 +134,7 @@ def _as_control_training(
     if not settings.lllite:
         note(
             "With conditioning_data_dir and no network_module, this run trains a ControlNet-LLLite. If "
-            " those images are loss masks, write masked_loss = true."
+            "those images are loss masks, write masked_loss = true."
         )
     controlled = [
         replace(one, control_folder=one.pictures.mask_folder, pictures=replace(one.pictures, mask_folder=None))

@@ -27,7 +27,7 @@ from ..interop.sd_scripts.export import write_sd_scripts_cache
 from ..interop.sd_scripts.reuse import SdScriptsLender
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
-from ..training.checks import require_trainable
+from ..training.checks import require_trainable, uses_start_images
 from ..training.objectives.preservation import Preservation
 from ..training.objectives.preserved_prompts import preserved_prompts
 from ..training.run import ModelFiles, Run
@@ -146,9 +146,10 @@ def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> Cac
     """Cache a run's dataset. The model's file only identifies the family; without it, the run file's keys do."""
     if run.files.model and run.files.model.exists():
         family, _, skeleton = open_run_model(run.files)
-        takes_control = family.takes_control(skeleton)
+        takes_control = uses_start_images(family, skeleton, run.settings)
     else:
         family = likely_family(None, run.family)
         takes_control = run.files.image_encoder is not None or str(run.files.task).startswith("i2v")
+        takes_control |= run.settings.start_frame.is_given
     with claimed(pick_device(run.device), run.settings.memory.limit):
         return cache_with(run, family, *load_encoders(run, family, takes_control, observer), observer, share)

@@ -27,6 +27,7 @@ from ..families.contract import Family
 from ..runtime.quantizing import OFF
 from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
 from ..training.checkpoints.scores import run_id
+from ..training.settings import TrainSettings
 from ..weights.lazy import Weights
 from ..weights.tensor_file import open_weights
 from .download import download_embedder
@@ -46,6 +47,11 @@ def require_scorable(family: Family[Any], base: Weights) -> None:
         f"{base.name} starts from an image, which would decide its likeness, so its checkpoints cannot be scored. "
         "Compare them by eye.",
     )
+
+
+def require_likeness(settings: TrainSettings) -> None:
+    for what, is_on in (("A slider", settings.slider.is_in_use), ("A ControlNet-LLLite", bool(settings.lllite))):
+        require(not is_on, f"{what} has no likeness to score. Compare its previews by eye.")
 
 
 def scorer_for(

@@ -32,7 +32,7 @@ from ..weights.lazy import Weights
 from ..weights.tensor_file import SUFFIX
 from .caching import load_encoders
 from .encoders import load_text_encoder, release
-from .evaluating import Evaluation, embedder_for, require_checkpoints, require_scorable, scorer_for
+from .evaluating import Evaluation, embedder_for, require_checkpoints, require_likeness, require_scorable, scorer_for
 from .runs import decoder_of, open_merged
 from .sampling import generate_each, sampling_model
 
@@ -115,7 +115,7 @@ def evaluate_run(run: Run, observer: Observer = QUIET, result: Path | None = Non
     """
     result, settings = result or result_of_run(run, observer.note), run.settings
     result = result.absolute()
-    require(not settings.lllite, "A ControlNet-LLLite has no likeness to score. Compare its previews by eye.")
+    require_likeness(settings)
     require(not run.files.high_noise_model, "A run of two experts is scored while it trains: evaluate_during_training.")
     require_checkpoints(result)
     family, base, _ = open_merged(run, observer.note)

@@ -27,7 +27,7 @@ from ..training.callbacks.evaluation import EvaluationKit, require_patience_coun
 from ..training.callbacks.legacy import Steering, Watcher
 from ..training.callbacks.preview_lora import open_preview_lora
 from ..training.callbacks.previews import PreviewKit, encode_prompts
-from ..training.checks import require_device, require_libraries
+from ..training.checks import require_device, require_libraries, uses_start_images
 from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
 from ..training.distributed.torchrun import local_share
 from ..training.initial_adapter import initial_adapter
@@ -138,7 +138,7 @@ def train_run(
         family.expert_boundary(skeleton)
         high_noise = open_merged(replace(run, files=replace(run.files, model=other)), lambda message: None)[1]
     with claimed(device, run.settings.memory.limit):
-        data, prepared = _prepared(run, family, base, family.takes_control(skeleton), observer, team)
+        data, prepared = _prepared(run, family, base, uses_start_images(family, skeleton, run.settings), observer, team)
     release()
     return train(
         family,

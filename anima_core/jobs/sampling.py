@@ -96,7 +96,8 @@ def sample_files(
     skeleton = family.skeleton(base)
     require_quantization(quantize, where)
     require(image is not None or not family.takes_control(skeleton), f"{base.name} needs an image. Give it as --image.")
-    require(image is None or family.takes_control(skeleton), f"{base.name} takes no start image. Leave --image out.")
+    takes_image = family.takes_control(skeleton) or family.may_take_start_image
+    require(image is None or takes_image, f"{base.name} takes no start image. Leave --image out.")
     family.require_image_encoder(skeleton, files.image_encoder is not None)
     start_image = read_image(image) if image else None
     file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})

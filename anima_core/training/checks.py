@@ -73,6 +73,16 @@ def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
     )
 
 
+def uses_start_images(family: Family[Any], model: nn.Module, settings: TrainSettings | None) -> bool:
+    """Whether a run gives the model the start images or control images of the family's `control_encoder`."""
+    is_asked = bool(settings and settings.start_frame.is_given)
+    require(
+        family.may_take_start_image or not is_asked,
+        "image_to_video is for Wan 2.2 TI2V-5B. Turn it off: any other model's file says whether it takes an image.",
+    )
+    return is_asked or family.takes_control(model)
+
+
 def data_for(
     family: Family[Any],
     model: nn.Module,
@@ -92,12 +102,13 @@ def data_for(
         f"The dataset was cached with the {data.family} family's VAE. Load the one that belongs to the model.",
     )
     require_trainable(family, data.dataset)
+    has_starts = uses_start_images(family, model, settings)
     if settings and (settings.lllite or settings.slider.pairs):
-        require(not family.takes_control(model), "This model starts from an image, and can take no further control.")
+        require(not has_starts, "This model starts from an image, and can take no further control.")
         require(not data.dataset.has_clips, "Control images and a slider's pairs are for still images, not clips.")
         require(data.has_controls, "The control images are not cached. Call cache_for_run on the dataset.")
         return data
-    if family.takes_control(model):
+    if has_starts:
         require(
             data.has_controls,
             "This model is conditioned on a start image or control image, and the dataset was cached without them. "

@@ -25,6 +25,7 @@ from .memory.settings import MemorySettings
 from .objectives.experts import ExpertSettings
 from .objectives.preservation import Preservation
 from .objectives.slider import Slider
+from .objectives.start_frame import StartFrame
 from .optim.kinds import KINDS
 from .optim.settings import OptimizerSettings
 from .text_encoder import TextEncoderTraining
@@ -226,6 +227,7 @@ class TrainSettings(Settings):
     """Trains a ControlNet-LLLite. `lora` must then be None."""
     fast_sampling: FastSampling = field(default_factory=FastSampling)
     experts: ExpertSettings = field(default_factory=ExpertSettings)
+    start_frame: StartFrame = field(default_factory=StartFrame)
 
     @property
     def is_fine_tune(self) -> bool:
@@ -272,6 +274,7 @@ class TrainSettings(Settings):
             not self.experts.boundary or (bool(self.lora) and not (self.slider.is_in_use or self.preservation.weight)),
             "Both experts in one run train a plain LoRA. For anything else, or preservation, train one at a time.",
         )
+        require(not (self.start_frame.is_given and self.slider.is_in_use), "A slider cannot train image_to_video.")
         for what in ["A slider"] * self.slider.is_in_use + ["A ControlNet-LLLite"] * bool(self.lllite):
             require(not self.preservation.weight, f"{what} has no trigger word, so set preservation_weight to 0.")
             require(not self.evaluation.in_training, f"{what} has no likeness to score. Turn scoring off.")

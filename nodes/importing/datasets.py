@@ -11,18 +11,20 @@ from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.keys import gather
+from ...anima_core.base.paths import user_cache_folder
 from ...anima_core.data.media.buckets import Size
 from ...anima_core.data.media.clips import ClipSettings
 from ...anima_core.data.sources.dataset import Source
 from ...anima_core.data.sources.dataset_keys import DATASET_KEYS
 from ...anima_core.data.sources.dataset_toml import source_values
+from ...anima_core.data.sources.outputs import GIVEN_FOLDER
 from ...anima_core.interop.comfyui.graph import Link
 from ...anima_core.interop.dataset_file import at_each_resolution
 from ..datasets import dataset_options
 from ..widgets import widget_values
 from .draft import Draft
 
-_DATASET = "AnimaDataset"
+_DATASET, _BLANK = "AnimaDataset", "AnimaBlankDataset"
 _SETTINGS = {"captions": "AnimaCaptionSettings", "pictures": "AnimaPictureSettings", "videos": "AnimaVideoSettings"}
 _WIDTH, _MOST_COLUMNS = 400, 4
 
@@ -54,6 +56,7 @@ def _dataset_values(source: Source) -> dict[str, Any]:
         "buckets": source.buckets.enabled,
         "upscale": not source.buckets.no_upscale,
         "regularisation": source.is_reg,
+        "control_directory": "",
     }
 
 
@@ -108,6 +111,7 @@ def _compare(draft: Draft, source: Source, widgets: dict[str, Any], settings: di
         listing = source.metadata_file
         is_beside = not listing or draft.files.as_written(listing).parent == draft.files.as_written(source.folder)
         groups["source"] |= {"folder": source.folder if is_beside else Path(), "metadata_file": listing}
+        groups["source"]["control_folder"] = source.control_folder
         groups["pictures"]["mask_folder"] = source.pictures.mask_folder
         got = source_values(at_each_resolution(groups)[0])
     except AnimaError as error:
@@ -129,11 +133,17 @@ def _widgets(
     if folder := source.pictures.mask_folder:
         advice = "Copy the masks into ComfyUI's input folder, and name their folder on Anima Picture Settings."
         settings["pictures"]["mask_folder"] = draft.path_text(folder, f"the mask_folder of {title}", advice)
+    if folder := source.control_folder:
+        advice = "Copy those images into ComfyUI's input folder, and name their folder on that node."
+        widgets["control_directory"] = draft.path_text(folder, f"the control_directory of {title}", advice)
     return widgets, settings
 
 
 def add_datasets(draft: Draft, sources: Sequence[Source]) -> Link:
     """Add columns of dataset nodes, with their settings below. Datasets with the same settings share those nodes."""
+    if [source.folder.parent for source in sources] == [user_cache_folder() / GIVEN_FOLDER]:  # a slider's, from prompts
+        widgets = draft.widgets(_BLANK, {"resolution": max(sources[0].buckets.resolution)})
+        return draft.graph.group("Dataset", _WIDTH).add(_BLANK, **widgets)[0]
     joined, shared, chain = _resolutions(sources), dict[str, Link](), dict[str, Link]()
     in_a_column = math.ceil(len(joined) / _MOST_COLUMNS)
     for index, (source, extra) in enumerate(joined):

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...anima_core import Run
-from ...anima_core.families.wan.family import WAN
+from ...anima_core.families.wan.family import WAN, WAN_5B
 from ...anima_core.interop.comfyui.graph import Group, Link
-from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
+from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_22_DOWNLOADS, WAN_DOWNLOADS
 from ..widgets import NONE
 from .draft import Draft
 from .files import listed_model
 
 _MODEL, _QWEN3, _QWEN_VAE = DOWNLOADS
 _T2V, _I2V, _UMT5, _WAN_VAE, _CLIP_VISION = WAN_DOWNLOADS
-_WAN_TASKS = {None: _T2V, "t2v-1.3b": _T2V, "i2v-14b": _I2V}
+*_, _TI2V, _WAN_22_VAE = WAN_22_DOWNLOADS
+_WAN_TASKS = {None: _T2V, "t2v-1.3b": _T2V, "i2v-14b": _I2V, "ti2v-5b": _TI2V}
+_WANS = WAN.name, WAN_5B.name
 _TITLES = {
     "diffusion_models": "model",
     "text_encoders": "text encoder",
@@ -30,6 +32,7 @@ class Models(NamedTuple):
     encoders: dict[str, Link]
     vision: dict[str, Link]
     """The cache node's further input, for image-to-video."""
+    high_noise: Link | None = None
 
 
 def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> str:
@@ -53,7 +56,7 @@ def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> s
 
 def _base_model(draft: Draft, path: Path | None, usual: str) -> str:
     """No other model stands in for one that the config names, since it would give another LoRA."""
-    is_offered = path is not None and path.name in DOWNLOADS | WAN_DOWNLOADS
+    is_offered = path is not None and path.name in DOWNLOADS | WAN_DOWNLOADS | WAN_22_DOWNLOADS
     return model_name(draft, "diffusion_models", path, usual if path is None else path.name if is_offered else "")
 
 
@@ -82,29 +85,33 @@ def _wan(draft: Draft, group: Group, run: Run) -> Models:
     files, task = run.files, run.files.task and run.files.task.lower()
     model = group.add("UNETLoader", unet_name=_base_model(draft, files.model, _WAN_TASKS.get(task, "")))
     text_encoder = _wan_encoder(draft, "text_encoders", files.text_encoder, _UMT5)
+    vae = model_name(draft, "vae", files.vae, _WAN_22_VAE if run.family == WAN_5B.name else _WAN_VAE)
     encoders = {
         "text_encoder": group.add("CLIPLoader", clip_name=text_encoder, type="wan")[0],
-        "vae": group.add("VAELoader", vae_name=model_name(draft, "vae", files.vae, _WAN_VAE))[0],
+        "vae": group.add("VAELoader", vae_name=vae)[0],
     }
     vision = {}
-    if files.image_encoder or "i2v" in (task or ""):
+    if files.image_encoder or task == "i2v-14b":
         name = _wan_encoder(draft, "clip_vision", files.image_encoder, _CLIP_VISION)
         vision["clip_vision"] = group.add("CLIPVisionLoader", clip_name=name)[0]
-    return Models(model[0], encoders, vision)
+    if not files.high_noise_model:
+        return Models(model[0], encoders, vision)
+    other = group.add("UNETLoader", "High-noise expert", unet_name=_base_model(draft, files.high_noise_model, ""))
+    return Models(model[0], encoders, vision, other[0])
 
 
 def add_models(draft: Draft, group: Group, run: Run) -> Models:
-    models = (_wan if run.family == WAN.name else _anima)(draft, group, run)
+    models = (_wan if run.family in _WANS else _anima)(draft, group, run)
     for path, strength in run.files.merged:
         widgets = draft.widgets("AnimaApplyLoRA", {"strength": strength})
         widgets["lora_name"] = model_name(draft, "loras", path)
         models = models._replace(model=group.add("AnimaApplyLoRA", model=models.model, **widgets)[0])
+        if models.high_noise:
+            models = models._replace(high_noise=group.add("AnimaApplyLoRA", model=models.high_noise, **widgets)[0])
     return models
 
 
 def fields_without_widgets(run: Run) -> dict[str, Any]:
     """List the fields of `ModelFiles` that the loaders cannot take, with their defaults."""
     names = ["qwen3_tokenizer", "t5_tokenizer"]
-    return dict.fromkeys(
-        names + (["text_quantization", "llm_adapter"] if run.family == WAN.name else ["image_encoder"])
-    )
+    return dict.fromkeys(names + (["text_quantization", "llm_adapter"] if run.family in _WANS else ["image_encoder"]))

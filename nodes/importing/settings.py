@@ -23,6 +23,7 @@ from ...anima_core.training.optim.kinds import KINDS, LISTED
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
 from ..host.schemas import node_class
 from ..host.scoring import encoder_choice
+from ..lllite import INPAINTING
 from ..run_settings import PreviewOptions
 from ..widgets import NONE, every_of, field_values, widget_values
 from . import previews
@@ -37,8 +38,10 @@ _NODES = {
     "noise": "AnimaNoiseSettings",
     "preservation": "AnimaPreservationSettings",
     "text_training": "AnimaTextEncoderSettings",
+    "slider": "AnimaSliderSettings",
     "memory": "AnimaMemorySettings",
     "previews": previews.KIND,
+    "fast_previews": "AnimaFastPreviewSettings",
     "saving": "AnimaSaveSettings",
     "validation": "AnimaValidationSettings",
     "evaluation": "AnimaEvaluationSettings",
@@ -51,9 +54,10 @@ _ENCODERS = {
     "evaluation": ("text_encoder", "vae"),
     "preservation": ("text_encoder",),
     "text_training": ("text_encoder",),
+    "slider": ("text_encoder",),
 }
 """What each takes from the loader."""
-_BESIDE_THE_CACHE = ("previews", "saving", "validation", "evaluation", "tracking")
+_BESIDE_THE_CACHE = ("previews", "fast_previews", "saving", "validation", "evaluation", "tracking")
 _INCIDENTAL = {
     one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.changes_result
 }
@@ -106,11 +110,15 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
         values["preservation"] = widget_values(preservation) | {"prompts": "\n".join(preservation.prompts)}
     if settings.text_encoder.is_in_use:
         values["text_training"] = widget_values(settings.text_encoder)
+    if (slider := settings.slider).is_in_use:
+        values["slider"] = widget_values(slider) | {"prompts": "\n".join(slider.prompts)}
+    if settings.fast_sampling.lora:
+        values["fast_previews"] = widget_values(settings.fast_sampling) | {"lora_name": NONE}
     if (sampling := settings.previews) != PreviewSettings():
         values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())
     values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
-    if (scoring := settings.evaluation) != EvaluationSettings():
+    if (scoring := settings.evaluation) != EvaluationSettings() and not (settings.lllite or slider.is_in_use):
         texts = {"prompts": "\n".join(scoring.prompts), "encoder": encoder_choice(scoring.encoder)}
         values["evaluation"] = widget_values(scoring) | texts
     if settings.tracking.trackers != "none":
@@ -121,7 +129,10 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
 def _trainer_values(settings: TrainSettings) -> Widgets:
     tuning = settings.fine_tune
     weights = "bf16_stochastic" if tuning.stochastic_rounding else "bf16" if tuning.bf16_weights else "fp32"
-    values = widget_values(settings.optimizer, settings.output, settings.lora or tuning, settings)
+    values = widget_values(settings.optimizer, settings.output, settings.lora or settings.lllite or tuning, settings)
+    values |= widget_values(settings.experts, settings.start_frame)
+    if lllite := settings.lllite:
+        values["inpainting"] = {pair: name for name, pair in INPAINTING.items()}[lllite.channels, lllite.masked_input]
     if settings.optimizer.auto_rate:  # the widget keeps its default, for when the switch is turned off
         del values["learning_rate"]
     return values | {"weights": weights}
@@ -143,6 +154,7 @@ def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widge
             outputs[name] = draft.output(_NODES[name], widgets | layers)
     got = node_class(kind).settings(**trainer, **outputs)
     got = replace(got, evaluation=replace(got.evaluation, max_checkpoints=wanted.evaluation.max_checkpoints))
+    got = replace(got, fast_sampling=replace(got.fast_sampling, lora=wanted.fast_sampling.lora))
     if wanted.lora and wanted.lora.start:
         return replace(got, lora=replace(got.lora, start=wanted.lora.start, shape_from_start=True))
     return got
@@ -179,10 +191,14 @@ class Groups(NamedTuple):
     training: Group
 
 
+def trainer_for(settings: TrainSettings) -> str:
+    return "AnimaTrainLoRA" if settings.lora else "AnimaTrainLLLite" if settings.lllite else "AnimaFineTune"
+
+
 def add_training(
     draft: Draft, groups: Groups, settings: TrainSettings, sampler: Sampler, models: Models, cache: Link
 ) -> None:
-    kind, notes = "AnimaTrainLoRA" if settings.lora else "AnimaFineTune", draft.notes
+    kind, notes = trainer_for(settings), draft.notes
     trainer, nodes = draft.widgets(kind, _trainer_values(settings)), _settings_widgets(draft, settings, sampler)
     plain = keyed(TrainSettings())
     try:
@@ -195,8 +211,10 @@ def add_training(
         notes.to_do.append(f"Choose another optimizer, or install this one. {missing}")
     if settings.lora and settings.lora.start:
         nodes["adapter"]["start_from"] = model_name(draft, "loras", settings.lora.start)
+    if settings.fast_sampling.lora:
+        nodes["fast_previews"]["lora_name"] = model_name(draft, "loras", settings.fast_sampling.lora)
 
-    links: dict[str, Link] = {}
+    links = {"high_noise_model": models.high_noise} if models.high_noise else {}
     for name, widgets in nodes.items():
         inputs = {socket: models.encoders[socket] for socket in _ENCODERS.get(name, ())}
         inputs |= {"layers": links.pop("layers")} if "layers" in links else {}
@@ -211,8 +229,9 @@ def add_training(
             "Anima Preview Settings is muted, since there are no prompts. Type some, and press Ctrl+M."
         )
     trained = groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)
-    if "evaluation" in links:
+    if "evaluation" in links and not models.high_noise:
         file_name = trained[draft.schemas[kind]["output_name"].index("file_name")]
         inputs = {"run": file_name, "dataset": cache.node.inputs["dataset"], "evaluation": links["evaluation"]}
+        inputs |= {"fast_previews": links["fast_previews"]} if "fast_previews" in links else {}
         widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
         draft.graph.group("Evaluate", 860).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)

@@ -7,22 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from ...anima_core import ModelFiles, Run
-from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.errors import require
 from ...anima_core.base.keys import spell
 from ...anima_core.data.cache.settings import CacheSettings
 from ...anima_core.families import DEFAULT_FAMILY, likely_family
-from ...anima_core.families.wan.family import WAN
+from ...anima_core.families.wan.family import WAN, WAN_5B
 from ...anima_core.interop.comfyui.graph import Group, Link
 from ...anima_core.interop.comfyui.layout import for_canvas
 from ...anima_core.interop.run_keys import RUN_KEYS
-from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_DOWNLOADS
+from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_22_DOWNLOADS, WAN_DOWNLOADS
 from ...anima_core.training.settings import OutputSettings
+from ..host.schemas import node_class
 from ..widgets import widget_values
 from .datasets import add_datasets
 from .draft import Draft
 from .models import Models, add_models, fields_without_widgets
 from .notes import Notes
-from .settings import Groups, add_training
+from .settings import Groups, add_training, trainer_for
 
 _CACHE = "AnimaCacheDataset"
 _ADAFACTOR = {"relative_step": True, "scale_parameter": True}
@@ -76,21 +77,15 @@ def _note_the_rest(run: Run, notes: Notes) -> None:
     wanted = spell(RUN_KEYS, {"run": run, "files": run.files})
     notes.compare("Models and devices", wanted, got, got, incidental=wanted)
     instead = f", and not in {folder.as_posix()}" if folder != OutputSettings.folder else ""
-    kind = "loras" if run.settings.lora else "diffusion_models"
+    kind = node_class(trainer_for(run.settings)).KIND
     notes.differs.append(f"The result is saved in ComfyUI's output/{kind}{instead}.")
 
 
 def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     """`title` heads the notes."""
     family = likely_family(None, run.family)
-    require(family in (DEFAULT_FAMILY, WAN), f"There is no workflow for the {family.name} family. Use `anima train`.")
-    own_templates = {
-        "train_slider": run.settings.slider.is_in_use,
-        "train_control": run.settings.lllite,
-        "train_wan_22_experts": run.files.high_noise_model,
-    }
-    for template in (name for name, applies in own_templates.items() if applies):
-        raise AnimaError(f"This kind of run is not imported. Start from the template {template}, or use `anima train`.")
+    has_nodes = family in (DEFAULT_FAMILY, WAN, WAN_5B)
+    require(has_nodes, f"There is no workflow for the {family.name} family. Use `anima train`.")
     graph, run = draft.graph, _respelled(run, draft.notes)
     start = graph.group(title, 420)
     models = add_models(draft, graph.group("Models", 380), run)
@@ -101,4 +96,4 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     add_training(draft, groups, run.settings, family.sampler, models, cache)
     _note_the_rest(run, draft.notes)
     draft.notes.add_to(start, draft.files.clean)
-    return for_canvas(graph, draft.schemas, DOWNLOADS | WAN_DOWNLOADS)
+    return for_canvas(graph, draft.schemas, DOWNLOADS | WAN_DOWNLOADS | WAN_22_DOWNLOADS)

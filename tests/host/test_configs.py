@@ -4,11 +4,13 @@ import json
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import save_file
 
+from anima_core.demo import miniature
 from anima_core.interop.run_file import read_run_file
 from tools.workflows.schema import WIDGET_TYPES, inputs_of
 
-from ..helpers import ROOT, draw_pictures
+from ..helpers import ROOT, draw_pictures, put, random_lora
 from .graphs import MINIATURE
 
 pytestmark = pytest.mark.host
@@ -162,6 +164,46 @@ def test_running_the_workflow_writes_a_run_file_with_the_same_settings(host, fol
     answer = post(host, [(file.name, file.read_text()) for file in written if not file.match("*.run.json")])
     assert not answer["problems"] and len(answer["workflows"]) == 1
     assert "Before you run" not in json.dumps(answer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("loras", LORA + "slider_positive = 'red'\nslider_prompts = ['a star', 'a ring']\nslider_guidance = 2"),
+        ("loras", LORA + "slider_pairs = true\ntrain_data_dir = '{0}'\ncontrol_directory = '{0}_other'"),
+        (
+            "model_patches",
+            MODELS + "train_data_dir = '{0}'\nconditioning_data_dir = '{0}_other'\nlllite_mlp_dim = 8\n"
+            "lllite_cond_in_channels = 4\nsave_precision = 'bf16'",
+        ),
+    ],
+    ids=["prompt_slider", "pair_slider", "lllite"],
+)
+def test_so_do_those_of_sliders_and_lllites(host, folder, name, tmp_path, kind, config):
+    for image in folder.glob("*.png"):
+        put(folder.with_name(f"{name}_other") / image.name)
+    save_file(random_lora(miniature.MODEL), fast := host.base / f"models/loras/{name}_fast.safetensors")
+    config = config.format(folder) + f"\noutput_name = '{name}'\nresolution = 64\nmax_train_steps = 1\n"
+    (tmp_path / "run.toml").write_text(config := config + f"preview_lora = '{fast}'\npreview_lora_steps = 3")
+    dropped = Dropped(host, config)
+    assert "Ready" in dropped.notes, dropped.notes
+    host.run(dropped.prompt)
+    got, given = (
+        essentials(file, lambda path, _: path if path.exists() else tmp_path / path.name)
+        for file in (host.base / f"output/{kind}/{name}.run.toml", tmp_path / "run.toml")
+    )
+    assert got[0] == given[0] and [one.control_folder for one in got[1]] == [one.control_folder for one in given[1]]
+
+
+def test_wan_22_gets_both_experts_or_its_own_vae(host):
+    shared = 't5 = "t5.safetensors"\nvae = "v.pth"\nnetwork_module = "networks.lora_wan"\nresolution = 480\n'
+    experts = 'task = "i2v-A14B"\ndit = "low.safetensors"\ndit_high_noise = "high.safetensors"\ntimestep_boundary = 850'
+    dropped = Dropped(host, shared + experts)
+    trainer = dropped["AnimaTrainLoRA"]
+    assert dropped.prompt[trainer["high_noise_model"][0]]["inputs"]["unet_name"] == "high.safetensors"
+    assert trainer["timestep_boundary"] == 0.85 and not dropped.all("CLIPVisionLoader")
+    dropped = Dropped(host, shared + 'task = "ti2v-5B"\nimage_to_video = true')
+    assert dropped["VAELoader"]["vae_name"] == "wan2.2_vae.safetensors" and dropped["AnimaTrainLoRA"]["image_to_video"]
 
 
 def test_what_the_widgets_cannot_say_is_noted(host, folder):

@@ -116,7 +116,7 @@ def euler_from_the_library(monkeypatch, wan_files, files, lora, vae, start=None)
         WAN.load_text_encoder(wan_files.umt5, CPU, {}, Recorder()),
     )
     texts = [[text] for text in encoder.encode([PROMPT, NEGATIVE], literal=False)]
-    controls = [WAN.control_encoder(codec, None).encode(to_pixels(Image.open(start))[:, 0], 5)] if start else []
+    controls = [family.control_encoder(codec, None).encode(to_pixels(Image.open(start))[:, 0], 5)] if start else []
     experts = Experts(model, other[0], 0.9) if other else None
     with attached(model, read_lora(open_weights(lora), family, model)):
         empty, settings = empty_latents(family, 64, 32, 1, 5), SampleSettings(3, 5, 5, seed=7)
@@ -170,27 +170,33 @@ def test_one_lora_for_both_experts(host, wan, wan_files, video_folder, name, kin
 
 
 @pytest.mark.slow
-def test_the_5b_with_its_vae_at_full_size(host, wan, wan_files, video_folder, name, monkeypatch, record_property):
+@pytest.mark.parametrize("has_start", [False, True], ids=["t2v", "i2v"])
+def test_the_5b_with_its_vae_at_full_size(
+    host, wan, wan_files, video_folder, name, has_start, monkeypatch, record_property
+):
     model, vae = wan_files.model_22("5b"), wan_files.vae_22(160, 256)
     files = wan | {"t2v": host.add_model("diffusion_models", model), "vae": host.add_model("vae", vae)}
-    flow = WanFlow(files, "t2v")
-    g.trained(flow, flow.model, flow.cache(name), name, steps=4)
+    flow, start = WanFlow(files, "t2v"), put(host.base / f"input/{name}.png", (64, 32)) if has_start else None
+    g.trained(flow, flow.model, flow.cache(name), name, steps=4, image_to_video=has_start)
     host.run(flow)
     flow = WanFlow(files, "t2v")
-    empty, texts = (
-        flow.add("Wan22ImageToVideoLatent", vae=flow.vae, width=64, height=32, length=5)[0],
-        stock_texts(flow),
-    )
+    texts, image = stock_texts(flow), {"start_image": flow.add("LoadImage", image=start.name)[0]} if start else {}
+    empty = flow.add("Wan22ImageToVideoLatent", vae=flow.vae, width=64, height=32, length=5, **image)[0]
     base, sampled = (stock_latents(flow, [flow.model], lora, texts, empty) for lora in ("", f"{name}.safetensors"))
     frames = flow.add("VAEDecode", vae=flow.vae, samples=sampled)[0]
+    prompt = flow.add("WanVideoPrompt", text_encoder=flow.text_encoder, prompt=PROMPT, width=64, height=32, frames=5)
+    own = flow.add("WanUniPCSampler", model=flow.model, **texts, latent=empty if start else prompt[2], steps=2)[0]
+    flow.keep(own=own, own_frames=flow.add("WanVAEDecode", vae=flow.vae, latent=sampled)[0])
     flow.keep(base=base, lora=sampled, frames=frames, again=flow.add("VAEEncode", vae=flow.vae, pixels=frames)[0])
     outcome, lora = host.run(flow), host.base / f"output/loras/{name}.safetensors"
-    codec, want = euler_from_the_library(monkeypatch, wan_files, [model], lora, vae)
+    codec, want = euler_from_the_library(monkeypatch, wan_files, [model], lora, vae, start)
     pixels = outcome["frames"].permute(3, 0, 1, 2)[None] * 2 - 1
     pairs = (
         (outcome["lora"], want),
         (codec.decode_raw(outcome["lora"]), pixels),
         (codec.encode_raw(pixels), outcome["again"]),
+        (outcome["own_frames"], outcome["frames"]),
     )
+    assert outcome["own"].shape == want.shape and (error(outcome["own"][:, :, 0], want[:, :, 0]) < 1e-4) == has_start
     record_property("errors", errors := [error(*pair) for pair in pairs])
     assert max(errors) < 1e-4 and error(outcome["base"], want) > 0.01 and "not loaded" not in outcome.log.lower()

@@ -12,6 +12,7 @@ from anima_core.families.wan_vae.wan22 import WAN22_VAE
 from anima_core.jobs.encoders import load_codec
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.objectives.experts import OneExpertLoss
+from anima_core.training.objectives.start_frame import StartFrameLoss
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
@@ -42,6 +43,22 @@ def test_the_5b_trains_with_its_own_vae_only(train, wan_files, tmp_path):
     assert open_weights(trained.path).metadata["modelspec.architecture"] == "wan2.2-ti2v-5b/lora"
     with pytest.raises(AnimaError, match="16 latent channels, not 48"):
         train(**files)
+
+
+def test_the_5b_learns_from_a_start_frame_under_any_plan(train, wan_files, tmp_path):
+    files = {"dit": wan_files.model_22("5b"), "vae": wan_files.vae_22(), "train_batch_size": 2}
+    trained = train(**files, image_to_video=True, **PREVIEW)
+    assert len(list(tmp_path.glob("out/sample/*.mp4"))) == 1 and not same(trained, train(**files, output_name="b"))
+    for name in ("gradient_checkpointing", "lean_activations"):
+        assert same(trained, train(**files, image_to_video=True, output_name=name, **{name: True}))
+    with pytest.raises(AnimaError, match="image_to_video is for Wan"):
+        train(image_to_video=True)
+
+
+def test_a_given_frame_is_not_in_the_loss():
+    clip = torch.zeros(1, 48, 3, 2, 2)
+    (batch,) = StartFrameLoss().batches_from(None, Batch(clip, [], clip, torch.ones(1)))
+    assert batch.loss_weights.flatten().tolist() == [0, 1.5, 1.5]
 
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])

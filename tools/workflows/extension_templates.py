@@ -61,11 +61,10 @@ def train_control() -> Graph:
     )
     name, models = naming.text(group, "Name", "my_control"), add_models(graph)
     dataset, group = graph.group("Dataset", 400).add("AnimaDataset")[0], graph.group("Cache, previews and checkpoints")
+    texts = {"prompts": QUALITY, "negative": NEGATIVE}
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=dataset, **models.encoders)[0],
-        "previews": group.add("AnimaPreviewSettings", **models.encoders, prompts=QUALITY, negative=NEGATIVE, every=500)[
-            0
-        ],
+        "previews": group.add("AnimaPreviewSettings", **models.encoders, **texts, every=500)[0],
         "saving": group.add("AnimaSaveSettings", every=1000)[0],
     }
     training, shifted = graph.group("Train", 640), {"timestep_sampling": "shift", "discrete_flow_shift": 3.0}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anima_core.families.wan.family import WAN
+from anima_core.families.wan.family import WAN, WAN_5B
 from anima_core.interop.comfyui.graph import Graph
 
 from . import naming
@@ -22,11 +22,11 @@ _STEPS = (
 
 
 def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
-    """Wan 2.2's end with the LoRA, which ComfyUI's own templates for it then load."""
-    graph, starts_from_image, is_22 = Graph(), model == I2V, model in WAN_22_DOWNLOADS
+    """That of two experts ends with the LoRA, which ComfyUI's own template for them then loads."""
+    graph, starts_from_image, family = Graph(), model == I2V, WAN_5B if model == TI2V else WAN
     vae_name, second = VAE_22 if model == TI2V else VAE, [HIGH_NOISE] * (model == LOW_NOISE)
     start = graph.group("Start here", 380)
-    start.note(f"{advice} The LoRA lands in `output/loras`.\n\n{_STEPS.format('' if is_22 else ' and in **Prompt**')}")
+    start.note(f"{advice} The LoRA lands in `output/loras`.\n\n{_STEPS.format('' if second else ' and in **Prompt**')}")
     name, trigger = naming.name_and_trigger(start, "my_motion")
 
     group, files = (
@@ -52,7 +52,7 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
         extraction="uniform",
         samples=3,
         still_images=not starts_from_image,
-        **{"fps": 24.0} if model == TI2V else {},
+        fps=float(family.frame_rate),
     )
     dataset = group.add(
         "AnimaDataset", trigger_word=trigger, resolution=704 if model == TI2V else 480, videos=videos[0], **sides
@@ -72,17 +72,18 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
     trained = group.add(
         "AnimaTrainLoRA", model=base, name=name, learning_rate=1e-4, noise=noise[0], **settings, **experts
     )
-    if is_22:
+    if second:
         return graph
 
     group = graph.group("Prompt", 380)
     text = group.add("StringConcatenate", "Prompt", string_a=trigger, string_b=scene, delimiter=", ")
     image = {"start_image": group.add("LoadImage", image="example.png")[0], "vae": vae} if starts_from_image else {}
-    prompt = group.add("WanVideoPrompt", text_encoder=text_encoder, prompt=text[0], **image, **vision)
+    size = dict(zip(("width", "height"), family.sampler.size, strict=True))
+    prompt = group.add("WanVideoPrompt", text_encoder=text_encoder, prompt=text[0], **size, **image, **vision)
     group = graph.group("Video with the LoRA", 480)
     latent = group.add("WanUniPCSampler", model=trained[0], positive=prompt[0], negative=prompt[1], latent=prompt[2])
     frames = group.add("WanVAEDecode", vae=vae, latent=latent[0])
-    video = group.add("CreateVideo", images=frames[0], fps=float(WAN.frame_rate))
+    video = group.add("CreateVideo", images=frames[0], fps=float(family.frame_rate))
     group.add("SaveVideo", video=video[0], filename_prefix="wan_lora")
     return graph
 
@@ -119,8 +120,8 @@ def train_wan_22_experts() -> Graph:
 
 def train_wan_22_5b() -> Graph:
     return _training(
-        "**A LoRA for Wan 2.2 TI2V-5B** is trained as text-to-video, at 24 frames a second, from 10 to 50 videos that "
-        "are each one shot without cuts.",
+        "**A LoRA for Wan 2.2 TI2V-5B** learns a motion at 24 frames a second, from 10 to 50 videos that are each one "
+        "shot without cuts. If you will use it with start images, turn on the trainer's **image_to_video**.",
         TI2V,
         5.0,
         "a woman in a red coat on a city street, seen from the front",

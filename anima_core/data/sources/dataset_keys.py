@@ -59,7 +59,7 @@ OUR_KEYS = frozenset(SOURCE_FIELDS.keys() - _SD_SCRIPTS.keys())
 SOURCE_REASONS = {
     "color_aug": "it needs the VAE at every step, and we train from cached latents",
     "face_crop_aug_range": "it needs the VAE at every step; random_crop works with the cache",
-    "token_warmup_step": "it needs the text encoder at every step, and we train from cached text",
+    "token_warmup_step": "each caption is cached, so it cannot change with the step",
 }
 SOURCE_UNSUPPORTED: dict[str, object] = dict.fromkeys(SOURCE_REASONS)
 

@@ -33,6 +33,19 @@ def _normed(x: Tensor, norm: nn.Module, dtype: torch.dtype) -> Tensor:
     return norm(x).to(dtype)
 
 
+def _by_frame(x: Tensor, count: int) -> Tensor:
+    """Where each frame has a timestep of its own, make it an item of the batch. `count` is the number of timesteps."""
+    return x if len(x) == count else x.reshape(count, -1, x.shape[-1])
+
+
+def _modulated(x: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _by_frame(modulate(_by_frame(x, len(shift)), shift, scale, dtype), len(x))
+
+
+def _gated_sum(x: Tensor, gate: Tensor, added: Tensor) -> Tensor:
+    return _by_frame(torch.addcmul(_by_frame(x, len(gate)), gate, _by_frame(added, len(gate))), len(x))
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, with_image: bool = False) -> None:
         super().__init__()
@@ -69,14 +82,14 @@ class Block(nn.Module):
     ) -> Tensor:
         parts = (self.modulation.flatten(1).float() + time).to(x.dtype).chunk(6, dim=-1)
         shift, scale, gate = parts[:3]
-        h = recompute(modulate, x, shift, scale, text.dtype)
-        x = torch.addcmul(x, gate, self.self_attn(h, h, grid))
+        h = recompute(_modulated, x, shift, scale, text.dtype)
+        x = _gated_sum(x, gate, self.self_attn(h, h, grid))
 
         x = x + self.cross_attn(recompute(_normed, x, self.norm3, text.dtype), text, None, mask, image)
 
         shift, scale, gate = parts[3:]
-        h = self.ffn[0](recompute(modulate, x, shift, scale, text.dtype))
-        return torch.addcmul(x, gate, self.ffn[2](recompute(self.ffn[1], h)))
+        h = self.ffn[0](recompute(_modulated, x, shift, scale, text.dtype))
+        return _gated_sum(x, gate, self.ffn[2](recompute(self.ffn[1], h)))
 
 
 class Head(nn.Module):
@@ -87,7 +100,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         shift, scale = (self.modulation.float() + time).to(x.dtype).chunk(2, dim=1)
-        return self.head(modulate(x, shift, scale))
+        return self.head(_modulated(x, shift, scale))
 
 
 class PatchEmbedding(nn.Module):
@@ -128,7 +141,10 @@ class WanDiT(nn.Module):
     def forward(
         self, latents: Tensor, sigma: Tensor, text: Tensor, mask: Tensor | None = None, image: Tensor | None = None
     ) -> Tensor:
-        """Predict the velocity of latents. `text` is from `text_embedding`, and `image` from `img_emb`."""
+        """Predict the velocity of latents. `text` is from `text_embedding`, and `image` from `img_emb`.
+
+        `sigma` is `[B]`, or `[B, T]` with one for each frame.
+        """
         frames, height, width = latents.shape[2:]
         time = self.time_embedding(time_features(sigma.float() * TIMESTEPS, TIME_WIDTH))
         for_blocks = self.time_projection(time)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...base.callbacks import Observer
-from ...base.encoders import Control, EncodedText, ImageEncoder, TextEncoder, VideoCodec
+from ...base.encoders import Control, ControlEncoder, EncodedText, ImageEncoder, TextEncoder, VideoCodec
 from ...base.errors import require
 from ...runtime.transfer import send
 from ...sampling.euler import Sampler, SampleSettings
@@ -34,7 +34,7 @@ from .clip_vision import ClipVision
 from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
 from .dit import WanDiT
 from .run_file import FAMILY, TASK_5B, TASKS, UNSUPPORTED_TASKS, is_musubi_run, with_musubi_defaults
-from .start_image import FEATURES, LATENTS, StartImageEncoder, with_mask
+from .start_image import FEATURES, LATENTS, FirstFrameEncoder, StartImageEncoder, with_mask
 from .text_encoder import HIDDEN, Umt5Encoder
 
 NEGATIVE = (
@@ -43,6 +43,7 @@ NEGATIVE = (
 )
 _ANCHOR, _DIFFUSERS_ANCHOR = "head.modulation", "condition_embedder.time_proj.weight"
 _HEAD = "head.head.weight"
+_MIN_SIGMA = 1e-3
 
 
 class Condition(NamedTuple):
@@ -179,7 +180,7 @@ class Wan(Family[WanDiT]):
     def load_image_encoder(self, path: Path, device: torch.device, observer: Observer) -> ClipVision:
         return ClipVision.load(path, device, observer)
 
-    def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> StartImageEncoder:
+    def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
         return StartImageEncoder(codec, image_encoder)
 
     def controlled(
@@ -246,6 +247,7 @@ class Wan5B(Wan):
     sampler = replace(Wan.sampler, size=(1280, 704))
     frame_rate = 24
     tasks = (TASK_5B,)
+    may_take_start_image = True
     model_card = ModelCard(
         "Wan 2.2", license="apache-2.0", terms="Wan 2.2 is under the Apache License 2.0.", pipeline_tag="text-to-video"
     )
@@ -258,6 +260,25 @@ class Wan5B(Wan):
 
     def expert_boundary(self, model: WanDiT) -> float:
         return Family.expert_boundary(self, model)
+
+    def control_encoder(self, codec: VideoCodec, image_encoder: ImageEncoder | None) -> ControlEncoder:
+        return FirstFrameEncoder(codec)
+
+    def controlled(
+        self, model: WanDiT, condition: Condition, controls: Sequence[Control], device: torch.device, dtype: torch.dtype
+    ) -> Condition:
+        starts = [control[LATENTS] for control in controls if LATENTS in control]  # a slider's pairs have none
+        return condition._replace(start=send(torch.stack(starts), device, dtype)) if starts else condition
+
+    def velocity(self, model: WanDiT, noisy: Tensor, sigma: Tensor, condition: Condition) -> Tensor:
+        """The model sees a start image as a first frame with no noise. That frame's velocity leads straight to it."""
+        text, mask, _, start = condition
+        if start is None or noisy.shape[2] == 1:
+            return model(noisy, sigma, text, mask)
+        by_frame = sigma[:, None] * (torch.arange(noisy.shape[2], device=sigma.device) > 0)
+        velocity = model(torch.cat([start, noisy[:, :, 1:]], dim=2), by_frame, text, mask)
+        to_start = (noisy[:, :, :1] - start) / sigma.clamp(min=_MIN_SIGMA).view(-1, 1, 1, 1, 1)
+        return torch.cat([to_start.to(velocity.dtype), velocity[:, :, 1:]], dim=2)
 
 
 WAN, WAN_5B = Wan(), Wan5B()

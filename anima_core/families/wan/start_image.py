@@ -32,6 +32,21 @@ class StartImageEncoder:
         return {LATENTS: latents} | ({FEATURES: self.clip.encode(pixels).half()} if self.clip else {})
 
 
+@dataclass(frozen=True)
+class FirstFrameEncoder:
+    """TI2V-5B's. Its VAE is causal, so the image alone gives a clip's first latent frame."""
+
+    codec: VideoCodec
+    from_first_frame = True
+
+    @cached_property
+    def identity(self) -> str:
+        return key_of("first frame", self.codec.identity)
+
+    def encode(self, pixels: Tensor, frames: int) -> Control:
+        return {LATENTS: self.codec.encode_frames([pixels])}
+
+
 def with_mask(latents: Tensor) -> Tensor:
     """Prepend the mask channels to `[B, C, T, H, W]` latents. They mark the first frame as given."""
     mask = latents.new_zeros(len(latents), TIME_FACTOR, *latents.shape[2:])

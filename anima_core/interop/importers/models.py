@@ -19,8 +19,9 @@ ANIMA_FILES = {
 }
 """Where `anima download models` puts them."""
 _MAX_TOKENS = 512
+_WAN_22 = r"wan.?2[._]?2|a14b|ti2v|(high|low)_noise"
 _OTHER_WANS = {
-    r"wan.?2[._]?2|a14b|ti2v|(high|low)_noise": "Wan 2.2",
+    _WAN_22: "Wan 2.2",
     r"flf2v": "Wan 2.1 FLF2V",
     r"vace": "Wan VACE",
     r"wan[\d._-]*fun": "Wan Fun",
@@ -29,7 +30,10 @@ _OTHER_WANS = {
 
 def refuse_model(label: str, name: str) -> NoReturn:
     """Stop at once, since the other keys mean nothing for our models."""
-    raise AnimaError(f"{label} says that this config trains {name}. Anima Nodes trains Anima and Wan 2.1.")
+    instead = " For Wan 2.2, start from a template or a musubi-tuner run file." * bool(re.search(_WAN_22, name.lower()))
+    raise AnimaError(
+        f"{label} says that this config trains {name}. This tool's configs are imported for Anima and Wan 2.1.{instead}"
+    )
 
 
 def is_single_file(path: Path | None) -> bool:

@@ -45,7 +45,7 @@ class Denoiser:
         """Batch the texts and controls for `velocity`. An adapter may have layers in the part that reads text."""
         self.set_strength(strength)
         condition = self.family.condition(self.model, texts, self.device, self.dtype)
-        if controls and self.family.takes_control(self.model):
+        if controls and (self.family.takes_control(self.model) or self.family.may_take_start_image):
             return self.family.controlled(self.model, condition, controls, self.device, self.dtype)
         return condition
 

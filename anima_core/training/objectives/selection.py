@@ -8,11 +8,14 @@ from .experts import OneExpertLoss
 from .flow import FlowLoss
 from .inpainting import InpaintingLoss
 from .slider import PairSliderLoss, PromptSliderLoss
+from .start_frame import StartFrameLoss
 
 
 def _main_objective(settings: TrainSettings) -> Objective:
     if boundary := settings.experts.boundary:
         return OneExpertLoss(settings.noise, boundary)
+    if settings.start_frame.is_given:
+        return StartFrameLoss(settings.noise)
     if settings.slider.is_in_use:
         return PairSliderLoss(settings.noise) if settings.slider.pairs else PromptSliderLoss(settings.slider)
     return InpaintingLoss(settings.noise) if settings.lllite and settings.lllite.inpaints else FlowLoss(settings.noise)

@@ -38,7 +38,10 @@ def _process(t: Translation, config: Table) -> Table:
     process.name = ""
     if (kind := process.need("type", lower, _TRAINERS[0])) not in _TRAINERS:
         what = "training a slider" if "slider" in kind else "another kind of job"
-        raise AnimaError(f"its process is {kind}, which is {what}. Anima Nodes imports {', '.join(_TRAINERS)}.")
+        instead = " For a slider, start from the template train_slider." * ("slider" in kind)
+        raise AnimaError(
+            f"its process is {kind}, which is {what}. Anima Nodes imports {', '.join(_TRAINERS)}.{instead}"
+        )
     return process
 
 

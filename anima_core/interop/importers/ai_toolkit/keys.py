@@ -36,7 +36,7 @@ LEFTOVERS = Leftovers(
         "start_step": "a run resumes by itself",
     },
     lacking={
-        "train_text_encoder": "the text encoder stays frozen",
+        "train_text_encoder": "the text encoder stays frozen; for Anima, the run file's train_text_encoder trains it",
         "diff_output_preservation blank_prompt_preservation inverted_mask_prior prior_reg do_prior_divergence "
         "do_blank_stabilization": "no loss compares with the base model; regularisation images (is_reg) come nearest",
         "do_differential_guidance do_guidance_loss do_cfg do_random_cfg": "the target has no guidance",
