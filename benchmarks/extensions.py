@@ -32,6 +32,8 @@ from benchmarks.quality_rig.things import Pose, Thing, picture
 
 _MIDDLE, _NEAR = SIZE / 2, 4
 _LORA = {"network_dim": 8, "network_alpha": 8, "network_module": "networks.lora_anima", "learning_rate": 1e-3}
+_FIRST_SEED = 5000
+"""The recipes were chosen on other seeds."""
 
 
 class Blob(NamedTuple):
@@ -69,14 +71,16 @@ def _scenes(count: int, rng: random.Random) -> list[Scene]:
     return [Scene(rng.choice(things), rng.choice(list(BACKGROUNDS))) for _ in range(count)]
 
 
-def _previews(work: Path, name: str, values: dict[str, object], prompts: Sequence[Prompt]) -> list[list[Image.Image]]:
-    """Train, and cut each prompt's last preview into its images."""
+def _previews(
+    work: Path, name: str, values: dict[str, object], prompts: Sequence[Prompt], at_start: bool = False
+) -> list[list[Image.Image]]:
+    """Train, and cut each preview into its images."""
     plain = {key: value for key, value in PLAIN.items() if not key.startswith("network_")}
-    own = {"resolution": SIZE, "output_dir": work / "runs", "output_name": name}
+    own = {"resolution": SIZE, "lr_scheduler": "cosine", "output_dir": work / "runs", "output_name": name}
     (file := work / f"{name}.toml").write_text("\n".join(toml_lines(plain | own | values)), encoding="utf-8")
     run = read_run_file(file, lambda note: None)
-    seeded = tuple(replace(one, seed=1000 + n, sample_steps=10, scale=2.0) for n, one in enumerate(prompts))
-    train_run(replace(run, settings=replace(run.settings, previews=PreviewSettings(prompts=seeded, at_start=False))))
+    seeded = tuple(replace(one, seed=_FIRST_SEED + n, sample_steps=10, scale=2.0) for n, one in enumerate(prompts))
+    train_run(replace(run, settings=replace(run.settings, previews=PreviewSettings(prompts=seeded, at_start=at_start))))
     rows = map(Image.open, sorted((work / "runs/sample").glob(f"{name}-step*.png")))
     return [[row.crop((left, 0, left + SIZE, SIZE)) for left in range(0, row.width, SIZE)] for row in rows]
 
@@ -92,27 +96,29 @@ def _report_slider(
     values = np.array([list(map(measure, row)) for row in rows])
     kept = np.array([[_is_kept(image, scene) for image in row] for row, scene in zip(rows, scenes, strict=True)])
     print("At strengths -2 to 2:", values.mean(axis=0).round(1), "Shape and colour kept:", kept.sum(axis=0))
-    print(f"It rises at every step in {(np.diff(values) > 0).all(axis=1).sum()} of {len(rows)} rows.")
+    steady, apart = (np.diff(values) > 0).all(axis=1).sum(), (values[:, -1] > 1.2 * values[:, 0]).sum()
+    print(f"Of {len(rows)} rows, {steady} rise at every step, and {apart} by over a fifth in all.")
 
 
 def size(work: Path) -> None:
-    """24 pairs, with radii of 24 and 18 pixels. The figure is the subject's area."""
-    for number, scene in enumerate(_scenes(24, random.Random(0))):
-        for folder, radius in (("large", 24), ("small", 18)):
-            _draw(work / folder / f"{number}.png", scene, Pose(_MIDDLE, _MIDDLE, radius))
+    """48 pairs, whose radii differ by 4 pixels. The figure is the subject's area."""
+    rng = random.Random(0)
+    for number, scene in enumerate(_scenes(48, rng)):
+        x, y, radius = _MIDDLE + rng.uniform(-4, 4), _MIDDLE + rng.uniform(-4, 4), rng.uniform(18, 24)
+        for folder, more in (("large", 2), ("small", -2)):
+            _draw(work / folder / f"{number}.png", scene, Pose(x, y, radius + more))
     values = {"train_data_dir": work / "large", "control_directory": work / "small", "slider_pairs": True, **_LORA}
-    rows = _previews(work, "size", values | {"max_train_steps": 200}, [Prompt(one.prompt) for one in UNRELATED[:20]])
+    rows = _previews(work, "size", values | {"max_train_steps": 400}, [Prompt(one.prompt) for one in UNRELATED[:20]])
     _report_slider(rows, UNRELATED[:20], lambda image: blob_of(image).area)
 
 
 def background(work: Path) -> None:
-    """From two prompts and no images. The figure is the brightness of a corner."""
+    """From two prompts and no images. The figure is a corner's brightness, for subjects that it did not train on."""
     subjects = [f"a {scene.thing.colour} {scene.thing.name}" for scene in UNRELATED]
     ends = {"slider_positive": "on a white background", "slider_negative": "on a black background"}
-    values = {**ends, "slider_prompts": subjects[1::2], "slider_guidance": 0.25, "max_train_steps": 150, **_LORA}
-    scenes = [scene._replace(background="grey") for scene in UNRELATED[::2][:10]]
-    rows = _previews(work, "background", values, [Prompt(scene.prompt) for scene in scenes])
-    _report_slider(rows, scenes, lambda image: float(np.asarray(image.convert("L"))[:4, :4].mean()))
+    values = {**ends, "slider_prompts": subjects[1::2], "slider_guidance": 1, "max_train_steps": 150, **_LORA}
+    rows = _previews(work, "background", values, list(map(Prompt, subjects[:20:2])))
+    _report_slider(rows, UNRELATED[:20:2], lambda image: float(np.asarray(image.convert("L"))[:4, :4].mean()))
 
 
 def control(work: Path) -> None:
@@ -127,19 +133,13 @@ def control(work: Path) -> None:
         asked.append(Prompt(scene.prompt, image_path=str(_draw(work / f"asked/{number}.png", scene, pose))))
     values = {"train_data_dir": work / "anywhere", "lllite_control": "edges", "lllite_edge_low": 0.05}
     values |= {"lllite_edge_high": 0.1, "lllite_target_layers": "self_attn_q_pre,mlp_fc1_pre", "learning_rate": 2e-3}
-    values |= {
-        "max_train_steps": 600,
-        "timestep_sampling": "shift",
-        "discrete_flow_shift": 3.0,
-        "lr_scheduler": "cosine",
-    }
-    results = [row[1] for row in _previews(work, "control", values, asked)]
+    values |= {"max_train_steps": 2000, "timestep_sampling": "shift", "discrete_flow_shift": 3.0}
+    results = [row[1] for row in _previews(work, "control", values, asked, at_start=True)]
     wanted = [blob_of(Image.open(prompt.image_path)) for prompt in asked]
-    apart = [math.dist(blob_of(image)[:2], blob[:2]) for image, blob in zip(results, wanted, strict=True)]
-    print(
-        f"{sum(one < _NEAR for one in apart)} of {len(apart)} are within {_NEAR} px. Median: {np.median(apart):.1f} px."
-    )
-    print(f"{sum(map(_is_kept, results, UNRELATED))} have the shape and colour of their prompt.")
+    for when, images in (("Before", results[: len(asked)]), ("After", results[len(asked) :])):
+        apart = np.array([math.dist(blob_of(one)[:2], blob[:2]) for one, blob in zip(images, wanted, strict=True)])
+        print(f"{when}: {(apart < _NEAR).sum()} of {len(apart)} within {_NEAR} px, median {np.median(apart):.1f} px.")
+        print(f"{sum(map(_is_kept, images, UNRELATED))} have the shape and colour of their prompt.")
 
 
 def main() -> None:

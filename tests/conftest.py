@@ -1,6 +1,8 @@
 import gc
 import os
 import shutil
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,9 +18,11 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.jobs.caching import cache_dataset
 from anima_core.jobs.encoders import load_codec
+from anima_core.runtime.memory import free_device_memory
 
 from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, Recorder, draw_pictures
+from .simulated import MACHINES, Simulation
 from .wan.kit import WanFiles
 
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # C++ without SIMD compiles much sooner, also in the host
@@ -130,3 +134,16 @@ def cache_of(tmp_path, encoder, codec):
         return cache_dataset(ANIMA, dataset, encoder, codec, tmp_path / "cache", settings, observer)
 
     return cache
+
+
+@pytest.fixture
+def simulate():
+    """The rest of the test runs on this machine."""
+    with ExitStack() as stack:
+
+        def enter(name, **changes):
+            simulation = stack.enter_context(Simulation(replace(MACHINES[name], **changes)).entered())
+            stack.callback(free_device_memory)
+            return simulation
+
+        yield enter

@@ -12,8 +12,9 @@ from anima_core.interop.comfyui.graph import Link
 from anima_core.jobs.download import PUBLISHED
 from tools.workflows import help
 from tools.workflows.__main__ import FOLDER
+from tools.workflows.parts import AUTO_RECIPE
 from tools.workflows.schema import WIDGET_TYPES, breaks, read_record
-from tools.workflows.templates import AUTO_RECIPE, TEMPLATES
+from tools.workflows.templates import TEMPLATES
 
 RECORD = read_record()
 each_template = pytest.mark.parametrize("template", TEMPLATES)
@@ -28,9 +29,9 @@ def values_of(node):
     """By position, as the canvas reads them."""
     names = []
     for one in RECORD[node["type"]]["inputs"]:
-        names += [one["name"]] * (one["type"] in WIDGET_TYPES) + ["control"] * one.get("has_control", False)
+        names += [one["name"]] * (one["type"] in WIDGET_TYPES) + ["after generating"] * one.get("has_control", False)
     values = dict(zip(names, node["widgets_values"], strict=True))
-    assert values.pop("control", "fixed") == "fixed"
+    assert values.pop("after generating", "fixed") == "fixed"
     return values
 
 
@@ -94,7 +95,8 @@ def test_every_model_has_a_download_link_on_its_node(template):
         assert all(m["url"].startswith("https://huggingface.co/") and m["url"].endswith(m["name"]) for m in models)
         offered |= {f"{model['directory']}/{model['name']}" for model in models}
     if "_wan_" in template:
-        kinds = {"diffusion_models", "text_encoders", "vae", *["clip_vision"] * ("image" in template)}
+        kinds = ["text_encoders", "vae", *["clip_vision"] * ("image" in template)]
+        kinds += ["diffusion_models"] * (1 + ("experts" in template))
         assert sorted(path.partition("/")[0] for path in offered) == sorted(kinds)
         return
     assert offered == (set() if template in ("demo", "doctor") else {file.path for file in PUBLISHED})

@@ -53,7 +53,8 @@ def cache_dataset(
         settings.sd_scripts == "off" or family.has_sd_scripts_cache,
         "sd-scripts' cache files are for Anima. Set sd_scripts_cache to off.",
     )
-    if control and control.from_first_frame and (stills := sum(item.frames == 1 for item in dataset.items)):
+    needs_start = control and control.from_first_frame and not family.may_take_start_image
+    if needs_start and (stills := sum(item.frames == 1 for item in dataset.items)):
         observer.note(
             f"{stills} items have one frame. Each is its own start image, and teaches this model next to nothing."
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,19 +105,15 @@ def train(
     require(bool(evaluation) or not settings.evaluation.in_training, "Scoring needs its encoded prompts and a VAE.")
     callers = CallbackList([*as_callbacks(observer, watchers, steering), *callbacks], team.is_main_process)
     require(bool(text_encoder) == settings.text_encoder.is_in_use, "Give the text encoder if, and only if, it trains.")
-    skeleton, (network, tokenize) = family.skeleton(base), text_encoder or (None, None)
-    boundary = (settings.experts.boundary or family.expert_boundary(skeleton)) if high_noise else None
-    if settings.experts.boundary and not high_noise:
-        callers.note("No effect from timestep_boundary: there is no dit_high_noise.")
-    settings = replace(settings, experts=ExpertSettings(boundary))
-    data = data_for(family, skeleton, data, callers.note, settings)
+    network, tokenize = text_encoder or (None, None)
+    settings = _with_boundary(settings, family, base, bool(high_noise), callers.note)
+    data = data_for(family, family.skeleton(base), data, callers.note, settings)
     data = data_with_tokens(data, tokenize) if tokenize else data
-    fast_lora = open_preview_lora(settings.fast_sampling, family, skeleton, callers.note)
+    fast_lora = open_preview_lora(settings.fast_sampling, family, family.skeleton(base), callers.note)
 
     def completed(kit: PreviewKit) -> PreviewKit:
-        return replace(
-            kit, texts=prompts_with_tokens(kit.texts, tokenize) if tokenize else kit.texts, fast_lora=fast_lora
-        )
+        texts = prompts_with_tokens(kit.texts, tokenize) if tokenize else kit.texts
+        return replace(kit, texts=texts, fast_lora=fast_lora)
 
     scoring = evaluation if settings.evaluation.in_training else None
     kits = kit and completed(kit), dict(origin or {}), scoring and replace(scoring, drawing=completed(scoring.drawing))
@@ -136,6 +132,18 @@ def train(
     failure.__traceback__ = failure.__context__ = failure.__cause__ = None
     release_frames(failure)
     raise failure
+
+
+def _with_boundary(
+    settings: TrainSettings, family: Family[Any], base: Weights, has_experts: bool, note: Callable[[str], None]
+) -> TrainSettings:
+    """Set `timestep_boundary` if, and only if, there are two experts."""
+    if has_experts:
+        usual = family.expert_boundary(family.skeleton(base))
+        return replace(settings, experts=ExpertSettings(settings.experts.boundary or usual))
+    if settings.experts.boundary:
+        note("No effect from timestep_boundary: there is no dit_high_noise.")
+    return replace(settings, experts=ExpertSettings())
 
 
 def loading_device(family: Family[Any], frozen: Weights, device: torch.device, world_size: int) -> torch.device | str:

@@ -1,4 +1,4 @@
-"""Two frozen models of one shape that take turns by the noise level, as Wan 2.2's experts do.
+"""Two frozen models of one shape that take turns by the noise level: a high-noise and a low-noise expert.
 
 There is one module, and so one adapter and one memory plan. Its frozen weights are exchanged with those in RAM.
 """

@@ -78,7 +78,7 @@ def uses_start_images(family: Family[Any], model: nn.Module, settings: TrainSett
     is_asked = bool(settings and settings.start_frame.is_given)
     require(
         family.may_take_start_image or not is_asked,
-        "image_to_video is for Wan 2.2 TI2V-5B. Turn it off: any other model's file says whether it takes an image.",
+        "image_to_video is for a model that works with or without a start image, such as TI2V-5B. Turn it off.",
     )
     return is_asked or family.takes_control(model)
 

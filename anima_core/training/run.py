@@ -28,7 +28,7 @@ class ModelFiles:
     task: str | None = None
     """The run file's `task`, which is checked against the model."""
     high_noise_model: Path | None = None
-    """Wan 2.2's other expert. `model` is then the low-noise one."""
+    """The second expert, if the family has two. `model` is then the low-noise one."""
 
     @property
     def tokenizers(self) -> dict[str, Path | None]:

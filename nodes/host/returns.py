@@ -131,9 +131,14 @@ def _store(transfer: _Transfer, query: Any, data: bytes) -> None:
 def _finish(transfer: _Transfer) -> dict[str, Any]:
     short = [file.name for number, file in transfer.wanted.items() if transfer.received(number) != file.size]
     require(not short, f"{next(iter(short), '')} has not arrived whole. Drop it again.")
-    folders = [paths.output_folder(kind) for kind in paths.TRAINED_KINDS]
+    loras, models, patches = map(paths.output_folder, paths.TRAINED_KINDS)
     destination = Destination(
-        *folders, transfer.folder, lambda result: bool(shadowing_file(result.parent.name, result)), _remembered_origin
+        loras,
+        models,
+        transfer.folder,
+        lambda result: bool(shadowing_file(result.parent.name, result)),
+        _remembered_origin,
+        patches,
     )
     if transfer.offer.is_zip:
         returned = take_back_zip(transfer.wanted[0], destination)

@@ -234,7 +234,7 @@ def test_a_28_block_lora_lands_on_the_same_layers_of_40_blocks(anima, latents, t
     assert "needs no remapping" in anima("lora", "remap", "b.safetensors", "--out", "c.safetensors", status=2).err
     assert (
         "cannot be remapped"
-        in anima("lora", "remap", "a.safetensors", "--to-blocks", 52, "--out", "c.safetensors", status=2).err
+        in anima("lora", "remap", "a.safetensors", "--to-blocks", 50, "--out", "c.safetensors", status=2).err
     )
 
 

@@ -1,4 +1,3 @@
-from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -10,26 +9,10 @@ from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.jobs.training import train
 from anima_core.runtime.devices import pick_device
-from anima_core.runtime.memory import free_device_memory
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings
 
-from ..simulated import MACHINES, Simulation
-
 DEPTH = 3
-
-
-@pytest.fixture
-def simulate():
-    """The rest of the test runs on this machine."""
-    with ExitStack() as stack:
-
-        def enter(name, **changes):
-            simulation = stack.enter_context(Simulation(replace(MACHINES[name], **changes)).entered())
-            stack.callback(free_device_memory)
-            return simulation
-
-        yield enter
 
 
 @pytest.fixture

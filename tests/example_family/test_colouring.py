@@ -111,7 +111,7 @@ def test_an_installed_package_registers_itself_also_inside_comfyuis_copy(run_fil
     )
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.stdout == "colouring\n" and "(colouring, anima, wan; broken failed to load" in done.stderr
+    assert done.stdout == "colouring\n" and "(colouring, anima, wan, wan5b; broken failed to load" in done.stderr
 
 
 def test_the_guide_names_all_of_the_contract():

@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from anima_core.adapters.lora import attached
 from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
+from anima_core.demo import miniature
 from anima_core.families.anima.context import HIDDEN
-from anima_core.families.anima.text_encoder import encoded_again
+from anima_core.families.anima.text_encoder import Qwen3Encoder, encoded_again
 
 from ..conformance.kit import error
 from ..helpers import random_adapter
@@ -20,9 +21,11 @@ def parts(trained):
 
 
 def test_gradients_are_those_of_transformers_own_forward_pass(encoder):
-    (qwen3, tokenize), captions = encoder.trainable(), ["a red star on a white background", "a cat"]
+    with torch.inference_mode():  # as ComfyUI loads it
+        loaded = Qwen3Encoder.load(miniature.TEXT_ENCODER)
+    (qwen3, tokenize), captions = loaded.trainable(), ["a red star on a white background", "a cat"]
     texts = [encoder.encode([one], literal=True)[0] | tokenize(one, True) for one in captions]
-    paths = [path for path, layer in qwen3.named_modules() if isinstance(layer, torch.nn.Linear)]
+    paths = [path for path, layer in qwen3.named_modules() if isinstance(layer, torch.nn.Linear)][:-1]
     with attached(qwen3, random_adapter(qwen3, LoraSettings(2, 2), paths)):
         ours = [text[HIDDEN] for text in encoded_again(qwen3, texts, torch.device("cpu"))]
         embedded = (qwen3.embed_tokens(text["qwen_ids"][None]).float() for text in texts)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from anima_core.adapters.lllite_settings import LLLiteSettings
 from anima_core.base.errors import Cancelled
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
@@ -22,8 +23,10 @@ from anima_core.runtime.memory import capped
 from anima_core.runtime.precision import DTYPES
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.objectives.slider import Slider
 from anima_core.training.optim.kinds import KINDS
 from anima_core.training.settings import FineTuneSettings, PreviewSettings
+from anima_core.training.text_encoder import TextEncoderTraining
 from anima_core.weights.lazy import Weights
 from anima_core.weights.tensor_file import open_weights
 
@@ -34,6 +37,11 @@ from ..training.kit import ADAPTERS, DROPOUTS, flat, optimizer
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 4e-3}
+PURPOSES = {
+    "text_encoder": {"text_encoder": TextEncoderTraining(beside=True)},
+    "slider": {"slider": Slider("on a white background", "on a black background", ("a red star",))},
+    "lllite": {"lora": None, "lllite": LLLiteSettings("edges", channels=4)},
+}
 
 
 @pytest.fixture(params=TOLERANCES)
@@ -104,7 +112,7 @@ def test_the_vae_falls_back_to_strips_on_a_full_card(stand_in, observer):
         assert error(WanCodec(vae, observer=observer).encode(pixels), want) < 1e-2 and "short" in observer.text
 
 
-@pytest.mark.parametrize("kind", [*ADAPTERS, *KINDS, "bf16", "stochastic"])
+@pytest.mark.parametrize("kind", [*ADAPTERS, *KINDS, "bf16", "stochastic", *PURPOSES])
 def test_a_stopped_run_gives_the_card_back_and_resumes(tmp_path, kind):
     if REHEARSED_ON and kind == "adamw8bit":
         pytest.skip("bitsandbytes has CUDA kernels of its own")
@@ -112,6 +120,7 @@ def test_a_stopped_run_gives_the_card_back_and_resumes(tmp_path, kind):
     changes["lora"] = replace(ADAPTERS.get(kind, ADAPTERS["lora"]), **DROPOUTS)
     if kind in ("bf16", "stochastic"):
         changes |= {"lora": None, "fine_tune": FineTuneSettings(bf16_weights=True, stochastic_rounding=kind != "bf16")}
+    changes |= PURPOSES.get(kind, {})
     changes["previews"] = PreviewSettings(2, prompts=(Prompt("a star", sample_steps=2),))
     whole, parts = (demo_run(tmp_path / name, 6, MemorySettings()) for name in ("whole", "parts"))
     whole, parts = (replace(run, settings=replace(run.settings, **changes)) for run in (whole, parts))

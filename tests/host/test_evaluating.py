@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from anima_core.demo import miniature
 from anima_core.evaluation.scoring.store import scores_path, stored_report
 from anima_core.interop.run_file import read_run_file
 
 from ..conformance.kit import error
 from ..evaluation.kit import tiny_dinov2
-from ..helpers import draw_pictures
+from ..helpers import draw_pictures, random_lora
 from . import graphs as g
 from .server import Flow
 from .test_configs import LORA, Dropped
@@ -76,6 +78,19 @@ def test_train_auto_ends_in_a_recommendation(host, auto):
     assert report.recommended.name in text.splitlines()[0] and report.reason in text and "cannot see" in text
     assert (host.base / "temp" / auto["images"][0]["filename"]).exists()
     assert len(json.loads(scores_path(report.result).read_text())["evaluations"]) == 1
+
+
+def test_a_preview_lora_changes_the_scored_images(host, auto, name):
+    save_file(random_lora(miniature.MODEL), host.base / f"models/loras/{name}.safetensors")
+    for file in host.base.glob("output/loras/auto*"):  # so that the other tests' scores stay as they are
+        shutil.copy(file, file.with_name(file.name.replace("auto", f"{name}_run")))
+    flow = Flow()
+    models = g.ours(flow, precision="auto")
+    for key, strength in (("off", 0.0), ("on", 1.0)):
+        fast = flow.add("AnimaFastPreviewSettings", lora_name=f"{name}.safetensors", strength=strength, steps=2)[0]
+        flow.keep(**{key: flow.add(EVALUATE, **models._asdict(), run=f"{name}_run", fast_previews=fast)[2]})
+    outcome = host.run(flow)
+    assert not torch.equal(outcome["on"], outcome["off"])
 
 
 def test_the_panel_has_the_measured_rate(host, auto):

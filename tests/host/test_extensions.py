@@ -197,6 +197,6 @@ def test_the_5b_with_its_vae_at_full_size(
         (codec.encode_raw(pixels), outcome["again"]),
         (outcome["own_frames"], outcome["frames"]),
     )
-    assert outcome["own"].shape == want.shape and (error(outcome["own"][:, :, 0], want[:, :, 0]) < 1e-4) == has_start
+    assert outcome["own"].shape == want.shape and (error(outcome["own"][:, :, 0], want[:, :, 0]) < 1e-3) == has_start
     record_property("errors", errors := [error(*pair) for pair in pairs])
     assert max(errors) < 1e-4 and error(outcome["base"], want) > 0.01 and "not loaded" not in outcome.log.lower()

@@ -236,10 +236,10 @@ def test_a_fine_tune_and_the_lora_tools_serve_it(host, wan, wan_files, video_fol
         (
             "i2v",
             lambda f, name: trained(f, f.model, f.cache(name, with_vision=False), name),
-            "clip_vision on the cache node",
+            "as a node's clip_vision",
         ),
         ("i2v", lambda f, name: f.keep(a=f.unipc(f.model, f.prompt())), "Give Wan Video Prompt a start_image"),
-        ("t2v", lambda f, name: f.keep(a=f.prompt(f"{name}.png")[0]), "needs clip_vision connected"),
+        ("t2v", lambda f, name: f.keep(a=f.unipc(f.model, f.prompt(f"{name}.png"))), "takes no start image"),
         ("t2v", lambda f, name: f.keep(a=f.prompt(frames=10)[0]), "such as 9 or 13"),
         ("t2v", lambda f, name: trained(f, ours(f).model, f.cache(name), name), "the wan family's text encoder"),
         ("t2v", lambda f, name: f.keep(a=f.unipc(ours(f).model, f.prompt())), "needs a Wan model"),

@@ -25,13 +25,13 @@ from ..helpers import ROOT
 
 
 @dataclass(frozen=True)
-class Slider(Settings):
-    strength: float = setting(1.0, key="slider_strength", gt=0, le=4)
+class Dial(Settings):
+    strength: float = setting(1.0, key="dial_strength", gt=0, le=4)
     """How far it
-    slides."""
-    slider_mode: str = setting("both", choices=("both", "up"), aliases={"positive": "up"})
-    slider_passes: int = 2
-    slider_log_every: int | None = incidental(None, gt=0)
+    turns."""
+    dial_mode: str = setting("both", choices=("both", "up"), aliases={"positive": "up"})
+    dial_passes: int = 2
+    dial_log_every: int | None = incidental(None, gt=0)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Optimizer(OptimizerSettings):
 @dataclass(frozen=True)
 class Extended(TrainSettings):
     optimizer: Optimizer = field(default_factory=Optimizer)
-    slider: Slider = field(default_factory=Slider)
+    dial: Dial = field(default_factory=Dial)
     anchor: Anchor | None = None
 
 
@@ -70,7 +70,7 @@ def written(settings):
 def test_new_settings_at_their_defaults_change_no_run_file_and_no_identity(read, cache_of, pictures):
     data = cache_of(pictures)
     assert written(read("")) == written(TrainSettings())
-    for settings in (read(""), read("slider_log_every = 5")):
+    for settings in (read(""), read("dial_log_every = 5")):
         assert identify("base", data, settings, torch.float32) == identify("base", data, TrainSettings(), torch.float32)
 
 
@@ -78,9 +78,9 @@ def test_new_settings_at_their_defaults_change_no_run_file_and_no_identity(read,
     ("line", "difference"),
     [
         ("lr_floor = '1e-3'", "optimizer floor was not set and is now 0.001"),
-        ("slider_strength = 2", "slider strength was not set and is now 2"),
-        ("slider_mode = 'Positive'", "slider_mode was not set and is now 'up'"),
-        ("slider_passes = 3", "slider_passes was not set and is now 3"),
+        ("dial_strength = 2", "dial strength was not set and is now 2"),
+        ("dial_mode = 'Positive'", "dial_mode was not set and is now 'up'"),
+        ("dial_passes = 3", "dial_passes was not set and is now 3"),
         ("anchor_weight = 0.5", "anchor was not set and is now on"),
     ],
 )
@@ -94,9 +94,9 @@ def test_a_new_setting_is_read_written_back_and_makes_a_new_run(read, cache_of, 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("slider_strength = 5", "strength (slider_strength) must be above 0 and at most 4, not 5.0."),
-        ("slider_mode = 'down'", "slider_mode is 'down', but must be one of: both, up, positive."),
-        ("slider_passes = true", "slider_passes is True, but must be a whole number."),
+        ("dial_strength = 5", "strength (dial_strength) must be above 0 and at most 4, not 5.0."),
+        ("dial_mode = 'down'", "dial_mode is 'down', but must be one of: both, up, positive."),
+        ("dial_passes = true", "dial_passes is True, but must be a whole number."),
         ("lr_floor = -1", "floor (lr_floor) must be 0 or more, not -1.0."),
         ("network_dropout = 1", "dropout (network_dropout) must be from 0 to below 1, not 1.0."),
     ],
@@ -124,7 +124,7 @@ def test_two_settings_cannot_share_a_key():
 
 
 def test_the_help_text_is_the_fields_docstring():
-    assert help_texts(Slider) == {"strength": "How far it slides."}
+    assert help_texts(Dial) == {"strength": "How far it turns."}
 
 
 @pytest.mark.parametrize(

@@ -92,12 +92,8 @@ def test_a_key_that_does_not_may_be_and_a_secret_is_not_shown(refusal):
 @pytest.mark.parametrize(
     ("lines", "kind"),
     [
-        (LEAST + "conditioning_data_dir = 'edges'\nlllite_mlp_dim = 64", "ControlNet-LLLite"),
-        (LEAST + "conditioning_data_dir = 'edges'", "ControlNet-LLLite"),
-        (MODELS + SUBSET + "conditioning_data_dir = 'edges'", "ControlNet-LLLite"),
         (LEAST + "token_string = 'cat'", "textual inversion"),
         (LEAST + LORA + "train_inpainting = true", "inpainting"),
-        (LEAST + "network_train_text_encoder_only = true", "text encoder alone"),
         (LEAST + "model_train_type = 'sdxl-lora'", "SDXL"),
         ("network_module = 'networks.lora'", "Stable Diffusion"),
         ("clip_l = 'c'\nt5xxl = 't'\nnetwork_module = 'networks.lora_flux'", "Flux"),

@@ -50,8 +50,6 @@ def test_the_loop_cache_adapters_planner_and_panel_do_not_name_it():
         ("i2v", {"control_adapter.conv.weight": (4,)}, "Fun Camera"),
         ("t2v", {"casual_audio_encoder.weights": (4,)}, "S2V"),
         ("i2v", {"face_adapter.fuser_blocks.0.k_norm.weight": (4,)}, "Animate"),
-        ("t2v", {"patch_embedding.weight": (256, 36, 1, 2, 2)}, "Wan 2.2 I2V"),
-        ("t2v", {"patch_embedding.weight": (256, 48, 1, 2, 2), "head.head.weight": (192, 256)}, "TI2V 5B"),
         ("t2v", {"condition_embedder.time_proj.weight": (4,)}, "diffusers' names"),
         ("t2v", {"blocks.1.extra": (4,)}, "has the unexpected blocks.1.extra"),
         ("t2v", {"blocks.1.norm3.bias": None}, "lacks blocks.1.norm3.bias"),
@@ -62,12 +60,6 @@ def test_other_variants_are_refused_by_name(kind, changes, name):
     stored = Weights.of({key: torch.empty(shape, device="meta") for key, shape in shapes.items() if shape})
     with pytest.raises(AnimaError, match=name):
         WAN.skeleton(WAN.own_weights(stored))
-
-
-def test_only_its_name_tells_wan_2_2_t2v(tmp_path):
-    with pytest.raises(AnimaError, match=r"Wan 2\.2 T2V"):
-        WAN.skeleton(opened(tmp_path, tensors_of("wan_t2v_small"), "wan2.2_t2v_high_noise_14B_fp16"))
-    assert WAN.skeleton(opened(tmp_path, tensors_of("wan_t2v_small"), "wan2.1_2200_steps")).config.depth == 2
 
 
 def test_any_shard_stands_for_all(tmp_path):

@@ -213,11 +213,11 @@ def test_musubis_keys_and_defaults(wan_run, observer):
     ("kind", "changes", "message"),
     [
         ("t2v", {"task": "i2v-14B"}, "the model's file is for t2v-14B"),
-        ("t2v", {"task": "t2v-A14B"}, "is Wan 2.2"),
+        ("t2v", {"task": "i2v-A14B"}, "the model's file is for t2v"),
         ("t2v", {"task": "flf2v-14B"}, "FLF2V"),
         ("t2v", {"task": "t2v-1.3B-FC"}, "Fun Control"),
         ("t2v", {"task": "v2v"}, "one of: t2v-1.3B"),
-        ("t2v", {"dit_high_noise": "high.safetensors"}, "Wan 2.2"),
+        ("i2v", {"dit_high_noise": "high.safetensors"}, "no high-noise expert"),
         ("t2v", {"qwen3": "other.safetensors"}, "t5 and qwen3 differ"),
         ("t2v", {"sd_scripts_cache": "write"}, "for Anima"),
         ("t2v", {"target_frames": 81, "still_images": False}, "too short for a clip of 81 frames"),

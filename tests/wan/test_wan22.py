@@ -16,6 +16,7 @@ from anima_core.training.objectives.start_frame import StartFrameLoss
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
+from ..devices.kit import process_state
 from ..helpers import Recorder
 from ..training.kit import same
 from .kit import CPU
@@ -51,7 +52,7 @@ def test_the_5b_learns_from_a_start_frame_under_any_plan(train, wan_files, tmp_p
     assert len(list(tmp_path.glob("out/sample/*.mp4"))) == 1 and not same(trained, train(**files, output_name="b"))
     for name in ("gradient_checkpointing", "lean_activations"):
         assert same(trained, train(**files, image_to_video=True, output_name=name, **{name: True}))
-    with pytest.raises(AnimaError, match="image_to_video is for Wan"):
+    with pytest.raises(AnimaError, match="image_to_video is for a model"):
         train(image_to_video=True)
 
 
@@ -81,6 +82,20 @@ def test_both_experts_preview_and_resume_under_another_plan(train, wan_files, tm
     assert read_run_file(straight.path.with_suffix(".run.toml"), print).files.high_noise_model == high
     with pytest.raises(AnimaError, match="the same model"):
         train(dit=low, dit_high_noise=low)
+
+
+@pytest.mark.parametrize("kind", ["experts", "5b"])
+def test_a_gpu_that_swaps_blocks_gives_the_cpus_losses(train, wan_files, observer, simulate, kind):
+    if kind == "5b":
+        files = {"dit": wan_files.model_22("5b"), "vae": wan_files.vae_22(), "image_to_video": True}
+    else:
+        low, high = (wan_files.model_22(f"t2v_{noise}") for noise in ("low", "high"))
+        files = {"dit": low, "dit_high_noise": high, "timestep_boundary": 500, "max_train_steps": 4}
+    want, simulation = train(**files), simulate("RTX 3060")
+    before = process_state(simulation)
+    got = train(**files, **PREVIEW, output_name="b", blocks_to_swap=1)
+    assert got.losses == pytest.approx(want.losses, rel=0.02) and process_state(simulation) == before
+    assert "in bf16" in observer.text and list(got.path.parent.glob("sample/*.mp4"))
 
 
 @pytest.mark.parametrize("first", [0.1, 0.95])

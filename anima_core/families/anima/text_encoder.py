@@ -168,6 +168,9 @@ class Qwen3Encoder:
     def trainable(self) -> tuple[Any, Tokenize]:
         """Copy the network into RAM, sharing the weights that are there already."""
         tokenizers, network = self.tokenizers, self._remade(lambda weights: weights, self.quantization, "cpu", QUIET)
+        for module in network.model.modules():  # autograd refuses to save a weight that was loaded in inference mode
+            if hasattr(module, "variance_epsilon"):
+                module.weight = torch.nn.Parameter(module.weight.clone(), requires_grad=False)
         return network.model, lambda text, literal: {QWEN_IDS: torch.tensor(tokenizers(text, literal=literal).qwen3)}
 
     @cached_property

@@ -48,6 +48,7 @@ class WanConfig:
     def of(cls, weights: Weights) -> WanConfig:
         """Read every size from the shapes of weights that have the module's own names."""
         require_supported(weights)
+        has_more_channels = weights.shape("patch_embedding.weight", 5)[1] > latent_channels(weights)
         config = cls(
             width=weights.shape("patch_embedding.weight", 5)[0],
             mlp_width=weights.shape("blocks.0.ffn.0.weight")[0],
@@ -55,7 +56,7 @@ class WanConfig:
             text_width=weights.shape("text_embedding.0.weight")[1],
             image_width=weights.shape("img_emb.proj.1.weight")[1] if _has(weights, "img_emb.") else 0,
             channels=latent_channels(weights),
-            has_start_channels=weights.shape("patch_embedding.weight", 5)[1] > latent_channels(weights),
+            has_start_channels=has_more_channels and not _has(weights, "img_emb."),
         )
         whole_heads = config.width % HEAD_WIDTH == 0
         require(whole_heads, f"{weights.name} has a width that is not a whole number of attention heads.")

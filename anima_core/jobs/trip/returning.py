@@ -40,6 +40,8 @@ class Destination:
     is_taken: Callable[[Path], bool] = lambda result: False
     """Whether a result's name should be avoided although its folder lacks it."""
     origin_of: Callable[[RunRecord], dict[str, Any]] = lambda record: {}
+    controls: Path | None = None
+    """For ControlNet-LLLites. By default they go with the adapters."""
 
 
 class Arrival(NamedTuple):
@@ -91,6 +93,8 @@ def _link_or_copy(source: Path, target: Path) -> None:
 def _place(record: RunRecord, destination: Destination) -> Arrival:
     is_adapter = "rank" in record.recipe or any("ss_network_dim" in metadata_of(p) for p in weight_files(record.result))
     folder = destination.adapters if is_adapter else destination.models
+    if "setting lllite" in record.recipe:
+        folder = destination.controls or destination.adapters
     with choosing_names(folder, QUIET), ExitStack() as undoing:
         if known := next((run for run in records_named(folder, record.name) if _is_there(record, run)), None):
             make_latest(known)

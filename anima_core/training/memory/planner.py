@@ -86,6 +86,7 @@ class Planner:
         self.shards = distributed.world_size if settings.is_fine_tune else 1
         blocks, parts, asked = family.blocks(model), family.text_parts(model), settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
+        is_frozen &= not settings.text_encoder.is_in_use  # it runs in each step, even at a rate of 0
         self.texts = (
             TextMemo(partial(family.prepare_text, model, device=device, dtype=dtype)) if parts and is_frozen else None
         )

@@ -144,7 +144,7 @@ def survey(
     """Measure a step of `model`, whose trainable parameters are set. `text_parts` may be streamed."""
     twin, calls = meta_twin(model), defaultdict[int, list[_Call]](list)
     blocks, parameters = family.blocks(twin), _trained(twin)
-    if not any(map(_trained, family.text_parts(twin))):
+    if not (settings.text_encoder.is_in_use or any(map(_trained, family.text_parts(twin)))):
         batch = replace(batch, texts=[family.prepare_text(twin, batch.texts[0], _META, dtype)] * len(batch.texts))
 
     def pass_by(index: int, forward: Work, x: Tensor, *rest: Any) -> Tensor:

@@ -22,7 +22,7 @@ def _as_sigma(value: Any) -> float | None:
 
 @dataclass(frozen=True)
 class ExpertSettings(Settings):
-    """For a run with both of Wan 2.2's experts."""
+    """For a run with both experts of a model, such as A14B."""
 
     boundary: float | None = setting(
         None, key="timestep_boundary", gt=0, lt=1, parse=_as_sigma, widget=Widget("timestep_boundary", step=0.001)

@@ -14,7 +14,7 @@ from .flow import FlowLoss
 
 @dataclass(frozen=True)
 class StartFrame(Settings):
-    """For Wan 2.2 TI2V-5B, which makes videos with or without a start image."""
+    """For a model such as TI2V-5B, which makes videos with or without a start image."""
 
     is_given: bool = setting(False, key="image_to_video", widget=Widget("image_to_video"))
     """For TI2V-5B: train each clip from its clean first frame, and draw the previews from a start image."""
