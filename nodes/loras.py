@@ -81,8 +81,8 @@ class AnimaApplyLoRA(io.ComfyNode):
             display_name="Apply Anima LoRA",
             category=CATEGORY,
             search_aliases=["load lora", "lora loader", "block weights"],
-            description="Applies a LoRA of any key style, with a strength for each block. One for 28 blocks is "
-            "remapped on the 40-block model, and one that does not fit is refused.",
+            description="Applies a LoRA of any key style, with a strength for each block. One for a shallower "
+            "model is remapped, and one that does not fit is refused.",
             inputs=[
                 sockets.model_input(),
                 lora_input(),
