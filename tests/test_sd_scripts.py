@@ -1,4 +1,4 @@
-"""Caches pass both ways between us and a real sd-scripts, which builds Anima at full size only."""
+"""Caches and gradients beside a real sd-scripts, which builds Anima at full size only."""
 
 import os
 import shutil
@@ -8,11 +8,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
+from anima_core import LoraSettings, OutputSettings, TrainSettings
 from anima_core.cli.commands import main
+from anima_core.data.batches import Batch
+from anima_core.families import open_model
+from anima_core.families.anima.context import IDS, QWEN_IDS
+from anima_core.families.anima.family import ANIMA
+from anima_core.families.anima.text_encoder import Qwen3Encoder
+from anima_core.families.contract import TEXT_ENCODER
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_run
+from anima_core.training.objectives.base import Denoiser
+from anima_core.training.objectives.flow import FlowLoss
+from anima_core.training.text_encoder import TextEncoderTraining
+from anima_core.training.trainable import trainable_for
+from anima_core.weights.tensor_file import open_weights
 
 from .conformance.kit import error
 from .helpers import draw_pictures, turned
@@ -79,3 +93,32 @@ def test_each_trains_from_the_others_cache(stand_in, tokenizer_folders, tmp_path
     data = cache_run(read_run_file(reuse, observer.note), observer)
     assert data.encoded == (2, 1)  # the image that sd-scripts cached on its side, both ways; and the empty text
     assert main(["train", str(reuse)]) == 0 and (tmp_path / "reuse.safetensors").exists()
+
+
+def test_a_lora_on_qwen3_gets_its_gradients(stand_in, tokenizer_folders, tmp_path):
+    encoder = Qwen3Encoder.load(stand_in("qwen3_06b"), tokenizers=tokenizer_folders)
+    (qwen3, tokenize), captions = encoder.trainable(), ["1girl, red hair, smiling, on a beach at dusk", "a cat"]
+    texts = [encoder.encode([one], literal=True)[0] | tokenize(one, True) for one in captions]
+    latents, noise = torch.randn(2, 2, 16, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    given = {"latents": latents.clone(), "noise": noise.clone(), "sigma": torch.tensor([0.3, 0.8])}
+    for name, key, length in (("qwen3", QWEN_IDS, 32), ("t5", IDS, 512)):
+        for part, of in (("ids", torch.Tensor.long), ("mask", torch.ones_like)):
+            given[f"{name}_{part}"] = torch.stack([F.pad(of(t[key].long()), (0, length - len(t[key]))) for t in texts])
+    save_file(given, tmp_path / "batch.safetensors")
+    whole, dit, blocks = open_weights(stand_in("anima_2b")), tmp_path / "dit.safetensors", 4
+    dropped = tuple(f"net.blocks.{number}." for number in range(blocks, 28))  # all 28 in fp32 take too much RAM
+    save_file({key: whole.read(key) for key in whole.entries if not key.startswith(dropped)}, dit)
+    script = Path(__file__).with_name("sd_scripts_gradients.py")
+    subprocess.run([PYTHON, script, tmp_path, dit, stand_in("qwen3_06b"), str(blocks)], cwd=CHECKOUT, check=True)
+
+    model, lora = ANIMA.load(open_model(dit)[1]), LoraSettings(4, 2, start=tmp_path / "lora.safetensors")
+    model.add_module(TEXT_ENCODER, qwen3)
+    settings = TrainSettings(lora=lora, text_encoder=TextEncoderTraining(beside=True))
+    with trainable_for(ANIMA, model, settings) as trainable:
+        denoiser = Denoiser(ANIMA, model, torch.device("cpu"), torch.float32)
+        FlowLoss().losses(denoiser, Batch(latents, texts, noise, given["sigma"])).mean().backward()
+        got, _ = trainable.export(OutputSettings(key_style="kohya", precision="fp32"), lambda parameter: parameter.grad)
+        errors = {key: error(got.read(key), want) for key, want in load_file(tmp_path / "grads.safetensors").items()}
+    on_text = [value for key, value in errors.items() if key.startswith("lora_te_")]
+    print(f"The largest error is {max(on_text):.1e} on Qwen3, and {max(errors.values()):.1e} in all.")
+    assert len(on_text) == 2 * 196 and max(errors.values()) < 1e-4
