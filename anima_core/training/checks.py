@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..adapters.lllite_settings import EDGES
+from ..base.encoders import PIXELS
 from ..base.errors import require, some_of
 from ..data.cache.building import CachedDataset
+from ..data.cache.entries import read_entry
 from ..data.sources.dataset import Dataset
 from ..families import known_families
 from ..families.contract import Family
@@ -21,6 +25,7 @@ from .optim.trial import tried_kind
 from .settings import SaveSettings, TrainSettings, ValidationSettings
 
 MIN_PRODIGY_RATE = 0.1
+EDGE_MAPS_CHECKED = 100
 
 
 def require_libraries(settings: TrainSettings) -> None:
@@ -83,6 +88,15 @@ def uses_start_images(family: Family[Any], model: nn.Module, settings: TrainSett
     return is_asked or family.takes_control(model)
 
 
+def _note_blank_edge_maps(data: CachedDataset, note: Callable[[str], None]) -> None:
+    sample = data.items[:: math.ceil(len(data.items) / EDGE_MAPS_CHECKED)]
+    if blank := [one.item.path.name for one in sample if not read_entry(one.controls[0])[PIXELS].any()]:
+        note(
+            f"No edges were found in {len(blank)} of the {len(sample)} images that were checked ({some_of(blank)}), so "
+            "those teach no control. Lower lllite_edge_low and lllite_edge_high, or the node's edge_low and edge_high."
+        )
+
+
 def data_for(
     family: Family[Any],
     model: nn.Module,
@@ -107,6 +121,8 @@ def data_for(
         require(not has_starts, "This model starts from an image, and can take no further control.")
         require(not data.dataset.has_clips, "Control images and a slider's pairs are for still images, not clips.")
         require(data.has_controls, "The control images are not cached. Call cache_for_run on the dataset.")
+        if settings.lllite and settings.lllite.source == EDGES:
+            _note_blank_edge_maps(data, note)
         return data
     if has_starts:
         require(

@@ -65,6 +65,13 @@ def test_it_starts_as_the_base_model_and_goes_on_from_a_file(runs):
         runs("c", **CONTROL, network_weights=first.path, lllite_mlp_dim=8)
 
 
+def test_images_without_edges_are_named(runs, tmp_path, observer):
+    faint = draw_pictures(tmp_path / "faint", 3)
+    Image.new("RGB", (64, 64), "grey").save(faint / "1.png")
+    runs(**CONTROL, train_data_dir=faint, lllite_edge_low=0.01, lllite_edge_high=0.02, max_train_steps=1)
+    assert "No edges were found in 1 of the 3 images that were checked (1.png)" in observer.text
+
+
 def test_an_edge_is_thin_and_a_weak_one_counts_only_beside_a_strong_one():
     image = Image.new("L", (48, 32))
     for box, level in (((4, 4, 19, 27), 255), ((28, 4, 43, 27), 30)):

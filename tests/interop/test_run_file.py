@@ -227,6 +227,16 @@ def test_the_manuals_recipes_are_run_files(read, observer, tmp_path):
     assert not observer.notes
 
 
+def test_the_manuals_other_kinds_of_run_are_run_files(read, observer):
+    page = (ROOT / "docs/extensions.md").read_text("utf-8")
+    models = "pretrained_model_name_or_path = 'a'\nqwen3 = 'b'\nvae = 'c'\n"
+    text, prompts, pairs, control = (
+        read(models + one).settings for one in re.findall(r"```toml\n(.*?)```", page, re.S)
+    )
+    assert text.text_encoder.beside and prompts.slider.uses_prompts and pairs.slider.pairs and control.lllite
+    assert not observer.notes
+
+
 @pytest.mark.parametrize(
     ("lines", "want"),
     [
