@@ -63,7 +63,7 @@ def test_keys_without_effect_are_noted(read, observer):
     [
         (SUBSET + "color_aug = true", "color_aug = True is not supported: it needs the VAE"),
         (SUBSET + "face_crop_aug_range = [1.0, 3.0]", "random_crop works"),
-        (SUBSET + "token_warmup_step = 10", "needs the text encoder"),
+        (SUBSET + "token_warmup_step = 10", "cannot change with the step"),
         (SUBSET + "network_multiplier = -1.0", "full strength"),
         (SUBSET + "dataset_class = 'my.Class'", "Python code"),
         (SUBSET + "Shuffle_Captions = true", "Did you mean 'shuffle_caption'"),
