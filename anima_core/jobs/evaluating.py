@@ -50,8 +50,8 @@ def require_scorable(family: Family[Any], base: Weights) -> None:
 
 
 def require_likeness(settings: TrainSettings) -> None:
-    for what, is_on in (("A slider", settings.slider.is_in_use), ("A ControlNet-LLLite", bool(settings.lllite))):
-        require(not is_on, f"{what} has no likeness to score. Compare its previews by eye.")
+    kind = settings.subjectless_kind
+    require(not kind, f"{kind} has no likeness to score. Compare its previews by eye.")
 
 
 def scorer_for(

@@ -233,6 +233,11 @@ class TrainSettings(Settings):
     def is_fine_tune(self) -> bool:
         return not (self.lora or self.lllite)
 
+    @property
+    def subjectless_kind(self) -> str | None:
+        """What to call a run that learns no subject, and so has no trigger word and no likeness."""
+        return "A slider" if self.slider.is_in_use else "A ControlNet-LLLite" if self.lllite else None
+
     def __post_init__(self) -> None:
         self._check()
         self._require_one_purpose()
@@ -275,9 +280,9 @@ class TrainSettings(Settings):
             "Both experts in one run train a plain LoRA. For anything else, or preservation, train one at a time.",
         )
         require(not (self.start_frame.is_given and self.slider.is_in_use), "A slider cannot train image_to_video.")
-        for what in ["A slider"] * self.slider.is_in_use + ["A ControlNet-LLLite"] * bool(self.lllite):
-            require(not self.preservation.weight, f"{what} has no trigger word, so set preservation_weight to 0.")
-            require(not self.evaluation.in_training, f"{what} has no likeness to score. Turn scoring off.")
+        if kind := self.subjectless_kind:
+            require(not self.preservation.weight, f"{kind} has no trigger word, so set preservation_weight to 0.")
+            require(not self.evaluation.in_training, f"{kind} has no likeness to score. Turn scoring off.")
         require(
             not (self.optimizer.auto_rate and self.text_encoder.is_in_use and self.text_encoder.rate is not None),
             'With learning_rate = "auto", Qwen3 gets the measured rate too. Remove text_encoder_lr.',

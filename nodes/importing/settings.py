@@ -118,7 +118,7 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
         values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
     plain = _optional_values(TrainSettings())
     values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
-    if (scoring := settings.evaluation) != EvaluationSettings() and not (settings.lllite or slider.is_in_use):
+    if (scoring := settings.evaluation) != EvaluationSettings() and not settings.subjectless_kind:
         texts = {"prompts": "\n".join(scoring.prompts), "encoder": encoder_choice(scoring.encoder)}
         values["evaluation"] = widget_values(scoring) | texts
     if settings.tracking.trackers != "none":

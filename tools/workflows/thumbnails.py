@@ -200,5 +200,5 @@ def thumbnail(name: str) -> Image.Image:
     page, (title, draw) = _Page(), _THUMBNAILS[name]
     draw(page)
     page.text(title, 318, 32, _INK)
-    page.text("Wan 2.1" if "_wan_" in name else "Anima", 356, 19, _DIM)
+    page.text("Wan 2.2" if "_wan_22_" in name else "Wan 2.1" if "_wan_" in name else "Anima", 356, 19, _DIM)
     return page.image.reduce(_OVERSAMPLE)
