@@ -1,4 +1,4 @@
-"""Atomic writes: they leave either the whole new file or the old one.
+"""Atomic writes: they leave either the whole new file or folder, or the old one.
 
 A job replaces or deletes only files that it wrote itself. Each write and each `delete` takes a check for that.
 """
@@ -8,10 +8,11 @@ from __future__ import annotations
 import os
 import platform
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,6 +29,8 @@ Overwrite = Proof | bool
 TEMPORARY_SUFFIX = ".tmp"
 _TEMPORARY = re.compile(r"\.[0-9a-f]{12}(?:-(?P<machine>[0-9a-f]{6})-(?P<pid>[0-9]{1,9}))?\.tmp")
 _ABANDONED_SECONDS = 3600
+_STAGED, _COMMITTED = "staged", "committed"
+"""The subfolder of a work folder while it is being filled, and once it is complete."""
 _RETRY_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0)
 _SHARING_VIOLATION, _SCANNER_PAUSES = 32, (5.0,) * 12
 """Windows' error for a new file that a virus scanner is still reading. For a large one that takes a while."""
@@ -134,19 +137,111 @@ def require_path_fits(path: Path) -> None:
 
 
 def is_abandoned(path: Path) -> bool:
-    """Whether this is the temporary file of a killed write: its process is gone, or it is over an hour old."""
+    """Whether this is a killed job's temporary file or work folder: its process is gone, or it was idle for an hour."""
     if not (match := _TEMPORARY.fullmatch(path.name)):
         return False
     if match["machine"] == _machine() and not psutil.pid_exists(int(match["pid"])):
         return True
     with suppress(OSError):
-        return time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+        changed = max(one.lstat().st_mtime for one in (path, *path.rglob("*")))
+        return time.time() - changed > _ABANDONED_SECONDS
     return False
 
 
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _moves(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+    """List the renames that merge one folder into another."""
+    for path in sorted(source.iterdir()):
+        place = target / path.name
+        if _is_plain_folder(path) and place.is_dir():
+            yield from _moves(path, place)
+        else:
+            yield path, place
+
+
+def _merge(source: Path, target: Path, last: str = "") -> None:
+    """Move all of a folder's contents into another, or none. No file is replaced."""
+    moves = sorted(_moves(source, target), key=lambda move: move[0].name == last)
+    for _, place in moves:
+        require_replaceable(place, overwrite=False)
+    with ExitStack() as undo:
+        for path, place in moves:
+            replace(path, place)
+            undo.callback(replace, place, path)
+        undo.pop_all()
+
+
 def sweep(folder: Path) -> None:
-    for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
-        delete(path, is_abandoned)
+    """Delete what killed jobs have left in a folder. One that was killed while it moved its files in is completed."""
+    for path in list(folder.glob(f".*{TEMPORARY_SUFFIX}")):
+        if not _is_plain_folder(path):
+            delete(path, is_abandoned)
+        elif is_abandoned(path):
+            with suppress(OSError, AnimaError):
+                if _is_plain_folder(path / _COMMITTED):
+                    _merge(path / _COMMITTED, folder)
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def new_work_folder(parent: Path) -> Path:
+    """Sweep `parent`, and make a hidden folder in it that a later sweep deletes once this process is gone."""
+    sweep(parent)
+    folder = _temporary_beside(parent / _STAGED)
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise _cannot_write(parent, error) from error
+    return folder
+
+
+@contextmanager
+def work_folder(parent: Path) -> Iterator[Path]:
+    """A `new_work_folder` that is deleted after the block."""
+    folder = new_work_folder(parent)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def atomic_files(folder: Path, last: str = "") -> Iterator[Path]:
+    """Yield an empty folder, whose contents are added to `folder` after the block. No file is replaced.
+
+    After a kill, the next `sweep` leaves all of them or none. The file named `last` appears only after the others.
+    """
+    with work_folder(folder) as work:
+        try:
+            (work / _STAGED).mkdir()
+            yield work / _STAGED
+            replace(work / _STAGED, work / _COMMITTED)
+            _merge(work / _COMMITTED, folder, last)
+        except OSError as error:
+            raise _cannot_write(folder, error) from error
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` in one rename after the block. `path` must be missing or empty.
+
+    The working directory and a mount point cannot be replaced, so they are filled as by `atomic_files`.
+    """
+    path = path.resolve()
+    if path == Path.cwd() or os.path.ismount(path):
+        with atomic_files(path) as staged:
+            yield staged
+        return
+    with work_folder(path.parent) as work:
+        try:
+            yield work
+            with suppress(FileNotFoundError):
+                path.rmdir()
+            replace(work, path)
+        except OSError as error:
+            raise _cannot_write(path, error) from error
 
 
 def write_bytes(path: Path, data: bytes, overwrite: Overwrite = True) -> None:
