@@ -102,7 +102,7 @@ class AnimaPublishLoRA(io.ComfyNode):
         observer, settings = NodeObserver(), PublishSettings(**field_values(PublishSettings, inputs))
         job = Publication(paths.model_path("loras", lora_name), settings, observer)
         sampling = {name: inputs[name] for name in ("width", "height", "steps", "cfg", "seed")}
-        sampling |= {"negative": negative or job.base.negative, "flow_shift": job.family.sampler.usual.shift}
+        sampling |= {"negative": negative or job.family.prompts.negative, "flow_shift": job.family.sampler.usual.shift}
         job.choose_prompts(prompts, lambda text: prompting.prompts_of(lambda note: None, text, **sampling))
         names = _file_names(model, text_encoder, vae) if job.prompts else []
         images = _samples(job, model, text_encoder, vae, observer) if job.prompts else []

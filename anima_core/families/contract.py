@@ -20,6 +20,7 @@ from ..sampling.euler import Sampler
 from ..weights.lazy import Weights
 from .latent_space import LatentSpace
 from .model_card import ModelCard
+from .prompt_style import PromptStyle
 from .token_limit import TokenLimit
 from .wan_vae.loading import WAN_VAE
 
@@ -62,6 +63,8 @@ class Family(ABC, Generic[Model]):
     """The names of the tokenizers in ComfyUI's CLIP for this family, by which nodes recognise it."""
     model_card: ClassVar[ModelCard | None] = None
     """What a published LoRA says about its base model."""
+    prompts: ClassVar[PromptStyle] = PromptStyle()
+    """The safety tags and the negative of the prompts for scoring, preservation and published samples."""
     may_take_start_image: ClassVar[bool] = False
     """Whether its models work both with and without a start image. `takes_control` is then false."""
     lllite_layers: ClassVar[Mapping[str, tuple[str, ...]]] = {}

@@ -17,6 +17,3 @@ class ModelCard(NamedTuple):
     pipeline_tag: str = "text-to-image"
     clip_type: str = ""
     """The `type` of ComfyUI's Load CLIP. Samples are drawn only if it is set, since KSampler must reproduce them."""
-    quality: str = ""
-    """What the samples' own prompts start with."""
-    negative: str = ""

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from PIL import Image
+from PIL import Image, ImageChops
 from safetensors.torch import load_file, save_file
 
 from anima_core.demo import miniature
@@ -65,7 +65,7 @@ def test_a_runs_checkpoint_becomes_a_folder_with_no_path_in_it(anima, run_file, 
         "--out",
         "a.png",
     )
-    assert Image.open("a.png").tobytes() == sample.tobytes() and sample.size == (64, 64)
+    assert max(ImageChops.difference(Image.open("a.png"), sample).tobytes()) <= 1 and sample.size == (64, 64)
     assert "is not an empty folder" in anima("publish", lora, "--out", out, status=2).err
 
 

@@ -21,6 +21,7 @@ from ..contract import CONTROL_NET, TEXT_ENCODER, Family
 from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, Context
+from ..prompt_style import PromptStyle
 from ..token_limit import TokenLimit
 from . import names
 from .config import AnimaConfig
@@ -44,6 +45,7 @@ from .text_encoder import Qwen3Encoder, encoded_again
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
 _LICENSE = "https://huggingface.co/circlestone-labs/Anima/blob/main/LICENSE.md"
+_RATING = r"(rating[:_ ] ?)?"  # as boorus and other taggers write it
 _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
 
 
@@ -88,8 +90,16 @@ class Anima(Family[AnimaDiT]):
         f"Anima is under the [CircleStone Labs Non-Commercial License]({_LICENSE}). This LoRA is a derivative of it, "
         "so it is for non-commercial use only, under the same terms.",
         clip_type="stable_diffusion",
-        quality="masterpiece, best quality, safe",
-        negative="worst quality, low quality, blurry, jpeg artifacts",
+    )
+    prompts = PromptStyle(
+        quality="masterpiece, best quality",
+        faults="worst quality, low quality, blurry, jpeg artifacts",
+        ratings={
+            "safe": f"{_RATING}(safe|general)",
+            "sensitive": f"{_RATING}sensitive",
+            "nsfw": f"{_RATING}(nsfw|questionable)",
+            "explicit": f"{_RATING}explicit",
+        },
     )
 
     def recognises(self, stored: Weights) -> bool:

@@ -25,6 +25,7 @@ from ..contract import Family
 from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, batch_context
+from ..prompt_style import PromptStyle
 from ..token_limit import TokenLimit
 from ..tokens import PATCH, stream_dtype
 from ..wan_vae.latents import denormalise
@@ -76,6 +77,7 @@ class Wan(Family[WanDiT]):
         "modelspec.architecture": "wan2.1/lora",
     }
     sampler = Sampler(unipc_sigmas, unipc, SampleSettings(30, cfg=5.0, shift=5.0), NEGATIVE, (832, 480), frames=33)
+    prompts = PromptStyle(faults=NEGATIVE)
     frame_rate = 16
     keeps_stored_weights = True
     run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}

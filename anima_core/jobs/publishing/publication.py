@@ -65,7 +65,7 @@ class Publication:
         if not self.base.clip_type:
             return self.observer.note(f"No samples are drawn for {self.base.title}. Add your own to the model card.")
         require(bool(self.triggers) or TRIGGER_MARK not in typed, f"A prompt has {TRIGGER_MARK}. Give a trigger word.")
-        prompts = parse(typed if typed.strip() else usual_prompts(self.base, self.triggers))
+        prompts = parse(typed if typed.strip() else usual_prompts(self.family.prompts, self.triggers))
         require(len(prompts) <= MAX_SAMPLES, f"There are {len(prompts)} prompts, and the limit is {MAX_SAMPLES}.")
         if not typed.strip():
             prompts = [replace(prompt, seed=(prompt.seed + n) % 2**64) for n, prompt in enumerate(prompts)]

@@ -55,7 +55,9 @@ def publish_lora(
     """
     require_free(out)
     job = Publication(lora, settings or PublishSettings(), observer)
-    usual = sampler_defaults(job.family.sampler) | {"negative_prompt": job.base.negative} | dict(sampling or {})
+    usual = (
+        sampler_defaults(job.family.sampler) | {"negative_prompt": job.family.prompts.negative} | dict(sampling or {})
+    )
     if prompts is not None:
         job.choose_prompts(prompts, lambda text: parse_prompts(text, observer.note, usual))
     if not job.prompts:

@@ -12,7 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from ...data.sources.captions import TRIGGER_MARK
 from ...evaluation.prompts import Prompt, as_prompt
-from ...families.model_card import ModelCard
+from ...families.prompt_style import PromptStyle
 from ...interop.comfyui.layout import for_canvas
 from ...interop.comfyui.stock import SCHEMAS, StockFiles, sampling_graph
 from ..model_offers import DOWNLOADS
@@ -20,10 +20,10 @@ from ..model_offers import DOWNLOADS
 _SCENES = ("", "outdoors, day", "indoors, warm lighting", "simple background")
 
 
-def usual_prompts(card: ModelCard, triggers: Sequence[str]) -> str:
+def usual_prompts(style: PromptStyle, triggers: Sequence[str]) -> str:
     """Make four lines, which take the trigger words in turn. None holds a caption of the dataset."""
     words = [as_prompt(word) for word in triggers] or [""]
-    lines = (filter(None, (card.quality, words[n % len(words)], scene)) for n, scene in enumerate(_SCENES))
+    lines = (filter(None, (style.prefix, words[n % len(words)], scene)) for n, scene in enumerate(_SCENES))
     return "\n".join(map(", ".join, lines))
 
 
