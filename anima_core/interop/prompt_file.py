@@ -12,7 +12,7 @@ from typing import Any
 from ..base.errors import AnimaError, Problems, require
 from ..base.keys import Field, Keys, gather
 from ..base.text_file import read_text
-from ..base.toml_file import Spell, absolute, blaming, parse_toml
+from ..base.toml_file import Spell, absolute, blaming, parse_json, parse_toml
 from ..base.values import integer, number, text
 from ..base.values import path as as_path
 from ..evaluation.prompts import MAX_PROMPTS, Prompt, located
@@ -132,14 +132,12 @@ def _read(path: Path, note: Callable[[str], None], defaults: Mapping[str, Any]) 
         shared = {**defaults, **table} if isinstance(table, dict) else {}
         with blaming(path):
             return listed_prompts(shared.pop("subset", None), shared, note, "[[prompt.subset]] tables")
+    if path.suffix.lower() == ".json":
+        entries = parse_json(content, path)
+        with blaming(path):
+            return listed_prompts(entries, defaults, note, "a list of prompts")
     with blaming(path):
-        if path.suffix.lower() != ".json":
-            return parse_prompts(content, note, defaults)
-        try:
-            entries = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise AnimaError(f"it is not valid JSON: {error}.") from None
-        return listed_prompts(entries, defaults, note, "a list of prompts")
+        return parse_prompts(content, note, defaults)
 
 
 def prompts_text(prompts: Iterable[Prompt], spell_path: Spell = absolute) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ...base.errors import AnimaError, first_line
-from ...base.text_file import read_text
-from ...base.toml_file import read_toml
+from ...base.text_file import MAX_BYTES, read_text
+from ...base.toml_file import nested_too_deeply, read_toml, require_bounded
 
 _FORMATS = {".toml": "TOML", ".json": "JSON", ".jsonc": "JSON", ".yaml": "YAML", ".yml": "YAML"}
 _HINTS = {
@@ -27,6 +28,8 @@ _JSON_HINTS = {
     r"\A\s*\Z": "The file is empty or cut off.",
 }
 _YAML_HINTS = {"\t": "Indent with spaces, not tabs."}
+_MAX_YAML_BYTES = 500_000
+"""PyYAML takes seconds for each megabyte."""
 
 
 def format_of(path: Path) -> str:
@@ -52,13 +55,29 @@ def _syntax_error(error: Exception, content: str) -> str:
     return " ".join([f"{problem} (line {line}).", *(hint for mark, hint in hints.items() if re.search(mark, lines))])
 
 
+def _yaml_children(node: yaml.Node | None) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
+
+
+def _parse_yaml(content: str, path: Path) -> Any:
+    """Aliases can make a short file huge or endless, so they are followed before any value is built."""
+    require_bounded(yaml.compose(content, yaml.SafeLoader), path, _yaml_children, max_values=_MAX_YAML_BYTES)
+    return yaml.safe_load(content)
+
+
 def read_document(path: Path, note: Callable[[str], None]) -> Any:
     if (kind := format_of(path)) == "TOML":
         return read_toml(path, note)
-    content, guess = read_text(path)
+    content, guess = read_text(path, limit=_MAX_YAML_BYTES if kind == "YAML" else MAX_BYTES)
     if guess:
         note(f"{path.name} is not UTF-8, and was read as {guess}.")
     try:
-        return json.loads(content) if kind == "JSON" else yaml.safe_load(content)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        document = json.loads(content) if kind == "JSON" else _parse_yaml(content, path)
+    except RecursionError:
+        raise nested_too_deeply(path) from None
+    except (yaml.YAMLError, ValueError) as error:
         raise AnimaError(f"{path} is not valid {kind}: {_syntax_error(error, content)}") from None
+    require_bounded(document, path)
+    return document
