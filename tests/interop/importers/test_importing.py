@@ -15,6 +15,7 @@ from anima_core.jobs.download import PUBLISHED
 from anima_core.jobs.importing import import_to_file
 from anima_core.weights.tensor_file import open_weights
 
+from ...kills import litter, restore, states_during, visible
 from .configs import edited, onetrainer, pipe, run_of, says, toolkit, written
 
 each_tool = pytest.mark.parametrize("make", [pipe, onetrainer, toolkit])
@@ -136,6 +137,22 @@ def test_only_an_unchanged_import_is_replaced(tmp_path):
     with pytest.raises(AnimaError, match="exists already"):
         import_to_file(onetrainer(tmp_path), out)
     assert out.read_text() == before
+
+
+def test_a_killed_import_leaves_the_old_run_or_the_new_one_and_the_next_one_tidies(tmp_path):
+    out = tmp_path / "home/run.toml"
+    configs = onetrainer(tmp_path), toolkit(tmp_path)
+    old, new = (import_config(config, fill_in=True).run for config in configs)
+    assert old.sources != new.sources and old.settings.previews != new.settings.previews
+    import_to_file(configs[0], out)
+    states = states_during(lambda: import_to_file(configs[1], out), out.parent, tmp_path)
+    finished = visible(out.parent)
+    assert set(finished) == {"run.toml", "run.dataset.toml", "run.prompts.json"}
+    for state in states:
+        restore(state, out.parent)
+        assert read_run_file(out, print) in (old, new)
+        import_to_file(configs[1], out)
+        assert visible(out.parent) == finished and not litter(out.parent)
 
 
 def test_paths_of_another_machine_stay_as_they_are(tmp_path):
