@@ -7,7 +7,7 @@ import json
 import shutil
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from ...anima_core.base.errors import AnimaError, require
-from ...anima_core.base.files import write_bytes
+from ...anima_core.base.files import new_work_folder, sweep, write_bytes
 from ...anima_core.base.hashing import key_of
 from ...anima_core.data.intake.archive import Incoming
 from ...anima_core.data.intake.uploads import require_room
@@ -41,12 +41,9 @@ class _Offer(BaseModel):
 @dataclass
 class _Transfer:
     offer: _Offer
+    folder: Path
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     wanted: dict[int, Incoming] = field(default_factory=dict)
-
-    @property
-    def folder(self) -> Path:
-        return _scratch() / self.id
 
     def part(self, number: int) -> Path:
         return self.folder / str(number)
@@ -86,27 +83,36 @@ def _remembered_origin(record: RunRecord) -> dict[str, Any]:
     return {}
 
 
-def _sweep() -> None:
-    """Delete what a closed page or a killed host has left."""
+def _tidy() -> None:
+    """Delete what a closed page or a killed host has left, and complete a run that was being moved into place."""
+    for kind in (*paths.TRAINED_KINDS, EXPORTS):
+        sweep(paths.output_folder(kind))
+    sweep(_scratch())
     for folder in _scratch().glob("*"):
         with suppress(OSError):
             if time.time() - max(path.stat().st_mtime for path in (folder, *folder.iterdir())) > _GIVEN_UP_SECONDS:
-                _transfers.pop(folder.name, None)
                 shutil.rmtree(folder)
+    for transfer in list(_transfers.values()):
+        if not transfer.folder.exists():
+            _transfers.pop(transfer.id, None)
 
 
 def _begin(body: bytes) -> dict[str, Any]:
     try:
-        transfer = _Transfer(offer := _Offer.model_validate_json(body))
+        offer = _Offer.model_validate_json(body)
     except ValidationError:
         raise AnimaError(f"That needs a title, is_zip, and the names and sizes of 1 to {MAX_FILES} files.") from None
-    files = transfer.files()
-    wanted = set(files[:1] if offer.is_zip else list_runs(files, offer.title).files())
-    transfer.wanted = {number: file for number, file in enumerate(files) if file in wanted}
-    _sweep()
-    require_room(_scratch(), [*wanted, *wanted])  # they are checked in a second copy
-    for number in transfer.wanted:
-        write_bytes(transfer.part(number), b"", overwrite=False)
+    _tidy()
+    transfer = _Transfer(offer, new_work_folder(_scratch()))
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, transfer.folder, ignore_errors=True)
+        files = transfer.files()
+        wanted = set(files[:1] if offer.is_zip else list_runs(files, offer.title).files())
+        transfer.wanted = {number: file for number, file in enumerate(files) if file in wanted}
+        require_room(_scratch(), [*wanted, *wanted])  # they are checked in a second copy
+        for number in transfer.wanted:
+            write_bytes(transfer.part(number), b"", overwrite=False)
+        undo.pop_all()
     _transfers[transfer.id] = transfer
     return {"id": transfer.id, "wanted": list(transfer.wanted)}
 
@@ -184,6 +190,7 @@ async def _on_end(request: Any) -> dict[str, Any] | None:
 
 
 def add_routes() -> None:
+    _tidy()
     add_route("POST", "returned", _on_begin)
     add_route("PUT", "returned/{id}", _on_part)
     add_route("POST", "returned/{id}", _on_end)

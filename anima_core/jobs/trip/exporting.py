@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ import torch
 
 from ...base.callbacks import QUIET, Observer
 from ...base.errors import AnimaError, amount_of, require
-from ...base.files import numbered, write_bytes
+from ...base.files import atomic_files, numbered, sweep, write_bytes
 from ...data.cache.building import CachedDataset
 from ...data.sources.scan import scan
 from ...families.contract import Family
@@ -172,11 +171,14 @@ def export_run(
     if settings.evaluation.in_training:
         require_scorable(family, base)
     output, total = settings.output, Schedule(data.dataset.items, settings).total_steps()
-    names = numbered(Path(os.path.abspath(exports)), output.name, "")
-    folder = next(one for one in names if not os.path.lexists(one) and not os.path.lexists(_zip_of(one)))
+    exports = Path(os.path.abspath(exports))
+    sweep(exports)
+    names = numbered(exports, output.name, "")
+    final = next(one for one in names if not os.path.lexists(one) and not os.path.lexists(_zip_of(one)))
     run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
-    write_bundle(folder, run, data.dataset, with_data, observer, family)
-    try:
+    with atomic_files(exports, last=_zip_of(final).name) as staged:
+        folder = staged / final.name
+        write_bundle(folder, run, data.dataset, with_data, observer, family)
         portable = portable_identity(files, data.dataset, data.settings, settings, 1, observer)
         earlier = None
         if records_named(output.folder, output.name):
@@ -190,11 +192,7 @@ def export_run(
         if earlier:
             _require_resumable(folder / manifest.run_file, record, files, None if with_data else data)
         _add_script(folder, manifest, settings, [] if with_data else left_out_folders(run.sources))
-        found = sorted(folder.rglob("*"))
-        write_zip(
-            _zip_of(folder), {path.relative_to(folder.parent).as_posix(): path for path in found}, EXPORT_MARK, observer
-        )
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    return Exported(folder, _zip_of(folder), record, _advice(_zip_of(folder), manifest, total))
+        members = {path.relative_to(staged).as_posix(): path for path in sorted(folder.rglob("*"))}
+        write_zip(_zip_of(folder), members, EXPORT_MARK, observer)
+    record = replace(record, result=final / record.result.relative_to(folder))
+    return Exported(final, _zip_of(final), record, _advice(_zip_of(final), manifest, total))

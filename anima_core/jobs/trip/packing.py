@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ...base.callbacks import Observer, stop_if_asked
-from ...base.files import atomic
+from ...base.files import atomic, work_folder
 from ...base.marks import marked
 from ...base.paths import readable
 from ...data.sources.outputs import SHEET_SUFFIX
@@ -40,7 +41,7 @@ def write_zip(path: Path, files: Mapping[str, Path], mark: str, observer: Observ
 def _files_of(run: RunRecord) -> Iterator[tuple[str, Path]]:
     """Each with its name in the zip. A result that had to be saved under another name gets its own back."""
     previews = sorted(path for _, _, path in preview_files(run.result))
-    files = {path: path for path in (run.path, run.log, *weight_files(run.result), *previews)} | {run.result: run.saved}
+    files = {path: path for path in (run.log, *weight_files(run.result), *previews)} | {run.result: run.saved}
     files |= {run.result.with_suffix(SCORES_SUFFIX): scores_path(run.result)}
     files |= {run.result.with_suffix(SHEET_SUFFIX): sheet_path(run.result)}
     return ((name.relative_to(run.result.parent).as_posix(), file) for name, file in files.items() if file.exists())
@@ -50,7 +51,12 @@ def pack_results(output: Path, path: Path, observer: Observer) -> list[RunRecord
     """Zip the runs in an output folder that have trained there, and return them. With none, no zip is written."""
     records = filter(None, map(record_of, runs_in(output)))
     runs = [run for run in records if not run.is_waiting and (run.last_step() > run.first_step or run.saved.exists())]
-    files = {f"{path.stem}/{name}": file for run in runs for name, file in _files_of(run)}
-    if files:
-        write_zip(path, files, RESULTS_MARK, observer)
+    with work_folder(path.parent) as work:
+        files: dict[str, Path] = {}
+        for run in runs:
+            record = replace(run, result=work / run.result.name, origin={})  # a workflow stays on its machine
+            record.save()
+            files |= {record.path.name: record.path, **dict(_files_of(run))}
+        if files:
+            write_zip(path, {f"{path.stem}/{name}": file for name, file in files.items()}, RESULTS_MARK, observer)
     return runs

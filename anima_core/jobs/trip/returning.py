@@ -6,15 +6,14 @@ import filecmp
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, amount_of, require
-from ...base.files import atomic, numbered
+from ...base.files import atomic, atomic_files, numbered, sweep, work_folder
 from ...data.intake.archive import UNREADABLE, Incoming, unpacked
 from ...data.intake.uploads import UNPACKED_TIMES, require_room
 from ...evaluation.scoring.store import copy_scores
@@ -28,7 +27,9 @@ from .vetting import vetted
 
 MAX_FILES = 200_000
 """A zip of the whole exported folder has its dataset, cache and Python environment too."""
-_SPARE_BYTES, _CHUNK_BYTES = 50_000_000, 8 << 20
+_SPARE_BYTES = 2_000_000
+"""Parsed JSON takes up to 30 times its size in RAM, so a small zip must not unpack to much more."""
+_CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _unpack(files: Mapping[str, Incoming], folder: Path) -> None:
 
 
 def _moves(record: RunRecord, result: Path) -> Iterator[tuple[Path, Path]]:
-    """Each file with its place under another result's name. The log is last, since a run is listed by it."""
+    """Each file with its place under another result's name."""
     previews = (path for _, _, path in preview_files(record.result))
     for path in (*weight_files(record.result), *previews, record.log):
         inside = path.relative_to(record.result.parent)
@@ -95,32 +96,31 @@ def _place(record: RunRecord, destination: Destination) -> Arrival:
     folder = destination.adapters if is_adapter else destination.models
     if "setting lllite" in record.recipe:
         folder = destination.controls or destination.adapters
-    with choosing_names(folder, QUIET), ExitStack() as undoing:
+    with choosing_names(folder, QUIET):
+        sweep(folder)
         if known := next((run for run in records_named(folder, record.name) if _is_there(record, run)), None):
             make_latest(known)
             return Arrival(known, is_new=False)
         record = replace(record, is_away=False, origin=destination.origin_of(record))
         candidates = (replace(record, result=result) for result in numbered(folder, record.name, SUFFIX))
         placed = next(one for one in candidates if is_free(one) and not destination.is_taken(one.result))
-        placed.save()
-        undoing.callback(placed.path.unlink)
-        for source, target in _moves(record, placed.result):
-            _link_or_copy(source, target)
-            undoing.callback(target.unlink)
-        copy_scores(record.result, placed.result)
-        undoing.pop_all()
+        with atomic_files(folder, last=placed.log.name) as staged:  # a run is listed by its log
+            copy = replace(placed, result=staged / placed.result.name)
+            copy.save()
+            for source, target in _moves(record, copy.result):
+                _link_or_copy(source, target)
+            copy_scores(record.result, copy.result)
     return Arrival(placed, is_new=True)
 
 
 def _take(listing: Listing, destination: Destination) -> Returned:
     returned = Returned(left_out=dict(listing.left_out))
-    destination.scratch.mkdir(parents=True, exist_ok=True)
-    require_room(destination.scratch, listing.files())
-    with TemporaryDirectory(dir=destination.scratch) as scratch:
+    with work_folder(destination.scratch) as scratch:
+        require_room(scratch, listing.files())
         records = []
         for number, ((_, stem), files) in enumerate(listing.runs.items()):
             try:
-                _unpack(files, folder := Path(scratch, str(number)))
+                _unpack(files, folder := scratch / str(number))
                 records.append(vetted(folder / f"{stem}{SUFFIX}", returned.leave_out))
                 require(not records[-1].is_waiting, NOT_TRAINED)
             except AnimaError as error:
@@ -142,8 +142,10 @@ def take_back_zip(archive: Incoming, destination: Destination) -> Returned:
     with unpacked(archive, MAX_FILES, 1 << 63) as members:
         listing = list_runs(members, archive.name)
         size = sum(file.size for file in listing.files())
+        largest = max(listing.files(), key=lambda file: file.size)
         require(
             size <= archive.size * UNPACKED_TIMES + _SPARE_BYTES,
-            f"{archive.name} unpacks to {amount_of(size)}, far more than a run's files do. It was not unpacked.",
+            f"{archive.name} has {amount_of(archive.size)} and unpacks to {amount_of(size)}, far more than a run's "
+            f"files do. The largest is {largest.name}. It was not unpacked.",
         )
         return _take(listing, destination)

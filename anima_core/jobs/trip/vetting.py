@@ -6,16 +6,17 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from ...base.errors import AnimaError, require
-from ...base.files import require_file_name, write_bytes
+from ...base.files import atomic, require_file_name
 from ...base.sizes import MAX_AREA
 from ...data.sources.outputs import SHEET_SUFFIX
-from ...training.checkpoints.log import StepRecord, ValidationRecord, read_log, samples_in
+from ...training.checkpoints.log import StepRecord, ValidationRecord, log_entries, samples_in
 from ...training.checkpoints.run_files import preview_files, weight_files
 from ...training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, RunRecord, record_of
 from ...weights.metadata import RUN_ID_KEY
@@ -24,6 +25,7 @@ from ...weights.tensor_file import open_weights, write_weights
 LeaveOut = Callable[[str, str], None]
 """Takes a file's name, and the reason."""
 _MAX_COUNT, _MAX_VALUE = 10**12, 1e100
+MAX_LOG_LINES = 1_000_000
 
 
 def _is_sound(record: RunRecord) -> bool:
@@ -40,11 +42,20 @@ def _number(value: object) -> Any:
 
 
 def _entries(log: Path) -> Iterator[dict[str, Any]]:
-    for entry in read_log(log):
+    for entry in log_entries(log):
         if 0 <= entry["step"] < _MAX_COUNT:
             kind = ValidationRecord if "validation_loss" in entry else StepRecord
             numbers, samples = {name: _number(entry.get(name)) for name in kind._fields}, samples_in(entry)
             yield numbers | ({"samples": samples} if samples else {})
+
+
+def _rewrite_log(log: Path) -> None:
+    """Keep only its sound entries."""
+    with log.open("rb") as file:
+        is_too_long = any(islice(file, MAX_LOG_LINES, None))
+    require(not is_too_long, f"{log.name} has over {MAX_LOG_LINES:,} lines, which is the limit for a run's log.")
+    with atomic(log, overwrite=True) as file:
+        file.writelines(f"{json.dumps(entry)}\n".encode() for entry in _entries(log))
 
 
 def _weights_fault(path: Path, record: RunRecord) -> str:
@@ -80,8 +91,8 @@ def vetted(result: Path, leave_out: LeaveOut) -> RunRecord:
     if not (record and record.id and (record.identity or record.is_waiting) and _is_sound(record)):
         raise AnimaError(f"The record of the run {result.stem} is missing or damaged. Copy the run again.")
     require_file_name("The run's name", record.name)
-    require(bool(entries := list(_entries(record.log))) or any(weight_files(result)), f"{result.stem} has no steps.")
-    write_bytes(record.log, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode(), overwrite=True)
+    _rewrite_log(record.log)
+    require(record.log.stat().st_size > 0 or any(weight_files(result)), f"{result.stem} has no steps.")
     faults = {path: _weights_fault(path, record) for path in weight_files(result)}
     images = *(path for _, _, path in preview_files(result)), *filter(Path.exists, [result.with_suffix(SHEET_SUFFIX)])
     faults |= {path: "not a PNG or MP4 preview" for path in images if not _is_preview(path)}

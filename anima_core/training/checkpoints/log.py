@@ -15,6 +15,7 @@ from ...base.files import write_bytes
 from ..callbacks.base import Callback, SampleLoss
 
 LOG_SUFFIX = ".log.jsonl"
+_MAX_LINE_BYTES = 1_000_000
 
 
 class StepRecord(NamedTuple):
@@ -83,15 +84,17 @@ def step_log(
             file.close()
 
 
-def read_log(path: Path) -> list[dict[str, Any]]:
-    """Read the entries, skipping damaged lines. The result does not depend on its log."""
-    entries = []
+def log_entries(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the entries, skipping damaged lines. The result does not depend on its log."""
     with suppress(OSError), path.open("rb") as file:
-        for line in file:
+        while line := file.readline(_MAX_LINE_BYTES):
             with suppress(ValueError, KeyError, TypeError, RecursionError):
                 if isinstance((entry := json.loads(line))["step"], int):
-                    entries.append(entry)
-    return entries
+                    yield entry
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    return list(log_entries(path))
 
 
 def samples_in(entry: Mapping[str, Any]) -> list[SampleLoss]:

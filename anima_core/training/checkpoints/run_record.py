@@ -18,7 +18,7 @@ from ...base.hashing import key_of
 from ...base.toml_file import read_toml
 from ...weights.metadata import PLANNED_KEY, RECIPE_KEY, RUN_ID_KEY, RUN_KEY
 from ...weights.tensor_file import SUFFIX
-from .log import LOG_SUFFIX, read_log
+from .log import LOG_SUFFIX, log_entries
 from .run_files import STATE_SUFFIX, metadata_of, steps_in, weight_files
 
 RECORD_SUFFIX = ".run.json"
@@ -86,7 +86,7 @@ class RunRecord:
 
     def last_step(self) -> int:
         """The highest step in its log, state or result."""
-        logged = (entry["step"] for entry in read_log(self.log))
+        logged = (entry["step"] for entry in log_entries(self.log))
         return max(*(steps_in(self.own_metadata(path)) for path in (self.state, self.saved)), *logged)
 
     def resumes_at(self) -> int:
