@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,11 @@ from ..adapters.files import adapter_paths
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
+from ..base.threads import in_threads
+from ..data.media.clips import Clip
+from ..data.media.image_files import image_suffixes, strict_decoding
+from ..data.media.stripping import Unstrippable, copy_stripped
+from ..data.media.video_files import VIDEO_SUFFIXES
 from ..data.sources.dataset import Dataset, Source
 from ..data.sources.scan import files_read, scan
 from ..evaluation.scoring.embedding import CONFIG, WEIGHTS
@@ -47,21 +54,52 @@ def left_out_folders(sources: Iterable[Source]) -> list[str]:
     return [place.as_posix() for place in _places(sources).values()]
 
 
-def _copy(files: dict[Path, Path], observer: Observer) -> int:
-    size = 0
-    for done, (source, target) in enumerate(files.items(), 1):
-        stop_if_asked(observer)
+def _trained_files(dataset: Dataset) -> dict[Path, list[Clip]]:
+    """List the images, videos, masks and controls that are trained, each with its clips."""
+    trained: dict[Path, list[Clip]] = defaultdict(list)
+    for item in dataset.items:
+        clips = trained[Path(os.path.abspath(item.path))]
+        if item.clip:
+            clips.append(item.clip)
+        for companion in filter(None, (item.mask, item.control)):
+            trained.setdefault(Path(os.path.abspath(companion.path)), [])
+    return trained
+
+
+def _copy(files: Mapping[Path, Path], needed: Mapping[Path, Sequence[Clip]], observer: Observer) -> None:
+    """Images and videos lose their metadata. One that cannot is left out, unless it is `needed`."""
+    media = image_suffixes() | VIDEO_SUFFIXES
+
+    def copy(source: Path) -> None:
+        target = files[source]
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            size += Path(shutil.copyfile(source, target)).stat().st_size
+            if source in needed or source.suffix.lower() in media:
+                copy_stripped(source, target, needed.get(source, ()), observer)
+            else:
+                shutil.copyfile(source, target)
+        except Unstrippable as error:
+            require(source not in needed, f"{error} Convert it, or export without the dataset.")
         except OSError as error:
             raise AnimaError(f"Cannot copy {source} to {target.parent}: {error.strerror}.") from error
-        observer.progress("Copying", done, len(files))
-    return size
+
+    with strict_decoding(), closing(in_threads(copy, files)) as copied:
+        for done, _ in enumerate(copied, 1):
+            stop_if_asked(observer)
+            observer.progress("Copying", done, len(files))
 
 
 def _contents(dataset: Dataset) -> list[object]:
-    return [(i.digest, i.clip, i.caption, i.bucket, i.repeats, i.mask and i.mask.digest) for i in dataset.items]
+    return [
+        (
+            [(file.digest, file.corrections) for file in (item, item.mask, item.control) if file],
+            item.clip and item.clip.made_by(),
+            item.caption,
+            item.bucket,
+            item.repeats,
+        )
+        for item in dataset.items
+    ]
 
 
 def _write(
@@ -84,8 +122,10 @@ def _write(
     read = (Path(os.path.abspath(path)) for path in files_read(run.sources, run.cache_folder)) if with_data else ()
     files = {path: inside(path) for path in read if path.is_file() and any(map(path.is_relative_to, moved))}
     settings, models, prompts = run.settings, run.files, list(run.settings.previews.prompts)
+    needed = _trained_files(dataset)
     for index, image in ((index, Path(p.image_path)) for index, p in enumerate(prompts) if p.image_path):
         place = files.setdefault(image, folder / "previews" / f"{index + 1}{image.suffix}")
+        needed.setdefault(image, [])
         prompts[index] = replace(prompts[index], image_path=str(place))
     settings = replace(settings, previews=replace(settings.previews, prompts=tuple(prompts)))
     if settings.lora and settings.lora.start:
@@ -115,7 +155,8 @@ def _write(
             models = replace(models, **moved_to)
     sources = tuple(map(source_inside, run.sources))
     portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
-    size = _copy(files, observer)
+    _copy(files, needed, observer)
+    size = sum(file.stat().st_size for file in files.values() if file.exists())
     portable = replace(portable, caching=run.caching if not with_data else replace(run.caching, sd_scripts="off"))
     file = write_run(
         folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family

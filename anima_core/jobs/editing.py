@@ -17,11 +17,11 @@ from ..data.duplicates.groups import near_duplicates
 from ..data.editing import tags as tag_edits
 from ..data.editing.entries import Entry, entries_of
 from ..data.editing.history import Conflict, History, Write
+from ..data.media.digests import digest_of
 from ..data.media.rendering import render_small
 from ..data.sources.captions import tidy
 from ..data.sources.dataset import Source
 from ..data.sources.finding import Permit
-from ..data.sources.index import digest_of
 from ..data.sources.scan import MAX_CAPTION_BYTES, scan
 from ..families.padding import CONTEXT_ROWS
 from ..training.checkpoints.image_losses import RunLosses, latest_losses

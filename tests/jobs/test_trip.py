@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.base.files import sweep
 from anima_core.cli import rented
 from anima_core.data.intake.archive import Incoming
 from anima_core.demo import miniature
@@ -30,8 +31,10 @@ from anima_core.training.checkpoints.run_files import metadata_of
 from anima_core.training.checkpoints.run_record import record_of
 from anima_core.training.checkpoints.saved import checkpoints_of_run
 
+from ..data.test_stripping import SECRET, photograph
 from ..data.test_uploads import stored, zipped
 from ..helpers import ROOT, Recorder, draw_pictures
+from ..kills import litter, restore, states_during, visible
 from ..training.kit import logged, same
 
 
@@ -64,9 +67,12 @@ def home_in(folder):
 def trip(tmp_path_factory):
     """A run that was paused at step 2 of 5, and its export."""
     folder = tmp_path_factory.mktemp("trip")
+    pictures = draw_pictures(folder / "pictures", 3)
+    for name in ("1.jpg", "2.tif"):
+        photograph(pictures / name).with_suffix(".png").unlink()
     (folder / "run.toml").write_text(
         f"pretrained_model_name_or_path = '{miniature.MODEL}'\nqwen3 = '{miniature.TEXT_ENCODER}'\n"
-        f"vae = '{miniature.VAE}'\ntrain_data_dir = '{draw_pictures(folder / 'pictures', 3)}'\nresolution = 32\n"
+        f"vae = '{miniature.VAE}'\ntrain_data_dir = '{pictures}'\nresolution = 32\nrandom_crop = true\n"
         f"network_dim = 2\nlearning_rate = 0.01\nmax_train_steps = 5\noutput_dir = '{folder / 'out'}'\n"
         f"output_name = \"it's $mine\"\nvalidation_split = 0.3\ncache_dir = '{folder / 'cache'}'"
     )
@@ -86,10 +92,10 @@ def at(run, folder, **changes):
     return replace(run, settings=replace(run.settings, output=replace(run.settings.output, folder=folder), **changes))
 
 
-def test_an_export_holds_no_private_path(trip, there):
-    private = [str(path).encode() for path in (trip[0].cache_folder.parent, ROOT)]
+def test_an_export_holds_no_private_path_and_no_metadata_of_a_photograph(trip, there):
+    private = [str(path).encode() for path in (trip[0].cache_folder.parent, ROOT, SECRET)]
     files = {path.name: path.read_bytes() for path in there.rglob("*") if path.is_file()}
-    assert any(name.endswith(".state") for name in files)
+    assert any(name.endswith(".state") for name in files) and {"1.jpg", "2.tif"} <= set(files)
     assert not [name for name, content in files.items() if any(path in content for path in private)]
 
 
@@ -219,8 +225,46 @@ def test_what_is_no_whole_run_is_refused_and_leaves_nothing(results, trip, tmp_p
         "holds no training run": zipped({"cat.png": b""}),
         "has not been trained": trip[1].archive.read_bytes(),
         "record of the run a is missing or damaged": zipped(members | {"r/a.run.json": damaged}),
-        "far more than": zipped({"a.log.jsonl": b"", "a.state": bytes(52_000_000)}),
+        "far more than": zipped({"a.log.jsonl": b"", "a.state": bytes(3_000_000)}),
+        "The largest is a.log.jsonl": zipped({"a.log.jsonl": b'{"step":1}\n' * 4_500_000}),
+        "has over 1,000,000 lines": zipped(members | {"r/a.log.jsonl": b"1\n" * 1_000_001}, zipfile.ZIP_STORED),
     }.items():
         with pytest.raises(AnimaError, match=message):
             drop(data=data)
     assert not stored(tmp_path / "home")
+
+
+def test_a_killed_export_leaves_a_whole_one_or_none(trip, tmp_path):
+    (exports := tmp_path / "exports").mkdir()
+    states = states_during(lambda: export(trip[0], tmp_path), exports, tmp_path)
+    whole = visible(exports)
+    folder_alone = {name: data for name, data in whole.items() if not name.endswith(".zip")}
+    for state in states:
+        restore(state, exports)
+        assert visible(exports) in ({}, folder_alone, whole)
+        sweep(exports)
+        assert visible(exports) in ({}, whole) and not litter(exports)
+    restore(states[len(states) // 2], exports)
+    assert litter(exports) and export(trip[0], tmp_path).archive.stem == "it's $mine" and not litter(exports)
+
+
+def test_a_killed_return_is_listed_only_when_whole_and_the_next_one_tidies(results, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    drop = results[1]
+    states = states_during(drop, home, tmp_path)
+    whole = visible(home)
+    for state in states:
+        restore(state, home)
+        assert "out/a.log.jsonl" not in visible(home) or visible(home) == whole
+        drop()
+        assert visible(home) == whole and not litter(home)
+
+
+def test_no_workflow_leaves_with_a_run(trip, tmp_path):
+    run = at(trip[0], shutil.copytree(trip[0].settings.output.folder, tmp_path / "out"))
+    record = record_of(tmp_path / "out/it's $mine.safetensors")
+    replace(record, origin={"prompt": {"9": {"inputs": {"api_key": "sk-secret"}}}}).save()
+    exported = export(run, tmp_path)
+    pack_results(tmp_path / "out", tmp_path / "r.zip", Recorder())
+    assert exported.record.first_step == 2 and exported.record.path.exists()
+    assert b"sk-secret" not in exported.archive.read_bytes() + (tmp_path / "r.zip").read_bytes()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -14,8 +13,8 @@ from ...base.callbacks import QUIET, Observer
 from ...base.errors import AnimaError, require
 from ...base.threads import in_threads
 from ..sources.dataset import Item
-from ..sources.index import digest_of
 from ..sources.trash import even_if_removed
+from .digests import digest_of, digest_of_bytes
 from .image_files import open_image
 from .images import Layers, decode_layers
 from .video_files import read_frames
@@ -27,7 +26,7 @@ def _opened(item: Item, path: Path, digest: str) -> Image.Image:
         data = even_if_removed(item.source.folder, path).read_bytes()
     except OSError as error:
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
-    require(hashlib.sha256(data).hexdigest() == digest, f"{path} changed after it was checked. Run again.")
+    require(digest_of_bytes(data) == digest, f"{path} changed after it was checked. Run again.")
     return open_image(io.BytesIO(data))
 
 

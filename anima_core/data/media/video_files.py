@@ -54,7 +54,7 @@ def pyav() -> Any:
 
 
 @contextmanager
-def _stream_of(path: Path) -> Iterator[Any]:
+def video_stream(path: Path) -> Iterator[Any]:
     av = pyav()
     try:
         with (
@@ -138,7 +138,7 @@ class _FrameConverter:
 
 def examine_video(path: Path, observer: Observer) -> Video:
     """Measure a video by decoding every frame, since headers miscount them and hide damage. Raises if unusable."""
-    with _stream_of(path) as stream:
+    with video_stream(path) as stream:
         frames = _timed(stream)
         (first, seconds), count = next(frames), 1
         size, is_hdr = _FrameConverter(stream, first).show(first).size, getattr(first, "color_trc", 0) in _HDR_CURVES
@@ -152,7 +152,7 @@ def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: O
     """Yield the resampled frames that have these numbers, in order."""
     waiting, converter = sorted(wanted, reverse=True), None
     try:
-        with _stream_of(path) as stream:
+        with video_stream(path) as stream:
             for count, (frame, until) in enumerate(_timed(stream, timing.stated_rate), 1):
                 stop_if_asked(observer)
                 converter, image = converter or _FrameConverter(stream, frame), None

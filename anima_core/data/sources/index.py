@@ -6,7 +6,6 @@ image that was touched or renamed is hashed again, but not decoded. The index is
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import os
@@ -19,11 +18,12 @@ from typing import NamedTuple
 
 from PIL import ExifTags
 
-from ...base.callbacks import Observer, stop_if_asked
+from ...base.callbacks import Observer
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import write_bytes
 from ...base.hashing import key_of
 from ...base.locks import locked
+from ..media.digests import digest_of, digest_of_bytes
 from ..media.image_files import MAX_BYTES, open_image
 from ..media.images import decode_layers
 from ..media.png import corrected, png_header
@@ -73,18 +73,6 @@ def _examine(data: bytes, digest: str, corrections: str) -> Facts:
     )
 
 
-def digest_of(path: Path, observer: Observer) -> str:
-    digest = hashlib.sha256()
-    try:
-        with open(path, "rb") as file:
-            while chunk := file.read(1 << 24):
-                stop_if_asked(observer)
-                digest.update(chunk)
-    except OSError as error:
-        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
-    return digest.hexdigest()
-
-
 class Index:
     def __init__(self, stored: dict[str, tuple[str, Facts]] | None = None) -> None:
         self.files = stored or {}
@@ -114,7 +102,7 @@ class Index:
                     return self._remember(path, now, status, facts._replace(corrections=""))
                 file.seek(0)
                 data = file.read()
-            digest = hashlib.sha256(data).hexdigest()
+            digest = digest_of_bytes(data)
             if not (facts := self._by_digest.get(digest)) or (facts.corrections or "") != corrections:
                 facts = _examine(data, digest, corrections)
         except AnimaError as error:
