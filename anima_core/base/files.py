@@ -249,6 +249,15 @@ def write_bytes(path: Path, data: bytes, overwrite: Overwrite = True) -> None:
         file.write(data)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name, or copy it where the disk cannot do that."""
+    with suppress(OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return os.link(source, target)
+    with atomic(target, overwrite=False) as copy, source.open("rb") as file:
+        shutil.copyfileobj(file, copy)
+
+
 def write_if_missing(path: Path, data: bytes) -> None:
     if not path.exists():
         write_bytes(path, data, overwrite=lambda there: there.read_bytes() == data)  # another process may be first

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -12,11 +13,12 @@ import torch
 
 from ..base.callbacks import Observer
 from ..base.errors import AnimaError, require
+from ..base.toml_file import read_json
 from ..base.values import clean_path
 from ..captioning import tagger
 from ..captioning.sentences import load_vision_language_model
 from ..captioning.settings import SENTENCES_ONLY, TAGGER_ONLY, Captioner, CaptionerSettings
-from ..weights.tensor_file import SUFFIX
+from ..weights.tensor_file import SUFFIX, open_weights
 from .hub import CONFIG, download_repository
 
 LISTED = {
@@ -30,6 +32,8 @@ LISTED = {
 """The only models that a workflow can have downloaded."""
 DEFAULT_MODEL = next(iter(LISTED))
 _DATA = (".json", ".txt", ".jinja", ".model", SUFFIX)
+_INDEX = f"model{SUFFIX}.index.json"
+_TOKENIZERS = (["tokenizer.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
 
 
 def needed_files(names: list[str]) -> Sequence[str]:
@@ -45,6 +49,36 @@ def needed_files(names: list[str]) -> Sequence[str]:
     return tagger.FILES if tagger.TAGS in names else [name for name in names if name.endswith(_DATA)]
 
 
+def _weights_in(folder: Path) -> set[str]:
+    """The files that a model's weights should be in."""
+    with suppress(AnimaError, AttributeError, KeyError, TypeError):
+        return set(map(str, read_json(folder / _INDEX, lambda note: None)["weight_map"].values()))
+    return {f"model{SUFFIX}"}
+
+
+def _is_whole(weights: Path) -> bool:
+    try:
+        open_weights(weights)
+    except AnimaError:
+        return False
+    return True
+
+
+def _has_chat_template(folder: Path) -> bool:
+    in_configs = (b'"chat_template"' in file.read_bytes() for file in folder.glob("*_config.json") if file.is_file())
+    return any(file.is_file() for file in folder.glob("chat_template.*")) or any(in_configs)
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether a folder has all that loading needs. Another program's download may have stopped at any file."""
+    names = {path.name for path in folder.glob("*") if path.is_file()}
+    if CONFIG not in names or not all(_is_whole(folder / name) for name in _weights_in(folder)):
+        return False
+    has_processor = any(name.endswith("processor_config.json") for name in names)
+    has_tokenizer = "tokenizer_config.json" in names and any(map(names.issuperset, _TOKENIZERS))
+    return tagger.TAGS in names or (has_processor and has_tokenizer and _has_chat_template(folder))
+
+
 def model_folder(model: str, observer: Observer) -> Path:
     """`model` is a folder, a name on the hub, or a listed model's name without its owner."""
     if os.path.isdir(folder := clean_path(model)):
@@ -57,11 +91,12 @@ def model_folder(model: str, observer: Observer) -> Path:
     return downloaded(name, observer, "Or download its files into a folder, and name that as --model.")
 
 
-def downloaded(repository: str, observer: Observer, advice: str) -> Path:
+def downloaded(repository: str, observer: Observer, advice: str, copies: Sequence[Path] = ()) -> Path:
+    """`copies` are folders that may hold the repository, or a part of it."""
     try:
-        return download_repository(repository, needed_files, observer)
+        return download_repository(repository, needed_files, is_complete, observer, copies)
     except (AnimaError, OSError, ValueError) as error:
-        raise AnimaError(f"This machine has no copy of {repository}. {error} {advice}") from error
+        raise AnimaError(f"This machine has no complete copy of {repository}. {error} {advice}") from error
 
 
 def note_idle(settings: CaptionerSettings, is_tagger: bool, observer: Observer) -> None:

@@ -10,9 +10,10 @@ from filelock import FileLock, Timeout
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, amount_of, require
 from ..base.locks import locked
-from .hub import Published, download_file, matches
+from .hub import Published, download_file, is_cut_off, matches
 
 REPOSITORY = "circlestone-labs/Anima"
+_PLACE = f"{REPOSITORY}/split_files"
 
 
 PUBLISHED = (
@@ -69,17 +70,20 @@ def download_embedder(
 def download_models(
     folder: Path, observer: Observer = QUIET, files: Sequence[Published] = PUBLISHED, endpoint: str | None = None
 ) -> list[Path]:
-    """Download or resume each file. It gets its name once its checksum is right, and never replaces another."""
+    """Download or resume each file. It gets its name once its checksum is right, and never replaces another.
+
+    One that another program has left cut off is completed.
+    """
     observer.note(f"The weights have a non-commercial licence: see https://huggingface.co/{REPOSITORY}.")
     for file in files:
         target = folder / file.path
-        if target.exists():
+        if target.exists() and not is_cut_off(target, file, _PLACE, endpoint):
             require(matches(target, file, observer), f"{target} is not the published file. Move it away first.")
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(target.with_name(f".{target.name}.lock"), timeout=0):
-                download_file(file, f"{REPOSITORY}/split_files", folder, endpoint, observer)
+                download_file(file, _PLACE, folder, endpoint, observer)
         except Timeout:
             raise AnimaError(f"Another process is downloading {target}.") from None
     return [folder / file.path for file in files]

@@ -11,7 +11,7 @@ import folder_paths
 from PIL import Image
 
 from ...anima_core.base.callbacks import Observer
-from ...anima_core.base.errors import require
+from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.captioning.sentences import SIDE, tidied
 from ...anima_core.captioning.settings import CaptionerSettings
 from ...anima_core.data.media.images import to_bytes
@@ -36,12 +36,15 @@ def choices() -> list[str]:
 
 
 def folder_of(choice: str, observer: Observer) -> Path:
-    """A listed model is taken from a folder of its own name, if there is one."""
+    """A listed model is taken from a folder of its own name. What that lacks is fetched."""
     name = _DOWNLOADS.get(choice, choice).rpartition("/")[2]
-    if folder := _folders().get(name):
-        return folder
-    require(choice in _DOWNLOADS, f"There is no model in models/{KIND}/{choice}. Put it there, and press R.")
-    return downloaded(_DOWNLOADS[choice], observer, f"Or put its files into ComfyUI's models/{KIND}/{name}.")
+    folder = _folders().get(name)
+    if repository := next((one for one in LISTED if one.endswith(f"/{name}")), None):
+        advice = f"Or put its files into ComfyUI's models/{KIND}/{name}."
+        return downloaded(repository, observer, advice, [folder] if folder else [])
+    if not folder:
+        raise AnimaError(f"There is no model in models/{KIND}/{choice}. Put it there, and press R.")
+    return folder
 
 
 @dataclass(frozen=True)

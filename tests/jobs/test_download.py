@@ -7,9 +7,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from filelock import FileLock
+from safetensors.torch import save
 
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.jobs.captioners import downloaded
 from anima_core.jobs.download import Published, download_embedder, download_models
 
 from ..helpers import Recorder
@@ -104,6 +107,13 @@ def test_another_file_of_that_name_is_left_alone(download, tmp_path):
     assert (tmp_path / FILE.path).read_bytes() == b"mine"
 
 
+@pytest.mark.parametrize(("size", "starts"), [(0, [0, CHUNK, 2 * CHUNK]), (170_000, [0, 170_000])])
+def test_another_programs_stopped_download_is_completed(download, hub, tmp_path, size, starts):
+    (tmp_path / "vae").mkdir()
+    (tmp_path / FILE.path).write_bytes(DATA[:size])
+    assert download().read_bytes() == DATA and hub.starts == starts
+
+
 def test_two_processes_do_not_write_one_file(download, tmp_path):
     with FileLock(tmp_path / "vae/.tiny.safetensors.lock"), pytest.raises(AnimaError, match="Another process"):
         download()
@@ -121,3 +131,41 @@ def test_the_image_encoder_is_fetched_once_and_a_failure_says_what_to_do(hub, tm
         download_embedder(Recorder(stop_at=("Downloading", CHUNK)), files, hub.url)
     assert download_embedder(Recorder(), files, hub.url) == download_embedder(Recorder(), files, hub.url) == tmp_path
     assert (tmp_path / hub.file).read_bytes() == DATA and hub.starts == [0, CHUNK, 2 * CHUNK]
+
+
+SHARDS = {f"model-0000{n}-of-00002.safetensors": save({str(n): torch.ones(n)}) for n in (1, 2)}
+CAPTIONER = SHARDS | {
+    "model.safetensors.index.json": json.dumps({"weight_map": dict(zip("12", SHARDS, strict=True))}).encode(),
+    **dict.fromkeys(("config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"), b"{}"),
+    "chat_template.jinja": b"template",
+}
+
+
+@pytest.mark.parametrize("in_hub_cache", [True, False])
+@pytest.mark.parametrize("lacking", [None, *(name for name in CAPTIONER if name != "config.json")])
+def test_a_captioner_that_another_program_left_unfinished_is_completed(tmp_path, monkeypatch, lacking, in_hub_cache):
+    theirs, ours, fetched = tmp_path / "theirs", tmp_path / "ours", []
+    theirs.mkdir()
+    for name, data in CAPTIONER.items():
+        if name != lacking:
+            (theirs / name).write_bytes(data)
+        elif name in SHARDS and not in_hub_cache:
+            (theirs / name).write_bytes(data[:-1])
+    before = sorted(theirs.iterdir())
+
+    def fetch(file, source, part, *rest):
+        fetched.append(file.path)
+        part.write_bytes(CAPTIONER[file.path])
+
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in SHARDS.items()}
+    listed = [Published(name, len(data), sums.get(name, "")) for name, data in CAPTIONER.items()]
+    cached = str(theirs / "config.json") if in_hub_cache else None
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *names: cached)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: ours)
+    monkeypatch.setattr("anima_core.jobs.hub._fetch", fetch)
+    for listing in (listed, None):  # the second time needs no hub
+        monkeypatch.setattr("anima_core.jobs.hub._listed", lambda *names, listing=listing: listing)
+        folder = downloaded("some/captioner", Recorder(), "", [] if in_hub_cache else [theirs])
+        assert folder == (ours if lacking else theirs)
+    assert {name: (folder / name).read_bytes() for name in CAPTIONER} == CAPTIONER
+    assert set(fetched) & set(SHARDS) == {lacking} & set(SHARDS) and sorted(theirs.iterdir()) == before

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import filecmp
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, amount_of, require
-from ...base.files import atomic, atomic_files, numbered, sweep, work_folder
+from ...base.files import atomic, atomic_files, link_or_copy, numbered, sweep, work_folder
 from ...data.intake.archive import UNREADABLE, Incoming, unpacked
 from ...data.intake.uploads import UNPACKED_TIMES, require_room
 from ...evaluation.scoring.store import copy_scores
@@ -83,14 +81,6 @@ def _is_there(record: RunRecord, other: RunRecord) -> bool:
     return other.id == record.id and all(b.is_file() and filecmp.cmp(a, b, shallow=False) for a, b in pairs)
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    with suppress(OSError):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return os.link(source, target)
-    with atomic(target, overwrite=False) as copy, source.open("rb") as file:
-        shutil.copyfileobj(file, copy, _CHUNK_BYTES)
-
-
 def _place(record: RunRecord, destination: Destination) -> Arrival:
     is_adapter = "rank" in record.recipe or any("ss_network_dim" in metadata_of(p) for p in weight_files(record.result))
     folder = destination.adapters if is_adapter else destination.models
@@ -108,7 +98,7 @@ def _place(record: RunRecord, destination: Destination) -> Arrival:
             copy = replace(placed, result=staged / placed.result.name)
             copy.save()
             for source, target in _moves(record, copy.result):
-                _link_or_copy(source, target)
+                link_or_copy(source, target)
             copy_scores(record.result, copy.result)
     return Arrival(placed, is_new=True)
 

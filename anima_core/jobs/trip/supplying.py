@@ -16,8 +16,14 @@ from ..download import PUBLISHED, download_models
 from .manifest import Manifest, ModelFile
 
 
+def _is_to_fetch(model: ModelFile, path: Path) -> bool:
+    """Whether it is missing, or may be a stopped download of a published file."""
+    is_published = any(model.sha256 == file.sha256 and model.path == f"models/{file.path}" for file in PUBLISHED)
+    return not path.is_file() or (is_published and path.stat().st_size < model.size)
+
+
 def _fault(model: ModelFile, path: Path, observer: Observer) -> str:
-    if not path.is_file():
+    if _is_to_fetch(model, path):
         return "" if model.source else f"{model.described()} is missing. Put your copy there."
     if (size := path.stat().st_size) != model.size:
         return f"{model.path} has {size:,} bytes, and the exported run's had {model.size:,}. Copy it again."
@@ -35,7 +41,7 @@ def supply_models(folder: Path, manifest: Manifest, run: Run, toys: Sequence[Pat
     faults += [f"The dataset's folder {place} is missing. Put it there." for place in places if not place.is_dir()]
     require(not any(faults), "\n  ".join([f"The run cannot start yet. In {folder}:", *filter(None, faults)]))
 
-    missing = [model for model in models if not (folder / model.path).is_file()]
+    missing = [model for model in models if _is_to_fetch(model, folder / model.path)]
     for toy in toys:
         for model in (model for model in missing if model.sha256 == file_hash(toy)):
             write_if_missing(folder / model.path, toy.read_bytes())
