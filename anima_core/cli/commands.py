@@ -9,12 +9,14 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
 from . import captioning, importing, publishing, tables
 from . import lora as lora_cli
+from .parser import Parser
+from .sampling import add_lora_options, applied_loras
 from .signals import stopping_on_signals
 from .terminal import Terminal
 
@@ -58,7 +60,8 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.checking import check_dataset
 
     named, flags = _file_and_flags(args, "a folder or file to check")
-    flags |= _given({"resolution": args.resolution, "target_frames": args.frames})
+    _add_flag(flags, "resolution", "--resolution", args.resolution)
+    _add_flag(flags, "target_frames", "--frames", args.frames)
     sheet = args.sheet
     for text in check_dataset(named, flags, args.batch_size, sheet, args.sheet_pictures, args.json, terminal):
         print(text)
@@ -70,7 +73,7 @@ def cache(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.launching import cache_run_file
 
     named, flags = _file_and_flags(args, "a run file")
-    flags |= _given({"sd_scripts_cache": args.sd_scripts})
+    _add_flag(flags, "sd_scripts_cache", "--sd-scripts", args.sd_scripts)
     print(cache_run_file(Path(named) if named else None, flags, terminal))
 
 
@@ -116,16 +119,13 @@ def compare(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def sample(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.strengths import Strengths
     from ..jobs.sample_output import sample_to_file
     from ..training.run import ModelFiles
 
-    strengths = Strengths(args.lora_strength, args.lora_blocks)
-    require(args.lora or (strengths == Strengths() and not args.lora_made_for), "The --lora-... options need --lora.")
     paths = args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer
     files = ModelFiles(*paths, text_quantization=args.quantize_text_encoder, image_encoder=args.clip)
-    options = {name: getattr(args, name) for name in ("lora", "device", "attention", "quantize", "image")}
-    options |= {"strengths": strengths, "made_for": args.lora_made_for, "precision": args.dtype, "observer": terminal}
+    options = {name: getattr(args, name) for name in ("device", "attention", "quantize", "image")}
+    options |= {"loras": applied_loras(args), "precision": args.dtype, "observer": terminal}
     sample_to_file(files, args.prompt, args.out, args.save_latents, _given(vars(args)), **options)
     print(args.out)
 
@@ -147,13 +147,14 @@ def _file_and_flags(args: argparse.Namespace, wanted: str) -> tuple[str | None, 
     return next(iter(files), None), flags
 
 
+def _add_flag(flags: dict[str, Any], key: str, option: str, value: Any) -> None:
+    """Add the value of an option that is another name for a run-file key."""
+    if value is not None:
+        require(flags.setdefault(key, value) == value, f"{option} and --{key} set the same thing. Give only one.")
+
+
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise AnimaError(f"{message}. See `{self.prog} --help`.")
 
 
 def _add_tokenizer_options(option: Callable[..., object]) -> None:
@@ -162,7 +163,7 @@ def _add_tokenizer_options(option: Callable[..., object]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="anima", description="Cache, train and sample Anima and Wan models.")
+    parser = Parser(prog="anima", description="Cache, train and sample Anima and Wan models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -239,8 +240,7 @@ def _parser() -> argparse.ArgumentParser:
         option(name, type=Path, required=True, metavar="F")
     option("--prompt", required=True, metavar="P", help="in ComfyUI's syntax")
     option("--negative", metavar="P", help="default: none for Anima, and a list of common faults for Wan")
-    option("--lora", type=Path, metavar="F", help="of any kind and key style")
-    lora_cli.add_strength_options(option, "lora-")
+    add_lora_options(commands.choices["sample"])
     option("--llm-adapter", type=Path, metavar="F", help="if it is not in the model's file")
     option("--out", type=Path, required=True, metavar="X.png", help="or X.mp4")
     for name, kind, default in (

@@ -74,6 +74,23 @@ def flag_value(key: str, words: list[str], keys: Keys = RUN_KEYS) -> Any:
     return literal(words[0]) if len(words) == 1 else words
 
 
+def _joined(key: str, earlier: Any, later: Any) -> Any:
+    """The value of a repeated flag. Lists accumulate, and any other flag may only repeat its value."""
+    if key not in _LISTS:
+        require(earlier == later, f"--{key} is given twice, with different values, and takes only one.")
+        return later
+    if isinstance(later, str):
+        return f"{earlier} {later}"
+    return earlier + later
+
+
+def _require_one_value_each(key: str, entries: list[str]) -> None:
+    given: dict[str, str] = {}
+    for entry in entries_of(entries, several_in_one=key == "optimizer_args"):
+        name, _, value = map(str.strip, entry.partition("="))
+        require(given.setdefault(name, value) == value, f"--{key} has {name} twice, with different values.")
+
+
 def parse_flags(words: Sequence[str], keys: Keys = RUN_KEYS) -> tuple[list[str], dict[str, Any]]:
     """Split a command line into its plain words and its flags' values. A flag with no value is true."""
     groups: list[tuple[re.Match[str] | None, list[str]]] = [(None, [])]
@@ -82,13 +99,17 @@ def parse_flags(words: Sequence[str], keys: Keys = RUN_KEYS) -> tuple[list[str],
             groups.append((flag, []))
         else:
             groups[-1][1].append(word)
-    plain, values = [], {}
+    plain: list[str] = []
+    values: dict[str, Any] = {}
     for flag, after in groups:
         if flag:
             key = flag[1].replace("-", "_")
             count = _taken(key, after, keys) if flag[2] is None else 0
-            values[key] = flag_value(key, after[:count] if flag[2] is None else [flag[2]], keys)
+            value = flag_value(key, after[:count] if flag[2] is None else [flag[2]], keys)
+            values[key] = _joined(key, values[key], value) if key in values else value
         plain += after[count:] if flag else after
+    for key in ARGUMENT_LISTS:
+        _require_one_value_each(key, values.get(key, []))
     return plain, values
 
 

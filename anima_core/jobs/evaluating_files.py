@@ -99,7 +99,9 @@ class _Sampler:
         )
         options = {"attention": memory.attention, "quantize": memory.quantize}
         with (
-            sampling_model(family, base, file, Strengths(strength), start, device, dtype, observer, **options) as model,
+            sampling_model(
+                family, base, [(file, Strengths(strength))], start, device, dtype, observer, **options
+            ) as model,
             applied(fast, model, device, dtype),
         ):
             results = generate_each(family, model, prompts, texts, dtype, observer)

@@ -30,8 +30,9 @@ def sample_to_file(
     require(suffix in (IMAGE_SUFFIX, VIDEO_SUFFIX), f"--out must name a .png file, or an .mp4, not {out}.")
     require(not image or image.resolve() != out.resolve(), "--out names the start image.")
     if latents_out:
-        inputs = files.model, files.text_encoder, files.vae, files.llm_adapter, files.image_encoder, options.get("lora")
-        is_input = latents_out.resolve() in (path.resolve() for path in inputs if path)
+        inputs = files.model, files.text_encoder, files.vae, files.llm_adapter, files.image_encoder
+        loras = (lora.path for lora in options.get("loras", ()))
+        is_input = latents_out.resolve() in (path.resolve() for path in (*inputs, *loras) if path)
         require(not is_input, "--save-latents names a model's file.")
         require(latents_out.resolve() != out.resolve(), "--save-latents and --out name the same file.")
         require_replaceable(latents_out, marked(LATENTS))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from ..adapters.files import fitted, open_adapter
 from ..adapters.keys import AdapterFile
 from ..adapters.lora import Lora, attached
 from ..adapters.strengths import Strengths
-from ..adapters.updates import Adapter, LoRAWeights, times
+from ..adapters.updates import LoRAWeights, times
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import EncodedText
 from ..base.errors import require
@@ -35,20 +36,53 @@ from ..training.run import ModelFiles
 from ..weights.lazy import Weights
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
 
+Adapters = Sequence[tuple[AdapterFile, Strengths]]
 
-def _split(file: AdapterFile, model: nn.Module, strength: Callable[[str], float]) -> tuple[Lora, Adapter]:
-    """Split off the LoRA layers that can run unmerged, since merging into half precision rounds part of them away."""
-    linear = {path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    unmerged = {p: times(u, strength(p)) for p, u in file.layers.items() if p in linear and isinstance(u, LoRAWeights)}
-    return unmerged, {path: update for path, update in file.layers.items() if path not in unmerged}
+
+class AppliedLora(NamedTuple):
+    path: Path
+    strengths: Strengths = Strengths()
+    made_for: int = 0
+    """The number of blocks that it was trained on. 0 detects it."""
+
+
+def _summed(updates: Sequence[LoRAWeights]) -> LoRAWeights:
+    """One LoRA whose change is the sum of theirs."""
+    if len(updates) == 1:
+        return updates[0]
+    down = torch.cat([update.down for update in updates])
+    up = torch.cat([update.up * update.scale for update in updates], dim=1)
+    return LoRAWeights(down, up, alpha=len(down))
+
+
+def _with_adapters(
+    family: Family[Any], weights: Weights, skeleton: nn.Module, adapters: Adapters, dtype: torch.dtype
+) -> tuple[Weights, Lora]:
+    """Merge the adapters in order, but for the linear layers that have only plain LoRAs.
+
+    Those are returned, to run unmerged, since merging into half precision rounds part of them away.
+    """
+    plain = {path for path, layer in skeleton.named_modules() if isinstance(layer, nn.Linear)}
+    for file, _ in adapters:
+        plain -= {path for path, update in file.layers.items() if not isinstance(update, LoRAWeights)}
+    unmerged: dict[str, list[Any]] = defaultdict(list)
+    for file, strengths in adapters:
+        strength = strengths.for_layers(family, len(family.blocks(skeleton)))
+        rest = {}
+        for path, update in file.layers.items():
+            if path in plain and isinstance(update, LoRAWeights):
+                unmerged[path].append(times(update, strength(path)))
+            else:
+                rest[path] = update
+        weights = merged(weights, rest, strength, dtype)
+    return weights, {path: _summed(updates) for path, updates in unmerged.items()}
 
 
 @contextmanager
 def sampling_model(
     family: Family[Any],
     base: Weights,
-    file: AdapterFile,
-    strengths: Strengths,
+    adapters: Adapters,
     latents: Tensor,
     device: torch.device,
     dtype: torch.dtype,
@@ -56,11 +90,9 @@ def sampling_model(
     attention: str = "auto",
     quantize: str = OFF,
 ) -> Iterator[nn.Module]:
-    """Load the model with an adapter, and keep as much of it on the device as leaves room to sample such latents."""
+    """Load the model with adapters, and keep as much of it on the device as leaves room to sample such latents."""
     skeleton = family.skeleton(base)
-    strength = strengths.for_layers(family, len(family.blocks(skeleton)))
-    unmerged, rest = _split(file, skeleton, strength)
-    weights = merged(family.stored_for(base, dtype, device), rest, strength, dtype)
+    weights, unmerged = _with_adapters(family, family.stored_for(base, dtype, device), skeleton, adapters, dtype)
     model = family.load_quantized(weights, quantize, "cpu", observer)
     blocks, working = family.blocks(model), sampling_memory(family, skeleton, latents.shape, dtype, together=False)
     use_kernel(blocks, choose_kernel(attention, device, dtype, False, observer.note))
@@ -87,8 +119,12 @@ def sample_files(
     quantize: str = OFF,
     frames: int = 1,
     image: Path | None = None,
+    loras: Sequence[AppliedLora] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Sample one image or clip for each prompt. Returns the normalised latents and their pixels."""
+    """Sample one image or clip for each prompt. Returns the normalised latents and their pixels.
+
+    `loras` are applied after `lora`, each with its own strengths.
+    """
     where = pick_device(device)
     dtype = compute_dtype(precision, where)
     family, base = open_model(needed(files.model, "a model"), files.llm_adapter)
@@ -100,20 +136,24 @@ def sample_files(
     require(image is None or takes_image, f"{base.name} takes no start image. Leave --image out.")
     family.require_image_encoder(skeleton, files.image_encoder is not None)
     start_image = read_image(image) if image else None
-    file = open_adapter(lora, family, skeleton) if lora else AdapterFile("", {})
-    file, strengths = fitted(file, family, skeleton, observer.note, made_for), strengths or Strengths()
-    strengths.for_layers(family, len(family.blocks(skeleton)))  # it refuses unknown blocks before anything is loaded
+    if lora:
+        loras = [AppliedLora(lora, strengths or Strengths(), made_for), *loras]
+    adapters = []
+    for one in loras:
+        file = fitted(open_adapter(one.path, family, skeleton), family, skeleton, observer.note, one.made_for)
+        one.strengths.for_layers(family, len(family.blocks(skeleton)))  # it refuses unknown blocks before any loading
+        adapters.append((file, one.strengths))
     codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
     control = load_control_encoder(family, files, start_image is not None, codec, where, observer)
     controls = [encode_control(control, start_image, size, frames)] if control and start_image else []
     del control
 
-    encoder = load_text_encoder(family, files, [(file, strengths)], where, observer)
+    encoder = load_text_encoder(family, files, adapters, where, observer)
     *positive, unwanted = encoder.encode([*prompts, negative], literal=False)
     del encoder
     release()
 
-    with sampling_model(family, base, file, strengths, start, where, dtype, observer, attention, quantize) as model:
+    with sampling_model(family, base, adapters, start, where, dtype, observer, attention, quantize) as model:
         latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer, controls=controls)
     del model
     release()
@@ -151,7 +191,9 @@ def sample_prompts(
     codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
     texts = encode_prompts(prompts, load_text_encoder(family, files, [(file, strengths)], where, observer))
     release()
-    with sampling_model(family, base, file, strengths, max(starts, key=Tensor.numel), where, dtype, observer) as model:
+    with sampling_model(
+        family, base, [(file, strengths)], max(starts, key=Tensor.numel), where, dtype, observer
+    ) as model:
         results = generate_each(family, model, prompts, texts, dtype, observer)
     del model
     release()

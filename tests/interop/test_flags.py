@@ -67,6 +67,7 @@ def test_bad_flags_are_listed_with_the_files_problems(refusal):
 def test_an_sd_scripts_command_line_trains_what_its_run_file_does(anima, run_file):
     file = run_file()
     words = [f"--{line.replace(' = ', '=', 1)}".replace("'", "") for line in file.read_text().splitlines() if line]
+    words.remove("--learning_rate=0.01")
     result = Path(anima("train", *words, "--cache_latents", "--learning_rate", "3e-4").out.strip())
     assert read_run_file(result.with_suffix(".run.toml"), print).settings.optimizer.learning_rate == 3e-4
     assert "already finished" in anima("train", "--config_file", file.with_suffix(""), "--learning_rate=3e-4").err

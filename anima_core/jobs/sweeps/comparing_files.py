@@ -80,7 +80,9 @@ class FileStudio:
             starts = [empty_latents(family, p.width, p.height, frames=p.frame_count) for p in prompts]
             largest, dtype, latents = max(starts, key=Tensor.numel), compute_dtype(memory.precision, device), []
             options = memory.attention, memory.quantize
-            with sampling_model(family, base, file, Strengths(), largest, device, dtype, observer, *options) as model:
+            with sampling_model(
+                family, base, [(file, Strengths())], largest, device, dtype, observer, *options
+            ) as model:
                 for p, start in zip(prompts, starts, strict=True):
                     settings = SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed)
                     both, own = ([texts[p.prompt]], [texts[p.negative_prompt]]), controls.get(control_key(p))
