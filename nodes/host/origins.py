@@ -1,4 +1,4 @@
-"""The workflow that a run was queued with. Its record keeps it, so that Resume has the run's own settings."""
+"""The nodes that a run was queued with. Its record keeps them, so that Resume has the run's own settings."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ...anima_core.base.hashing import key_of
+from ...anima_core.interop.comfyui.pruning import needed_canvas, needed_prompt
 from ...anima_core.training.checkpoints.run_record import records_named
 from ...anima_core.training.checkpoints.saved import make_latest
 from .queueing import Queued
@@ -27,23 +27,27 @@ def _without_export(prompt: dict[str, Any], node_id: str) -> dict[str, Any]:
 
 def _key(prompt: dict[str, Any], node_id: str) -> str:
     """A hash of the node's inputs and all that leads to them."""
-    prompt, found, waiting = _without_export(prompt, node_id), dict[str, Any](), [node_id]
-    while waiting:
-        if (one := waiting.pop()) in prompt and one not in found:
-            inputs = sorted(prompt[one].get("inputs", {}).items())
-            found[one] = [prompt[one].get("class_type"), inputs]
-            waiting += (value[0] for _, value in inputs if is_link(value))
+    needed = needed_prompt(_without_export(prompt, node_id), node_id)
+    found = {one: [node.get("class_type"), sorted(node.get("inputs", {}).items())] for one, node in needed.items()}
     return key_of(sorted(found.items()))
 
 
+def pruned(origin: dict[str, Any]) -> dict[str, Any]:
+    """Keep only the trainer and the nodes that lead to it. Earlier releases recorded the whole workflow."""
+    node_id = origin.get("node", "")
+    prompt = needed_prompt(_without_export(origin.get("prompt", {}), node_id), node_id)
+    if not prompt:
+        return {}
+    workflow = needed_canvas(origin.get("workflow"), prompt)
+    return {"prompt": prompt, "workflow": workflow, "node": node_id, "key": _key(prompt, node_id)}
+
+
 def origin_of(prompt: dict[str, Any] | None, png_info: Any) -> dict[str, Any]:
-    """Of the running node, from its hidden inputs. The host's own additions would be taken as true when queued."""
+    """Of the running node, from its hidden inputs."""
     if not (prompt and (context := get_executing_context())):
         return {}
-    plain = {name: {k: v for k, v in node.items() if k != "is_changed"} for name, node in prompt.items()}
-    plain = _without_export(plain, context.node_id)
     workflow = png_info.get("workflow") if isinstance(png_info, dict) else None
-    return {"prompt": plain, "workflow": workflow, "node": context.node_id, "key": _key(prompt, context.node_id)}
+    return pruned({"prompt": prompt, "workflow": workflow, "node": context.node_id})
 
 
 def note_request(node: Queued, folder: Path, name: str) -> None:

@@ -23,7 +23,7 @@ from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_
 from ...anima_core.training.checkpoints.scores import report_of
 from ...anima_core.training.settings import run_name
 from . import fingerprints, paths
-from .origins import queued_as
+from .origins import pruned, queued_as
 from .panel import RUNS, Shown, files_of
 from .routes import add_route
 
@@ -138,11 +138,11 @@ def _list(query: Any) -> list[dict[str, Any]]:
 def _origin(query: Any) -> dict[str, Any] | None:
     """None for a run that no workflow is recorded for."""
     result = _chosen(query["kind"], query.get("run", "")) if query.get("kind") in paths.TRAINED_KINDS else None
-    if not (result and (record := record_of(result)) and "prompt" in record.origin):
+    if not (result and (record := record_of(result)) and (origin := pruned(record.origin))):
         return None
     ending = {run.prompt_id for run in list(RUNS) if run.live.outset.result == result and not run.live.is_running}
-    require(not set(queued_as(record.origin)) - ending, f"{result.stem} is in the queue already.")
-    return {"output": record.origin["prompt"], "workflow": record.origin.get("workflow")}
+    require(not set(queued_as(origin)) - ending, f"{result.stem} is in the queue already.")
+    return {"output": origin["prompt"], "workflow": origin["workflow"], "node": origin["node"]}
 
 
 async def _steer(request: Any) -> None:

@@ -25,6 +25,7 @@ from ...anima_core.jobs.trip.listing import list_runs
 from ...anima_core.jobs.trip.returning import MAX_FILES, Destination, take_back_files, take_back_zip
 from ...anima_core.training.checkpoints.run_record import RunRecord
 from . import paths
+from .origins import pruned
 from .results import EXPORTS, TRAINED, shadowing_file
 from .routes import add_route
 
@@ -79,7 +80,7 @@ def _remembered_origin(record: RunRecord) -> dict[str, Any]:
     with suppress(OSError, ValueError, KeyError):
         stored = json.loads(_origin_file(record.id).read_bytes())
         if (stored["steps"], stored["portable"]) == (record.planned_steps, record.portable):
-            return stored["origin"]
+            return pruned(stored["origin"])
     return {}
 
 

@@ -6,6 +6,7 @@ import { addToNode, after, div, el, setText } from "./dom.js";
 import { ExportLink, exportNodeOf } from "./exported.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
+import { withFollowers } from "./resuming.js";
 import { RunList } from "./runs.js";
 import { Recommendation, ScoreChart } from "./scores.js";
 import { address, call } from "./server.js";
@@ -171,8 +172,12 @@ class Panel {
     this.resume.disabled = true;
     try {
       const own = await call(`run/workflow?${new URLSearchParams({ kind: this.kind, run: this.run.name })}`);
-      await (own ? api.queuePrompt(0, own) : this.queueOpenWorkflow());
-      if (own) this.choose(this.run.name);
+      if (own) {
+        await api.queuePrompt(0, withFollowers(own, (await app.graphToPrompt()).output));
+        this.choose(this.run.name);
+      } else {
+        await this.queueOpenWorkflow();
+      }
     } catch (error) {
       this.complain(error);
     } finally {

@@ -93,6 +93,27 @@ def test_resume_has_the_runs_own_settings_and_is_queued_once(host, folder, name)
     assert f"Resuming {name} from step {step}" in host.run(host.call(route)["output"], meanwhile=meanwhile).log
 
 
+def test_a_record_keeps_only_the_nodes_that_its_run_needs(host, folder, name):
+    flow, node = training(name, folder)
+    needed = set(flow.for_api(host.schemas))
+    flow.add("PreviewAny", source=flow.add("StringConcatenate", string_a=node[3], string_b="sk-secret")[0])
+    prompt = flow.for_api(host.schemas)
+    nodes = [{"id": int(key), "type": one["class_type"], "widgets_values": [one]} for key, one in prompt.items()]
+    workflow = {"id": name, "nodes": nodes, "extra": {"key": "sk-secret"}}
+    host.run(flow, extra={"extra_pnginfo": {"workflow": workflow}}, meanwhile=pressing(host, "pause", name=name))
+    file, route = host.base / f"output/loras/{name}.run.json", f"/anima_nodes/run/workflow?kind=loras&run={name}"
+    assert "sk-secret" not in file.read_text()
+    resumed = host.call(route)
+    assert set(resumed["output"]) == {str(one["id"]) for one in resumed["workflow"]["nodes"]} == needed
+
+    record = json.loads(file.read_text())
+    record["origin"] |= {"prompt": prompt, "workflow": workflow}  # as earlier releases wrote it
+    file.write_text(json.dumps(record))
+    assert host.call(route) == resumed
+    assert f"Resuming {name}" in host.run(prompt, meanwhile=pressing(host, "pause", name=name)).log
+    assert "sk-secret" not in file.read_text()
+
+
 def test_a_failure_shows_in_the_panel(host, folder, name):
     flow, node = training(name, folder, 20)
     node.inputs["optimizer"] = flow.add("AnimaOptimizerSettings", arguments="eps=1e-45 weight_decay=1e38")[0]
