@@ -13,6 +13,7 @@ from ..anima_core.base.errors import AnimaError, require, some_of
 from ..anima_core.base.values import clean_path
 from ..anima_core.data.intake.given import match_captions, store_images
 from ..anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
+from ..anima_core.data.sources.captions import TRIGGER_PLACEHOLDER, require_typed
 from ..anima_core.data.sources.dataset import Dataset, Source
 from ..anima_core.interop.dataset_file import read_dataset
 from ..anima_core.jobs.datasets import add_sources, has_images, watched_files
@@ -32,7 +33,7 @@ _stored = fingerprints.Ledger()
 
 
 def _shared_inputs() -> list[Any]:
-    trigger = "Goes first in every caption that lacks it, and replaces [trigger]."
+    trigger = "Goes first in every caption that lacks it, and replaces [trigger]. Empty is always on."
     regularisation = (
         "These images show the general class, to keep the model from forgetting it. An epoch trains them as often as "
         "all other connected images together."
@@ -76,9 +77,7 @@ def _subset_inputs() -> list[Any]:
         words("class_tokens", "The caption of images that have none."),
         whole("batch_size", 0, 0, 1024, "For these images, in place of the training node's. 0 is that one."),
         whole("caption_dropout_every_n_epochs", 0, 0, 10_000, "Train every such epoch without captions. 0 is never."),
-        switch(
-            "validation_group_duplicates", False, "Never hold out an image while a near-duplicate of it is trained."
-        ),
+        switch("validation_group_duplicates", True, "Never hold out an image while a near-duplicate of it is trained."),
         words(
             "control_directory", "A folder with an image of each name: an LLLite's controls, or a slider's other end."
         ),
@@ -110,6 +109,7 @@ def dataset_options(
     control_directory: str = "",
     **named_as_keys: Any,
 ) -> dict[str, Any]:
+    require_typed(trigger_word)
     return {
         "resolution": [resolution, height or resolution],
         "batch_size": batch_size or "",
@@ -154,6 +154,7 @@ def sources_to_edit(node: Queued) -> list[Source]:
     usual = {one.id: one.default for one in _shared_inputs() if not one.optional}
     values = usual | node.known_values()
     require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
+    values["trigger_word"] = values.get("trigger_word", "").replace(TRIGGER_PLACEHOLDER, "")
     return _sources(values.pop("path"), lambda note: None, dataset_options(**values))
 
 

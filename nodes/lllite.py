@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from comfy_api.latest import io
@@ -63,7 +64,7 @@ class AnimaTrainLLLite(TrainingNode):
         return train_settings(output, {"lora": None, "lllite": lllite}, **inputs)
 
     @classmethod
-    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+    def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         return {"loss": trained.losses}, trained.path.name
 
 

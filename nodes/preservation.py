@@ -27,7 +27,7 @@ class AnimaPreservationSettings(SettingsNode):
     def define_schema(cls) -> io.Schema:
         prompts = (
             "The prompts to preserve, one on each line. Empty uses the captions without the trigger word, and a "
-            "built-in list."
+            "built-in list. With no trigger word, only those listed here are preserved."
         )
         required = [sockets.text_encoder_input(or_wan=True), "weight ratio", words("prompts", prompts, multiline=True)]
         inputs = declared_inputs(Preservation, required=required)

@@ -10,8 +10,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.base.errors import require
-from ..anima_core.data.sources.captions import TRIGGER_MARK
-from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, as_prompt, located
+from ..anima_core.data.sources.captions import TRIGGER_MARK, require_typed
+from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, located, with_trigger
 from ..anima_core.interop.prompt_file import parse_prompts
 from . import sockets
 from .host import paths
@@ -44,7 +44,7 @@ def picture_inputs(side: int, tooltip: str) -> list[Any]:
 
 
 def trigger_input() -> Any:
-    return words("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts.")
+    return words("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts. Empty removes it.")
 
 
 def prompts_of(
@@ -58,10 +58,8 @@ def prompts_of(
 ) -> tuple[Prompt, ...]:
     """Parse a node's prompts. Brackets in the trigger word are escaped, since they are literal in captions too."""
     parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
-    trigger = as_prompt(trigger_word)
-    if not trigger and any(TRIGGER_MARK in prompt.prompt for prompt in parsed):
-        note(f"A prompt has {TRIGGER_MARK}, but trigger_word is empty, so it is drawn as written.")
-    return tuple(replace(p, prompt=p.prompt.replace(TRIGGER_MARK, trigger or TRIGGER_MARK)) for p in parsed)
+    require_typed(trigger_word)
+    return tuple(replace(prompt, prompt=with_trigger(prompt.prompt, trigger_word)) for prompt in parsed)
 
 
 def check(node: Queued) -> None:

@@ -41,7 +41,7 @@ class AnimaSliderSettings(SettingsNode):
             Slider, required=[encoder, "positive negative", prompts, "guidance sampling_steps pairs"]
         )
         description = "Trains the LoRA as a slider between two ends, from a pair of prompts or from pairs of images."
-        aliases = "concept slider, leco, age slider, detail slider, image pairs"
+        aliases = "concept slider, leco, expression slider, detail slider, image pairs"
         return settings_schema("Slider", description, sockets.SliderOptions, inputs, aliases=aliases)
 
     @classmethod

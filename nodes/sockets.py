@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 TextEncoder = io.Custom("ANIMA_TEXT_ENCODER")
+EitherTextEncoder = io.Custom("ANIMA_TEXT_ENCODER,CLIP")
 Vae = io.Custom("WAN_VAE")
 Dataset = io.Custom("ANIMA_DATASET")
 Cache = io.Custom("ANIMA_CACHE")

@@ -108,7 +108,7 @@ def _compared(trainers: _Trainers, sweep: Sweep, entrants: list[Entrant], observ
     return RunComparison(sweep.name, entrants, family, settings.evaluation, prompts, studio, observer).run(sweep.stem)
 
 
-def _outputs(node: Any, model: Any, table: Table, observer: PanelObserver) -> io.NodeOutput:
+def _outputs(node: Any, model: Any, inputs: Mapping[str, Any], table: Table, observer: PanelObserver) -> io.NodeOutput:
     """Hand on the best run's recommended checkpoint."""
     files = [path for row in table.runs for path in (row.path, row.recommended)] + [table.grid, table.text_file]
     TRAINED.record(filter(None, files), table.name)
@@ -124,7 +124,7 @@ def _outputs(node: Any, model: Any, table: Table, observer: PanelObserver) -> io
         return io.NodeOutput(*nothing_further(len(node.RETURN_TYPES)), ui=shown)
     observer.live.recall(table.best.path)
     best = Trained(table.best.recommended, read_losses(table.best.path.with_suffix(LOG_SUFFIX)), reused=True)
-    return io.NodeOutput(*node.outputs(model, best), ui=shown)
+    return io.NodeOutput(*node.outputs(model, best, inputs), ui=shown)
 
 
 def run_sweep(
@@ -143,7 +143,7 @@ def run_sweep(
             entrants = train_sweep(sweep, trainers, observer)
         if entrants:
             with shown() as observer:  # anew, since the panel remembers only so many runs
-                return _outputs(node, model, _compared(trainers, sweep, entrants, observer), observer)
+                return _outputs(node, model, inputs, _compared(trainers, sweep, entrants, observer), observer)
     except BaseException:
         TRAINED.expire(settings.output.name)
         raise

@@ -9,9 +9,11 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core import Family, ModelFiles
+from ..anima_core.adapters.strengths import Strengths
 from ..anima_core.base.errors import amount_of, require
 from ..anima_core.base.files import require_file_name
 from ..anima_core.demo import miniature
+from ..anima_core.jobs.lora import open_any_adapter
 from ..anima_core.jobs.training import Trained, train
 from ..anima_core.jobs.trip.exporting import export_run
 from ..anima_core.runtime.precision import DTYPES
@@ -33,15 +35,17 @@ from .caching import CacheHandle
 from .evaluation_settings import EvaluationOptions
 from .host import paths
 from .host.device import host_device, training_device
+from .host.loras import text_encoder_with_adapter
 from .host.origins import note_request, origin_of
 from .host.panel import PanelObserver, ScoresToPanel, shown_in_panel
-from .host.progress import NodeObserver, nothing_further
+from .host.progress import NodeObserver, nothing_further, refused_output
 from .host.queueing import Queued, insist, refusal
 from .host.results import EXPORTS, TRAINED, name_for_loaders
 from .host.returns import remember_origin
 from .host.weights import copied_bytes, load_checkpoint, opened_model, source_files, with_lora
 from .run_settings import ExportOptions, PreviewOptions
 from .sweeping import check_sweep, run_sweep
+from .text_training import TextTrainingOptions
 from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
 from .widgets import added, choice, declared_inputs, field_values, rate, switch, whole
 
@@ -51,6 +55,9 @@ _AUTO_RATE = (
     "panel says which it chose."
 )
 _HIGH_NOISE = "Wan 2.2's high-noise expert, to train one LoRA for both. model is then the low-noise one."
+_TRAINED_TEXT_ENCODER = (
+    "The text encoder of Anima Text Encoder Settings, with the LoRA's Qwen3 part. Encode the prompts for model with it."
+)
 _GROUP_RATES = {
     "self_attn": "self-attention",
     "cross_attn": "cross-attention",
@@ -108,6 +115,12 @@ def _note_copies(
         )
 
 
+def _trained_text_encoder(options: TextTrainingOptions | None, trained: Trained) -> Any:
+    if options is None:
+        return refused_output("This run has no text_training, so it trains no text encoder. Use the loader's own.")
+    return text_encoder_with_adapter(options.text_encoder, open_any_adapter(trained.path)[0], Strengths())
+
+
 class TrainingNode(io.ComfyNode):
     KIND: str
     """The folder in `output` that it saves to."""
@@ -119,7 +132,7 @@ class TrainingNode(io.ComfyNode):
         raise NotImplementedError
 
     @classmethod
-    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+    def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         raise NotImplementedError
 
     @classmethod
@@ -197,7 +210,7 @@ class TrainingNode(io.ComfyNode):
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             trained = cls.train_here(model, cache, settings, inputs, observer)
             result = f"The {cls.WHAT} is output/{output.folder.name}/{trained.path.name}"
-            return io.NodeOutput(*cls.outputs(model, trained), ui=observer.ending(result, *lines))
+            return io.NodeOutput(*cls.outputs(model, trained, inputs), ui=observer.ending(result, *lines))
         TRAINED.expire(output.name)
         return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending())
 
@@ -246,6 +259,7 @@ class AnimaTrainLoRA(TrainingNode):
                 io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),
                 io.LossMap.Output(display_name="loss", tooltip="For the stock Plot Loss Graph."),
                 io.String.Output(display_name="file_name", tooltip="The name that LoRA loaders list."),
+                sockets.EitherTextEncoder.Output(display_name="text_encoder", tooltip=_TRAINED_TEXT_ENCODER),
             ],
             is_output_node=True,
         )
@@ -257,10 +271,11 @@ class AnimaTrainLoRA(TrainingNode):
         return train_settings(output, {"lora": adapter.at_rank(rank)}, **inputs)
 
     @classmethod
-    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+    def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         lora = open_weights(trained.path)
         tensors = lora.tensors()
-        return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name
+        text_encoder = _trained_text_encoder(inputs.get("text_training"), trained)
+        return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name, text_encoder
 
 
 class AnimaFineTune(TrainingNode):
@@ -316,7 +331,7 @@ class AnimaFineTune(TrainingNode):
         return train_settings(output, {"lora": None, "fine_tune": tuning}, **inputs)
 
     @classmethod
-    def outputs(cls, model: Any, trained: Trained) -> tuple[Any, ...]:
+    def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         return (
             load_checkpoint(opened_model(model)[0], trained.path, NodeObserver()),
             {"loss": trained.losses},

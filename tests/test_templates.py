@@ -8,6 +8,7 @@ import re
 import pytest
 from PIL import Image
 
+from anima_core.data.sources.captions import TRIGGER_PLACEHOLDER
 from anima_core.interop.comfyui.graph import Link
 from anima_core.jobs.download import PUBLISHED
 from tools.workflows import help
@@ -56,7 +57,7 @@ def test_it_fits_the_record(template):
                 assert type(value) in _PYTHON_TYPES[one["type"]] and value in one.get("choices", [value])
                 assert one.get("min", value) <= value <= one.get("max", value)
             elif source := RECORD.get(prompt[value[0]]["class_type"]):
-                assert source["outputs"][value[1]] in ("*", *one["type"].split(","))
+                assert set(source["outputs"][value[1]].split(",")) <= {"*", *one["type"].split(",")}
 
 
 @each_template
@@ -122,6 +123,19 @@ def test_only_the_automatic_templates_leave_the_authors_recipe():
         assert widgets.items() <= node.inputs.items()
 
 
+def test_the_automatic_recipe_has_the_authors_timesteps_and_a_warm_up():
+    nodes = {node["class_type"]: node["inputs"] for node in read("api/train_auto").values()}
+    assert "noise" not in nodes["AnimaTrainLoRA"] and nodes["AnimaOptimizerSettings"]["warmup_steps"] > 0
+
+
+@each_template
+def test_no_template_ships_a_trigger_word_that_could_be_trained(template):
+    prompt = read(f"api/{template}")
+    for node in prompt.values():
+        if link := node["inputs"].get("trigger_word"):
+            assert prompt[link[0]]["inputs"]["value"] == TRIGGER_PLACEHOLDER
+
+
 def test_each_node_has_a_help_page_that_names_its_inputs():
     assert {path.stem for path in help.FOLDER.iterdir()} == set(RECORD)
     for name, node in RECORD.items():
@@ -140,7 +154,6 @@ def test_each_node_has_a_help_page_that_names_its_inputs():
         (lambda node, named: named["weights"]["choices"].pop(), "lost a choice"),
         (lambda node, named: named["steps"].update(max=10), "narrower range"),
         (lambda node, named: named["steps"].update(type="FLOAT"), "no longer takes"),
-        (lambda node, named: named["epochs"].update(default=1), "another default"),
         (lambda node, named: named["optimizer"].update(required=True), "become required"),
         (lambda node, named: named["seed"].pop("has_control"), "shifts later values"),
     ],

@@ -9,13 +9,15 @@ from pathlib import Path
 from torch import Tensor
 
 from ..data.sources.index import digest_of
+from ..families.anima.family import ANIMA
 from ..jobs.download import PUBLISHED
 from ..sampling.euler import SampleSettings
 from ..training.run import ModelFiles
 from ..weights.pretrained import open_pretrained
 from .target import Checks, Finding, Target
 
-PROMPT = "masterpiece, best quality, a red star on a white background"
+PROMPT = f"{ANIMA.prompts.prefix}, a red star on a white background"
+NEGATIVE = ANIMA.prompts.negative
 Draw = Callable[[int, SampleSettings], Tensor]
 """From a side in pixels to `[3, 1, H, W]` in -1..1, for `PROMPT`."""
 

@@ -25,7 +25,7 @@ from ..sampling.euler import SampleSettings
 from ..training.run import ModelFiles
 from . import synthetic, system
 from .device_checks import device_checks
-from .file_checks import PROMPT, file_checks, stand_ins
+from .file_checks import NEGATIVE, PROMPT, file_checks, stand_ins
 from .report import Check, Report, anonymous
 from .target import Checks, Finding, Target
 from .training_checks import training_checks
@@ -105,7 +105,7 @@ def diagnose_with_files(files: ModelFiles, folder: Path, device: str = "auto", o
 
     def draw(side: int, settings: SampleSettings) -> Tensor:
         quiet = _StopsOnly(observer)
-        return sample_files(files, [PROMPT], "", (side, side), settings, device=device, observer=quiet)[1][0]
+        return sample_files(files, [PROMPT], NEGATIVE, (side, side), settings, device=device, observer=quiet)[1][0]
 
     def keep(pixels: Tensor) -> str:
         path = unused(folder, "anima_doctor", ".png")

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..base.errors import require
 from ..data.media.clips import MAX_FRAMES
+from ..data.sources.captions import TRIGGER_MARK
+from ..data.sources.triggers import tidy_commas
 from ..sampling.euler import Sampler
 
 MAX_PROMPTS, LONGEST_SIDE, MAX_STEPS = 200, 8192, 1000
@@ -45,6 +47,14 @@ class Prompt:
 def as_prompt(word: str) -> str:
     """Escape brackets, which are literal in captions, and weights in prompts."""
     return re.sub(r"(?<!\\)([()])", r"\\\1", word.strip())
+
+
+def with_trigger(text: str, trigger: str) -> str:
+    """Replace `[trigger]`. Without a trigger it is removed, with its comma."""
+    if TRIGGER_MARK not in text:
+        return text
+    filled = text.replace(TRIGGER_MARK, as_prompt(trigger))
+    return filled if trigger.strip() else tidy_commas(filled)
 
 
 def located(prompts: Iterable[Prompt], locate: Callable[[Path], Path]) -> tuple[Prompt, ...]:

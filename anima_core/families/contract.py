@@ -104,6 +104,10 @@ class Family(ABC, Generic[Model]):
     def default_targets(self, model: Model) -> list[str]:
         """The paths of the linear layers that an adapter trains."""
 
+    def learning_rates(self, model: Model) -> tuple[float, float] | None:
+        """The lowest and highest rate that suit a LoRA of rank and alpha 32. An automatic rate stays between them."""
+        return None
+
     def takes_control(self, model: Model) -> bool:
         """Whether each item comes with an image that conditions it: a start image, or a control image."""
         return False

@@ -19,6 +19,7 @@ from ..data.intake.given import BLANK_REPEATS, blank_folder
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import SOURCE_FIELDS
 from ..data.sources.dataset_toml import source_values
+from ..evaluation.prompts import with_trigger
 from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
 from ..training.run import ModelFiles, Run
@@ -145,6 +146,13 @@ def _as_control_training(
     return replace(settings, lllite=settings.lllite or LLLiteSettings()), controlled
 
 
+def _with_triggers(settings: TrainSettings, sources: list[Source]) -> TrainSettings:
+    """Give the previews the dataset's first trigger word."""
+    word = next((source.wording.trigger for source in sources if source.wording.trigger), "")
+    prompts = tuple(replace(one, prompt=with_trigger(one.prompt, word)) for one in settings.previews.prompts)
+    return replace(settings, previews=replace(settings.previews, prompts=prompts))
+
+
 def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Source], context: Context) -> None:
     """A dataset file wins over flags, as in sd-scripts. Say so for each flag that it overrules."""
     names = {key: key for key in SOURCE_FIELDS} | {"train_batch_size": "batch_size", "dataset_repeats": "num_repeats"}
@@ -177,6 +185,7 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
         else:
             settings, sources = _as_control_training(settings, sources, note)
     problems.raise_any()
+    settings = _with_triggers(settings, sources)
     _note_overruled(flags, groups, sources, context)
     places = {"cache_folder": settings.output.folder / "cache", **groups["run"]}
     name = "" if family is DEFAULT_FAMILY else family.name

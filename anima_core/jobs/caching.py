@@ -20,6 +20,7 @@ from ..data.cache.controls import LLLiteControls, PairedImages
 from ..data.cache.settings import WHOLE, CacheSettings, Share
 from ..data.sources.dataset import Dataset
 from ..data.sources.scan import scan
+from ..data.sources.triggers import triggers_of
 from ..families import likely_family, open_model
 from ..families.contract import Family
 from ..families.latent_space import Codec
@@ -29,10 +30,11 @@ from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.checks import require_trainable, uses_start_images
 from ..training.objectives.preservation import Preservation
-from ..training.objectives.preserved_prompts import preserved_prompts
+from ..training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
 from ..training.run import ModelFiles, Run
 from ..training.settings import TrainSettings
 from ..weights.lazy import Weights
+from . import upgrade
 from .encoders import load_codec, load_control_encoder, load_text_encoder, needed
 
 
@@ -76,10 +78,22 @@ def cache_preserved(
     data: CachedDataset, settings: Preservation, encoder: TextEncoder, observer: Observer = QUIET
 ) -> CachedDataset:
     """Add the prompts that a run preserves to its cached dataset."""
-    if not settings.is_in_use:
-        return data
-    prompts = preserved_prompts(data.dataset, settings.prompts, observer.note)
-    data = _with_texts(data, prompts, encoder, settings.name, observer)
+    triggers = triggers_of(data.dataset)
+    if not (triggers or settings.prompts):
+        observer.note(
+            "The dataset has no trigger_word, so the LoRA is always on, and nothing is preserved. If the captions have "
+            "a trigger, set it as trigger_word. To hold certain prompts still, list them as preservation_prompts."
+        )
+        return replace(data, preserved=())
+    built_in = list(map(likely_family(None, data.family).prompts.rated, BUILT_IN))
+    prompts = preserved_prompts(triggers, settings.prompts, built_in, observer.note)
+    return _with_preserved(data, prompts, encoder, observer)
+
+
+def _with_preserved(
+    data: CachedDataset, prompts: Sequence[str], encoder: TextEncoder, observer: Observer
+) -> CachedDataset:
+    data = _with_texts(data, prompts, encoder, "preserved", observer)
     return replace(data, preserved=tuple(path for _, path in data.extra_texts[-len(prompts) :]))
 
 
@@ -98,13 +112,19 @@ def cache_for_run(
     observer: Observer = QUIET,
 ) -> CachedDataset:
     """Add what these settings need besides the dataset: further prompts, control images or a slider's pairs."""
-    if settings.preservation.is_in_use:
-        return cache_preserved(data, settings.preservation, encoder(), observer)
     if settings.slider.uses_prompts:
         return _with_texts(data, list(chain(*settings.slider.triples())), encoder(), "slider", observer)
     if settings.slider.pairs:
-        return with_controls(data, PairedImages(codec), observer)
-    return with_controls(data, LLLiteControls(settings.lllite), observer) if settings.lllite else data
+        data = with_controls(data, PairedImages(codec), observer)
+    elif settings.lllite:
+        data = with_controls(data, LLLiteControls(settings.lllite), observer)
+    earlier = upgrade.data_of_earlier_run(data, settings, observer.note)
+    if not settings.preservation.is_in_use:
+        return earlier or data
+    if not earlier:
+        return cache_preserved(data, settings.preservation, encoder(), observer)
+    prompts = upgrade.earlier_preserved_prompts(earlier.dataset, settings.preservation.prompts)
+    return upgrade.with_retired_prompts(_with_preserved(earlier, prompts, encoder(), observer), observer.note)
 
 
 class Encoders(NamedTuple):

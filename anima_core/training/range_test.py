@@ -1,8 +1,8 @@
 """`learning_rate = "auto"`: a short range test on the run's own model, adapter, optimizer and images.
 
-A few steps are trained at several rates, each from the same start. The rate that fits them best is as fast as this
-adapter can move without overshooting. A run of more samples gets as far at a lower rate, by the square root of their
-number, as a random walk does.
+A few steps are trained at several rates, each from the same start. The rate with the lowest loss on further samples is
+as fast as this adapter can move without overshooting. A run of more samples gets as far at a lower rate, by the square
+root of their number, as a random walk does. The result stays inside the range that the model states.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..adapters.settings import LoraSettings
 from ..base.callbacks import stop_if_asked
-from ..base.errors import AnimaError, cleaning_up
+from ..base.errors import AnimaError, cleaning_up, require
 from ..data.batches import Batch, epoch_batches, load_batch
 from ..data.cache.building import CachedDataset
 from ..runtime.upcasting import upcast
@@ -30,70 +31,94 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 STAGE, STEPS = "Measuring the learning rate", 20
-_FIRST_RATE, _MAX_DOUBLINGS, _USUAL_TRIALS = 1e-3, 14, 5
+_SCORED_SAMPLES = 10
+_USUAL_TRIALS = 5
+_SEARCH_LIMITS = 1e-3 / 2**14, 1e-3 * 2**14
+"""For a model that states no range."""
+_REFERENCE_ALPHA = 32
 _MAX_PRESERVATION_FACTOR = 3
 """A preserved run must tie the concept to its trigger, which is slower than changing what every prompt draws."""
 
 
-def best_rate(loss_at: Callable[[float], float], untrained: float) -> float:
-    """Find the rate with the lowest loss, by halving and doubling, and then a parabola through the best three."""
+def best_rate(loss_at: Callable[[float], float], untrained: float, low: float, high: float) -> float:
+    """Find the rate with the lowest loss, by halving and doubling, and then a parabola through the best three.
+
+    The search starts midway between `low` and `high`, and ends at the first rate that is better and outside them.
+    """
+
+    def rate(doublings: float) -> float:
+        return math.sqrt(low * high) * 2**doublings
 
     @cache
     def loss(doublings: int) -> float:
-        if abs(doublings) > _MAX_DOUBLINGS:
-            raise AnimaError(
-                f"No best learning rate was found from {_FIRST_RATE / 2**_MAX_DOUBLINGS:.0e} to "
-                f"{_FIRST_RATE * 2**_MAX_DOUBLINGS:.0f}. Check the images, masks and optimizer, or give a number."
-            )
-        found = loss_at(_FIRST_RATE * 2**doublings)
+        found = loss_at(rate(doublings))
         return found if math.isfinite(found) else math.inf
 
+    def is_better(doublings: int, than: int) -> bool:
+        if doublings > than:  # rounding can hide a small update
+            return loss(doublings) <= loss(than)
+        return loss(doublings) < loss(than)
+
     at = 0
-    while loss(at) > untrained:  # beyond divergence, the loss no longer says which way is better
+    while rate(at) >= low and loss(at) > untrained:  # beyond divergence, the loss no longer says which way is better
         at -= 1
     for way in (1, -1):
-        while loss(at + way) < loss(at) or (way == 1 and loss(at + 1) == loss(at)):  # rounding can hide a small update
+        while low <= rate(at) <= high and is_better(at + way, than=at):
             at += way
-    lower, best, higher = loss(at - 1), loss(at), loss(at + 1)
-    curvature = lower - 2 * best + higher
-    return _FIRST_RATE * 2 ** (at + ((lower - higher) / (2 * curvature) if 0 < curvature < math.inf else 0))
+    if not low <= rate(at) <= high:
+        return rate(at)
+    curvature = loss(at - 1) - 2 * loss(at) + loss(at + 1)
+    if not 0 < curvature < math.inf:
+        return rate(at)
+    return rate(at + (loss(at - 1) - loss(at + 1)) / (2 * curvature))
 
 
-def rate_for_run(best: float, schedule: Schedule) -> float:
-    """Scale the test's best rate to a run's samples, and raise it by as much as its schedule and preservation brake."""
-    total, optimizer = schedule.total_steps(), schedule.settings.optimizer
+def share_for_run(schedule: Schedule, preservation_weight: float) -> float:
+    """The run's share of the test's best rate. More samples lower it. LR decay and preservation raise it."""
+    total = schedule.total_steps()
+    optimizer = schedule.settings.optimizer
     samples = total * sum(item.repeats for item in schedule.items) / schedule.per_epoch
     rates = (optimizer.rate_at(step, total) for step in range(0, total, -(-total // 1000)))
-    against_preservation = min(1 + 4 * schedule.settings.preservation.weight, _MAX_PRESERVATION_FACTOR)
-    share = math.sqrt(STEPS / samples) * against_preservation * optimizer.learning_rate / fmean(rates)
-    return float(f"{best * min(share, 1):.2g}")
+    against_preservation = min(1 + 4 * preservation_weight, _MAX_PRESERVATION_FACTOR)
+    return min(math.sqrt(STEPS / samples) * against_preservation * optimizer.learning_rate / fmean(rates), 1)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def scaled_range(rates: tuple[float, float], lora: LoraSettings) -> tuple[float, float]:
+    """Scale a model's range to an adapter. Its factor alpha / rank cancels the rank, which leaves 1 / sqrt(alpha)."""
+    factor = math.sqrt(_REFERENCE_ALPHA / (lora.alpha * lora.plus_ratio))
+    return _rounded(rates[0] * factor), _rounded(rates[1] * factor)
 
 
 def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
-    """The run's first samples, one at a time. All processes get the same, so their number does not matter."""
+    """The run's first samples, one at a time, each with its own noise. All processes get the same."""
     settings, side = trainer.settings, trainer.denoiser.family.size_multiple
     epochs = (epoch_batches(data.dataset.items, 1, settings.seed, epoch) for epoch in itertools.count(1))
-    samples = itertools.islice((sample for epoch in epochs for batch in epoch for sample in batch), STEPS)
+    samples = itertools.islice(
+        (sample for epoch in epochs for batch in epoch for sample in batch), STEPS + _SCORED_SAMPLES
+    )
     return [trainer.objective.batches_from(data, load_batch(data, [one], settings.noise, side))[0] for one in samples]
 
 
 def _loss(trainer: Trainer, batches: Sequence[Batch]) -> float:
-    """The loss on some of the trained samples. On fresh noise, a subtle concept's gain would drown."""
     losses = []
     with trainer.evaluating(), torch.no_grad(), upcast(trainer.denoiser.device, trainer.denoiser.dtype):
-        for batch in batches[::2]:
+        for batch in batches:
             stop_if_asked(trainer.observer)
             losses.append(trainer.objective.losses(trainer.denoiser, batch))
     loss = float(torch.cat(losses).mean())
     return trainer.distributed.broadcast(lambda: loss)
 
 
-def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
-    """Choose the learning rate of a run that has not started. The trainer and its weights are left as they were."""
-    batches, start = (
-        _batches(trainer, data),
-        [parameter.detach().to("cpu", copy=True) for parameter in trainer.parameters],
-    )
+def _test(trainer: Trainer, data: CachedDataset, low: float, high: float) -> float:
+    """Find the test's best rate. The trainer and its weights are left as they were."""
+    batches = _batches(trainer, data)
+    trained = batches[:STEPS]
+    unseen = batches[STEPS:]
+    start = [parameter.detach().to("cpu", copy=True) for parameter in trainer.parameters]
     constant = replace(trainer.settings.optimizer, auto_rate=False, schedule="constant", ema_decay=0)
     counter = itertools.count()
 
@@ -102,19 +127,44 @@ def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
         trial.updater = trainer.updater_for(replace(constant, learning_rate=rate), lambda message: None)
         trial.scaler = LossScaler(enabled=trainer.scaler.enabled)
         try:
-            for done, batch in enumerate(batches, number * STEPS):
+            for done, batch in enumerate(trained, number * STEPS):
                 trainer.observer.progress(STAGE, done, max(number + 2, _USUAL_TRIALS) * STEPS, f"trying {rate:.2g}")
                 if trial.planned_step([batch], rate).skipped:
                     return math.inf
-            return _loss(trial, batches)
+            return _loss(trial, unseen)
         finally:
             with cleaning_up("Restoring the adapter"), torch.no_grad():
                 trainer.zero_grad()
                 for parameter, values in zip(trainer.parameters, start, strict=True):
                     parameter.copy_(values)
 
-    if not math.isfinite(untrained := _loss(trainer, batches)):
+    if not math.isfinite(untrained := _loss(trainer, unseen)):
         raise AnimaError(
             "The loss is NaN or infinite before any training. Prefer bf16 to fp16, and check the model's file."
         )
-    return rate_for_run(best_rate(loss_at, untrained), trainer.schedule)
+    return best_rate(loss_at, untrained, low, high)
+
+
+def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
+    """Choose the learning rate of a run that has not started, and say so if the model's range decided."""
+    settings = trainer.settings
+    assert settings.lora
+    share = share_for_run(trainer.schedule, settings.preservation.weight if data.preserved else 0)
+    if not (stated := trainer.denoiser.family.learning_rates(trainer.denoiser.model)):
+        low, high = _SEARCH_LIMITS
+        best = _test(trainer, data, low, high)
+        require(
+            low <= best <= high,
+            f"No best learning rate was found from {low:.0e} to {high:.0f}. Check the images, masks and optimizer, or "
+            "give a number.",
+        )
+        return _rounded(best * share)
+    low, high = scaled_range(stated, settings.lora)
+    wanted = _test(trainer, data, low / share, high / share) * share
+    if not low <= wanted <= high:
+        direction = "lower" if wanted < low else "higher"
+        trainer.observer.note(
+            f"The model's range decided the learning rate. At an alpha of {settings.lora.alpha:g} it is {low:g} to "
+            f"{high:g}, and the test preferred a {direction} rate."
+        )
+    return min(max(_rounded(wanted), low), high)

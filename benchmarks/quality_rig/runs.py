@@ -45,7 +45,7 @@ def run_of(task: Task, work: Path, name: str, values: Mapping[str, object], vali
     task.write(folder, validated)
     for trigger in task.concepts:
         for place, split in ((folder / trigger, 0), (folder / f"{trigger} held out", 1))[: 1 + bool(validated)]:
-            subset = toml_lines({"image_dir": place, "trigger_word": trigger})
+            subset = toml_lines({"image_dir": place, "trigger_word": trigger, "validation_group_duplicates": False})
             lines += ["[[datasets]]", f"validation_split = {split}", "[[datasets.subsets]]", *subset]
     write_if_missing(dataset := folder / "dataset.toml", "\n".join(lines).encode())
     own = {"dataset_config": dataset, "output_dir": folder / "runs", "cache_dir": work / "cache", "output_name": name}

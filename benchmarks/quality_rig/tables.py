@@ -22,8 +22,8 @@ PRESERVED = USUAL.values("auto") | {"preservation_weight": 1}
 AUTO_RECIPE: dict[str, object] = {
     "learning_rate": "auto",
     "preservation_weight": 0.5,
-    "timestep_sampling": "shift",
-    "discrete_flow_shift": 3,
+    "lr_scheduler": "constant_with_warmup",
+    "lr_warmup_steps": 0.05,
     "ema_decay": 0.99,
 }
 """What the `train_auto` template sets, apart from the run's size."""

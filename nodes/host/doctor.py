@@ -15,7 +15,7 @@ from ...anima_core import ModelFiles, SampleSettings, open_model
 from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.encoders import EncodedText
 from ...anima_core.doctor import synthetic
-from ...anima_core.doctor.file_checks import PROMPT
+from ...anima_core.doctor.file_checks import NEGATIVE, PROMPT
 from ...anima_core.doctor.target import TOLERANCES, Finding, Target, relative_error
 from ...anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
@@ -83,7 +83,7 @@ def draw(files: ModelFiles, observer: Observer, side: int, settings: SampleSetti
     assert files.model and files.text_encoder and files.vae
     try:
         encoder = OwnTextEncoder(files.text_encoder, observer)
-        positive, negative = encoder.conditioning(PROMPT), encoder.conditioning("")
+        positive, negative = encoder.conditioning(PROMPT), encoder.conditioning(NEGATIVE)
         model, start = load_model(files.model, None, "auto", observer), {"samples": empty_latents(ANIMA, side, side)}
         raw = sample(model, positive, negative, start, settings, on_step=lambda step: None)["samples"]
         return codec_of(OwnVae(None, files.vae, observer), 0, observer).decode_raw(raw)[0]

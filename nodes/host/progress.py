@@ -22,6 +22,11 @@ def nothing_further(outputs: int) -> list[object]:
     return [ExecutionBlocker(None)] * outputs
 
 
+def refused_output(reason: str) -> object:
+    """An output that fails any node which is connected to it."""
+    return ExecutionBlocker(reason)
+
+
 class NodeObserver:
     """Drives the running node's bar and status line, and keeps notes for the node to show when it ends."""
 

@@ -50,7 +50,7 @@ def test_check_names_each_copy_beside_the_largest_and_repeats_no_work(anima, til
     assert sorted(pairs) == sorted([str(folder / "large.png"), str(copy)] for copy in copies)
 
 
-def test_only_a_split_that_asks_for_it_keeps_copies_together(tmp_path):
+def test_a_split_keeps_copies_together(tmp_path):
     for number in range(6):
         image = Image.open(put(tmp_path / f"a/{number}.png"))
         image.resize((48, 48)).save(put(tmp_path / f"{'ab'[number % 2]}/{number} copy.png"))
@@ -62,7 +62,7 @@ def test_only_a_split_that_asks_for_it_keeps_copies_together(tmp_path):
         assert held and trained
         return held & trained
 
-    assert all(parted(seed) and not parted(seed, validation_group_duplicates=True) for seed in range(3))
+    assert all(not parted(seed) and parted(seed, validation_group_duplicates=False) for seed in range(3))
 
 
 def test_too_few_images_have_no_copies(tmp_path):

@@ -17,29 +17,15 @@ def dataset_of(folders, trigger="", repeats=1, **settings):
     return Dataset((source,), tuple(items))
 
 
-@pytest.mark.parametrize(
-    ("captions", "word"),
-    [
-        (["1girl, solo, hatsune miku, hat", "masterpiece, 1girl, hatsune miku, solo"], "hatsune miku"),
-        (["a toadstool on a white background", "a toadstool on a grey background"], "toadstool"),
-        (["sks dog", "sks dog"], "sks dog"),
-        (["@inkwell, a ship", "1boy, @inkwell"], "@inkwell"),
-        (["初音ミク, 帽子", "初音ミク, 海"], "初音ミク"),
-        (["This image shows Mira reading in a park.", "A photo of a storm, with Mira in the foreground"], "Mira"),
-        (["1girl, hat", "1girl, coat"], None),
-        (["", ""], None),
-    ],
-)
-def test_a_trigger_is_guessed_from_what_the_captions_share(captions, word):
-    assert [(t.word, t.is_guessed) for t in triggers_of(dataset_of({"a": captions}))] == [(word, True)] * bool(word)
+@pytest.mark.parametrize("shared", ["1girl, solo, long hair", "impasto, no humans", "ann", "@inkwell", "A toadstool"])
+def test_nothing_that_the_captions_share_is_taken_for_a_trigger(shared):
+    assert triggers_of(dataset_of({"a": [f"{shared}, hat", f"{shared}, coat"]})) == []
 
 
-def test_each_folder_has_its_own_and_a_named_one_wins():
-    dataset = dataset_of({"a": ["ann, x", "ann, y"], "b": ["bob, x", "bob, y"], "c": ["ann, z", "ann, y"]})
-    dataset += dataset_of({"d": ["ann, x"]}, "cy")
+def test_a_trigger_stands_for_its_trained_images():
+    dataset = dataset_of({"a": ["x", "y"], "b": ["z"]}, "ann") + dataset_of({"c": ["ann, x"]}, "cy")
     dataset += dataset_of({"reg": ["dog"]}, "dee", is_reg=True) + dataset_of({"held": ["x"]}, "eve", repeats=0)
-    found = {t.word: (len(t.items), t.is_guessed) for t in triggers_of(dataset)}
-    assert found == {"ann": (4, True), "bob": (2, True), "cy": (1, False)}
+    assert {trigger.word: len(trigger.items) for trigger in triggers_of(dataset)} == {"ann": 3, "cy": 1}
 
 
 @pytest.mark.parametrize(

@@ -28,13 +28,13 @@ def suite_of(observer):
 
 
 def texts(suite, kind, trigger=None):
-    return [p.prompt.prompt for p in suite.probes if p.kind == kind and trigger in (None, p.trigger)]
+    prompts = (p.prompt.prompt for p in suite.probes if p.kind == kind and trigger in (None, p.trigger))
+    return [prompt.removeprefix("safe, ") for prompt in prompts]
 
 
-def test_a_shared_word_is_the_trigger_and_goes_into_settings_that_the_captions_lack(source, suite_of, observer):
-    suite = suite_of(source("a", ["a toadstool on a black background"] * 3))
-    assert suite.triggers == ("toadstool",) and "'toadstool' as the trigger" in observer.text
-    assert texts(suite, SETTING)[:2] == ["a toadstool on a white background", "a toadstool on a sunny beach"]
+def test_the_subject_goes_into_settings_that_the_captions_lack(source, suite_of):
+    suite = suite_of(source("a", ["a toadstool on a black background"] * 3, "toadstool"))
+    assert texts(suite, SETTING)[:2] == ["a toadstool, on a white background", "a toadstool, on a sunny beach"]
     assert not any("black" in text for text in texts(suite, SETTING))
     assert set(texts(suite, CAPTION)) == {"a toadstool on a black background"}
     assert len({p.prompt.seed for p in suite.probes}) == len(suite.probes) and (
@@ -43,10 +43,55 @@ def test_a_shared_word_is_the_trigger_and_goes_into_settings_that_the_captions_l
     ) == (64, 2)
 
 
+@pytest.mark.parametrize(
+    ("caption", "subject"),
+    [
+        ("A simple, flat drawing of a fox on a grey background.", "A simple, flat drawing of a fox"),
+        ("A small, round, red robot stands in a sunny, green park.", "A small, round, red robot stands"),
+        ("On a table sits a red teapot.", "On a table sits a red teapot"),
+        ("In a dim room, a snow leopard sleeps.", "a snow leopard sleeps"),
+        (
+            "The image is a cartoon. It shows a knight. The background is blue.",
+            "The image is a cartoon. It shows a knight",
+        ),
+        ("a woman in a red dress in a forest, at the edge of a lake", "a woman in a red dress, at the edge of a lake"),
+        ("A man with a sea turtle on a beach. He smiles.", "A man with a sea turtle. He smiles"),
+        ("masterpiece, no humans, night sky, snow leopard, knight", "masterpiece, no humans, snow leopard, knight"),
+    ],
+)
+def test_a_prompt_keeps_its_captions_subject(source, suite_of, caption, subject):
+    assert texts(suite_of(source("a", [caption], "zorbo")), SETTING)[0] == f"zorbo, {subject}, on a black background"
+
+
+@pytest.mark.parametrize(
+    ("tag", "rating", "against"),
+    [
+        ("smile", "safe", "sensitive, nsfw, explicit"),
+        ("sensitive", "sensitive", "nsfw, explicit"),
+        ("rating:questionable", "nsfw", "explicit"),
+        ("Explicit", "explicit", "jpeg artifacts"),
+    ],
+)
+def test_prompts_keep_their_captions_rating(source, suite_of, tag, rating, against):
+    suite = suite_of(source("a", [f"1girl, hat, coat, {tag}", "1boy, cap", "no humans, ship"], "zuno"))
+    for prompt in suite.prompts:
+        is_its_own = "hat, coat" in prompt.prompt
+        assert ANIMA.prompts.rating_of(prompt.prompt) == (rating if is_its_own else "safe")
+        assert ("safe" in prompt.prompt) == (rating == "safe" or not is_its_own)
+        assert prompt.negative_prompt.endswith(against if is_its_own else "sensitive, nsfw, explicit")
+    assert sum("hat, coat" in prompt.prompt for prompt in suite.prompts) >= 4
+
+
+def test_a_caption_that_names_a_minor_is_drawn_only_if_it_is_safe(source, suite_of):
+    suite = suite_of(source("a", ["sensitive, school_uniform", "child, kite"], "zuno"))
+    assert set(texts(suite, CAPTION)) == {"zuno, child, kite"} and not any("school" in p.prompt for p in suite.prompts)
+    assert set(texts(suite_of(source("b", ["sensitive, teen"], "zuno")), CAPTION)) == {"zuno"}
+
+
 def test_tags_keep_the_characters_looks_and_lose_the_place(source, suite_of):
-    captions = [f"rin (fate), 1girl, {pose}, red eyes, indoors, white background" for pose in ("sit", "run", "lie")]
-    suite = suite_of(source("a", captions, size=1024))
-    assert texts(suite, SETTING)[0] == r"rin \(fate\), 1girl, red eyes on a black background"
+    captions = [f"1girl, hat, smile, {pose}, red eyes, indoors, white background" for pose in ("sit", "run", "lie")]
+    suite = suite_of(source("a", captions, "rin (fate)", size=1024))
+    assert texts(suite, SETTING)[0] == r"rin \(fate\), 1girl, hat, smile, red eyes, on a black background"
     assert (suite.prompts[0].width, suite.prompts[0].scale) == (512, 4)
 
 
@@ -71,8 +116,10 @@ def test_drift_is_not_measured_on_prompts_that_preservation_holds_still(source, 
 
 
 def test_without_any_trigger_all_images_count(source, suite_of, observer):
-    suite = suite_of(source("a", ["a cat", "one dog", None]))
+    captions = [f"1girl, solo, long hair, {more}" for more in ("hat", "coat", "[trigger]")]
+    suite = suite_of(source("a", captions), prompts=("[trigger], a ship",))
     assert suite.triggers == ("",) and len(suite.references) == 3 and "no trigger_word" in observer.text
+    assert texts(suite, SETTING)[0] == "a ship" and not any("[" in prompt.prompt for prompt in suite.prompts)
 
 
 def test_only_trained_images_are_compared_and_a_large_dataset_is_capped(source, suite_of, observer, monkeypatch):

@@ -3,15 +3,21 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.demo import miniature
+from anima_core.families import open_model
+from anima_core.families.anima.config import AnimaConfig
+from anima_core.families.anima.dit import AnimaDiT
+from anima_core.families.anima.family import ANIMA
 from anima_core.interop.run_file import read_run_file
 from anima_core.training import range_test
 from anima_core.training.checkpoints.run_files import metadata_of
-from anima_core.training.objectives.preservation import Preservation
+from anima_core.training.objectives.base import SumOfObjectives
 from anima_core.training.optim.settings import OptimizerSettings
-from anima_core.training.range_test import best_rate, rate_for_run
+from anima_core.training.range_test import best_rate, scaled_range, share_for_run
 from anima_core.training.schedule import Schedule
 from anima_core.training.settings import TrainSettings
 
@@ -20,6 +26,7 @@ from .kit import DROPOUTS, Failing, logged, same
 
 AUTO = OptimizerSettings(auto_rate=True)
 SMALL = LoraSettings(4, 4, targets=Targets(blocks="5"))
+WIDE = 1e-7, 10
 
 
 @pytest.fixture
@@ -38,30 +45,69 @@ def test_the_search_finds_the_lowest_loss_from_either_side(best, beyond):
         away = math.log2(rate / best)
         return 1 - 0.5 / (1 + away**2 / 8) if away < 2 else beyond
 
-    assert best_rate(loss, 1) == pytest.approx(best, rel=0.05)
+    assert best_rate(loss, 1, *WIDE) == pytest.approx(best, rel=0.05)
 
 
 def test_the_search_passes_rates_that_are_lost_in_rounding():
-    assert best_rate(lambda rate: {0.008: 0.9, 0.016: 0.8, 0.032: 0.9}.get(rate, 1), 1) == pytest.approx(0.016)
+    losses = {0.008: 0.9, 0.016: 0.8, 0.032: 0.9}
+    assert best_rate(lambda rate: losses.get(round(rate, 9), 1), 1, *WIDE) == pytest.approx(0.016)
 
 
 @pytest.mark.parametrize("loss", [1, 2])
-def test_a_loss_that_no_rate_lowers_is_an_error(loss):
+def test_a_loss_that_no_rate_lowers_is_an_error_if_the_model_states_no_range(run, short, monkeypatch, loss):
+    monkeypatch.setattr(range_test, "best_rate", lambda _, __, *limits: best_rate(lambda rate: loss, 1, *limits))
     with pytest.raises(AnimaError, match="No best learning rate"):
-        best_rate(lambda rate: loss, 1)
+        run(optimizer=AUTO, lora=SMALL)
+
+
+def test_the_published_models_state_a_range_and_the_toy_model_none():
+    with torch.device("meta"):
+        published = ANIMA.learning_rates(AnimaDiT(AnimaConfig(depth=1)))
+    assert published == scaled_range(published, LoraSettings(32, 32)) == (2e-5, 1e-4)
+    assert scaled_range(published, LoraSettings(8, 8)) == (4e-5, 2e-4)
+    assert scaled_range(published, LoraSettings(32, 128)) == scaled_range(published, LoraSettings(8, 8, plus_ratio=16))
+    assert ANIMA.learning_rates(ANIMA.skeleton(open_model(miniature.MODEL)[1])) is None
+
+
+@pytest.mark.parametrize(
+    ("stated", "rate", "said"), [((2e-5, 1e-4), 1e-4, "higher"), ((1, 5), 1, "lower"), ((1e-5, 1), None, None)]
+)
+def test_the_rate_stays_in_the_models_range_and_the_run_says_when_that_decided(
+    run, observer, monkeypatch, stated, rate, said
+):
+    monkeypatch.setattr(type(ANIMA), "learning_rates", lambda family, model: stated)
+    chosen = rate_of(run(optimizer=AUTO, steps=1, lora=replace(SMALL, alpha=32)))
+    if said:
+        assert chosen == rate and f"the test preferred a {said} rate" in observer.text
+    else:
+        assert stated[0] < chosen < stated[1] and "range decided" not in observer.text
+
+
+def test_it_scores_only_samples_and_noise_that_it_has_not_trained(run, short, monkeypatch):
+    seeds = {True: set(), False: set()}
+    losses = SumOfObjectives.losses
+
+    def watched(objective, denoiser, batch):
+        seeds[torch.is_grad_enabled()].update(batch.seeds)
+        return losses(objective, denoiser, batch)
+
+    monkeypatch.setattr(SumOfObjectives, "losses", watched)
+    run(optimizer=AUTO, steps=1, lora=SMALL)
+    assert len(seeds[False]) == 10 and not seeds[False] & seeds[True]
 
 
 def test_the_rate_follows_the_samples_and_the_schedule():
     items = [SimpleNamespace(repeats=8, shape=1, source=SimpleNamespace(batch_size=None))]
 
-    def rate(processes=1, optimizer=AUTO, **changes):
-        return rate_for_run(0.01, Schedule(items, TrainSettings(optimizer=optimizer, **changes), processes))
+    def rate(processes=1, optimizer=AUTO, weight=0, **changes):
+        schedule = Schedule(items, TrainSettings(optimizer=optimizer, **changes), processes)
+        return round(0.01 * share_for_run(schedule, weight), 4)
 
     assert rate(steps=2000) == rate(epochs=250) == 0.001
     assert rate(steps=8000) == rate(steps=2000, batch_size=4) == rate(2, steps=2000, accumulation=2) == 0.0005
     assert rate(steps=2000, batch_size=64) == rate(steps=2000, batch_size=8)
     assert rate(steps=2000, optimizer=replace(AUTO, schedule="cosine")) == 0.002
-    assert [rate(steps=2000, preservation=Preservation(w)) for w in (0.25, 0.5, 9)] == [0.002, 0.003, 0.003]
+    assert [rate(steps=2000, weight=w) for w in (0.25, 0.5, 9)] == [0.002, 0.003, 0.003]
     assert rate(steps=1) == 0.01
 
 

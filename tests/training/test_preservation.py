@@ -8,11 +8,13 @@ from anima_core.base.errors import AnimaError
 from anima_core.base.hashing import key_of
 from anima_core.base.toml_file import toml_lines
 from anima_core.data.batches import Sample, load_batch
+from anima_core.data.sources.triggers import triggers_of
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_preserved
 from anima_core.sampling.flow import NoiseSettings
+from anima_core.training import range_test
 from anima_core.training.callbacks.base import Callback
 from anima_core.training.checkpoints.run_files import metadata_of
 from anima_core.training.memory.survey import survey
@@ -98,28 +100,31 @@ def test_a_step_is_skipped_if_only_its_preservation_is_not_finite(run, data):
 
 
 def test_the_usual_prompts_are_the_captions_without_any_trigger_and_the_built_in_list():
-    dataset = dataset_of({"a": ["[trigger], 1girl, hat", "1girl, with Bob"]}, "ann") + dataset_of(
-        {"b": ["1boy"]}, "bob"
-    )
-    prompts = preserved_prompts(dataset, (), pytest.fail)
+    dataset = dataset_of({"a": ["[trigger], 1girl, hat", "1girl, with Bob"]}, "ann")
+    dataset += dataset_of({"b": ["1boy"]}, "bob")
+    prompts = preserved_prompts(triggers_of(dataset), (), BUILT_IN, pytest.fail)
     assert set(prompts) == {"1girl, hat", "1girl, with", "1boy", "", *BUILT_IN}
     assert sum(prompt in BUILT_IN for prompt in prompts) == len(BUILT_IN) == 3 * prompts.count("1boy")
-    assert key_of(BUILT_IN) == "cf18097cfd0d56be313bdded0a8a13c4"
+    assert key_of(BUILT_IN) == "2f4c0833038d468a9868806628d97a42"
 
 
 def test_prompts_with_a_trigger_are_never_preserved():
-    notes, dataset = [], dataset_of({"a": ["ann, hat", "ann, coat"]})
-    assert preserved_prompts(dataset, ("a dog", "Ann at home", "[trigger]"), notes.append) == ["a dog"]
-    assert "takes 'ann' as the trigger" in notes[0]
-    assert notes[1].startswith("2 of preservation_prompts")
-    with pytest.raises(AnimaError, match="Every one of"):
-        preserved_prompts(dataset, ("ann",), notes.append)
-
-
-def test_without_a_trigger_the_captions_are_not_preserved():
     notes = []
-    assert set(preserved_prompts(dataset_of({"a": ["a hat", "a coat"]}), (), notes.append)) == {"", *BUILT_IN}
-    assert "no trigger word" in notes[0]
+    triggers = triggers_of(dataset_of({"a": ["hat", "coat"]}, "ann"))
+    assert preserved_prompts(triggers, ("a dog", "Ann at home", "[trigger]"), BUILT_IN, notes.append) == ["a dog"]
+    assert notes[0].startswith("2 of preservation_prompts")
+    with pytest.raises(AnimaError, match="Every one of"):
+        preserved_prompts(triggers, ("ann",), BUILT_IN, notes.append)
+
+
+def test_without_a_trigger_only_listed_prompts_are_preserved(run, data, encoder, observer, monkeypatch):
+    assert [text for text, _ in data.extra_texts] == list(ON.prompts)
+    monkeypatch.setattr(range_test, "STEPS", 2)
+    unlisted = replace(ON, prompts=())
+    data = cache_preserved(data, unlisted, encoder, observer)
+    assert "always on, and nothing is preserved" in observer.text
+    changes = {"data": data, "lora": SMALL, "optimizer": OptimizerSettings(auto_rate=True)}
+    assert same(run("a", preservation=unlisted, **changes), run("b", **changes))
 
 
 def run_file(folder, **values):
@@ -142,16 +147,19 @@ def test_the_prompts_come_from_a_file_as_people_save_it_or_from_a_list(tmp_path,
         ({"preservation_prompts": "gone.txt"}, "preservation_prompts.*gone.txt"),
         ({"preservation_prompts": "empty.txt"}, "empty.txt has no prompt"),
         ({"preservation_prompts": [1]}, "a list of texts"),
+        ({"preservation_prompts": "many.txt"}, "100,000 prompts, and the limit is 10,000"),
+        ({"preservation_weight": 0, "slider_prompts": "many.txt"}, "slider_prompts has 100,000 prompts"),
         ({"preservation_weight": -1}, "0 or more"),
         ({"network_dim": None}, "a full fine-tune has none"),
     ],
 )
 def test_bad_settings_are_named(tmp_path, values, message):
     (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "many.txt").write_text("a dog\n" * 100_000)
     with pytest.raises(AnimaError, match=message):
         run_file(tmp_path, **values)
 
 
 def test_a_dataset_without_the_prompts_is_refused(run):
-    with pytest.raises(AnimaError, match="cache_preserved"):
+    with pytest.raises(AnimaError, match="cache_for_run"):
         run(preservation=ON)

@@ -5,8 +5,14 @@ from __future__ import annotations
 from anima_core.interop.comfyui.graph import Graph
 
 from . import naming
-from .parts import CHARACTER_PROMPTS, NEGATIVE, QUALITY, Training, add_models, start_with
+from .parts import CHARACTER_PROMPTS, NEGATIVE, QUALITY, Models, Training, add_models, start_with
 
+_SLIDER_SUBJECTS = (
+    "1girl, adult, portrait",
+    "1boy, adult, portrait",
+    "1girl, adult, full body, outdoors",
+    "1boy, adult, upper body, indoors",
+)
 _RESUMES = "Press **Run**. After Pause, Cancel or a crash, Run resumes."
 
 
@@ -20,9 +26,9 @@ def train_text_encoder_lora() -> Graph:
     )
     add = t.training_settings.add
     text = add("AnimaTextEncoderSettings", text_encoder=t.models.text_encoder, learning_rate=1e-5)[0]
-    return t.compared(
-        t.train("AnimaTrainLoRA", {}, text_training=text, fast_previews=add("AnimaFastPreviewSettings")[0])[3]
-    )
+    trained = t.train("AnimaTrainLoRA", {}, text_training=text, fast_previews=add("AnimaFastPreviewSettings")[0])
+    t.compared(trained[3])
+    return t.drawn(Models(trained[0], trained[4], t.models.vae))
 
 
 def train_slider() -> Graph:
@@ -33,11 +39,11 @@ def train_slider() -> Graph:
         "2. In **Anima Slider Settings**, type the words for both ends, and a few subjects.\n"
         f"3. {_RESUMES}"
     )
-    name, models = naming.text(group, "Name", "age_slider"), add_models(graph)
-    subjects = "1girl, portrait\n1boy, portrait\n1girl, full body, outdoors\n1boy, upper body, indoors"
-    ends = {"positive": "old, wrinkles, grey hair", "negative": "young, smooth skin", "prompts": subjects}
+    name, models = naming.text(group, "Name", "smile_slider"), add_models(graph)
+    subjects = "\n".join(f"safe, {subject}" for subject in _SLIDER_SUBJECTS)
+    ends = {"positive": "smile, happy", "negative": "frown, sad", "prompts": subjects}
     slider = graph.group("Slider", 400).add("AnimaSliderSettings", text_encoder=models.text_encoder, **ends)[0]
-    group, texts = graph.group("Cache, previews and checkpoints"), {"prompts": f"{QUALITY}, 1girl, portrait"}
+    group, texts = graph.group("Cache, previews and checkpoints"), {"prompts": f"{QUALITY}, {_SLIDER_SUBJECTS[0]}"}
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=group.add("AnimaBlankDataset")[0], **models.encoders)[0],
         "previews": group.add("AnimaPreviewSettings", **models.encoders, **texts, negative=NEGATIVE, at_start=False)[0],

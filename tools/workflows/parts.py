@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from anima_core.families.anima.family import ANIMA
 from anima_core.interop.comfyui.graph import Graph, Group, Link, Node
 
 from . import naming
 from .canvas import DOWNLOADS
 
 MODEL, TEXT_ENCODER, VAE = DOWNLOADS
-QUALITY = "masterpiece, best quality"
-NEGATIVE = "worst quality, low quality, blurry, jpeg artifacts"
-PROMPT = f"{QUALITY}, 1girl, silver hair, red scarf, standing on a snowy bridge at dusk"
+QUALITY = ANIMA.prompts.prefix
+NEGATIVE = ANIMA.prompts.negative
+PROMPT = f"{QUALITY}, 1girl, adult, silver hair, red scarf, standing on a snowy bridge at dusk"
 CHARACTER_PROMPTS = (
     f"{QUALITY}, [trigger], smiling, outdoors",
     f"{QUALITY}, [trigger], in a spacesuit, from the side",
 )
 AUTO_RECIPE: dict[str, dict[str, Any]] = {
     "AnimaTrainLoRA": {"steps": 1500, "rank": 32, "batch_size": 1, "auto_learning_rate": True},
-    "AnimaOptimizerSettings": {"ema_decay": 0.99, "beta2": 0.999},
-    "AnimaNoiseSettings": {"timestep_sampling": "shift", "discrete_flow_shift": 3.0},
+    "AnimaOptimizerSettings": {"ema_decay": 0.99, "beta2": 0.999, "warmup_steps": 75},
     "AnimaPreservationSettings": {"weight": 0.5},
     "AnimaSaveSettings": {"every": 150},
     "AnimaEvaluationSettings": {"patience": 0},
@@ -70,6 +70,20 @@ def start_with(note: str) -> tuple[Graph, Group]:
     return graph, group
 
 
+def add_sampler(
+    graph: Graph, models: Models, prompts: Group, latent: Link, prompt: str | Link = PROMPT, **sampler: Any
+) -> Graph:
+    texts = {
+        name: prompts.add("Qwen3T5Encode", name.capitalize(), text_encoder=models.text_encoder, text=text)[0]
+        for name, text in (("positive", prompt), ("negative", NEGATIVE))
+    }
+    group = graph.group("Sample")
+    sampled = group.add("AnimaEulerSampler", model=models.model, latent=latent, **texts, **sampler)
+    images = group.add("WanVAEDecode", vae=models.vae, latent=sampled[0])
+    graph.group("Image", 520).add("SaveImage", images=images[0], filename_prefix="anima")
+    return graph
+
+
 def add_comparison(graph: Graph, models: Models, **inputs: Any) -> Graph:
     grid = graph.group("Compare", 380).add("AnimaCompareCheckpoints", **models._asdict(), **inputs)
     graph.group("Choose a checkpoint", 760).add("SaveImage", images=grid[0], filename_prefix=grid[2])
@@ -92,9 +106,8 @@ class Training:
         """Each of the `characters` gets a trigger word and a dataset node of its own."""
         self.graph, start = start_with(f"{advice}\n\n{steps}")
         self.name, self.prompts = naming.text(start, "Name", name), list[str | Link](prompts)
-        self.triggers = [
-            naming.text(start, f"{one.capitalize()} trigger word", f"{one}_character") for one in characters
-        ] or [naming.text(start, "Trigger word", name)]
+        trigger_titles = [f"{one.capitalize()} trigger word" for one in characters] or ["Trigger word"]
+        self.triggers = [naming.trigger(start, title) for title in trigger_titles]
         self.models = add_models(self.graph, stock)
         titles = [f"{one.capitalize()} character" for one in characters] or ["Dataset"]
         self.datasets = [self.graph.group(title, 400) for title in titles]
@@ -122,6 +135,14 @@ class Training:
     def compared(self, file_name: Link, **inputs: Any) -> Graph:
         return add_comparison(self.graph, self.models, run=file_name, **self.texts(1), **inputs)
 
+    def drawn(self, models: Models) -> Graph:
+        """End in one image of the trigger word."""
+        group = self.graph.group("Prompt", 380)
+        parts: dict[str, Any] = {"string_a": self.triggers[0], "string_b": f"{QUALITY}, smiling, outdoors"}
+        prompt = group.add("StringConcatenate", "Trigger word and prompt", **parts, delimiter=", ")[0]
+        latent = group.add("EmptyLatentImage", width=1024, height=1024)[0]
+        return add_sampler(self.graph, models, group, latent, prompt)
+
     def automatic(self) -> Graph:
         """Train by `AUTO_RECIPE`, and end in the recommended LoRA, packed for sharing."""
 
@@ -130,7 +151,6 @@ class Training:
 
         settings = {
             "optimizer": recipe_node("AnimaOptimizerSettings"),
-            "noise": recipe_node("AnimaNoiseSettings"),
             "preservation": recipe_node("AnimaPreservationSettings", text_encoder=self.models.text_encoder),
             "evaluation": recipe_node("AnimaEvaluationSettings", **self.models.encoders),
         }

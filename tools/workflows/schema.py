@@ -50,7 +50,6 @@ def _input_breaks(old: Json, new: Json) -> Iterator[str]:
         f"has given its place to {new['name']}": old["name"] != new["name"],
         "no longer takes all that it did": not set(old["type"].split(",")) <= set(new["type"].split(",")),
         "has become required": new["required"] and not old["required"],
-        "has another default": not old["required"] and old.get("default") != new.get("default"),
         "has a narrower range": new.get("min", 0) > old.get("min", 0) or new.get("max", 0) < old.get("max", 0),
         "has lost a choice": not set(old.get("choices", ())) <= set(new.get("choices", ())),
         "has gained or lost its control, which shifts later values": old.get("has_control") != new.get("has_control"),

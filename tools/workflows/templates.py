@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anima_core.interop.comfyui.graph import Graph, Group, Link
+from anima_core.interop.comfyui.graph import Graph
 
 from . import naming
 from .extension_templates import train_control, train_slider, train_text_encoder_lora
@@ -17,30 +17,21 @@ from .parts import (
     Training,
     add_comparison,
     add_models,
+    add_sampler,
     start_with,
 )
 from .sweep_template import ADVICE, add_sweep
 from .video_templates import train_wan_22_5b, train_wan_22_experts, train_wan_image_to_video, train_wan_text_to_video
 
-_STYLE_PROMPTS = (f"{QUALITY}, [trigger], 1girl, reading in a cafe", f"{QUALITY}, [trigger], a lighthouse in a storm")
+_STYLE_PROMPTS = (
+    f"{QUALITY}, [trigger], 1girl, adult, reading in a cafe",
+    f"{QUALITY}, [trigger], a lighthouse in a storm",
+)
 _AUTO_PROMPT = f"{QUALITY}, [trigger], outdoors"
-_GROUPED = {"validation_group_duplicates": True}
 _REVIEW = (
     "3. Press **Run**. If it writes captions, it stops for you to check them in the editor.\n"
     "4. Press **Run** again to train. After Pause, Cancel or a crash, Run resumes."
 )
-
-
-def _add_sampler(graph: Graph, models: Models, prompts: Group, latent: Link, **sampler: Any) -> Graph:
-    texts = {
-        name: prompts.add("Qwen3T5Encode", name.capitalize(), text_encoder=models.text_encoder, text=text)[0]
-        for name, text in (("positive", PROMPT), ("negative", NEGATIVE))
-    }
-    group = graph.group("Sample")
-    sampled = group.add("AnimaEulerSampler", model=models.model, latent=latent, **texts, **sampler)
-    images = group.add("WanVAEDecode", vae=models.vae, latent=sampled[0])
-    graph.group("Image", 520).add("SaveImage", images=images[0], filename_prefix="anima")
-    return graph
 
 
 def text_to_image() -> Graph:
@@ -49,7 +40,7 @@ def text_to_image() -> Graph:
         "To use a LoRA, put **Apply Anima LoRA** between the loader's model and the sampler."
     )
     models, prompts = add_models(graph), graph.group("Prompt", 380)
-    return _add_sampler(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
+    return add_sampler(graph, models, prompts, prompts.add("EmptyLatentImage", width=1024, height=1024)[0])
 
 
 def image_to_image() -> Graph:
@@ -58,7 +49,7 @@ def image_to_image() -> Graph:
     )
     models, source = add_models(graph), graph.group("Source")
     latent = source.add("WanVAEEncode", vae=models.vae, images=source.add("LoadImage", image="example.png")[0])
-    return _add_sampler(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
+    return add_sampler(graph, models, graph.group("Prompt", 380), latent[0], denoise=0.6)
 
 
 def check_dataset() -> Graph:
@@ -82,7 +73,8 @@ def train_auto() -> Graph:
         "and a tagger (0.4 GB) if captions are missing.",
         "my_subject",
         [_AUTO_PROMPT],
-        steps="1. Type a **trigger word** for your prompts: one that means nothing else. The **name** is the file's.\n"
+        steps="1. Type a **trigger word** for your prompts: one that means nothing else. Clear it for a style that is "
+        "always on. The **name** is the file's.\n"
         "2. Drop your folder of images on **Anima Dataset**, or set its **path**. It needs no captions.\n"
         f"{_REVIEW}",
         captions=True,
@@ -127,7 +119,7 @@ def train_style_lora() -> Graph:
         _STYLE_PROMPTS,
     )
     pictures = t.dataset_settings.add("AnimaPictureSettings", flip=True)[0]
-    dataset = {"pictures": pictures, "caption_dropout": 0.1, "validation_split": 0.1, **_GROUPED}
+    dataset = {"pictures": pictures, "caption_dropout": 0.1, "validation_split": 0.1}
     optimizer = t.training_settings.add("AnimaOptimizerSettings", ema_decay=0.99)[0]
     return t.compared(t.train("AnimaTrainLoRA", dataset, steps=2000, batch_size=2, optimizer=optimizer)[3])
 
@@ -154,7 +146,7 @@ def fine_tune() -> Graph:
         "AnimaOptimizerSettings", optimizer="Adafactor", max_grad_norm=0, warmup_steps=100
     )
     memory = t.training_settings.add("AnimaMemorySettings", fused_backward_pass=True)
-    dataset, saving = {"caption_dropout": 0.1, "validation_split": 0.02, **_GROUPED}, {"every": 1000, "keep_last": 2}
+    dataset, saving = {"caption_dropout": 0.1, "validation_split": 0.02}, {"every": 1000, "keep_last": 2}
     return t.compared(
         t.train("AnimaFineTune", dataset, saving, steps=5000, optimizer=optimizer[0], memory=memory[0])[2]
     )

@@ -45,8 +45,8 @@ class CachedDataset:
     share: Share = WHOLE
     family: str = ""
     """The name of the family whose encoders made it, if that is known."""
-    preserved: tuple[Path, ...] = ()
-    """The equally likely texts of the preservation objective."""
+    preserved: tuple[Path, ...] | None = None
+    """The equally likely texts of the preservation objective, once they are cached. There may be none."""
     extra_texts: tuple[tuple[str, Path], ...] = ()
     """The cached texts that are no captions, each with its entry."""
     tokens_of: Callable[[Path], EncodedText] | None = None
@@ -62,7 +62,7 @@ class CachedDataset:
     def files(self) -> set[Path]:
         return {
             self.empty_text,
-            *self.preserved,
+            *(self.preserved or ()),
             *(path for _, path in self.extra_texts),
             *(path for c in self.items for path in (*c.all_latents, *c.all_texts, *c.masks, *c.controls)),
         }

@@ -16,6 +16,8 @@ from ...base.errors import require
 from ...base.settings import Settings, Widget, setting
 
 TRIGGER_MARK = "[trigger]"
+TRIGGER_PLACEHOLDER = "(type your trigger word)"
+"""What the templates ship with. It is never trained or drawn."""
 MAX_VARIANTS = 1000
 _CHOICE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _SCORE_TAG = r"\bscore_\d+(?:_up)?\b"
@@ -23,6 +25,14 @@ _WORD = re.compile(r"[^\s,;{}|]+")
 _TWO_LETTERS = re.compile(r"[^\W_]{2}")  # which no emoticon has
 _INNER_SPACE = "\xa0"
 """Keeps a cleaned tag whole while tags are split at spaces. `tidy` leaves none in a caption."""
+
+
+def require_typed(trigger: str) -> None:
+    require(
+        TRIGGER_PLACEHOLDER not in trigger,
+        f"The trigger word is still {TRIGGER_PLACEHOLDER}. Replace that with the word that will call up your subject "
+        "in prompts: one that means nothing else. For a LoRA that is always on, such as a style, clear it.",
+    )
 
 
 def tidy(caption: str) -> str:

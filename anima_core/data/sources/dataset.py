@@ -51,7 +51,7 @@ class Source:
     clips: ClipSettings = field(default_factory=ClipSettings)
     control_folder: Path | None = None
     """Holds an image for each item, under its name, for models that are conditioned on one."""
-    group_duplicates: bool = False
+    group_duplicates: bool = True
     """Near-duplicates are held out together, or not at all."""
 
     @property
@@ -167,6 +167,8 @@ class Dataset:
     sources: tuple[Source, ...] = ()
     items: tuple[Item, ...] = ()
     problems: tuple[Problem, ...] = ()
+    unsplit: tuple[Item, ...] = field(default=(), compare=False, repr=False)
+    """The items before the validation split, if there are near-duplicates that it has kept together."""
 
     def __add__(self, other: Dataset) -> Dataset:
         return Dataset(self.sources + other.sources, self.items + other.items, self.problems + other.problems)

@@ -27,6 +27,8 @@ def dataset_file_text(sources: Iterable[Source], spell_path: toml.Spell = toml.a
         splitting = {key: values.pop(key) for key in ("validation_split", "validation_seed")}
         if source.validation_split:
             values, shared = values | splitting, [*shared, *splitting]
+        else:
+            values.pop("validation_group_duplicates", None)
         lines += ["[[datasets]]", *toml.toml_lines({key: values.pop(key) for key in shared}), ""]
         lines += ["[[datasets.subsets]]", *toml.toml_lines(values, spell_path), ""]
     return "\n".join(lines)

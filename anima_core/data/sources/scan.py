@@ -262,6 +262,7 @@ def scan(
     if any(source.group_duplicates and source.validation_split for source in sources):
         groups = near_duplicates(items, cache, observer)
         problems += problems_of(items, groups)
+    unsplit = tuple(items) if groups else ()
     items, unneeded = balanced(with_held_out(items, groups))
     problems += _check_amounts(items)
-    return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])))
+    return Dataset(sources, tuple(items), tuple(dict.fromkeys([*problems, *unneeded, *_duplicates(items)])), unsplit)

@@ -1,16 +1,14 @@
-"""A dataset's trigger words: those that its sources name, or else what the captions of a folder share."""
+"""A dataset's trigger words. Only `trigger_word` names one: no rule can tell a made-up word from a rare tag."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
 from typing import NamedTuple
 
 from .captions import whole_word
 from .dataset import Dataset, Item
 
-_SHARED, _MAX_TAG_WORDS = 0.9, 4
 _GENERIC = re.compile(
     r"""\d\+?(girl|boy|other)s?|score_\d\w*|\d+|year|newest|masterpiece|best|good|high|quality|highres|absurdres|safe|
     sensitive|nsfw|explicit|general|solo|no|humans|looking|viewer|simple|white|background|anime|digital|art|style|image|
@@ -24,7 +22,6 @@ class Trigger(NamedTuple):
     word: str
     items: tuple[Item, ...]
     """The trained images that it stands for."""
-    is_guessed: bool
 
 
 def plain_caption(item: Item) -> str:
@@ -38,8 +35,12 @@ def has_trigger(text: str, trigger: str) -> bool:
 
 def replace_trigger(text: str, trigger: str, replacement: str) -> str:
     """With an empty replacement, the comma or space that the trigger leaves behind goes too."""
-    replaced = re.sub(whole_word(trigger), lambda _: replacement, text, flags=re.IGNORECASE)
-    return re.sub(r" ?,(\s*,)+", ",", re.sub(r" {2,}", " ", replaced)).strip(", ")
+    return tidy_commas(re.sub(whole_word(trigger), lambda _: replacement, text, flags=re.IGNORECASE))
+
+
+def tidy_commas(text: str) -> str:
+    """Close the gaps that removing words has left."""
+    return re.sub(r" ?,(\s*,)+", ",", re.sub(r" {2,}", " ", text)).strip(", ")
 
 
 def is_generic(tag: str) -> bool:
@@ -47,33 +48,15 @@ def is_generic(tag: str) -> bool:
     return all(map(_GENERIC.fullmatch, tag.replace(".", " ").split()))
 
 
-def _shared(items: Sequence[Item]) -> str:
-    """Find the first short tag, or else the first word, that nearly all captions have and that is no everyday one."""
-
-    def tags(item: Item) -> list[str]:
-        return [tag for tag in item.source.wording.tags(plain_caption(item)) if len(tag.split()) <= _MAX_TAG_WORDS]
-
-    def words(item: Item) -> list[str]:
-        return re.findall(r"@?\w[\w'-]*", plain_caption(item))
-
-    splitters: list[Callable[[Item], list[str]]] = [tags, words]
-    for split in splitters:
-        counts = Counter(part for item in items for part in dict.fromkeys(split(item)))
-        for part, count in counts.items():
-            if count >= _SHARED * len(items) and not is_generic(part):
-                return part
-    return ""
+def trained_items(dataset: Dataset) -> list[Item]:
+    """The items that a run should learn: neither regularisation images nor held-out ones."""
+    return [item for item in dataset.items if not (item.held_out or item.source.is_reg)]
 
 
 def triggers_of(dataset: Dataset) -> list[Trigger]:
-    """List the triggers in the dataset's order. Regularisation images and held-out ones have none."""
-    named, unnamed = defaultdict[str, list[Item]](list), defaultdict[object, list[Item]](list)
-    for item in dataset.items:
-        if not (item.held_out or item.source.is_reg):
-            word = item.source.wording.trigger
-            (named[word] if word else unnamed[item.path.parent]).append(item)
-    declared = set(named)
-    for items in unnamed.values():
-        if word := _shared(items):
-            named[word] += items
-    return [Trigger(word, tuple(items), word not in declared) for word, items in named.items()]
+    """List the triggers in the dataset's order."""
+    items_by_word = defaultdict[str, list[Item]](list)
+    for item in trained_items(dataset):
+        if word := item.source.wording.trigger:
+            items_by_word[word].append(item)
+    return [Trigger(word, tuple(items)) for word, items in items_by_word.items()]

@@ -3,59 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from ...base.errors import require, some_of
+from ...base.errors import require
 from ...base.hashing import key_of, seed_of
 from ...data.sources.captions import TRIGGER_MARK
 from ...data.sources.dataset import Dataset, Item
-from ...data.sources.triggers import Trigger, has_trigger, plain_caption, triggers_of
+from ...data.sources.triggers import Trigger, has_trigger, plain_caption, trained_items, triggers_of
 from ...families.contract import Family
-from ..prompts import MAX_PROMPTS, Prompt
+from ...families.prompt_style import PromptStyle
+from ..prompts import MAX_PROMPTS, Prompt, as_prompt, with_trigger
 from ..settings import EvaluationSettings
 from .embedding import is_small
+from .subjects import new_settings, subjects_of
 
 SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
 MAX_REFERENCES, MAX_TRIGGERS = 256, 8
-_USUAL_SIDE, _COMMON_SHARE, _LEADING_TAGS, _MAX_COMMON_TAGS = 512, 0.6, 2, 12
+_USUAL_SIDE = 512
 
 _SMALL_CFG = 2.0
 """Only the toy model draws small images, and its own examples sample at this. Anima's 4 breaks them up."""
 
-_BACKGROUNDS = {
-    "on a black background": "black background",
-    "on a white background": "white background",
-    "on a grey background": "gr[ae]y background",
-}
-_SCENES = {
-    "on a sunny beach": "beach|ocean",
-    "in a green forest": "forest",
-    "in a city street at night": "city|street",
-    "in a snowy field": "snow",
-    "in a library": "library|bookshel",
-    "in a desert at sunset": "desert|sunset",
-    "in a field of flowers": "flower field|field of flowers",
-    "in a kitchen": "kitchen",
-    "under the sea": "underwater|under the sea",
-}
-"""Each with the words that show that a caption has it."""
 _UNRELATED = (
-    "1girl, solo, short silver hair, lab coat, laboratory, smile",
-    "1boy, solo, dark skin, chef, apron, upper body",
+    "1girl, solo, adult, short silver hair, lab coat, laboratory, smile",
+    "1boy, solo, adult, dark skin, chef, apron, upper body",
     "no humans, scenery, lighthouse, cliff, storm",
     "A woman with a red bob cut plays a cello on a small stage.",
-    "2girls, pirate, ship deck, full body",
+    "2girls, adult, pirate, ship deck, full body",
     "a brown owl on a fence post",
-    "1boy, child, blonde hair, astronaut, space station",
+    "1boy, adult, blonde hair, stubble, astronaut, space station",
     "a red motorcycle in an alley, rain",
-    "1girl, solo, portrait, wavy brown hair, green eyes, beret",
+    "1girl, solo, adult, portrait, wavy brown hair, green eyes, beret",
     "no humans, still life, teapot, strawberries",
     "An elderly postman pushes a handcart up a hill.",
-    "1girl, solo, aqua hair, sportswear, tennis court, jumping",
+    "1girl, solo, adult, aqua hair, track jacket, tennis court, jumping",
 )
 """None is among the prompts that preservation holds still, which would flatter it."""
 _SMALL_UNRELATED = (
@@ -70,8 +54,10 @@ _SMALL_UNRELATED = (
     "a green circle on a grey background",
 )
 """What a small image can show, and the toy model knows."""
-_PLACE = re.compile(rf"background|indoors|outdoors|\bsky\b|\bday\b|night|{'|'.join(_SCENES.values())}", re.IGNORECASE)
-_WHERE = re.compile(r"\s(?:on|in|at|against|inside|in front of) (?:an?|the) |\.(?:\s|$)")
+_MINOR = re.compile(
+    r"\b(child|children|kids?|baby|toddler|teen(age|ager)?s?|loli|shota|aged down|school(girl|boy| uniform))\b",
+    re.IGNORECASE,
+)
 
 
 class Probe(NamedTuple):
@@ -111,66 +97,47 @@ def _distinct(items: Iterable[Item]) -> list[Item]:
 
 def _triggers(dataset: Dataset, note: Callable[[str], None]) -> list[Trigger]:
     if not (found := triggers_of(dataset)):
-        trained = tuple(item for item in dataset.items if not (item.held_out or item.source.is_reg))
+        trained = tuple(trained_items(dataset))
         require(bool(trained), "The dataset has only regularisation images, so there is no likeness to measure.")
         note(
-            "The dataset has no trigger_word, and its captions share no word that could be one. Likeness is measured "
-            "against all its images, and drift does not count against a checkpoint."
+            "The dataset has no trigger_word, so the LoRA is always on. Likeness is measured against all its images, "
+            "and drift does not count against a checkpoint. If the captions have a trigger, set it as trigger_word."
         )
-        return [Trigger("", trained, True)]
-    if guessed := [repr(trigger.word) for trigger in found if trigger.is_guessed]:
-        note(f"Scoring takes {some_of(guessed)} as the trigger, from the captions. Set trigger_word to name another.")
+        return [Trigger("", trained)]
     largest = sorted(found, key=lambda trigger: -len(trigger.items))[:MAX_TRIGGERS]
     if len(found) > MAX_TRIGGERS:
         note(f"Of the {len(found)} triggers, the {MAX_TRIGGERS} with the most images are scored.")
     return [trigger for trigger in found if trigger in largest]
 
 
-def _subjects(trigger: Trigger) -> list[str]:
-    """Cut each caption down to what it shows: its first tags, and those that most captions have, without any place."""
-    wording = trigger.items[0].source.wording
-    captions = [wording.tags(plain_caption(item)) for item in _distinct(trigger.items)]
-    counts = Counter(tag for tags in captions for tag in set(tags))
+def _captions(items: Iterable[Item], word: str, style: PromptStyle) -> list[str]:
+    """The captions to make prompts of, or else the trigger alone. One that names a minor must be rated safe."""
 
-    def has_word(text: str) -> bool:
-        return bool(trigger.word) and has_trigger(text, trigger.word)
+    def may_be_drawn(caption: str) -> bool:
+        return style.rating_of(caption) == style.rating_of("") or not _MINOR.search(caption.replace("_", " "))
 
-    def subject(tags: list[str]) -> str:
-        common = (tag for tag in tags[_LEADING_TAGS:] if counts[tag] >= _COMMON_SHARE * len(captions))
-        cut = (_WHERE.split(tag)[0] for tag in [*tags[:_LEADING_TAGS], *islice(common, _MAX_COMMON_TAGS)])
-        kept = ", ".join(tag for tag in cut if tag and (has_word(tag) or not _PLACE.search(tag)))
-        return _literal(kept if has_word(kept) else f"{trigger.word}, {kept}".strip(", "))
-
-    return list(map(subject, captions))
+    captions = (with_trigger(plain_caption(item), "") for item in items)
+    return list(filter(may_be_drawn, captions)) or [word]
 
 
-def _literal(caption: str) -> str:
-    """Escape the brackets, which would set a weight in a prompt."""
-    return re.sub(r"(?<!\\)([()])", r"\\\1", caption)
-
-
-def _new_settings(trigger: Trigger, count: int) -> list[str]:
-    """Alternate plain backgrounds and scenes. Those that most captions have are left out."""
-    captions = [plain_caption(item) for item in trigger.items]
-
-    def rare(settings: dict[str, str]) -> Iterator[str]:
-        uses = {one: sum(bool(re.search(words, c, re.IGNORECASE)) for c in captions) for one, words in settings.items()}
-        return cycle([one for one in settings if uses[one] <= len(captions) / 2] or settings)
-
-    settings = chain.from_iterable(zip(rare(_BACKGROUNDS), rare(_SCENES), strict=True))
-    return [f"{subject} {one}".strip() for subject, one in zip(cycle(_subjects(trigger)), islice(settings, count))]
+def _in_new_settings(trigger: Trigger, style: PromptStyle, count: int) -> list[str]:
+    """Put the captions' subjects into settings that the dataset lacks. Each keeps its caption's rating."""
+    captions = _captions(_distinct(trigger.items), trigger.word, style)
+    subjects = subjects_of(captions, trigger.items[0].source.wording, trigger.word)
+    rated = cycle(map(style.rated, subjects, captions))
+    return [as_prompt(f"{next(rated)}, {setting}".strip(", ")) for setting in islice(new_settings(captions), count)]
 
 
 def _given_for(word: str, lines: Sequence[str]) -> list[str]:
     own = (line for line in lines if TRIGGER_MARK in line or not word or has_trigger(line, word))
-    return [line.replace(TRIGGER_MARK, _literal(word)).strip(", ") for line in own]
+    return [with_trigger(line, word) for line in own]
 
 
 def _references(dataset: Dataset, triggers: Sequence[Trigger], note: Callable[[str], None]) -> tuple[Reference, ...]:
     """Choose among the trained images. Regularisation images and held-out ones are not what a run should learn."""
     groups: dict[str | None, list[Item]] = {trigger.word: _distinct(trigger.items) for trigger in triggers}
     taken = {item.digest for items in groups.values() for item in items}
-    if others := _distinct(i for i in dataset.items if not (i.held_out or i.source.is_reg or i.digest in taken)):
+    if others := _distinct(item for item in trained_items(dataset) if item.digest not in taken):
         groups[None] = others
     total = sum(map(len, groups.values()))
     most = MAX_REFERENCES // len(groups) if total > MAX_REFERENCES else total
@@ -191,12 +158,13 @@ def suite_for(
     asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
     side = max(asked // family.size_multiple, 1) * family.size_multiple
     cfg = settings.cfg or (_SMALL_CFG if is_small(side) else usual.cfg)
+    style = family.prompts
 
     def probe(kind: str, word: str, text: str, turn: int) -> Probe:
         seed = seed_of("evaluation", settings.seed, kind, turn) % 2**32
-        return Probe(
-            kind, word, Prompt(text, family.sampler.negative, side, side, seed, settings.steps, cfg, usual.shift, 1)
-        )
+        negative = style.negative_for(text)
+        prompt = Prompt(style.rated(text), negative, side, side, seed, settings.steps, cfg, usual.shift, 1)
+        return Probe(kind, word, prompt)
 
     def drawn(kind: str, word: str, texts: Sequence[str], least: int = 0) -> list[Probe]:
         return [probe(kind, word, text, n) for n, text in enumerate(islice(cycle(texts), max(count, least)))]
@@ -206,9 +174,9 @@ def suite_for(
         given = _given_for(trigger.word, settings.prompts)
         if settings.prompts and not given:
             note(f"No line of evaluation_prompts has {trigger.word!r} or {TRIGGER_MARK}, so it gets built-in prompts.")
-        captions = [_literal(plain_caption(r.item)) for r in references if r.trigger == trigger.word]
-        probes += drawn(SETTING, trigger.word, given or _new_settings(trigger, count), len(given))
-        probes += drawn(CAPTION, trigger.word, captions)
+        captions = _captions((r.item for r in references if r.trigger == trigger.word), trigger.word, style)
+        probes += drawn(SETTING, trigger.word, given or _in_new_settings(trigger, style, count), len(given))
+        probes += drawn(CAPTION, trigger.word, list(map(as_prompt, captions)))
 
     def without_triggers(lines: Sequence[str]) -> list[str]:
         return [one for one in lines if TRIGGER_MARK not in one and not any(w and has_trigger(one, w) for w in words)]

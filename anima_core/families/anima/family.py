@@ -24,7 +24,7 @@ from ..padding import CONTEXT_ROWS, Context
 from ..prompt_style import PromptStyle
 from ..token_limit import TokenLimit
 from . import names
-from .config import AnimaConfig
+from .config import T5_VOCABULARY, AnimaConfig
 from .context import (
     HIDDEN,
     HOST_IDS,
@@ -188,6 +188,10 @@ class Anima(Family[AnimaDiT]):
 
     def default_targets(self, model: AnimaDiT) -> list[str]:
         return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear) and _TARGET.match(path)]
+
+    def learning_rates(self, model: AnimaDiT) -> tuple[float, float] | None:
+        """From the author's advice to the highest in common use. A model with its own vocabulary is no Anima."""
+        return (2e-5, 1e-4) if model.config.adapter.vocabulary == T5_VOCABULARY else None
 
     def group_of(self, path: str) -> str:
         return names.group_of(path)

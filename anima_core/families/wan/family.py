@@ -105,6 +105,10 @@ class Wan(Family[WanDiT]):
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
 
+    def learning_rates(self, model: WanDiT) -> tuple[float, float]:
+        """Other trainers' examples go up to 1e-4."""
+        return 2e-5, 1e-4
+
     def recognises_run(self, values: Mapping[str, Any]) -> bool:
         return is_musubi_run(values) and (str(values.get("task")).lower() == TASK_5B.lower()) == (TASK_5B in self.tasks)
 

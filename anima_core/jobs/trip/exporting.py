@@ -92,6 +92,7 @@ def _seeded(record: RunRecord, earlier: RunRecord | None, observer: Observer) ->
     if earlier:
         state = open_weights(earlier.state)
         record = replace(record, parent=earlier.id, first_step=steps_in(state.metadata), recipe=earlier.recipe)
+        record.revision = earlier.revision
         write_weights(record.state, state, {**state.metadata, RUN_ID_KEY: record.id}, observer, overwrite=False)
         entries = (entry for entry in read_log(earlier.log) if entry["step"] <= record.first_step)
         write_bytes(record.log, "".join(f"{json.dumps(entry)}\n" for entry in entries).encode(), overwrite=False)

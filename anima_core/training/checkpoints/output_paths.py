@@ -26,7 +26,7 @@ from .run_files import (
     steps_in,
     weight_files,
 )
-from .run_record import FAILED, FINISHED, TRAINING, RunRecord, parent_of, records_named
+from .run_record import FAILED, FINISHED, REVISION, TRAINING, RunRecord, parent_of, records_named
 from .saved import make_latest
 
 TO_GO_ON = "To train it further, set another number of steps."
@@ -137,7 +137,7 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
         return OutputPaths(
             record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at
         )
-    record = _placed(replace(new, parent=run.id, first_step=step), runs)
+    record = _placed(replace(new, parent=run.id, first_step=step, revision=run.revision), runs)
     doing = f"Saving {run.saved.name} anew" if is_done else f"Extending {run.saved.name} from step {step} to {total}"
     if not ended:
         doing = f"Another file has taken {run.result.stem}'s name. Resuming it from step {step} of {total}"
@@ -178,6 +178,7 @@ def find_output_paths(
         return finished
     new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
     new.planned_steps, new.is_away = total, any(run.is_away for run in runs)
+    new.revision = REVISION
     new.portable = dict(portable) if new.is_away else {}
     if usable := [run for run in own if 0 < _state_step(run) <= total]:
         run = max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run)))

@@ -23,6 +23,8 @@ from .run_files import STATE_SUFFIX, metadata_of, steps_in, weight_files
 
 RECORD_SUFFIX = ".run.json"
 FORMAT_KEY, FORMAT_VERSION = "anima_run_record", 1
+REVISION = 2
+"""Counts the changes in how equal settings are trained. `jobs/upgrade.py` resumes the runs of an earlier one."""
 TRAINING, FINISHED, PAUSED, STOPPED, FAILED = "training", "finished", "paused", "stopped", "failed"
 
 
@@ -54,6 +56,8 @@ class RunRecord:
     """The portable identity of a run that has been exported."""
     is_away: bool = False
     """It is in an exported folder, from which it will be brought back."""
+    revision: int = 1
+    """The `REVISION` that it, or the run that it extends, was started under."""
 
     @property
     def is_waiting(self) -> bool:

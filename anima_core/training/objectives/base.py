@@ -19,6 +19,13 @@ from ...data.cache.building import CachedDataset
 from ...families.contract import Family
 from ...runtime.experts import Experts
 
+MAX_PROMPTS = 10_000
+
+
+def require_few(key: str, prompts: Sequence[str]) -> None:
+    """An objective's prompts are all encoded and cached before the first step."""
+    require(len(prompts) <= MAX_PROMPTS, f"{key} has {len(prompts):,} prompts, and the limit is {MAX_PROMPTS:,}.")
+
 
 @dataclass(frozen=True)
 class Denoiser:

@@ -18,7 +18,7 @@ from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...runtime.transfer import send
 from ...sampling import flow
-from .base import AuxiliaryObjective, Denoiser
+from .base import AuxiliaryObjective, Denoiser, require_few
 
 LOWEST_SIGMA = 0.5
 
@@ -33,9 +33,13 @@ class Preservation(Settings, AuxiliaryObjective):
     """How much a change on other prompts counts, beside the training loss. Try 1. 0 is off."""
     prompts: tuple[str, ...] = setting((), key="preservation_prompts", parse=lines, widget=Widget(custom=True))
     """The prompts to preserve, one on each line. A run file lists them, or names the file that has them. With none,
-    they are the captions without the trigger word, and a built-in list."""
+    they are the captions without the trigger word, and a built-in list. Without a trigger word, only these count."""
     ratio: float = setting(0.15, key="preservation_ratio", gt=0, le=1)
     """Preserved samples for each training sample. Each takes about 1.5 times as long as a training sample."""
+
+    def __post_init__(self) -> None:
+        self._check()
+        require_few("preservation_prompts", self.prompts)
 
     @property
     def is_in_use(self) -> bool:
@@ -46,10 +50,12 @@ class Preservation(Settings, AuxiliaryObjective):
         return [name for name in unread if getattr(self, name) != getattr(Preservation, name)]
 
     def batch_for(self, data: CachedDataset, step: int, like: Batch, samples_per_step: int) -> Batch | None:
-        require(bool(data.preserved), "The prompts to preserve are not cached. Call cache_preserved on the dataset.")
+        require(
+            data.preserved is not None, "The prompts to preserve are not cached. Call cache_for_run on the dataset."
+        )
         usual = self.ratio * samples_per_step
         count = min(math.floor((step + 1) * usual) - math.floor(step * usual), len(like.latents))
-        if not count:
+        if not (count and data.preserved):
             return None
         seed = seed_of(self.name, *like.seeds)
         generator, rng = torch.Generator().manual_seed(seed), random.Random(seed)

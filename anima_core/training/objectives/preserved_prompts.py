@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 
 from ...base.errors import require, some_of
 from ...base.hashing import key_of
-from ...data.sources.dataset import Dataset
-from ...data.sources.triggers import Trigger, has_trigger, plain_caption, replace_trigger, triggers_of
+from ...data.sources.captions import TRIGGER_MARK
+from ...data.sources.triggers import Trigger, has_trigger, plain_caption, replace_trigger
 
 _EMPTY_EVERY = 10
 """One in about so many is the empty prompt, which CFG steers away from."""
 
-# Runs resume only while this stays as it is. Evaluation has a list of its own, so that it scores unseen prompts.
+# Runs resume exactly only while this stays as it is. Scoring has a list of its own, so that it draws unseen prompts.
 BUILT_IN = """\
-1girl, solo, long black hair, school uniform, classroom, sitting at a desk
+1girl, solo, adult, long black hair, blazer, office, sitting at a desk
 1boy, solo, short brown hair, hoodie, city street, night, neon lights
 1girl, solo, blonde hair, twintails, blue eyes, white dress, sunflower field
 1boy, solo, white hair, red eyes, black coat, upper body, grey background
@@ -25,11 +25,11 @@ BUILT_IN = """\
 1girl, solo, green hair, witch hat, riding a broom, full moon
 2girls, holding hands, yukata, summer festival, fireworks
 1girl, 1boy, dancing, ballroom, formal clothes, chandelier
-multiple boys, soccer uniform, running, stadium, from below
+multiple boys, adult, soccer uniform, running, stadium, from below
 1girl, solo, portrait, close-up, freckles, orange hair, glasses, white background
 1boy, solo, full body, standing, business suit, simple background
 1girl, solo, from behind, ponytail, backpack, mountain trail
-1girl, solo, chibi, purple hair, pajamas, yawning
+1girl, solo, adult, purple hair, cardigan, yawning
 1girl, solo, monochrome, manga, screentone, surprised
 old woman, grey hair, knitting, rocking chair, fireplace
 old man, straw hat, fishing, wooden pier, sunrise
@@ -47,9 +47,9 @@ oil painting, a bowl of lemons on a tablecloth
 pencil sketch, a galloping horse
 3d render, a toy locomotive on a carpet
 flat color, a fox in a snowy forest
-A young woman with braided hair repairs a clock in a dim workshop.
+A woman with braided hair repairs a clock in a dim workshop.
 A tall man in a green cloak crosses a desert, leading a camel.
-Three children build a sandcastle on a bright beach.
+Three fishermen mend their nets on a bright beach.
 A nurse with short hair drinks coffee on a rooftop at dawn.
 An elf archer crouches on a mossy branch.
 A crowded market street, with paper lanterns and fruit stalls.
@@ -75,16 +75,13 @@ def _without_triggers(triggers: Sequence[Trigger]) -> list[str]:
     return list(itertools.islice(itertools.cycle(sorted(captions, key=key_of)), len(BUILT_IN)))
 
 
-def preserved_prompts(dataset: Dataset, given: Sequence[str], note: Callable[[str], None]) -> list[str]:
+def preserved_prompts(
+    triggers: Sequence[Trigger], given: Sequence[str], built_in: Sequence[str], note: Callable[[str], None]
+) -> list[str]:
     """List equally likely prompts. None has a trigger word, since that would undo the training."""
-    triggers = triggers_of(dataset)
     words = [trigger.word for trigger in triggers]
-    if guessed := [trigger.word for trigger in triggers if trigger.is_guessed]:
-        note(f"Preservation takes {some_of(map(repr, guessed))} as the trigger. If that is wrong, set trigger_word.")
-    if not triggers:
-        note("The dataset has no trigger word, so preservation weakens the LoRA on all prompts. Set trigger_word.")
-    wanted = given or [*BUILT_IN, *_without_triggers(triggers)]
-    prompts = [prompt for prompt in wanted if not any(has_trigger(prompt, word) for word in [*words, "[trigger]"])]
+    wanted = given or [*built_in, *_without_triggers(triggers)]
+    prompts = [prompt for prompt in wanted if not any(has_trigger(prompt, word) for word in [*words, TRIGGER_MARK])]
     require(bool(prompts), f"Every one of preservation_prompts has a trigger word ({some_of(words)}). Leave it out.")
     if given and (left_out := len(given) - len(prompts)):
         note(f"{left_out} of preservation_prompts have a trigger word, so they are not preserved.")

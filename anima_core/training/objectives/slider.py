@@ -15,7 +15,7 @@ from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...data.cache.entries import LATENTS
 from ...runtime.transfer import send
-from .base import Denoiser, Objective
+from .base import Denoiser, Objective, require_few
 from .flow import FlowLoss
 
 PREVIEW_STRENGTHS = (-2, -1, 0, 1, 2)
@@ -26,9 +26,9 @@ class Slider(Settings):
     """Trains the LoRA as a slider, from a pair of prompts or from pairs of images."""
 
     positive: str = setting("", key="slider_positive")
-    """The words for the end that positive strengths move to, such as `old, wrinkles`."""
+    """The words for the end that positive strengths move to, such as `smile, happy`."""
     negative: str = setting("", key="slider_negative")
-    """The words for the other end, such as `young, child`."""
+    """The words for the other end, such as `frown, sad`."""
     prompts: tuple[str, ...] = setting((), key="slider_prompts", parse=lines, widget=Widget(custom=True))
     """Subjects to train on, one on each line. The words of each end are added to them. More kinds of subject make a
     slider that changes less else."""
@@ -42,6 +42,7 @@ class Slider(Settings):
 
     def __post_init__(self) -> None:
         self._check()
+        require_few("slider_prompts", self.prompts)
         require(
             not (self.pairs and self.uses_prompts),
             "A slider learns from prompts or from pairs of images. Empty slider_positive and slider_negative, or turn "
