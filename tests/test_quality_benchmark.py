@@ -47,4 +47,5 @@ def test_the_recipe_that_is_measured_is_the_templates():
     nodes = json.loads((ROOT / "workflows/api/train_auto.json").read_bytes()).values()
     widgets = {name: value for node in nodes for name, value in node["inputs"].items()}
     widgets |= {"learning_rate": "auto" * widgets["auto_learning_rate"], "preservation_weight": widgets["weight"]}
+    widgets |= {"lr_scheduler": "constant_with_warmup", "lr_warmup_steps": widgets["warmup_steps"] / 1500}
     assert {key: widgets[key] for key in AUTO_RECIPE} == AUTO_RECIPE

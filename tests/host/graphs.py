@@ -2,6 +2,7 @@
 
 import json
 
+from anima_core.data.sources.captions import TRIGGER_PLACEHOLDER
 from anima_core.demo import miniature
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.generate import empty_latents, generate
@@ -16,10 +17,12 @@ MINIATURE = {"model": miniature.MODEL.name, "text_encoder": miniature.TEXT_ENCOD
 PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
 
 
-def shipped(name, **changes):
-    """A workflow's API copy, with some inputs replaced, in the nodes of some kinds or titles."""
+def shipped(name, trigger="zork", **changes):
+    """A workflow's API copy, with a trigger word, and some inputs replaced in the nodes of some kinds or titles."""
     prompt = json.loads((FOLDER / f"api/{name}.json").read_text(encoding="utf-8"))
     for node in prompt.values():
+        if node["inputs"].get("value") == TRIGGER_PLACEHOLDER:
+            node["inputs"]["value"] = trigger
         node["inputs"] |= changes.get(node["class_type"], {}) | changes.get(node["_meta"]["title"], {})
     return prompt
 

@@ -80,6 +80,16 @@ def test_train_auto_ends_in_a_recommendation(host, auto):
     assert len(json.loads(scores_path(report.result).read_text())["evaluations"]) == 1
 
 
+def test_train_auto_without_a_trigger_is_always_on(host, folder, name):
+    for caption in folder.glob("*.txt"):
+        caption.write_text(f"1girl, solo, long hair, hat {caption.stem}")
+    prompt = small("train_auto", name, trigger="", AnimaTrainLoRA={"steps": 2, "rank": 2, "auto_learning_rate": False})
+    outcome = host.run({key: node for key, node in prompt.items() if node["class_type"] != "AnimaPublishLoRA"})
+    assert list(stored_report(result_of(host, name)).base.likeness_by_trigger) == [""]
+    (preview,) = json.loads(result_of(host, name).with_suffix(".prompts.json").read_text())
+    assert preview["prompt"] == "masterpiece, best quality, safe, outdoors" and "nothing is preserved" in outcome.log
+
+
 def test_a_preview_lora_changes_the_scored_images(host, auto, name):
     save_file(random_lora(miniature.MODEL), host.base / f"models/loras/{name}.safetensors")
     for file in host.base.glob("output/loras/auto*"):  # so that the other tests' scores stay as they are

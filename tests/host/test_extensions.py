@@ -41,6 +41,29 @@ def last_preview(host, kind, name):
     return panels(max(host.base.glob(f"output/{kind}/sample/{name}-step*.png")))
 
 
+def test_the_trainers_model_and_text_encoder_draw_what_its_preview_shows(host, folder, name):
+    flow = Flow()
+    models = g.ours(flow)
+    text = flow.add("AnimaTextEncoderSettings", text_encoder=models.text_encoder, learning_rate=0.02)[0]
+    options = {"text_training": text, "previews": g.previews(flow, models, at_start=False)}
+    exact = flow.add("AnimaAdapterSettings", save_precision="fp32")[0]
+    trained = g.trained(flow, models.model, g.cached(flow, models, name), name, adapter=exact, **options)
+    for key, encoder in (("frozen", models.text_encoder), ("trained", trained[4])):
+        latent = g.euler(flow, trained[0], g.prompts(flow, models._replace(text_encoder=encoder)))
+        flow.keep(**{key: flow.add("WanVAEDecode", vae=models.vae, latent=latent)[0]})
+    frozen, adapted = images(host.run(flow), "frozen", "trained")
+    (preview,) = last_preview(host, "loras", name)
+    assert levels_apart(preview, adapted) <= 2 and levels_apart(preview, frozen) > 10
+
+
+def test_a_run_that_trains_no_text_encoder_says_so_to_a_node_that_wants_one(host, folder, name):
+    flow = Flow()
+    models = g.ours(flow)
+    trained = g.trained(flow, models.model, g.cached(flow, models, name), name, steps=1)
+    flow.keep(text=flow.add("Qwen3T5Encode", text_encoder=trained[4], text="a")[0])
+    assert "trains no text encoder" in host.run(flow, fails=True).error
+
+
 @pytest.mark.slow
 def test_the_stock_lora_loader_applies_a_qwen3_lora(host, stock_files, folder, name):
     flow = Flow()
@@ -48,8 +71,9 @@ def test_the_stock_lora_loader_applies_a_qwen3_lora(host, stock_files, folder, n
     text = flow.add("AnimaTextEncoderSettings", text_encoder=models.text_encoder, only=True)[0]
     options = {"text_training": text, "previews": g.previews(flow, models, at_start=False)}
     exact = flow.add("AnimaAdapterSettings", save_precision="fp32")[0]
-    g.trained(flow, models.model, g.cached(flow, models, name), name, steps=2, adapter=exact, **options)
-    host.run(flow)
+    trained = g.trained(flow, models.model, g.cached(flow, models, name), name, steps=2, adapter=exact, **options)
+    flow.keep(own=stock_image(flow, trained[0], trained[4], models.vae))
+    assert levels_apart(*images(host.run(flow), "own"), last_preview(host, "loras", name)[0]) <= 2
     flow = Flow()
     models, strengths = g.stock(flow, stock_files), {"strength_model": 1.0, "strength_clip": 1.0}
     loader = flow.add(

@@ -1,6 +1,7 @@
 import pytest
 from PIL import Image
 
+from anima_core.data.sources.captions import TRIGGER_PLACEHOLDER
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
 from anima_core.weights.tensor_file import open_weights
@@ -46,7 +47,6 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
         UNETLoader={"unet_name": files["model"]},
         CLIPLoader={"clip_name": files["text_encoder"]},
         VAELoader={"vae_name": files["vae"]},
-        PrimitiveString={"value": "zork"},
         Name={"value": name},
         AnimaDataset={"path": name, "resolution": 64},
         AnimaTrainLoRA=short,
@@ -70,13 +70,22 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
             and preview.parents[1].joinpath(f"{name}.safetensors").exists()
         )
         return
-    (picture,) = pictures(host, outcome)
-    assert len(set(picture.tobytes())) > 20 and "no effect" not in outcome.log
+    saved = pictures(host, outcome)
+    assert len(saved) == 1 + (template == "train_text_encoder_lora")
+    assert all(len(set(picture.tobytes())) > 20 for picture in saved) and "no effect" not in outcome.log
     results = list(host.base.glob(f"output/*/{name}.safetensors"))
     assert len(results) == ("_to_" not in template)
     for result in results:
         assert open_weights(result).metadata["modelspec.trigger_phrase"] == "zork"
         assert ", zork, " in result.with_suffix(".prompts.json").read_text()
+
+
+@pytest.mark.parametrize("template", ["train_auto", "train_two_characters", "train_style_lora"])
+def test_it_asks_for_a_trigger_word_and_runs_nothing(host, folder, name, template):
+    prompt = shipped(template, TRIGGER_PLACEHOLDER, AnimaLoader=MINIATURE, AnimaDataset={"path": name})
+    start = host.log_file.stat().st_size
+    assert "Replace that with the word" in host.run(prompt, fails=True).error
+    assert "Prompt executed" not in host.log(start)
 
 
 def test_the_demo_runs_as_shipped_and_learns(host):

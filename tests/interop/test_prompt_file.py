@@ -5,6 +5,7 @@ import pytest
 from anima_core.base.errors import AnimaError
 from anima_core.evaluation.prompts import Prompt
 from anima_core.interop.prompt_file import parse_prompts, prompts_text, read_prompts
+from anima_core.interop.run_file import read_run_file
 
 WANT = (Prompt("a cat, well--fed", "blurry, (bad:1.2)", 768, 512, 2**64 - 1, 20, 3.5, 2), Prompt("初音 #1", width=768))
 LINES = f"""# mine
@@ -68,3 +69,10 @@ def test_a_mistake_names_the_file_and_the_place(tmp_path, form, content, message
     (file := tmp_path / f"prompts.{form}").write_text(content)
     with pytest.raises(AnimaError, match=rf"prompts\.{form}.*{message}"):
         read_prompts(file, print)
+
+
+@pytest.mark.parametrize(("word", "prompt"), [("rin (z)", r"safe, rin \(z\), smile"), ("", "safe, smile")])
+def test_a_run_files_previews_get_the_datasets_trigger_or_lose_the_mark(run_file, tmp_path, word, prompt):
+    (tmp_path / "prompts.txt").write_text("safe, [trigger], smile")
+    run = read_run_file(run_file(f"sample_prompts = 'prompts.txt'\ntrigger_word = '{word}'"), print)
+    assert run.settings.previews.prompts[0].prompt == prompt
