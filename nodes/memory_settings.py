@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -12,7 +13,7 @@ from .host.queueing import SettingsNode
 from .widgets import declared_inputs, field_values, settings_schema, switch
 
 _COMPILE = "Always use torch.compile: faster steps after a slow first one. On a GPU it needs Triton."
-_AUTO_COMPILE = "Compile where Triton works, if the run is long enough to repay it. Runs without this node do so too."
+_AUTO_COMPILE = "Compile where Triton works, if the run is long enough to repay it."
 
 
 class AnimaMemorySettings(SettingsNode):
@@ -23,7 +24,7 @@ class AnimaMemorySettings(SettingsNode):
             switch("compile", False, _COMPILE),
             "quantize attention split_attention lean_activations blocks_to_checkpoint",
             "offload_activations blocks_to_swap retry_out_of_memory fused_backward_pass",
-            switch("auto_compile", False, _AUTO_COMPILE),
+            switch("auto_compile", True, _AUTO_COMPILE),
         ]
         inputs = declared_inputs(MemorySettings, required=["precision gradient_checkpointing"], optional=optional)
         description = "Training picks the fastest memory plan that fits the VRAM. This overrides parts of it."
@@ -31,6 +32,8 @@ class AnimaMemorySettings(SettingsNode):
         return settings_schema("Memory", description, sockets.MemoryOptions, inputs, aliases=aliases)
 
     @classmethod
-    def execute(cls, **inputs: Any) -> io.NodeOutput:
-        compiles = inputs.get("compile") or (None if inputs.get("auto_compile") else False)
-        return io.NodeOutput(MemorySettings(**field_values(MemorySettings, inputs), compile=compiles))
+    def execute(cls, compile: bool = False, auto_compile: bool = True, **inputs: Any) -> io.NodeOutput:
+        settings = MemorySettings(**field_values(MemorySettings, inputs))
+        if compile or not auto_compile:
+            settings = replace(settings, compile=compile)
+        return io.NodeOutput(settings)

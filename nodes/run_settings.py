@@ -68,7 +68,7 @@ class ExportOptions:
 class AnimaSaveSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        every = interval(250, "steps", "Save a checkpoint beside the result this often. 0 saves none.")
+        every = interval(0, "steps", "Save a checkpoint beside the result this often, such as 250. 0 saves none.")
         names = "keep_last state_minutes keep_state caption_words title author description license"
         inputs = declared_inputs(SaveSettings, About, required=[*every, names])
         description = "Checkpoints, the state for resuming, and the files' metadata."
@@ -135,7 +135,7 @@ class AnimaPreviewSettings(io.ComfyNode):
 class AnimaValidationSettings(SettingsNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        every = interval(1, "epochs", "Validate this often, as well as at the start, each checkpoint and the end.")
+        every = interval(0, "epochs", "How often, besides the start, each checkpoint and the end. 0 is each epoch.")
         inputs = declared_inputs(ValidationSettings, required=[*every, "max_batches"])
         description = "When to compute the loss on the images that a dataset's validation_split holds out."
         aliases = "validation loss, overfitting"

@@ -135,6 +135,6 @@ def test_both_loaders_read_a_scaled_fp8_file_alike(host, stock_files, name):
 
 
 def test_a_memory_node_leaves_compiling_to_the_run_only_if_it_says_so(train):
-    for suffix, memory, wanted in (("a", {"attention": "auto"}, False), ("b", {"auto_compile": True}, None)):
+    for suffix, memory, wanted in (("a", {"auto_compile": False}, False), ("b", {"attention": "auto"}, None)):
         run_file = train(suffix, **memory)[1].with_suffix(".run.toml")
         assert read_run_file(run_file, lambda note: None).settings.memory.compile is wanted

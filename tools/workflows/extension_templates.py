@@ -47,7 +47,7 @@ def train_slider() -> Graph:
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=group.add("AnimaBlankDataset")[0], **models.encoders)[0],
         "previews": group.add("AnimaPreviewSettings", **models.encoders, **texts, negative=NEGATIVE, at_start=False)[0],
-        "saving": group.add("AnimaSaveSettings")[0],
+        "saving": group.add("AnimaSaveSettings", every=250)[0],
     }
     recipe = {"steps": 500, "rank": 8, "learning_rate": 2e-4}
     graph.group("Train", 640).add("AnimaTrainLoRA", model=models.model, name=name, slider=slider, **recipe, **settings)

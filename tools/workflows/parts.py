@@ -129,7 +129,7 @@ class Training:
         self.dataset = chain["dataset"]
         inputs["cache"] = self.settings.add("AnimaCacheDataset", **chain, **encoders)[0]
         inputs["previews"] = self.settings.add("AnimaPreviewSettings", **encoders, **self.texts(0))[0]
-        inputs["saving"] = self.settings.add("AnimaSaveSettings", **saving or {})[0]
+        inputs["saving"] = self.settings.add("AnimaSaveSettings", **{"every": 250} | (saving or {}))[0]
         return self.training.add(kind, model=self.models.model, name=self.name, **inputs)
 
     def compared(self, file_name: Link, **inputs: Any) -> Graph:

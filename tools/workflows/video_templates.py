@@ -63,7 +63,7 @@ def _training(advice: str, model: str, shift: float, scene: str) -> Graph:
     settings = {
         "cache": group.add("AnimaCacheDataset", dataset=dataset[0], **encoders, **vision)[0],
         "previews": group.add("AnimaPreviewSettings", **encoders, **drawing)[0],
-        "saving": group.add("AnimaSaveSettings")[0],
+        "saving": group.add("AnimaSaveSettings", every=250)[0],
     }
     group = graph.group("Train", 640)
     noise = graph.group("Training settings", below=True).add(

@@ -1,5 +1,6 @@
 """A node pack that only the tests install, to look at what travels over a graph's edges."""
 
+import dataclasses
 import gc
 import itertools
 import json
@@ -14,6 +15,8 @@ import comfy.text_encoders.wan
 import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
+
+import nodes
 
 gc.freeze()  # the host collects after each workflow, and would walk all that it has imported
 
@@ -273,6 +276,30 @@ class GpuState:
         return {"ui": {"text": [json.dumps(state)]}}
 
 
+class ChangedSettings:
+    """Lists the settings that a settings node changes in a trainer."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {}), **dict.fromkeys(("trainer", "socket", "widgets"), ("STRING", {}))}}
+
+    def run(self, value, trainer, socket, widgets):
+        node, inputs = nodes.NODE_CLASS_MAPPINGS[trainer], json.loads(widgets)
+        without, with_node = (dict(_flat(node.settings(**inputs, **more))) for more in ({}, {socket: value}))
+        return {"ui": {"text": [json.dumps([name for name in with_node if with_node[name] != without.get(name)])]}}
+
+
+def _flat(settings, prefix=""):
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from _flat(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value
+
+
 NODE_CLASS_MAPPINGS = {
     f"Probe{node.__name__}": node
     for node in (
@@ -290,5 +317,6 @@ NODE_CLASS_MAPPINGS = {
         SharedShare,
         QuickDoctor,
         GpuState,
+        ChangedSettings,
     )
 }
