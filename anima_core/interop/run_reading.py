@@ -16,14 +16,16 @@ from ..base.paths import user_cache_folder
 from ..base.toml_file import blaming
 from ..data.cache.settings import CacheSettings
 from ..data.intake.given import BLANK_REPEATS, blank_folder
+from ..data.media.clips import USUAL_RATE
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import SOURCE_FIELDS
 from ..data.sources.dataset_toml import source_values
 from ..evaluation.prompts import with_trigger
 from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
+from ..training.checkpoints.run_record import records_named
 from ..training.run import ModelFiles, Run
-from ..training.settings import TrainSettings
+from ..training.settings import OutputSettings, TrainSettings
 from . import musubi
 from .dataset_file import (
     UNMARKED_MASKS,
@@ -153,6 +155,15 @@ def _with_triggers(settings: TrainSettings, sources: list[Source]) -> TrainSetti
     return replace(settings, previews=replace(settings.previews, prompts=prompts))
 
 
+def _own_frame_rate(values: Values, family: Family[Any], output: OutputSettings) -> int | None:
+    """The default of `target_fps` for a model whose rate is not the usual one, unless the run has begun without it."""
+    is_stated = "target_fps" in values or "run_file_version" in values  # our own files leave out the usual rate
+    if is_stated or family.frame_rate in (0, USUAL_RATE):
+        return None
+    has_begun = any(run.revision == 1 for run in records_named(output.folder, output.name))
+    return None if has_begun else family.frame_rate
+
+
 def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Source], context: Context) -> None:
     """A dataset file wins over flags, as in sd-scripts. Say so for each flag that it overrules."""
     names = {key: key for key in SOURCE_FIELDS} | {"train_batch_size": "batch_size", "dataset_repeats": "num_repeats"}
@@ -176,6 +187,8 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
     groups = _grouped(values, note, problems)
     settings = read_settings(groups, context.locate, note, family.sampler, problems)
     files, caching = _files(groups, values, family, context), problems.build(CacheSettings, groups["cache"])
+    if rate := _own_frame_rate(values, family, settings.output):
+        values["target_fps"] = groups["clips"]["rate"] = float(rate)
     sources: list[Source] = []
     with problems.collecting():
         sources = _sources(groups, values, tables, locate, context, settings.slider.uses_prompts)

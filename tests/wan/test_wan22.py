@@ -9,8 +9,10 @@ from anima_core.data.batches import Batch
 from anima_core.families import open_model
 from anima_core.families.wan.family import WAN_5B
 from anima_core.families.wan_vae.wan22 import WAN22_VAE
+from anima_core.interop.run_file import write_run
 from anima_core.jobs.encoders import load_codec
 from anima_core.sampling.flow import NoiseSettings
+from anima_core.training.checkpoints.run_record import RunRecord
 from anima_core.training.objectives.experts import OneExpertLoss
 from anima_core.training.objectives.start_frame import StartFrameLoss
 from anima_core.weights.tensor_file import open_weights
@@ -44,6 +46,21 @@ def test_the_5b_trains_with_its_own_vae_only(train, wan_files, tmp_path):
     assert open_weights(trained.path).metadata["modelspec.architecture"] == "wan2.2-ti2v-5b/lora"
     with pytest.raises(AnimaError, match="16 latent channels, not 48"):
         train(**files)
+
+
+def test_videos_are_resampled_to_the_models_own_rate_unless_the_run_began_otherwise(wan_run, wan_files, tmp_path):
+    def rate(file):
+        return read_run_file(file, print).sources[0].clips.rate
+
+    files = {"dit": wan_files.model_22("5b"), "vae": wan_files.vae_22()}
+    (tmp_path / "data.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'videos'")
+    assert rate(wan_run()) == 16
+    assert rate(wan_run(**files)) == rate(wan_run(**files, dataset_config="data.toml")) == 24
+    for stated in (16, 24):
+        run = read_run_file(wan_run(**files, target_fps=stated), print)
+        assert rate(write_run(tmp_path / "written.safetensors", run)) == stated
+    RunRecord(tmp_path / "out/mine.safetensors", "id", "mine", "identity", revision=1).save()
+    assert rate(wan_run(**files)) == 16
 
 
 def test_the_5b_learns_from_a_start_frame_under_any_plan(train, wan_files, tmp_path):
