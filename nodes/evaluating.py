@@ -134,7 +134,7 @@ class AnimaEvaluateCheckpoints(io.ComfyNode):
             best = model_with_adapter(model, open_adapter(path, family), Strengths(1), QUIET.note)
         else:
             best = load_checkpoint(family, path, observer)
-        name = name_for_loaders(found.kind, path, observer.note)
+        name = name_for_loaders(found.kind, path, observer.note, report.best.digest)
         sheet, shown = shown_image(score_sheet(report, job.board.scorer.suite, job.board.samples))
         text = replace(report, sheet=None).as_text()
         ui = observer.report(f"{'Recommended' if report.has_learned else 'The last checkpoint'}: {name}", "", text)

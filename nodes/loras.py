@@ -17,6 +17,7 @@ from .host import fingerprints, paths
 from .host.loras import model_with_adapter, text_encoder_with_adapter
 from .host.progress import NodeObserver
 from .host.queueing import Queued, refusal
+from .host.results import lora_file
 from .widgets import choice, number, whole, words
 
 CATEGORY = "Anima/LoRA"
@@ -40,7 +41,7 @@ def check_strengths(node: Queued) -> None:
 
 
 def opened(lora_name: str) -> tuple[AdapterFile, Family[Any]]:
-    return open_any_adapter(paths.model_path("loras", lora_name))
+    return open_any_adapter(lora_file(lora_name).path)
 
 
 def lora_fingerprint(lora_name: str | None) -> str:

@@ -274,8 +274,9 @@ class AnimaTrainLoRA(TrainingNode):
     def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         lora = open_weights(trained.path)
         tensors = lora.tensors()
+        name = name_for_loaders(cls.KIND, trained.path, lambda note: None)
         text_encoder = _trained_text_encoder(inputs.get("text_training"), trained)
-        return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, lora.name, text_encoder
+        return with_lora(model, lora, tensors), tensors, {"loss": trained.losses}, name, text_encoder
 
 
 class AnimaFineTune(TrainingNode):
@@ -335,5 +336,5 @@ class AnimaFineTune(TrainingNode):
         return (
             load_checkpoint(opened_model(model)[0], trained.path, NodeObserver()),
             {"loss": trained.losses},
-            trained.path.name,
+            name_for_loaders(cls.KIND, trained.path, lambda note: None),
         )

@@ -85,14 +85,20 @@ def prune(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.launching import launched
+    from ..jobs.publishing.choosing import current_report
     from ..jobs.runs import train_run
 
     named, flags = _file_and_flags(args, "a run file")
     file = Path(named) if named else None
     with launched(file, flags, terminal) as (run, distributed), stopping_on_signals(terminal.ask_to_stop):
         trained = train_run(run, terminal, distributed)
-    if distributed.is_main_process:
-        print(trained.path)
+    if not distributed.is_main_process:
+        return
+    report = current_report(trained.path)
+    if report and report.has_learned:
+        print(f"Recommended by its scores, from {report.best.label}:\n{report.recommended}", file=sys.stderr)
+    print("The final weights:", file=sys.stderr, flush=True)
+    print(trained.path)  # scripts read this one path
 
 
 def evaluate(args: argparse.Namespace, terminal: Terminal) -> None:

@@ -119,6 +119,10 @@ class Family(ABC, Generic[Model]):
         """Refuse to go on without an image encoder, if the model reads one's features."""
         return None
 
+    def model_card_for(self, metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> ModelCard:
+        """Choose the card for a LoRA, by its metadata and its layers' shapes, if the family's models differ in that."""
+        return self.model_card or ModelCard(self.name.capitalize())
+
     def expert_boundary(self, model: Model) -> float:
         """The sigma from which a second model of the same shape runs in this one's place."""
         raise AnimaError(f"The {self.name} family has no high-noise expert. Remove dit_high_noise.")

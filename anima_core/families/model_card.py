@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 
@@ -17,3 +19,11 @@ class ModelCard(NamedTuple):
     pipeline_tag: str = "text-to-image"
     clip_type: str = ""
     """The `type` of ComfyUI's Load CLIP. Samples are drawn only if it is set, since KSampler must reproduce them."""
+    license_file: str = ""
+    """The licence's path in `repository`, if a copy and its attribution notice must go with a LoRA."""
+    derivative_notice: str = ""
+    """What that licence makes the author of a LoRA state beside its notice, in plain text."""
+    advice: str = ""
+    """How to load this LoRA, if that is unusual, in Markdown."""
+    metadata: Mapping[str, str] = MappingProxyType({})
+    """Replaces entries of the family's `adapter_metadata` in the published file."""

@@ -181,10 +181,15 @@ def generate_each(
 
 
 def sample_prompts(
-    files: ModelFiles, prompts: Sequence[Prompt], lora: Path, device: str = "auto", observer: Observer = QUIET
+    files: ModelFiles,
+    prompts: Sequence[Prompt],
+    lora: Path,
+    device: str = "auto",
+    observer: Observer = QUIET,
+    strength: float = 1.0,
 ) -> list[Tensor]:
     """Sample still images with a LoRA, each with its own size, seed and settings. Returns their pixels."""
-    where, strengths = pick_device(device), Strengths()
+    where, strengths = pick_device(device), Strengths(strength)
     dtype, (family, base) = compute_dtype("auto", where), open_model(needed(files.model, "a model"), files.llm_adapter)
     skeleton, starts = family.skeleton(base), [empty_latents(family, p.width, p.height) for p in prompts]
     file = fitted(open_adapter(lora, family, skeleton), family, skeleton, observer.note)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
@@ -18,7 +20,17 @@ OWN_RUN_KEYS = RUN_ID_KEY, RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
 DEPTH_KEY = "anima_blocks"
 VALIDATION_KEY = "anima_validation_loss"
 STEPS_KEY = "ss_steps"
+MODEL_KEY = "ss_sd_model_name"
 TAGS_KEY = "ss_tag_frequency"
+TRIGGER_KEY = "modelspec.trigger_phrase"
+TRIGGERS_KEY = "anima_triggers"
+"""A JSON list with each subject's trigger. `TRIGGER_KEY` does not tell which of its words belong together."""
+SLIDER_KEY = "anima_slider"
+"""A JSON list with the words for a slider's negative and positive end."""
+MIN_TIMESTEP_KEY = "ss_min_timestep"
+MAX_TIMESTEP_KEY = "ss_max_timestep"
+BOUNDARY_KEY = "ss_timestep_boundary"
+"""Only a LoRA for two experts has it."""
 HASH_KEY = "sshs_model_hash"
 SPEC_KEY, SPEC_VERSION = "modelspec.sai_model_spec", "1.0.0"
 _text = partial(incidental, "")
@@ -47,7 +59,7 @@ class About(Settings):
     comment: str = _text(key="training_comment", widget=None)
     """Any text. It is saved as `ss_training_comment`."""
     caption_words: bool = incidental(True, key="metadata_caption_words")
-    """Off leaves your tags, folder names and trigger words out of the file."""
+    """Off leaves your captions' tags out of the file. The trigger words stay."""
     minimal: bool = incidental(False, key="no_metadata", widget=None)
     """Save only the metadata that loaders and resuming need."""
 
@@ -55,6 +67,26 @@ class About(Settings):
         names = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")
         texts = {f"modelspec.{name}": getattr(self, name) for name in names} | {"ss_training_comment": self.comment}
         return {key: text for key, text in texts.items() if text}
+
+
+def trigger_words(triggers: Iterable[str]) -> list[str]:
+    """Split triggers at their commas, and list each word once."""
+    words = (word.strip() for trigger in triggers for word in trigger.split(","))
+    return list(dict.fromkeys(filter(None, words)))
+
+
+def trigger_metadata(triggers: Sequence[str], counts: Mapping[str, int]) -> dict[str, str]:
+    """Name the triggers, also among the tag counts, which is all that some LoRA managers read.
+
+    The counts are those of one made-up folder: LoRA Manager reads only the first, and real names may be private.
+    """
+    most = max(counts.values(), default=1)
+    tags = {trigger: most for trigger in triggers if trigger not in counts} | dict(counts)
+    metadata = {TAGS_KEY: json.dumps({"dataset": tags})} if tags else {}
+    if triggers:
+        metadata[TRIGGER_KEY] = ", ".join(trigger_words(triggers))
+        metadata[TRIGGERS_KEY] = json.dumps(triggers)
+    return metadata
 
 
 def today() -> str:
@@ -69,7 +101,7 @@ def run_metadata(
         STEPS_KEY: str(steps),
         "ss_epoch": str(epoch),
         "ss_output_name": name,
-        "ss_sd_model_name": base_name,
+        MODEL_KEY: base_name,
         "ss_num_train_images": str(images),
         "ss_resolution": str(resolution),
         SPEC_KEY: SPEC_VERSION,

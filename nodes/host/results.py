@@ -10,6 +10,7 @@ import torch
 
 from ...anima_core import AnimaError
 from ...anima_core.base.files import numbered, require_file_name
+from ...anima_core.jobs.publishing.choosing import LoraFile
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
 from . import fingerprints, paths
@@ -26,13 +27,27 @@ def shadowing_file(kind: str, path: Path) -> Path | None:
     return None if first.resolve() == path.resolve() else first
 
 
-def name_for_loaders(kind: str, path: Path, note: Callable[[str], None]) -> str:
+class ListedName(str):
+    """A file's name for the host's loaders. Another folder may have that name too, so our nodes go by the rest."""
+
+    kind: str
+    file: LoraFile
+
+
+def name_for_loaders(kind: str, path: Path, note: Callable[[str], None], digest: str = "") -> ListedName:
     """Find the name that the loaders list a file under, and note if they would take another file for it."""
     listed = (name for name in paths.model_names(kind) if Path(name).name == path.name)
-    name = next((name for name in listed if path in paths.model_copies(kind, name)), path.name)
+    name = ListedName(next((name for name in listed if path in paths.model_copies(kind, name)), path.name))
+    name.kind = kind
+    name.file = LoraFile(path, digest)
     if (other := next(iter(paths.model_copies(kind, name)), path)).resolve() != path.resolve():
         note(f"Loaders take {other} for the name {name}. Rename that file to load this one.")
     return name
+
+
+def lora_file(name: str) -> LoraFile:
+    """The file that one of our nodes has handed on, or else the one that a loader takes for the name."""
+    return name.file if isinstance(name, ListedName) else LoraFile(paths.model_path("loras", name))
 
 
 def _candidates(kind: str, name: str) -> Iterator[Path]:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from ...anima_core.base.errors import AnimaError, require, some_of
 from ...anima_core.base.paths import folded
+from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_files import metadata_of
 from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, result_of, runs_named
 from ...anima_core.weights.metadata import RUN_ID_KEY
 from ...anima_core.weights.tensor_file import SUFFIX
 from . import fingerprints, paths
+from .results import ListedName
 
 
 class FoundRun(NamedTuple):
@@ -40,6 +42,9 @@ def _listed() -> Iterator[_Listed]:
 
 def find_run(name: str, note: Callable[[str], None] = lambda message: None) -> FoundRun:
     """`name` is the run's, or that of any of its files. Only listed files are looked at, so it leads nowhere else."""
+    if isinstance(name, ListedName):
+        result = result_of(name.file.path)
+        return FoundRun(name.kind, result, checkpoints_of_run(result))
     how = "Type the name that it was trained under, or connect the training node's file_name."
     wanted, listed = name.strip().replace("\\", "/").removesuffix(SUFFIX), list(_listed())
     require(bool(wanted), f"No run is named. {how}")
@@ -51,10 +56,11 @@ def find_run(name: str, note: Callable[[str], None] = lambda message: None) -> F
         raise AnimaError(
             f"There is no LoRA or model called {wanted}. " + (f"Did you mean {some_of(near)}?" if near else how)
         )
-    kind, newest, _ = max(files, key=lambda file: file.path.stat().st_mtime_ns)
+    trained = [file for file in files if result_of(file.path).with_suffix(LOG_SUFFIX).exists()]  # and not copied there
+    kind, newest, _ = max(trained or files, key=lambda file: file.path.stat().st_mtime_ns)
     result = result_of(newest)
     if len({file.path.parent for file in files}) > 1:
-        note(f"Several folders have files of that name. These are the newest, in {result.parent}.")
+        note(f"Several folders have files of that name. These are the newest run's, in {result.parent}.")
     if (latest := runs_named(result.parent, result.stem)[-1:]) and latest != [result]:
         note(f"A later run under this name is called {latest[0].stem}.")
     return FoundRun(kind, result, checkpoints_of_run(result))

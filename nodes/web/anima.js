@@ -15,7 +15,7 @@ const REPORT_HEIGHTS = {
   AnimaDataset: 140,
   AnimaImageDataset: 140,
   AnimaCaptionDataset: 110,
-  AnimaPublishLoRA: 64,
+  AnimaPublishLoRA: 110,
   AnimaCacheDataset: 64,
   AnimaPruneCache: 64,
   AnimaCompareCheckpoints: 90,
@@ -53,6 +53,12 @@ function followAutoRate(node) {
   const follow = () => (rate.disabled = rate.options.disabled = auto.value === true);
   after(auto, "callback", follow);
   after(node, "onConfigure", follow);
+}
+
+/** A saved workflow may hold a switch's value. That was off by default, so it is no request for the tags. */
+function upgradeStripTags(node) {
+  const widget = node.widgets.find(({ name }) => name === "strip_tags");
+  if (typeof widget.value === "boolean") widget.value = widget.options.values[0];
 }
 
 app.registerExtension({
@@ -93,6 +99,7 @@ app.registerExtension({
     if (kind === "AnimaDataset") addUpload(node);
     if (kind === "AnimaCaptionDataset") addReviewButton(node);
     if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
+    if (kind === "AnimaPublishLoRA") after(node, "onConfigure", () => upgradeStripTags(node));
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], kind === "AnimaEvaluateCheckpoints");
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {

@@ -1,6 +1,7 @@
 """Scoring checkpoints on the canvas, with a tiny DINOv2 of random weights."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from anima_core.demo import miniature
 from anima_core.evaluation.scoring.store import scores_path, stored_report
 from anima_core.interop.run_file import read_run_file
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..evaluation.kit import tiny_dinov2
@@ -17,6 +19,7 @@ from ..helpers import draw_pictures, random_lora
 from . import graphs as g
 from .server import Flow
 from .test_configs import LORA, Dropped
+from .test_publishing import PUBLISH, packed, zip_of
 
 pytestmark = pytest.mark.host
 EVALUATE, SETTINGS, TRAINER = "AnimaEvaluateCheckpoints", "AnimaEvaluationSettings", "AnimaTrainLoRA"
@@ -41,7 +44,7 @@ def small(template, name, **changes):
         "AnimaSaveSettings": {"every": 2},
         "AnimaPreviewSettings": {"steps": 1, "at_start": False},
         SETTINGS: QUICK,
-        "AnimaPublishLoRA": {"steps": 1},
+        "AnimaPublishLoRA": {"steps": 1, "force": True},
     }
     return g.shipped(template, **usual | changes)
 
@@ -88,6 +91,23 @@ def test_train_auto_without_a_trigger_is_always_on(host, folder, name):
     assert list(stored_report(result_of(host, name)).base.likeness_by_trigger) == [""]
     (preview,) = json.loads(result_of(host, name).with_suffix(".prompts.json").read_text())
     assert preview["prompt"] == "masterpiece, best quality, safe, outdoors" and "nothing is preserved" in outcome.log
+
+
+def test_train_auto_packs_what_it_trained_and_only_if_that_has_learned(host, folder, name, tmp_path):
+    other = host.base / f"models/loras/{name}.safetensors"
+    save_file(random_lora(miniature.MODEL), other)
+    os.utime(other, (2**32, 2**32))  # it has the run's name, and is the newer file
+    idle = {"steps": 1, "rank": 2, "auto_learning_rate": False, "learning_rate": 1e-8}
+    prompt = small("train_auto", name, AnimaTrainLoRA=idle, AnimaPublishLoRA={"steps": 1, "prompts": "a"})
+    assert "learned nothing. No checkpoint looks more like" in host.run(prompt, fails=True).error
+    assert not list(host.base.glob(f"output/anima_published/{name}*"))
+    node_id = id_of(prompt, PUBLISH)
+    prompt[node_id]["inputs"]["force"] = True
+    for run in (prompt[id_of(prompt, EVALUATE)]["inputs"]["run"], name):
+        prompt[id_of(prompt, EVALUATE)]["inputs"]["run"] = run
+        member, weights = packed(zip_of(host, host.run(prompt), node_id), tmp_path)
+        assert member == f"{name}/{name}.safetensors"
+        assert weights.digest() == open_weights(result_of(host, name)).digest()
 
 
 def test_a_preview_lora_changes_the_scored_images(host, auto, name):

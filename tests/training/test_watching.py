@@ -247,7 +247,7 @@ def test_metadata_for_lora_managers(run, cache_of, pictures, tmp_path):
     assert all(
         metadata[f"modelspec.{k}"] for k in ("sai_model_spec", "architecture", "implementation", "title", "date")
     )
-    assert {"zxq": 4, "picture a": 1}.items() <= json.loads(metadata["ss_tag_frequency"])["pictures"].items()
+    assert {"zxq": 4, "picture a": 1}.items() <= json.loads(metadata["ss_tag_frequency"])["dataset"].items()
     assert not any(part in value for value in metadata.values() for part in (tmp_path.name, str(miniature.FOLDER)))
 
 
@@ -258,5 +258,6 @@ def test_a_switch_leaves_the_captions_words_out(run, cache_of, pictures, tmp_pat
         "output": OutputSettings(tmp_path, "a", about=about),
     }
     metadata = open_weights(run(**settings).path).metadata
-    assert not any(word in value for value in metadata.values() for word in ("zxq", "background", "picture a"))
+    assert not any(word in value for value in metadata.values() for word in ("background", "picture a"))
+    assert ("zxq" in str(metadata)) == (metadata.get("modelspec.trigger_phrase") == "zxq") == (not about.minimal)
     assert metadata.get("modelspec.author", "") == about.author and run(**settings).reused

@@ -45,6 +45,7 @@ from .text_encoder import Qwen3Encoder, encoded_again
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
 _LICENSE = "https://huggingface.co/circlestone-labs/Anima/blob/main/LICENSE.md"
+_COSMOS_LICENSE = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license/"
 _RATING = r"(rating[:_ ] ?)?"  # as boorus and other taggers write it
 _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
 
@@ -88,8 +89,13 @@ class Anima(Family[AnimaDiT]):
         "circlestone-labs-non-commercial-license",
         _LICENSE,
         f"Anima is under the [CircleStone Labs Non-Commercial License]({_LICENSE}). This LoRA is a derivative of it, "
-        "so it is for non-commercial use only, under the same terms.",
+        "so it is for non-commercial use only, under the same terms. Anima is built on NVIDIA Cosmos, to which the "
+        f"[NVIDIA Open Model License]({_COSMOS_LICENSE}) applies.",
         clip_type="stable_diffusion",
+        license_file="LICENSE.md",
+        derivative_notice="This LoRA modifies the CircleStone Model Anima. Any rights to use the model and this LoRA "
+        "are granted to you directly by CircleStone Labs LLC, under its licence in LICENSE.md, whose disclaimers and "
+        "limits of liability apply to this LoRA too. CircleStone Labs LLC has neither made nor endorsed it.",
     )
     prompts = PromptStyle(
         quality="masterpiece, best quality",

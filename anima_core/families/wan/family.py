@@ -34,6 +34,7 @@ from . import names
 from .clip_vision import ClipVision
 from .config import PUBLISHED_DEPTHS, PUBLISHED_SIZES, WanConfig
 from .dit import WanDiT
+from .model_cards import wan_card
 from .run_file import FAMILY, TASK_5B, TASKS, UNSUPPORTED_TASKS, is_musubi_run, with_musubi_defaults
 from .start_image import FEATURES, LATENTS, FirstFrameEncoder, StartImageEncoder, with_mask
 from .text_encoder import HIDDEN, Umt5Encoder
@@ -83,9 +84,9 @@ class Wan(Family[WanDiT]):
     run_file_keys: ClassVar[Mapping[str, str]] = {"pretrained_model_name_or_path": "dit", "qwen3": "t5"}
     tasks: ClassVar[tuple[str, ...]] = TASKS
     comfyui_tokenizers = frozenset({"umt5xxl"})
-    model_card = ModelCard(
-        "Wan 2.1", license="apache-2.0", terms="Wan 2.1 is under the Apache License 2.0.", pipeline_tag="text-to-video"
-    )
+
+    def model_card_for(self, metadata: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> ModelCard:
+        return wan_card(metadata, shapes)
 
     def recognises(self, stored: Weights) -> bool:
         head = stored.entries.get(f"{stored.prefix_of(_HEAD)}{_HEAD}")
@@ -254,9 +255,6 @@ class Wan5B(Wan):
     frame_rate = 24
     tasks = (TASK_5B,)
     may_take_start_image = True
-    model_card = ModelCard(
-        "Wan 2.2", license="apache-2.0", terms="Wan 2.2 is under the Apache License 2.0.", pipeline_tag="text-to-video"
-    )
 
     def with_run_defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"bucket_reso_steps": self.size_multiple, **super().with_run_defaults(values)}

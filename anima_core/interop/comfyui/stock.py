@@ -63,15 +63,15 @@ class StockFiles(NamedTuple):
     has_text_layers: bool
 
 
-def sampling_graph(files: StockFiles, prompt: Prompt, usual_shift: float) -> Graph:
+def sampling_graph(files: StockFiles, prompt: Prompt, usual_shift: float, strength: float) -> Graph:
     graph = Graph()
     group = graph.group("Models", 360)
     model = group.add("UNETLoader", unet_name=files.model, weight_dtype="default")[0]
     clip = group.add("CLIPLoader", clip_name=files.text_encoder, type=files.clip_type, device="default")[0]
     vae = group.add("VAELoader", vae_name=files.vae)[0]
-    lora: dict[str, Any] = {"model": model, "lora_name": files.lora, "strength_model": 1.0}
+    lora: dict[str, Any] = {"model": model, "lora_name": files.lora, "strength_model": float(strength)}
     if files.has_text_layers:
-        loader = group.add("LoraLoader", clip=clip, strength_clip=1.0, **lora)
+        loader = group.add("LoraLoader", clip=clip, strength_clip=float(strength), **lora)
         model, clip = loader[0], loader[1]
     else:
         model = group.add("LoraLoaderModelOnly", **lora)[0]

@@ -1,4 +1,4 @@
-"""The metadata of a published LoRA: what LoRA managers read, and no path of the machine that trained it."""
+"""The metadata of a published LoRA. It is built from lists of what may go in, and nothing else of the file's stays."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import base64
 import io
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import PureWindowsPath
@@ -14,45 +14,82 @@ from pathlib import PureWindowsPath
 from PIL import Image, ImageOps
 
 from ...base.errors import some_of
-from ...weights.metadata import DEPTH_KEY, TAGS_KEY
+from ...weights.metadata import (
+    BOUNDARY_KEY,
+    DEPTH_KEY,
+    MAX_TIMESTEP_KEY,
+    MIN_TIMESTEP_KEY,
+    MODEL_KEY,
+    SLIDER_KEY,
+    STEPS_KEY,
+    trigger_metadata,
+)
+from .usage import Usage, tag_counts
 
-TRIGGER_KEY, THUMBNAIL_KEY, MODEL_KEY = "modelspec.trigger_phrase", "modelspec.thumbnail", "ss_sd_model_name"
-_ABOUT_THE_DATASET = TAGS_KEY, "ss_dataset_dirs", "ss_reg_dataset_dirs", "ss_datasets"
-_FILE_NAMES = MODEL_KEY, "ss_vae_name", "ss_output_name"
-_PATH = re.compile(r"""(?:^|[\s"'=(\[,;`])(?:[A-Za-z]:[\\/]|\\{2,}\w|(?:~|\.\.?)?/[^\s/"']+[^/"']*/|file:/)""")
+THUMBNAIL_KEY = "modelspec.thumbnail"
+_SD_SCRIPTS_KEYS = """base_model_version network_module network_dim network_alpha epoch num_train_images resolution
+max_train_steps batch_size_per_device total_batch_size gradient_accumulation_steps seed learning_rate unet_lr
+text_encoder_lr lr_scheduler lr_warmup_steps timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme
+logit_mean logit_std mode_scale loss_type ip_noise_gamma""".split()
+_RECIPE_KEYS = (
+    *(f"ss_{name}" for name in _SD_SCRIPTS_KEYS),
+    DEPTH_KEY,
+    STEPS_KEY,
+    MIN_TIMESTEP_KEY,
+    MAX_TIMESTEP_KEY,
+    BOUNDARY_KEY,
+    "modelspec.resolution",
+)
+_RECIPE_VALUE = re.compile(r"[\w .,()+-]{1,64}")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_TEXT_KEYS = [f"modelspec.{name}" for name in ("title", "author", "description", "license", "tags", "usage_hint")]
+"""What an author types for LoRA managers to show."""
+_LINK = re.compile(r"https?://[\w.-]+[\w./%#?=&~+-]*")
+_PATH = re.compile(r"(?<!\w)(?:[A-Za-z]:[\\/]|~[\\/]|file:/|/[^\s/][^/]*/)|\\\w[^\\]*\\(?![()])")
 _THUMBNAIL_SIDE = 256
 
 
 def holds_a_path(text: str) -> bool:
-    return bool(_PATH.search(text))
+    return bool(_PATH.search(_LINK.sub("", text)))
 
 
-def tag_counts(metadata: Mapping[str, str]) -> dict[str, Counter[str]]:
-    """Read the tags of each folder. Some trainers name a folder by its whole path, which is cut to the last part."""
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    with suppress(KeyError, ValueError, TypeError, AttributeError):
-        for folder, tags in json.loads(metadata[TAGS_KEY]).items():
-            counts[PureWindowsPath(folder).name].update({t: int(n) for t, n in tags.items() if not holds_a_path(t)})
-    return counts
+def recipe_metadata(own: Mapping[str, str]) -> dict[str, str]:
+    """Take the numbers and names that say how it was trained."""
+    values = {key: own.get(key, "") for key in _RECIPE_KEYS}
+    values["ss_optimizer"] = own.get("ss_optimizer", "").partition("(")[0]  # sd-scripts appends the arguments
+    recipe = {key: value for key, value in values.items() if _RECIPE_VALUE.fullmatch(value)}
+    if model := PureWindowsPath(own.get(MODEL_KEY, "")).name:
+        recipe[MODEL_KEY] = model
+    if date := _DATE.match(own.get("modelspec.date", "")):
+        recipe["modelspec.date"] = date[0]
+    return recipe
 
 
-def cleaned(
-    metadata: Mapping[str, str], triggers: list[str], strip_tags: bool, note: Callable[[str], None]
-) -> dict[str, str]:
-    """Keep sd-scripts' and modelspec's keys. The trigger words are also tags, since some managers read only those."""
-    kept = {key: text for key, text in metadata.items() if key.startswith(("ss_", "modelspec.")) or key == DEPTH_KEY}
-    kept = {key: PureWindowsPath(text).name if key in _FILE_NAMES else text for key, text in kept.items()}
-    for key in _ABOUT_THE_DATASET if strip_tags else [TAGS_KEY]:
-        kept.pop(key, None)
-    if private := [key for key, text in kept.items() if holds_a_path(text) and not text.startswith("data:image/")]:
+def typed_metadata(own: Mapping[str, str], note: Callable[[str], None]) -> dict[str, str]:
+    """Take the texts that were typed for the run. A tool may have filled one in, so those with a path stay out."""
+    texts = {key: own[key] for key in _TEXT_KEYS if own.get(key)}
+    if texts.get("modelspec.title") == own.get("ss_output_name"):  # only the checkpoint's name
+        texts.pop("modelspec.title", None)
+    if private := [key for key, text in texts.items() if holds_a_path(text)]:
         note(f"Left out of the metadata, for holding a path: {some_of(private, 10)}.")
-    tags = {} if strip_tags else tag_counts(metadata)
-    if missing := [word for word in triggers if not any(word in own for own in tags.values())]:
-        tags["trigger words"] = Counter(
-            dict.fromkeys(missing, max([1, *(n for t in tags.values() for n in t.values())]))
-        )
-    added = {TAGS_KEY: json.dumps(tags) if tags else "", TRIGGER_KEY: ", ".join(triggers)}
-    return {key: text for key, text in (kept | added).items() if text and key not in private}
+    return {key: text for key, text in texts.items() if key not in private}
+
+
+def usage_metadata(own: Mapping[str, str], usage: Usage, with_tags: bool) -> dict[str, str]:
+    counts = sum(tag_counts(own), Counter[str]()) if with_tags else {}
+    metadata = trigger_metadata(usage.triggers, {tag: n for tag, n in counts.items() if not holds_a_path(tag)})
+    if usage.slider:
+        metadata[SLIDER_KEY] = json.dumps(usage.slider)
+    return metadata
+
+
+def own_thumbnail(own: Mapping[str, str]) -> Image.Image | None:
+    """Decode the file's thumbnail. It may be a photograph with its EXIF, so only its pixels are published."""
+    with suppress(KeyError, ValueError, OSError, Image.DecompressionBombError):
+        data = base64.b64decode(own[THUMBNAIL_KEY].partition(",")[2])
+        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")).convert("RGB")
+        return Image.frombytes("RGB", image.size, image.tobytes())
+    return None
 
 
 def thumbnail_of(image: Image.Image) -> str:

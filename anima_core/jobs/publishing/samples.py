@@ -6,33 +6,58 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import NamedTuple
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ...data.sources.captions import TRIGGER_MARK
-from ...evaluation.prompts import Prompt, as_prompt
+from ...evaluation.prompts import Prompt, with_trigger
 from ...families.prompt_style import PromptStyle
 from ...interop.comfyui.layout import for_canvas
 from ...interop.comfyui.stock import SCHEMAS, StockFiles, sampling_graph
 from ..model_offers import DOWNLOADS
+from .usage import Usage
 
+MAX_PROMPTS = 20
 _SCENES = ("", "outdoors, day", "indoors, warm lighting", "simple background")
+_SLIDER_SCENE = "upper body portrait of an adult in a coat, outdoors"
 
 
-def usual_prompts(style: PromptStyle, triggers: Sequence[str]) -> str:
-    """Make four lines, which take the trigger words in turn. None holds a caption of the dataset."""
-    words = [as_prompt(word) for word in triggers] or [""]
-    lines = (filter(None, (style.prefix, words[n % len(words)], scene)) for n, scene in enumerate(_SCENES))
-    return "\n".join(map(", ".join, lines))
+class Sample(NamedTuple):
+    prompt: Prompt
+    strength: float
+    image: Image.Image
 
 
-def filled_in(text: str, triggers: Sequence[str]) -> str:
-    return text.replace(TRIGGER_MARK, ", ".join(map(as_prompt, triggers))) if triggers else text
+def usual_prompts(style: PromptStyle, usage: Usage) -> str:
+    """Make four lines, or one for each trigger if there are more, or one for a slider. None holds a caption."""
+    count = min(max(len(_SCENES), len(usage.triggers)), MAX_PROMPTS)
+    scenes = [_SLIDER_SCENE] if usage.slider else islice(cycle(_SCENES), count)
+    trigger = TRIGGER_MARK if usage.triggers else ""
+    return "\n".join(", ".join(filter(None, (style.prefix, trigger, scene))) for scene in scenes)
 
 
-def _parameters(p: Prompt, files: StockFiles, lora_hash: str) -> str:
+def with_negative(prompt: Prompt, style: PromptStyle, is_ours: bool) -> Prompt:
+    """The default negative follows the prompt's rating. A typed one is added to it for our prompts, or replaces it."""
+    if prompt.negative_prompt == style.negative:
+        return replace(prompt, negative_prompt=style.negative_for(prompt.prompt))
+    if is_ours:
+        return replace(prompt, negative_prompt=", ".join(filter(None, (style.negative, prompt.negative_prompt))))
+    return prompt
+
+
+def filled_in(prompts: Sequence[Prompt], triggers: Sequence[str]) -> list[Prompt]:
+    """The prompts take the triggers in turn."""
+    pairs = zip(prompts, cycle(triggers or [""]))
+    return [replace(prompt, prompt=with_trigger(prompt.prompt, trigger)) for prompt, trigger in pairs]
+
+
+def _parameters(sample: Sample, files: StockFiles, model_hash: str, lora_hash: str) -> str:
     """Write the settings as AUTOMATIC1111 does, which is the form that model sites and image viewers read."""
+    p = sample.prompt
     lora, model = (name.rpartition(".")[0] for name in (files.lora, files.model))
     settings = {
         "Steps": p.sample_steps,
@@ -42,17 +67,20 @@ def _parameters(p: Prompt, files: StockFiles, lora_hash: str) -> str:
         "Shift": f"{p.flow_shift:g}",
         "Seed": p.seed,
         "Size": f"{p.width}x{p.height}",
+        "Model hash": model_hash[:10],
         "Model": json.dumps(model, ensure_ascii=False) if re.search("[,:]", model) else model,
         "Lora hashes": json.dumps(f"{lora}: {lora_hash[:12]}", ensure_ascii=False),
     }
     last = ", ".join(f"{name}: {value}" for name, value in settings.items())
-    return f"{p.prompt} <lora:{lora}:1>\nNegative prompt: {p.negative_prompt}\n{last}"
+    return f"{p.prompt} <lora:{lora}:{sample.strength:g}>\nNegative prompt: {p.negative_prompt}\n{last}"
 
 
-def sample_png(image: Image.Image, prompt: Prompt, files: StockFiles, usual_shift: float, lora_hash: str) -> bytes:
-    graph, text = sampling_graph(files, prompt, usual_shift), PngInfo()
-    text.add_text("parameters", _parameters(prompt, files, lora_hash))
+def sample_png(sample: Sample, files: StockFiles, usual_shift: float, model_hash: str, lora_hash: str) -> bytes:
+    """The hashes are SHA-256: of the model's whole file, and of the LoRA's without its header."""
+    graph = sampling_graph(files, sample.prompt, usual_shift, sample.strength)
+    text = PngInfo()
+    text.add_text("parameters", _parameters(sample, files, model_hash, lora_hash))
     text.add_text("prompt", json.dumps(graph.for_api(SCHEMAS)))
     text.add_text("workflow", json.dumps(for_canvas(graph, SCHEMAS, DOWNLOADS)))
-    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text)
+    sample.image.save(buffer := io.BytesIO(), "PNG", pnginfo=text)
     return buffer.getvalue()

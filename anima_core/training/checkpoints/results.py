@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -15,10 +14,20 @@ from ...adapters.lllite_files import METADATA_PREFIX
 from ...base.errors import AnimaError
 from ...base.files import delete, unused
 from ...base.hashing import key_of
-from ...base.paths import readable
 from ...data.sources.dataset import Dataset
 from ...weights.lazy import Weights
-from ...weights.metadata import ASKED_KEY, DEPTH_KEY, PLANNED_KEY, RECIPE_KEY, STEPS_KEY, TAGS_KEY, About, run_metadata
+from ...weights.metadata import (
+    ASKED_KEY,
+    BOUNDARY_KEY,
+    DEPTH_KEY,
+    PLANNED_KEY,
+    RECIPE_KEY,
+    SLIDER_KEY,
+    STEPS_KEY,
+    About,
+    run_metadata,
+    trigger_metadata,
+)
 from ...weights.tensor_file import SUFFIX, stored_bytes, write_weights
 from ..distributed.context import DistributedContext
 from ..optim.kinds import KINDS
@@ -29,13 +38,13 @@ from .disk import save_somewhere
 from .run_files import checkpoints_of, steps_in
 from .run_record import RunRecord
 
-_MAX_TAGS, _MAX_FOLDERS = 1000, 100
+_MAX_TAGS = 1000
 _HEADER_BYTES = 1_000_000
 """Enough for the names of the tensors and the counts of the tags."""
 _NETWORK_KEYS = ("ss_base_model_version", "ss_network_module", "ss_network_dim", "ss_network_alpha")
 _MINIMAL = (DEPTH_KEY, STEPS_KEY, PLANNED_KEY, ASKED_KEY, *_NETWORK_KEYS)
 _NOISE_KEYS = """timestep_sampling sigmoid_scale discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale
-loss_type ip_noise_gamma""".split()
+loss_type ip_noise_gamma min_timestep max_timestep""".split()
 
 
 def form_of(output: OutputSettings) -> str:
@@ -44,17 +53,16 @@ def form_of(output: OutputSettings) -> str:
     return " ".join([output.key_style, output.precision, *([key_of(changed)[:8]] if changed else [])])
 
 
-def caption_metadata(dataset: Dataset) -> dict[str, str]:
-    """Count the tags by the name of their folder, without its path."""
-    tags: dict[str, Counter[str]] = defaultdict(Counter)
-    for item in {item.path: item for item in dataset.items if not item.held_out}.values():
-        wording = item.source.wording
-        own = dict.fromkeys(filter(None, (wording.trigger, *wording.caption_tags(item.caption))))
-        tags[readable(os.path.basename(os.path.dirname(item.path)))].update(own.keys())
-    largest = sorted(tags, key=lambda folder: -tags[folder].total())[:_MAX_FOLDERS]
-    metadata = {TAGS_KEY: json.dumps({folder: dict(tags[folder].most_common(_MAX_TAGS)) for folder in largest})}
-    triggers = ", ".join(dict.fromkeys(filter(None, (source.wording.trigger for source in dataset.sources))))
-    return metadata | ({"modelspec.trigger_phrase": triggers} if triggers else {})
+def caption_metadata(dataset: Dataset, about: About) -> dict[str, str]:
+    """Name the triggers, and count the commonest tags if they are wanted."""
+    triggers = [about.trigger_phrase] if about.trigger_phrase else [one.wording.trigger for one in dataset.sources]
+    tags = Counter[str]()
+    if about.caption_words:
+        for item in {item.path: item for item in dataset.items if not item.held_out}.values():
+            wording = item.source.wording
+            own = dict.fromkeys(filter(None, (wording.trigger, *wording.caption_tags(item.caption))))
+            tags.update(own.keys())
+    return trigger_metadata(list(dict.fromkeys(filter(None, triggers))), dict(tags.most_common(_MAX_TAGS)))
 
 
 def settings_metadata(settings: TrainSettings, schedule: Schedule) -> dict[str, str]:
@@ -70,7 +78,12 @@ def settings_metadata(settings: TrainSettings, schedule: Schedule) -> dict[str, 
         "seed": settings.seed,
         **{name: getattr(settings.noise, name) for name in _NOISE_KEYS},
     }
-    return {f"ss_{name}": str(value) for name, value in values.items()}
+    metadata = {f"ss_{name}": str(value) for name, value in values.items()}
+    if settings.experts.boundary:
+        metadata[BOUNDARY_KEY] = str(settings.experts.boundary)
+    if settings.slider.is_in_use:
+        metadata[SLIDER_KEY] = json.dumps([settings.slider.negative, settings.slider.positive])
+    return metadata
 
 
 def _is_expired(step: int, now: int, saving: SaveSettings, per_epoch: int) -> bool:
@@ -97,7 +110,7 @@ class Results:
 
     def __post_init__(self) -> None:
         settings, self.result = self.schedule.settings, self.record.result
-        words = caption_metadata(self.dataset) if settings.output.about.caption_words else {}
+        words = caption_metadata(self.dataset, settings.output.about)
         self._metadata = settings_metadata(settings, self.schedule) | words | settings.output.about.metadata()
 
     def size(self, trainer: Trainer) -> int:
