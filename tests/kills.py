@@ -29,12 +29,17 @@ def states_during(job, folder, copies):
     return states
 
 
+def abandon(path):
+    """Give a temporary file or a work folder the id of a process that is gone."""
+    return path.rename(path.with_name(path.name.replace(f"-{os.getpid()}.", "-999999999.")))
+
+
 def restore(state, folder):
     """Put a state back in its place, as left by a process that is gone."""
     shutil.rmtree(folder)
     shutil.copytree(state, folder, symlinks=True)
     for path in sorted(folder.rglob(f".*-{os.getpid()}.tmp"), reverse=True):
-        path.rename(path.with_name(path.name.replace(f"-{os.getpid()}.", "-999999999.")))
+        abandon(path)
 
 
 def visible(folder):

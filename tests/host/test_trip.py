@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from anima_core.base.files import new_work_folder
 from anima_core.cli import rented
 
+from ..kills import abandon
 from ..training.kit import logged
 from .test_browser import TRAINER, expect
 
@@ -67,3 +69,10 @@ def test_an_upload_that_stops_short_stores_nothing(host):
     assert status == 400 and "has not arrived whole" in answer["error"]
     assert not list(host.base.glob("output/anima_runs/.arriving/*"))
     assert host.send("/anima_nodes/returned", json.dumps(offer | {"files": [["a", -1]]}).encode())[0] == 400
+
+
+def test_what_a_killed_host_left_is_tidied(host):
+    places = "loras", "anima_runs", "anima_runs/.arriving"
+    left = [abandon(new_work_folder(host.base / "output" / place)) for place in places]
+    assert host.send("/anima_nodes/returned", b'{"title": "a", "is_zip": false, "files": [["a.png", 1]]}')[0] == 400
+    assert not any(path.exists() for path in left) and not list(left[-1].parent.iterdir())

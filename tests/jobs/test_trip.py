@@ -175,6 +175,18 @@ def test_what_stays_behind_is_named_and_published_models_are_downloaded(trip, tm
     assert stored(there / "models/vae") == {miniature.VAE.name: miniature.VAE.read_bytes()}
 
 
+def test_a_published_model_that_is_cut_off_there_goes_to_the_download(trip, there, observer, monkeypatch):
+    published = Published(f"vae/{miniature.VAE.name}", miniature.VAE.stat().st_size, file_hash(miniature.VAE))
+    (cut := there / "models" / published.path).parent.mkdir(parents=True)
+    cut.write_bytes(miniature.VAE.read_bytes()[:100])
+    asked = []
+    monkeypatch.setattr(supplying, "PUBLISHED", [published])
+    monkeypatch.setattr(supplying, "download_models", lambda folder, observer, files: asked.extend(files) or [cut])
+    run = read_run_file(there / "it's $mine.run.toml", print)
+    supplying.supply_models(there, rented.Manifest.read(there), run, (), observer)
+    assert asked == [published]
+
+
 @pytest.fixture
 def results(trip, tmp_path):
     """The members of a zip that comes back, and a function that drops it."""
