@@ -15,13 +15,15 @@ from ..base.callbacks import Observer, stop_if_asked
 from ..base.errors import AnimaError, require, some_of
 from ..base.threads import in_threads
 from ..captioning.settings import Captioner
-from ..data.editing.history import Conflict, History, Write, content_of
-from ..data.editing.places import caption_file, why_read_only
+from ..data.editing.history import Conflict, History, Label, Write, content_of
+from ..data.editing.places import own_caption, why_read_only
 from ..data.media.rendering import render_small
 from ..data.sources.dataset import Dataset, Item
-from ..data.sources.finding import Permit
+from ..data.sources.finding import Found, Permit
 from ..data.sources.scan import found_in
 from ..runtime.memory import is_out_of_memory, release_frames
+
+_LABEL = Label("captioning")
 
 
 class Task(NamedTuple):
@@ -37,6 +39,8 @@ class Captioning:
     history: History
     job: str
     tasks: list[Task] = field(default_factory=list)
+    splits: dict[Path, Write] = field(default_factory=dict)
+    """The writes that first give each image its own copy of a shared caption that is to be replaced."""
     kept: int = 0
     written: list[Write] = field(default_factory=list)
 
@@ -47,6 +51,12 @@ class Captioning:
         shown = [f"  {one.path.name}: {(one.after or b'').decode().strip()}" for one in self.written[:3]]
         count = f"{len(self.written)} caption{' was' if len(self.written) == 1 else 's were'} written"
         return "\n".join([f"{count}, and {kept}." if self.kept else f"{count}.", *shown])
+
+
+def _why_left_out(item: Item, found: Found) -> str:
+    if item.clip:
+        return "videos"
+    return "regularisation images" if item.source.is_reg else why_read_only(item.source, found)
 
 
 def plan_captions(
@@ -60,27 +70,27 @@ def plan_captions(
 ) -> Captioning:
     """List the images without a caption file. `overwrite` adds the rest, but for what the same `job` has written."""
     plan, items = Captioning(history, job), {item.path: item for item in dataset.items}
-    done, seen, left_out = history.written_by(job) if overwrite else {}, set[Path](), dict[str, list[str]]()
+    done = history.written_by(job) if overwrite else {}
+    left_out = dict[str, list[str]]()
     for source, found in found_in(dataset.sources, cache, permit):
         if not (item := items.pop(found.path, None)):
             continue
-        file = caption_file(source, found)
-        why = "videos" if item.clip else "regularisation images" if source.is_reg else why_read_only(source, found)
+        file, split = own_caption(source, found)
+        why = _why_left_out(item, found)
         is_kept = bool(found.caption) and not overwrite
         if is_kept or (not why and file in done and done[file] == content_of(file)):
             plan.kept += 1
             why = "" if overwrite or item.caption != source.default_caption else "images with an empty caption"
-        elif not why and file in seen:
-            why = "images that share their name, and so their caption, with another"
         elif not why:
-            seen.add(file)
-            plan.tasks.append(Task(item, file, content_of(file)))
+            plan.splits |= {write.path: write for write in split}
+            before = plan.splits[file].after if file in plan.splits else content_of(file)
+            plan.tasks.append(Task(item, file, before))
         if why:
             left_out.setdefault(why, []).append(found.path.name)
     for why, names in left_out.items():
         observer.note(f"Not captioned are {why}: {some_of(names)}.")
     for task in plan.tasks:
-        history.permit(task.file)
+        history.require_writable(task.file)
         require(
             os.access(task.file.parent, os.W_OK), f"Cannot write captions into {task.file.parent}: it is read-only."
         )
@@ -114,6 +124,7 @@ def write_captions(plan: Captioning, load: Callable[[], Captioner], observer: Ob
     edit, done, empty = plan.history.new_edit(), 0, list[str]()
     try:
         captioner = load()
+        plan.history.apply(_LABEL, list(plan.splits.values()), edit=edit)
         observer.progress("Captioning", 0, len(plan.tasks))
         for batch in _captioned(captioner, plan.tasks, observer):
             writes = [Write(task.file, task.before, f"{text}\n".encode()) for task, text in batch if text]
@@ -132,7 +143,7 @@ def _saved(plan: Captioning, writes: list[Write], edit: int, observer: Observer)
     """A caption that somebody has written meanwhile stays."""
     while True:
         try:
-            plan.history.apply("captioning", writes, edit=edit, job=plan.job)
+            plan.history.apply(_LABEL, writes, edit=edit, job=plan.job)
             return writes
         except Conflict as conflict:
             observer.note(f"{conflict} That text is kept.")

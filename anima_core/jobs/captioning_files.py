@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ..base.paths import user_cache_folder
 from ..captioning.settings import Captioner, CaptionerSettings
 from ..data.editing.history import Conflict, History
 from ..data.sources.dataset import SKIPPED, Dataset, Source
+from ..data.sources.folders import walk
 from ..data.sources.scan import scan
 from ..interop.dataset_file import read_dataset
 from ..runtime.devices import pick_device
@@ -26,6 +28,17 @@ def _sources(typed: str | Path, observer: Observer) -> list[Source]:
     path = path_as_typed(str(typed))
     require(os.path.exists(path), f"There is no folder {path}.")
     return read_dataset(path, observer.note, {})
+
+
+def _is_link(folder: Path) -> bool:
+    """Also true of a junction on Windows."""
+    return folder.resolve() != folder.parent.resolve() / folder.name
+
+
+def _history(sources: Sequence[Source]) -> History:
+    """A linked subfolder keeps a history of its own, so that no history has to name a file behind a link."""
+    below = (folder for source in sources for folder, _ in walk(source.folder, subfolders=source.subfolders))
+    return History([*(source.folder for source in sources), *filter(_is_link, below)])
 
 
 def caption_folder(
@@ -43,7 +56,7 @@ def caption_folder(
     skipped = tuple(problem for problem in dataset.problems if problem.message.startswith(SKIPPED))
     for warning in Dataset(dataset.sources, (), skipped).warnings():
         observer.note(warning)
-    history = History([source.folder for source in dataset.sources])
+    history = _history(dataset.sources)
     plan = plan_captions(dataset, history, observer, key_of(name, asdict(chosen) | {"batch_size": 0}), overwrite)
 
     def load() -> Captioner:
@@ -59,6 +72,6 @@ def caption_folder(
 
 def undo_edit(folder: str | Path, observer: Observer = QUIET) -> str:
     try:
-        return f"Undone: {History([source.folder for source in _sources(folder, observer)]).step(undo=True)}."
+        return f"Undone: {_history(_sources(folder, observer)).step(undo=True)}."
     except Conflict as conflict:
         raise AnimaError(f"Nothing was undone: {conflict} Move those away first, or undo in the editor.") from None

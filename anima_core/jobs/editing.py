@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from ..base.paths import readable
 from ..data.duplicates.groups import near_duplicates
 from ..data.editing import tags as tag_edits
 from ..data.editing.entries import Entry, entries_of
-from ..data.editing.history import Conflict, History, Write
+from ..data.editing.history import Conflict, History, Label, Write, content_of
+from ..data.editing.places import own_caption
+from ..data.editing.sidecars import sidecars
 from ..data.media.digests import digest_of
 from ..data.media.rendering import render_small
 from ..data.sources.captions import tidy
@@ -31,19 +33,18 @@ Seen = Mapping[str, str]
 """The ids of some images, each with the version that the user was looking at."""
 
 
-def _several(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
-
-
 @dataclass
 class DatasetEditor:
-    """Every change raises `Conflict`, and changes nothing, if a file is not as the user saw it."""
+    """Every change raises `Conflict`, and changes nothing, if a file is not as the user saw it.
+
+    It returns what was done, such as "removing 2 images", or nothing if nothing has changed.
+    """
 
     sources: Sequence[Source]
     count_tokens: Callable[[str], int]
     cache: Path | None = None
     may_read: Permit | None = None
-    may_write: Permit = lambda path: None
+    may_write: Permit | None = None
     output_folders: Sequence[Path] = ()
     """Where the runs are whose losses it shows."""
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -97,7 +98,6 @@ class DatasetEditor:
             "order": None if list(earlier) == list(self._sent) else list(self._sent),
             "shared": self._shared(),
             "loss_run": self._losses.run if self._losses else "",
-            "edit": self.history.last_edit,
             "undo": self.history.label(undo=True),
             "redo": self.history.label(undo=False),
         }
@@ -123,82 +123,94 @@ class DatasetEditor:
             raise Conflict(changed)
         return [self.entries[id] for id in seen]
 
-    def _rewrite(self, seen: Seen, label: Callable[[int], str], change: Callable[[Entry], str | None]) -> None:
+    def _rewrite(self, seen: Seen, label: Label, change: Callable[[Entry], str | None]) -> str:
         """`change` gives an entry's new caption, or None to delete the file."""
-        writes = {}
+        splits, own, changed = dict[Path, Write](), dict[Path, Write](), list[Entry]()
         for entry in self._as_seen(seen):
-            require(not entry.read_only, f"The captions of {entry.read_only} cannot be edited here.")
+            require(not entry.read_only, f"The captions of {entry.read_only} cannot be edited here: {entry.name}.")
             caption = change(entry)
             data = None if caption is None else f"{caption}\n".encode(errors="replace")
             require(not re.search(r"[\0-\x08\x0e-\x1f]", caption or ""), "A caption cannot hold control characters.")
             require(len(data or b"") <= MAX_CAPTION_BYTES, f"A caption is at most {amount_of(MAX_CAPTION_BYTES)} long.")
             if caption != entry.caption and data != entry.content:
-                writes[entry.file] = Write(entry.file, entry.content, data)
+                file, split = own_caption(entry.source, entry.found)
+                splits |= {write.path: write for write in split}
+                own[file] = Write(file, entry.content if file == entry.file else content_of(file), data)
+                changed.append(entry)
+        writes = list((splits | own).values())
         try:
-            self.history.apply(label(len(writes)), list(writes.values()))
+            return self.history.apply(label._replace(counted=list(own)), writes)
         finally:
-            touched = [entry for entry in self.entries.values() if entry.file in writes]
-            self.entries |= {entry.id: entry.reread() for entry in touched}
-        if not all(entry.item for entry in touched):  # its caption may have been why it was skipped
-            self.load()
+            self.entries |= {entry.id: entry.reread() for entry in changed}
+            # Another file may stand in for one that is gone, and a caption may have been why an image was skipped.
+            if any(write.after is None for write in writes) or not all(entry.item for entry in changed):
+                self.load()
 
-    def set_caption(self, seen: Seen, caption: str) -> None:
-        names = ", ".join(self._entry(id).name for id in seen)
-        self._rewrite(seen, lambda count: f"editing the caption of {names}", lambda entry: tidy(caption))
+    def set_caption(self, seen: Seen, caption: str) -> str:
+        label = Label("editing", "caption")
+        if len(seen) == 1:
+            label = Label(f"editing the caption of {self._entry(*seen).name}")
+        return self._rewrite(seen, label, lambda entry: tidy(caption))
 
-    def delete_captions(self, seen: Seen) -> None:
-        self._rewrite(seen, lambda count: f"deleting {_several(count, 'caption')}", lambda entry: None)
+    def delete_captions(self, seen: Seen) -> str:
+        return self._rewrite(seen, Label("deleting", "caption"), lambda entry: None)
 
-    def add_tags(self, seen: Seen, typed: str, first: bool) -> None:
+    def add_tags(self, seen: Seen, typed: str, first: bool) -> str:
         def change(entry: Entry) -> str:
             require(bool(entry.item), f"{entry.name} is skipped. Leave it out of the selection.")
             wording = entry.source.wording
             return tag_edits.with_tags(entry.caption, wording.tags(tidy(typed)), wording, first)
 
-        self._rewrite(seen, lambda count: f"adding {typed.strip()} to {_several(count, 'caption')}", change)
+        return self._rewrite(seen, Label(f"adding {typed.strip()} to", "caption"), change)
 
-    def remove_tags(self, seen: Seen, tags: Sequence[str]) -> None:
-        self._rewrite(
+    def remove_tags(self, seen: Seen, tags: Sequence[str]) -> str:
+        return self._rewrite(
             seen,
-            lambda count: f"removing {', '.join(tags)} from {_several(count, 'caption')}",
+            Label(f"removing {', '.join(tags)} from", "caption"),
             lambda entry: tag_edits.without_tags(entry.caption, tags, entry.source.wording),
         )
 
-    def rename_tag(self, seen: Seen, old: str, new: str) -> None:
+    def rename_tag(self, seen: Seen, old: str, new: str) -> str:
         require(bool(old and tidy(new)), "Renaming needs both the old tag and the new one.")
-        self._rewrite(
+        return self._rewrite(
             seen,
-            lambda count: f"renaming {old} in {_several(count, 'caption')}",
+            Label(f"renaming {old} in", "caption"),
             lambda entry: tag_edits.renamed(entry.caption, old, tidy(new), entry.source.wording),
         )
 
-    def remove(self, seen: Seen) -> None:
-        """Move images to the trash, with the captions and `-masklabel` files that no other image uses."""
-
-        def files_of(entries: Iterable[Entry]) -> dict[Path, None]:
-            files = (
-                (e.found.path, e.found.caption, None if e.source.pictures.mask_folder else e.found.mask)
-                for e in entries
-            )
-            return dict.fromkeys(file for own in files for file in own if isinstance(file, Path))
-
+    def remove(self, seen: Seen) -> str:
+        """Move images to the trash, with all of their files in the dataset's folder that no other image uses."""
         gone = self._as_seen(seen)
         if changed := [e.found.path for e in gone if e.item and not _has_digest(e.found.path, e.item.digest)]:
             self.load()
             raise Conflict(changed)
         staying = {id: entry for id, entry in self.entries.items() if id not in seen}
-        needed, label = files_of(staying.values()), gone[0].name if len(gone) == 1 else _several(len(gone), "image")
+        needed = {file for e in staying.values() for file in (e.found.path, e.file, e.found.mask, e.found.control)}
+        images = [entry.found.path for entry in gone]
+        files = dict.fromkeys([*images, *(file for file in _files_of(gone) if file not in needed)])
+        label = Label(f"removing {gone[0].name}") if len(gone) == 1 else Label("removing", "image", images)
         try:
-            self.history.apply(f"removing {label}", removed=[file for file in files_of(gone) if file not in needed])
+            return self.history.apply(label, removed=list(files))
         finally:
             self.entries = {id: e for id, e in self.entries.items() if id in staying or e.found.path.exists()}
 
-    def step(self, undo: bool, force: bool) -> None:
+    def step(self, undo: bool, force: bool) -> str:
         """Undo or redo."""
         try:
-            self.history.step(undo, force)
+            return self.history.step(undo, force)
         finally:
             self.load()
+
+
+def _files_of(entries: Sequence[Entry]) -> Iterator[Path]:
+    """List the files that belong to these images. Masks and controls outside the dataset may serve another one."""
+    by_folder = defaultdict[Path, dict[str, Source]](dict)
+    for entry in entries:
+        found = entry.found
+        by_folder[found.path.parent][found.path.name] = entry.source
+        yield from (file for file in (found.mask, found.control) if file and file.is_relative_to(entry.source.folder))
+    for folder, sources in by_folder.items():
+        yield from sidecars(next(iter(sources.values())), folder, sources.keys())
 
 
 def _has_digest(path: Path, digest: str) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import graphlib
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,20 +15,22 @@ from typing import Any, cast
 
 import pydantic
 from aiohttp import web
+from comfy_execution.graph_utils import is_link
 from server import PromptServer
 
 from ...anima_core.base.callbacks import LogObserver
-from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.errors import AnimaError, first_line, require, some_of
 from ...anima_core.data.editing.history import Conflict
 from ...anima_core.data.sources.dataset import Source
 from ...anima_core.jobs.editing import DatasetEditor
 from . import paths
 from .anima import count_tokens
 from .queueing import Queued
-from .routes import add_route
+from .routes import add_route, json_object
 
 EVENT = "anima_nodes.editor"
 _MAX_SESSIONS, _SIDES = 4, (256, 1024)
+_MALFORMED = "The workflow is malformed:"
 _ACTIONS = {
     action.__name__: pydantic.validate_call(cast(Any, action))
     for action in (
@@ -62,20 +65,27 @@ class _Progress(LogObserver):
             PromptServer.instance.send_sync(EVENT, f"{stage}: {done} of {total}", self.client)
 
 
+class _Node(pydantic.BaseModel):
+    class_type: str = ""
+    """The page leaves it out for a node whose pack is not installed."""
+    inputs: dict[str, Any]
+
+
 class _Opening(pydantic.BaseModel):
-    prompt: dict[str, dict[str, Any]]
+    prompt: dict[str, _Node]
     nodes: list[str]
     client: str = ""
 
 
 def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
     outputs = [paths.output_folder(kind) for kind in paths.TRAINED_KINDS]
-    editor = DatasetEditor(sources, count_tokens, paths.cache_folder(), paths.approved, paths.editing_check(), outputs)
+    may_write = paths.editing_check()
+    editor = DatasetEditor(sources, count_tokens, paths.cache_folder(), paths.approved, may_write, outputs)
     editor.load(_Progress(client))
     locked = ""
     try:
         for source in sources:
-            editor.may_write(source.folder)
+            may_write(source.folder)
     except AnimaError as error:
         locked = str(error)
     _sessions[session := uuid.uuid4().hex] = _Session(editor)
@@ -84,23 +94,37 @@ def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
     return editor.news() | {"session": session, "locked": locked}
 
 
-async def _json(request: Any) -> dict[str, Any]:
-    """Other sites' pages cannot send this content type without the host's consent."""
-    with suppress(ValueError):
-        if request.content_type == "application/json" and isinstance(body := await request.json(), dict):
-            return body
-    raise AnimaError("The request must be a JSON object.")
+def _require_links(prompt: dict[str, _Node]) -> None:
+    """Refuse a link to a node that is not there, and a loop."""
+    links = {id: {value[0] for value in node.inputs.values() if is_link(value)} for id, node in prompt.items()}
+    missing = set().union(*links.values()) - links.keys()
+    require(not missing, f"{_MALFORMED} it links to the node {some_of(sorted(missing))}, which it does not have.")
+    try:
+        graphlib.TopologicalSorter(links).prepare()
+    except graphlib.CycleError as error:
+        raise AnimaError(f"{_MALFORMED} its links form a loop through the nodes {some_of(error.args[1])}.") from None
+
+
+def _sources(sources_of: Callable[[Queued], Sequence[Source]], asked: _Opening) -> Iterator[Source]:
+    """The host has not validated this workflow, so any input may be missing, unknown or of another type."""
+    _require_links(asked.prompt)
+    workflow = {id: dict(node) for id, node in asked.prompt.items()}
+    for id in dict.fromkeys(asked.nodes):
+        try:
+            yield from sources_of(Queued(workflow, id))
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            reason = f"an input of node {id}, or of its settings, is wrong ({first_line(error)})"
+            raise AnimaError(f"{_MALFORMED} {reason}.") from error
 
 
 async def _open(sources_of: Callable[[Queued], Sequence[Source]], request: Any) -> dict[str, Any]:
     try:
-        asked = _Opening(**await _json(request))
+        asked = _Opening.model_validate(await json_object(request))
     except pydantic.ValidationError:
         raise AnimaError("The request needs a workflow as prompt, and the ids of its dataset nodes as nodes.") from None
-    nodes = [Queued(asked.prompt, node) for node in asked.nodes]
-    are_there = bool(nodes) and all(isinstance(asked.prompt.get(n.node_id, {}).get("inputs"), dict) for n in nodes)
+    are_there = bool(asked.nodes) and all(id in asked.prompt for id in asked.nodes)
     require(are_there, "This needs an Anima Dataset node that is connected, and neither muted nor bypassed.")
-    return await asyncio.to_thread(lambda: _opened([one for node in nodes for one in sources_of(node)], asked.client))
+    return await asyncio.to_thread(lambda: _opened(list(_sources(sources_of, asked)), asked.client))
 
 
 def _act(session: _Session, action: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +133,8 @@ def _act(session: _Session, action: str, arguments: dict[str, Any]) -> dict[str,
     with session.lock:
         session.editor.may_write = paths.editing_check()
         try:
-            return _ACTIONS[action](session.editor, **arguments) or session.editor.news()
+            result = _ACTIONS[action](session.editor, **arguments)
+            return result if isinstance(result, dict) else session.editor.news() | {"done": result}
         except pydantic.ValidationError:
             raise AnimaError(f"Those are not the arguments of {action}.") from None
         except AnimaError as error:
@@ -119,7 +144,7 @@ def _act(session: _Session, action: str, arguments: dict[str, Any]) -> dict[str,
 async def _edit(request: Any) -> dict[str, Any]:
     if not (session := _sessions.get(request.match_info["session"])):
         return {"is_stale": True}
-    return await asyncio.to_thread(_act, session, request.match_info["action"], await _json(request))
+    return await asyncio.to_thread(_act, session, request.match_info["action"], await json_object(request))
 
 
 async def _thumbnail(request: Any) -> Any:

@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
+import pydantic
 from aiohttp import web
 from server import PromptServer
 
 from ...anima_core import AnimaError
+
+_NAMES = pydantic.TypeAdapter(list[str])
+
+
+async def json_object(request: Any) -> dict[str, Any]:
+    """Read a JSON body. Other sites' pages cannot send this content type without the host's consent."""
+    with suppress(ValueError, RecursionError):
+        if request.content_type == "application/json" and isinstance(body := json.loads(await request.read()), dict):
+            return body
+    raise AnimaError("The request must be a JSON object.")
+
+
+async def form_files(request: Any, what: str) -> list[tuple[str, IO[bytes]]]:
+    """Read a form with the fields `file`, and `names`: a JSON list of their paths, which file names cannot hold."""
+    try:
+        form = await request.post()
+        names = _NAMES.validate_json(form["names"])
+        return list(zip(names, (field.file for field in form.getall("file", [])), strict=True))
+    except (LookupError, ValueError, AttributeError):
+        raise AnimaError(f"{what} needs the form fields file and names, with one name for each file.") from None
 
 
 def add_route(method: str, name: str, handler: Callable[[Any], Awaitable[object]]) -> None:

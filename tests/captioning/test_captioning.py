@@ -9,6 +9,9 @@ from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.captioning.sentences import tidied
 from anima_core.captioning.settings import CaptionerSettings
 from anima_core.captioning.tagger import Tagger
+from anima_core.data.editing.history import HISTORY
+from anima_core.data.sources.dataset import Source
+from anima_core.data.sources.scan import scan
 from anima_core.jobs.captioners import needed_files
 from anima_core.jobs.captioning_files import caption_folder
 
@@ -91,8 +94,85 @@ def test_a_dataset_file_says_which_ending_and_what_is_left_alone(anima, tmp_path
     text = "".join(f"[[datasets.subsets]]\nimage_dir = {lines}\n" for lines in subsets)
     (tmp_path / "data.toml").write_text(f"[[datasets]]\nresolution = 64\n{text}")
     said = anima("caption", "data.toml", "--model", tagger).err
-    assert (tmp_path / "own/a.cap").read_text() == WRITTEN and not texts(tmp_path)
-    assert "share their name" in said and "regularisation images: b.png" in said
+    assert {path.name for path in tmp_path.rglob("*.cap")} == {"a.png.cap", "a.jpg.cap"} and not texts(tmp_path)
+    assert "regularisation images: b.png" in said
+
+
+@pytest.mark.parametrize("shared", [None, "old"])
+def test_images_of_one_name_get_a_caption_each(anima, tmp_path, tagger, monkeypatch, shared):
+    folder = put(tmp_path / "pair/1.jpg", (64, 32), shared).parent
+    put(folder / "1.png", (32, 64))
+    before = texts(folder)
+    monkeypatch.setattr(Tagger, "caption", lambda self, images: [str(one.width > one.height) for one in images])
+    anima("caption", folder, "--model", tagger, "--overwrite", "--batch-size", 1)
+    dataset = scan([Source(folder)])
+    assert [item.caption for item in dataset.items] == ["True", "False"] and not dataset.problems
+    anima("caption", folder, "--undo")
+    assert texts(folder) == before
+
+
+def test_read_only_and_linked_captions_are_not_overwritten(anima, bare, tagger, tmp_path):
+    (tmp_path / "kept.txt").write_text("kept")
+    (bare / "a.txt").hardlink_to(tmp_path / "kept.txt")
+    (bare / "b.txt").write_text("kept")
+    (bare / "b.txt").chmod(0o444)
+    said = anima("caption", bare, "--model", tagger, "--overwrite")
+    assert "read-only or linked caption file: a.png, b.png" in said.err and "3 captions were" in said.out
+    assert (bare / "a.txt").samefile(tmp_path / "kept.txt") and (bare / "b.txt").read_text() == "kept"
+
+
+def link(path, target):
+    try:
+        path.symlink_to(target, target_is_directory=target.is_dir())
+    except OSError:
+        pytest.skip("this account may not make links")
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+@pytest.mark.parametrize(
+    "made_up",
+    [
+        {"writes": [["out/new.txt", "planted", None]]},
+        {"writes": [["out/a.txt", None, "private"]]},
+        {"writes": [["out/../new.txt", "planted", None]]},
+        {"writes": [[".anima-history/1-0.json", "planted", None]]},
+        {"writes": [["a\0.txt", "planted", None]]},
+        {"removed": ["out/planted.txt"]},
+        {"removed": ["private/a.txt"]},
+    ],
+)
+def test_a_made_up_history_is_refused_and_the_real_edit_is_undone(anima, bare, tagger, tmp_path, made_up, comes_first):
+    outside = put(tmp_path / "home/private/a.png", caption="private").parent
+    link(bare / "out", outside)
+    edit = "9" * 19
+    put(bare / f".trash/{edit}/out/planted.png", caption="planted")
+    link(bare / f".trash/{edit}/private", outside)
+    (bare / HISTORY).mkdir()
+    untouched = texts(tmp_path / "home")
+
+    def plant():
+        (bare / HISTORY / f"{edit}-0.json").write_text(json.dumps({"anima_edit": 1, "label": "x"} | made_up))
+
+    def refuse():
+        assert "is set aside" in anima("caption", bare, "--undo", status=2).err
+
+    def undo():
+        assert "Undone: captioning" in anima("caption", bare, "--undo").out
+
+    def caption():
+        assert "5 captions were written" in anima("caption", bare, "--model", tagger).out
+
+    for step in (plant, caption, undo, refuse) if comes_first else (caption, plant, refuse, undo):
+        step()
+    assert texts(tmp_path / "home") == untouched and not list(bare.glob("*.txt"))
+
+
+def test_a_linked_subfolder_is_captioned_and_undone_by_its_own_history(anima, bare, tagger, tmp_path):
+    link(bare / "more", put(tmp_path / "elsewhere/e.png").parent)
+    anima("caption", bare, "--model", tagger)
+    assert (tmp_path / "elsewhere/e.txt").read_text() == WRITTEN
+    anima("caption", bare, "--undo")
+    assert not texts(tmp_path)
 
 
 def test_a_tagger_without_its_tags_is_not_taken_for_whole(anima, bare, tagger):

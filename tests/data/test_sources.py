@@ -37,7 +37,8 @@ def test_names_and_captions_as_people_keep_them(tmp_path):
     (tmp_path / "cafe\u0301.png.tags").write_text("from a Mac", encoding="utf-8")
     dataset = scan([Source(tmp_path)])
     assert [item.caption for item in dataset.items] == ["other extension", "from a Mac", "shared", "shared", "one\ntwo"]
-    assert not dataset.problems
+    assert [problem.path.name for problem in dataset.problems if "shares" in problem.message] == ["a.jpg", "a.png"]
+    assert len(dataset.problems) == 2
 
 
 def test_files_that_other_programs_leave_are_ignored(pictures):

@@ -2,6 +2,7 @@ import io
 import json
 import random
 import shutil
+import stat
 
 import pytest
 from PIL import Image
@@ -12,13 +13,15 @@ from anima_core.data.editing.history import HISTORY, Conflict
 from anima_core.data.media.buckets import Buckets
 from anima_core.data.media.clips import ClipSettings
 from anima_core.data.media.rendering import render_images
-from anima_core.data.media.views import View
+from anima_core.data.media.views import PictureSettings, View
 from anima_core.data.sources.captions import CaptionSettings
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
 from anima_core.jobs.editing import DatasetEditor
 
 from ..helpers import put
+from ..kills import restore, states_during
+from ..kills import visible as files
 from ..videos import moving_square, write_video
 
 
@@ -40,11 +43,6 @@ def opened(*folders, **options):
 
 def seen(editor, *names):
     return {entry.id: entry.version for entry in editor.entries.values() if entry.name in names or not names}
-
-
-def files(folder):
-    found = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
-    return {name.as_posix(): path.read_bytes() for name, path in found.items() if not str(name).startswith(".")}
 
 
 def test_a_row_shows_what_will_train_and_only_changes_are_sent_again(folder):
@@ -148,7 +146,7 @@ def test_nothing_is_written_without_leave_or_outside_the_folder(folder, tmp_path
     assert sorted(tmp_path.rglob("*")) == before
     (folder / HISTORY).mkdir()
     (folder / HISTORY / "1-0.json").write_text(json.dumps({"label": "x", "writes": [["../out.txt", "text", None]]}))
-    with pytest.raises(AnimaError, match="outside it"):
+    with pytest.raises(AnimaError, match="outside its images"):
         opened(folder).step(undo=True, force=True)
     assert not (tmp_path / "out.txt").exists()
 
@@ -171,6 +169,140 @@ def test_an_emptied_trash_is_named_and_does_not_block_earlier_edits(folder):
         editor.step(undo=True, force=False)
     editor.step(undo=True, force=False)
     assert (folder / "a.txt").read_text() == "red, hat"
+
+
+def captions(folder):
+    return {item.path.name: item.caption for item in scan([Source(folder)]).items}
+
+
+@pytest.mark.parametrize("shared", [None, "both"])
+def test_editing_one_of_two_images_of_one_name_leaves_the_other(tmp_path, shared):
+    put(tmp_path / "1.jpg", caption=shared)
+    put(tmp_path / "1.png")
+    before, report = files(tmp_path), scan([Source(tmp_path)]).report()
+    assert ("shares its caption file" in report) == bool(shared) and "(1.jpg, 1.png)" in report
+    editor = opened(tmp_path)
+    editor.set_caption(seen(editor, "1.png"), "mine")
+    assert captions(tmp_path) == {"1.jpg": shared or "", "1.png": "mine"}
+    assert editor.add_tags(seen(editor), "hat", True) == "adding hat to 2 captions"
+    rows = editor.news()["rows"]
+    assert {row["name"]: row["caption"] for row in rows} == captions(tmp_path)
+    assert not any(row["warnings"] for row in rows)
+    for _ in range(2):
+        editor.step(undo=True, force=False)
+    assert files(tmp_path) == before
+
+
+def test_deleting_one_of_a_pairs_captions_keeps_the_others(tmp_path):
+    put(tmp_path / "1.jpg", caption="both")
+    put(tmp_path / "1.png")
+    editor = opened(tmp_path)
+    assert editor.delete_captions(seen(editor, "1.jpg")) == "deleting 1 caption"
+    assert captions(tmp_path) == {"1.jpg": "", "1.png": "both"}
+
+
+def test_the_file_that_stands_in_for_a_deleted_caption_is_shown(folder):
+    (folder / "a.caption").write_text("older")
+    editor = opened(folder)
+    editor.delete_captions(seen(editor, "a.png"))
+    assert editor.news()["rows"][0]["caption"] == "older"
+
+
+def test_all_of_an_images_files_go_with_it_and_no_others(tmp_path):
+    own = "a.txt A.Caption a.png.tags a.json a.florence a_nl.txt a_0064x0064_anima.npz a_anima_te.npz a.npz".split()
+    others = "a_2.txt ab.txt a_old.txt a.toml a.psd notes.txt".split()
+    for name in own + others:
+        (tmp_path / name).write_text("text")
+    own += ["a.png", "a-masklabel.png", "a-condlabel.png", "masks/a.png", "controls/a.jpg"]
+    others += ["a_old.png", "masks/a_old.png", "controls/a_old.png"]
+    for name in (name for name in own + others if name.endswith((".png", ".jpg"))):
+        put(tmp_path / name)
+    source = Source(
+        tmp_path, pictures=PictureSettings(mask_folder=tmp_path / "masks"), control_folder=tmp_path / "controls"
+    )
+    editor, before = DatasetEditor([source], len), files(tmp_path)
+    editor.load()
+    editor.remove(seen(editor, "a.png"))
+    assert files(tmp_path).keys() == set(others)
+    editor.step(undo=True, force=False)
+    assert files(tmp_path) == before
+
+
+def test_messages_count_what_happens_in_the_folders_that_are_open(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for path in (first / "a.png", first / "b.png", second / "a.png"):
+        put(path, caption="hat")
+    both = opened(first, second)
+    assert both.add_tags(seen(both), "red", False) == "adding red to 3 captions"
+    assert both.add_tags(seen(both), "red", False) == ""
+    assert opened(first).news()["undo"] == "adding red to 2 captions"
+    assert opened(first).step(undo=True, force=False) == "adding red to 2 captions"
+    assert both.step(undo=True, force=False) == "adding red to 1 caption"
+    assert both.step(undo=False, force=False) == "adding red to 3 captions"
+    assert both.remove(seen(both)) == "removing 3 images"
+    assert opened(second).step(undo=True, force=False) == "removing 1 image"
+
+
+@pytest.mark.parametrize("kind", ["read-only", "symlink", "hard link"])
+def test_a_read_only_or_linked_caption_is_not_replaced(folder, tmp_path, kind):
+    caption, original = folder / "a.txt", tmp_path / "original.txt"
+    if kind == "read-only":
+        caption.chmod(0o444)
+    else:
+        caption.rename(original)
+        try:
+            (caption.symlink_to if kind == "symlink" else caption.hardlink_to)(original)
+        except OSError:
+            pytest.skip("this account may not make links")
+    before, status = files(folder), caption.lstat()
+    editor = opened(folder)
+    for edit in (editor.delete_captions, lambda some: editor.add_tags(some, "new", False)):
+        with pytest.raises(AnimaError, match=r"read-only or linked .*: a\.png"):
+            edit(seen(editor))
+    editor.remove(seen(editor, "a.png"))
+    editor.step(undo=True, force=False)
+    assert files(folder) == before and caption.lstat()[:4] == status[:4]
+
+
+def test_a_caption_keeps_its_permissions(folder):
+    (caption := folder / "a.txt").chmod(0o640)
+    mode, editor = stat.S_IMODE(caption.stat().st_mode), opened(folder)
+    editor.set_caption(seen(editor, "a.png"), "new")
+    assert stat.S_IMODE(caption.stat().st_mode) == mode
+    editor.delete_captions(seen(editor, "a.png"))
+    editor.step(undo=True, force=False)
+    assert stat.S_IMODE(caption.stat().st_mode) == mode
+
+
+def test_after_a_kill_at_any_point_undo_leads_back(folder, tmp_path):
+    put(folder / "a.jpg")
+    editor, before = opened(folder), files(folder)
+    editor.set_caption(seen(editor, "b.png"), "first")
+    states = states_during(lambda: editor.add_tags(seen(editor), "new", False), folder, tmp_path / "states")
+    (states[0] / HISTORY / f"{editor.history.new_edit()}-0.json").touch()
+    for state in states:
+        restore(state, folder)
+        while editor.history.label(undo=True):
+            editor.step(undo=True, force=False)
+        assert files(folder) == before
+
+
+def test_a_history_of_the_first_version_is_undone_and_redone(folder):
+    before = files(folder)
+    (folder / "a.txt").write_bytes(b"new\n")
+    (folder / ".trash/1700000000001/inner").mkdir(parents=True)
+    (folder / "inner/c.png").rename(folder / ".trash/1700000000001/inner/c.png")
+    (folder / HISTORY).mkdir()
+    (folder / HISTORY / "1700000000000-0.json").write_text(
+        '{"anima_edit": 1, "label": "editing the caption of a.png", "job": "", '
+        '"writes": [["a.txt", "red, hat", "new\\n"]], "removed": []}'
+    )
+    (folder / HISTORY / "1700000000001-0.json").write_text(
+        '{"anima_edit": 1, "label": "removing inner/c.png", "job": "", "writes": [], "removed": ["inner/c.png"]}'
+    )
+    editor, after, labels = opened(folder), files(folder), ["removing inner/c.png", "editing the caption of a.png"]
+    assert [editor.step(undo=True, force=False) for _ in labels] == labels and files(folder) == before
+    assert [editor.step(undo=False, force=False) for _ in labels] == labels[::-1] and files(folder) == after
 
 
 def test_a_video_has_a_thumbnail_and_a_caption_to_edit(tmp_path):

@@ -67,6 +67,37 @@ def test_only_the_input_folder_and_folders_approved_for_editing_are_written_to(h
     assert host.send(f"/anima_nodes/editor/{listed['session']}/remove", b"{}", "text/plain")[0] == 400
 
 
+def test_a_malformed_request_is_refused_with_its_reason(host, folder, name):
+    def asked(others=None, **inputs):
+        prompt = {"1": {"class_type": "AnimaDataset", "inputs": {"path": name} | inputs}} | (others or {})
+        return json.dumps({"prompt": prompt, "nodes": ["1"]})
+
+    def node(kind, **inputs):
+        return {"class_type": kind, "inputs": inputs}
+
+    chain = {str(n): node("PrimitiveString", value=[str(n + 1), 0]) for n in range(2, 3000)}
+    bodies = {
+        asked(path=["9", 0]): "links to the node 9",
+        asked({"2": node("PrimitiveString", value=["2", 0])}, path=["2", 0]): "loop",
+        asked(chain | {"3000": node("PrimitiveString", value=name)}, path=["2", 0]): "an input of node 1",
+        asked({"2": {"class_type": "PrimitiveString"}}, path=["2", 0]): "needs a workflow",
+        asked({"2": node("AnimaCaptionSettings", unknown=1)}, captions=["2", 0]): "an input of node 1",
+        asked(path=5): "an input of node 1",
+        asked(captions=3): "an input of node 1",
+        asked(resolution="large"): "resolution",
+        "[" * 100_000: "JSON object",
+    }
+    for body, reason in bodies.items():
+        status, answer = host.send("/anima_nodes/editor", body.encode())
+        assert status == 400 and reason in answer["error"], body[:200]
+    session = opened(host, name)[1]["session"]
+    for body in ("[" * 100_000, '{"self": 1, "seen": {}}', '{"seen": []}'):
+        assert host.send(f"/anima_nodes/editor/{session}/remove", body.encode())[0] == 400
+    form = b'--edge\r\nContent-Disposition: form-data; name="names"\r\n\r\n' + b"[" * 100_000 + b"\r\n--edge--\r\n"
+    for route in ("upload", "config", "returned"):
+        assert host.send(f"/anima_nodes/{route}", form, "multipart/form-data; boundary=edge")[0] == 400
+
+
 def test_a_workflow_names_only_listed_models_and_a_blind_clip_is_refused(host, stock_files, name):
     put(host.base / f"input/{name}/a.png")
     assert host.run(captioning(name, captioner="someone/else")[0], fails=True).refusals
@@ -135,3 +166,41 @@ def test_the_editor_works_by_keyboard_shows_text_as_text_and_asks(host, name, ca
     assert (folder / "005.txt").read_text() == f"{markup}, third\n" and not page.page.evaluate("window.wasRun")
     press("Escape", "Escape")
     expect(page.page.locator(".anima-editor")).to_have_count(0)
+
+
+@pytest.mark.browser
+def test_a_double_click_or_a_held_key_changes_only_the_selection(host, name, canvas):
+    from playwright.sync_api import expect
+
+    folder = host.base / "input" / name
+    for number in range(8):
+        put(folder / f"{number}.png", caption="hat, scarf")
+    page = canvas()
+    page.open("check_dataset")
+    page.set("AnimaDataset", path=name, resolution=64, trigger_word="zork")
+    page.look_at("AnimaDataset")
+    page.page.get_by_role("button", name="Edit dataset").click()
+    editor, keys = page.page.frame_locator(".anima-editor iframe"), page.page.keyboard
+    status = editor.get_by_role("status")
+    expect(editor.locator(".cell")).to_have_count(8, timeout=60_000)
+
+    editor.get_by_role("button", name="Remove images").dblclick(delay=200)
+    expect(status).to_have_text("Done: removing 0.png.")
+    expect(editor.get_by_text("0 images selected")).to_be_visible()
+    editor.locator(".cell", has_text="1.png").click()
+    for _ in range(5):
+        keys.down("Delete")
+    expect(status).to_have_text("Done: removing 1.png.")
+    for _ in range(5):
+        keys.down("Delete")
+    keys.up("Delete")
+    keys.press("Delete")
+    expect(editor.get_by_text("0 images selected")).to_be_visible()
+
+    editor.get_by_label("scarf").uncheck()
+    editor.get_by_role("button", name="Remove from all captions").dblclick(delay=200)
+    expect(status).to_have_text("Done: removing hat from 6 captions.")
+    expect(editor.get_by_label("scarf")).not_to_be_checked()
+    assert [path.read_text() for path in folder.glob("*.txt")] == ["scarf\n"] * 6
+    editor.get_by_role("button", name="Select all").click()
+    expect(editor.get_by_text("6 images selected")).to_be_visible()

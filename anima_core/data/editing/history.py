@@ -9,9 +9,10 @@ from __future__ import annotations
 import json
 import os
 import re
+import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +22,12 @@ import pydantic
 
 from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, require, some_of
-from ...base.files import WriteError, delete, numbered, replace, write_bytes
+from ...base.files import WriteError, atomic, delete, numbered, replace, write_bytes
 from ...base.locks import locked
-from ..sources.trash import trash_path
+from ..sources.trash import TRASH, trash_path
 
 HISTORY = ".anima-history"
-_PART = re.compile(r"(?P<edit>[0-9]{1,19})-(?P<part>[0-9]{1,9})(?P<undone>\.undone)?\.json")
+_PART = re.compile(r"(?P<edit>[0-9]+)-(?P<part>[0-9]{1,9})(?P<undone>\.undone)?\.json")
 
 
 class Conflict(AnimaError):
@@ -37,6 +38,18 @@ class Conflict(AnimaError):
         self.paths = paths
 
 
+class _Untrusted(AnimaError):
+    """A history names a file that may not be changed."""
+
+
+class Label(NamedTuple):
+    """What an edit does. With a `unit`, the text goes on with how many of `counted` are in the folders at hand."""
+
+    text: str
+    unit: str = ""
+    counted: Collection[Path] = ()
+
+
 class Write(NamedTuple):
     """None stands for no file."""
 
@@ -45,13 +58,18 @@ class Write(NamedTuple):
     after: bytes | None
 
 
-class _Part(pydantic.BaseModel, frozen=True):
+class _Part(pydantic.BaseModel):
     """Names are relative to the folder. Bytes are stored as Latin-1, which keeps every encoding as it was."""
 
-    anima_edit: Literal[1] = 1
+    anima_edit: Literal[1, 2] = 2
     label: str
+    unit: str = ""
+    count: int = 0
+    """This folder's share of what the label counts. In version 1, the label holds the whole edit's count."""
     job: str = ""
     writes: list[tuple[str, str | None, str | None]] = []
+    modes: dict[str, int] = {}
+    """The permission bits of the captions that were there."""
     removed: list[str] = []
 
 
@@ -70,6 +88,14 @@ def content_of(path: Path) -> bytes | None:
         raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def is_protected(path: Path) -> bool:
+    """Whether a file is read-only, a symbolic link or a hard link. Replacing it would lose that for good."""
+    if not os.path.lexists(path):
+        return False
+    status = path.lstat()
+    return stat.S_ISLNK(status.st_mode) or status.st_nlink > 1 or not status.st_mode & stat.S_IWUSR
+
+
 def _text(data: bytes | None) -> str | None:
     return None if data is None else data.decode("latin-1")
 
@@ -77,8 +103,16 @@ def _text(data: bytes | None) -> str | None:
 def _read(file: Path) -> _Part:
     try:
         return _Part(**json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         raise AnimaError(f"{file} is damaged, or from a newer version. Delete it to undo earlier edits.") from None
+
+
+def _label_of(parts: Collection[_Part]) -> str:
+    first = next(iter(parts))
+    if not first.unit:
+        return first.label
+    count = sum(part.count for part in parts)
+    return f"{first.label} {count} {first.unit}{'' if count == 1 else 's'}"
 
 
 def _move(source: Path, target: Path) -> None:
@@ -89,26 +123,50 @@ def _move(source: Path, target: Path) -> None:
         raise WriteError(f"Cannot move {source}: {error.strerror}.") from error
 
 
-def _put(path: Path, data: bytes | None, expected: bytes | None) -> None:
+def _put(path: Path, data: bytes | None, expected: bytes | None, old_mode: int | None) -> None:
+    """Write or delete a caption. It keeps its permissions, and one that comes back gets `old_mode`."""
+
     def is_expected(there: Path) -> bool:
         return there.read_bytes() == expected
 
-    if data is not None:
-        return write_bytes(path, data, overwrite=is_expected)
-    delete(path, is_expected)
-    require(not path.exists(), f"Cannot delete {path}. If another program has it open, close that.")
+    if data is None:
+        delete(path, is_expected)
+        require(not path.exists(), f"Cannot delete {path}. If another program has it open, close that.")
+        return
+    mode = old_mode if expected is None else path.stat().st_mode
+    with atomic(path, overwrite=is_expected) as file:
+        file.write(data)
+        if mode is not None:
+            with suppress(OSError):  # some file systems have no permissions
+                os.chmod(file.name, mode & 0o777)
 
 
 @dataclass(frozen=True)
 class History:
     folders: Sequence[Path]
-    permit: Callable[[Path], object] = lambda path: None
-    """Raises if a file may not be changed."""
+    permit: Callable[[Path], object] | None = None
+    """Raises if a file may not be changed. Without it, no link may lead out of the folder whose history names it."""
+
+    def require_writable(self, path: Path) -> None:
+        self._check(self._folder_of(path), path)
+
+    def _check(self, folder: Path, path: Path) -> None:
+        if self.permit:
+            self.permit(path)
+            return
+        real = Path(os.path.realpath(path if os.path.isdir(path) else path.parent))
+        require(real.is_relative_to(os.path.realpath(folder)), f"{path} leads outside {folder} through a link.")
 
     def _stored(self) -> list[_Stored]:
-        files = ((folder, file) for folder in set(self.folders) for file in (folder / HISTORY).glob("*.json"))
-        named = ((_PART.fullmatch(file.name), folder, file) for folder, file in files)
-        return sorted(_Stored(int(m["edit"]), int(m["part"]), bool(m["undone"]), *place) for m, *place in named if m)
+        """List the parts. An empty file is left from an edit that was killed before it changed anything."""
+        stored = []
+        for folder in set(self.folders):
+            for file in (folder / HISTORY).glob("*.json"):
+                with suppress(OSError):
+                    if (match := _PART.fullmatch(file.name)) and file.stat().st_size:
+                        numbers = int(match["edit"]), int(match["part"])
+                        stored.append(_Stored(*numbers, bool(match["undone"]), folder, file))
+        return sorted(stored)
 
     def _next(self, undo: bool) -> list[_Stored]:
         """The parts of the last edit that stands, or of the first that is undone, in the order to go through them."""
@@ -118,14 +176,10 @@ class History:
     def label(self, undo: bool) -> str:
         """Say what `step` would undo or redo. It is empty if there is nothing."""
         try:
-            return next((_read(one.file).label for one in self._next(undo)), "")
+            parts = [_read(one.file) for one in self._next(undo)]
         except AnimaError:
             return "a damaged edit"
-
-    @property
-    def last_edit(self) -> int:
-        """The number of the last edit that stands, or 0."""
-        return next((one.edit for one in self._next(undo=True)), 0)
+        return _label_of(parts) if parts else ""
 
     def new_edit(self) -> int:
         return max([time.time_ns() // 10**6, *(one.edit + 1 for one in self._stored()[-1:])])
@@ -142,70 +196,121 @@ class History:
     def _folder_of(self, path: Path) -> Path:
         holders = [folder for folder in self.folders if path.is_relative_to(folder)]
         require(bool(holders), f"{path} is outside the dataset's folder, so it cannot be changed here.")
-        self.permit(path)
         return max(holders, key=lambda folder: len(folder.parts))
 
-    def _inside(self, folder: Path, name: str) -> Path:
-        """A history may have come with a downloaded dataset, so its names are checked."""
-        path = Path(os.path.normpath(folder / name))
-        require(path.is_relative_to(os.path.normpath(folder)), f"The history in {folder} names {name}, outside it.")
-        self.permit(folder / name)
-        return folder / name
+    def _inside(self, root: Path, folder: Path, name: str) -> Path:
+        """Join `name` to a `folder` in `root`. A history may come with a downloaded dataset, so names are checked."""
+        relative = Path(name)
+        parts = {part.lower() for part in relative.parts}
+        if relative.anchor or "\0" in name or not parts or not parts.isdisjoint(("..", HISTORY, TRASH)):
+            raise _Untrusted(f"The history in {root} names {name!r}, which is outside its images and captions.")
+        try:
+            self._check(root, folder / relative)
+        except AnimaError as error:
+            raise _Untrusted(f"The history in {root} names {name!r}, which may not be changed: {error}") from None
+        return folder / relative
 
     def _writes(self, folder: Path, part: _Part) -> Iterator[Write]:
         for name, *texts in part.writes:
-            yield Write(
-                self._inside(folder, name), *(t if t is None else t.encode("latin-1", "replace") for t in texts)
-            )
+            contents = (text if text is None else text.encode("latin-1", "replace") for text in texts)
+            yield Write(self._inside(folder, folder, name), *contents)
 
     @contextmanager
     def _locked(self, folders: Sequence[Path]) -> Iterator[None]:
         with ExitStack() as stack:
             for folder in sorted(set(folders)):
-                self.permit(folder / HISTORY)
-                stack.enter_context(locked(folder / HISTORY / ".lock", QUIET, f"editing {folder}"))
+                self._check(folder, folder / HISTORY)
+                lock = folder / HISTORY / ".lock"
+                require(not lock.is_symlink(), f"{lock} is a link. Delete it to edit this dataset.")
+                stack.enter_context(locked(lock, QUIET, f"editing {folder}"))
             yield
 
-    def apply(
-        self, label: str, writes: Sequence[Write] = (), removed: Sequence[Path] = (), edit: int = 0, job: str = ""
-    ) -> None:
-        """Write captions, and move files to the trash. Calls with the same `edit` are undone together."""
-        shares: dict[Path, _Part] = defaultdict(lambda: _Part(label=label, job=job))
-        for path, before, after in writes:
+    def _shares(self, label: Label, writes: Sequence[Write], removed: Sequence[Path], job: str) -> dict[Path, _Part]:
+        shares: dict[Path, _Part] = defaultdict(lambda: _Part(label=label.text, unit=label.unit, job=job))
+
+        def place_of(path: Path) -> tuple[_Part, str]:
             folder = self._folder_of(path)
-            shares[folder].writes.append((path.relative_to(folder).as_posix(), _text(before), _text(after)))
+            self._check(folder, path)
+            return shares[folder], path.relative_to(folder).as_posix()
+
+        for path, before, after in writes:
+            part, name = place_of(path)
+            part.writes.append((name, _text(before), _text(after)))
+            if path.is_file():
+                part.modes[name] = stat.S_IMODE(path.stat().st_mode)
         for path in removed:
-            shares[folder := self._folder_of(path)].removed.append(path.relative_to(folder).as_posix())
-        if not shares:
-            return
+            part, name = place_of(path)
+            part.removed.append(name)
+        for path in label.counted:
+            shares[self._folder_of(path)].count += 1
+        return shares
+
+    def apply(
+        self, label: Label, writes: Sequence[Write] = (), removed: Sequence[Path] = (), edit: int = 0, job: str = ""
+    ) -> str:
+        """Write captions, and move files to the trash. Calls with the same `edit` are undone together.
+
+        Returns what was done, or nothing if there was nothing to do.
+        """
+        if not (shares := self._shares(label, writes, removed, job)):
+            return ""
+        protected = [write.path.name for write in writes if is_protected(write.path)]
+        require(not protected, f"Nothing was changed, because {some_of(protected)} is read-only or a link.")
         with self._locked(list(shares)):
             if changed := [write.path for write in writes if content_of(write.path) != write.before]:
                 raise Conflict(changed)
-            edit, stored = edit or self.new_edit(), self._stored()
+            edit = edit or self.new_edit()
+            for folder, part in shares.items():
+                if part.removed:
+                    self._check(folder, trash_path(folder, edit, ""))
+            stored = self._stored()
             for one in (one for one in stored if one.is_undone):
-                self.permit(one.file)
+                self._check(one.folder, one.file)
                 delete(one.file, lambda path: True)
             for folder, part in shares.items():
                 file = folder / HISTORY / f"{edit}-{sum(one.edit == edit for one in stored)}.json"
+                delete(file, lambda path: not path.stat().st_size)
                 write_bytes(file, json.dumps(part.model_dump()).encode(), overwrite=False)
                 self._go(folder, edit, part, undo=False)
+        return _label_of(shares.values())
 
     def _moves(self, folder: Path, edit: int, part: _Part, undo: bool) -> Iterator[tuple[Path, Path]]:
         for name in part.removed:
-            place, trashed = self._inside(folder, name), trash_path(folder, edit, name)
-            self.permit(trashed)
+            place = self._inside(folder, folder, name)
+            trashed = self._inside(folder, trash_path(folder, edit, ""), name)
             source, target = (trashed, place) if undo else (place, trashed)
             if os.path.lexists(source):
                 yield source, target
 
-    def _in_the_way(self, one: _Stored, part: _Part, undo: bool) -> list[Path]:
-        changed = [w.path for w in self._writes(one.folder, part) if content_of(w.path) not in (w.before, w.after)]
-        return changed + [to for _, to in self._moves(one.folder, one.edit, part, undo) if os.path.lexists(to)]
+    @contextmanager
+    def _setting_aside(self, one: _Stored) -> Iterator[None]:
+        """Take a part that is refused out of the history, so that it does not block the edits before it."""
+        try:
+            yield
+        except _Untrusted as error:
+            aside = one.file.with_suffix(".refused")
+            _move(one.file, aside)
+            raise AnimaError(f"{error} That edit is set aside as {aside.name}, and the others still work.") from None
+
+    def _in_the_way(self, parts: Sequence[tuple[_Stored, _Part]], undo: bool) -> dict[Path, Path]:
+        """Find the files that a step would destroy, each with its history's folder."""
+        known = defaultdict[Path, set[bytes | None]](set)
+        folders, in_the_way = dict[Path, Path](), dict[Path, Path]()
+        for one, part in parts:
+            with self._setting_aside(one):
+                for path, before, after in self._writes(one.folder, part):
+                    known[path] |= {before, after}
+                    folders[path] = one.folder
+                    if is_protected(path) and content_of(path) != (before if undo else after):
+                        in_the_way[path] = one.folder
+                moves = self._moves(one.folder, one.edit, part, undo)
+                in_the_way |= {target: one.folder for _, target in moves if os.path.lexists(target)}
+        return {path: folders[path] for path in known if content_of(path) not in known[path]} | in_the_way
 
     def _go(self, folder: Path, edit: int, part: _Part, undo: bool) -> None:
         for path, before, after in self._writes(folder, part):
             if (wanted := before if undo else after) != (now := content_of(path)):
-                _put(path, wanted, now)
+                _put(path, wanted, now, part.modes.get(path.relative_to(folder).as_posix()))
         for source, target in self._moves(folder, edit, part, undo):
             _move(source, target)
 
@@ -214,17 +319,20 @@ class History:
         with self._locked([one.folder for one in self._next(undo)]):
             parts = [(one, _read(one.file)) for one in self._next(undo)]
             require(bool(parts), f"There is nothing to {'undo' if undo else 'redo'}.")
-            in_the_way = [(one, path) for one, part in parts for path in self._in_the_way(one, part, undo)]
+            in_the_way = self._in_the_way(parts, undo)
             if in_the_way and not force:
-                raise Conflict([path for _, path in in_the_way])
-            for one, path in (pair for pair in in_the_way if os.path.lexists(pair[1])):
-                aside = trash_path(one.folder, self.new_edit(), f"replaced/{path.name}")
-                self.permit(aside)
-                _move(path, next(p for p in numbered(aside.parent, aside.stem, aside.suffix) if not p.exists()))
+                raise Conflict(list(in_the_way))
+            for path, folder in in_the_way.items():
+                if os.path.lexists(path):
+                    aside = trash_path(folder, self.new_edit(), f"replaced/{path.name}")
+                    self._check(folder, aside)
+                    _move(path, next(p for p in numbered(aside.parent, aside.stem, aside.suffix) if not p.exists()))
+            ending = ".undone.json" if undo else ".json"
             for one, part in parts:
-                self._go(one.folder, one.edit, part, undo)
-                _move(one.file, one.file.with_name(f"{one.edit}-{one.part}{'.undone' * undo}.json"))
+                with self._setting_aside(one):
+                    self._go(one.folder, one.edit, part, undo)
+                _move(one.file, one.file.with_name(f"{one.edit}-{one.part}{ending}"))
             removed = (one.folder / name for one, part in parts for name in part.removed if undo)
             lost = [path.name for path in removed if not os.path.lexists(path)]
             require(not lost, f"{some_of(lost)} cannot be brought back, because the trash folder has been emptied.")
-            return parts[0][1].label
+            return _label_of([part for _, part in parts])

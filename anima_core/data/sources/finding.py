@@ -25,14 +25,14 @@ from .folders import Names, walk
 from .outputs import is_output
 from .repeats import REPEATS, read_folder_names
 
-__all__ = ["CAPTION_SUFFIXES", "MASK_ENDING", "REPEATS", "Finder", "Found", "Permit", "guessed"]
+__all__ = ["CAPTION_SUFFIXES", "LABEL_ENDINGS", "MASK_ENDING", "REPEATS", "Finder", "Found", "Permit", "guessed"]
 
 Permit = Callable[[Path], object]
 """Raises if a folder outside the source's own may not be read."""
 
 MASK_ENDING = "-masklabel"
+LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer's
 
-_LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer's
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
 _LONE_CAPTION = "a caption with no image or video of its name, so it is not trained"
@@ -50,6 +50,10 @@ class Found:
     control: Path | None = None
     ending: str = ""
     """What follows its name in that of its caption file."""
+    has_namesake: bool = False
+    """Whether another image or video has its name before the suffix, as with `1.jpg` and `1.png`."""
+    shares_with: tuple[Path, ...] = ()
+    """The other images and videos that read its caption file."""
 
 
 @dataclass
@@ -103,7 +107,7 @@ class Finder:
         return self._is_image(name) or os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
 
     def _is_subject(self, name: str) -> bool:
-        return self._is_media(name) and not os.path.splitext(name)[0].lower().endswith(_LABEL_ENDINGS)
+        return self._is_media(name) and not os.path.splitext(name)[0].lower().endswith(LABEL_ENDINGS)
 
     def _walk(self, root: Path, leave_out: Collection[Path], subfolders: bool) -> Iterator[tuple[Path, list[str]]]:
         unreadable: list[Path] = []
@@ -122,16 +126,21 @@ class Finder:
             listing = [name for name in listing if not is_output(parts, name)]
             if not parts and (usual := next(filter(_USUAL_LISTS.fullmatch, listing), None)):
                 hint_of_root = f"If {usual} holds the captions, name that file as the dataset"
-            media, captions = list(filter(self._is_media, listing)), set[str | None]()
+            media = list(filter(self._is_media, listing))
             files = CaptionFiles(listing, media, endings)
-            for name in filter(self._is_subject, media):
-                stem, (caption, ending) = os.path.splitext(name)[0], files.caption_of(name)
+            captions = {name: files.caption_of(name) for name in media if self._is_subject(name)}
+            stems = Counter(folded(os.path.splitext(name)[0]) for name in captions)
+            readers = defaultdict[str | None, list[str]](list)
+            for name, (caption, _) in captions.items():
+                readers[caption].append(name)
+            for name, (caption, ending) in captions.items():
+                stem = os.path.splitext(name)[0]
                 mask = files.names.find(f"{stem}{MASK_ENDING}.png")
                 hint = "" if caption else self._other_ending(files, stem) or hint_of_root
-                captions.add(caption)
                 paths = folder / name, folder / caption if caption else None, folder / mask if mask else None
-                yield Found(*paths, hint, ending=ending)
-            others = [name for name in listing if name not in captions]
+                sharers = tuple(folder / other for other in readers[caption] if other != name) if caption else ()
+                yield Found(*paths, hint, ending=ending, has_namesake=stems[folded(stem)] > 1, shares_with=sharers)
+            others = [name for name in listing if name not in readers]
             unread = self._unread_images(folder, others, media)
             lone = CaptionFiles(others, [*media, *unread], endings).without_image()
             self.problems += [Problem(folder / name, _LONE_CAPTION) for name in lone]

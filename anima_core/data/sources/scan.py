@@ -38,6 +38,9 @@ MAX_SAMPLES = 50_000_000
 _MANY_SAMPLES, _MANY_PIXELS, _MAX_FIELDS = 1_000_000, 100_000_000, 40
 NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
 _NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
+_SHARED_CAPTION = (
+    "it shares its caption file with another image of its name. Edit either caption in the editor, or rename one image"
+)
 
 Known = dict[Path, Facts | str]
 """For each image and mask, its facts or what is wrong with it."""
@@ -208,6 +211,13 @@ def _duplicates(items: Iterable[Item]) -> list[Problem]:
     return [Problem(item.path, "an exact duplicate, which is trained too", first[item.digest]) for item in copies]
 
 
+def _shared_captions(found: Sequence[Found]) -> Iterator[Problem]:
+    taken = {one.path for one in found}
+    for one in found:
+        if taken.intersection(one.shares_with):
+            yield Problem(one.path, _SHARED_CAPTION)
+
+
 def _check_amounts(items: Sequence[Item]) -> list[Problem]:
     width, height = max((item.bucket for item in items), key=math.prod, default=(0, 0))
     require(
@@ -242,6 +252,7 @@ def scan(
         found = [one for one in every if _is_taken(source, one.path)]
         passed_over += (one.path for one in every if not _is_taken(source, one.path))
         problems += [Problem(source.folder, remark) for remark in source.clips.remarks(frame_step)]
+        problems += _shared_captions(found)
         _examine(source, found, known, cache, observer)
         if not every:
             problems.append(

@@ -9,14 +9,18 @@ const typedTags = (text) =>
     .map((tag) => tag.trim())
     .filter(Boolean);
 
+/** A click handler that takes a double click for one. */
+const once = (work) => (event) => void (event.detail > 1 || work());
+
 export class SelectionTools {
   tag = el("input", { placeholder: "Tag", ariaLabel: "Tag" });
   #newName = el("input", { placeholder: "New name", ariaLabel: "New name" });
   #title = el("legend");
+  #selectAll;
 
   /** `change` takes an action of the server, and its values, for the selected images. */
-  constructor(change, selectAll) {
-    const button = (label, onclick, title = "") => el("button", { type: "button", onclick, title }, label);
+  constructor(change, selectAll, removeImages) {
+    const button = (label, work, title = "") => el("button", { type: "button", onclick: once(work), title }, label);
     const withTag = (work) => () => (this.tag.value.trim() ? work(this.tag.value.trim()) : this.tag.focus());
     const add = (first) => withTag((typed) => change("add_tags", { typed, first }));
     const remove = withTag((typed) => change("remove_tags", { tags: [...new Set([typed, ...typedTags(typed)])] }));
@@ -27,6 +31,7 @@ export class SelectionTools {
     ]) {
       input.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && work());
     }
+    this.#selectAll = button("Select all", selectAll, "Ctrl+A");
     const lines = [
       [
         this.tag,
@@ -36,9 +41,9 @@ export class SelectionTools {
       ],
       [this.#newName, button("Rename tag", rename)],
       [
-        button("Select all", selectAll, "Ctrl+A"),
+        this.#selectAll,
         button("Delete captions", () => change("delete_captions"), "Caption Anima Dataset then writes them anew."),
-        button("Remove images", () => change("remove"), "Moves them to .trash in the dataset's folder. Key: Delete"),
+        button("Remove images", removeImages, "Moves them to .trash in the dataset's folder. Key: Delete"),
       ],
     ];
     this.element = el("fieldset", {}, this.#title, ...lines.map((line) => el("div", { className: "line" }, ...line)));
@@ -46,7 +51,8 @@ export class SelectionTools {
 
   show(count, isLocked) {
     setText(this.#title, `${several(count, "image")} selected`);
-    this.element.disabled = isLocked || !count;
+    this.element.disabled = isLocked;
+    for (const control of this.element.elements) control.disabled = !count && control !== this.#selectAll;
   }
 }
 
@@ -56,7 +62,7 @@ export class SharedTags {
   constructor(removeEverywhere) {
     const checked = () => [...this.#boxes.querySelectorAll(":checked")].map(({ value }) => value);
     const advice = "For a character, remove those that are its own features, so that the trigger word learns them.";
-    this.button = el("button", { onclick: () => removeEverywhere(checked()) }, "Remove from all captions");
+    this.button = el("button", { onclick: once(() => removeEverywhere(checked())) }, "Remove from all captions");
     const parts = [
       el("span", {}, "Nearly all images have:"),
       this.#boxes,
@@ -71,8 +77,8 @@ export class SharedTags {
     this.button.disabled = isLocked;
     if (tags.join("\n") === this.shown) return;
     this.shown = tags.join("\n");
-    this.#boxes.replaceChildren(
-      ...tags.map((value) => el("label", {}, el("input", { type: "checkbox", checked: true, value }), value)),
-    );
+    const kept = [...this.#boxes.querySelectorAll("input:not(:checked)")].map(({ value }) => value);
+    const box = (value) => el("input", { type: "checkbox", checked: !kept.includes(value), value });
+    this.#boxes.replaceChildren(...tags.map((value) => el("label", {}, box(value), value)));
   }
 }

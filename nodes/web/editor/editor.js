@@ -28,6 +28,7 @@ export class Editor {
   /** The group of near-duplicates that is shown alone. */
   group = "";
   isLoaded = false;
+  #isRemoving = false;
   #search = el("input", { type: "search", placeholder: "Search names and captions", ariaLabel: "Search" });
   #warning = el("select", { ariaLabel: "Warning" });
   #order = el("select", { ariaLabel: "Order" }, ...Object.keys(ORDERS).map((name) => el("option", {}, name)));
@@ -46,6 +47,7 @@ export class Editor {
     this.tools = new SelectionTools(
       (action, values) => this.#change(action, [...this.grid.selected], values),
       () => this.grid.selectAll(),
+      () => this.#remove(),
     );
     this.shared = new SharedTags((tags) => {
       const rows = [...store.rows.values()].filter(
@@ -138,25 +140,29 @@ export class Editor {
     });
   }
 
-  #change(action, ids, values) {
+  async #change(action, ids, values) {
     this.detail.save();
     if (!ids.length) return;
-    const earlier = this.store.about.edit;
     this.#say("Saving…");
-    this.#attempt(async () => {
-      await this.store.edit(action, ids, values);
-      this.#say(this.store.about.edit === earlier ? "Nothing has changed." : `Done: ${this.store.about.undo}.`);
-    });
+    await this.#attempt(async () => this.#sayDone("Done", await this.store.edit(action, ids, values)));
+  }
+
+  /** Until the server has answered, the images are still selected, and a second press would name them again. */
+  async #remove() {
+    if (this.#isRemoving) return;
+    this.#isRemoving = true;
+    this.grid.element.focus();
+    await this.#change("remove", [...this.grid.selected]);
+    this.#isRemoving = false;
   }
 
   async #step(undo) {
     await this.detail.save();
-    this.#attempt(async () => {
-      const isDone = await this.store.step(undo);
-      this.#say(
-        isDone ? `${undo ? "Undone" : "Done"}: ${this.store.about[undo ? "redo" : "undo"]}.` : "Nothing has changed.",
-      );
-    });
+    this.#attempt(async () => this.#sayDone(undo ? "Undone" : "Done", await this.store.step(undo)));
+  }
+
+  #sayDone(verb, done) {
+    this.#say(done ? `${verb}: ${done}.` : "Nothing has changed.");
   }
 
   async close() {
@@ -176,8 +182,7 @@ export class Editor {
     else if (key === "/" && !isTyping) this.#search.focus();
     else if (key === "Enter" && target === this.#search) this.grid.element.focus();
     else if (key === "Enter" && inGrid) this.detail.box.focus();
-    else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid)
-      this.#change("remove", [...this.grid.selected]);
+    else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid) this.#remove();
     else return false;
     return true;
   }

@@ -10,6 +10,7 @@ export class Grid {
   /** The id that the keys move from, and that of the other end of a range. */
   current = null;
   anchor = null;
+  #hasShownRows = false;
   #cells = new Map();
   #sheet = el("div", { className: "sheet" });
   #empty = el("p", { className: "empty" });
@@ -38,13 +39,17 @@ export class Grid {
     return this.rows.findIndex((row) => row.id === id);
   }
 
-  /** If the current image has gone, the one that takes its place becomes current. Hidden images are never selected. */
+  /**
+   * If the current image has gone, the one that takes its place becomes current, but not selected: a repeated key or
+   * click must not reach it. Hidden images are never selected.
+   */
   show(rows, whyEmpty, showsLoss) {
     const [before, ids] = [this.#indexOf(this.current), new Set(rows.map(({ id }) => id))];
     Object.assign(this, { rows, showsLoss, selected: new Set([...this.selected].filter((id) => ids.has(id))) });
     if (!ids.has(this.current)) this.current = rows[Math.min(Math.max(before, 0), rows.length - 1)]?.id ?? null;
     if (!ids.has(this.anchor)) this.anchor = this.current;
-    if (!this.selected.size && this.current) this.selected.add(this.current);
+    if (!this.#hasShownRows && this.current) this.selected.add(this.current);
+    this.#hasShownRows ||= rows.length > 0;
     setText(this.#empty, rows.length ? "" : whyEmpty);
     this.#draw();
     this.onSelect();

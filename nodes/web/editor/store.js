@@ -59,15 +59,15 @@ export class Store {
     return post(`editor/${this.about.session}/${action}`, body);
   }
 
-  /** Resolves to whether it was done. `bodyOf` is told whether the user has confirmed it after a conflict. */
+  /** Resolves to what was done, if anything. `bodyOf` is told whether the user has confirmed it after a conflict. */
   #change(action, bodyOf, question) {
     return this.#inTurn(async () => {
       for (let isConfirmed = false; ; isConfirmed = true) {
-        const { conflict, error, ...news } = await this.#send(action, bodyOf(isConfirmed));
+        const { conflict, error, done, ...news } = await this.#send(action, bodyOf(isConfirmed));
         this.#take(news);
         if (error) throw new Error(error);
-        if (!conflict) return true;
-        if (!(await this.confirm(conflict, question()))) return false;
+        if (!conflict) return done;
+        if (!(await this.confirm(conflict, question()))) return "";
       }
     });
   }

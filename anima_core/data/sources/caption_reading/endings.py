@@ -105,6 +105,10 @@ class CaptionFiles:
         """Map an image's folded name, without its suffix, to the ending of a caption that was not asked for."""
         return dict(self._second_captions.values())
 
+    def base_of(self, name: str) -> str | None:
+        """Return the folded name of the image that a file such as `a_nl.txt` is a second caption of."""
+        return self._second_captions[name][0] if name in self._second_captions else None
+
     def without_image(self) -> list[str]:
         """List the captions that belong to no image."""
         lone = (name for name in self._unpaired if name not in self._second_captions)
