@@ -19,6 +19,7 @@ from . import sockets
 from .host import captioners, fingerprints, paths
 from .host.device import empty_gpu, host_device
 from .host.progress import NodeObserver, nothing_further
+from .host.uploads import require_uploaded
 from .widgets import choice, declared_inputs, field_values, switch
 
 _MODEL = (
@@ -86,5 +87,7 @@ class AnimaCaptionDataset(io.ComfyNode):
                 *nothing_further(2), ui=observer.report(_STOPPED, plan.report()).as_dict() | {"paused": [True]}
             )
         if plan.written:
+            for source in dataset.sources:  # an upload may have begun meanwhile
+                require_uploaded(source.folder)
             dataset = scan(dataset.sources, observer, cache, paths.approved)
         return io.NodeOutput(dataset, plan.report(), ui=observer.report(plan.report()))

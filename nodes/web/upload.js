@@ -1,11 +1,13 @@
 /** The dataset node's drop zone. An upload outlives its node, which the host makes anew for an undo or a change of tabs. */
 
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { chooseImages } from "./choosing.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
-import { chosenFiles, droppedFiles } from "./dropped.js";
+import { chosenFiles, chosenTitle, droppedFiles, droppedTitle } from "./dropped.js";
 import { editorButton } from "./editor/opening.js";
-import { sendFiles, summary } from "./sending.js";
-import { warn } from "./server.js";
+import { beginUpload, sendFiles, summary } from "./sending.js";
+import { call, warn } from "./server.js";
 
 const HEIGHT = 80;
 const HINT = "Drop a folder, a zip, or images, videos and captions here.";
@@ -16,10 +18,21 @@ const uploads = new Map();
 
 const pathWidget = (node) => node.widgets.find(({ name }) => name === "path");
 const recordChange = () => app.extensionManager?.workflow?.activeWorkflow?.changeTracker?.checkState?.();
+const unfinishedRoute = (node) => `unfinished?${new URLSearchParams({ path: pathWidget(node).value })}`;
+
+function showStatus(zone, text, isTrouble) {
+  const status = zone.querySelector(".anima-status");
+  setText(status, text);
+  status.title = text;
+  zone.classList.toggle("anima-trouble", isTrouble);
+}
 
 /** All that was dropped on one node, sent in turn. */
 class Uploads {
+  /** Each drop begins at once, and its files wait for those of the earlier ones. */
+  begun = Promise.resolve();
   queue = Promise.resolve();
+  pending = 0;
   text = HINT;
   isTrouble = false;
   /** The folder that is being filled, as `{ path, typed }`, until a node in an open workflow has been told. */
@@ -32,10 +45,7 @@ class Uploads {
 
   show(text = this.text, isTrouble = this.isTrouble) {
     Object.assign(this, { text, isTrouble });
-    const status = this.zone.querySelector(".anima-status");
-    setText(status, text);
-    status.title = text;
-    this.zone.classList.toggle("anima-trouble", isTrouble);
+    showStatus(this.zone, text, isTrouble);
     if (!this.change || !this.node.graph?.nodes.includes(this.node)) return;
     const [widget, { path, typed }] = [pathWidget(this.node), this.change];
     this.change = null;
@@ -51,46 +61,92 @@ class Uploads {
     this.show();
   }
 
-  async send({ title, files }) {
+  async begin(title) {
     const slot = this.node.findInputSlot("path");
     if (slot >= 0 && this.node.isInputConnected(slot)) {
       throw new Error("The path comes over a link. Remove it to upload.");
     }
-    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or images and captions.");
     const typed = this.change?.path ?? pathWidget(this.node).value.trim();
-    const total = await sendFiles(files, typed, title, (path, sent) => {
-      if (!typed && !sent) this.setPath(path, "");
-      this.show(`Uploading: ${sent} of ${files.length}…`, false);
+    const upload = await beginUpload(typed, title);
+    if (!typed) this.setPath(upload.path, "");
+    return { upload, isNew: !typed };
+  }
+
+  async send({ upload, isNew }, { files }) {
+    const total = await sendFiles(files, upload, {
+      onProgress: (sent) => this.show(`Uploading: ${sent} of ${files.length}…`, false),
+      choose: (choices) => chooseImages(upload.path, choices),
     });
-    if (!typed && !(total.pictures + total.videos + total.others)) this.setPath("", total.path);
+    const isEmpty = !(total.pictures + total.videos + total.others);
+    if (isNew && isEmpty && this.pending === 1) this.setPath("", total.path);
+    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or images and captions.");
     return total;
   }
 
-  add(found) {
+  async add(title, found) {
     const tell = (text, isTrouble) => {
       this.show(text, isTrouble);
       if (isTrouble) warn(this.node.title, text);
     };
-    this.queue = this.queue
-      .then(async () => this.send(await found))
-      .then((total) => tell(...summary(total)))
+    if (!this.pending++) this.show("Listing the files…", false);
+    this.node.checkUpload();
+    const begun = this.begun.then(() => this.begin(title));
+    this.begun = begun.catch(() => {});
+    const ready = Promise.all([begun, found]);
+    this.queue = Promise.allSettled([ready, this.queue])
+      .then(async () => tell(...summary(await this.send(...(await ready)))))
       .catch((error) => tell(error.message, true));
+    await this.queue;
+    this.pending--;
+    this.node.checkUpload();
   }
 }
+
+api.addEventListener("anima_nodes.refused", () => app.canvas.graph.nodes.forEach((node) => node.checkUpload?.()));
 
 export function addUpload(node) {
   const picker = el("input", { type: "file", multiple: true, hidden: true });
   const button = el("button", { onclick: () => picker.click() }, "Choose files");
-  const zone = div("drop", div("status", HINT), div("actions", button, editorButton(node, "Edit dataset")), picker);
+  const edit = editorButton(node, "Edit dataset");
+  const title = "Take the files that are in the folder now for the whole dataset.";
+  const accept = el("button", { title, hidden: true }, "Use what arrived");
+  const zone = div("drop", div("status", HINT), div("actions", button, edit, accept), picker);
 
-  function take(found) {
+  /** Only the server knows of an upload that a reload has cut off. */
+  node.checkUpload = async () => {
+    const isSending = () => uploads.get(node.properties[PROPERTY])?.pending > 0;
+    const folders = isSending() ? [] : await call(unfinishedRoute(node)).catch(() => []);
+    const isCutOff = folders.length > 0 && !isSending();
+    if (isCutOff) showStatus(zone, `The upload to input/${folders[0]} is unfinished. Drop the same files again.`, true);
+    else if (!accept.hidden && !isSending()) showStatus(zone, ...lastStatus());
+    accept.hidden = !isCutOff;
+    edit.hidden = isCutOff;
+  };
+  after(pathWidget(node), "callback", node.checkUpload);
+
+  function lastStatus() {
+    const own = uploads.get(node.properties[PROPERTY]);
+    return own ? [own.text, own.isTrouble] : [HINT, false];
+  }
+
+  accept.onclick = async () => {
+    try {
+      await call(unfinishedRoute(node), { method: "DELETE" });
+      uploads.get(node.properties[PROPERTY])?.show(HINT, false);
+    } catch (error) {
+      warn(node.title, error.message);
+    }
+    node.checkUpload();
+  };
+
+  function take(title, found) {
     if (uploads.get(node.properties[PROPERTY])?.node !== node) {
       node.properties[PROPERTY] = Math.random().toString(36).slice(2);
       uploads.set(node.properties[PROPERTY], new Uploads());
       uploads.get(node.properties[PROPERTY]).attach(node, zone);
       recordChange();
     }
-    uploads.get(node.properties[PROPERTY]).add(found);
+    uploads.get(node.properties[PROPERTY]).add(title, found);
     return true;
   }
 
@@ -99,13 +155,15 @@ export function addUpload(node) {
     const isCopy = own?.node.graph?.nodes.includes(own.node);
     if (own && !isCopy) own.attach(node, zone);
     else delete node.properties[PROPERTY];
+    node.checkUpload();
   });
   picker.onchange = () => {
-    take(chosenFiles(picker.files));
+    take(chosenTitle(picker.files), chosenFiles(picker.files));
     picker.value = "";
   };
   node.onDragOver = (event) => event.dataTransfer?.types.includes("Files") ?? false;
-  node.onDragDrop = (event) => node.onDragOver(event) && take(droppedFiles(event.dataTransfer));
+  node.onDragDrop = (event) =>
+    node.onDragOver(event) && take(droppedTitle(event.dataTransfer), droppedFiles(event.dataTransfer));
   // Without a layout size, neither renderer stretches it.
   Object.assign(addToNode(node, "upload", zone, HEIGHT), {
     computeLayoutSize: undefined,

@@ -12,7 +12,8 @@ from anima_core.base.errors import AnimaError
 from anima_core.base.files import atomic
 from anima_core.data.intake import uploads
 from anima_core.data.intake.archive import Incoming
-from anima_core.data.intake.uploads import store_uploads
+from anima_core.data.intake.image_sets import ImageSets
+from anima_core.data.intake.uploads import Drop, store_uploads
 
 
 def zipped(files, method=zipfile.ZIP_DEFLATED):
@@ -30,11 +31,29 @@ def folder(tmp_path):
 
 @pytest.fixture
 def upload(folder):
-    def upload(files, most=10_000):
+    def upload(files, most=10_000, drop=None):
         given = [Incoming(name, len(data), lambda data=data: io.BytesIO(data)) for name, data in files.items()]
-        return store_uploads(folder, given, most)
+        return store_uploads(folder, given, most, drop)
 
     return upload
+
+
+@pytest.fixture
+def drop(upload, folder, tmp_path):
+    """Uploads with the folder's record, as the host does."""
+
+    def drop(title, files, **more):
+        sets = ImageSets.load(tmp_path / "sets.json", folder)
+        receipt = upload(files, drop=Drop(title, title, sets, **more))
+        sets.save(tmp_path / "sets.json")
+        return receipt
+
+    return drop
+
+
+def key(receipt, title):
+    (choice,) = (choice for choice in receipt.choices if choice.title == title)
+    return choice.key
 
 
 def stored(folder):
@@ -125,6 +144,71 @@ def test_each_picture_keeps_its_caption_whatever_is_dropped_in_turn(upload, fold
     found = {name.lower(): data for name, data in stored(folder).items()}
     assert set(found.values()) == sent
     assert all(found[name[:-3] + "txt"] == data for name, data in found.items())
+
+
+def test_images_of_one_name_in_one_drop_get_a_name_each(upload, folder):
+    files = {"1.jpg": b"j", "1.png": b"p", "2.jpg": b"j", "2.png": b"p", "2.txt": b"both", "2.png.tags": b"p"}
+    receipt = upload(files)
+    assert receipt.renamed == {"1.png": "1_2.png", "2.png": "2_2.png"} and receipt.copied == ["2.txt"]
+    expected = {"1.jpg": b"j", "1_2.png": b"p", "2.jpg": b"j", "2.txt": b"both"}
+    expected |= {"2_2.png": b"p", "2_2.txt": b"both", "2_2.png.tags": b"p"}
+    assert stored(folder) == expected and upload(files).known == len(expected)
+
+
+def test_images_that_a_list_names_keep_their_names_or_the_list_is_left_out(drop, folder):
+    listed = {"1.jpg": b"j", "1.png": b"p", "meta.jsonl": b"{}"}
+    assert not drop("first", listed).left_out and stored(folder) == listed
+    assert list(drop("second", {"1.jpg": b"other", "more.jsonl": b"{}"}).left_out.values()) == [["more.jsonl"]]
+    assert list(drop("later", {"more.jsonl": b"{}"}).left_out.values()) == [["more.jsonl"]]
+
+
+@pytest.mark.parametrize("title", "abc")
+def test_later_captions_go_to_the_set_that_is_chosen(drop, folder, title):
+    sets = {"a": ("00", "01"), "b": ("00", "02"), "c": ("00", "01", "02", "03")}
+    for name, stems in sets.items():
+        drop(name, {f"{stem}.jpg": f"{name}{stem}".encode() for stem in stems})
+    endings = (".txt", "_nl.txt", ".json", ".jpg.tags", "-masklabel.png")
+    later = {stem + ending: f"{title}{stem}".encode() for stem in sets[title] for ending in endings}
+    images, asked = stored(folder), drop("captions", {"captions.zip": zipped(later)})
+    assert stored(folder) == images and [choice.title for choice in asked.choices] == list(sets)
+    receipt = drop("captions", later, choice=key(asked, title))
+    assert not (receipt.left_out or receipt.lone_captions or receipt.choices)
+    own = {name[:-4] + e: data for name, data in images.items() if data.startswith(title.encode()) for e in endings}
+    assert stored(folder) == images | own
+
+
+def test_later_captions_never_go_to_an_image_of_another_set(drop, folder):
+    drop("a", {"0.jpg": b"a", "1.jpg": b"a", "2.jpg": b"a"})
+    drop("b", {"0.jpg": b"b", "1.jpg": b"b"})
+    (folder / "1_2.jpg").unlink()
+    images, later = stored(folder), {"0.txt": b"b", "1.txt": b"b", "2.txt": b"b"}
+    assert drop("later", {"1.txt": b"b"}).choices
+    assert len(drop("later", later, choice="none").left_out["no image was chosen for it"]) == 3
+    receipt = drop("later", later, choice=key(drop("later", later), "b"))
+    assert stored(folder) == images | {"0_2.txt": b"b"} and list(receipt.left_out.values()) == [["1.txt"], ["2.txt"]]
+
+
+def test_a_caption_that_can_mean_only_one_image_follows_it_unasked(drop, folder):
+    drop("pair", {"1.jpg": b"j", "1.png": b"p", "2.png": b"p"})
+    receipt = drop("later", {"1.png.txt": b"p", "2.txt": b"p", "1_2.tags": b"p"})
+    assert receipt.followed == {"1.png.txt": "1_2.png.txt"} and receipt.others == 3 and not receipt.lone_captions
+    assert [choice.image for choice in drop("later", {"1.txt": b"?"}).choices] == ["1.jpg", "1_2.png"]
+
+
+@pytest.mark.parametrize(("second", "caption"), [("1_2.jpg", "1_2.txt"), ("1.png", "1.png.txt")])
+def test_it_asks_in_a_folder_that_has_no_record_too(drop, folder, second, caption):
+    folder.mkdir(parents=True)
+    images = {"1.jpg": b"first", second: b"second"}
+    for name, data in images.items():
+        (folder / name).write_bytes(data)
+    choices = {choice.image: choice.key for choice in drop("later", {"1.txt": b"c"}).choices}
+    drop("later", {"1.txt": b"c"}, choice=choices[second])
+    assert choices.keys() == images.keys() and stored(folder) == images | {caption: b"c"}
+
+
+def test_a_renamed_image_takes_no_caption_that_another_has_left(upload):
+    upload({"1.png": b"first", "1_2.txt": b"left"})
+    assert upload({"1.png": b"second"}).renamed == {"1.png": "1_3.png"}
 
 
 def test_one_drop_with_two_files_of_one_name_is_not_guessed_at(folder):

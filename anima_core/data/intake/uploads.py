@@ -5,28 +5,57 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import atomic, require_file_name
 from ...base.paths import as_on_disk, folded
-from ..media.image_files import image_suffixes
-from ..media.video_files import VIDEO_SUFFIXES, is_video
+from ..media.video_files import is_video
 from ..sources.caption_list import SUFFIXES as LIST_SUFFIXES
-from ..sources.caption_reading.endings import CAPTION_SUFFIXES, second_caption
-from ..sources.finding import MASK_ENDING, REPEATS
-from ..sources.folders import DEEPEST, is_clutter
+from ..sources.caption_reading.endings import CAPTION_SUFFIXES
+from ..sources.finding import REPEATS
+from ..sources.folders import DEEPEST, is_clutter, walk
 from .archive import UNREADABLE, Incoming, unpacked
+from .image_sets import Candidate, ImageSets
+from .names import ending_of, image_suffix_in, is_media, is_subject, split_name, stem_of, stems_of, suffix_of
 
 MAX_FILES, UNPACKED_TIMES = 20_000, 10
 _SPARE_BYTES, _CHUNK = 200_000_000, 1 << 20
 _BAD_NAME = "the name would leave the folder, or cannot be stored on every system"
+_LIST_CANNOT_FOLLOW = "a caption list cannot follow renamed images, so drop that set into a folder of its own"
+
+
+@dataclass(frozen=True)
+class Drop:
+    """What is known of a drop besides the files at hand, which may be one batch of several."""
+
+    id: str = ""
+    title: str = ""
+    earlier: ImageSets = field(default_factory=ImageSets)
+    """The sets that the folder has received. This drop's images are added."""
+    choice: str = ""
+    """The key of the `Choice` that the user has made."""
+    has_list: bool = False
+    """Whether a caption list comes with it, in another batch."""
+    is_batch: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One answer to the question which images some captions are for, with an example."""
+
+    key: str
+    title: str
+    images: int
+    caption: str
+    image: str
 
 
 @dataclass
@@ -42,6 +71,12 @@ class Receipt:
     """The new name of each image or video whose own was taken. Its caption and mask are renamed with it."""
     lone_captions: list[str] = field(default_factory=list)
     """Captions that were stored, but have no image or video in the folder."""
+    followed: dict[str, str] = field(default_factory=dict)
+    """The new name of each caption or mask whose image was renamed in an earlier upload."""
+    copied: list[str] = field(default_factory=list)
+    """Captions and masks that came for several images of one name. Each image has a copy."""
+    choices: list[Choice] = field(default_factory=list)
+    """If there are any, files without their image have not been stored. Send them again, with one of these."""
 
 
 def require_inside(root: Path, name: str, what: str = "The name") -> Path:
@@ -87,34 +122,6 @@ def _is_stored(file: Incoming, target: Path) -> bool:
     return False
 
 
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
-def _is_media(name: str) -> bool:
-    return _suffix(name) in image_suffixes() or _suffix(name) in VIDEO_SUFFIXES
-
-
-def _split(name: str) -> tuple[str, str]:
-    """Split a name into the stem that an image shares with its caption and mask, and the rest, such as `.png.txt`."""
-    stem = os.path.splitext(name)[0]
-    if not _is_media(name) and _is_media(stem):
-        stem = os.path.splitext(stem)[0]
-    if stem.lower().endswith(MASK_ENDING):
-        stem = stem[: -len(MASK_ENDING)]
-    return stem, name[len(stem) :]
-
-
-def _ending(name: str, stem: str) -> str:
-    """Return what follows an image's stem in the name of a file of its group."""
-    own, ending = _split(name)
-    return ending if folded(own) == folded(stem) else (second_caption(name) or (own, ending))[1]
-
-
-def _is_subject(name: str) -> bool:
-    return _is_media(name) and not _split(name)[1].lower().startswith(MASK_ENDING)
-
-
 def require_room(folder: Path, files: Iterable[Incoming]) -> None:
     needed = sum(file.size for file in files)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
@@ -124,29 +131,39 @@ def require_room(folder: Path, files: Iterable[Incoming]) -> None:
     )
 
 
+class _Origin(NamedTuple):
+    """The loose files of a drop, or one zip's. Their images are one set."""
+
+    key: str
+    title: str
+    files: list[Incoming]
+
+
 def _origins(
-    given: Sequence[Incoming], most_bytes: int, stack: ExitStack, receipt: Receipt
-) -> Iterator[list[Incoming]]:
-    """Yield the loose files, and then each zip's. Captions are matched to images only within one of these."""
+    given: Sequence[Incoming], most_bytes: int, drop: Drop, stack: ExitStack, receipt: Receipt
+) -> Iterator[_Origin]:
     files = list(filter(_is_wanted, (file._replace(name=file.name.replace("\\", "/")) for file in given)))
-    zips = [file for file in files if _suffix(file.name) == ".zip" and "/" not in file.name]
-    yield [file for file in files if file not in zips]
+    zips = [file for file in files if suffix_of(file.name) == ".zip" and "/" not in file.name]
+    id = drop.id or uuid.uuid4().hex
+    yield _Origin(id, drop.title, [file for file in files if file not in zips])
     for file in zips:
         try:
             members = stack.enter_context(unpacked(file, MAX_FILES, most_bytes * UNPACKED_TIMES))
         except AnimaError as error:
-            if len(files) == 1:
+            if len(files) == 1 and not drop.is_batch:
                 raise
             receipt.left_out[str(error).replace(file.name, "it", 1).rstrip(".")].append(file.name)
         else:
-            yield _without_top(list(filter(_is_wanted, members)))
+            yield _Origin(f"{id}/{file.name}", file.name, _without_top(list(filter(_is_wanted, members))))
 
 
 @dataclass
 class _Upload:
     folder: Path
     most_bytes: int
+    drop: Drop
     receipt: Receipt
+    _new: set[str] = field(default_factory=set)
     _listings: dict[Path, dict[str, list[Path]]] = field(default_factory=dict)
 
     def _stored_as(self, stem: str) -> list[Path]:
@@ -156,24 +173,24 @@ class _Upload:
         if folder not in self._listings:
             self._listings[folder] = defaultdict(list)
             for path in folder.glob("*.*"):
-                if _is_media(path.name) or _suffix(path.name) in CAPTION_SUFFIXES:
-                    self._listings[folder][folded(_split(path.name)[0])].append(path)
+                if is_media(path.name) or suffix_of(path.name) in CAPTION_SUFFIXES:
+                    self._listings[folder][folded(split_name(path.name)[0])].append(path)
         return self._listings[folder][folded(name)]
 
     def _fits(self, group: list[Incoming], stem: str) -> bool:
         """Whether storing the group under this stem pairs no caption or mask with the wrong image."""
         there = self._stored_as(stem)
-        pairs = [(file, path, _ending(file.name, _split(group[0].name)[0])) for file in group for path in there]
-        alike = [(file, path) for file, path, ending in pairs if folded(ending) == folded(_split(path.name)[1])]
-        if any(_is_subject(path.name) for path in there):
-            same = [_is_stored(file, path) for file, path in alike if _is_subject(file.name)]
+        pairs = [(file, path, ending_of(file.name, split_name(group[0].name)[0])) for file in group for path in there]
+        alike = [(file, path) for file, path, ending in pairs if folded(ending) == folded(split_name(path.name)[1])]
+        if any(is_subject(path.name) for path in there):
+            same = [_is_stored(file, path) for file, path in alike if is_subject(file.name)]
             return bool(same) and all(same)
+        if there and folded(stem) != stem_of(group[0].name):  # those are left from another image
+            return False
         return all(_is_stored(file, path) for file, path in alike)
 
     def _stem_for(self, group: list[Incoming]) -> str:
-        stem = _split(group[0].name)[0]
-        if not _is_subject(group[0].name):
-            return stem
+        stem = split_name(group[0].name)[0]
         return next(one for one in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if self._fits(group, one))
 
     def _store(self, file: Incoming, name: str) -> str:
@@ -187,72 +204,173 @@ class _Upload:
         if os.path.lexists(target):
             self.receipt.known += (is_known := _is_stored(file, target))
             return "" if is_known else "another file has that name, and is never overwritten"
-        there = self._stored_as(_split(name)[0])
+        there = self._stored_as(split_name(name)[0])
         try:
             with atomic(target, overwrite=False) as stored, file.open() as source:
                 shutil.copyfileobj(source, stored, _CHUNK)
         except UNREADABLE:
             return "damaged in the zip"
         there.append(target)
-        kind = "videos" if is_video(target) else "pictures" if _is_media(name) else "others"
+        self._new.add(name)
+        kind = "videos" if is_video(target) else "pictures" if is_media(name) else "others"
         setattr(self.receipt, kind, getattr(self.receipt, kind) + 1)
         return ""
 
-    def add(self, group: list[Incoming]) -> None:
-        """Store files with one stem, images first. The stem gets a number if it is taken."""
+    def _add_image(self, group: list[Incoming]) -> dict[str, str]:
+        """Store an image and then its files. The stem gets a number if it is taken. Returns the image's stored name."""
         left_out = self.receipt.left_out
-        if len({folded(file.name) for file in group}) < len(group):
-            left_out["several files have one name, so drop each folder by itself"] += [file.name for file in group]
-            return
         try:
             stem = self._stem_for(group)
         except AnimaError:
             left_out[_BAD_NAME] += [file.name for file in group]
-            return
-        is_orphaned, is_renamed = False, stem != (own_stem := _split(group[0].name)[0])
+            return {}
+        own_stem = split_name(group[0].name)[0]
+        images: dict[str, str] = {}
         for file in group:
-            name = stem + _ending(file.name, own_stem) if is_renamed else file.name
-            is_subject = _is_subject(name)
-            if reason := "its image was left out" if is_orphaned and not is_subject else self._store(file, name):
+            name = file.name if stem == own_stem else stem + ending_of(file.name, own_stem)
+            if not is_subject(name) and not images:
+                left_out["its image was left out"].append(file.name)
+            elif reason := self._store(file, name):
                 left_out[reason].append(file.name)
-                is_orphaned |= is_subject
-            elif is_subject and is_renamed:
-                self.receipt.renamed[file.name] = name
+            elif is_subject(name):
+                images[file.name] = name
+        self.receipt.renamed |= {name: stored for name, stored in images.items() if name != stored}
+        return images
 
-    def is_lone_caption(self, name: str) -> bool:
-        if _suffix(name) not in CAPTION_SUFFIXES or any(name in names for names in self.receipt.left_out.values()):
-            return False
-        stems = (split[0] for split in (_split(name), second_caption(name)) if split)
-        return not any(_is_subject(path.name) for stem in stems for path in self._stored_as(stem))
+    def _apart(self, group: list[Incoming]) -> Iterator[list[Incoming]]:
+        """Give each of `1.jpg` and `1.png` a group, and so a stem, of its own. Both get a copy of `1.txt`."""
+        images = [file for file in group if is_subject(file.name)]
+        suffixes = {suffix_of(image.name) for image in images}
+        shared = [file for file in group if image_suffix_in(file.name) not in suffixes]
+        if len(images) > 1:
+            self.receipt.copied += [file.name for file in shared]
+        for image in images:
+            yield [file for file in group if image_suffix_in(file.name) == suffix_of(image.name)] + shared
+
+    def add_images(self, origin: _Origin) -> list[Incoming]:
+        """Store the images with the files that came with them, and return the other files."""
+        groups = _groups(origin.files, self.receipt)
+        others = [file for group in groups if not is_subject(group[0].name) for file in group]
+        has_list = self.drop.has_list or any(suffix_of(file.name) in LIST_SUFFIXES for file in others)
+        images: dict[str, str] = {}
+        try:
+            for group in (group for group in groups if is_subject(group[0].name)):
+                for part in [group] if has_list else self._apart(group):  # a list tells namesakes apart already
+                    images |= self._add_image(part)
+        finally:
+            self.drop.earlier.add(origin.key, origin.title, images, self._new.intersection(images.values()))
+        return others
+
+    def _images_on_disk(self) -> list[str]:
+        listings = walk(self.folder) if self.folder.is_dir() else ()
+        paths = (folder / name for folder, names in listings for name in names if is_subject(name))
+        return [path.relative_to(self.folder).as_posix() for path in paths]
+
+    def _store_other(self, file: Incoming, name: str) -> None:
+        if reason := self._store(file, name):
+            self.receipt.left_out[reason].append(file.name)
+        elif name != file.name:
+            self.receipt.followed[file.name] = name
+
+    def _store_unmatched(self, file: Incoming, origin: _Origin, stems: Container[str]) -> None:
+        """Store a file that no image came with the name of. `stems` are those of the folder's images."""
+        sets = self.drop.earlier.sets
+        listed = [sets[origin.key]] if origin.key in sets else sets.values()
+        is_new_list = suffix_of(file.name) in LIST_SUFFIXES and not os.path.lexists(self.folder / file.name)
+        if is_new_list and any(one.has_renames for one in listed):
+            self.receipt.left_out[_LIST_CANNOT_FOLLOW].append(file.name)
+        elif reason := self._store(file, file.name):
+            self.receipt.left_out[reason].append(file.name)
+        elif suffix_of(file.name) in CAPTION_SUFFIXES and not any(stem in stems for stem in stems_of(file.name)):
+            self.receipt.lone_captions.append(file.name)
+
+    def add_others(self, others: Sequence[tuple[_Origin, Incoming]]) -> None:
+        """Store files that came without an image, each under its image's name. If that is in doubt, store none."""
+        on_disk = self._images_on_disk() if others else []
+        candidates = list(self.drop.earlier.candidates(on_disk))
+        matches = [_match(origin, file, candidates) for origin, file in others]
+        if not self.drop.choice and (choices := _choices(matches, candidates)):
+            self.receipt.choices = choices
+            return
+        there = set(on_disk)
+        namesakes = Counter(map(stem_of, on_disk))
+        for origin, file, stem, images in matches:
+            image = images.get(self.drop.choice) if self.drop.choice else next(iter(images.values()), None)
+            if not images:
+                self._store_unmatched(file, origin, namesakes)
+            elif not image:
+                self.receipt.left_out["no image was chosen for it"].append(file.name)
+            elif image not in there:
+                self.receipt.left_out["its image has been removed"].append(file.name)
+            else:
+                self._store_other(file, _name_beside(image, file.name, stem, namesakes[stem_of(image)] > 1))
 
 
-def _groups(files: list[Incoming], receipt: Receipt) -> Iterable[list[Incoming]]:
+class _Match(NamedTuple):
+    origin: _Origin
+    file: Incoming
+    stem: str
+    images: dict[str, str]
+    """The image that the file would go with, by the key of each candidate that has one."""
+
+
+def _match(origin: _Origin, file: Incoming, candidates: Sequence[Candidate]) -> _Match:
+    if suffix_of(file.name) not in (".toml", ".jsonl"):
+        for stem in stems_of(file.name):
+            images = {one.key: image for one in candidates if (image := one.image_for(file.name, stem))}
+            own = {one.key: images[one.key] for one in candidates if one.set_key == origin.key and one.key in images}
+            if images:
+                return _Match(origin, file, stem, own or images)
+    return _Match(origin, file, "", {})
+
+
+def _choices(matches: Sequence[_Match], candidates: Sequence[Candidate]) -> list[Choice]:
+    """List the different ways to pair the files with images, if there are several."""
+    doubtful = [match for match in matches if len(set(match.images.values())) > 1]
+    choices = {}
+    for one in candidates:
+        if example := next((match for match in doubtful if one.key in match.images), None):
+            outcome = tuple(match.images.get(one.key) for match in matches)
+            choices[outcome] = Choice(one.key, one.title, len(one.by_stem), example.file.name, example.images[one.key])
+    return list(choices.values())
+
+
+def _name_beside(image: str, name: str, stem: str, has_namesake: bool) -> str:
+    """Name a caption or mask after a stored image. Beside `1.jpg`, the caption of `1.png` is `1.png.txt`."""
+    ending = ending_of(name, stem)
+    if has_namesake and not is_media(name) and not image_suffix_in(name):
+        return image + ending
+    return name if stem_of(image) == stem else split_name(image)[0] + ending
+
+
+def _groups(files: list[Incoming], receipt: Receipt) -> list[list[Incoming]]:
+    """Group the wanted files by their stem, images first."""
     groups = defaultdict(list)
-    subjects = {folded(_split(file.name)[0]) for file in files if _is_subject(file.name)}
-    for file in sorted(files, key=lambda file: not _is_subject(file.name)):
-        stems = (folded(split[0]) for split in (_split(file.name), second_caption(file.name)) if split)
-        subject = next(filter(subjects.__contains__, stems), None)
-        if subject and _suffix(file.name) in (*CAPTION_SUFFIXES, ".json"):
+    subjects = {stem_of(file.name) for file in files if is_subject(file.name)}
+    for file in sorted(files, key=lambda file: not is_subject(file.name)):
+        subject = next(filter(subjects.__contains__, stems_of(file.name)), None)
+        if subject and suffix_of(file.name) in (*CAPTION_SUFFIXES, ".json"):
             groups[subject].append(file)
-        elif _is_media(file.name) or _suffix(file.name) in CAPTION_SUFFIXES:
-            groups[folded(_split(file.name)[0])].append(file)
-        elif _suffix(file.name) in (*LIST_SUFFIXES, ".toml"):
+        elif is_media(file.name) or suffix_of(file.name) in CAPTION_SUFFIXES:
+            groups[stem_of(file.name)].append(file)
+        elif suffix_of(file.name) in (*LIST_SUFFIXES, ".toml"):
             groups[f"/{file.name}"].append(file)
-        elif _suffix(file.name) == ".zip":
+        elif suffix_of(file.name) == ".zip":
             receipt.left_out["a zip inside a folder is not unpacked"].append(file.name)
         else:
             receipt.left_out["not an image, a video, a caption or a dataset file"].append(file.name)
-    return groups.values()
+    for key, group in list(groups.items()):
+        if len({folded(file.name) for file in group}) < len(group):
+            names = [file.name for file in groups.pop(key)]
+            receipt.left_out["several files have one name, so drop each folder by itself"] += names
+    return list(groups.values())
 
 
-def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int) -> Receipt:
+def store_uploads(folder: Path, given: Sequence[Incoming], most_bytes: int, drop: Drop | None = None) -> Receipt:
     """Store files, unpacking zips. `most_bytes` limits one file, and a zip may unpack to `UNPACKED_TIMES` that."""
-    upload = _Upload(folder, most_bytes, receipt := Receipt())
+    upload = _Upload(folder, most_bytes, drop or Drop(), receipt := Receipt())
     with ExitStack() as stack:
-        origins = list(_origins(given, most_bytes, stack, receipt))
-        require_room(folder, (file for files in origins for file in files))
-        groups = [group for files in origins for group in _groups(files, receipt)]
-        for group in groups:
-            upload.add(group)
-    receipt.lone_captions = [group[0].name for group in groups if upload.is_lone_caption(group[0].name)]
+        origins = list(_origins(given, most_bytes, upload.drop, stack, receipt))
+        require_room(folder, (file for origin in origins for file in origin.files))
+        upload.add_others([(origin, file) for origin in origins for file in upload.add_images(origin)])
     return receipt
