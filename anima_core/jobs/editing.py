@@ -193,6 +193,8 @@ class DatasetEditor:
             return self.history.apply(label, removed=list(files))
         finally:
             self.entries = {id: e for id, e in self.entries.items() if id in staying or e.found.path.exists()}
+            if any(entry.found.shares_with for entry in gone):  # the other image has its caption to itself now
+                self.load()
 
     def step(self, undo: bool, force: bool) -> str:
         """Undo or redo."""

@@ -6,6 +6,7 @@ import asyncio
 import graphlib
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,12 +26,13 @@ from ...anima_core.data.sources.dataset import Source
 from ...anima_core.jobs.editing import DatasetEditor
 from . import paths
 from .anima import count_tokens
-from .queueing import Queued
+from .queueing import Queued, SettingsNode
 from .routes import add_route, json_object
 
 EVENT = "anima_nodes.editor"
 _MAX_SESSIONS, _SIDES = 4, (256, 1024)
 _MALFORMED = "The workflow is malformed:"
+_MAX_SETTINGS = 100
 _ACTIONS = {
     action.__name__: pydantic.validate_call(cast(Any, action))
     for action in (
@@ -95,14 +97,21 @@ def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
 
 
 def _require_links(prompt: dict[str, _Node]) -> None:
-    """Refuse a link to a node that is not there, and a loop."""
-    links = {id: {value[0] for value in node.inputs.values() if is_link(value)} for id, node in prompt.items()}
+    """Refuse a link to a node that is not there, a loop, and settings nodes that would take too long to follow."""
+    links = {id: [value[0] for value in node.inputs.values() if is_link(value)] for id, node in prompt.items()}
     missing = set().union(*links.values()) - links.keys()
     require(not missing, f"{_MALFORMED} it links to the node {some_of(sorted(missing))}, which it does not have.")
     try:
-        graphlib.TopologicalSorter(links).prepare()
+        order = list(graphlib.TopologicalSorter(links).static_order())
     except graphlib.CycleError as error:
         raise AnimaError(f"{_MALFORMED} its links form a loop through the nodes {some_of(error.args[1])}.") from None
+    settings = {node.__name__ for node in SettingsNode.__subclasses__()}
+    visits = Counter[str]()
+    for id in (id for id in order if prompt[id].class_type in settings):
+        visits[id] = 1 + sum(visits[source] for source in links[id])
+        require(
+            visits[id] <= _MAX_SETTINGS, f"{_MALFORMED} node {id} has over {_MAX_SETTINGS} settings nodes before it."
+        )
 
 
 def _sources(sources_of: Callable[[Queued], Sequence[Source]], asked: _Opening) -> Iterator[Source]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import IO, Any
@@ -13,15 +12,16 @@ from server import PromptServer
 
 from ...anima_core import AnimaError
 
+_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _NAMES = pydantic.TypeAdapter(list[str])
 
 
 async def json_object(request: Any) -> dict[str, Any]:
     """Read a JSON body. Other sites' pages cannot send this content type without the host's consent."""
-    with suppress(ValueError, RecursionError):
-        if request.content_type == "application/json" and isinstance(body := json.loads(await request.read()), dict):
-            return body
-    raise AnimaError("The request must be a JSON object.")
+    with suppress(pydantic.ValidationError):
+        if request.content_type == "application/json":
+            return _OBJECT.validate_json(await request.read())
+    raise AnimaError("The request must be a JSON object, in valid Unicode and not deeply nested.")
 
 
 async def form_files(request: Any, what: str) -> list[tuple[str, IO[bytes]]]:

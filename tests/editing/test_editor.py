@@ -132,7 +132,7 @@ def test_a_shared_caption_stays_and_a_job_under_way_still_reads_a_removed_image(
     image = render_images(item, [View()])
     editor.remove(seen(editor, item.path.name))
     assert (folder / "a.txt").exists() and not item.path.exists() and render_images(item, [View()]) == image
-    assert len(scan([Source(folder)]).items) == 3
+    assert len(scan([Source(folder)]).items) == 3 and not editor.news()["rows"][0]["warnings"]
 
 
 def test_nothing_is_written_without_leave_or_outside_the_folder(folder, tmp_path):

@@ -76,7 +76,10 @@ def test_a_malformed_request_is_refused_with_its_reason(host, folder, name):
         return {"class_type": kind, "inputs": inputs}
 
     chain = {str(n): node("PrimitiveString", value=[str(n + 1), 0]) for n in range(2, 3000)}
+    forks = {str(n): node("AnimaCaptionSettings", prefix=[str(n + 1), 0], suffix=[str(n + 1), 0]) for n in range(2, 60)}
     bodies = {
+        asked(forks | {"60": node("AnimaCaptionSettings")}, captions=["2", 0]): "settings nodes before it",
+        asked(trigger_word="\ud800"): "valid Unicode",
         asked(path=["9", 0]): "links to the node 9",
         asked({"2": node("PrimitiveString", value=["2", 0])}, path=["2", 0]): "loop",
         asked(chain | {"3000": node("PrimitiveString", value=name)}, path=["2", 0]): "an input of node 1",
