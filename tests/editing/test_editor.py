@@ -287,20 +287,20 @@ def test_after_a_kill_at_any_point_undo_leads_back(folder, tmp_path):
         assert files(folder) == before
 
 
-def test_a_history_of_the_first_version_is_undone_and_redone(folder):
+def test_a_history_of_the_first_version_is_undone_and_counts_only_its_own_folder(folder):
     before = files(folder)
     (folder / "a.txt").write_bytes(b"new\n")
     (folder / ".trash/1700000000001/inner").mkdir(parents=True)
     (folder / "inner/c.png").rename(folder / ".trash/1700000000001/inner/c.png")
     (folder / HISTORY).mkdir()
     (folder / HISTORY / "1700000000000-0.json").write_text(
-        '{"anima_edit": 1, "label": "editing the caption of a.png", "job": "", '
+        '{"anima_edit": 1, "label": "renaming hat in 10 captions", "job": "", '
         '"writes": [["a.txt", "red, hat", "new\\n"]], "removed": []}'
     )
     (folder / HISTORY / "1700000000001-0.json").write_text(
-        '{"anima_edit": 1, "label": "removing inner/c.png", "job": "", "writes": [], "removed": ["inner/c.png"]}'
+        '{"anima_edit": 1, "label": "removing 4 images", "job": "", "writes": [], "removed": ["inner/c.png"]}'
     )
-    editor, after, labels = opened(folder), files(folder), ["removing inner/c.png", "editing the caption of a.png"]
+    editor, after, labels = opened(folder), files(folder), ["removing 1 image", "renaming hat in 1 caption"]
     assert [editor.step(undo=True, force=False) for _ in labels] == labels and files(folder) == before
     assert [editor.step(undo=False, force=False) for _ in labels] == labels[::-1] and files(folder) == after
 

@@ -24,10 +24,12 @@ from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, require, some_of
 from ...base.files import WriteError, atomic, delete, numbered, replace, write_bytes
 from ...base.locks import locked
+from ..intake.names import is_subject
 from ..sources.trash import TRASH, trash_path
 
 HISTORY = ".anima-history"
 _PART = re.compile(r"(?P<edit>[0-9]+)-(?P<part>[0-9]{1,9})(?P<undone>\.undone)?\.json")
+_VERSION_1_LABEL = re.compile(r"(?P<text>.+) [0-9]+ (?P<unit>caption|image)s?", re.DOTALL)
 
 
 class Conflict(AnimaError):
@@ -65,7 +67,7 @@ class _Part(pydantic.BaseModel):
     label: str
     unit: str = ""
     count: int = 0
-    """This folder's share of what the label counts. In version 1, the label holds the whole edit's count."""
+    """This folder's share of what the label counts."""
     job: str = ""
     writes: list[tuple[str, str | None, str | None]] = []
     modes: dict[str, int] = {}
@@ -100,9 +102,19 @@ def _text(data: bytes | None) -> str | None:
     return None if data is None else data.decode("latin-1")
 
 
+def _upgraded(part: _Part) -> _Part:
+    """Version 1 ended each folder's label with the count of all folders."""
+    if part.anima_edit == 1 and (match := _VERSION_1_LABEL.fullmatch(part.label)):
+        images = [name for name in part.removed if is_subject(name)]
+        part.label = match["text"]
+        part.unit = match["unit"]
+        part.count = len(part.writes) + len(images)
+    return part
+
+
 def _read(file: Path) -> _Part:
     try:
-        return _Part(**json.loads(file.read_bytes()))
+        return _upgraded(_Part(**json.loads(file.read_bytes())))
     except (OSError, ValueError, TypeError, RecursionError):
         raise AnimaError(f"{file} is damaged, or from a newer version. Delete it to undo earlier edits.") from None
 

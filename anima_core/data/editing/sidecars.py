@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ...base.paths import folded
-from ..media.image_files import image_suffixes
+from ..intake.names import is_media
 from ..media.other_images import why_unread
-from ..media.video_files import VIDEO_SUFFIXES
 from ..sources.caption_reading.endings import CaptionFiles, Endings
 from ..sources.dataset import Source
 from ..sources.finding import LABEL_ENDINGS
@@ -38,8 +37,7 @@ def _bases(name: str, files: CaptionFiles, endings: Endings) -> set[str | None]:
 def sidecars(source: Source, folder: Path, names: Collection[str]) -> Iterator[Path]:
     """List the captions, masks and sd-scripts caches of some images in one folder that no other image there uses."""
     ((_, listing),) = walk(folder, subfolders=False)
-    suffixes = image_suffixes() | VIDEO_SUFFIXES
-    media = {name for name in listing if os.path.splitext(name)[1].lower() in suffixes}
+    media = set(filter(is_media, listing))
     images = {name for name in media if not _stem(name).endswith(LABEL_ENDINGS)}.union(names)
     endings = Endings(source.caption_extension)
     files = CaptionFiles(listing, media, endings)
