@@ -11,6 +11,7 @@ from anima_core.families.wan.family import WAN_5B
 from anima_core.families.wan_vae.wan22 import WAN22_VAE
 from anima_core.interop.run_file import write_run
 from anima_core.jobs.encoders import load_codec
+from anima_core.jobs.publishing.publishing_files import publish_lora
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.checkpoints.run_record import RunRecord
 from anima_core.training.objectives.experts import OneExpertLoss
@@ -97,6 +98,9 @@ def test_both_experts_preview_and_resume_under_another_plan(train, wan_files, tm
     assert same(straight, train(**both, output_name="b", blocks_to_swap=2, gradient_checkpointing=True))
     assert len(list(tmp_path.glob("out/sample/*.mp4"))) == 2
     assert read_run_file(straight.path.with_suffix(".run.toml"), print).files.high_noise_model == high
+    publish_lora(straight.path, tmp_path / "page")
+    card = (tmp_path / "page/README.md").read_text()
+    assert "A LoRA for Wan 2.2 A14B." in card and "It is for both experts" in card
     with pytest.raises(AnimaError, match="the same model"):
         train(dit=low, dit_high_noise=low)
 
