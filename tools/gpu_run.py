@@ -57,7 +57,7 @@ def commands(part: str, args: argparse.Namespace) -> Iterator[Command]:
         small = ["--blocks", "1", "--pixels", "64", "--rounds", "1"] * args.rehearse
         yield Command("compare", ["benchmarks/compare.py", "--json", "--verbose", *peer, *device, *small], {})
     elif part == "comfyui":
-        yield pytest("train_lora", ASYNC, "tests/host/test_main_job.py", "-m", "gpu")
+        yield pytest("train_auto", ASYNC, "tests/host/test_main_job.py", "-m", "gpu")
     elif (allocator := ASYNC if part == "tests-async" else NATIVE) in allocators or args.rehearse:
         yield pytest(allocator, allocator, "tests/gpu", "-k", "not compiled")
 

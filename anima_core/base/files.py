@@ -174,6 +174,11 @@ def _merge(source: Path, target: Path, last: str = "") -> None:
         undo.pop_all()
 
 
+def _stays_inside(source: Path, target: Path) -> bool:
+    """A downloaded folder may bring a made-up work folder, and links that lead elsewhere."""
+    return all(place.parent.resolve().is_relative_to(target.resolve()) for _, place in _moves(source, target))
+
+
 def sweep(folder: Path) -> None:
     """Delete what killed jobs have left in a folder. One that was killed while it moved its files in is completed."""
     for path in list(folder.glob(f".*{TEMPORARY_SUFFIX}")):
@@ -181,7 +186,7 @@ def sweep(folder: Path) -> None:
             delete(path, is_abandoned)
         elif is_abandoned(path):
             with suppress(OSError, AnimaError):
-                if _is_plain_folder(path / _COMMITTED):
+                if _is_plain_folder(path / _COMMITTED) and _stays_inside(path / _COMMITTED, folder):
                     _merge(path / _COMMITTED, folder)
             shutil.rmtree(path, ignore_errors=True)
 

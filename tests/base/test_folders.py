@@ -62,3 +62,14 @@ def test_a_work_folder_in_use_is_not_swept(tmp_path):
         os.utime(work, (0, 0))
         sweep(tmp_path)
         assert visible(work) == {"data/a": b"a"}
+
+
+def test_a_made_up_work_folder_is_not_completed_through_a_link(tmp_path):
+    planted = tmp_path / "download/.0123456789ab.tmp/committed/link/new.txt"
+    write_bytes(planted, b"x")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "download/link").symlink_to(tmp_path / "elsewhere")
+    for path in (planted, *planted.parents[:3]):
+        os.utime(path, (0, 0))
+    sweep(tmp_path / "download")
+    assert not planted.exists() and not list((tmp_path / "elsewhere").iterdir())

@@ -1,6 +1,7 @@
-"""The template `train_lora` on the full-size stand-ins and photographs, and then the stock nodes with its result."""
+"""The template `train_auto` on the full-size stand-ins, from bare photographs to a zip, and then the stock nodes."""
 
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -9,13 +10,19 @@ import pytest
 import torch
 from PIL import Image
 
+from anima_core import AnimaError
+from anima_core.evaluation.scoring.store import stored_report
+from anima_core.jobs.captioners import downloaded
+from anima_core.jobs.download import download_embedder
+from anima_core.weights.tensor_file import open_weights
+
 from ..conformance.kit import error
-from ..helpers import REHEARSED_ON
+from ..helpers import REHEARSED_ON, Recorder
 from . import graphs as g
 from .server import Flow
-from .test_workflows import pictures
 
 pytestmark = [pytest.mark.host, pytest.mark.full_size]
+CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not (REHEARSED_ON or torch.cuda.is_available()), reason="no GPU")]
 
 
@@ -29,9 +36,9 @@ def own_host(new_host, where):
 @pytest.mark.parametrize(
     ("where", "limit_gb"), [("cpu", 0), pytest.param("gpu", 0, marks=ON_A_GPU), pytest.param("gpu", 6, marks=ON_A_GPU)]
 )
-def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, record_property, where, limit_gb):
+def test_train_auto_then_the_stock_loader_and_ksampler(own_host, stand_in, record_property, where, limit_gb):
     host, photographs = own_host, pytest.importorskip("skimage.data")
-    side, steps = (256, 4) if where == "cpu" else (64, 2) if REHEARSED_ON else (1024, 12)
+    side = 128 if where == "cpu" else 64 if REHEARSED_ON else 1024
     if limit_gb and REHEARSED_ON:
         limit_gb = 4  # so small an image would fit 6 GB with nothing streamed
     files = {
@@ -39,31 +46,49 @@ def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
         "text_encoder": host.add_model("text_encoders", stand_in("qwen3_06b")),
         "vae": host.add_model("vae", stand_in("vae")),
     }
-    (folder := host.base / "input/my_character").mkdir()
+    (folder := host.base / "input/photographs").mkdir()
     for subject in ("astronaut", "chelsea", "coffee", "rocket"):
         photograph = Image.fromarray(getattr(photographs, subject)())
         photograph.resize([3 * length for length in photograph.size]).save(folder / f"{subject}.jpg")
-        (folder / f"{subject}.txt").write_text(f"my_character, photograph, {subject}")
+    try:
+        shutil.copytree(downloaded(CAPTIONER, Recorder(), ""), host.base / "models/captioners/small")
+        shutil.copytree(download_embedder(Recorder()), host.base / "models/clip_vision/dinov2")
+    except AnimaError as error:
+        pytest.skip(str(error))
     prompt = g.shipped(
-        "train_lora",
+        "train_auto",
         AnimaLoader=files,
-        AnimaDataset={"path": "my_character", "resolution": side},
-        AnimaTrainLoRA={"steps": steps},
+        AnimaDataset={"path": "photographs", "resolution": side},
+        AnimaCaptionDataset={"captioner": "small"},
+        AnimaTrainLoRA={"steps": 4},
+        AnimaOptimizerSettings={"warmup_steps": 1},
+        AnimaSaveSettings={"every": 2},
         AnimaPreviewSettings={"steps": 1, "at_start": False},
-        AnimaCompareCheckpoints={"width": side, "height": side, "steps": 2},
+        AnimaEvaluationSettings={"encoder": "dinov2", "images": 2, "steps": 1},
+        AnimaPublishLoRA={"steps": 1, "force": True},  # random weights learn no likeness
     )
     if limit_gb:
         (flow := Flow()).add("AnimaMemorySettings", memory_limit_gb=limit_gb)
         (prompt["limit"],) = flow.for_api(host.schemas).values()
         next(n for n in prompt.values() if n["class_type"] == "AnimaTrainLoRA")["inputs"]["memory"] = ["limit", 0]
     start = time.monotonic()
+    host.run(prompt, seconds=3600)
+    assert len(list(folder.glob("*.txt"))) == 4 and not list(host.base.glob("output/loras/*.safetensors"))
     outcome = host.run(prompt, seconds=3600)
-    record_property("train_lora_s", round(time.monotonic() - start))
+    record_property("train_auto_s", round(time.monotonic() - start))
     record_property("device", re.search(r"Device: (.*)", host.log())[1].strip())
     record_property("plan", re.search(r"Memory plan: (.*)", outcome.log)[1].strip())
     if sys.platform == "linux":
         record_property("ram", re.search(r"VmHWM:\s*(.*)", Path(f"/proc/{host.process.pid}/status").read_text())[1])
-    assert pictures(host, outcome, "my_character_checkpoints")[0].width > 2 * side
+    (archive,) = host.base.glob("output/anima_published/my_subject-step*.zip")
+    shutil.unpack_archive(archive, host.base / "models/loras")
+    packed = open_weights(host.base / "models/loras/my_subject/my_subject.safetensors")
+    assert (
+        packed.digest()
+        == open_weights(stored_report(host.base / "output/loras/my_subject.safetensors").recommended).digest()
+    )
+    record_property("learning_rate", rate := float(packed.metadata["ss_learning_rate"]))
+    assert 2e-5 <= rate <= 1e-4 and packed.metadata["modelspec.trigger_phrase"] == "zork"
     assert not re.search("not loaded|in place of|failed|left out", outcome.log), outcome.log
     assert "streamed" in outcome.log or not limit_gb
 
@@ -72,7 +97,11 @@ def test_train_lora_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
         host.start(("--cpu", "--fp16-unet"))
     flow = Flow()
     models = g.stock(flow, files)
-    strengths = {"lora_name": "my_character.safetensors", "strength_model": 1.0, "strength_clip": 1.0}
+    strengths = {
+        "lora_name": str(Path("my_subject/my_subject.safetensors")),
+        "strength_model": 1.0,
+        "strength_clip": 1.0,
+    }
     loader = flow.add("LoraLoader", model=models.model, clip=models.text_encoder, **strengths)
     texts = {name: flow.add("CLIPTextEncode", clip=loader[1], text=name)[0] for name in ("positive", "negative")}
     for name, model in (("base", models.model), ("trained", loader[0])):
