@@ -53,8 +53,8 @@ def test_train_auto_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
     try:
         shutil.copytree(downloaded(CAPTIONER, Recorder(), ""), host.base / "models/captioners/small")
         shutil.copytree(download_embedder(Recorder()), host.base / "models/clip_vision/dinov2")
-    except AnimaError as error:
-        pytest.skip(str(error))
+    except AnimaError as failure:
+        pytest.skip(str(failure))
     prompt = g.shipped(
         "train_auto",
         AnimaLoader=files,
