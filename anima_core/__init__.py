@@ -1,8 +1,7 @@
 """Cache, train and sample Anima models in plain PyTorch. Names are imported on first use, and PyTorch with them."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
-
-from .base import moved
 
 if TYPE_CHECKING:
     from .adapters.settings import LoraSettings, Targets
@@ -65,10 +64,8 @@ _MODULES = {
 _API = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = [*_API]  # noqa: PLE0604
 
-moved.install()
-
 
 def __getattr__(name: str) -> object:
     if name not in _API:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return moved.resolve(f"{_API[name]}.{name}")
+    return getattr(import_module(f".{_API[name]}", __name__), name)

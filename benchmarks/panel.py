@@ -19,7 +19,7 @@ def main() -> None:
     records = [StepRecord(step, 1, rng.random(), 2e-5, 1.0) for step in range(1, STEPS + 1)]
     live, started = LiveRun(), time.perf_counter()
     for record in records:
-        live.numbers(record.step, {"loss": record.loss or 0.0, "learning_rate": record.learning_rate})
+        live.on_log(record.step, {"loss": record.loss or 0.0, "learning_rate": record.learning_rate})
         live.progress("Training", record.step, STEPS)
     print(f"Recording a step: {(time.perf_counter() - started) / STEPS * 1e6:.0f} microseconds")
 

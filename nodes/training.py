@@ -37,7 +37,7 @@ from .host import paths
 from .host.device import host_device, training_device
 from .host.loras import text_encoder_with_adapter
 from .host.origins import note_request, origin_of
-from .host.panel import PanelObserver, ScoresToPanel, shown_in_panel
+from .host.panel import PanelObserver, shown_in_panel
 from .host.progress import NodeObserver, nothing_further, refused_output
 from .host.queueing import Queued, insist, refusal
 from .host.results import EXPORTS, TRAINED, name_for_loaders
@@ -174,8 +174,7 @@ class TrainingNode(io.ComfyNode):
         with training_device(observer.note) as device:
             base, files = opened_model(model)[1], _files(model, cache, high_noise)
             _note_copies(family, model, base, settings, observer)
-            hooks: dict[str, Any] = {"kit": kit, "watchers": [live], "steering": live, "origin": origin}
-            hooks |= {"evaluation": scoring, "callbacks": [ScoresToPanel(live)]}
+            hooks: dict[str, Any] = {"kit": kit, "origin": origin, "evaluation": scoring}
             if settings.text_encoder.is_in_use:
                 encoder = cache.own_encoder(text and text.text_encoder, "Anima Text Encoder Settings")
                 hooks["text_encoder"] = encoder.trainable()

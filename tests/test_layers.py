@@ -8,7 +8,6 @@ from importlib.util import resolve_name
 import pytest
 
 import anima_core
-from anima_core.base import moved
 
 from .helpers import ROOT
 
@@ -37,16 +36,6 @@ def test_a_layer_imports_only_the_layers_before_it(layer):
     allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
     found = [(path.name, name) for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)]
     assert found and not [(file, name) for file, name in found if name.split(".")[0] not in allowed]
-
-
-def test_the_source_uses_no_old_path():
-    gone = {
-        old
-        for old in moved.MODULES
-        if not any((PACKAGE / (old.replace(".", "/") + end)).exists() for end in ("", ".py"))
-    }
-    used = {name for folder in (PACKAGE, ROOT / "nodes") for path in folder.rglob("*.py") for name in imports(path)}
-    assert not {name for name in used if name in moved.NAMES or name.rpartition(".")[0] in gone}
 
 
 def test_the_public_names_are_there_and_load_torch_only_on_use():

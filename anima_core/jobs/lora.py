@@ -11,8 +11,15 @@ from typing import Any
 import torch
 
 from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
-from ..adapters.files import adapter_weights, fitted, low_rank_part, open_adapter, remapped, save_adapter
-from ..adapters.files import open_any_adapter as open_any_adapter
+from ..adapters.files import (
+    adapter_weights,
+    fitted,
+    low_rank_part,
+    open_adapter,
+    open_any_adapter,
+    remapped,
+    save_adapter,
+)
 from ..adapters.keys import KEY_STYLES, AdapterFile, require_shapes
 from ..adapters.lllite_files import is_lllite, lllite_depth, remapped_lllite
 from ..adapters.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about

@@ -24,7 +24,6 @@ from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.callbacks.base import Callback
 from ..training.callbacks.evaluation import EvaluationKit, require_patience_counts
-from ..training.callbacks.legacy import Steering, Watcher
 from ..training.callbacks.preview_lora import open_preview_lora
 from ..training.callbacks.previews import PreviewKit, encode_prompts
 from ..training.checks import require_device, require_libraries, uses_start_images
@@ -126,8 +125,6 @@ def train_run(
     observer: Observer = QUIET,
     team: DistributedContext = SINGLE_PROCESS,
     *,
-    watchers: Sequence[Watcher] = (),
-    steering: Steering | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Trained:
     """Cache and train a run. The settings and model files are checked before the slow caching."""
@@ -148,9 +145,7 @@ def train_run(
         device,
         observer,
         run.files,
-        watchers=watchers,
         team=team,
-        steering=steering,
         callbacks=callbacks,
         high_noise=high_noise,
         **prepared,

@@ -26,10 +26,9 @@ from ..runtime.experts import Experts
 from ..runtime.memory import claimed, free_memory, has_own_memory, is_out_of_memory, release_frames
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import OFF
-from ..training.callbacks.base import Callback, CallbackList, RunStart
+from ..training.callbacks.base import Callback, CallbackList, RunStart, with_observer
 from ..training.callbacks.checkpoints import CheckpointCallback
 from ..training.callbacks.evaluation import EvaluationCallback, EvaluationKit, require_patience_counts
-from ..training.callbacks.legacy import Steering, Watcher, as_callbacks
 from ..training.callbacks.preview_lora import open_preview_lora
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
@@ -81,9 +80,7 @@ def train(
     files: ModelFiles | None = None,
     *,
     kit: PreviewKit | None = None,
-    watchers: Sequence[Watcher] = (),
     team: DistributedContext = SINGLE_PROCESS,
-    steering: Steering | None = None,
     origin: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
     evaluation: EvaluationKit | None = None,
@@ -103,7 +100,7 @@ def train(
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
     require_patience_counts(settings)
     require(bool(evaluation) or not settings.evaluation.in_training, "Scoring needs its encoded prompts and a VAE.")
-    callers = CallbackList([*as_callbacks(observer, watchers, steering), *callbacks], team.is_main_process)
+    callers = CallbackList(with_observer(observer, callbacks), team.is_main_process)
     require(bool(text_encoder) == settings.text_encoder.is_in_use, "Give the text encoder if, and only if, it trains.")
     network, tokenize = text_encoder or (None, None)
     settings = _with_boundary(settings, family, base, bool(high_noise), callers.note)

@@ -151,7 +151,3 @@ def identify(
         "precision": str(dtype).removeprefix("torch."),
     }
     return Identity(key_of(base_digest, items + limits, list(values.values()), *totals.values(), str(dtype)), recipe)
-
-
-def run_identity(base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype) -> str:
-    return identify(base_digest, data, settings, dtype).key

@@ -18,8 +18,7 @@ from server import PromptServer
 from ...anima_core import LiveRun, OutputSettings
 from ...anima_core.base.errors import AnimaError, Cancelled, first_line
 from ...anima_core.data.media.video_files import is_video
-from ...anima_core.evaluation.scoring.report import Report
-from ...anima_core.training.callbacks.base import Callback
+from ...anima_core.training.callbacks.base import CallbackList
 from ...anima_core.training.checkpoints.log import LOG_SUFFIX
 from ...anima_core.training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED
 from . import fingerprints, paths
@@ -74,22 +73,13 @@ def files_of(result: Path) -> str:
     return fingerprints.of_files([result, result.with_suffix(LOG_SUFFIX)] if result.name else [])
 
 
-class ScoresToPanel(Callback):
-    """Hands a run's scores to its panel, which gets all else as a watcher and through its observer."""
-
-    def __init__(self, live: LiveRun) -> None:
-        self.live = live
-
-    def on_scores(self, step: int, report: Report) -> None:
-        self.live.on_scores(step, report)
-
-
-class PanelObserver(NodeObserver):
+class PanelObserver(NodeObserver, CallbackList):
     """The panel takes the place of the host's status line, which would turn users' text into links."""
 
     def __init__(self) -> None:
-        super().__init__()
+        NodeObserver.__init__(self)
         self.live = LiveRun(_notifier.notify)
+        CallbackList.__init__(self, [self.live])
         self.exports: list[Path] = []
 
     def _say(self, line: str) -> None:

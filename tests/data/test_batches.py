@@ -23,7 +23,7 @@ from anima_core.families.wan_vae.network import WanVAE
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.runs import train_run
 from anima_core.sampling.flow import NoiseSettings, noised, target
-from anima_core.training.identity import run_identity
+from anima_core.training.identity import identify
 from anima_core.training.objectives.base import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.settings import TrainSettings
@@ -123,7 +123,7 @@ def test_every_setting_that_changes_the_result_changes_the_runs_identity(cache_o
         {"dropout_every_n_epochs": 2},
         {"settings": {"t5_tokens": 3}},
     ]
-    identities = {run_identity("", cache_of(pictures, **change), TrainSettings(), torch.float32) for change in changes}
+    identities = {identify("", cache_of(pictures, **change), TrainSettings(), torch.float32).key for change in changes}
     assert len(identities) == len(changes)
 
 

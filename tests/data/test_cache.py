@@ -28,7 +28,7 @@ from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_run
 from anima_core.jobs.encoders import load_codec
 from anima_core.sampling.flow import NoiseSettings
-from anima_core.training.identity import run_identity
+from anima_core.training.identity import identify
 from anima_core.training.settings import TrainSettings
 
 from ..conformance.kit import error
@@ -123,7 +123,7 @@ def test_the_first_releases_entries_and_runs_keep_their_names():
     assert cached.latents == Path("cache/latents/fcfb48854cebccb183bfac6a94a92aca.safetensors")
     assert cached.text == Path("cache/text/79462a286ec2245aa161f72f6ef87808.safetensors")
     data = CachedDataset(Dataset((item.source,), (item,)), Path("cache"), (cached,), Path("empty"), (0, 0))
-    assert run_identity("base", data, TrainSettings(), torch.float32) == "5404817644b395f1c2d3037225cf9330"
+    assert identify("base", data, TrainSettings(), torch.float32).key == "5404817644b395f1c2d3037225cf9330"
 
 
 @pytest.mark.slow

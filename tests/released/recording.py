@@ -1,23 +1,10 @@
-"""Records what the released code (commit 2425328) does. The tests run the same functions on today's code.
+"""The cases whose results under the first release (commit 2425328) are in `recorded/`. The tests run them again."""
 
-    cd CHECKOUT && PYTHONPATH=. python path/to/recording.py FOLDER
-
-It is also a released user's program: it keeps that commit's import paths and keywords for good.
-Record into `recorded/` from that commit only.
-"""
-
-import ast
-import dataclasses
 import hashlib
-import importlib
-import inspect
 import json
-import os
 import re
 import shutil
 import struct
-import sys
-import tempfile
 import zlib
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -29,16 +16,15 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-import anima_core
+from anima_core.base.errors import Cancelled
 from anima_core.demo import miniature
-from anima_core.errors import Cancelled
 from anima_core.families import open_model
-from anima_core.formats.run_file import read_run_file, write_run
-from anima_core.jobs import cache_run, train_run
+from anima_core.interop.run_file import read_run_file, write_run
+from anima_core.jobs.caching import cache_run
+from anima_core.jobs.runs import train_run
 from anima_core.runtime.precision import compute_dtype
+from anima_core.training.callbacks.live import LiveRun
 from anima_core.training.identity import identify
-from anima_core.training.live import LiveRun
-from anima_core.training.run import run_identity
 
 INPUTS = Path(__file__).with_name("inputs")
 RECORDED = Path(__file__).with_name("recorded")
@@ -311,7 +297,7 @@ def identity_of(run, data):
     arguments = "0123456789abcdef" * 4, data, run.settings
     dtype = compute_dtype(run.settings.memory.precision, torch.device("cpu"))
     return {
-        "run": run_identity(*arguments, dtype),
+        "run": identify(*arguments, dtype).key,
         "on two processes": identify(*arguments, dtype, processes=2).key,
         "recipe": json.dumps(identify(*arguments, dtype).recipe),
     }
@@ -432,8 +418,8 @@ def training_case(work, name):
 class _Pausing(LiveRun):
     reached = 0
 
-    def numbers(self, step, values):
-        super().numbers(step, values)
+    def on_log(self, step, values):
+        super().on_log(step, values)
         self.reached = step
 
     def should_stop(self):
@@ -443,152 +429,14 @@ class _Pausing(LiveRun):
 def pause(work):
     live = _Pausing()
     with suppress(Cancelled):
-        train_run(read_run(work, PAUSED, output="paused"), live, watchers=[live])
+        train_run(read_run(work, PAUSED, output="paused"), live)
     return work / "paused"
 
 
 def resume(work, live):
-    return fingerprint(train_run(read_run(work, PAUSED, output="paused"), live, watchers=[live]), "paused", work)
-
-
-# Public names.
-
-RELEASED_MODULES = """adapters.settings data.buckets data.clips data.dataset data.images data.report data.scan
-demo.dataset demo.miniature errors families families.contract families.padding families.positions families.prompts
-families.tokens formats.run_file formats.video jobs lora_jobs protocols runtime.layers sampling.euler training.live
-training.optimizer training.run training.saved training.settings training.steering training.trackers""".split()
-EXAMPLE_FAMILYS = """formats.tensor_file:open_weights hashing:key_of runtime.attention:Attend runtime.replay:cheap
-runtime.transfer:send""".split()
-
-
-def _bound(statements):
-    for node in statements:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in getattr(node, "targets", None) or [node.target]:
-                yield from (n.id for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-        elif isinstance(node, ast.ImportFrom):
-            yield from (alias.name for alias in node.names if alias.asname == alias.name)
-        elif isinstance(node, ast.If | ast.Try):
-            yield from _bound(node.body + node.orelse)
-
-
-def public_names():
-    root, found = Path(anima_core.__file__).parent, {}
-    for path in sorted(root.rglob("*.py")):
-        if path.stem != "__main__":
-            name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
-            module = importlib.import_module(name)
-            names = {*_bound(ast.parse(path.read_bytes()).body), *getattr(module, "__all__", ())}
-            found[name] = sorted(n for n in names if not n.startswith("_") and hasattr(module, n))
-    return found
-
-
-def _shown(value):
-    """Plain values in full. Of any other, only that it is there."""
-    if isinstance(value, tuple | list | frozenset | set):
-        return f"[{', '.join((sorted if isinstance(value, frozenset | set) else list)(map(_shown, value)))}]"
-    if isinstance(value, Path):
-        return value.name
-    return repr(value) if isinstance(value, str | int | float | torch.dtype | None) else "..."
-
-
-def parameters(function):
-    """Each as `kind name` or `kind name=default`. A dataclass's or a NamedTuple's are its fields."""
-    try:
-        found = inspect.signature(function).parameters.values()
-    except ValueError:
-        return []
-    kinds = "positional", "either", "args", "keyword", "kwargs"
-    return [f"{kinds[p.kind]} {p.name}" + ("" if p.default is p.empty else f"={_shown(p.default)}") for p in found]
-
-
-def _is_ours(thing):
-    return str(getattr(thing, "__module__", "")).startswith("anima_core")
-
-
-def _members(cls):
-    names = {name for base in cls.__mro__ if _is_ours(base) for name in vars(base) if not name.startswith("_")}
-    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else getattr(cls, "_fields", ())
-    return {name: getattr(cls, name) for name in sorted(names - set(fields))}
-
-
-def _types_used(thing):
-    if inspect.isclass(thing):
-        parts = [*filter(_is_ours, thing.__mro__), thing.__init__, *_members(thing).values()]
-    else:
-        parts = [thing]
-    for part in filter(_is_ours, (getattr(part, "fget", part) for part in parts)):
-        for word in re.findall(r"\w+", str(list(getattr(part, "__annotations__", {}).values()))):
-            used = getattr(sys.modules[part.__module__], word, None)
-            if inspect.isclass(used) and _is_ours(used) and not used.__name__.startswith("_"):
-                yield f"{used.__module__}:{used.__name__}"
-
-
-def named(path):
-    module, name = path.split(":")
-    return getattr(importlib.import_module(module), name)
-
-
-def signatures(names):
-    """Of the released modules, of what the example family imports, and of the types that any of these use."""
-    paths = [f"anima_core.{module}:{name}" for module in RELEASED_MODULES for name in names[f"anima_core.{module}"]]
-    paths, found = paths + [f"anima_core.{path}" for path in EXAMPLE_FAMILYS], {}
-    while paths:
-        thing = named(path := paths.pop())
-        if path in found or not (_is_ours(thing) and (inspect.isclass(thing) or inspect.isroutine(thing))):
-            continue
-        is_protocol = getattr(thing, "_is_protocol", False)
-        found[path] = {"parameters": [] if is_protocol else parameters(thing)}
-        if inspect.isclass(thing):
-            members = _members(thing).items()
-            is_method = inspect.isfunction, inspect.ismethod
-            found[path]["members"] = {n: parameters(m) if any(f(m) for f in is_method) else None for n, m in members}
-        paths += _types_used(thing)
-    return dict(sorted(found.items()))
+    return fingerprint(train_run(read_run(work, PAUSED, output="paused"), live), "paused", work)
 
 
 @cache
 def recorded(name):
     return json.loads((RECORDED / f"{name}.json").read_bytes())
-
-
-def _write_json(path, value):
-    """Lists of plain values stay on one line."""
-
-    def text(value, indent):
-        if isinstance(value, dict) and value:
-            lines = [f"{json.dumps(key)}: {text(inner, indent + ' ')}" for key, inner in value.items()]
-            return "{" + ",".join(f"\n{indent} {line}" for line in lines) + f"\n{indent}}}"
-        return json.dumps(value)
-
-    _put(path, text(value, "") + "\n")
-
-
-def record(target, work):
-    write_inputs(work)
-    plain, names = cache_run(read_run(work, {})), public_names()
-    stored = cache_run(read_run(work, STORED_CACHE, cache="stored")).folder
-    shutil.copytree(stored, target / "cache", ignore=shutil.ignore_patterns("index"))  # it lists absolute paths
-    copy_folder(pause(work), target / "paused", work, restore=False)
-    results = {
-        "names": names,
-        "signatures": signatures(names),
-        "datasets": {name: dataset_case(work, name) for name in DATASETS},
-        "wan": wan_case(work),
-        "identities": {name: identity_of(read_run(work, changes), plain) for name, changes in SETTINGS.items()},
-        "written": {name: written_case(work, name) for name in WRITTEN},
-        "arithmetic": arithmetic(),
-        "trainings": {name: training_case(work, name) for name in TRAININGS},
-        "resumed": resume(work, LiveRun()),
-    }
-    for name, value in results.items():
-        _write_json(target / f"{name}.json", value)
-
-
-if __name__ == "__main__":
-    print("Recording", Path(anima_core.__file__).parent)
-    with tempfile.TemporaryDirectory() as folder, one_thread():
-        os.environ["ANIMA_INDEX_DIR"] = str(Path(folder) / "index")
-        record(Path(sys.argv[1]), Path(folder).resolve())

@@ -25,8 +25,8 @@ class Steps(recording.LiveRun):
         super().__init__()
         self.trained = []
 
-    def numbers(self, step, values):
-        super().numbers(step, values)
+    def on_log(self, step, values):
+        super().on_log(step, values)
         self.trained += [step] * ("loss" in values)
 
 

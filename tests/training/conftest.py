@@ -44,9 +44,7 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
         )
         kit = PreviewKit(encode_prompts(settings.previews.prompts, encoder), decode or codec.decode)
         if live:
-            return train(
-                family, base, data, settings, torch.device("cpu"), live, kit=kit, watchers=[live], steering=live
-            )
+            return train(family, base, data, settings, torch.device("cpu"), live, kit=kit)
         if stop_at is None:
             return train(family, base, data, settings, torch.device("cpu"), observer, kit=kit, callbacks=callbacks)
         stopper = Recorder(("Training", stop_at))

@@ -28,8 +28,8 @@ class Pressing(LiveRun):
         super().__init__()
         self.presses = presses or {}
 
-    def numbers(self, step, values):
-        super().numbers(step, values)
+    def on_log(self, step, values):
+        super().on_log(step, values)
         for request in self.presses.pop(step, "").split():
             self.ask(request)
 
@@ -96,7 +96,7 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
     live = LiveRun()
     with pytest.raises(AnimaError, match="first step"):
         live.ask("save")
-    live.begun(RunStart(tmp_path / "a.safetensors", 0, 10, 1, ()))
+    live.on_run_start(RunStart(tmp_path / "a.safetensors", 0, 10, 1, ()))
     for request, message in (("preview", "no prompts"), ("delete", "must be one of")):
         with pytest.raises(AnimaError, match=message):
             live.ask(request)
@@ -110,10 +110,10 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
 def test_the_speed_leaves_out_slow_starts_and_previews_and_the_time_left_counts_previews(tmp_path):
     now = [0.0]
     live = LiveRun(clock=lambda: now[0])
-    live.begun(RunStart(tmp_path / "a.safetensors", 0, 201, 1, ()))
+    live.on_run_start(RunStart(tmp_path / "a.safetensors", 0, 201, 1, ()))
     for step in range(1, 102):
         now[0] += 500 if step == 1 else 12 if step % 10 == 0 else 2
-        live.numbers(step, {"loss": 1.0, "learning_rate": 1e-4})
+        live.on_log(step, {"loss": 1.0, "learning_rate": 1e-4})
     view = live.snapshot()
     assert (view["seconds_per_step"], view["seconds_left"]) == (2, 300)
 
@@ -125,9 +125,9 @@ def test_a_snapshot_stays_small_and_true_at_100_000_steps():
         return 0.3 - step / 1e6
 
     for step in range(1, 100_001):
-        live.numbers(step, {"loss": truth(step) + rng.uniform(-0.2, 0.2), "learning_rate": 1e-4})
+        live.on_log(step, {"loss": truth(step) + rng.uniform(-0.2, 0.2), "learning_rate": 1e-4})
         if step % 10 == 0:
-            live.numbers(step, {"validation_loss": 0.1 if step == 54_320 else 0.2})
+            live.on_log(step, {"validation_loss": 0.1 if step == 54_320 else 0.2})
     view = live.snapshot()
     assert len(json.dumps(view)) < 30_000 and view["loss"][-1][0] == view["validation"][-1][0] == 100_000
     assert max(abs(smoothed - truth(step)) for step, _, smoothed in view["loss"]) < 0.006

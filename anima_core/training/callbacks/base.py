@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...base.callbacks import Observer
 from ...evaluation.prompts import Prompt
 from ...evaluation.scoring.report import Report
 
@@ -85,6 +86,26 @@ class Callback:
     def on_result_saved(self, trainer: Trainer) -> None: ...
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None: ...
+
+
+class _ObserverCallback(Callback):
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self.observer.progress(stage, done, total, detail)
+
+    def note(self, message: str) -> None:
+        self.observer.note(message)
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()
+
+
+def with_observer(observer: Observer, callbacks: Iterable[Callback]) -> list[Callback]:
+    """An observer that is a `Callback` gets every call, and only once."""
+    first = observer if isinstance(observer, Callback) else _ObserverCallback(observer)
+    return [first, *(callback for callback in callbacks if callback is not first)]
 
 
 class CallbackList(Callback):

@@ -166,12 +166,6 @@ class LiveRun(Callback):
                 self._notes.append(f"Saved {path.name}.")
         self._changed()
 
-    # It also serves as a `Watcher` and a `Steering`.
-    numbers, picture, planned, met = on_log, on_preview, on_plan, on_request_done
-
-    def begun(self, outset: RunStart) -> None:
-        self.on_run_start(outset)
-
     def ask(self, request: str) -> None:
         """Make a request. Asking again before it is done counts once."""
         require_choice("The request", request, (*REQUESTS, PAUSE))

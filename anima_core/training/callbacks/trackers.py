@@ -120,8 +120,6 @@ class Trackers(Callback):
             values = {f"evaluation/{name}": getattr(scores, name) for name in CURVES}
             self.on_log(step, values | {f"likeness/{word}": value for word, value in by_trigger.items()})
 
-    numbers, picture = on_log, on_preview  # as a `Watcher`
-
 
 @contextmanager
 def tracking(

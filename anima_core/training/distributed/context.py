@@ -85,9 +85,6 @@ class DistributedContext:
             raise outcome
         return outcome
 
-    # The names of the first release.
-    leads, total, leaders, leaders_weights = is_main_process, sum, broadcast, broadcast_weights
-
 
 SINGLE_PROCESS = DistributedContext()
 
