@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .adapters.settings import LoraSettings, Targets
     from .base.errors import AnimaError, Cancelled
     from .data.media.buckets import Buckets
     from .data.media.clips import ClipSettings
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from .jobs.sampling import sample_files
     from .jobs.sweeps.comparing_files import compare_runs
     from .jobs.sweeps.sweeping_files import sweep_run_file
+    from .methods.lora.settings import LoraSettings, Targets
     from .sampling.euler import SampleSettings
     from .sampling.flow import NoiseSettings
     from .training.callbacks.base import Callback

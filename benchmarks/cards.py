@@ -16,10 +16,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.data.batches import Batch
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.plans import Costs
 from anima_core.training.memory.planner import USABLE
 from anima_core.training.memory.settings import MemorySettings

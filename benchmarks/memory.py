@@ -17,11 +17,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.generate import generate, sampling_memory
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.network import SPACE_FACTOR
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.counting import bytes_of
 from anima_core.runtime.quantizing import fill_quantized
 from anima_core.sampling.euler import SampleSettings

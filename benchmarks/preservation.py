@@ -17,7 +17,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from anima_core.adapters.settings import LoraSettings
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.training.objectives.preservation import Preservation
 from anima_core.training.settings import TrainSettings
 from benchmarks.rig import meters, ours

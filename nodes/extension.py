@@ -4,42 +4,46 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from .adapter_settings import AnimaAdapterSettings, AnimaLayerSettings
-from .caching import AnimaCacheDataset, AnimaPruneCache
-from .captioning import AnimaCaptionDataset
-from .comparing import AnimaCompareCheckpoints
-from .comparing_runs import AnimaCompareRuns
-from .dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
-from .datasets import AnimaDataset, AnimaImageDataset, sources_to_edit
-from .demo import AnimaToyModel
-from .doctor import AnimaDoctor
-from .evaluating import AnimaEvaluateCheckpoints
-from .evaluation_settings import AnimaEvaluationSettings
-from .fast_previews import AnimaFastPreviewSettings
-from .host import captioners, config_route, device, editor_routes, panel_routes, paths, queueing, tables, uploads
-from .lllite import AnimaRemapLLLite, AnimaTrainLLLite
-from .lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
-from .loras import AnimaApplyLoRA, AnimaInspectLoRA
-from .memory_settings import AnimaMemorySettings
-from .models import AnimaLoader, AnimaSaveCheckpoint
-from .preservation import AnimaPreservationSettings
-from .publishing import AnimaPublishLoRA
-from .run_settings import (
+from .data.caching import AnimaCacheDataset, AnimaPruneCache
+from .data.captioning import AnimaCaptionDataset
+from .data.dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
+from .data.datasets import AnimaDataset, AnimaImageDataset, sources_to_edit
+from .evaluate.comparing import AnimaCompareCheckpoints
+from .evaluate.comparing_runs import AnimaCompareRuns
+from .evaluate.evaluating import AnimaEvaluateCheckpoints
+from .evaluate.publishing import AnimaPublishLoRA
+from .host import captioners, device, paths, queueing, tables
+from .models.demo import AnimaToyModel
+from .models.doctor import AnimaDoctor
+from .models.loader import AnimaLoader, AnimaSaveCheckpoint
+from .models.lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
+from .models.loras import AnimaApplyLoRA, AnimaInspectLoRA
+from .models.sampling import AnimaEulerSampler, WanUniPCSampler
+from .models.text import AnimaLLMAdapter, Qwen3T5Encode
+from .models.vae import WanVAEDecode, WanVAEEncode
+from .models.video_prompt import WanVideoPrompt
+from .routes import config as config_route
+from .routes import editor as editor_routes
+from .routes import panel as panel_routes
+from .routes import uploads
+from .settings.adapter import AnimaAdapterSettings, AnimaLayerSettings
+from .settings.evaluation import AnimaEvaluationSettings
+from .settings.fast_previews import AnimaFastPreviewSettings
+from .settings.memory import AnimaMemorySettings
+from .settings.optimizer import AnimaNoiseSettings, AnimaOptimizerSettings
+from .settings.preservation import AnimaPreservationSettings
+from .settings.run import (
     AnimaExportRun,
     AnimaPreviewSettings,
     AnimaSaveSettings,
     AnimaTrackerSettings,
     AnimaValidationSettings,
 )
-from .sampling import AnimaEulerSampler, WanUniPCSampler
-from .settings import AnimaNoiseSettings, AnimaOptimizerSettings
-from .slider import AnimaBlankDataset, AnimaSliderSettings
-from .sweep_settings import AnimaSweepSettings
-from .text import AnimaLLMAdapter, Qwen3T5Encode
-from .text_training import AnimaTextEncoderSettings
-from .training import AnimaFineTune, AnimaTrainLoRA
-from .vae import WanVAEDecode, WanVAEEncode
-from .video_prompt import WanVideoPrompt
+from .settings.slider import AnimaBlankDataset, AnimaSliderSettings
+from .settings.sweep import AnimaSweepSettings
+from .settings.text_training import AnimaTextEncoderSettings
+from .train.lllite import AnimaRemapLLLite, AnimaTrainLLLite
+from .train.training import AnimaFineTune, AnimaTrainLoRA
 
 
 class AnimaExtension(ComfyExtension):

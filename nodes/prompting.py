@@ -16,15 +16,17 @@ from ..anima_core.interop.prompt_file import parse_prompts
 from . import sockets
 from .host import paths
 from .host.queueing import Queued
-from .widgets import number, whole, words
+from .widgets import float_input, int_input, text_input
 
 
 def text_inputs(for_video: bool = False) -> list[Any]:
     options = "--w width, --h height, --d seed, --s steps, --l CFG, --fs shift and --n negative prompt"
     video = " For Wan also --f frames, and --i the path of a start image." * for_video
     return [
-        words("prompts", f"One on each line. A line can set its own {options}.{video}", multiline=True),
-        words("negative", "For lines without --n." + " For Wan, empty uses Wan's default negative prompt." * for_video),
+        text_input("prompts", f"One on each line. A line can set its own {options}.{video}", multiline=True),
+        text_input(
+            "negative", "For lines without --n." + " For Wan, empty uses Wan's default negative prompt." * for_video
+        ),
     ]
 
 
@@ -35,8 +37,8 @@ def picture_inputs(side: int, tooltip: str) -> list[Any]:
             io.Int.Input(name, default=side, min=least, max=LONGEST_SIDE, step=16, tooltip=tooltip)
             for name in ("width", "height")
         ),
-        whole("steps", Prompt.sample_steps, 1, MAX_STEPS, "For lines without --s."),
-        number("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
+        int_input("steps", Prompt.sample_steps, 1, MAX_STEPS, "For lines without --s."),
+        float_input("cfg", Prompt.scale, 0, 100, "For lines without --l.", 0.1),
         sockets.seed_input(
             "For lines without --d. KSampler gives the same image with it.", io.ControlAfterGenerate.fixed
         ),
@@ -44,7 +46,7 @@ def picture_inputs(side: int, tooltip: str) -> list[Any]:
 
 
 def trigger_input() -> Any:
-    return words("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts. Empty removes it.")
+    return text_input("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts. Empty removes it.")
 
 
 def prompts_of(

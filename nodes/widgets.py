@@ -44,33 +44,33 @@ def added(*inputs: Any) -> list[Any]:
     return list(inputs)
 
 
-def number(name: str, default: float, least: float, most: float, tooltip: str, step: float = 0.01) -> Any:
+def float_input(name: str, default: float, least: float, most: float, tooltip: str, step: float = 0.01) -> Any:
     return io.Float.Input(name, default=default, min=least, max=most, step=step, tooltip=tooltip)
 
 
-def whole(name: str, default: int, least: int, most: int, tooltip: str) -> Any:
+def int_input(name: str, default: int, least: int, most: int, tooltip: str) -> Any:
     return io.Int.Input(name, default=default, min=least, max=most, tooltip=tooltip)
 
 
-def rate(name: str, default: float, least: float, tooltip: str) -> Any:
+def rate_input(name: str, default: float, least: float, tooltip: str) -> Any:
     return io.Float.Input(name, default=default, min=least, max=1, step=1e-6, round=1e-8, tooltip=tooltip)
 
 
-def switch(name: str, default: bool, tooltip: str) -> Any:
+def bool_input(name: str, default: bool, tooltip: str) -> Any:
     return io.Boolean.Input(name, default=default, tooltip=tooltip)
 
 
-def choice(name: str, options: Iterable[str], tooltip: str, default: str | None = None) -> Any:
+def combo_input(name: str, options: Iterable[str], tooltip: str, default: str | None = None) -> Any:
     return io.Combo.Input(name, list(options), default=default, tooltip=tooltip)
 
 
-def words(name: str, tooltip: str, default: str = "", multiline: bool = False) -> Any:
+def text_input(name: str, tooltip: str, default: str = "", multiline: bool = False) -> Any:
     return io.String.Input(name, default=default, multiline=multiline, dynamic_prompts=False, tooltip=tooltip)
 
 
 def interval(default: int, unit: str, tooltip: str) -> list[Any]:
-    units = choice("unit", ("steps", "epochs"), "An epoch is one pass over the dataset, including repeats.", unit)
-    return [whole("every", default, 0, 10_000_000, tooltip), units]
+    units = combo_input("unit", ("steps", "epochs"), "An epoch is one pass over the dataset, including repeats.", unit)
+    return [int_input("every", default, 0, 10_000_000, tooltip), units]
 
 
 def every_of(every: int, unit: str) -> dict[str, Any]:
@@ -93,10 +93,10 @@ def _number_input(declared: Setting, widget: Widget, default: Any, tooltip: str)
     most: Any = next(bound for bound in (widget.max, declared.le, below, _UNBOUNDED) if bound is not None)
     default, tooltip = unset if default is None else default, tooltip + " -1 is the default." * (unset == -1)
     if is_whole:
-        made = whole(widget.name, default, least, most, tooltip)
+        made = int_input(widget.name, default, least, most, tooltip)
         made.control_after_generate = io.ControlAfterGenerate.fixed if widget.name in SEEDS else None
         return made
-    return number(widget.name, default, least, most, tooltip, step)
+    return float_input(widget.name, default, least, most, tooltip, step)
 
 
 def declared_input(cls: type, name: str) -> Any:
@@ -106,14 +106,14 @@ def declared_input(cls: type, name: str) -> Any:
     kind, default = widget.type or declared.type, declared.default if widget.default is None else widget.default
     tooltip = f"{help_texts(cls)[name]} {widget.note}".strip().replace("`", "")
     if declared.choices:
-        return choice(widget.name, widget.choices or declared.choices, tooltip, default)
+        return combo_input(widget.name, widget.choices or declared.choices, tooltip, default)
     if kind is bool and declared.optional:
-        return choice(widget.name, _SWITCH_OR_AUTO, tooltip, {v: k for k, v in _SWITCH_OR_AUTO.items()}[default])
+        return combo_input(widget.name, _SWITCH_OR_AUTO, tooltip, {v: k for k, v in _SWITCH_OR_AUTO.items()}[default])
     if kind is bool:
-        return switch(widget.name, default, tooltip)
+        return bool_input(widget.name, default, tooltip)
     if kind in (int, float):
         return _number_input(declared, widget, default, tooltip)
-    return words(widget.name, tooltip, str(default or ""))
+    return text_input(widget.name, tooltip, str(default or ""))
 
 
 def _with_widgets(cls: type) -> list[tuple[Setting, Widget]]:

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from PIL import ExifTags, Image
 
-from anima_core.adapters.keys import lora_tensors
-from anima_core.adapters.lora import fresh_lora
-from anima_core.adapters.settings import LoraSettings
 from anima_core.demo import drawings
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.keys import lora_tensors
+from anima_core.methods.lora.layers import fresh_lora
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.weights.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from anima_core.adapters.settings import LoraSettings
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.training.settings import TrainSettings
 from benchmarks.rig import floors, ours
 from benchmarks.rig.setup import PADDED_TOKENS, Setup

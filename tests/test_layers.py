@@ -11,7 +11,7 @@ import anima_core
 
 from .helpers import ROOT
 
-LAYERS = """base weights runtime sampling families adapters data captioning evaluation training interop jobs demo doctor
+LAYERS = """base weights runtime sampling families methods data evaluation training interop jobs demo doctor
 cli""".split()
 PACKAGE = ROOT / "anima_core"
 

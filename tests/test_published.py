@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.data.media.buckets import Buckets
 from anima_core.data.media.images import to_image
 from anima_core.data.sources.dataset import Source
@@ -15,6 +14,7 @@ from anima_core.jobs.download import PUBLISHED
 from anima_core.jobs.encoders import load_codec
 from anima_core.jobs.runs import train_run
 from anima_core.jobs.sampling import sample_files
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.devices import pick_device
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.settings import MemorySettings

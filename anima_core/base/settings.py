@@ -16,7 +16,7 @@ import inspect
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
@@ -71,7 +71,7 @@ class Setting:
     """Other trainers' names for the choices."""
     parse: Parser | None = None
     """Reads the value from a file, where the type alone does not say how."""
-    changes_result: bool = True
+    affects_result: bool = True
     """Whether it counts toward the run's identity, so that changing it starts a new run."""
     is_input: bool = False
     """A path that is read, and so is looked for beside the run file. One that changes the result always is."""
@@ -124,10 +124,6 @@ class Setting:
 def setting(default: Any, **declaration: Any) -> Any:
     """Declare a dataclass field. The keywords are `Setting`'s attributes."""
     return field(default=default, metadata={Setting: Setting(**declaration)})
-
-
-incidental = partial(setting, changes_result=False)
-"""Declares a setting that is no part of the run's identity, so that a run can resume after it has been changed."""
 
 
 class Settings:

@@ -19,7 +19,7 @@ _SETTINGS = (
 
 
 def caption(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..captioning.settings import CaptionerSettings
+    from ..data.captioning.settings import CaptionerSettings
     from ..jobs.captioning_files import caption_folder, undo_edit
 
     if args.undo:

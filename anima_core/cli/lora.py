@@ -11,9 +11,9 @@ from ..base.errors import require
 from .terminal import Terminal
 
 if TYPE_CHECKING:
-    from ..adapters.keys import AdapterFile
     from ..families.contract import Family
     from ..jobs.lora import Target
+    from ..methods.lora.keys import AdapterFile
 
 _PRECISIONS = ("fp32", "bf16", "fp16")
 _BLOCKS_HELP = 'strengths for blocks and layer groups, such as "0-13=0.5, 20=0, mlp=0.8"'
@@ -44,9 +44,9 @@ def convert(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def remap(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.lllite_files import is_lllite
     from ..families import DEFAULT_FAMILY
     from ..jobs import lora as lora_jobs
+    from ..methods.lllite.files import is_lllite
     from ..weights.tensor_file import open_weights
 
     if is_lllite(stored := open_weights(args.lora)):
@@ -62,9 +62,9 @@ def resize(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def merge(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..adapters.strengths import Strengths
     from ..families import open_model
     from ..jobs.lora import merge_files
+    from ..methods.lora.strengths import Strengths
 
     encoder = args.text_encoder, args.text_encoder_out
     require(all(encoder) == any(encoder), "--text-encoder and --text-encoder-out go together.")

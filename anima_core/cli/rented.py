@@ -13,9 +13,9 @@ from pathlib import Path
 from ..base.errors import AnimaError, require
 from ..demo import miniature
 from ..interop.run_file import read_run_file
-from ..jobs.trip.manifest import Manifest
-from ..jobs.trip.packing import pack_results
-from ..jobs.trip.supplying import supply_models
+from ..jobs.export.fetch_models import supply_models
+from ..jobs.export.manifest import Manifest
+from ..jobs.export.packing import pack_results
 from ..training.checkpoints.run_record import FINISHED
 from . import commands
 from .terminal import Terminal

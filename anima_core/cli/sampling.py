@@ -40,8 +40,8 @@ def _for_each_lora(args: argparse.Namespace, name: str) -> list[Any]:
 
 
 def applied_loras(args: argparse.Namespace) -> list[AppliedLora]:
-    from ..adapters.strengths import Strengths
     from ..jobs.sampling import AppliedLora
+    from ..methods.lora.strengths import Strengths
 
     require(args.lora or not args.lora_options, "The --lora-... options need --lora.")
     options = (_for_each_lora(args, name) for name in ("lora_strength", "lora_blocks", "lora_made_for"))

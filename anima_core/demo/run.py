@@ -7,7 +7,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..adapters.settings import LoraSettings
 from ..base.callbacks import QUIET, Observer
 from ..base.files import unused, write_bytes
 from ..base.marks import SHEET, marked
@@ -16,6 +15,7 @@ from ..data.media.images import png_bytes, to_image
 from ..data.sources.dataset import Source
 from ..jobs.runs import train_run
 from ..jobs.sampling import sample_files
+from ..methods.lora.settings import LoraSettings
 from ..sampling.euler import SampleSettings
 from ..sampling.flow import NoiseSettings
 from ..training.memory.settings import MemorySettings

@@ -12,10 +12,10 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..adapters.settings import LoraSettings
 from ..base.callbacks import Observer
 from ..data.batches import Batch
 from ..families.anima.family import ANIMA
+from ..methods.lora.settings import LoraSettings
 from ..runtime.counting import bytes_of
 from ..runtime.devices.probe import matmul_rate
 from ..training.callbacks.base import Callback

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..base.settings import Settings, Widget, incidental
+from ..base.settings import Settings, Widget, setting
 from ..base.values import lines
 from .prompts import LONGEST_SIDE, MAX_STEPS, Prompt
 
@@ -14,31 +14,46 @@ from .prompts import LONGEST_SIDE, MAX_STEPS, Prompt
 class EvaluationSettings(Settings):
     """Scoring checkpoints by the images that they draw."""
 
-    prompts: tuple[str, ...] = incidental((), key="evaluation_prompts", parse=lines, widget=Widget(custom=True))
+    prompts: tuple[str, ...] = setting(
+        (), key="evaluation_prompts", parse=lines, widget=Widget(custom=True), affects_result=False
+    )
     """Replaces the built-in prompts. Lines with `[trigger]` or a trigger word measure likeness, and the others drift. A
     run file lists them, or names the file that has one on each line."""
-    images: int = incidental(8, key="evaluation_images", ge=2, le=64)
+    images: int = setting(8, key="evaluation_images", ge=2, le=64, affects_result=False)
     """Images for each checkpoint and kind of prompt: a trigger in new settings, its captions, and no trigger. More
     give steadier scores."""
-    size: int | None = incidental(None, key="evaluation_size", gt=0, le=LONGEST_SIDE, widget=Widget(step=16))
+    size: int | None = setting(
+        None, key="evaluation_size", gt=0, le=LONGEST_SIDE, widget=Widget(step=16), affects_result=False
+    )
     """The side of the square images. 0 is the dataset's resolution, up to 512."""
-    steps: int = incidental(20, key="evaluation_steps", ge=1, le=MAX_STEPS)
+    steps: int = setting(20, key="evaluation_steps", ge=1, le=MAX_STEPS, affects_result=False)
     """Sampling steps for each image."""
-    cfg: float | None = incidental(None, key="evaluation_cfg", gt=0, widget=Widget(max=100, step=0.1))
+    cfg: float | None = setting(
+        None, key="evaluation_cfg", gt=0, widget=Widget(max=100, step=0.1), affects_result=False
+    )
     """The guidance scale. Set the one that you generate with. 0 is 4 for Anima, 5 for Wan, and 2 for images as small as
     the toy model's."""
-    seed: int = incidental(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"))
+    seed: int = setting(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"), affects_result=False)
     """Fixes the images' noise, which is the same for every checkpoint."""
-    encoder: Path | None = incidental(None, key="evaluation_encoder", is_input=True, widget=Widget(custom=True))
+    encoder: Path | None = setting(
+        None, key="evaluation_encoder", is_input=True, widget=Widget(custom=True), affects_result=False
+    )
     """A folder with a DINOv2 model's `config.json` and `model.safetensors`. By default, `facebook/dinov2-small` is
     downloaded on first use (88 MB)."""
-    max_checkpoints: int = incidental(
-        12, key="evaluation_max_checkpoints", ge=1, le=1000, widget=Widget(node="the evaluation node")
+    max_checkpoints: int = setting(
+        12,
+        key="evaluation_max_checkpoints",
+        ge=1,
+        le=1000,
+        widget=Widget(node="the evaluation node"),
+        affects_result=False,
     )
     """After training, sample at most this many checkpoints, evenly spaced. Those that have scores count besides."""
-    during_training: bool = incidental(False, key="evaluate_during_training", widget=Widget(default=True))
+    during_training: bool = setting(
+        False, key="evaluate_during_training", widget=Widget(default=True), affects_result=False
+    )
     """Score each checkpoint when it is saved, and the result. The recommended checkpoint is never deleted."""
-    patience: int | None = incidental(None, key="evaluation_patience", gt=0, widget=Widget(max=100))
+    patience: int | None = setting(None, key="evaluation_patience", gt=0, widget=Widget(max=100), affects_result=False)
     """Finish the run once likeness has not risen for this many checkpoints in a row. It turns scoring during training
     on. 0 trains to the end."""
 
@@ -51,13 +66,15 @@ class EvaluationSettings(Settings):
 class FastSampling(Settings):
     """A few-step LoRA, such as the turbo LoRA, for previews and scoring. Training never sees it."""
 
-    lora: Path | None = incidental(None, key="preview_lora", is_input=True, widget=Widget("lora_name", custom=True))
+    lora: Path | None = setting(
+        None, key="preview_lora", is_input=True, widget=Widget("lora_name", custom=True), affects_result=False
+    )
     """The LoRA that previews and scoring draw with."""
-    strength: float = incidental(1.0, key="preview_lora_strength", widget=Widget(min=-10, max=10))
+    strength: float = setting(1.0, key="preview_lora_strength", widget=Widget(min=-10, max=10), affects_result=False)
     """Its strength."""
-    steps: int = incidental(8, key="preview_lora_steps", ge=1, le=MAX_STEPS)
+    steps: int = setting(8, key="preview_lora_steps", ge=1, le=MAX_STEPS, affects_result=False)
     """The sampling steps with it, in place of each prompt's and of `evaluation_steps`."""
-    cfg: float = incidental(1.0, key="preview_lora_cfg", gt=0, widget=Widget(max=100, step=0.1))
+    cfg: float = setting(1.0, key="preview_lora_cfg", gt=0, widget=Widget(max=100, step=0.1), affects_result=False)
     """The guidance scale with it. At 1, a step takes half the time."""
 
     def prompt(self, prompt: Prompt) -> Prompt:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..adapters.files import adapter_paths
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
@@ -25,6 +24,7 @@ from ..data.sources.scan import files_read, scan
 from ..evaluation.scoring.embedding import CONFIG, WEIGHTS
 from ..families import DEFAULT_FAMILY
 from ..families.contract import Family
+from ..methods.lora.files import adapter_paths
 from ..training.run import Run
 from ..weights.tensor_file import SUFFIX
 from .run_file import read_run_file, write_run

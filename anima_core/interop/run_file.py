@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..adapters.metadata import network_module
 from ..base.errors import require
 from ..base.files import write_bytes
 from ..base.keys import spell
@@ -14,6 +13,7 @@ from ..base.toml_file import Spell, absolute, read_json, read_toml, toml_lines
 from ..data.cache.building import CachedDataset
 from ..data.sources.dataset_toml import dataset_file_text
 from ..families.contract import Family
+from ..methods.lora.metadata import network_module
 from ..training.run import ModelFiles, Run
 from ..training.settings import TrainSettings
 from .dataset_file import Locate, beside_or_here

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..adapters.network_args import NETWORK_KEYS
 from ..base.keys import Field, Keys, declared_keys, joined
 from ..base.values import Parser, flag, integer, number, number_or_auto, one_of, path, text
 from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset_keys import DATASET_KEYS, SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from ..families import known_families
+from ..methods.lora.network_args import NETWORK_KEYS
 from ..runtime.quantizing import QUANTIZATIONS
 from ..training.settings import TrainSettings
 from . import musubi

@@ -9,7 +9,6 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from ..adapters.lllite_settings import LLLiteSettings
 from ..base.errors import AnimaError, Problems, require
 from ..base.keys import gather, note_merged
 from ..base.paths import user_cache_folder
@@ -23,6 +22,7 @@ from ..data.sources.dataset_toml import source_values
 from ..evaluation.prompts import with_trigger
 from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
+from ..methods.lllite.settings import LLLiteSettings
 from ..training.checkpoints.run_record import records_named
 from ..training.run import ModelFiles, Run
 from ..training.settings import OutputSettings, TrainSettings

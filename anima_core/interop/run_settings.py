@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.metadata import network_module
-from ..adapters.network_args import NETWORK_KEYS, adapter_fields, network_args
-from ..adapters.settings import LoraSettings
 from ..base.errors import Problems, require
 from ..base.settings import groups_of, settings_of, walk
 from ..base.text_file import read_text
 from ..base.values import AUTO, lines, listed_lines
 from ..evaluation.prompts import Prompt, located, sampler_defaults
+from ..methods.lora.metadata import network_module
+from ..methods.lora.network_args import NETWORK_KEYS, adapter_fields, network_args
+from ..methods.lora.settings import LoraSettings
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import TrainSettings
@@ -64,7 +64,7 @@ class _Builder:
         """Create a settings object and the groups in it, except those `given`. Input files go through `locate`."""
         values = {field: value for field, value in self.groups.get(name, {}).items() if field not in given}
         for declared in settings_of(cls):
-            if declared.type is Path and (declared.changes_result or declared.is_input) and declared.name in values:
+            if declared.type is Path and (declared.affects_result or declared.is_input) and declared.name in values:
                 with self.problems.collecting():
                     values[declared.name] = self.locate(values[declared.name])
             elif declared.parse is lines and isinstance(file := values.get(declared.name), Path):

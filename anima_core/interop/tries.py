@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..adapters.network_args import NETWORK_KEYS
 from ..base.errors import AnimaError, Problems, require
 from ..base.settings import settings_of, walk
 from ..base.values import unknown_key
 from ..data.cache.settings import CacheSettings
 from ..data.media.views import PictureSettings
 from ..data.sources.captions import CaptionSettings
+from ..methods.lora.network_args import NETWORK_KEYS
 from ..training.settings import TrainSettings
 from .flags import ARGUMENT_LISTS, flag_value
 from .guis.translation import usual_name

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..adapters.files import open_adapter
-from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, ImageCodec, TextEncoder
 from ..base.errors import require
@@ -26,6 +24,8 @@ from ..families.contract import Family
 from ..families.latent_space import Codec
 from ..interop.sd_scripts.export import write_sd_scripts_cache
 from ..interop.sd_scripts.reuse import SdScriptsLender
+from ..methods.lora.files import open_adapter
+from ..methods.lora.strengths import Strengths
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.checks import require_trainable, uses_start_images

@@ -15,9 +15,9 @@ from ..base.callbacks import Observer
 from ..base.errors import AnimaError, require
 from ..base.toml_file import read_json
 from ..base.values import clean_path
-from ..captioning import tagger
-from ..captioning.sentences import load_vision_language_model
-from ..captioning.settings import SENTENCES_ONLY, TAGGER_ONLY, Captioner, CaptionerSettings
+from ..data.captioning import tagger
+from ..data.captioning.sentences import load_vision_language_model
+from ..data.captioning.settings import SENTENCES_ONLY, TAGGER_ONLY, Captioner, CaptionerSettings
 from ..weights.tensor_file import SUFFIX, open_weights
 from .hub import CONFIG, download_repository
 

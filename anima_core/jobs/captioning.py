@@ -14,7 +14,7 @@ from PIL import Image
 from ..base.callbacks import Observer, stop_if_asked
 from ..base.errors import AnimaError, require, some_of
 from ..base.threads import in_threads
-from ..captioning.settings import Captioner
+from ..data.captioning.settings import Captioner
 from ..data.editing.history import Conflict, History, Label, Write, content_of
 from ..data.editing.places import own_caption, why_read_only
 from ..data.media.rendering import render_small

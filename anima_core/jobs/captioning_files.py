@@ -11,7 +11,7 @@ from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
 from ..base.paths import user_cache_folder
-from ..captioning.settings import Captioner, CaptionerSettings
+from ..data.captioning.settings import Captioner, CaptionerSettings
 from ..data.editing.history import Conflict, History
 from ..data.sources.dataset import SKIPPED, Dataset, Source
 from ..data.sources.folders import walk

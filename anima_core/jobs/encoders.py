@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ..adapters.keys import AdapterFile
-from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, TextEncoder, VideoCodec
 from ..base.errors import AnimaError
 from ..families.contract import DEFAULT_SPACE, Family
 from ..families.latent_space import Codec, LatentSpace
+from ..methods.lora.keys import AdapterFile
+from ..methods.lora.strengths import Strengths
 from ..runtime.memory import free_device_memory
 from ..runtime.quantizing import OFF, require_quantization
 from ..training.run import ModelFiles

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..adapters.files import adapter_digest
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ImageCodec, TextEncoder
 from ..base.errors import AnimaError, require
@@ -24,6 +23,7 @@ from ..evaluation.scoring.scorer import Scoreboard, Scorer, reference_images
 from ..evaluation.scoring.store import BASE
 from ..evaluation.settings import EvaluationSettings, FastSampling
 from ..families.contract import Family
+from ..methods.lora.files import adapter_digest
 from ..runtime.quantizing import OFF
 from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
 from ..training.checkpoints.scores import run_id

@@ -10,9 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..adapters.files import fitted, open_adapter
-from ..adapters.keys import AdapterFile
-from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import EncodedText
 from ..base.errors import require
@@ -20,6 +17,9 @@ from ..evaluation.scoring.report import Report
 from ..families import open_model
 from ..families.contract import Family
 from ..families.generate import empty_latents
+from ..methods.lora.files import fitted, open_adapter
+from ..methods.lora.keys import AdapterFile
+from ..methods.lora.strengths import Strengths
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..runtime.precision import compute_dtype

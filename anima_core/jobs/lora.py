@@ -10,8 +10,13 @@ from typing import Any
 
 import torch
 
-from ..adapters.editing import Budget, Reduced, extracted, merged, reduced
-from ..adapters.files import (
+from ..base.callbacks import QUIET, Observer
+from ..base.errors import amount_of, require, require_choice, some_of
+from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
+from ..families.contract import Family
+from ..methods.lllite.files import is_lllite, lllite_depth, remapped_lllite
+from ..methods.lora.editing import Budget, Reduced, extracted, merged, reduced
+from ..methods.lora.files import (
     adapter_weights,
     fitted,
     low_rank_part,
@@ -20,15 +25,10 @@ from ..adapters.files import (
     remapped,
     save_adapter,
 )
-from ..adapters.keys import KEY_STYLES, AdapterFile, require_shapes
-from ..adapters.lllite_files import is_lllite, lllite_depth, remapped_lllite
-from ..adapters.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about
-from ..adapters.strengths import Strengths
-from ..adapters.updates import Adapter, Difference, LoKrWeights
-from ..base.callbacks import QUIET, Observer
-from ..base.errors import amount_of, require, require_choice, some_of
-from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
-from ..families.contract import Family
+from ..methods.lora.keys import KEY_STYLES, AdapterFile, require_shapes
+from ..methods.lora.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about
+from ..methods.lora.strengths import Strengths
+from ..methods.lora.updates import Adapter, Difference, LoKrWeights
 from ..runtime.devices import pick_device
 from ..runtime.precision import DTYPES
 from ..weights.all_in_one import QWEN3, on_its_own

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.files import open_adapter
-from ..adapters.strengths import Strengths
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import Cancelled, cleaning_up, require
 from ..data.cache.building import CachedDataset
@@ -20,6 +18,8 @@ from ..data.cache.settings import Share
 from ..evaluation.preview_prompts import encode_controls, shaped
 from ..families.contract import Family
 from ..families.latent_space import Codec
+from ..methods.lora.files import open_adapter
+from ..methods.lora.strengths import Strengths
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
 from ..training.callbacks.base import Callback
@@ -57,13 +57,18 @@ def decoder_of(codec: Codec) -> Callable[[Tensor], Tensor]:
 
 
 def _prepared(
-    run: Run, family: Family[Any], base: Weights, takes_control: bool, observer: Observer, team: DistributedContext
+    run: Run,
+    family: Family[Any],
+    base: Weights,
+    takes_control: bool,
+    observer: Observer,
+    distributed: DistributedContext,
 ) -> tuple[CachedDataset, dict[str, Any]]:
     """Cache the dataset and encode the prompts for previews and scoring. Returns those as arguments of `train`.
 
     The caching is split among all processes, and then again on each machine, which may have a disk of its own.
     """
-    local, prompts = DistributedObserver(observer, team).unsynced(), run.settings.previews.prompts
+    local, prompts = DistributedObserver(observer, distributed).unsynced(), run.settings.previews.prompts
     wanted, embedder, scorer = run.settings.evaluation, None, None
     if wanted.in_training:
         require_scorable(family, base)
@@ -77,10 +82,14 @@ def _prepared(
     more: dict[str, Any] = {}
     if run.settings.text_encoder.is_in_use:
         more["text_encoder"] = family.trainable_text_encoder(encoders.text)
-    for share in dict.fromkeys([Share(team.rank, team.world_size), local_share()]) if team.world_size > 1 else ():
+    for share in (
+        dict.fromkeys([Share(distributed.rank, distributed.world_size), local_share()])
+        if distributed.world_size > 1
+        else ()
+    ):
         with suppress(Cancelled):
             cache_with(run, family, dataset, encoders, observer, share)
-        stop_if_asked(DistributedObserver(observer, team))
+        stop_if_asked(DistributedObserver(observer, distributed))
     data, codec = cache_with(run, family, dataset, encoders, local), encoders.codec
     if not (prompts or scorer):
         return data, more
@@ -123,19 +132,21 @@ def check_run(run: Run, world_size: int, note: Callable[[str], None]) -> tuple[F
 def train_run(
     run: Run,
     observer: Observer = QUIET,
-    team: DistributedContext = SINGLE_PROCESS,
+    distributed: DistributedContext = SINGLE_PROCESS,
     *,
     callbacks: Sequence[Callback] = (),
 ) -> Trained:
     """Cache and train a run. The settings and model files are checked before the slow caching."""
     device = pick_device(run.device)
-    family, base, skeleton = check_run(run, team.world_size, DistributedObserver(observer, team).note)
+    family, base, skeleton = check_run(run, distributed.world_size, DistributedObserver(observer, distributed).note)
     high_noise = None
     if other := run.files.high_noise_model:
         family.expert_boundary(skeleton)
         high_noise = open_merged(replace(run, files=replace(run.files, model=other)), lambda message: None)[1]
     with claimed(device, run.settings.memory.limit):
-        data, prepared = _prepared(run, family, base, uses_start_images(family, skeleton, run.settings), observer, team)
+        data, prepared = _prepared(
+            run, family, base, uses_start_images(family, skeleton, run.settings), observer, distributed
+        )
     release()
     return train(
         family,
@@ -145,7 +156,7 @@ def train_run(
         device,
         observer,
         run.files,
-        team=team,
+        distributed=distributed,
         callbacks=callbacks,
         high_noise=high_noise,
         **prepared,

@@ -11,12 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..adapters.editing import merged
-from ..adapters.files import fitted, open_adapter
-from ..adapters.keys import AdapterFile
-from ..adapters.lora import Lora, attached
-from ..adapters.strengths import Strengths
-from ..adapters.updates import LoRAWeights, times
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import EncodedText
 from ..base.errors import require
@@ -25,6 +19,12 @@ from ..evaluation.prompts import Prompt
 from ..families import open_model
 from ..families.contract import Family
 from ..families.generate import empty_latents, generate, sampling_memory
+from ..methods.lora.editing import merged
+from ..methods.lora.files import fitted, open_adapter
+from ..methods.lora.keys import AdapterFile
+from ..methods.lora.layers import Lora, attached
+from ..methods.lora.strengths import Strengths
+from ..methods.lora.updates import LoRAWeights, times
 from ..runtime.attention import choose_kernel, use_kernel
 from ..runtime.devices import pick_device
 from ..runtime.fitting import fitted_to

@@ -80,7 +80,7 @@ def train(
     files: ModelFiles | None = None,
     *,
     kit: PreviewKit | None = None,
-    team: DistributedContext = SINGLE_PROCESS,
+    distributed: DistributedContext = SINGLE_PROCESS,
     origin: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
     evaluation: EvaluationKit | None = None,
@@ -96,11 +96,11 @@ def train(
     the low-noise expert.
     """
     require_libraries(settings)
-    require_device(settings, device, team.world_size)
+    require_device(settings, device, distributed.world_size)
     require(kit is not None or not settings.previews.prompts, "Previews need their encoded prompts and a VAE.")
     require_patience_counts(settings)
     require(bool(evaluation) or not settings.evaluation.in_training, "Scoring needs its encoded prompts and a VAE.")
-    callers = CallbackList(with_observer(observer, callbacks), team.is_main_process)
+    callers = CallbackList(with_observer(observer, callbacks), distributed.is_main_process)
     require(bool(text_encoder) == settings.text_encoder.is_in_use, "Give the text encoder if, and only if, it trains.")
     network, tokenize = text_encoder or (None, None)
     settings = _with_boundary(settings, family, base, bool(high_noise), callers.note)
@@ -114,14 +114,16 @@ def train(
 
     scoring = evaluation if settings.evaluation.in_training else None
     kits = kit and completed(kit), dict(origin or {}), scoring and replace(scoring, drawing=completed(scoring.drawing))
-    job = _Job(family, base, data, settings, device, team, callers, files or ModelFiles(), *kits, network, high_noise)
+    job = _Job(
+        family, base, data, settings, device, distributed, callers, files or ModelFiles(), *kits, network, high_noise
+    )
     try:
         with data.in_use(callers), torch.enable_grad(), claimed(device, settings.memory.limit):
             return job.run()
     except BaseException as error:
         failure = error
         if is_out_of_memory(error):
-            failure = out_of_memory_error(settings, device, team, data.dataset.has_clips)
+            failure = out_of_memory_error(settings, device, distributed, data.dataset.has_clips)
         if isinstance(failure, Exception) and not isinstance(failure, AnimaError | Cancelled):
             release_frames(error)
             raise

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..adapters.lllite_settings import EDGES
 from ..base.encoders import PIXELS
 from ..base.errors import require, some_of
 from ..data.cache.building import CachedDataset
@@ -17,6 +16,7 @@ from ..data.cache.entries import read_entry
 from ..data.sources.dataset import Dataset
 from ..families import known_families
 from ..families.contract import Family
+from ..methods.lllite.settings import EDGES
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
 from .callbacks.trackers import require_trackers

@@ -1,7 +1,8 @@
 """A run's identity: a hash of its base weights, its data and the settings that change the result.
 
-Every setting in `TrainSettings` counts, unless it is declared `incidental`. One that is at its default or has no effect
-is left out, so that a new feature changes no earlier run's identity. Dataset settings count through the cache's keys.
+Every setting in `TrainSettings` counts, unless it has `affects_result=False`. One that is at its default or has no
+effect is left out, so that a new feature changes no earlier run's identity. Dataset settings count through the cache's
+keys.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ from typing import Any
 
 import torch
 
-from ..adapters.files import adapter_digest
-from ..adapters.settings import block_numbers
 from ..base.errors import some_of
 from ..base.hashing import key_of
 from ..base.settings import settings_of, walk
 from ..base.values import AUTO
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
+from ..methods.lora.files import adapter_digest
+from ..methods.lora.settings import block_numbers
 from ..runtime.quantizing import OFF
 from .optim.kinds import KINDS
 from .settings import TrainSettings
@@ -97,7 +98,7 @@ def _values(group: str, settings: Any, even_at_default: Collection[str] = ()) ->
     for declared in settings_of(type(settings)):
         name, value = declared.name, getattr(settings, declared.name)
         is_set = value != declared.default and name not in idle
-        if name in even_at_default or (declared.changes_result and is_set):
+        if name in even_at_default or (declared.affects_result and is_set):
             values[name] = _value_text(f"{group} {name}", value)
     return values
 

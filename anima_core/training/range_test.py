@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..adapters.settings import LoraSettings
 from ..base.callbacks import stop_if_asked
 from ..base.errors import AnimaError, cleaning_up, require
 from ..data.batches import Batch, epoch_batches, load_batch
 from ..data.cache.building import CachedDataset
+from ..methods.lora.settings import LoraSettings
 from ..runtime.upcasting import upcast
 from .optim.loss_scaler import LossScaler
 from .schedule import Schedule

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.keys import KEY_STYLES
-from ..adapters.lllite_settings import LLLiteSettings
-from ..adapters.settings import LoraSettings
 from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
-from ..base.settings import Settings, Widget, incidental, setting
+from ..base.settings import Settings, Widget, setting
 from ..evaluation.prompts import Prompt
 from ..evaluation.settings import EvaluationSettings, FastSampling
+from ..methods.lllite.settings import LLLiteSettings
+from ..methods.lora.keys import KEY_STYLES
+from ..methods.lora.settings import LoraSettings
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
 from ..sampling.flow import NoiseSettings
@@ -35,7 +35,7 @@ _WEIGHTS_SUFFIX = re.compile(r"(?<=.)(\.(safetensors|ckpt))+$", re.IGNORECASE)
 _IN_TRAINING_NODE = partial(Widget, node="the training node")
 _IN_ADAPTER_NODE = partial(Widget, node="Anima Adapter Settings")
 _SAVE_PRECISION = _IN_ADAPTER_NODE("save_precision", default="bf16")
-_interval = partial(incidental, None, gt=0, widget=Widget("every, unit", custom=True))
+_interval = partial(setting, None, gt=0, widget=Widget("every, unit", custom=True), affects_result=False)
 
 
 def run_name(typed: str) -> str:
@@ -51,14 +51,21 @@ def _group_rate(name: str, key: str = "") -> Any:
 class OutputSettings(Settings):
     """Where the result is saved, and in which format."""
 
-    folder: Path = incidental(Path("output"), key="output_dir", widget=None)
+    folder: Path = setting(Path("output"), key="output_dir", widget=None, affects_result=False)
     """The folder for the result, its checkpoints and its state. Nodes save in ComfyUI's output folder."""
-    name: str = incidental("last", key="output_name", widget=_IN_TRAINING_NODE())
+    name: str = setting("last", key="output_name", widget=_IN_TRAINING_NODE(), affects_result=False)
     """The result's file name, with or without `.safetensors`. Each name has its own run."""
-    key_style: str = incidental("comfyui", key="lora_key_style", choices=KEY_STYLES, widget=_IN_ADAPTER_NODE())
+    key_style: str = setting(
+        "comfyui", key="lora_key_style", choices=KEY_STYLES, widget=_IN_ADAPTER_NODE(), affects_result=False
+    )
     """How an adapter's tensors are named. ComfyUI loads both styles, and some other programs need `kohya`."""
-    precision: str = incidental(
-        "fp32", key="save_precision", choices=DTYPES, aliases={"float": "fp32"}, widget=_SAVE_PRECISION
+    precision: str = setting(
+        "fp32",
+        key="save_precision",
+        choices=DTYPES,
+        aliases={"float": "fp32"},
+        widget=_SAVE_PRECISION,
+        affects_result=False,
     )
     """The dtype of the saved weights. `fp32` doubles the file's size."""
     about: About = field(default_factory=About)
@@ -118,17 +125,24 @@ class SaveSettings(Every):
     """Save a checkpoint after this many steps, in the result's precision and key style."""
     every_epochs: int | None = _interval(key="save_every_n_epochs")
     """Save a checkpoint after this many epochs."""
-    keep_last: int | None = incidental(None, key="save_last_n_checkpoints", gt=0, widget=Widget(max=10_000))
+    keep_last: int | None = setting(
+        None, key="save_last_n_checkpoints", gt=0, widget=Widget(max=10_000), affects_result=False
+    )
     """Keep only this many checkpoints, besides the best and those from Save now. 0 keeps all."""
-    keep_steps: int | None = incidental(None, key="save_last_n_steps", gt=0, widget=None)
+    keep_steps: int | None = setting(None, key="save_last_n_steps", gt=0, widget=None, affects_result=False)
     """Of the checkpoints saved by steps, delete those that are more than this many steps old."""
-    keep_epochs: int | None = incidental(None, key="save_last_n_epochs", gt=0, widget=None)
+    keep_epochs: int | None = setting(None, key="save_last_n_epochs", gt=0, widget=None, affects_result=False)
     """Of the checkpoints saved by epochs, keep only this many."""
-    state_minutes: float | None = incidental(
-        None, key="save_state_every_n_minutes", gt=0, allow_inf=True, widget=Widget(max=1440, step=0.1)
+    state_minutes: float | None = setting(
+        None,
+        key="save_state_every_n_minutes",
+        gt=0,
+        allow_inf=True,
+        widget=Widget(max=1440, step=0.1),
+        affects_result=False,
     )
     """Save the state for resuming this often. 0 is every 5 minutes, or less often where saving is slow."""
-    keep_state: bool = incidental(True)
+    keep_state: bool = setting(True, affects_result=False)
     """Keep the `.state` file of a finished run, so that you can extend it with more steps."""
 
 
@@ -140,9 +154,11 @@ class PreviewSettings(Every):
     """Generate previews after this many steps, as well as at the end."""
     every_epochs: int | None = _interval(key="sample_every_n_epochs")
     """Generate previews after this many epochs."""
-    prompts: tuple[Prompt, ...] = incidental((), key="sample_prompts", custom_key=True, widget=Widget(custom=True))
+    prompts: tuple[Prompt, ...] = setting(
+        (), key="sample_prompts", custom_key=True, widget=Widget(custom=True), affects_result=False
+    )
     """The prompts, one on each line. A run file names the file that has them."""
-    at_start: bool = incidental(True, key="sample_at_first")
+    at_start: bool = setting(True, key="sample_at_first", affects_result=False)
     """Also generate previews before the first step."""
 
     def __post_init__(self) -> None:
@@ -159,8 +175,8 @@ class ValidationSettings(Every):
     """Validate after this many steps, as well as at the start, at each checkpoint and at the end."""
     every_epochs: int | None = _interval(key="validate_every_n_epochs")
     """Validate after this many epochs."""
-    most_batches: int | None = incidental(
-        None, key="max_validation_steps", gt=0, widget=Widget("max_batches", max=100_000)
+    most_batches: int | None = setting(
+        None, key="max_validation_steps", gt=0, widget=Widget("max_batches", max=100_000), affects_result=False
     )
     """Use at most this many batches of the validation images. 0 uses all."""
 
@@ -172,19 +188,21 @@ class ValidationSettings(Every):
 class TrackerSettings(Settings):
     """Logging to TensorBoard and Weights & Biases."""
 
-    trackers: str = incidental(
-        "none", key="log_with", choices=TRACKERS, widget=Widget("log_with", default="tensorboard")
+    trackers: str = setting(
+        "none", key="log_with", choices=TRACKERS, widget=Widget("log_with", default="tensorboard"), affects_result=False
     )
     """Where to log. Each tracker needs its package."""
-    folder: Path | None = incidental(None, key="logging_dir", widget=None)
+    folder: Path | None = setting(None, key="logging_dir", widget=None, affects_result=False)
     """The folder for the logs, by default `logs` beside the result. Without `log_with`, it turns TensorBoard on."""
-    prefix: str = incidental("", key="log_prefix", widget=None)
+    prefix: str = setting("", key="log_prefix", widget=None, affects_result=False)
     """Goes before the run's name in the logs."""
-    project: str = incidental("anima", key="log_tracker_name", widget=Widget(parse=lambda name: name or "anima"))
+    project: str = setting(
+        "anima", key="log_tracker_name", widget=Widget(parse=lambda name: name or "anima"), affects_result=False
+    )
     """The project in Weights & Biases."""
-    run_name: str = incidental("", key="wandb_run_name", widget=None)
+    run_name: str = setting("", key="wandb_run_name", widget=None, affects_result=False)
     """The run's name in Weights & Biases."""
-    offline: bool = incidental(False, key="wandb_offline", widget=Widget(default=True))
+    offline: bool = setting(False, key="wandb_offline", widget=Widget(default=True), affects_result=False)
     """Off uploads the metrics and previews to your Weights & Biases account."""
 
     def __post_init__(self) -> None:
@@ -196,9 +214,9 @@ class TrackerSettings(Settings):
 class TrainSettings(Settings):
     """The run's length, batch size and seed."""
 
-    steps: int = incidental(1600, key="max_train_steps", ge=1, widget=Widget(custom=True))
+    steps: int = setting(1600, key="max_train_steps", ge=1, widget=Widget(custom=True), affects_result=False)
     """The number of optimizer steps. Raising it later extends the run."""
-    epochs: int | None = incidental(None, key="max_train_epochs", ge=1, widget=Widget(custom=True))
+    epochs: int | None = setting(None, key="max_train_epochs", ge=1, widget=Widget(custom=True), affects_result=False)
     """Train for this many passes over the dataset, in place of the steps."""
     batch_size: int = setting(1, key="train_batch_size", ge=1, widget=Widget(custom=True))
     """The number of images or clips that each process trains at once."""

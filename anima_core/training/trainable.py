@@ -11,19 +11,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..adapters.dropout import Dropout
-from ..adapters.keys import lora_tensors, text_lora_tensors
-from ..adapters.lllite import attached_lllite
-from ..adapters.lllite_files import lllite_metadata, load_lllite
-from ..adapters.lllite_settings import LLLiteSettings
-from ..adapters.lora import LoraLinear, attached
-from ..adapters.metadata import lora_metadata
-from ..adapters.network_args import network_args
-from ..adapters.settings import LoraSettings, by_pattern
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import require
 from ..families.checkpoint import checkpoint_weights, finite
 from ..families.contract import TEXT_ENCODER, Family
+from ..methods.lllite.files import lllite_metadata, load_lllite
+from ..methods.lllite.network import attached_lllite
+from ..methods.lllite.settings import LLLiteSettings
+from ..methods.lora.dropout import Dropout
+from ..methods.lora.keys import lora_tensors, text_lora_tensors
+from ..methods.lora.layers import LoraLinear, attached
+from ..methods.lora.metadata import lora_metadata
+from ..methods.lora.network_args import network_args
+from ..methods.lora.settings import LoraSettings, by_pattern
 from ..runtime.precision import DTYPES
 from ..weights.lazy import Weights
 from ..weights.tensor_file import payload_hash

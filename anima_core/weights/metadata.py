@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
 
-from ..base.settings import Settings, incidental
+from ..base.settings import Settings, setting
 
 RUN_KEY, FORM_KEY, RECIPE_KEY = "anima_run", "anima_form", "anima_recipe"
 """They tie a file to its run: the run's identity, the file's save options, and the parts of that identity."""
@@ -33,7 +33,7 @@ BOUNDARY_KEY = "ss_timestep_boundary"
 """Only a LoRA for two experts has it."""
 HASH_KEY = "sshs_model_hash"
 SPEC_KEY, SPEC_VERSION = "modelspec.sai_model_spec", "1.0.0"
-_text = partial(incidental, "")
+_text = partial(setting, "", affects_result=False)
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class About(Settings):
     """Saved in place of the dataset's trigger words."""
     comment: str = _text(key="training_comment", widget=None)
     """Any text. It is saved as `ss_training_comment`."""
-    caption_words: bool = incidental(True, key="metadata_caption_words")
+    caption_words: bool = setting(True, key="metadata_caption_words", affects_result=False)
     """Off leaves your captions' tags out of the file. The trigger words stay."""
-    minimal: bool = incidental(False, key="no_metadata", widget=None)
+    minimal: bool = setting(False, key="no_metadata", widget=None, affects_result=False)
     """Save only the metadata that loaders and resuming need."""
 
     def metadata(self) -> dict[str, str]:

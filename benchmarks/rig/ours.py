@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.callbacks import QUIET
 from anima_core.base.encoders import EncodedText
 from anima_core.data.batches import Batch
@@ -23,6 +22,7 @@ from anima_core.families.contract import Family
 from anima_core.families.generate import generate
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.network import WanVAE
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.attention import choose_kernel, use_kernel
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.planner import Planner

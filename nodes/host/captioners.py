@@ -12,8 +12,8 @@ from PIL import Image
 
 from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.errors import AnimaError, require
-from ...anima_core.captioning.sentences import SIDE, tidied
-from ...anima_core.captioning.settings import CaptionerSettings
+from ...anima_core.data.captioning.sentences import SIDE, tidied
+from ...anima_core.data.captioning.settings import CaptionerSettings
 from ...anima_core.data.media.images import to_bytes
 from ...anima_core.jobs.captioners import LISTED, downloaded
 from ...anima_core.jobs.hub import CONFIG

@@ -10,12 +10,12 @@ import comfy.lora
 import comfy.sd
 import torch
 
-from ...anima_core.adapters.files import fitted
-from ...anima_core.adapters.keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
-from ...anima_core.adapters.strengths import Strengths
-from ...anima_core.adapters.updates import Adapter, DoRAWeights, Update, parameter_name
 from ...anima_core.base.errors import require
 from ...anima_core.jobs.lora import passed_over_by_comfyui, text_with_adapter
+from ...anima_core.methods.lora.files import fitted
+from ...anima_core.methods.lora.keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
+from ...anima_core.methods.lora.strengths import Strengths
+from ...anima_core.methods.lora.updates import Adapter, DoRAWeights, Update, parameter_name
 from ...anima_core.weights.lazy import Weights
 from .encoders import OwnTextEncoder, StockTextEncoder
 from .model import PREFIX

@@ -95,7 +95,7 @@ def refusal(check: Check) -> bool | str:
     return True
 
 
-def insist(check: Check) -> bool:
+def validate_or_raise(check: Check) -> bool:
     """For what is wrong with a node as a whole."""
     if (fault := refusal(check)) is not True:
         raise AnimaError(fault)
@@ -114,7 +114,7 @@ class SettingsNode(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls) -> bool:
-        return insist(cls.tried)
+        return validate_or_raise(cls.tried)
 
 
 def watch_prompts() -> None:

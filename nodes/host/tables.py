@@ -10,9 +10,9 @@ from ...anima_core.evaluation.table import TRAINING, Table
 from ...anima_core.evaluation.table_files import latest_table
 from ...anima_core.training.checkpoints.run_record import STOPPED
 from ...anima_core.training.settings import run_name
+from ..routes.common import add_route
 from . import paths
 from .panel import RUNS
-from .routes import add_route
 
 
 def view_of(table: Table, kind: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from ...anima_core.data.sources.dataset_toml import source_values
 from ...anima_core.data.sources.outputs import GIVEN_FOLDER
 from ...anima_core.interop.comfyui.graph import Link
 from ...anima_core.interop.dataset_file import at_each_resolution
-from ..datasets import dataset_options
+from ..data.datasets import dataset_options
 from ..widgets import widget_values
 from .draft import Draft
 

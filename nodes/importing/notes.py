@@ -31,7 +31,7 @@ class Notes:
     _kept: list[str] = field(default_factory=list, init=False)
     _lost: list[str] = field(default_factory=list, init=False)
 
-    def compare(self, of: str, wanted: Values, got: Values, plain: Values, incidental: Collection[str] = ()) -> None:
+    def compare(self, of: str, wanted: Values, got: Values, plain: Values, harmless: Collection[str] = ()) -> None:
         """Say what became of each key. `got` is what the nodes make of it, and `plain` has the defaults."""
         kept, changed = [], []
         for key, value in wanted.items():
@@ -44,7 +44,7 @@ class Notes:
                 self.differs.append(
                     f"{of}: {key} is {shown(got.get(key))}, since the widgets cannot say {shown(value)}."
                 )
-            changed += [key] * (key not in incidental)
+            changed += [key] * (key not in harmless)
         self._kept += [f"{of}: {', '.join(kept)}."] * bool(kept)
         if changed:
             self.to_do.append(

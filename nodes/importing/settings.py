@@ -23,8 +23,8 @@ from ...anima_core.training.optim.kinds import KINDS, LISTED
 from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
 from ..host.schemas import node_class
 from ..host.scoring import encoder_choice
-from ..lllite import INPAINTING
-from ..run_settings import PreviewOptions
+from ..settings.run import PreviewOptions
+from ..train.lllite import INPAINTING
 from ..widgets import NONE, every_of, field_values, widget_values
 from . import previews
 from .draft import Draft
@@ -59,7 +59,7 @@ _ENCODERS = {
 """What each takes from the loader."""
 _BESIDE_THE_CACHE = ("previews", "fast_previews", "saving", "validation", "evaluation", "tracking")
 _INCIDENTAL = {
-    one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.changes_result
+    one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.affects_result
 }
 
 

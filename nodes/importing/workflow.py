@@ -75,7 +75,7 @@ def _note_the_rest(run: Run, notes: Notes) -> None:
     plain = Run(ModelFiles(), (), run.settings, folder / "cache", run.vae_chunk_size)
     got = spell(RUN_KEYS, {"run": plain, "files": replace(run.files, **fields_without_widgets(run))})
     wanted = spell(RUN_KEYS, {"run": run, "files": run.files})
-    notes.compare("Models and devices", wanted, got, got, incidental=wanted)
+    notes.compare("Models and devices", wanted, got, got, harmless=wanted)
     instead = f", and not in {folder.as_posix()}" if folder != OutputSettings.folder else ""
     kind = node_class(trainer_for(run.settings)).KIND
     notes.differs.append(f"The result is saved in ComfyUI's output/{kind}{instead}.")

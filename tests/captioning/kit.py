@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from anima_core.base.hashing import seed_of
-from anima_core.captioning.tagger_network import TaggerNetwork, arguments_of
+from anima_core.data.captioning.tagger_network import TaggerNetwork, arguments_of
 
 TAGS = {
     **dict.fromkeys(("general", "sensitive", "questionable", "explicit"), 9),

@@ -6,9 +6,9 @@ from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from anima_core.base.errors import AnimaError, Cancelled
-from anima_core.captioning.sentences import tidied
-from anima_core.captioning.settings import CaptionerSettings
-from anima_core.captioning.tagger import Tagger
+from anima_core.data.captioning.sentences import tidied
+from anima_core.data.captioning.settings import CaptionerSettings
+from anima_core.data.captioning.tagger import Tagger
 from anima_core.data.editing.history import HISTORY
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan

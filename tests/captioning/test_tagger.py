@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 from anima_core.base.callbacks import QUIET
 from anima_core.base.errors import AnimaError
-from anima_core.captioning.settings import CaptionerSettings
-from anima_core.captioning.tagger import load_tagger, tagger_input
-from anima_core.captioning.tags import spelled
+from anima_core.data.captioning.settings import CaptionerSettings
+from anima_core.data.captioning.tagger import load_tagger, tagger_input
+from anima_core.data.captioning.tags import spelled
 
 from .kit import CONFIGS, TAGS, made_up, write_tagger
 

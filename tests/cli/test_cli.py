@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.keys import lora_tensors
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.cli import commands
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.interop.flags import parse_flags
+from anima_core.methods.lora.keys import lora_tensors
+from anima_core.methods.lora.settings import LoraSettings
 
 from ..conformance.kit import error
 from ..helpers import ROOT, qwen3_lora, random_adapter

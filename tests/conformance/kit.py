@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.keys import read_lora
-from anima_core.adapters.lora import attached
 from anima_core.data.batches import Batch
 from anima_core.families import open_model
 from anima_core.families.anima.context import HIDDEN, IDS, WEIGHTS
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.keys import read_lora
+from anima_core.methods.lora.layers import attached
 from anima_core.runtime.precision import storage_dtype
 from anima_core.sampling.flow import noised
 from anima_core.training.distributed.context import SINGLE_PROCESS

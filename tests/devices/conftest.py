@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.jobs.training import train
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.devices import pick_device
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings

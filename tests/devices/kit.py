@@ -4,8 +4,8 @@ import json
 
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype, storage_dtype
 from anima_core.training.distributed.context import SINGLE_PROCESS

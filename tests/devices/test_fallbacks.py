@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import Cancelled
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.attention import Attend, choose_kernel
 from anima_core.runtime.attention.kernels import sdpa
 from anima_core.training.checkpoints.results import Results

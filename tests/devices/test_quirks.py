@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.editing import Budget, extracted
 from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import Anima
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae, vae_dtype
+from anima_core.methods.lora.editing import Budget, extracted
 from anima_core.runtime import streaming
 from anima_core.runtime.devices import pick_device
 from anima_core.runtime.memory import capped, free_memory, is_out_of_memory

@@ -10,7 +10,7 @@ from anima_core import AnimaError, Callback, LiveRun, evaluate_run, train_run
 from anima_core.cli import rented
 from anima_core.evaluation.scoring.report import Scored, Scores
 from anima_core.evaluation.scoring.scorer import Scoreboard
-from anima_core.jobs.trip.returning import take_back_zip
+from anima_core.jobs.export.returning import take_back_zip
 from anima_core.training.callbacks.evaluation import EvaluationCallback
 from anima_core.training.callbacks.previews import PreviewKit
 from anima_core.training.callbacks.trackers import Trackers
@@ -18,7 +18,7 @@ from anima_core.training.checkpoints.run_files import checkpoints_of
 from anima_core.training.checkpoints.scores import report_of
 
 from ..helpers import Recorder
-from ..jobs.test_trip import export, home_in, incoming, unpacked
+from ..jobs.test_export import export, home_in, incoming, unpacked
 from ..training.conftest import card  # noqa: F401
 from ..training.kit import logged, same
 

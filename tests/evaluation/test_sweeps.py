@@ -18,7 +18,7 @@ from anima_core.evaluation.prompts import Prompt
 from anima_core.evaluation.table import RunRow, Table
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan.family import WAN
-from anima_core.jobs.sweeps.comparing import Entrant, RunComparison
+from anima_core.jobs.sweeps.comparing import ComparedRun, RunComparison
 from anima_core.jobs.sweeps.differences import differences
 from anima_core.training.trainer import Trainer
 
@@ -128,11 +128,11 @@ class Easel:
     def __init__(self):
         self.scored, self.prompts = [], []
 
-    def score(self, entrant, dataset, settings):
+    def score(self, compared, dataset, settings):
         self.scored.append((dataset, settings.size))
         raise AnimaError("It is an easel.")
 
-    def draw(self, entrant, weights, prompts, dataset):
+    def draw(self, compared, weights, prompts, dataset):
         self.prompts.append(prompts)
         return (torch.zeros(3, p.frame_count, p.height, p.width) for p in prompts)
 
@@ -142,18 +142,18 @@ def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with
         run_with(**{"evaluation_size": None, "resolution": 32} | more)
         for more in ({}, {"resolution": 48}, {"trigger_word": "quib"})
     ]
-    entrants = [Entrant(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources)) for run in runs]
-    job = RunComparison("x", entrants, ANIMA, runs[0].settings.evaluation, (), easel := Easel(), Recorder())
+    compared_runs = [ComparedRun(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources)) for run in runs]
+    job = RunComparison("x", compared_runs, ANIMA, runs[0].settings.evaluation, (), easel := Easel(), Recorder())
     assert "another trigger word" in " ".join(job.run(tmp_path / "x").notes)
-    assert easel.scored == [(entrants[index].dataset, 32) for index in (0, 0, 2)]
+    assert easel.scored == [(compared_runs[index].dataset, 32) for index in (0, 0, 2)]
     base, first, second, third = easel.prompts
     assert base == first == second != third == [replace(p, prompt=p.prompt.replace("zuno", "quib")) for p in first]
 
 
 def test_clips_make_a_video(tmp_path):
-    entrants = [Entrant(RunRow(name=name, settings={}, path=tmp_path), None) for name in "ab"]
+    compared_runs = [ComparedRun(RunRow(name=name, settings={}, path=tmp_path), None) for name in "ab"]
     prompts = [Prompt("a", width=32, height=32, frame_count=5)]
-    job = RunComparison("x", entrants, WAN, EvaluationSettings(), prompts, Easel(), Recorder())
+    job = RunComparison("x", compared_runs, WAN, EvaluationSettings(), prompts, Easel(), Recorder())
     assert job.run(tmp_path / "x").grid == job.run(tmp_path / "x").grid == tmp_path / "x.sweep.mp4"
     assert len(job.frames) == 5
 

@@ -6,11 +6,11 @@ from safetensors.torch import save_file
 
 from anima_core.cli import rented
 from anima_core.demo import miniature
-from anima_core.jobs.trip.returning import Destination, take_back_zip
+from anima_core.jobs.export.returning import Destination, take_back_zip
 
 from ..devices.kit import process_state
 from ..helpers import draw_pictures, random_lora
-from ..jobs.test_trip import export, incoming, paused, unpacked
+from ..jobs.test_export import export, incoming, paused, unpacked
 from ..training.kit import same
 from .kit import PREVIEW, levels_apart
 

@@ -3,9 +3,9 @@
 import pytest
 from safetensors.torch import save_file
 
-from anima_core.adapters.strengths import Strengths
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
+from anima_core.methods.lora.strengths import Strengths
 
 from ..helpers import random_lora
 from ..training.kit import same

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from anima_core.adapters.strengths import Strengths
 from anima_core.base.errors import AnimaError
 from anima_core.data.batches import Sample, load_batch
 from anima_core.jobs.caching import cache_run
+from anima_core.methods.lora.strengths import Strengths
 from anima_core.training.objectives.selection import objective_for
 
 from ..helpers import draw_pictures

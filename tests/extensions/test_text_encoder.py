@@ -4,12 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.lora import attached
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
 from anima_core.families.anima.context import HIDDEN
 from anima_core.families.anima.text_encoder import Qwen3Encoder, encoded_again
+from anima_core.methods.lora.layers import attached
+from anima_core.methods.lora.settings import LoraSettings
 
 from ..conformance.kit import error
 from ..helpers import random_adapter

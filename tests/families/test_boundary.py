@@ -21,11 +21,11 @@ FOR_ONE_FAMILY = {
     "anima_core/interop/sd_scripts": "these cache files are Anima's, and a family opts in with has_sd_scripts_cache",
     "anima_core/interop/importers": "other trainers' names for the models, and their defaults for each",
     "nodes/importing": "a dropped config gets its family's own nodes",
-    "nodes/models.py": "Load Anima",
-    "nodes/sampling.py": "Anima Euler Sampler and Wan UniPC Sampler",
-    "nodes/text.py": "Encode Anima Prompt",
-    "nodes/vae.py": "Wan VAE Encode and Decode",
-    "nodes/video_prompt.py": "Wan Video Prompt",
+    "nodes/models/loader.py": "Load Anima",
+    "nodes/models/sampling.py": "Anima Euler Sampler and Wan UniPC Sampler",
+    "nodes/models/text.py": "Encode Anima Prompt",
+    "nodes/models/vae.py": "Wan VAE Encode and Decode",
+    "nodes/models/video_prompt.py": "Wan Video Prompt",
     "nodes/host/anima.py": "the checks of Anima's nodes",
     "nodes/host/wan.py": "the checks of Wan's nodes",
     "nodes/host/model.py": "Load Anima's MODEL",
@@ -48,7 +48,7 @@ def mentions(node):
 def test_nothing_else_names_a_family():
     files = [path for folder in ("anima_core", "nodes") for path in (ROOT / folder).rglob("*.py")]
     naming = {path for path in files for node in ast.walk(ast.parse(path.read_bytes())) if any(mentions(node))}
-    assert ROOT / "nodes/vae.py" in naming
+    assert ROOT / "nodes/models/vae.py" in naming
     assert not {path for path in naming if not any(path.is_relative_to(ROOT / place) for place in FOR_ONE_FAMILY)}
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from anima_core.adapters.lllite_settings import LLLiteSettings
 from anima_core.base.errors import Cancelled
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
@@ -18,6 +17,7 @@ from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae
 from anima_core.jobs.runs import train_run
+from anima_core.methods.lllite.settings import LLLiteSettings
 from anima_core.runtime.devices import backend_of
 from anima_core.runtime.memory import capped
 from anima_core.runtime.precision import DTYPES

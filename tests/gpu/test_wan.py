@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.callbacks import QUIET
 from anima_core.data.batches import Batch
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime import streaming
 from anima_core.runtime.fitting import fitted_to
 from anima_core.runtime.precision import compute_dtype

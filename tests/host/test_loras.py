@@ -4,14 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.editing import merged
-from anima_core.adapters.keys import KEY_STYLES, lora_tensors
-from anima_core.adapters.lora import attached
-from anima_core.adapters.updates import DoRAWeights
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan_vae.latents import normalise
+from anima_core.methods.lora.editing import merged
+from anima_core.methods.lora.keys import KEY_STYLES, lora_tensors
+from anima_core.methods.lora.layers import attached
+from anima_core.methods.lora.updates import DoRAWeights
 
 from ..conformance.kit import error
 from ..helpers import qwen3_lora, random_adapter, random_lora, with_depth

@@ -6,19 +6,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.files import open_adapter
-from anima_core.adapters.strengths import Strengths
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan.text_encoder import Umt5Encoder
 from anima_core.jobs.encoders import load_codec
 from anima_core.jobs.lora import with_adapter
+from anima_core.methods.lora.files import open_adapter
+from anima_core.methods.lora.strengths import Strengths
 from anima_core.weights.tensor_file import open_weights
 
-from ..adapters.kit import other_spellings
 from ..conformance.kit import error
 from ..helpers import random_lora
+from ..methods.kit import other_spellings
 from ..wan.kit import CPU
 from ..weights.kit import all_in_one
 from . import graphs as g

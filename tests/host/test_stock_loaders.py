@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.keys import read_lora
-from anima_core.adapters.lora import attached
 from anima_core.families import open_model
 from anima_core.families.anima.tokenizers import find_tokenizers
 from anima_core.families.wan_vae.latents import normalise
+from anima_core.methods.lora.keys import read_lora
+from anima_core.methods.lora.layers import attached
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error

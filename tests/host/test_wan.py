@@ -6,8 +6,6 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from anima_core.adapters.keys import read_lora
-from anima_core.adapters.lora import attached
 from anima_core.data.media.images import fit, to_pixels
 from anima_core.evaluation.grid import ClipRow, Heading, grid_frames
 from anima_core.families import open_model
@@ -16,6 +14,8 @@ from anima_core.families.wan.family import NEGATIVE, WAN
 from anima_core.families.wan.text_encoder import HIDDEN
 from anima_core.families.wan_vae.latents import denormalise
 from anima_core.jobs.encoders import load_codec
+from anima_core.methods.lora.keys import read_lora
+from anima_core.methods.lora.layers import attached
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.checkpoints.log import read_losses
 from anima_core.weights.tensor_file import open_weights

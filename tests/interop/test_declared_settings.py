@@ -12,7 +12,7 @@ import torch
 from anima_core.base import values
 from anima_core.base.errors import AnimaError
 from anima_core.base.keys import declared_keys, gather
-from anima_core.base.settings import Settings, help_texts, incidental, setting
+from anima_core.base.settings import Settings, help_texts, setting
 from anima_core.base.toml_file import toml_lines, tomllib
 from anima_core.interop import run_settings
 from anima_core.interop.run_keys import RUN_KEYS
@@ -31,7 +31,7 @@ class Dial(Settings):
     turns."""
     dial_mode: str = setting("both", choices=("both", "up"), aliases={"positive": "up"})
     dial_passes: int = 2
-    dial_log_every: int | None = incidental(None, gt=0)
+    dial_log_every: int | None = setting(None, gt=0, affects_result=False)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from anima_core.adapters.network_args import NETWORK_KEYS
 from anima_core.data.sources.dataset_keys import DATASET_KEYS
 from anima_core.interop.dataset_file import is_run_file
 from anima_core.interop.guis.layouts import LAYOUTS
 from anima_core.interop.guis.tools import all_tools
 from anima_core.interop.run_keys import RUN_KEYS
+from anima_core.methods.lora.network_args import NETWORK_KEYS
 
 from .test_problems import LEAST, LORA, MODELS, SUBSET
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from safetensors.torch import save_file
 
-from anima_core.adapters.network_args import NETWORK_KEYS
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
 from anima_core.interop.run_file import read_run_file, write_run_file
 from anima_core.interop.run_keys import RUN_KEYS
+from anima_core.methods.lora.network_args import NETWORK_KEYS
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.training.memory.settings import MemorySettings
 
 from ..helpers import ROOT, random_lora

@@ -7,13 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from anima_core.adapters.lora import attached, fresh_lora
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan_vae.loading import load_vae
 from anima_core.families.wan_vae.network import run
+from anima_core.methods.lora.layers import attached, fresh_lora
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.activations.checkpointing import checkpointed
 from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype

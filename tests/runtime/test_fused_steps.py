@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anima_core.adapters.lora import LoraLinear
-from anima_core.adapters.updates import LoRAWeights
 from anima_core.families.positions import angles, rotate, rotation, rotation_matrices
+from anima_core.methods.lora.layers import LoraLinear
+from anima_core.methods.lora.updates import LoRAWeights
 from anima_core.runtime import matmul
 from anima_core.runtime.layers import Linear, RMSNorm
 from anima_core.runtime.lora_matmul import linears

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import Cancelled
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.jobs.training import train
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime import transfer
 from anima_core.training.callbacks.previews import PreviewKit, encode_prompts
 from anima_core.training.optim.settings import OptimizerSettings

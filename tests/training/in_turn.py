@@ -31,11 +31,11 @@ def counted(trainer, *args, step=Trainer.train_step):
 
 if __name__ == "__main__":
     Trainer.train_step = counted
-    with joined_processes(torch.device("cpu"), 2) as team:
+    with joined_processes(torch.device("cpu"), 2) as distributed:
         for file, _, stop in (argument.partition("@") for argument in sys.argv[1:]):
-            observer = Stopper(int(stop) if stop and team.rank == team.world_size - 1 else None)
+            observer = Stopper(int(stop) if stop and distributed.rank == distributed.world_size - 1 else None)
             try:
-                train_run(read_run_file(Path(file), lambda note: None), observer, team)
+                train_run(read_run_file(Path(file), lambda note: None), observer, distributed)
                 assert not stop
             except Cancelled:
                 assert stop

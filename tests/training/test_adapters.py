@@ -4,17 +4,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.dropout import Dropout
-from anima_core.adapters.editing import merged
-from anima_core.adapters.files import open_adapter
-from anima_core.adapters.lora import attached, fresh_lora
-from anima_core.adapters.settings import LoraSettings, Targets
-from anima_core.adapters.targets import target_paths
-from anima_core.adapters.updates import DoRAWeights, tensors_of, updated
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.dropout import Dropout
+from anima_core.methods.lora.editing import merged
+from anima_core.methods.lora.files import open_adapter
+from anima_core.methods.lora.layers import attached, fresh_lora
+from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.methods.lora.targets import target_paths
+from anima_core.methods.lora.updates import DoRAWeights, tensors_of, updated
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings
 from anima_core.weights.lazy import Weights

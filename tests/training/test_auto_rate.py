@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
 from anima_core.families import open_model
@@ -13,6 +12,7 @@ from anima_core.families.anima.config import AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
 from anima_core.interop.run_file import read_run_file
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.training import range_test
 from anima_core.training.checkpoints.run_files import metadata_of
 from anima_core.training.objectives.base import SumOfObjectives

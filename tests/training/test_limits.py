@@ -10,8 +10,6 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.adapters import patterns
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError
 from anima_core.base.hashing import seed_of
 from anima_core.data.batches import Sample, epoch_batches
@@ -21,6 +19,8 @@ from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
 from anima_core.families.anima.family import ANIMA, Anima
 from anima_core.families.generate import empty_latents
+from anima_core.methods.lora import patterns
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.training.schedule import Schedule
 from anima_core.training.settings import TrainSettings
 from anima_core.weights.tensor_file import open_weights

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.data.batches import Batch
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.counting import ByteCounter
 from anima_core.training.callbacks.base import Callback
 from anima_core.training.memory.settings import MemorySettings

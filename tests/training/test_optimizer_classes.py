@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.training.checks import require_device
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim import updater

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.data.batches import Sample, load_batch
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.sampling.flow import LOSS_TYPES, NoiseSettings
 from anima_core.training.optim import updater
 from anima_core.training.optim.kinds import KINDS

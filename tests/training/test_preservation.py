@@ -3,7 +3,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.errors import AnimaError
 from anima_core.base.hashing import key_of
 from anima_core.base.toml_file import toml_lines
@@ -13,6 +12,7 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_preserved
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training import range_test
 from anima_core.training.callbacks.base import Callback

@@ -10,12 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base import files
 from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import Anima
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim.kinds import KINDS

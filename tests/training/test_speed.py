@@ -10,10 +10,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from anima_core.adapters.settings import LoraSettings, Targets
 from anima_core.base.paths import user_cache_folder
 from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import ANIMA, Anima
+from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.runtime.compiling import lasting_cache
 from anima_core.runtime.counting import ByteCounter
 from anima_core.runtime.devices import Backend

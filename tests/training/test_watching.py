@@ -13,7 +13,6 @@ import pytest
 import torch
 from PIL import Image
 
-from anima_core.adapters.settings import LoraSettings
 from anima_core.base.errors import AnimaError
 from anima_core.data.media.buckets import Buckets
 from anima_core.data.sources.captions import CaptionSettings
@@ -22,6 +21,7 @@ from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.family import Anima
+from anima_core.methods.lora.settings import LoraSettings
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import (

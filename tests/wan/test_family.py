@@ -6,8 +6,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from anima_core.adapters.editing import merged
-from anima_core.adapters.updates import Difference
 from anima_core.base.errors import AnimaError
 from anima_core.families import open_model, padding
 from anima_core.families.generate import empty_latents, generate
@@ -17,6 +15,8 @@ from anima_core.families.wan.start_image import with_mask
 from anima_core.families.wan.text_encoder import HIDDEN
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae
+from anima_core.methods.lora.editing import merged
+from anima_core.methods.lora.updates import Difference
 from anima_core.runtime import fitting, memory, streaming, transfer
 from anima_core.runtime.counting import ByteCounter
 from anima_core.runtime.upcasting import upcast

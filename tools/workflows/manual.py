@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from anima_core.adapters.network_args import NETWORK_KEYS
 from anima_core.base.settings import Setting, help_texts, settings_of, walk
 from anima_core.data.cache.settings import CacheSettings
 from anima_core.data.media.views import PictureSettings
 from anima_core.data.sources.captions import CaptionSettings
 from anima_core.interop.run_keys import RUN_KEYS
+from anima_core.methods.lora.network_args import NETWORK_KEYS
 from anima_core.training.settings import TrainSettings
 
 FOLDER = Path(__file__).parents[2] / "docs"
@@ -77,7 +77,7 @@ def _row(declared: Setting, help_text: str) -> list[str]:
     allowed += f"Range: {declared.range_text}." if declared.range_text else ""
     note = f"In the node: {widget.note[0].lower()}{widget.note[1:]}" if widget and widget.note else ""
     key = f"`{declared.key}{'=' * declared.in_network_args}`"
-    return [in_node, key, default, "yes" * declared.changes_result, " ".join(filter(None, (help_text, allowed, note)))]
+    return [in_node, key, default, "yes" * declared.affects_result, " ".join(filter(None, (help_text, allowed, note)))]
 
 
 def _settings_tables() -> Iterator[str]:

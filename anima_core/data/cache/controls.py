@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...adapters.lllite_settings import EDGES, FOLDER, LLLiteSettings
 from ...base.encoders import PIXELS, REPAINT, Control, ImageCodec
 from ...base.hashing import key_of
+from ...methods.lllite.settings import EDGES, FOLDER, LLLiteSettings
 from ..media.edges import canny
 from .entries import LATENTS
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...base.hashing import seed_of
-from ...base.settings import Settings, Widget, incidental, setting
+from ...base.settings import Settings, Widget, setting
 
 SD_SCRIPTS_MODES = ("off", "reuse", "write")
 
@@ -15,7 +15,7 @@ SD_SCRIPTS_MODES = ("off", "reuse", "write")
 class CacheSettings(Settings):
     """How images and captions are encoded for the cache."""
 
-    vae_batch_size: int = incidental(0, ge=0, widget=Widget(custom=True))
+    vae_batch_size: int = setting(0, ge=0, widget=Widget(custom=True), affects_result=False)
     """The number of images that are encoded at once. 0 chooses it by their size."""
     no_half_vae: bool = setting(False, widget=Widget(custom=True))
     """Run the VAE in fp32 on a GPU too."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
-from ...adapters.settings import PRESETS
 from ...base.errors import some_of
 from ...families.contract import Family
+from ...methods.lora.settings import PRESETS
 from .table import Table
 from .translation import Translation
 

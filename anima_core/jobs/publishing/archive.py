@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...base.files import atomic_files, numbered, sweep
 from ...base.hashing import key_of
-from ..trip.packing import write_zip
+from ..export.packing import write_zip
 from .publication import Draw, Publication
 
 _MARK = "Anima Nodes: published LoRA"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import yaml
 
-from ...adapters.keys import AdapterFile
-from ...adapters.report import has_row_dora
 from ...families.model_card import ModelCard
+from ...methods.lora.keys import AdapterFile
+from ...methods.lora.report import has_row_dora
 from ...weights.metadata import DEPTH_KEY, MODEL_KEY, RECIPE_KEY, STEPS_KEY
 from .licensing import Licensing
 from .samples import Sample

@@ -13,8 +13,6 @@ import torch
 from PIL import Image
 
 from ... import __version__
-from ...adapters.files import adapter_weights, open_any_adapter
-from ...adapters.keys import KEY_STYLES
 from ...base.callbacks import Observer
 from ...base.checksums import sha256_of
 from ...base.errors import require
@@ -24,6 +22,8 @@ from ...data.sources.captions import TRIGGER_MARK
 from ...evaluation.preview_prompts import sized
 from ...evaluation.prompts import Prompt
 from ...interop.comfyui.stock import StockFiles
+from ...methods.lora.files import adapter_weights, open_any_adapter
+from ...methods.lora.keys import KEY_STYLES
 from ...training.checkpoints.run_files import steps_in
 from ...training.checkpoints.saved import result_of
 from ...weights.lazy import Weights

@@ -41,7 +41,7 @@ MAX_PROMPTS = 12
 _BUILT_IN_ROWS = {SETTING: 2, CAPTION: 1, UNRELATED: 2}
 
 
-class Entrant(NamedTuple):
+class ComparedRun(NamedTuple):
     row: RunRow
     dataset: Dataset | None
     run: Run | None = None
@@ -62,11 +62,11 @@ class NotingOnce:
 
 
 class Studio(Protocol):
-    def score(self, entrant: Entrant, dataset: Dataset, settings: EvaluationSettings) -> Report:
+    def score(self, compared: ComparedRun, dataset: Dataset, settings: EvaluationSettings) -> Report:
         """Score the run's checkpoints against this dataset, which may be another run's."""
 
     def draw(
-        self, entrant: Entrant, weights: Path | None, prompts: Sequence[Prompt], dataset: Dataset | None
+        self, compared: ComparedRun, weights: Path | None, prompts: Sequence[Prompt], dataset: Dataset | None
     ) -> Iterator[Tensor]:
         """Give each prompt's `[3, frames, H, W]` pixels, for these weights or else for the run's base model."""
 
@@ -115,7 +115,7 @@ class RunComparison:
     """The first run's dataset gives all runs their prompts and seeds. Only the trigger word is each run's own."""
 
     name: str
-    entrants: Sequence[Entrant]
+    compared_runs: Sequence[ComparedRun]
     family: Family[Any]
     evaluation: EvaluationSettings
     prompts: Sequence[Prompt]
@@ -125,11 +125,11 @@ class RunComparison:
     cell_size: int = 512
 
     def __post_init__(self) -> None:
-        self.table = Table(name=self.name, runs=[entrant.row for entrant in self.entrants])
+        self.table = Table(name=self.name, runs=[compared.row for compared in self.compared_runs])
         self.frames: list[Image.Image] = []
         """The grid, with one image for each frame of its clips."""
-        self._finished = [entrant for entrant in self.entrants if entrant.row.path]
-        self._dataset = next((entrant.dataset for entrant in self.entrants if entrant.dataset), None)
+        self._finished = [compared for compared in self.compared_runs if compared.row.path]
+        self._dataset = next((compared.dataset for compared in self.compared_runs if compared.dataset), None)
 
     def _note(self, message: str) -> None:
         if message not in self.table.notes:
@@ -143,9 +143,9 @@ class RunComparison:
         except AnimaError as error:
             self._note(f"{missing} {' '.join(str(error).split())}")
 
-    def _own_triggers(self, entrant: Entrant) -> dict[str, str]:
+    def _own_triggers(self, compared: ComparedRun) -> dict[str, str]:
         """Map the first run's trigger words to this one's, where they differ."""
-        first, own = _words(self._dataset), _words(entrant.dataset)
+        first, own = _words(self._dataset), _words(compared.dataset)
         return {} if set(first) == set(own) else {a: b for a, b in zip(first, own, strict=False) if a != b}
 
     def _score(self) -> None:
@@ -153,16 +153,16 @@ class RunComparison:
             raise AnimaError("They need the dataset that the runs were trained on.")
         embedder_for(self.evaluation, self.observer)
         size = suite_for(self.family, dataset, self.evaluation, lambda message: None).prompts[0].width
-        for entrant in self._finished:
+        for compared in self._finished:
             stop_if_asked(self.observer)
-            own = entrant.dataset if self._own_triggers(entrant) else None
+            own = compared.dataset if self._own_triggers(compared) else None
             if own:
                 self._note("Runs with another trigger word are prompted with it, and scored against their own dataset.")
-            elif entrant.dataset and {i.digest for i in entrant.dataset.items} != {i.digest for i in dataset.items}:
+            elif compared.dataset and {i.digest for i in compared.dataset.items} != {i.digest for i in dataset.items}:
                 self._note("The runs have different images. All are scored against the first run's.")
             with self._or_without("A run has no scores."):
                 _enter_scores(
-                    entrant.row, self.studio.score(entrant, own or dataset, replace(self.evaluation, size=size))
+                    compared.row, self.studio.score(compared, own or dataset, replace(self.evaluation, size=size))
                 )
 
     def _grid_prompts(self) -> list[Prompt]:
@@ -184,14 +184,14 @@ class RunComparison:
     def _draw(self, stem: Path) -> None:
         prompts = self._grid_prompts()
         grid = RunsGrid(self.table, prompts, len(self._finished), self.cell_size)
-        columns = [(self._finished[0], None), *((entrant, entrant.row.shown) for entrant in self._finished)]
-        for done, (entrant, weights) in enumerate(columns):
+        columns = [(self._finished[0], None), *((compared, compared.row.shown) for compared in self._finished)]
+        for done, (compared, weights) in enumerate(columns):
             self.observer.progress("Drawing the grid", done, len(columns))
             own = list(prompts)
-            for first, word in self._own_triggers(entrant).items() if weights else ():
+            for first, word in self._own_triggers(compared).items() if weights else ():
                 own = [replace(prompt, prompt=replace_trigger(prompt.prompt, first, word)) for prompt in own]
-            with self._or_without(f"The grid lacks {entrant.row.label if weights else 'the base model'}."):
-                grid.add(entrant.row if weights else None, self.studio.draw(entrant, weights, own, self._dataset))
+            with self._or_without(f"The grid lacks {compared.row.label if weights else 'the base model'}."):
+                grid.add(compared.row if weights else None, self.studio.draw(compared, weights, own, self._dataset))
         self.observer.progress("Drawing the grid", len(columns), len(columns))
         self.frames = grid.frames()
         with self._or_without("The grid is not saved."):

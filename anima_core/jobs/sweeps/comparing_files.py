@@ -9,10 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...adapters.files import fitted, open_adapter
-from ...adapters.keys import AdapterFile
-from ...adapters.settings import LoraSettings
-from ...adapters.strengths import Strengths
 from ...base.callbacks import QUIET, Observer
 from ...base.errors import AnimaError, require
 from ...data.sources.dataset import Dataset
@@ -24,6 +20,10 @@ from ...evaluation.settings import EvaluationSettings
 from ...evaluation.table import Table
 from ...families import open_model
 from ...families.generate import empty_latents, generate
+from ...methods.lora.files import fitted, open_adapter
+from ...methods.lora.keys import AdapterFile
+from ...methods.lora.settings import LoraSettings
+from ...methods.lora.strengths import Strengths
 from ...runtime.devices import pick_device
 from ...runtime.memory import claimed
 from ...runtime.precision import compute_dtype
@@ -40,7 +40,7 @@ from ..evaluating_files import evaluate_run, result_beside, result_of_run
 from ..launching import read_run
 from ..runs import decoder_of, open_merged
 from ..sampling import sampling_model
-from .comparing import Entrant, NotingOnce, RunComparison, finished_rows
+from .comparing import ComparedRun, NotingOnce, RunComparison, finished_rows
 from .names import comparison_name
 
 
@@ -48,16 +48,18 @@ from .names import comparison_name
 class FileStudio:
     observer: Observer
 
-    def score(self, entrant: Entrant, dataset: Dataset, settings: EvaluationSettings) -> Report:
-        assert entrant.run
-        run = replace(entrant.run, sources=dataset.sources, settings=replace(entrant.run.settings, evaluation=settings))
-        return evaluate_run(run, self.observer, entrant.row.path)
+    def score(self, compared: ComparedRun, dataset: Dataset, settings: EvaluationSettings) -> Report:
+        assert compared.run
+        run = replace(
+            compared.run, sources=dataset.sources, settings=replace(compared.run.settings, evaluation=settings)
+        )
+        return evaluate_run(run, self.observer, compared.row.path)
 
     def draw(
-        self, entrant: Entrant, weights: Path | None, prompts: Sequence[Prompt], dataset: Dataset | None
+        self, compared: ComparedRun, weights: Path | None, prompts: Sequence[Prompt], dataset: Dataset | None
     ) -> Iterator[Tensor]:
-        assert entrant.run
-        run, observer, files, file = entrant.run, self.observer, entrant.run.files, AdapterFile("", {})
+        assert compared.run
+        run, observer, files, file = compared.run, self.observer, compared.run.files, AdapterFile("", {})
         is_plain = not (run.settings.lllite or files.high_noise_model)
         require(is_plain, "A run of a ControlNet-LLLite or of two experts has only its previews to compare.")
         memory, device = run.settings.memory, pick_device(run.device)
@@ -94,14 +96,14 @@ class FileStudio:
             yield from (decode(one)[0] for one in latents)
 
 
-def compare_entrants(name: str, stem: Path, entrants: Sequence[Entrant], observer: Observer) -> Table:
+def compare_trained_runs(name: str, stem: Path, compared_runs: Sequence[ComparedRun], observer: Observer) -> Table:
     """The first run's settings say how all are scored, and its previews' prompts are the grid's."""
-    first, observer = entrants[0].run, NotingOnce(observer)
+    first, observer = compared_runs[0].run, NotingOnce(observer)
     assert first
     family, settings, studio = open_run_model(first.files)[0], first.settings, FileStudio(observer)
-    return RunComparison(name, entrants, family, settings.evaluation, settings.previews.prompts, studio, observer).run(
-        stem
-    )
+    return RunComparison(
+        name, compared_runs, family, settings.evaluation, settings.previews.prompts, studio, observer
+    ).run(stem)
 
 
 def _found(path: Path, flags: Mapping[str, Any], note: Callable[[str], None]) -> tuple[Path, Run | None]:
@@ -159,5 +161,5 @@ def compare_runs(
 
     runs = [run or _as_holding(first, result) for result, run in found]
     datasets = {sources: dataset_of(run) for sources, run in {run.sources: run for run in runs}.items()}
-    entrants = [Entrant(row, datasets[run.sources], run) for row, run in zip(rows, runs, strict=True)]
-    return compare_entrants(name, (folder or results[0].parent) / name, entrants, observer)
+    compared_runs = [ComparedRun(row, datasets[run.sources], run) for row, run in zip(rows, runs, strict=True)]
+    return compare_trained_runs(name, (folder or results[0].parent) / name, compared_runs, observer)

@@ -28,7 +28,7 @@ _DECLARED = [
     one for cls in (TrainSettings, CacheSettings) for _, group, _ in walk("", cls) for one in settings_of(group)
 ]
 _DECIDING = {"max_train_steps", "max_train_epochs", "evaluation_patience"}
-_INCIDENTAL = {one.key for one in _DECLARED if not one.changes_result} - _DECIDING | {"cache_dir", "dataset_config"}
+_INCIDENTAL = {one.key for one in _DECLARED if not one.affects_result} - _DECIDING | {"cache_dir", "dataset_config"}
 _DEFAULTS = {one.key: one.default for one in _DECLARED} | source_values(Source(Path()))
 _CONTENTS = {"base": "base model", "pictures": "images", "captions": "captions", "showings": "repeats or masks"}
 """The recipe's hashes."""

@@ -14,7 +14,7 @@ from ...data.cache.building import CachedDataset
 from ...evaluation.table import DIVERGED, FAILED, TRAINING, RunRow, Table
 from ...evaluation.table_files import write_json
 from ...training.trainer import Diverged
-from .comparing import Entrant, finished_row
+from .comparing import ComparedRun, finished_row
 from .planning import Sweep, Trial, for_each, require_effects, signature
 
 
@@ -39,7 +39,7 @@ def _prepared(sweep: Sweep, trainers: Trainers, observer: Observer) -> list[tupl
     return [(trial, data[trial.choices]) for trial in distinct.values()]
 
 
-def train_sweep(sweep: Sweep, trainers: Trainers, observer: Observer) -> list[Entrant]:
+def train_sweep(sweep: Sweep, trainers: Trainers, observer: Observer) -> list[ComparedRun]:
     """Train what is unfinished. A run that fails is marked and passed over, unless the disk refuses its files."""
     prepared = _prepared(sweep, trainers, observer)
     rows = [RunRow(name=trial.name, settings=sweep.differing(trial.choices)) for trial, _ in prepared]
@@ -62,4 +62,4 @@ def train_sweep(sweep: Sweep, trainers: Trainers, observer: Observer) -> list[En
             row.status, row.error = DIVERGED if isinstance(error, Diverged) else FAILED, " ".join(str(error).split())
             observer.note(f"{row.label} {row.status}: {row.error}")
     save_progress()
-    return [Entrant(row, data.dataset, trial.run) for row, (trial, data) in zip(rows, prepared, strict=True)]
+    return [ComparedRun(row, data.dataset, trial.run) for row, (trial, data) in zip(rows, prepared, strict=True)]

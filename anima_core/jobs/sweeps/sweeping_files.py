@@ -19,7 +19,7 @@ from ..encoders import release
 from ..launching import read_run
 from ..runs import check_run, train_run
 from .comparing import NotingOnce
-from .comparing_files import compare_entrants
+from .comparing_files import compare_trained_runs
 from .planning import Choices, Note, Trial, plan_sweep
 from .running import train_sweep
 
@@ -61,4 +61,4 @@ def sweep_run_file(
         return read_run(path, given | {choice.key: choice.value for choice in choices}, note)
 
     sweep = plan_sweep(parsed, read, observer.note)
-    return compare_entrants(sweep.name, sweep.stem, train_sweep(sweep, FileTrainers(observer), observer), observer)
+    return compare_trained_runs(sweep.name, sweep.stem, train_sweep(sweep, FileTrainers(observer), observer), observer)

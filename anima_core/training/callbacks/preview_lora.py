@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...adapters.files import fitted, open_adapter
-from ...adapters.updates import LowRank, tensors_of, times, with_tensors
 from ...base.errors import require, some_of
 from ...evaluation.settings import FastSampling
 from ...families.contract import Family
+from ...methods.lora.files import fitted, open_adapter
+from ...methods.lora.updates import LowRank, tensors_of, times, with_tensors
 
 
 def open_preview_lora(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...adapters.updates import LowRank, tensors_of
 from ...base.callbacks import Observer
 from ...base.encoders import PIXELS, REPAINT, Control, EncodedText, TextEncoder
 from ...base.errors import AnimaError, Cancelled, first_line
@@ -21,6 +20,7 @@ from ...evaluation.preview_prompts import ControlKey, control_key
 from ...evaluation.prompts import Prompt
 from ...families.contract import Family
 from ...families.generate import empty_latents, generate, sampling_memory
+from ...methods.lora.updates import LowRank, tensors_of
 from ...runtime.memory import free_device_memory, is_out_of_memory
 from ...sampling.euler import SampleSettings
 from ..checkpoints.run_record import RunRecord

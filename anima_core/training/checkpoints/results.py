@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...adapters.lllite_files import METADATA_PREFIX
 from ...base.errors import AnimaError
 from ...base.files import delete, unused
 from ...base.hashing import key_of
 from ...data.sources.dataset import Dataset
+from ...methods.lllite.files import METADATA_PREFIX
 from ...weights.lazy import Weights
 from ...weights.metadata import (
     ASKED_KEY,

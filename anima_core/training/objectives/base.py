@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...adapters.lora import LoraLinear
 from ...base.encoders import Control, EncodedText
 from ...base.errors import require
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...families.contract import Family
+from ...methods.lora.layers import LoraLinear
 from ...runtime.experts import Experts
 
 MAX_PROMPTS = 10_000

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ...adapters.settings import LoraSettings
 from ...base.errors import AnimaError, MissingPackage, first_line, require
 from ...base.installing import install_command
+from ...methods.lora.settings import LoraSettings
 from ...runtime.memory import is_out_of_memory
 from ...weights.lazy import Weights
 from .kinds import KINDS, Kind

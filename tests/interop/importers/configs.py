@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from anima_core.adapters.targets import target_paths
 from anima_core.data.sources.dataset import Item
 from anima_core.families import likely_family
 from anima_core.families.anima.config import AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.interop.importers import import_config
+from anima_core.methods.lora.targets import target_paths
 from anima_core.training.schedule import Schedule
 
 PIPE = """output_dir = 'runs/fox'

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ....adapters.patterns import matching, require_pattern
 from ....base.values import integer, path
+from ....methods.lora.patterns import matching, require_pattern
 from .. import models
 from ..layers import Chooser, freeze_layers, set_layers
 from ..parsers import amount, choice, count, fraction, lower, positive, precision, switch, words

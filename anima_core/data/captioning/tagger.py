@@ -1,0 +1,72 @@
+"""Tagging images with a WD v3 tagger."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...base.callbacks import Observer
+from ...base.errors import require
+from ...base.toml_file import blaming, read_json
+from ...weights.tensor_file import open_weights
+from ..media.images import to_bytes
+from .settings import CaptionerSettings
+from .tagger_network import TaggerNetwork, arguments_of
+from .tags import RATING, Tag, caption_of, read_tags
+
+CONFIG, WEIGHTS, TAGS = FILES = "config.json", "model.safetensors", "selected_tags.csv"
+
+
+def tagger_input(image: Image.Image, side: int) -> Tensor:
+    """Centre an RGB image on a white square, and return that as BGR `[3, side, side]` in -1..1."""
+    length = max(image.size)
+    square = Image.new("RGB", (length, length), "white")
+    square.paste(image, ((length - image.width) // 2, (length - image.height) // 2))
+    return to_bytes(square.resize((side, side), Image.Resampling.BICUBIC)).flip(0) / 127.5 - 1
+
+
+@dataclass(frozen=True)
+class Tagger:
+    """It computes in fp32 on any device: the networks are small, and a tag near its threshold then never flips."""
+
+    network: TaggerNetwork
+    tags: Sequence[Tag]
+    settings: CaptionerSettings
+
+    @property
+    def side(self) -> int:
+        return 4 * self.network.arguments.side
+
+    @property
+    def max_batch_size(self) -> int:
+        return self.settings.batch_size
+
+    @torch.no_grad()
+    def caption(self, images: Sequence[Image.Image]) -> list[str]:
+        settings, captions = self.settings, []
+        pixels = torch.stack([tagger_input(image, self.network.arguments.side) for image in images])
+        least = min(settings.general_threshold, settings.character_threshold)
+        for row in self.network(pixels.to(self.network.pos_embed.device)).sigmoid().tolist():
+            pairs = zip(self.tags, row, strict=True)
+            captions.append(caption_of(((t, p) for t, p in pairs if p > least or t.category == RATING), settings))
+        return captions
+
+
+def load_tagger(folder: Path, settings: CaptionerSettings, device: torch.device, observer: Observer) -> Tagger:
+    for name in FILES:
+        require((folder / name).is_file(), f"{folder} has no {name}. A tagger needs {', '.join(FILES)}.")
+    config = read_json(folder / CONFIG, observer.note)
+    with blaming(folder / CONFIG), torch.device("meta"):
+        require(isinstance(config, dict), "it is not a model's configuration.")
+        network = TaggerNetwork(arguments_of(config))
+    tags, outputs = read_tags(folder / TAGS), network.arguments.num_classes
+    require(len(tags) == outputs, f"{folder / TAGS} has {len(tags)} tags, but the model has {outputs} outputs.")
+    weights = open_weights(folder / WEIGHTS)
+    weights.require_fit(network)
+    weights.cast(torch.float32).fill(network, device, observer)
+    return Tagger(network, tags, settings)

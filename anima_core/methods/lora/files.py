@@ -1,0 +1,106 @@
+"""Whole adapter files: opening one, fitting it to a model, and saving it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...base.errors import AnimaError, require
+from ...base.hashing import key_of
+from ...families import known_families
+from ...families.checkpoint import finite
+from ...families.contract import Family
+from ...weights.lazy import Weights
+from ...weights.metadata import DEPTH_KEY, HASH_KEY, OWN_RUN_KEYS
+from ...weights.tensor_file import open_weights, payload_hash, write_weights
+from .keys import AdapterFile, lora_tensors, read_adapter, require_shapes, text_lora_tensors, unmatched_keys
+from .peft_config import METADATA_KEY, config_file
+from .updates import Dense, DoRAWeights, LowRank, Update
+
+_STALE = (*OWN_RUN_KEYS, "sshs_legacy_hash", "modelspec.hash_sha256", METADATA_KEY)
+
+
+def open_any_adapter(path: Path) -> tuple[AdapterFile, Family[Any]]:
+    """Open an adapter file, and find the family that matches most of its keys."""
+    stored = open_weights(path)
+    family = min(known_families(), key=lambda family: len(unmatched_keys(stored, family)))
+    return read_adapter(stored, family, path=path), family
+
+
+def open_adapter(path: Path, family: Family[Any], model: nn.Module | None = None) -> AdapterFile:
+    return read_adapter(open_weights(path), family, model, path)
+
+
+def adapter_paths(path: Path) -> list[Path]:
+    """List the files that an adapter is read from: itself, and PEFT's settings if it has those beside it."""
+    return [path, *filter(None, [config_file(path, open_weights(path))])]
+
+
+def adapter_digest(path: Path) -> str:
+    """Hash an adapter's tensors, and the scales that PEFT's settings give them unless all are 1."""
+    stored = open_weights(path)
+    has_settings = METADATA_KEY in stored.metadata or config_file(path, stored)
+    with suppress(AnimaError):  # a family may need its model to read the file, and training then checks it
+        if has_settings and (file := open_any_adapter(path)[0]).scaled_by:
+            parts = {name: part for name, update in file.layers.items() if (part := low_rank_part(update)) is not None}
+            return key_of(stored.digest(), sorted((name, part.scale) for name, part in parts.items()))
+    return stored.digest()
+
+
+def low_rank_part(update: Update) -> LowRank | None:
+    return None if isinstance(update, Dense) else update.inner if isinstance(update, DoRAWeights) else update
+
+
+def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int, may_drop: bool = False) -> AdapterFile:
+    """Remap an adapter between models that differ by inserted blocks. Those are not adapted, or else dropped."""
+    places = family.block_map(made_for, depth, file.name, may_drop)
+    last_block = max((block for path in file.layers if (block := family.block_of(path)) is not None), default=0)
+    require(
+        last_block < made_for, f"{file.name} has a block {last_block}, so it is not for a model of {made_for} blocks."
+    )
+
+    def moved(path: str) -> str:
+        block = family.block_of(path)
+        return path if block is None else re.sub(r"\d+", str(places[block]), path, count=1)
+
+    layers = {moved(path): one for path, one in file.layers.items() if family.block_of(path) in (None, *places)}
+    return replace(file, layers=layers, metadata={**file.metadata, DEPTH_KEY: str(depth)})
+
+
+def fitted(
+    file: AdapterFile, family: Family[Any], model: nn.Module, note: Callable[[str], None], made_for: int = 0
+) -> AdapterFile:
+    """Check an adapter against a model, and remap it with a note if needed. `made_for` overrides its detected depth."""
+    depth = len(family.blocks(model))
+    made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, depth)
+    file = remapped(file, family, made_for, depth)
+    require_shapes(file.layers, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
+    for message in file.notes:
+        note(message)
+    if made_for != depth:
+        note(f"{file.name} seems to be for {made_for} blocks, and was remapped to this model's {depth}.")
+    return file
+
+
+def adapter_weights(file: AdapterFile, family: Family[Any], style: str, dtype: torch.dtype) -> Weights:
+    tensors = lora_tensors(file.layers, style, dtype) | text_lora_tensors(file.text_layers, family, style, dtype)
+    return finite(Weights.of(tensors))
+
+
+def save_adapter(path: Path, file: AdapterFile, family: Family[Any], style: str, dtype: torch.dtype) -> None:
+    """Write an adapter file with the source's metadata, except for hashes, run ids and PEFT's settings."""
+    weights = adapter_weights(file, family, style, dtype)
+    metadata = {**family.adapter_metadata, **{k: v for k, v in file.metadata.items() if k not in _STALE}}
+    parts = [part for update in file.layers.values() if (part := low_rank_part(update)) is not None]
+    if parts:
+        largest = max(parts, key=lambda part: part.rank)
+        alpha = largest.rank * (1 if style == "comfyui" else largest.scale)
+        metadata |= {"ss_network_dim": str(largest.rank), "ss_network_alpha": f"{alpha:g}"}
+    write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)}, overwrite=False)

@@ -1,0 +1,246 @@
+"""Caching a dataset, and pruning the cache."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from comfy_api.latest import io
+
+from ...anima_core import AnimaError, Family, ModelFiles, TrainSettings
+from ...anima_core.base.callbacks import Observer
+from ...anima_core.base.encoders import ControlEncoder
+from ...anima_core.base.errors import require
+from ...anima_core.data.cache.building import CachedDataset, with_controls
+from ...anima_core.data.cache.controls import LLLiteControls
+from ...anima_core.data.cache.prune import DAYS, prune
+from ...anima_core.data.cache.settings import SD_SCRIPTS_MODES, CacheSettings
+from ...anima_core.data.cache.usage import records_of
+from ...anima_core.data.sources.dataset import Dataset
+from ...anima_core.families import family_of_encoders
+from ...anima_core.interop.sd_scripts.export import write_sd_scripts_cache
+from ...anima_core.interop.sd_scripts.files import SD, SDXL, latents_file, text_file
+from ...anima_core.jobs.caching import cache_dataset, cache_for_run
+from ...anima_core.training.checks import data_for, uses_start_images
+from .. import sockets
+from ..host import fingerprints, paths
+from ..host.encoders import OwnTextEncoder, StockImageEncoder, StockTextEncoder, codec_of, text_encoder_of, vae_of
+from ..host.image_vaes import StockImageCodec, is_family_vae, is_image_vae
+from ..host.progress import NodeObserver
+from ..host.queueing import Queued, clip_vision_file, validate_or_raise
+from ..widgets import added, bool_input, declared_inputs, field_values, int_input
+
+_WRITE_FOR = {"write": None, "write_sd": SD, "write_sdxl": SDXL}
+_NO_VAE = "Connect the loader's vae to the cache node."
+_NO_TEXT_ENCODER = (
+    "Connect the loader's text_encoder to the cache node. Or, if you only want the latent files of an SD, SDXL or "
+    "FLUX VAE, set sd_scripts_cache to write."
+)
+_cached = fingerprints.Ledger()
+
+
+@dataclass(frozen=True)
+class CacheHandle:
+    data: CachedDataset
+    encoders: ModelFiles
+    control: ControlEncoder | None = None
+    """Encodes the previews' start images."""
+    text_identity: str = ""
+    """Names its text encoder. To hold the encoder itself would keep that in RAM throughout every run."""
+    codec: Any = None
+    """For what a run caches besides."""
+
+    def own_encoder(self, text_encoder: Any, node: str) -> OwnTextEncoder | StockTextEncoder:
+        """Wrap a node's text encoder, and refuse any but the cache's, which is the one that the run file names."""
+        require(text_encoder is not None, f"Connect {node}, with the loader's text_encoder.")
+        encoder = text_encoder_of(text_encoder)
+        require(
+            encoder.identity == self.text_identity,
+            f"{node} has another text encoder than Cache Anima Dataset. Connect the same one to both.",
+        )
+        return encoder
+
+    def for_run(
+        self, family: Family[Any], skeleton: Any, settings: TrainSettings, text_encoder: Any, observer: Observer
+    ) -> CacheHandle:
+        """Add what only the model and the run's settings call for, such as further prompts or control images."""
+        has_starts = uses_start_images(family, skeleton, settings)
+        data, control = self.data, self.control if has_starts else None
+        if has_starts and not control:
+            family.require_image_encoder(skeleton, is_given=False)
+            data = with_controls(data, control := family.control_encoder(self.codec, None), observer)
+        node = "Anima Slider Settings" if settings.slider.is_in_use else "Anima Preservation Settings"
+        data = cache_for_run(data, settings, lambda: self.own_encoder(text_encoder, node), self.codec, observer)
+        data_for(family, skeleton, data, lambda message: None, settings)
+        return replace(self, data=data, control=LLLiteControls(settings.lllite) if settings.lllite else control)
+
+
+@dataclass(frozen=True)
+class OtherModelsCache:
+    """Stands in for a `CacheHandle` of SD, SDXL or FLUX latents, and fails any node that tries to train on it."""
+
+    model: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in ("data", "for_run"):
+            raise AttributeError(name)
+        raise AnimaError(f"These latents are for {self.model}. To train Anima, cache with the Qwen-Image VAE.")
+
+
+def _token_limit(name: str, tokenizer: str) -> Any:
+    return int_input(name, 0, 0, 100_000, f"Truncate captions after this many {tokenizer} tokens. 0 is no limit.")
+
+
+def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -> io.NodeOutput:
+    require(
+        mode in _WRITE_FOR,
+        "This is an SD, SDXL or FLUX VAE. To train Anima, connect the Qwen-Image VAE. To write sd-scripts' latent "
+        "files for that model beside the images, set sd_scripts_cache to write.",
+    )
+    observer, codec = NodeObserver(), StockImageCodec(vae, _WRITE_FOR[mode])
+    settings = CacheSettings(vae_batch_size=batch_size)
+    write_sd_scripts_cache(dataset, None, codec, paths.cache_folder(), codec.model, observer, settings)
+    _cached.record(latents_file(item, codec.model) for item in dataset.items)
+    return io.NodeOutput(OtherModelsCache(codec.model), ui=observer.report())
+
+
+def _check_links(node: Queued) -> None:
+    require("vae" in node.inputs, _NO_VAE)
+    require("text_encoder" in node.inputs or node.value("sd_scripts_cache") in _WRITE_FOR, _NO_TEXT_ENCODER)
+
+
+class AnimaCacheDataset(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaCacheDataset",
+            display_name="Cache Anima Dataset",
+            category="Anima/training",
+            search_aliases=["cache latents", "text encoder outputs", "npz", "encode dataset", "wan"],
+            description="Encodes images, clips and captions into ComfyUI's user folder. Only changes are redone.",
+            inputs=[
+                sockets.Dataset.Input("dataset", tooltip="From Anima Dataset."),
+                # An SD or FLUX VAE needs no text encoder. Optional inputs are listed last, so to keep the order,
+                # all that follow it are optional too.
+                sockets.text_encoder_input(optional=True, or_wan=True),
+                sockets.vae_input(optional=True),
+                sockets.chunk_size_input(optional=True),
+                io.Combo.Input(
+                    "sd_scripts_cache",
+                    list(dict.fromkeys([*SD_SCRIPTS_MODES, *_WRITE_FOR])),
+                    optional=True,
+                    tooltip="reuse trains from sd-scripts' .npz files, which cannot be checked against the images. "
+                    "write puts such files beside the images, for Anima or for a connected SD, SDXL or FLUX VAE. "
+                    "Use write_sd or write_sdxl if the VAE's file does not tell which it is.",
+                ),
+                *added(
+                    _token_limit("qwen3_max_tokens", "Qwen3"),
+                    _token_limit("t5_max_tokens", "T5"),
+                    int_input(
+                        "vae_batch_size", 0, 0, 256, "How many images are encoded at once. 0 chooses by their size."
+                    ),
+                    bool_input("no_half_vae", False, "Run the VAE in fp32 on a GPU too."),
+                ),
+                sockets.clip_vision_input(),
+                *declared_inputs(CacheSettings),
+            ],
+            outputs=[sockets.Cache.Output(display_name="cache", tooltip="For the training node.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return _cached.fingerprint()
+
+    @classmethod
+    def validate_inputs(cls) -> bool:
+        return validate_or_raise(_check_links)
+
+    @classmethod
+    def execute(
+        cls,
+        dataset: Dataset,
+        text_encoder: Any = None,
+        vae: Any = None,
+        chunk_size: int = 0,
+        sd_scripts_cache: str = "off",
+        qwen3_max_tokens: int = 0,
+        t5_max_tokens: int = 0,
+        vae_batch_size: int = 0,
+        no_half_vae: bool = False,
+        clip_vision: Any = None,
+        **declared: Any,
+    ) -> io.NodeOutput:
+        require(vae is not None, _NO_VAE)
+        if is_image_vae(vae) and (text_encoder is None or not is_family_vae(vae)):
+            return _for_another_model(dataset, vae, sd_scripts_cache, vae_batch_size)
+        require(
+            sd_scripts_cache in SD_SCRIPTS_MODES, f"{sd_scripts_cache} needs that model's VAE. For Anima, choose write."
+        )
+        require(text_encoder is not None, _NO_TEXT_ENCODER)
+        observer = NodeObserver()
+        settings = CacheSettings(
+            vae_batch_size,
+            no_half_vae,
+            qwen3_max_tokens,
+            t5_max_tokens,
+            sd_scripts_cache,
+            **field_values(CacheSettings, declared),
+        )
+        encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
+        family, control = family_of_encoders(encoder.family, vae_of(vae).space), None
+        if clip_vision is not None:
+            control = family.control_encoder(codec, StockImageEncoder(clip_vision))
+        elif any(source.control_folder for source in dataset.sources):
+            with suppress(AnimaError):  # they may be for an LLLite or a slider, which the training node caches
+                control = family.control_encoder(codec, None)
+            control = None if control and control.from_first_frame else control
+        data = cache_dataset(family, dataset, encoder, codec, paths.cache_folder(), settings, observer, control=control)
+        _cached.record(data.files())
+        if sd_scripts_cache == "write":
+            _cached.record(file for item in dataset.items for file in (latents_file(item), text_file(item)))
+        files = ModelFiles(
+            text_encoder=encoder.path,
+            vae=vae_of(vae).path,
+            text_quantization=encoder.quantization,
+            image_encoder=None if clip_vision is None else clip_vision_file(cls.hidden.prompt),
+        )
+        return io.NodeOutput(
+            CacheHandle(data, files, control, encoder.identity, codec), ui=observer.report(data.report())
+        )
+
+
+class AnimaPruneCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaPruneCache",
+            display_name="Prune Anima Cache",
+            category="Anima/training",
+            search_aliases=["clear cache", "free disk space", "clean up"],
+            description="Frees disk space by deleting cache entries that no recent dataset and no running job needs.",
+            inputs=[
+                int_input(
+                    "days", DAYS, 0, 10_000, "Keep the entries of datasets cached in this many days. 0 keeps none."
+                ),
+                bool_input("dry_run", False, "Only say what would be deleted."),
+                sockets.Cache.Input("keep", optional=True, tooltip="A cached dataset that is always kept."),
+            ],
+            outputs=[io.String.Output(display_name="report", tooltip="What was deleted, and what stays.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")
+
+    @classmethod
+    def execute(cls, days: int, dry_run: bool, keep: CacheHandle | None = None) -> io.NodeOutput:
+        observer, folder = NodeObserver(), paths.cache_folder()
+        if folder.exists():
+            kept = records_of(folder, keep.data.dataset.sources) if keep else []
+            report = prune(folder, days, kept, dry_run, observer).report()
+        else:
+            report = "The cache is empty."
+        return io.NodeOutput(report, ui=observer.report(report))

@@ -1,0 +1,187 @@
+"""The nodes that convert, remap, resize, extract and merge LoRAs. They never overwrite a file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ...anima_core.jobs import lora as lora_jobs
+from ...anima_core.methods.lora.editing import Budget
+from ...anima_core.methods.lora.keys import KEY_STYLES
+from ...anima_core.methods.lora.strengths import Strengths
+from ...anima_core.runtime.precision import DTYPES
+from ...anima_core.weights.tensor_file import open_weights
+from .. import sockets
+from ..host import fingerprints, paths
+from ..host.device import training_device
+from ..host.progress import NodeObserver
+from ..host.queueing import refusal, validate_or_raise
+from ..host.results import ResultName
+from ..host.weights import opened_model
+from ..widgets import combo_input, float_input, int_input, text_input
+from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
+
+_ALIASES = {
+    "Convert": ["lora keys", "kohya", "diffusers", "peft"],
+    "Remap": ["40 blocks", "28 blocks", "52 blocks", "deeper model"],
+    "Resize": ["reduce rank", "shrink lora", "svd"],
+    "Extract": ["model difference", "checkpoint to lora", "svd"],
+}
+_made = fingerprints.Ledger()
+
+
+def _stem(lora_name: str) -> str:
+    return paths.model_path("loras", lora_name).stem
+
+
+def _name_input(folder: str) -> Any:
+    return text_input("name", f"The file name in output/{folder}. Empty picks one. A name that is taken gets a number.")
+
+
+def _budget_inputs(rank: int) -> list[Any]:
+    keep = "Each layer gets the lowest rank that keeps this share of its change. 1 always uses the full rank."
+    return [int_input("rank", rank, 1, 1024, "The highest rank."), float_input("keep", 1, 0.01, 1, keep, 0.001)]
+
+
+def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
+    return io.Schema(
+        node_id=f"Anima{verb}LoRA",
+        display_name=f"{verb} Anima LoRA",
+        category=CATEGORY,
+        description=description,
+        search_aliases=_ALIASES[verb],
+        inputs=[
+            *inputs,
+            _name_input("loras"),
+            combo_input("key_style", KEY_STYLES, "ComfyUI loads both. Some other programs need kohya."),
+            combo_input("precision", DTYPES, "fp32 doubles the file's size.", "bf16"),
+        ],
+        outputs=[
+            io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),
+            io.String.Output(display_name="file_name", tooltip="The name that LoRA loaders list."),
+            io.AnyType.Output(display_name="lora_name", tooltip="For the lora_name input of any loader or tool."),
+        ],
+        is_output_node=True,
+    )
+
+
+def _target(result: ResultName, key_style: str, precision: str) -> lora_jobs.Target:
+    return lora_jobs.Target(result.path, key_style, precision, result.choose)
+
+
+def _output(result: ResultName, name: str, report: str, observer: NodeObserver) -> io.NodeOutput:
+    path = result.path
+    _made.record([path], name)
+    return io.NodeOutput(open_weights(path).tensors(), path.name, path.name, ui=observer.report(report))
+
+
+class _MakesFiles(io.ComfyNode):
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: str | None = None, name: str | None = None, **_: Any) -> str:
+        return f"{lora_fingerprint(lora_name)} {_made.fingerprint(name)}"
+
+    @classmethod
+    def validate_inputs(cls, name: str | None = None) -> bool | str:
+        return validate_or_raise(check_strengths) and refusal(
+            lambda node: ResultName("loras", node.value("name"), "derived")
+        )
+
+
+class AnimaConvertLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema("Convert", "Writes a LoRA of any key style with keys that ComfyUI loads.", [lora_input()])
+
+    @classmethod
+    def execute(cls, lora_name: str, name: str, **file: str) -> io.NodeOutput:
+        result = ResultName("loras", name, f"{_stem(lora_name)}_{file['key_style']}")
+        return _output(result, name, lora_jobs.convert(*opened(lora_name), _target(result, **file)), NodeObserver())
+
+
+class AnimaRemapLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [
+            lora_input(),
+            int_input("to_blocks", 40, 1, 999, "The other model's number of blocks."),
+            made_for_input(),
+        ]
+        return _schema("Remap", "Moves a LoRA onto the same layers in the model of 28, 40 or 52 blocks.", inputs)
+
+    @classmethod
+    def execute(cls, lora_name: str, to_blocks: int, made_for: int, name: str, **file: str) -> io.NodeOutput:
+        result = ResultName("loras", name, f"{_stem(lora_name)}_{to_blocks}_blocks")
+        report = lora_jobs.remap(*opened(lora_name), _target(result, **file), to_blocks, made_for)
+        return _output(result, name, report, NodeObserver())
+
+
+class AnimaResizeLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        description = "Reduces a LoRA's rank, and says how much of its change is left."
+        return _schema("Resize", description, [lora_input(), *_budget_inputs(16)])
+
+    @classmethod
+    def execute(cls, lora_name: str, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
+        observer, result = NodeObserver(), ResultName("loras", name, _stem(lora_name), with_rank=True)
+        report = lora_jobs.resize(*opened(lora_name), _target(result, **file), Budget(rank, keep), observer)
+        return _output(result, name, report, observer)
+
+
+class AnimaExtractLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        models = [
+            io.Model.Input("base", tooltip="The model that the LoRA will be for."),
+            io.Model.Input("tuned", tooltip="A fine-tune of it, or it with LoRAs applied."),
+        ]
+        return _schema("Extract", "Makes a LoRA of the difference between two models.", [*models, *_budget_inputs(32)])
+
+    @classmethod
+    def execute(cls, base: Any, tuned: Any, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
+        observer, result = NodeObserver(), ResultName("loras", name, "extracted")
+        target = _target(result, **file)
+        with training_device() as device:
+            (family, before), (_, after) = (
+                opened_model(m, DTYPES["fp32"] if m.patches else None) for m in (base, tuned)
+            )
+            report = lora_jobs.extract(family, before, after, target, Budget(rank, keep), device, observer)
+        return _output(result, name, report, observer)
+
+
+class AnimaMergeLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="AnimaMergeLoRA",
+            display_name="Merge Anima LoRA",
+            category=CATEGORY,
+            search_aliases=["bake lora", "merge into checkpoint"],
+            description="Saves a checkpoint with a LoRA merged in, as a file that either loader takes.",
+            inputs=[
+                sockets.model_input(),
+                lora_input(),
+                *strength_inputs(),
+                _name_input("diffusion_models"),
+                combo_input("precision", DTYPES, "The published models are bf16.", "bf16"),
+            ],
+            outputs=[
+                io.String.Output(display_name="file_name", tooltip="The name that the loaders list."),
+                io.AnyType.Output(display_name="model_name", tooltip="For a loader's input that chooses the model."),
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, name: str, precision: str
+    ) -> io.NodeOutput:
+        observer, result = NodeObserver(), ResultName("diffusion_models", name, f"{_stem(lora_name)}_merged")
+        (family, base), strengths = opened_model(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
+        file = opened(lora_name)[0]
+        report = lora_jobs.merge(
+            family, base, file, strengths, result.path, precision, observer, made_for, result.choose
+        )
+        _made.record([result.path], name)
+        return io.NodeOutput(result.path.name, result.path.name, ui=observer.report(report))
