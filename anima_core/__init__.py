@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
-    "adapters.settings": "LoraSettings Targets",
+    "methods.lora.settings": "LoraSettings Targets",
     "base.errors": "AnimaError Cancelled",
     "data.media.buckets": "Buckets",
     "data.media.clips": "ClipSettings",
