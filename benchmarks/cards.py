@@ -19,14 +19,15 @@ import torch
 from anima_core.data.batches import Batch
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.plans import Costs
 from anima_core.training.memory.planner import USABLE
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.memory.survey import survey
 from anima_core.training.optim.settings import OptimizerSettings
-from anima_core.training.settings import FineTuneSettings, TrainSettings
-from anima_core.training.trainable import trainable_for
+from anima_core.training.settings import TrainSettings
+from anima_core.training.setup import trainable_for
 from benchmarks.rig import ours
 from benchmarks.rig.setup import FULL_DEPTH, RANK, Setup
 

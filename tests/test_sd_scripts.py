@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from anima_core import LoraSettings, OutputSettings, TrainSettings
+from anima_core import LoraSettings, TrainSettings
 from anima_core.cli.commands import main
 from anima_core.data.batches import Batch
 from anima_core.families import open_model
@@ -24,8 +24,8 @@ from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_run
 from anima_core.training.objectives.base import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
+from anima_core.training.setup import trainable_for
 from anima_core.training.text_encoder import TextEncoderTraining
-from anima_core.training.trainable import trainable_for
 from anima_core.weights.tensor_file import open_weights
 
 from .conformance.kit import error
@@ -117,7 +117,7 @@ def test_a_lora_on_qwen3_gets_its_gradients(stand_in, tokenizer_folders, tmp_pat
     with trainable_for(ANIMA, model, settings) as trainable:
         denoiser = Denoiser(ANIMA, model, torch.device("cpu"), torch.float32)
         FlowLoss().losses(denoiser, Batch(latents, texts, noise, given["sigma"])).mean().backward()
-        got, _ = trainable.export(OutputSettings(key_style="kohya", precision="fp32"), lambda parameter: parameter.grad)
+        got, _ = trainable.export("kohya", torch.float32, lambda parameter: parameter.grad)
         errors = {key: error(got.read(key), want) for key, want in load_file(tmp_path / "grads.safetensors").items()}
     on_text = [value for key, value in errors.items() if key.startswith("lora_te_")]
     print(f"The largest error is {max(on_text):.1e} on Qwen3, and {max(errors.values()):.1e} in all.")

@@ -24,7 +24,7 @@ from ..training.memory.planner import Planner
 from ..training.memory.settings import MemorySettings
 from ..training.objectives.base import Denoiser
 from ..training.settings import TrainSettings
-from ..training.trainable import trainable_for
+from ..training.setup import trainable_for
 from ..training.trainer import Trainer
 from ..weights.lazy import Weights
 from . import synthetic

@@ -20,7 +20,7 @@ from ..methods.lora.network_args import NETWORK_KEYS, adapter_fields, network_ar
 from ..methods.lora.settings import LoraSettings
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
-from ..training.settings import TrainSettings
+from ..training.settings import METHODS, TrainSettings
 from .arguments import spelled_literals
 from .guis.translation import own_network_args
 from .literals import spelled
@@ -105,14 +105,21 @@ def _settle_text_encoder(groups: Groups, note: Note, problems: Problems) -> None
         )
 
 
+def _other_method(groups: Groups) -> str:
+    """The method that its own keys have chosen. A LoRA and a full fine-tune are told by sd-scripts' keys."""
+    return next((name for name in METHODS if name not in ("lora", "fine_tune") and groups[name]), "")
+
+
 def _adapter(builder: _Builder, note: Note) -> LoraSettings | None:
     groups, problems = builder.groups, builder.problems
     special, given = groups["special"], groups["lora"]
     has_network_key = given.keys() & {"rank", "alpha"} or special.keys() & {"module", "unet_only", "unet_lr"}
-    if groups["lllite"]:
-        groups["lllite"] = {"start": given["start"]} | groups["lllite"] if "start" in given else groups["lllite"]
+    if other := _other_method(groups):
+        if "start" in given and hasattr(METHODS[other], "start"):
+            groups[other] = {"start": given["start"]} | groups[other]
         if has_network_key:
-            note("No effect from network_module, network_dim: a ControlNet-LLLite has the lllite keys in their place.")
+            title = METHODS[other].title
+            note(f"No effect from network_module, network_dim: {title} has the {other} keys in their place.")
         groups["text_encoder"] = {}
         return None
     if not (has_network_key or any(given.values()) or special.get("network_args")):
@@ -195,7 +202,7 @@ def read_settings(
         prompts = _prompts(groups["special"].get("prompts"), locate, note, sampler or Sampler())
         groups["previews"] = groups["previews"] | {"prompts": prompts}
     groups["optimizer"], groups["saving"] = _optimizer_values(groups, found), _saving_values(groups, found)
-    groups["memory"] = _memory_values(groups, bool(lora or groups["lllite"]), note)
+    groups["memory"] = _memory_values(groups, bool(lora or _other_method(groups)), note)
     if "folder" in groups["tracking"]:
         groups["tracking"] = {"trackers": "tensorboard"} | groups["tracking"]
     settings: TrainSettings = builder.build(TrainSettings, "train", lora=lora)
@@ -207,7 +214,7 @@ def read_settings(
 def _declared_values(settings: TrainSettings) -> dict[str, Any]:
     always, others = {}, {}
     for name, group, is_off_by_default in walk("train", settings):
-        if name == "fine_tune" and not settings.is_fine_tune:
+        if name == "fine_tune" and settings.method.freezes_model:
             continue
         for declared in (one for one in settings_of(type(group)) if not (one.in_network_args or one.custom_key)):
             key, value = declared.key, getattr(group, declared.name)

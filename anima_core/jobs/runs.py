@@ -19,6 +19,7 @@ from ..evaluation.preview_prompts import encode_controls, shaped
 from ..families.contract import Family
 from ..families.latent_space import Codec
 from ..methods.lora.files import open_adapter
+from ..methods.lora.initial import initial_adapter
 from ..methods.lora.strengths import Strengths
 from ..runtime.devices import pick_device
 from ..runtime.memory import claimed
@@ -29,7 +30,6 @@ from ..training.callbacks.previews import PreviewKit, encode_prompts
 from ..training.checks import require_device, require_libraries, uses_start_images
 from ..training.distributed.context import SINGLE_PROCESS, DistributedContext, DistributedObserver
 from ..training.distributed.torchrun import local_share
-from ..training.initial_adapter import initial_adapter
 from ..training.run import Run
 from ..training.settings import TrainSettings
 from ..weights.lazy import Weights

@@ -163,7 +163,7 @@ def load_model(
 ) -> tuple[nn.Module, str]:
     """With its digest. Nothing else may keep its tensors, or those that go to the GPU would stay in RAM too."""
     kind = settings.memory.quantize
-    if settings.is_fine_tune:
+    if not settings.method.freezes_model:
         model = family.load(base, device if world_size == 1 else "cpu", observer)  # FSDP moves it on
         return model, Weights.of(model.state_dict()).digest(observer)
     weights = family.stored_for(base, dtype, device)

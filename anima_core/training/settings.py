@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
-from ..base.settings import Settings, Widget, setting
+from ..base.settings import Settings, Widget, groups_of, setting
 from ..evaluation.prompts import Prompt
 from ..evaluation.settings import EvaluationSettings, FastSampling
+from ..methods.contract import Method
+from ..methods.finetune.settings import FineTuneSettings
 from ..methods.lllite.settings import LLLiteSettings
 from ..methods.lora.keys import KEY_STYLES
 from ..methods.lora.settings import LoraSettings
@@ -43,10 +44,6 @@ def run_name(typed: str) -> str:
     return _WEIGHTS_SUFFIX.sub("", typed)
 
 
-def _group_rate(name: str, key: str = "") -> Any:
-    return setting(None, key=key or name, ge=0, widget=Widget(name, custom=True))
-
-
 @dataclass(frozen=True)
 class OutputSettings(Settings):
     """Where the result is saved, and in which format."""
@@ -74,35 +71,6 @@ class OutputSettings(Settings):
         self._check()
         object.__setattr__(self, "name", run_name(self.name))
         require_file_name("The output name (output_name)", self.name)
-
-
-@dataclass(frozen=True)
-class FineTuneSettings(Settings):
-    """Settings for a full fine-tune. A group of layers with no learning rate gets the base rate, and 0 freezes it."""
-
-    self_attn: float | None = _group_rate("self_attn_lr")
-    """The learning rate of self-attention."""
-    cross_attn: float | None = _group_rate("cross_attn_lr")
-    """The learning rate of cross-attention."""
-    mlp: float | None = _group_rate("mlp_lr")
-    """The learning rate of the MLPs."""
-    modulation: float | None = _group_rate("modulation_lr", key="mod_lr")
-    """The learning rate of the modulation layers."""
-    llm_adapter: float | None = _group_rate("llm_adapter_lr")
-    """The learning rate of the LLM adapter. Anima's author advises 0, which is the node's default."""
-    bf16_weights: bool = setting(False, key="full_bf16", widget=Widget("weights", custom=True))
-    """Keep the weights in bf16. The 16 bits that bf16 lacks are stored separately, so no update is lost."""
-    stochastic_rounding: bool = setting(False, widget=Widget("weights", custom=True))
-    """Round bf16 updates at random, in place of storing those bits. It saves two bytes for each weight."""
-
-    @property
-    def rates(self) -> dict[str, float]:
-        names = ("self_attn", "cross_attn", "mlp", "modulation", "llm_adapter")
-        return {name: rate for name in names if (rate := getattr(self, name)) is not None}
-
-    def __post_init__(self) -> None:
-        self._check()
-        require(self.bf16_weights or not self.stochastic_rounding, "stochastic_rounding needs full_bf16.")
 
 
 @dataclass(frozen=True)
@@ -247,67 +215,90 @@ class TrainSettings(Settings):
     experts: ExpertSettings = field(default_factory=ExpertSettings)
     start_frame: StartFrame = field(default_factory=StartFrame)
 
+    def _added_methods(self) -> list[Method]:
+        return [part for part in vars(self).values() if isinstance(part, Method) and part.freezes_model]
+
     @property
-    def is_fine_tune(self) -> bool:
-        return not (self.lora or self.lllite)
+    def method(self) -> Method:
+        """What is trained. With nothing added to the model, that is its own weights."""
+        return next(iter(self._added_methods()), self.fine_tune)
 
     @property
     def subjectless_kind(self) -> str | None:
         """What to call a run that learns no subject, and so has no trigger word and no likeness."""
-        return "A slider" if self.slider.is_in_use else "A ControlNet-LLLite" if self.lllite else None
+        if self.slider.is_in_use:
+            return "A slider"
+        if self.method.learns_subject:
+            return None
+        return self.method.title[0].upper() + self.method.title[1:]
 
     def __post_init__(self) -> None:
         self._check()
+        titles = [method.title for method in self._added_methods()]
+        require(len(titles) < 2, f"A run trains {' or '.join(titles)}, and not both.")
+        self._require_method_fits()
         self._require_one_purpose()
-        require(
-            self.is_fine_tune or self.fine_tune == FineTuneSettings(),
-            "Learning rates by group and bf16 weights are for full fine-tunes, and this run trains an adapter.",
-        )
-        layer_rates: Any = dict(self.lora.targets.rates) if self.lora else self.fine_tune.rates
-        require(
-            self.optimizer.learning_rate > 0 or any(layer_rates.values()) or self.optimizer.sets_own_rate,
-            "The learning rate must be above 0, at least for some layers.",
-        )
-        require(
-            not self.is_fine_tune or not (self.memory.streamed_blocks or self.memory.quantize != OFF),
-            "Only frozen weights can be swapped (blocks_to_swap) or quantized, and a full fine-tune trains them. "
-            "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
-        )
-        require(
-            bool(self.lora) or not self.preservation.weight,
-            "preservation_weight compares the model with and without its adapter, and a full fine-tune has none. "
-            "Use regularisation images.",
-        )
-        if self.optimizer.auto_rate:
-            require(
-                bool(self.lora), 'learning_rate = "auto" is for adapters. Give a full fine-tune or an LLLite a number.'
-            )
-            require(
-                not any(layer_rates.values()),
-                'With learning_rate = "auto", network_reg_lrs can only freeze layers, with a rate of 0.',
-            )
+        self._require_rates()
         if self.memory.fused_backward:
             self._require_fusable()
 
-    def _require_one_purpose(self) -> None:
-        require(not (self.lora and self.lllite), "A run trains a LoRA or a ControlNet-LLLite, and not both.")
-        for what, is_on in (("A slider", self.slider.is_in_use), ("train_text_encoder", self.text_encoder.is_in_use)):
-            require(bool(self.lora) or not is_on, f"{what} needs a LoRA. Set network_module, or use Train Anima LoRA.")
+    def _require_method_fits(self) -> None:
+        method = self.method
+        if method.freezes_model:
+            require(
+                self.fine_tune == FineTuneSettings(),
+                "Learning rates by group and bf16 weights are for full fine-tunes, and this run trains an adapter.",
+            )
+        else:
+            require(
+                not self.memory.streamed_blocks and self.memory.quantize == OFF,
+                "Only frozen weights can be swapped (blocks_to_swap) or quantized, and a full fine-tune trains them. "
+                "It saves memory with bf16 weights, Adafactor and fused_backward_pass.",
+            )
+        if method.has_strength:
+            return
+        remedy = "Set network_module, or use Train Anima LoRA."
+        require(not self.slider.is_in_use, f"A slider needs a LoRA. {remedy}")
+        require(not self.text_encoder.is_in_use, f"train_text_encoder needs a LoRA. {remedy}")
+        require(not self.experts.boundary, f"Both experts in one run need a LoRA. {remedy} Or train one at a time.")
+        require(not self.optimizer.auto_rate, f'learning_rate = "auto" is for adapters. Give {method.title} a number.')
         require(
-            not self.experts.boundary or (bool(self.lora) and not (self.slider.is_in_use or self.preservation.weight)),
+            not (self.preservation.weight and method.learns_subject),
+            f"preservation_weight compares the model with and without its adapter, and {method.title} has none. "
+            "Use regularisation images.",
+        )
+
+    def _require_one_purpose(self) -> None:
+        require(
+            not (self.experts.boundary and (self.slider.is_in_use or self.preservation.weight)),
             "Both experts in one run train a plain LoRA. For anything else, or preservation, train one at a time.",
         )
         require(not (self.start_frame.is_given and self.slider.is_in_use), "A slider cannot train image_to_video.")
         if kind := self.subjectless_kind:
             require(not self.preservation.weight, f"{kind} has no trigger word, so set preservation_weight to 0.")
             require(not self.evaluation.in_training, f"{kind} has no likeness to score. Turn scoring off.")
+
+    def _require_rates(self) -> None:
+        has_layer_rates = any(self.method.layer_rates.values())
         require(
-            not (self.optimizer.auto_rate and self.text_encoder.is_in_use and self.text_encoder.rate is not None),
-            'With learning_rate = "auto", Qwen3 gets the measured rate too. Remove text_encoder_lr.',
+            self.optimizer.learning_rate > 0 or has_layer_rates or self.optimizer.sets_own_rate,
+            "The learning rate must be above 0, at least for some layers.",
         )
+        if self.optimizer.auto_rate:
+            require(
+                not has_layer_rates,
+                'With learning_rate = "auto", network_reg_lrs can only freeze layers, with a rate of 0.',
+            )
+            require(
+                not self.text_encoder.is_in_use or self.text_encoder.rate is None,
+                'With learning_rate = "auto", Qwen3 gets the measured rate too. Remove text_encoder_lr.',
+            )
 
     def _require_fusable(self) -> None:
-        require(self.is_fine_tune, "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.")
+        require(
+            not self.method.freezes_model,
+            "fused_backward_pass is for full fine-tunes. An adapter's gradients are small.",
+        )
         kind = KINDS[self.optimizer.kind]
         conflicts = {
             "accumulate gradients. Set the accumulation to 1": self.accumulation > 1,
@@ -322,3 +313,9 @@ class TrainSettings(Settings):
     def base_rate(self) -> float:
         """The learning rate of layers without their own. If the optimizer sets the rate, 0 does not freeze them."""
         return self.optimizer.learning_rate or float(self.optimizer.sets_own_rate)
+
+
+METHODS: dict[str, type[Method]] = {
+    group.name: group.type for group in groups_of(TrainSettings) if issubclass(group.type, Method)
+}
+"""Each method, by its field in `TrainSettings`."""

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import nn
 
 from ..base.callbacks import QUIET, Observer
 from ..data.batches import Batch
+from ..families.contract import Family
+from ..methods.contract import Attachment, TrainableParameters
 from .distributed.context import SINGLE_PROCESS, DistributedContext
 from .memory.auto_compile import with_compile_decided
 from .memory.planner import Planner
 from .objectives.base import Denoiser
 from .settings import TrainSettings
-from .trainable import trainable_for
 from .trainer import Trainer
+
+
+def trainable_for(
+    family: Family[Any], model: nn.Module, settings: TrainSettings, observer: Observer = QUIET
+) -> AbstractContextManager[TrainableParameters]:
+    text = settings.text_encoder
+    text_rate = settings.base_rate if text.rate is None else text.rate
+    run = Attachment(settings.seed, settings.base_rate, text_rate, text.only, observer.note)
+    return settings.method.attach(family, model, run)
 
 
 @contextmanager

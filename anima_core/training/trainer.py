@@ -16,6 +16,7 @@ from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, cleaning_up
 from ..data.batches import Batch
 from ..data.cache.building import CachedDataset
+from ..methods.contract import TrainableParameters
 from ..runtime.upcasting import upcast
 from ..weights.lazy import Weights
 from ..weights.metadata import STEPS_KEY
@@ -34,7 +35,6 @@ from .optim.updater import StepResult, Updater
 from .range_test import measure_rate
 from .schedule import Schedule
 from .settings import TrainSettings
-from .trainable import TrainableParameters
 
 MAX_SKIPS_IN_A_ROW, _MAX_SKIPS_AT_THE_END = 10, 3
 _COUNTERS_KEY = "anima_counters"
@@ -77,7 +77,7 @@ class Trainer:
         self.planner, self.observer, self.distributed = planner, observer, distributed
         self.objective = objective_for(settings)
         self.engine = engine_for(
-            denoiser, None if settings.is_fine_tune else trainable.parameters(), distributed.world_size
+            denoiser, trainable.parameters() if settings.method.freezes_model else None, distributed.world_size
         )
         self.parameters, rates = trainable.parameters(), list(trainable.rates.values())
         optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
@@ -148,7 +148,7 @@ class Trainer:
             if not (has_overflowed and self.scaler.back_off()):
                 break
         if not result.skipped:
-            self.trainable.constrain(self.updater)
+            self.trainable.constrain(self.updater.companions)
             self.updater.update_ema()
             self.scaler.update()
         self.step += 1

@@ -15,6 +15,7 @@ from ...anima_core.demo import miniature
 from ...anima_core.jobs.export.exporting import export_run
 from ...anima_core.jobs.lora import open_any_adapter
 from ...anima_core.jobs.training import Trained, train
+from ...anima_core.methods.finetune.settings import FineTuneSettings
 from ...anima_core.methods.lora.strengths import Strengths
 from ...anima_core.runtime.precision import DTYPES
 from ...anima_core.runtime.quantizing import OFF
@@ -22,7 +23,7 @@ from ...anima_core.training.callbacks.evaluation import require_patience_counts
 from ...anima_core.training.checks import require_device, require_libraries
 from ...anima_core.training.objectives.experts import ExpertSettings
 from ...anima_core.training.objectives.start_frame import StartFrame
-from ...anima_core.training.settings import FineTuneSettings, OutputSettings, TrainSettings
+from ...anima_core.training.settings import OutputSettings, TrainSettings
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
 from .. import sockets

@@ -12,7 +12,7 @@ from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.memory.planner import Planner
 from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
-from anima_core.training.trainable import trainable_for
+from anima_core.training.setup import trainable_for
 from benchmarks.rig import ours
 from benchmarks.rig.setup import FULL_DEPTH, Setup
 

@@ -17,6 +17,7 @@ from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae
 from anima_core.jobs.runs import train_run
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lllite.settings import LLLiteSettings
 from anima_core.runtime.devices import backend_of
 from anima_core.runtime.memory import capped
@@ -25,7 +26,7 @@ from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.objectives.slider import Slider
 from anima_core.training.optim.kinds import KINDS
-from anima_core.training.settings import FineTuneSettings, PreviewSettings
+from anima_core.training.settings import PreviewSettings
 from anima_core.training.text_encoder import TextEncoderTraining
 from anima_core.weights.lazy import Weights
 from anima_core.weights.tensor_file import open_weights

@@ -11,9 +11,9 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.methods.lora.files import adapter_digest, adapter_paths, open_any_adapter
+from anima_core.methods.lora.initial import initial_adapter
 from anima_core.methods.lora.keys import KEY_STYLES
 from anima_core.methods.lora.settings import LoraSettings
-from anima_core.training.initial_adapter import initial_adapter
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error

@@ -12,6 +12,7 @@ from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan_vae.loading import load_vae
 from anima_core.families.wan_vae.network import run
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.layers import attached, fresh_lora
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.activations.checkpointing import checkpointed
@@ -22,8 +23,8 @@ from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.objectives.base import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.optim.settings import OptimizerSettings
-from anima_core.training.settings import FineTuneSettings, TrainSettings
-from anima_core.training.trainable import trainable_for
+from anima_core.training.settings import TrainSettings
+from anima_core.training.setup import trainable_for
 from anima_core.training.trainer import Trainer
 from anima_core.weights.tensor_file import open_weights
 

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from anima_core.base.errors import AnimaError
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim import updater
 from anima_core.training.optim.updater import Updater
-from anima_core.training.settings import FineTuneSettings
 
 from .kit import ADAPTERS, Failing, flat, logged, optimizer, out_of_memory, same
 

@@ -12,13 +12,14 @@ from anima_core.data.batches import Sample, load_batch
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.sampling.flow import LOSS_TYPES, NoiseSettings
 from anima_core.training.optim import updater
 from anima_core.training.optim.kinds import KINDS
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.optim.updater import Updater
-from anima_core.training.settings import FineTuneSettings, OutputSettings, ValidationSettings
+from anima_core.training.settings import OutputSettings, ValidationSettings
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error

@@ -15,6 +15,7 @@ from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA, Anima
 from anima_core.families.generate import generate, sampling_memory
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.runtime import memory
 from anima_core.runtime.plans import MemoryPlan
@@ -22,7 +23,7 @@ from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.pace import Pace
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.memory.survey import largest_batch
-from anima_core.training.settings import FineTuneSettings, PreviewSettings, TrainSettings
+from anima_core.training.settings import PreviewSettings, TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.counted import as_a_card, counted_peak
 from benchmarks.rig.setup import Setup

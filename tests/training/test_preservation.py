@@ -22,7 +22,7 @@ from anima_core.training.objectives.preservation import Preservation
 from anima_core.training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import TrainSettings
-from anima_core.training.trainable import trainable_for
+from anima_core.training.setup import trainable_for
 
 from ..conformance.kit import PLANS, plan
 from ..data.test_triggers import dataset_of

@@ -15,13 +15,14 @@ from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import Anima
+from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim.kinds import KINDS
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.optim.updater import Updater
-from anima_core.training.settings import FineTuneSettings, OutputSettings, SaveSettings
+from anima_core.training.settings import OutputSettings, SaveSettings
 from anima_core.weights.lazy import Weights
 from anima_core.weights.metadata import About
 from anima_core.weights.tensor_file import open_weights

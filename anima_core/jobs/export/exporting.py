@@ -67,7 +67,7 @@ def _identity_here(
     with suppress(AnimaError):
         dtype, home = (
             compute_dtype(settings.memory.precision, device),
-            torch.device("cpu") if settings.is_fine_tune else device,
+            device if settings.method.freezes_model else torch.device("cpu"),
         )
         digest = load_model(family, base, settings, dtype, home, 1, observer)[1]
         return identify(

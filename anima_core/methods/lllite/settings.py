@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...base.errors import require, some_of
 from ...base.settings import Settings, Widget, setting
+from ..contract import Attachment, Method, TrainableParameters
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ...families.contract import Family
 
 ATOMICS = ("self_attn_q_pre", "self_attn_kv_pre", "cross_attn_q_pre", "mlp_fc1_pre")
 _PRESETS = {"self_attn_q": ATOMICS[:1], "self_attn_qkv": ATOMICS[:2], "self_attn_qkv_cross_q": ATOMICS[:3]}
@@ -14,8 +22,12 @@ FOLDER, EDGES, IMAGE = SOURCES = "folder", "edges", "image"
 
 
 @dataclass(frozen=True)
-class LLLiteSettings(Settings):
+class LLLiteSettings(Settings, Method):
     """A small control network that steers the frozen model by an image. Any of its keys makes a run train one."""
+
+    title: ClassVar[str] = "a ControlNet-LLLite"
+    folder: ClassVar[str] = "model_patches"
+    learns_subject: ClassVar[bool] = False
 
     source: str = setting(FOLDER, key="lllite_control", choices=SOURCES, widget=Widget("control", default=EDGES))
     """Where the control images come from. `folder` is `conditioning_data_dir`, `edges` makes Canny edge maps of the
@@ -75,3 +87,10 @@ class LLLiteSettings(Settings):
     def idle_settings(self) -> list[str]:
         unread = () if self.source == EDGES else ("edge_low", "edge_high")
         return [name for name in unread if getattr(self, name) != getattr(LLLiteSettings, name)]
+
+    def attach(
+        self, family: Family[Any], model: nn.Module, run: Attachment
+    ) -> AbstractContextManager[TrainableParameters]:
+        from .parameters import attach
+
+        return attach(family, model, self, run)

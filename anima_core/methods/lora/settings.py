@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ...base.errors import AnimaError, require
 from ...base.settings import Settings, Widget, setting
 from ...base.values import Parser, integer, number, text
+from ..contract import Attachment, Method, TrainableParameters
 from .patterns import matching, require_pattern
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ...families.contract import Family
 
 KINDS = ("lora", "lokr", "loha")
 PRESETS = {
@@ -120,8 +127,12 @@ class Targets(Settings):
 
 
 @dataclass(frozen=True)
-class LoraSettings(Settings):
+class LoraSettings(Settings, Method):
     """The kind and size of the adapter, and how it is regularised."""
+
+    title: ClassVar[str] = "a LoRA"
+    folder: ClassVar[str] = "loras"
+    has_strength: ClassVar[bool] = True
 
     rank: int = setting(4, key="network_dim", ge=1, widget=Widget(node="Train Anima LoRA"))
     """A higher rank can learn more, and makes a larger file."""
@@ -165,3 +176,14 @@ class LoraSettings(Settings):
         """List the settings that differ from their defaults, but have no effect on this kind of adapter."""
         unread = () if self.kind == "lokr" else ("factor", "full_matrix")
         return [name for name in unread if getattr(self, name) != getattr(LoraSettings, name)]
+
+    @property
+    def layer_rates(self) -> dict[str, float]:
+        return dict(self.targets.rates)
+
+    def attach(
+        self, family: Family[Any], model: nn.Module, run: Attachment
+    ) -> AbstractContextManager[TrainableParameters]:
+        from .parameters import attach
+
+        return attach(family, model, self, run)

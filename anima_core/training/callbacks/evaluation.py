@@ -56,7 +56,7 @@ class EvaluationCallback(Callback):
 
     def before_resuming(self, trainer: Trainer) -> None:
         """Draw a full fine-tune's base images now, as its weights are gone once it has trained or loaded a state."""
-        if not trainer.settings.lora:
+        if not trainer.settings.method.has_strength:
             with self._tolerating_failure("The base model"):
                 self._draw(trainer, BASE, DistributedObserver(self.observer, trainer.distributed).unsynced())
 
@@ -124,12 +124,14 @@ class EvaluationCallback(Callback):
         with self._tolerating_failure(what):
             if trainer.distributed.is_main_process and self.record.owns(path):
                 digest = (
-                    open_weights(path).digest(observer) if trainer.settings.lora or self.board.samples(BASE) else ""
+                    open_weights(path).digest(observer)
+                    if trainer.settings.method.has_strength or self.board.samples(BASE)
+                    else ""
                 )
         if not (digest := (trainer.distributed if trainer.engine.shards else SINGLE_PROCESS).broadcast(lambda: digest)):
             return
         with self._tolerating_failure(what), trainer.evaluating():
-            if trainer.settings.lora:
+            if trainer.settings.method.has_strength:
                 with _without_adapter(trainer):
                     self._draw(trainer, BASE, observer)
             self._draw(trainer, digest, observer)

@@ -15,6 +15,7 @@ from ...base.files import delete, unused
 from ...base.hashing import key_of
 from ...data.sources.dataset import Dataset
 from ...methods.lllite.files import METADATA_PREFIX
+from ...runtime.precision import DTYPES
 from ...weights.lazy import Weights
 from ...weights.metadata import (
     ASKED_KEY,
@@ -115,7 +116,8 @@ class Results:
 
     def size(self, trainer: Trainer) -> int:
         """The bytes of one file."""
-        return stored_bytes(trainer.trainable.export(self.schedule.settings.output)[0]) + _HEADER_BYTES
+        output = self.schedule.settings.output
+        return stored_bytes(trainer.trainable.export(output.key_style, DTYPES[output.precision])[0]) + _HEADER_BYTES
 
     @contextmanager
     def tolerating_failure(self, trainer: Trainer, always_say: bool = False) -> Iterator[None]:
@@ -130,7 +132,7 @@ class Results:
     def save(self, trainer: Trainer, path: Path, distributed: DistributedContext, more: Mapping[str, str]) -> Path:
         """Save the weights as they are now. Only this run's own checkpoints are ever replaced."""
         output, step = self.schedule.settings.output, trainer.step
-        weights, own = trainer.trainable.export(output, trainer.updater.result)
+        weights, own = trainer.trainable.export(output.key_style, DTYPES[output.precision], trainer.updater.result)
         metadata = run_metadata(
             name=path.stem,
             base_name=self.base_name,

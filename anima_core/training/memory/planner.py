@@ -56,11 +56,11 @@ def out_of_memory_error(
     asked, remedy = settings.memory, "Free some"
     if asked.gradient_checkpointing is False or asked.checkpointed_blocks is not None:
         remedy = "Leave gradient checkpointing to the planner"
-    elif asked.streamed_blocks is not None and not settings.is_fine_tune and memory.has_own_memory(device):
+    elif asked.streamed_blocks is not None and settings.method.freezes_model and memory.has_own_memory(device):
         remedy = "Leave blocks_to_swap to the planner"
     elif not (asked.gradient_checkpointing or retries(asked, distributed)):
         remedy = "Turn on gradient checkpointing"
-    lighter = ", or choose bf16 weights, Adafactor and the fused backward pass" * settings.is_fine_tune
+    lighter = "" if settings.method.freezes_model else ", or choose bf16 weights, Adafactor and the fused backward pass"
     return AnimaError(
         f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
         f"batch size{', the number of frames' * has_clips} or the resolution{lighter}."
@@ -83,7 +83,7 @@ class Planner:
         self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
         self.distributed, self.note, self.on_plan, self.backend = distributed, note, on_plan, backend_of(device)
         self.pace = Pace(note, partial(matmul_rate, self.backend, dtype))
-        self.shards = distributed.world_size if settings.is_fine_tune else 1
+        self.shards = 1 if settings.method.freezes_model else distributed.world_size
         blocks, parts, asked = family.blocks(model), family.text_parts(model), settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
         is_frozen &= not settings.text_encoder.is_in_use  # it runs in each step, even at a rate of 0
@@ -91,7 +91,7 @@ class Planner:
             TextMemo(partial(family.prepare_text, model, device=device, dtype=dtype)) if parts and is_frozen else None
         )
         self.can_offload = memory.has_own_memory(device)
-        self.can_stream = self.can_offload and not settings.is_fine_tune
+        self.can_stream = self.can_offload and settings.method.freezes_model
         self.plans = asked.plans(len(blocks), self.can_offload, self.can_stream)
         streamed = parts if is_frozen and self.can_stream else ()
         self.arrangement = Arrangement(model, blocks, device, streamed, Compiler(note) if asked.compile else None, note)

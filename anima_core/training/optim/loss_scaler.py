@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed.shards import local
+from ...runtime.shards import local
 
 _INITIAL_SCALE, _GROWTH_INTERVAL = 2.0**16, 1000
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..distributed.shards import gathered, is_sharded, local, own_rows
+from ...runtime.shards import gathered, is_sharded, local, own_rows
 
 
 class Master:

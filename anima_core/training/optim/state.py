@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...base.errors import require
+from ...runtime.shards import gathered, is_sharded, local, own_rows
 from ...weights.lazy import Entry, Weights
-from ..distributed.shards import gathered, is_sharded, local, own_rows
 from .snapshot import restore_snapshot, take_snapshot
 from .updater import Updater
 

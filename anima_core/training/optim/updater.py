@@ -16,8 +16,8 @@ from ...base.errors import first_line, require
 from ...base.hashing import seed_of
 from ...runtime.devices import backend_of
 from ...runtime.memory import is_out_of_memory
+from ...runtime.shards import local, own_rows
 from ..distributed.context import SINGLE_PROCESS, DistributedContext
-from ..distributed.shards import local, own_rows
 from .fused_adamw import fused_adamw_fault
 from .kinds import KINDS, Kind
 from .loading import arguments_of, takes_argument

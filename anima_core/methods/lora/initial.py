@@ -8,23 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..base.errors import require, some_of
-from ..families.contract import TEXT_ENCODER, Family
-from ..methods.lora.files import fitted, open_adapter
-from ..methods.lora.keys import require_shapes
-from ..methods.lora.layers import Lora, Trainable, can_attach, fresh_lora
-from ..methods.lora.settings import LoraSettings
-from ..methods.lora.targets import target_paths, text_target_paths
-from ..methods.lora.updates import (
-    DoRAWeights,
-    LoHaWeights,
-    LoKrWeights,
-    LowRank,
-    kind_of,
-    tensors_of,
-    times,
-    with_tensors,
-)
+from ...base.errors import require, some_of
+from ...families.contract import TEXT_ENCODER, Family
+from .files import fitted, open_adapter
+from .keys import require_shapes
+from .layers import Lora, Trainable, can_attach, fresh_lora
+from .settings import LoraSettings
+from .targets import target_paths, text_target_paths
+from .updates import DoRAWeights, LoHaWeights, LoKrWeights, LowRank, kind_of, tensors_of, times, with_tensors
 
 
 class InitialAdapter(NamedTuple):
