@@ -104,6 +104,10 @@ class Family(ABC, Generic[Model]):
     def default_targets(self, model: Model) -> list[str]:
         """The paths of the linear layers that an adapter trains."""
 
+    def prompt_style(self, encoder: TextEncoder) -> PromptStyle:
+        """`prompts`, if this text encoder knows their words."""
+        return self.prompts
+
     def learning_rates(self, model: Model) -> tuple[float, float] | None:
         """The lowest and highest rate that suit a LoRA of rank and alpha 32. An automatic rate stays between them."""
         return None

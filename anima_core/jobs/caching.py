@@ -85,7 +85,8 @@ def cache_preserved(
             "a trigger, set it as trigger_word. To hold certain prompts still, list them as preservation_prompts."
         )
         return replace(data, preserved=())
-    built_in = list(map(likely_family(None, data.family).prompts.rated, BUILT_IN))
+    style = likely_family(None, data.family).prompt_style(encoder)
+    built_in = [style.rated(prompt) for prompt in BUILT_IN]
     prompts = preserved_prompts(triggers, settings.prompts, built_in, observer.note)
     return _with_preserved(data, prompts, encoder, observer)
 

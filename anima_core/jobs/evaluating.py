@@ -72,7 +72,7 @@ def scorer_for(
     """
     require_scorable(family, base)
     fast = fast or FastSampling()
-    suite = suite_for(family, dataset, fast.scoring(settings), observer.note)
+    suite = suite_for(family, family.prompt_style(text_encoder), dataset, fast.scoring(settings), observer.note)
     if family.frame_rate:
         observer.note("Scoring compares still images with the first frames of the dataset's clips.")
     side, decoded = suite.prompts[0].width, []

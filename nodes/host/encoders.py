@@ -61,6 +61,7 @@ class OwnTextEncoder:
         self.core = Qwen3Encoder.load(path, offload, fallbacks=tokenizer_folders(), observer=observer)
         if quantize != OFF:
             self.core = self.core.quantized(quantize, offload, observer)
+        self.tokenizers = self.core.tokenizers
         self.patcher = _managed(self.core.model, comfy.model_management.text_encoder_device(), offload)
 
     @property

@@ -24,7 +24,10 @@ def source(tmp_path):
 
 @pytest.fixture
 def suite_of(observer):
-    return lambda *sources, **settings: suite_for(ANIMA, scan(sources), EvaluationSettings(**settings), observer.note)
+    def suite_of(*sources, **settings):
+        return suite_for(ANIMA, ANIMA.prompts, scan(sources), EvaluationSettings(**settings), observer.note)
+
+    return suite_of
 
 
 def texts(suite, kind, trigger=None):

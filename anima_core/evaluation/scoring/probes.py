@@ -148,7 +148,11 @@ def _references(dataset: Dataset, triggers: Sequence[Trigger], note: Callable[[s
 
 
 def suite_for(
-    family: Family[Any], dataset: Dataset, settings: EvaluationSettings, note: Callable[[str], None]
+    family: Family[Any],
+    style: PromptStyle,
+    dataset: Dataset,
+    settings: EvaluationSettings,
+    note: Callable[[str], None],
 ) -> Suite:
     dataset.require_items()
     require(len(settings.prompts) <= MAX_PROMPTS, f"evaluation_prompts may have {MAX_PROMPTS} lines at most.")
@@ -158,7 +162,6 @@ def suite_for(
     asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
     side = max(asked // family.size_multiple, 1) * family.size_multiple
     cfg = settings.cfg or (_SMALL_CFG if is_small(side) else usual.cfg)
-    style = family.prompts
 
     def probe(kind: str, word: str, text: str, turn: int) -> Probe:
         seed = seed_of("evaluation", settings.seed, kind, turn) % 2**32

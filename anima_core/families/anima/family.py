@@ -195,6 +195,13 @@ class Anima(Family[AnimaDiT]):
     def default_targets(self, model: AnimaDiT) -> list[str]:
         return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear) and _TARGET.match(path)]
 
+    def prompt_style(self, encoder: TextEncoder) -> PromptStyle:
+        """The toy model's small vocabulary spells Anima's tags as letters, which act like a trigger."""
+        tokenizers = getattr(encoder, "tokenizers", None)
+        if tokenizers and tokenizers.t5.get_vocab_size() < T5_VOCABULARY // 2:
+            return PromptStyle()
+        return self.prompts
+
     def learning_rates(self, model: AnimaDiT) -> tuple[float, float] | None:
         """From the author's advice to the highest in common use. A model with its own vocabulary is no Anima."""
         return (2e-5, 1e-4) if model.config.adapter.vocabulary == T5_VOCABULARY else None

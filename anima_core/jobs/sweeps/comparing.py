@@ -152,7 +152,9 @@ class RunComparison:
         if not (dataset := self._dataset):
             raise AnimaError("They need the dataset that the runs were trained on.")
         embedder_for(self.evaluation, self.observer)
-        size = suite_for(self.family, dataset, self.evaluation, lambda message: None).prompts[0].width
+        size = (
+            suite_for(self.family, self.family.prompts, dataset, self.evaluation, lambda message: None).prompts[0].width
+        )
         for compared in self._finished:
             stop_if_asked(self.observer)
             own = compared.dataset if self._own_triggers(compared) else None
@@ -174,7 +176,9 @@ class RunComparison:
             return fitted_prompts(self.family, prompts[:MAX_PROMPTS], USUAL_FRAMES, True, self._note)
         if not prompts:
             rows: dict[tuple[str, str], list[Prompt]] = {}
-            for kind, trigger, prompt in suite_for(self.family, dataset, self.evaluation, lambda message: None).probes:
+            for kind, trigger, prompt in suite_for(
+                self.family, self.family.prompts, dataset, self.evaluation, lambda message: None
+            ).probes:
                 rows.setdefault((kind, trigger), []).append(prompt)
             prompts = [prompt for (kind, _), own in rows.items() for prompt in own[: _BUILT_IN_ROWS.get(kind, 1)]]
             if dataset.has_clips:  # scoring draws square stills
