@@ -31,8 +31,8 @@ from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
+from anima_core.pipeline.file_models import load_codec
 
 WORDS = "red blue green yellow white black star circle square cross triangle background image on a".split()
 TRAINING_STEPS, BATCH_SIZE, SETTLED_STEP = 340, 32, 20

@@ -24,7 +24,7 @@ from anima_core import read_run_file, train_run
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo.drawings import BACKGROUNDS, COLOURS, SHAPES, SIZE
 from anima_core.demo.recognise import recognise
-from anima_core.evaluation.prompts import Prompt
+from anima_core.pipeline.prompts import Prompt
 from anima_core.training.settings import PreviewSettings
 from benchmarks.quality_rig.runs import PLAIN
 from benchmarks.quality_rig.tasks import UNRELATED, Scene

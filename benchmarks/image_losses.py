@@ -22,9 +22,9 @@ from anima_core.data.batches import IMAGE_ID_LENGTH
 from anima_core.data.sources.scan import scan
 from anima_core.demo import drawings
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
-from anima_core.training.checkpoints.image_losses import relative_losses
-from anima_core.training.checkpoints.log import LOG_SUFFIX, read_log
+from anima_core.jobs.training import train_run
+from anima_core.runs.image_losses import relative_losses
+from anima_core.runs.log import LOG_SUFFIX, read_log
 from benchmarks.quality_rig.runs import PLAIN
 
 IMAGES, WRONG, EPOCHS = 40, 3, 15

@@ -21,10 +21,10 @@ from anima_core.demo.drawings import SIZE
 from anima_core.demo.recognise import recognise
 from anima_core.demo.run import PROMPTS
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
 from anima_core.jobs.sampling import sample_files
+from anima_core.jobs.training import train_run
+from anima_core.runs.log import LOG_SUFFIX, read_log
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.checkpoints.log import LOG_SUFFIX, read_log
 
 SHARED = {
     "pretrained_model_name_or_path": miniature.MODEL,
@@ -68,7 +68,7 @@ RUNS = {
 def right_pictures(model: Path, lora: Path | None) -> int:
     """Those that show the concept on the background that was asked for."""
     files, settings = replace(miniature.FILES, model=model), SampleSettings(steps=20, cfg=2.0, seed=1)
-    _, pixels = sample_files(files, PROMPTS, "", (SIZE, SIZE), settings, lora=lora, precision="fp32")
+    _, pixels = sample_files(files, PROMPTS, "", (SIZE, SIZE), settings, lora=lora)
     return sum(recognise(to_image(one)).caption == prompt for one, prompt in zip(pixels, PROMPTS, strict=True))
 
 

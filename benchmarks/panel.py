@@ -8,8 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from anima_core.runs.folder import RunFolder
+from anima_core.runs.log import LOG_SUFFIX, StepRecord
 from anima_core.training.callbacks.live import LiveRun
-from anima_core.training.checkpoints.log import LOG_SUFFIX, StepRecord, step_log
+from anima_core.training.callbacks.log import step_log
 
 STEPS, SNAPSHOTS = 100_000, 50
 
@@ -33,7 +35,7 @@ def main() -> None:
             for record in records:
                 log.on_log(record.step, record._asdict())
         started = time.perf_counter()
-        LiveRun().recall(result)
+        LiveRun().recall(RunFolder(result))
         print(f"Reading the run from its log: {time.perf_counter() - started:.2f} s")
 
 

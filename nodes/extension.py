@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .data.blank import AnimaBlankDataset
 from .data.caching import AnimaCacheDataset, AnimaPruneCache
 from .data.captioning import AnimaCaptionDataset
 from .data.dataset_settings import AnimaCaptionSettings, AnimaPictureSettings, AnimaVideoSettings
@@ -27,21 +28,9 @@ from .routes import editor as editor_routes
 from .routes import panel as panel_routes
 from .routes import uploads
 from .settings.adapter import AnimaAdapterSettings, AnimaLayerSettings
-from .settings.evaluation import AnimaEvaluationSettings
-from .settings.fast_previews import AnimaFastPreviewSettings
-from .settings.memory import AnimaMemorySettings
-from .settings.optimizer import AnimaNoiseSettings, AnimaOptimizerSettings
-from .settings.preservation import AnimaPreservationSettings
-from .settings.run import (
-    AnimaExportRun,
-    AnimaPreviewSettings,
-    AnimaSaveSettings,
-    AnimaTrackerSettings,
-    AnimaValidationSettings,
-)
-from .settings.slider import AnimaBlankDataset, AnimaSliderSettings
+from .settings.export import AnimaExportRun
+from .settings.registry import GROUP_NODES
 from .settings.sweep import AnimaSweepSettings
-from .settings.text_training import AnimaTextEncoderSettings
 from .train.lllite import AnimaRemapLLLite, AnimaTrainLLLite
 from .train.training import AnimaFineTune, AnimaTrainLoRA
 
@@ -88,18 +77,7 @@ class AnimaExtension(ComfyExtension):
             AnimaExportRun,
             AnimaAdapterSettings,
             AnimaLayerSettings,
-            AnimaOptimizerSettings,
-            AnimaNoiseSettings,
-            AnimaPreservationSettings,
-            AnimaTextEncoderSettings,
-            AnimaSliderSettings,
-            AnimaMemorySettings,
-            AnimaSaveSettings,
-            AnimaPreviewSettings,
-            AnimaFastPreviewSettings,
-            AnimaValidationSettings,
-            AnimaEvaluationSettings,
-            AnimaTrackerSettings,
+            *GROUP_NODES.values(),
             AnimaSweepSettings,
             AnimaInspectLoRA,
             AnimaApplyLoRA,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from comfy_api.latest import io
 
 from ..anima_core.base.errors import require
 from ..anima_core.data.sources.captions import TRIGGER_MARK, require_typed
-from ..anima_core.evaluation.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, located, with_trigger
+from ..anima_core.families.contract import Family
 from ..anima_core.interop.prompt_file import parse_prompts
+from ..anima_core.pipeline.prompts import LONGEST_SIDE, MAX_STEPS, Prompt, located, sampler_defaults, with_trigger
 from . import sockets
 from .host import paths
 from .host.queueing import Queued
@@ -49,19 +50,18 @@ def trigger_input() -> Any:
     return text_input("trigger_word", f"Replaces {TRIGGER_MARK} in the prompts. Empty removes it.")
 
 
-def prompts_of(
-    note: Callable[[str], None],
-    prompts: str,
-    negative: str,
-    steps: int,
-    cfg: float,
-    trigger_word: str = "",
-    **rest: Any,
-) -> tuple[Prompt, ...]:
+def sampling_of(widgets: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert a node's widgets to fields of `Prompt`. An empty negative leaves the usual one."""
+    names = {"steps": "sample_steps", "cfg": "scale", "frames": "frame_count", "negative": "negative_prompt"}
+    names |= {name: name for name in ("width", "height", "seed")}
+    return {field: widgets[name] for name, field in names.items() if widgets.get(name, "") != ""}
+
+
+def prompts_of(family: Family[Any], widgets: Mapping[str, Any], note: Callable[[str], None]) -> tuple[Prompt, ...]:
     """Parse a node's prompts. Brackets in the trigger word are escaped, since they are literal in captions too."""
-    parsed = parse_prompts(prompts, note, {"negative_prompt": negative, "sample_steps": steps, "scale": cfg, **rest})
-    require_typed(trigger_word)
-    return tuple(replace(prompt, prompt=with_trigger(prompt.prompt, trigger_word)) for prompt in parsed)
+    parsed = parse_prompts(widgets["prompts"], note, sampler_defaults(family.sampler) | sampling_of(widgets))
+    require_typed(trigger := widgets.get("trigger_word", ""))
+    return located((replace(prompt, prompt=with_trigger(prompt.prompt, trigger)) for prompt in parsed), paths.approved)
 
 
 def check(node: Queued) -> None:

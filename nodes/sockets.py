@@ -11,25 +11,11 @@ EitherTextEncoder = io.Custom("ANIMA_TEXT_ENCODER,CLIP")
 Vae = io.Custom("WAN_VAE")
 Dataset = io.Custom("ANIMA_DATASET")
 Cache = io.Custom("ANIMA_CACHE")
-CaptionOptions = io.Custom("ANIMA_CAPTION_SETTINGS")
-PictureOptions = io.Custom("ANIMA_PICTURE_SETTINGS")
-VideoOptions = io.Custom("ANIMA_VIDEO_SETTINGS")
-AdapterOptions = io.Custom("ANIMA_ADAPTER_SETTINGS")
-OptimizerOptions = io.Custom("ANIMA_OPTIMIZER_SETTINGS")
-NoiseOptions = io.Custom("ANIMA_NOISE_SETTINGS")
-PreservationOptions = io.Custom("ANIMA_PRESERVATION_SETTINGS")
-MemoryOptions = io.Custom("ANIMA_MEMORY_SETTINGS")
-LayerOptions = io.Custom("ANIMA_LAYER_SETTINGS")
-SaveOptions = io.Custom("ANIMA_SAVE_SETTINGS")
-PreviewOptions = io.Custom("ANIMA_PREVIEW_SETTINGS")
-ValidationOptions = io.Custom("ANIMA_VALIDATION_SETTINGS")
-EvaluationOptions = io.Custom("ANIMA_EVALUATION_SETTINGS")
-TrackerOptions = io.Custom("ANIMA_TRACKER_SETTINGS")
-SweepOptions = io.Custom("ANIMA_SWEEP_SETTINGS")
-TextTraining = io.Custom("ANIMA_TEXT_ENCODER_SETTINGS")
-SliderOptions = io.Custom("ANIMA_SLIDER_SETTINGS")
-FastPreviews = io.Custom("ANIMA_FAST_PREVIEW_SETTINGS")
-ExportOptions = io.Custom("ANIMA_EXPORT_SETTINGS")
+
+
+def settings(title: str) -> Any:
+    """The socket of the node Anima `title` Settings."""
+    return io.Custom(f"ANIMA_{title.upper().replace(' ', '_')}_SETTINGS")
 
 
 def model_input(or_wan: bool = True) -> Any:
@@ -54,6 +40,14 @@ def base_model_inputs(tooltip: str) -> list[Any]:
 
 def clip_vision_input() -> Any:
     return io.ClipVision.Input("clip_vision", optional=True, tooltip="CLIP ViT-H, for a Wan image-to-video model.")
+
+
+def high_noise_input(tooltip: str = "Wan 2.2's high-noise expert, for a LoRA that was trained on both.") -> Any:
+    return io.Model.Input("high_noise_model", optional=True, tooltip=f"{tooltip} model is then the low-noise one.")
+
+
+def file_name_output(tooltip: str = "The file's name, as text. It also connects to a loader.") -> Any:
+    return io.AnyType.Output(display_name="file_name", tooltip=tooltip)
 
 
 def chunk_size_input(optional: bool = False) -> Any:

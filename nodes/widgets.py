@@ -9,8 +9,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..anima_core.base.settings import Setting, Widget, help_texts, settings_of
-from ..anima_core.base.values import clean_path, parsed
+from ..anima_core.base.values import clean_path, lines, listed_lines, parsed
 from ..anima_core.training.settings import Every
+from . import sockets
 from .host import paths
 
 NONE = "none"
@@ -21,9 +22,7 @@ _UNBOUNDED = 1_000_000
 """The host needs a range for each number, and would assume a narrow one."""
 
 
-def settings_schema(
-    name: str, description: str, socket: Any, inputs: list[Any], output: str = "", *, aliases: str
-) -> io.Schema:
+def settings_schema(name: str, description: str, inputs: list[Any], output: str = "", *, aliases: str) -> io.Schema:
     """Define a settings node. `aliases` are comma-separated search terms."""
     tooltip = "For the input of the same name."
     return io.Schema(
@@ -33,7 +32,7 @@ def settings_schema(
         description=description,
         search_aliases=aliases.split(", "),
         inputs=inputs,
-        outputs=[socket.Output(display_name=output or name.lower(), tooltip=tooltip)],
+        outputs=[sockets.settings(name).Output(display_name=output or name.lower(), tooltip=tooltip)],
     )
 
 
@@ -113,7 +112,7 @@ def declared_input(cls: type, name: str) -> Any:
         return bool_input(widget.name, default, tooltip)
     if kind in (int, float):
         return _number_input(declared, widget, default, tooltip)
-    return text_input(widget.name, tooltip, str(default or ""))
+    return text_input(widget.name, tooltip, str(default or ""), multiline=declared.parse is lines)
 
 
 def _with_widgets(cls: type) -> list[tuple[Setting, Widget]]:
@@ -135,6 +134,8 @@ def declared_inputs(*classes: type, required: Iterable[Any] = (), optional: Iter
 
 
 def _field_value(declared: Setting, widget: Widget, value: Any) -> Any:
+    if declared.parse is lines:
+        return listed_lines(value)
     if parse := widget.parse or declared.parse:
         return parsed(widget.name, value, parse)
     if declared.type is Path:
@@ -164,6 +165,8 @@ def _widget_value(declared: Setting, widget: Widget, value: Any) -> Any:
         return {meaning: name for name, meaning in _SWITCH_OR_AUTO.items()}[value]
     if value is None:
         return _unset(declared) if (widget.type or declared.type) in (int, float) else ""
+    if declared.parse is lines:
+        return "\n".join(value)
     if isinstance(value, tuple) and not widget.custom:
         are_rules = all(isinstance(one, tuple) for one in value)
         return ",".join("{}={}".format(*rule) for rule in value) if are_rules else " ".join(map(str, value))

@@ -14,14 +14,13 @@ from anima_core.data.media.buckets import Buckets
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.jobs.caching import cache_dataset
-from anima_core.jobs.encoders import load_codec
+from anima_core.pipeline.file_models import load_codec
 from anima_core.runtime.memory import free_device_memory
 
 from .conformance.kit import Case, StandIns
-from .helpers import HOST_DIR, Recorder, draw_pictures
+from .helpers import HOST_DIR, HeldModels, Recorder, draw_pictures
 from .simulated import MACHINES, Simulation
 from .wan.kit import WanFiles
 
@@ -131,7 +130,7 @@ def cache_of(tmp_path, encoder, codec):
     def cache(folder, encoder=encoder, codec=codec, observer=None, settings=None, **options):
         dataset = scan([Source(folder, **{"buckets": Buckets((64, 64)), **options})])
         settings, observer = CacheSettings(**settings or {}), observer or Recorder()
-        return cache_dataset(ANIMA, dataset, encoder, codec, tmp_path / "cache", settings, observer)
+        return cache_dataset(dataset, HeldModels(encoder=encoder, codec=codec), tmp_path / "cache", settings, observer)
 
     return cache
 

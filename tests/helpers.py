@@ -7,12 +7,16 @@ from pathlib import Path
 import torch
 from PIL import ExifTags, Image
 
-from anima_core.demo import drawings
+from anima_core.demo import drawings, miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.jobs.training import train
 from anima_core.methods.lora.keys import lora_tensors
 from anima_core.methods.lora.layers import fresh_lora
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.model_files import ModelFiles
+from anima_core.pipeline.models import Models
+from anima_core.training.run import Run
 from anima_core.weights.tensor_file import open_weights
 
 ROOT = Path(__file__).parents[1]
@@ -114,3 +118,27 @@ def overflowing(tensors):
     key = "blocks.0.adaln_modulation_mlp.2.weight"
     shift, scale, gate = tensors[key].chunk(3)
     return tensors | {key: torch.cat([shift, scale, gate * 50_000])}
+
+
+class HeldModels(Models):
+    """Models that a test has made or changed."""
+
+    def __init__(self, family=ANIMA, base=None, encoder=None, codec=None, device="cpu", image_encoder=None):
+        super().__init__(family, ModelFiles(), torch.device(device))
+        self.held = base or open_model(miniature.MODEL)[1], encoder, codec, image_encoder
+
+    def denoisers(self):
+        return [self.held[0]]
+
+    def text_encoder(self, adapters=()):
+        return self.held[1]
+
+    def codec(self):
+        return self.held[2]
+
+    def image_encoder(self):
+        return self.held[3]
+
+
+def train_on(data, settings, models, observer, **options):
+    return train(Run.on_cache(data, models.files, settings), models, observer, data=data, **options)

@@ -11,8 +11,8 @@ import anima_core
 
 from .helpers import ROOT
 
-LAYERS = """base weights runtime sampling families methods data evaluation training interop jobs demo doctor
-cli""".split()
+LAYERS = """base weights runtime sampling families methods data pipeline evaluation runs training interop jobs
+demo doctor cli""".split()
 PACKAGE = ROOT / "anima_core"
 
 

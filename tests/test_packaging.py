@@ -25,8 +25,8 @@ def test_both_lists_of_requirements_agree_and_pin_nothing():
 
 
 def test_the_pages_scripts_load_nothing_from_elsewhere_and_write_no_markup():
-    files = [*ROOT.glob("nodes/web/*.js"), *ROOT.glob("nodes/web/*.css")]
-    assert files
+    files = [*ROOT.glob("nodes/web/**/*.js"), *ROOT.glob("nodes/web/**/*.css")]
+    assert any(path.parent.name == "editor" for path in files)
     for path in files:
         text = path.read_text(encoding="utf-8").replace("http://www.w3.org/2000/svg", "")
         assert not re.search(r"https?:|@import|innerHTML|outerHTML|insertAdjacentHTML|eval\(", text), path.name

@@ -11,15 +11,16 @@ from anima_core.data.media.buckets import Buckets
 from anima_core.data.media.images import to_image
 from anima_core.data.sources.dataset import Source
 from anima_core.jobs.download import PUBLISHED
-from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.runs import train_run
 from anima_core.jobs.sampling import sample_files
+from anima_core.jobs.training import train_run
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.file_models import load_codec
+from anima_core.pipeline.model_files import ModelFiles
 from anima_core.runtime.devices import pick_device
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim.settings import OptimizerSettings
-from anima_core.training.run import ModelFiles, Run
+from anima_core.training.run import Run
 from anima_core.training.settings import OutputSettings, TrainSettings
 
 FOLDER = os.environ.get("ANIMA_MODELS")

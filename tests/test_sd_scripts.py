@@ -22,7 +22,7 @@ from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.families.contract import TEXT_ENCODER
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_run
-from anima_core.training.objectives.base import Denoiser
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.setup import trainable_for
 from anima_core.training.text_encoder import TextEncoderTraining

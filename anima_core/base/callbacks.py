@@ -1,14 +1,15 @@
-"""All that the core knows of its surroundings: its encoders, and an observer."""
+"""The observer, by which a job reports to its caller and is stopped."""
 
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from .errors import Cancelled
 
-if TYPE_CHECKING:
-    pass
+TRAINING_STAGE = "Training"
+SAMPLING = "Sampling"
+"""The stage in which samplers report their steps."""
 
 
 class Observer(Protocol):
@@ -34,6 +35,45 @@ class LogObserver:
 
 
 QUIET: Observer = LogObserver()
+
+
+class NotingOnce:
+    """An observer for work that is repeated, and would repeat its notes."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self._said: set[str] = set()
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self.observer.progress(stage, done, total, detail)
+
+    def note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.observer.note(message)
+
+    def should_stop(self) -> bool:
+        return self.observer.should_stop()
+
+
+class StepCounter(NotingOnce):
+    """Shows the sampling steps of many images on one bar."""
+
+    def __init__(self, observer: Observer, stage: str, total: int) -> None:
+        super().__init__(observer)
+        self.stage = stage
+        self.total = total
+        self.done = 0
+        self.detail = ""
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        if stage == SAMPLING:
+            self.done += 1
+            self.observer.progress(self.stage, self.done, self.total, self.detail)
+
+
+def ignore(message: str) -> None:
+    """A `note` for work whose notes are given elsewhere."""
 
 
 def stop_if_asked(observer: Observer) -> None:

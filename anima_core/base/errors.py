@@ -7,11 +7,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from .notes import Note, as_note
+
 Built = TypeVar("Built")
 
 
 class AnimaError(Exception):
     """A problem that the user can fix. The message names the cause and is fit to show as it is."""
+
+    @property
+    def notes(self) -> list[Note]:
+        """One for each problem."""
+        message = self.args[0] if self.args else ""
+        return [message if isinstance(message, Note) else Note(str(self))]
 
 
 class MissingPackage(AnimaError):
@@ -30,6 +38,10 @@ class ManyProblems(AnimaError):
         count = f"{len(problems)} problems:"
         lines = (f"- {' '.join(problem.splitlines())}" for problem in problems)
         super().__init__("\n".join([f"{where} has {count}" if where else f"There are {count}", *lines]))
+
+    @property
+    def notes(self) -> list[Note]:
+        return [as_note(problem).prefixed(f"{self.where}: " if self.where else "") for problem in self.problems]
 
 
 class Problems:
@@ -51,11 +63,9 @@ class Problems:
         """Record an `AnimaError`, and go on after the block."""
         try:
             yield
-        except ManyProblems as error:
-            for problem in error.problems:
-                self.add(f"{prefix}{error.where}: {problem}" if error.where else prefix + problem)
         except AnimaError as error:
-            self.add(f"{prefix}{error}")
+            for note in error.notes:
+                self.add(note.prefixed(prefix))
 
     def build(self, make: Callable[..., Built], values: Mapping[str, Any]) -> Built | None:
         """Call `make(**values)`. After each error, leave out the value that caused it, so that the next one shows."""

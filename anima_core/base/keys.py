@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .errors import AnimaError, Problems
+from .notes import Kind, Note, as_note, no_effect
 from .settings import settings_of, walk
 from .values import Parser, parsed, unknown_key
 
@@ -63,7 +63,7 @@ def joined(first: Mapping[str, Field], second: Mapping[str, Field]) -> dict[str,
 def unsupported(key: str, value: object, reason: str, removable: bool = False) -> AnimaError:
     shown = key if key.endswith(("_key", "_token")) else f"{key} = {value!r}"
     advice = "Remove it." if removable else "The run would learn something else without it."
-    return AnimaError(f"{shown} is not supported: {reason}. {advice}")
+    return AnimaError(Note(f"{shown} is not supported: {reason}. {advice}", keys=[key]))
 
 
 def gather(
@@ -93,15 +93,15 @@ def gather(
 def note_idle(keys_by_reason: Mapping[str, Collection[str]], note: Callable[[str], None]) -> None:
     for reason, names in keys_by_reason.items():
         if names:
-            note(f"No effect from {', '.join(names)}: {reason}.")
+            note(no_effect(names, reason))
 
 
 def note_merged(messages: Iterable[str], note: Callable[[str], None]) -> None:
     """Pass on notes, with one for all keys that are idle for the same reason. The others come first."""
     idle = defaultdict[str, dict[str, None]](dict)
-    for message in dict.fromkeys(messages):
-        if match := re.fullmatch(r"No effect from ([\w, ]+): (.*)\.", message):
-            idle[match[2]] |= dict.fromkeys(match[1].split(", "))
+    for message in map(as_note, dict.fromkeys(messages)):
+        if message.kind is Kind.NO_EFFECT:
+            idle[message.cause] |= dict.fromkeys(message.keys)
         else:
             note(message)
     note_idle(idle, note)

@@ -26,6 +26,7 @@ import pydantic
 
 from . import values
 from .errors import AnimaError, require_choice
+from .notes import Note
 from .values import Parser
 
 _PARSERS = {bool: values.flag, int: values.integer, float: values.number, str: values.text, Path: values.path}
@@ -106,6 +107,12 @@ class Setting:
         return pydantic.TypeAdapter(Annotated[float, bounds])
 
     def check(self, value: Any, bounds: bool = True) -> None:
+        try:
+            self._check(value, bounds)
+        except AnimaError as error:
+            raise AnimaError(Note(str(error), keys=[self.key])) from None
+
+    def _check(self, value: Any, bounds: bool) -> None:
         name = self.widget.name if self.widget and not self.widget.custom else self.key
         label = name if self.custom_key or name == self.key else f"{name} ({self.key})"
         if value is None and (self.optional or self.default is None):

@@ -125,4 +125,4 @@ def blaming(path: Path) -> Iterator[None]:
     except ManyProblems as error:
         raise ManyProblems(error.problems, f"{path}: {error.where}" if error.where else path) from error
     except AnimaError as error:
-        raise AnimaError(f"{path}: {error}") from error
+        raise AnimaError(error.notes[0].prefixed(f"{path}: ")) from error

@@ -1,4 +1,4 @@
-"""Parsers for the values in run files and dataset files."""
+"""Parsers for the values in run files, dataset files and other trainers' configs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FiniteFloat, StrictBool, StrictStr, TypeAdapter, ValidationError
 
 from .errors import AnimaError, require
+from .notes import Note
 from .spelling import near_key
 
 Parser = Callable[[Any], Any]
 """Checks and converts one value, or raises a ValueError that says what was expected."""
 AUTO = "auto"
+_LARGEST = 10**9
 _NO_IDEA = "It may be another trainer's feature. docs/sd-scripts.md lists ours."
 
 
@@ -23,7 +25,7 @@ def parsed(key: str, value: Any, parser: Parser) -> Any:
     try:
         return parser(value)
     except ValueError as error:
-        raise AnimaError(f"{key} is {value!r}, but must be {error}.") from None
+        raise AnimaError(Note(f"{key} is {value!r}, but must be {error}.", keys=[key])) from None
 
 
 def unknown_key(key: str, known: Collection[str], hints: Mapping[str, str] | None = None) -> AnimaError:
@@ -136,3 +138,72 @@ def lines(value: Any) -> Path | tuple[str, ...]:
         return tuple(map(text, value)) if isinstance(value, list | tuple) else path(value)
     except ValueError:
         raise ValueError("a file's path, or a list of texts in quotes") from None
+
+
+def _within(parser: Parser, expected: str, holds: Callable[[float], bool]) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            if holds(result := parser(value)) and abs(result) <= _LARGEST:
+                return result
+        except ValueError:
+            pass
+        raise ValueError(expected)
+
+    return parse
+
+
+positive_integer = _within(integer, "a whole number of at least 1", lambda value: value >= 1)
+natural = _within(integer, "a whole number of at least 0", lambda value: value >= 0)
+non_negative = _within(number, "a number of at least 0", lambda value: value >= 0)
+positive = _within(number, "a number above 0", lambda value: value > 0)
+fraction = _within(number, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+small_number = _within(number, "a number from -100 to 100", lambda value: abs(value) <= 100)
+
+
+def loose_text(value: Any) -> str:
+    """Read text. YAML reads a name such as 2049 as a number."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("text in quotes")
+    return str(value)
+
+
+def lower_text(value: Any) -> str:
+    return loose_text(value).strip().lower()
+
+
+def loose_flag(value: Any) -> bool:
+    meaning = value.lower() if isinstance(value, str) else value
+    if meaning not in (True, False, "true", "false"):
+        raise ValueError("true or false")
+    return meaning in (True, "true")
+
+
+def choice(names: str) -> Parser:
+    """Make a parser for one of these space-separated names, in any letter case."""
+    parse = one_of({name: name for name in names.split()})
+    return lambda value: parse(lower_text(value))
+
+
+def each(parser: Parser) -> Parser:
+    """Make a parser for a list, or for one value in its place."""
+    return lambda value: [parser(one) for one in (value if isinstance(value, list) else [value])]
+
+
+def argument(value: Any) -> Any:
+    """Read an optimizer's argument: a flag, a number, a name, or several numbers."""
+    if isinstance(value, list):
+        return tuple(map(number, value))
+    if isinstance(value, bool | int | float):
+        return value
+    try:
+        return float(loose_text(value))
+    except ValueError:
+        return loose_text(value)
+
+
+def precision(value: Any) -> str:
+    """Read a dtype under any of the tools' names, such as `bfloat16`, `BFLOAT_16` or `bf16`."""
+    name = lower_text(value).replace("_", "").replace("bfloat", "bf").replace("tfloat", "fp").replace("float", "fp")
+    if (name := {"half": "fp16", "fp": "fp32", "single": "fp32"}.get(name, name)) not in ("bf16", "fp16", "fp32"):
+        raise ValueError("a 16-bit or 32-bit dtype")
+    return name

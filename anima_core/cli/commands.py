@@ -13,10 +13,9 @@ from typing import Any
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
-from . import captioning, importing, publishing, tables
+from . import captioning, importing, publishing, sampling, tables
 from . import lora as lora_cli
 from .parser import Parser
-from .sampling import add_lora_options, applied_loras
 from .signals import stopping_on_signals
 from .terminal import Terminal
 
@@ -46,7 +45,7 @@ def download(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def doctor(args: argparse.Namespace, terminal: Terminal) -> int:
     from ..doctor.run import diagnose_with_files
-    from ..training.run import ModelFiles
+    from ..pipeline.model_files import ModelFiles
 
     for path in filter(None, (args.model, args.text_encoder, args.vae)):
         require(path.exists(), f"{path} does not exist.")
@@ -85,8 +84,8 @@ def prune(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def train(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..jobs.launching import launched
-    from ..jobs.publishing.choosing import current_report
-    from ..jobs.runs import train_run
+    from ..jobs.training import train_run
+    from ..runs.folder import RunFolder
 
     named, flags = _file_and_flags(args, "a run file")
     file = Path(named) if named else None
@@ -94,7 +93,7 @@ def train(args: argparse.Namespace, terminal: Terminal) -> None:
         trained = train_run(run, terminal, distributed)
     if not distributed.is_main_process:
         return
-    report = current_report(trained.path)
+    report = RunFolder(trained.path).current_report()
     if report and report.has_learned:
         print(f"Recommended by its scores, from {report.best.label}:\n{report.recommended}", file=sys.stderr)
     print("The final weights:", file=sys.stderr, flush=True)
@@ -109,7 +108,7 @@ def evaluate(args: argparse.Namespace, terminal: Terminal) -> None:
 
 
 def sweep(args: argparse.Namespace, terminal: Terminal) -> int:
-    from ..jobs.sweeps.sweeping_files import sweep_run_file
+    from ..jobs.sweeps.running import sweep_run_file
 
     named, flags = _file_and_flags(args, "a run file")
     job = partial(sweep_run_file, Path(named) if named else None, args.tries, terminal, flags)
@@ -118,22 +117,10 @@ def sweep(args: argparse.Namespace, terminal: Terminal) -> int:
 
 def compare(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..interop.flags import parse_flags
-    from ..jobs.sweeps.comparing_files import compare_runs
+    from ..jobs.sweeps.comparing_runs import compare_runs
 
     named, flags = parse_flags([word for word in args.words if word != "--"])
     tables.show(partial(compare_runs, list(map(Path, named)), terminal, flags, args.out), args.json, terminal)
-
-
-def sample(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..jobs.sample_output import sample_to_file
-    from ..training.run import ModelFiles
-
-    paths = args.model, args.llm_adapter, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer
-    files = ModelFiles(*paths, text_quantization=args.quantize_text_encoder, image_encoder=args.clip)
-    options = {name: getattr(args, name) for name in ("device", "attention", "quantize", "image")}
-    options |= {"loras": applied_loras(args), "precision": args.dtype, "observer": terminal}
-    sample_to_file(files, args.prompt, args.out, args.save_latents, _given(vars(args)), **options)
-    print(args.out)
 
 
 def _file_and_flags(args: argparse.Namespace, wanted: str) -> tuple[str | None, dict[str, Any]]:
@@ -159,15 +146,6 @@ def _add_flag(flags: dict[str, Any], key: str, option: str, value: Any) -> None:
         require(flags.setdefault(key, value) == value, f"{option} and --{key} set the same thing. Give only one.")
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _add_tokenizer_options(option: Callable[..., object]) -> None:
-    for name in ("--qwen3-tokenizer", "--t5-tokenizer"):
-        option(name, type=Path, metavar="DIR", help="default: the text encoder's own, or else the hub's")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="anima", description="Cache, train and sample Anima and Wan models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -190,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--device", default="auto", help="such as cpu, cuda:1, xpu or mps")
     for name in ("--model", "--text-encoder", "--vae"):
         option(name, type=Path, metavar="F", help="also check this file; with all three, generate anima_doctor.png")
-    _add_tokenizer_options(option)
+    sampling.add_tokenizer_options(option)
 
     option = command(download, "fetch the three published model files (5.6 GB, non-commercial licence)")
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
@@ -241,35 +219,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "inspect, convert, remap, resize, merge or extract a LoRA"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
 
-    option = command(sample, "make an image or a video")
-    for name in ("--model", "--text-encoder", "--vae"):
-        option(name, type=Path, required=True, metavar="F")
-    option("--prompt", required=True, metavar="P", help="in ComfyUI's syntax")
-    option("--negative", metavar="P", help="default: none for Anima, and a list of common faults for Wan")
-    add_lora_options(commands.choices["sample"])
-    option("--llm-adapter", type=Path, metavar="F", help="if it is not in the model's file")
-    option("--out", type=Path, required=True, metavar="X.png", help="or X.mp4")
-    for name, kind, default in (
-        ("width", int, "1024, or 832 for Wan"),
-        ("height", int, "1024, or 480 for Wan"),
-        ("steps", int, "30"),
-        ("cfg", float, "4, or 5 for Wan"),
-        ("shift", float, "3, or 5 for Wan"),
-        ("seed", int, "0"),
-    ):
-        option(f"--{name}", type=kind, help=f"default: {default}")
-    option("--frames", "--f", type=int, metavar="N", help="4n + 1; default: 33 for an .mp4")
-    option("--image", "--i", type=Path, metavar="F", help="the start image, for image-to-video")
-    option("--clip", type=Path, metavar="F", help="CLIP vision, for image-to-video")
-    option("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
-    option("--device", default="auto", help="such as cpu, cuda:1, xpu or mps")
-    option(
-        "--attention", default="auto", metavar="K", help="flash, cudnn, efficient, flash_attn, xformers, sage or math"
-    )
-    for name, what in (("--quantize", "the model"), ("--quantize-text-encoder", "the text encoder")):
-        option(name, choices=("off", "int8", "fp8"), default="off", help=f"store {what} in 8 bits")
-    _add_tokenizer_options(option)
-    option("--save-latents", type=Path, metavar="X.safetensors", help="also write the normalised latents")
+    sampling.add_command(commands)
     return parser
 
 

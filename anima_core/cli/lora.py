@@ -20,7 +20,7 @@ _BLOCKS_HELP = 'strengths for blocks and layer groups, such as "0-13=0.5, 20=0, 
 
 
 def _opened(args: argparse.Namespace) -> tuple[AdapterFile, Family[Any]]:
-    from ..jobs.lora import open_any_adapter
+    from ..methods.lora.files import open_any_adapter
 
     return open_any_adapter(args.lora)
 
@@ -103,12 +103,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
         option(source, type=Path, metavar=source.upper())
         if job is not inspect:
             option("--out", type=Path, required=True, metavar="X.safetensors", help="a new file")
-            option(
-                "--precision",
-                choices=_PRECISIONS,
-                default="bf16" if job is merge else "fp32",
-                help="default: %(default)s",
-            )
+            usual = {merge: "bf16", convert: "fp32", remap: "fp32"}.get(job)
+            option("--precision", choices=_PRECISIONS, default=usual, help=f"default: {usual or 'that of the source'}")
         if job not in (inspect, merge):
             option("--style", choices=("comfyui", "kohya"), default="comfyui", help="key format; default: %(default)s")
         if job in (merge, extract):

@@ -27,7 +27,7 @@ _MODELS = "model", "text_encoder", "vae", "qwen3_tokenizer", "t5_tokenizer"
 
 
 def publish(args: argparse.Namespace, terminal: Terminal) -> None:
-    from ..jobs.publishing.publishing_files import publish_lora
+    from ..jobs.publishing.publishing import publish_lora
     from ..jobs.publishing.settings import PublishSettings
 
     given = {name: value for name, value in vars(args).items() if value is not None}

@@ -13,10 +13,9 @@ from pathlib import Path
 from ..base.errors import AnimaError, require
 from ..demo import miniature
 from ..interop.run_file import read_run_file
-from ..jobs.export.fetch_models import supply_models
+from ..jobs.export.fetch_models import fetch_models
 from ..jobs.export.manifest import Manifest
 from ..jobs.export.packing import pack_results
-from ..training.checkpoints.run_record import FINISHED
 from . import commands
 from .terminal import Terminal
 
@@ -34,12 +33,12 @@ def _train(folder: Path, arguments: Sequence[str], terminal: Terminal) -> int:
         not is_moved and folder / run.settings.output.folder == output,
         "output_dir must stay output, where the run's progress is. To use another disk, move this whole folder.",
     )
-    supply_models(folder, manifest, run, miniature.WEIGHTS, terminal)
+    fetch_models(folder, manifest, run, miniature.WEIGHTS, terminal)
     try:
         return commands.main(["train", f"./{manifest.run_file}", *arguments])
     finally:
         if runs := pack_results(output, folder / manifest.results_name, terminal):
-            if (last := runs[-1]).status != FINISHED:
+            if not (last := runs[-1]).is_finished:
                 _say(f"{last.result.stem} is saved at step {last.resumes_at()}. Continue it here, or at home.")
             _say(f"Take home {folder / manifest.results_name}, and drop it on ComfyUI's canvas.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..training.run import ModelFiles
+from ..pipeline.model_files import ModelFiles
 
 FOLDER = Path(__file__).with_name("weights")
 MODEL = FOLDER / "anima_miniature.safetensors"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image
@@ -13,9 +13,12 @@ from ..base.marks import SHEET, marked
 from ..data.media.buckets import Buckets
 from ..data.media.images import png_bytes, to_image
 from ..data.sources.dataset import Source
-from ..jobs.runs import train_run
-from ..jobs.sampling import sample_files
+from ..jobs.sampling import prompt_for, sample_batch
+from ..jobs.training import train_run
 from ..methods.lora.settings import LoraSettings
+from ..pipeline.file_models import FileModels
+from ..pipeline.model_files import LoadOptions
+from ..pipeline.pipeline import Pipeline
 from ..sampling.euler import SampleSettings
 from ..sampling.flow import NoiseSettings
 from ..training.memory.settings import MemorySettings
@@ -59,9 +62,10 @@ class Demo:
 
 def draw(prompts: list[str], lora: Path | None = None, seed: int = 1, observer: Observer = QUIET) -> list[Image.Image]:
     settings = SampleSettings(steps=20, cfg=2.0, seed=seed)
-    _, pixels = sample_files(
-        miniature.FILES, prompts, "", (SIZE, SIZE), settings, lora=lora, precision="fp32", observer=observer
-    )
+    pipeline = Pipeline(FileModels(miniature.FILES), LoadOptions("fp32"))
+    shared = prompt_for("", (SIZE, SIZE), settings)
+    batch = [replace(shared, prompt=text) for text in prompts]
+    _, pixels = sample_batch(pipeline.with_result(lora) if lora else pipeline, batch, observer)
     return [to_image(image) for image in pixels]
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.sources.index import digest_of
 from ..families.anima.family import ANIMA
 from ..jobs.download import PUBLISHED
+from ..pipeline.model_files import ModelFiles
 from ..sampling.euler import SampleSettings
-from ..training.run import ModelFiles
 from ..weights.pretrained import open_pretrained
 from .target import Checks, Finding, Target
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +17,14 @@ from ..base.errors import AnimaError, Cancelled, first_line
 from ..base.files import unused
 from ..base.marks import SAMPLE
 from ..data.media.video_output import write_sample
-from ..jobs.sampling import sample_files
+from ..jobs.sampling import prompt_for
+from ..pipeline.file_models import FileModels
+from ..pipeline.model_files import ModelFiles
+from ..pipeline.pipeline import Pipeline
 from ..runtime.devices import backend_of, pick_device
 from ..runtime.memory import claimed, free_device_memory, is_out_of_memory
 from ..runtime.precision import name_of
 from ..sampling.euler import SampleSettings
-from ..training.run import ModelFiles
 from . import synthetic, system
 from .device_checks import device_checks
 from .file_checks import NEGATIVE, PROMPT, file_checks, stand_ins
@@ -105,7 +107,8 @@ def diagnose_with_files(files: ModelFiles, folder: Path, device: str = "auto", o
 
     def draw(side: int, settings: SampleSettings) -> Tensor:
         quiet = _StopsOnly(observer)
-        return sample_files(files, [PROMPT], NEGATIVE, (side, side), settings, device=device, observer=quiet)[1][0]
+        prompt = replace(prompt_for(NEGATIVE, (side, side), settings), prompt=PROMPT)
+        return next(Pipeline(FileModels(files, device, quiet)).draw([prompt], quiet))
 
     def keep(pixels: Tensor) -> str:
         path = unused(folder, "anima_doctor", ".png")

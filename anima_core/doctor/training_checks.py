@@ -16,13 +16,13 @@ from ..base.callbacks import Observer
 from ..data.batches import Batch
 from ..families.anima.family import ANIMA
 from ..methods.lora.settings import LoraSettings
+from ..pipeline.denoiser import Denoiser
 from ..runtime.counting import bytes_of
 from ..runtime.devices.probe import matmul_rate
 from ..training.callbacks.base import Callback
 from ..training.distributed.context import SINGLE_PROCESS
 from ..training.memory.planner import Planner
 from ..training.memory.settings import MemorySettings
-from ..training.objectives.base import Denoiser
 from ..training.settings import TrainSettings
 from ..training.setup import trainable_for
 from ..training.trainer import Trainer

@@ -13,8 +13,8 @@ from ..base.errors import require
 from ..base.marks import SHEET
 from ..data.media.images import png_bytes, to_pixels
 from ..data.media.video_output import mp4_bytes, suffix_for
+from ..pipeline.prompts import Prompt
 from .grid import MAX_CLIP_PIXELS, MAX_PIXELS, ClipRow, Heading, cell_images, cell_of, grid_frames, require_room
-from .prompts import Prompt
 from .table import RunRow, Table
 
 

@@ -7,16 +7,14 @@ from pathlib import Path
 
 from ..base.settings import Settings, Widget, setting
 from ..base.values import lines
-from .prompts import LONGEST_SIDE, MAX_STEPS, Prompt
+from ..pipeline.prompts import LONGEST_SIDE, MAX_STEPS, Prompt
 
 
 @dataclass(frozen=True)
 class EvaluationSettings(Settings):
     """Scoring checkpoints by the images that they draw."""
 
-    prompts: tuple[str, ...] = setting(
-        (), key="evaluation_prompts", parse=lines, widget=Widget(custom=True), affects_result=False
-    )
+    prompts: tuple[str, ...] = setting((), key="evaluation_prompts", parse=lines, affects_result=False)
     """Replaces the built-in prompts. Lines with `[trigger]` or a trigger word measure likeness, and the others drift. A
     run file lists them, or names the file that has one on each line."""
     images: int = setting(8, key="evaluation_images", ge=2, le=64, affects_result=False)
@@ -76,6 +74,10 @@ class FastSampling(Settings):
     """The sampling steps with it, in place of each prompt's and of `evaluation_steps`."""
     cfg: float = setting(1.0, key="preview_lora_cfg", gt=0, widget=Widget(max=100, step=0.1), affects_result=False)
     """The guidance scale with it. At 1, a step takes half the time."""
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.lora is not None
 
     def prompt(self, prompt: Prompt) -> Prompt:
         return replace(prompt, sample_steps=self.steps, scale=self.cfg) if self.lora else prompt

@@ -11,9 +11,12 @@ import pydantic
 from .scoring.report import CURVES, LIMITS
 
 WAITING, TRAINING, FINISHED, DIVERGED, FAILED = "waiting", "training", "finished", "diverged", "failed"
-_NUMBERS = {"steps": "d", "loss": ".4f", "validation_loss": ".4f", "recommended_step": "d"} | dict.fromkeys(
-    CURVES, ".3f"
-)
+_NUMBERS = dict.fromkeys(CURVES, ".3f") | {
+    "recommended_step": "d",
+    "steps": "d",
+    "loss": ".4f",
+    "validation_loss": ".4f",
+}
 _TITLES = {"steps": "trained", "validation_loss": "validation", "recommended_step": "best step"}
 
 
@@ -61,6 +64,8 @@ class Table(pydantic.BaseModel):
     notes: list[str] = []
     grid: Path | None = None
     text_file: Path | None = None
+    saved_at: float = pydantic.Field(default=0, exclude=True)
+    """When its file was written, if it was read from one."""
 
     @property
     def ranked(self) -> list[RunRow]:
@@ -80,9 +85,15 @@ class Table(pydantic.BaseModel):
     @property
     def verdict(self) -> str:
         if ranked := self.ranked:
-            best, step = ranked[0], f" at step {ranked[0].recommended_step}" * bool(ranked[0].recommended_step)
-            others = "".join(f", ahead of {row.label} with {row.overall:.3f}" for row in ranked[1:2])
-            return f"The best run is {best.label}{step}, with an overall score of {best.overall:.3f}{others}."
+            best = ranked[0]
+            text = "The best run" if self.is_sound else "Of those that finished, the best run"
+            text += f" is {best.name}"
+            if best.recommended_step:
+                text += f" at step {best.recommended_step}"
+            text += f", with an overall score of {best.overall:.3f}"
+            for second in ranked[1:2]:
+                text += f", ahead of {second.name} with {second.overall:.3f}"
+            return f"{text}."
         if any(row.overall is not None for row in self.runs):
             return "No run is best, because none has learned the dataset. Try higher learning rates or more steps."
         if any(row.status not in (FINISHED, DIVERGED, FAILED) for row in self.runs):
@@ -98,17 +109,20 @@ class Table(pydantic.BaseModel):
 
         def cells_of(row: RunRow) -> list[str]:
             values = ("-" if (v := getattr(row, name)) is None else format(v, _NUMBERS[name]) for name in numbers)
-            mark = "best" if row is self.best else "learned nothing" if row.has_learned is False else row.status
-            return [*(row.settings.get(key, "-") for key in keys), *values, mark, row.shown.name if row.shown else ""]
+            status = "learned nothing" if row.has_learned is False else row.status
+            settings = (row.settings.get(key, "-") for key in keys)
+            return [row.name, "best" if row is self.best else status, *values, *settings]
 
-        return [[*keys, *(_TITLES.get(name, name) for name in numbers), "status", "file"], *map(cells_of, self.runs)]
+        return [["run", "status", *(_TITLES.get(name, name) for name in numbers), *keys], *map(cells_of, self.runs)]
 
     def errors(self) -> list[str]:
         return [f"{row.label} {row.status}: {row.error}" for row in self.runs if row.error]
 
     def remarks(self) -> list[str]:
         is_scored = any(row.overall is not None for row in self.runs)
-        return list(filter(None, [self.verdict, *self.errors(), *self.notes, LIMITS * is_scored]))
+        best = f"Keep {self.best.recommended.name}." if self.best and self.best.recommended else ""
+        lines = [f"{self.verdict} {best}".strip(), *self.errors(), *self.notes, LIMITS if is_scored else ""]
+        return list(filter(None, lines))
 
     def as_text(self) -> str:
         rows = self.cells()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,8 @@ from ..base.hashing import key_of
 from ..base.marks import SHEET, marked
 from .table import Table
 
+_KEPT_OF_A_NAME = 20
+"""A long name is shortened in its files."""
 _SIGNATURE = "\n\nAnima Nodes: comparison "
 
 
@@ -46,14 +49,16 @@ def write_grid(stem: Path, suffix: str, data: bytes) -> Path:
     return _write(stem, suffix, data, marked(SHEET))
 
 
-def _stored(folder: Path) -> Iterator[tuple[int, Table]]:
-    for path in folder.glob("*.sweep.json"):
+def _stored(folder: Path, name: str) -> Iterator[Table]:
+    for path in folder.glob(f"{glob.escape(name[:_KEPT_OF_A_NAME])}*.sweep.json"):
         with suppress(OSError, ValueError):
             if _is_table(path):
-                yield path.stat().st_mtime_ns, Table.model_validate_json(path.read_bytes())
+                table = Table.model_validate_json(path.read_bytes())
+                table.saved_at = path.stat().st_mtime
+                yield table
 
 
 def latest_table(folder: Path, name: str) -> Table | None:
     """Read the table that was last saved under this name. A sweep saves it after each run."""
-    own = ((time, table) for time, table in _stored(folder) if table.name == name)
-    return max(own, key=lambda pair: pair[0], default=(0, None))[1]
+    own = (table for table in _stored(folder, name) if table.name == name)
+    return max(own, key=lambda table: table.saved_at, default=None)

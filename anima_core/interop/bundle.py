@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
-from ..base.errors import AnimaError, amount_of, require
+from ..base.errors import AnimaError, require
 from ..base.paths import readable
 from ..base.threads import in_threads
 from ..data.media.clips import Clip
@@ -26,11 +26,18 @@ from ..families import DEFAULT_FAMILY
 from ..families.contract import Family
 from ..methods.lora.files import adapter_paths
 from ..training.run import Run
+from ..training.settings import METHODS
 from ..weights.tensor_file import SUFFIX
 from .run_file import read_run_file, write_run
 
-MODEL_FOLDERS = {"model": "diffusion_models", "llm_adapter": "diffusion_models", "text_encoder": "text_encoders"}
-MODEL_FOLDERS |= {"vae": "vae", "image_encoder": "clip_vision"}
+MODEL_FOLDERS = {
+    "model": "diffusion_models",
+    "high_noise_model": "diffusion_models",
+    "llm_adapter": "diffusion_models",
+    "text_encoder": "text_encoders",
+    "vae": "vae",
+    "image_encoder": "clip_vision",
+}
 _TOKENIZER_FILES = ("*token*.json", "vocab.json", "merges.txt", "spiece.model")
 
 
@@ -102,9 +109,7 @@ def _contents(dataset: Dataset) -> list[object]:
     ]
 
 
-def _write(
-    folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer, family: Family[Any]
-) -> tuple[Path, int]:
+def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: Observer, family: Family[Any]) -> None:
     moved = {root: folder / place for root, place in _places(run.sources).items()}
 
     def inside(path: Path) -> Path:
@@ -128,13 +133,10 @@ def _write(
         needed.setdefault(image, [])
         prompts[index] = replace(prompts[index], image_path=str(place))
     settings = replace(settings, previews=replace(settings.previews, prompts=tuple(prompts)))
-    if settings.lora and settings.lora.start:
-        files |= {path: folder / path.name for path in adapter_paths(settings.lora.start)}
-        settings = replace(settings, lora=replace(settings.lora, start=files[settings.lora.start]))
-    if settings.lllite and (start := settings.lllite.start):
-        settings = replace(
-            settings, lllite=replace(settings.lllite, start=files.setdefault(start, folder / start.name))
-        )
+    for name in METHODS:
+        if start := getattr(method := getattr(settings, name), "start", None):
+            files |= {path: folder / path.name for path in adapter_paths(start)}
+            settings = replace(settings, **{name: replace(method, start=files[start])})
     if fast := settings.fast_sampling.lora:
         files |= {path: folder / "preview_lora" / path.name for path in adapter_paths(fast)}
         settings = replace(settings, fast_sampling=replace(settings.fast_sampling, lora=files[fast]))
@@ -156,7 +158,6 @@ def _write(
     sources = tuple(map(source_inside, run.sources))
     portable = Run(models, sources, replace(settings, output=output, tracking=tracking), folder / "cache")
     _copy(files, needed, observer)
-    size = sum(file.stat().st_size for file in files.values() if file.exists())
     portable = replace(portable, caching=run.caching if not with_data else replace(run.caching, sd_scripts="off"))
     file = write_run(
         folder / f"{output.name}{SUFFIX}", portable, lambda p: readable(p.relative_to(folder).as_posix()), family
@@ -173,7 +174,6 @@ def _write(
     else:
         for root, place in moved.items():
             observer.note(f"Put the folder {root.name} at {place.relative_to(folder).as_posix()}.")
-    return file, size
 
 
 def write_bundle(
@@ -183,8 +183,8 @@ def write_bundle(
     with_data: bool = True,
     observer: Observer = QUIET,
     family: Family[Any] = DEFAULT_FAMILY,
-) -> str:
-    """Export a run into a new folder, without the models, and return instructions for running it."""
+) -> None:
+    """Export a run into a new folder, without the models."""
     folder = Path(os.path.abspath(folder))
     require(not folder.exists(), f"{folder} exists already.")
     require(not run.files.remark, run.files.remark)
@@ -192,13 +192,7 @@ def write_bundle(
     for what, path in named.items():
         require(path is not None, f"The {what} did not come straight from a file, so a run file cannot name it.")
     try:
-        file, size = _write(folder, run, dataset, with_data, observer, family)
+        _write(folder, run, dataset, with_data, observer, family)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    models = ", ".join(path.name for path in (*named.values(), run.files.llm_adapter, run.files.image_encoder) if path)
-    download = f"{family.download_command}\n" if family.download_command else ""
-    return (
-        f"Copy this folder ({amount_of(size)}) to the other machine, and run in it:\n"
-        f'{download}anima train "{file.name}"\nIt looks under models/ for {models}.'
-    )

@@ -17,6 +17,7 @@ from typing import Any
 from ..base import toml_file as toml
 from ..base.errors import AnimaError, Problems, require
 from ..base.keys import gather
+from ..base.notes import no_effect
 from ..base.paths import as_on_disk
 from ..base.values import unknown_key
 from ..data.media.buckets import Buckets
@@ -81,7 +82,7 @@ def at_each_resolution(groups: Groups) -> list[Source]:
 def without_unused_masks(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
     """Leave out a `conditioning_data_dir` that is said not to hold masks."""
     if values.get("masked_loss") is False and values.get("conditioning_data_dir"):
-        note("No effect from conditioning_data_dir: masked_loss is false, so its images are not loss masks.")
+        note(no_effect(["conditioning_data_dir"], "masked_loss is false, so its images are not loss masks"))
         return {key: value for key, value in values.items() if key != "conditioning_data_dir"}
     return dict(values)
 

@@ -15,7 +15,7 @@ from ..base.text_file import read_text
 from ..base.toml_file import Spell, absolute, blaming, parse_json, parse_toml
 from ..base.values import integer, number, text
 from ..base.values import path as as_path
-from ..evaluation.prompts import MAX_PROMPTS, Prompt, located
+from ..pipeline.prompts import MAX_PROMPTS, Prompt, located
 from .dataset_file import beside_or_here
 
 _FIELDS = list(asdict(Prompt("")))

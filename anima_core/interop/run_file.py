@@ -10,12 +10,10 @@ from ..base.errors import require
 from ..base.files import write_bytes
 from ..base.keys import spell
 from ..base.toml_file import Spell, absolute, read_json, read_toml, toml_lines
-from ..data.cache.building import CachedDataset
 from ..data.sources.dataset_toml import dataset_file_text
 from ..families.contract import Family
 from ..methods.lora.metadata import network_module
-from ..training.run import ModelFiles, Run
-from ..training.settings import TrainSettings
+from ..training.run import Run
 from .dataset_file import Locate, beside_or_here
 from .prompt_file import prompts_text
 from .run_keys import FORMAT_VERSION, RUN_KEYS
@@ -69,16 +67,3 @@ def write_run(
         values = {family.run_file_keys.get(key, key): value for key, value in values.items()}
     lines = [*(f"# {line}" for line in run.files.remark.splitlines()), *toml_lines(values, spell_path), ""]
     return write(file, "\n".join(lines).encode(errors="replace"))
-
-
-def write_run_file(
-    result: Path,
-    files: ModelFiles,
-    data: CachedDataset,
-    settings: TrainSettings,
-    family: Family[Any] | None = None,
-    write: TextWriter = _replacing,
-) -> None:
-    """Write the run file beside a run's result. Every setting that changes the result is spelled out."""
-    run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
-    write_run(result, run, family=family, write=write)

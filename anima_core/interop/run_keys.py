@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..base.keys import Field, Keys, declared_keys, joined
-from ..base.values import Parser, flag, integer, number, number_or_auto, one_of, path, text
+from ..base.values import each, flag, integer, number, number_or_auto, one_of, path, text
 from ..data.cache.settings import CacheSettings
 from ..data.sources.dataset_keys import DATASET_KEYS, SOURCE_FIELDS, SOURCE_REASONS, SOURCE_UNSUPPORTED
 from ..families import known_families
@@ -20,10 +20,6 @@ from .arguments import optimizer_arguments, optimizer_kind
 from .literals import named_values
 
 FORMAT_VERSION = 1
-
-
-def _each(parser: Parser) -> Parser:
-    return lambda value: tuple(map(parser, value if isinstance(value, list) else [value]))
 
 
 def _module(value: Any) -> str:
@@ -46,8 +42,8 @@ _FIELDS = {
     "task": Field("files", "task", musubi.task),
     "qwen3_tokenizer_path": Field("files", "qwen3_tokenizer", path),
     "t5_tokenizer_path": Field("files", "t5_tokenizer", path),
-    "base_weights": Field("special", "base_weights", _each(path)),
-    "base_weights_multiplier": Field("special", "multipliers", _each(number)),
+    "base_weights": Field("special", "base_weights", each(path)),
+    "base_weights_multiplier": Field("special", "multipliers", each(number)),
     "dataset_config": Field("special", "dataset_file", path),
     "train_data_dir": Field("source", "folder", path),
     "reg_data_dir": Field("special", "reg_folder", path),

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..base.errors import AnimaError, Problems, require
 from ..base.keys import gather, note_merged
+from ..base.notes import Kind, Note, as_note, no_effect
 from ..base.paths import user_cache_folder
 from ..base.toml_file import blaming
 from ..data.cache.settings import CacheSettings
@@ -19,12 +20,13 @@ from ..data.media.clips import USUAL_RATE
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import SOURCE_FIELDS
 from ..data.sources.dataset_toml import source_values
-from ..evaluation.prompts import with_trigger
 from ..families import DEFAULT_FAMILY, family_of_run
 from ..families.contract import Family
 from ..methods.lllite.settings import LLLiteSettings
-from ..training.checkpoints.run_record import records_named
-from ..training.run import ModelFiles, Run
+from ..pipeline.model_files import ModelFiles
+from ..pipeline.prompts import with_trigger
+from ..runs.record import records_named
+from ..training.run import Run
 from ..training.settings import OutputSettings, TrainSettings
 from . import musubi
 from .dataset_file import (
@@ -44,7 +46,7 @@ from .guis.schedules import with_own_schedule
 from .guis.tools import Values, tools_of
 from .guis.translation import refuse_other_training, shared_tools, translated, usual_name
 from .run_keys import FORMAT_VERSION, RUN_KEYS
-from .run_settings import FULL_FINE_TUNE, Groups, read_settings
+from .run_settings import Groups, read_settings
 
 _FOLDER_KEYS = ("train_data_dir", "reg_data_dir", "in_json")
 
@@ -100,9 +102,13 @@ def _files(groups: Groups, values: Values, family: Family[Any], context: Context
     with problems.collecting():
         located["merged"] = tuple(zip(map(context.locate, loras), chain(multipliers, repeat(1.0)), strict=False))
     has_encoder = any(values.get(key) for key in ("qwen3", "t5", "text_encoder"))
-    problems.require(has_encoder, "it needs qwen3, or t5 for Wan: the text encoder's file.")
-    problems.require(values.get("vae"), "it needs vae, the VAE's file.")
+    problems.require(has_encoder, _missing("qwen3", ", or t5 for Wan: the text encoder's file"))
+    problems.require(values.get("vae"), _missing("vae", ", the VAE's file"))
     return ModelFiles(**located)
+
+
+def _missing(key: str, more: str) -> Note:
+    return Note(f"it needs {key}{more}.", Kind.MISSING_KEY, [key])
 
 
 def _sources(
@@ -115,14 +121,14 @@ def _sources(
             blank = {"folder": blank_folder(user_cache_folder()), "repeats": BLANK_REPEATS}
             return [make_source(groups | {"source": groups["source"] | blank})]
         is_named = any(values.get(key) for key in ("train_data_dir", "in_json", "dataset_config"))
-        context.problems.require(is_named, "it needs train_data_dir or dataset_config.")
+        context.problems.require(is_named, _missing("train_data_dir", " or dataset_config"))
         if not groups["source"].keys() & {"folder", "metadata_file"}:
             make_source(groups | {"source": groups["source"] | {"folder": Path()}})  # for its other problems
             return []
         return folder_sources(groups, path, locate, note, reg_folder and locate(reg_folder, path))
     if ignored := [key for key in _FOLDER_KEYS if values.get(key)] + ["[[datasets]]"] * bool(dataset_file and tables):
         winner = "dataset_config" if dataset_file else "each subset"
-        note(f"No effect from {', '.join(ignored)}: {winner} names the folders.")
+        note(no_effect(ignored, f"{winner} names the folders"))
     defaults = {key: values[key] for key, field in SOURCE_FIELDS.items() if field.name in groups[field.group]}
     defaults["num_repeats"] = groups["source"].get("repeats", 1)
     if dataset_file:
@@ -171,7 +177,7 @@ def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Sour
         group, name, _ = RUN_KEYS.fields[key]
         taken = [source_values(source).get(names[key]) for source in sources]
         if not isinstance(asked := groups[group].get(name), Path) and None not in taken and asked not in taken:
-            context.note(f"No effect from --{key}: the dataset's own {names[key]} wins.")
+            context.note(no_effect([f"--{key}"], f"the dataset's own {names[key]} wins"))
 
 
 def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, context: Context) -> Run:
@@ -219,5 +225,7 @@ def run_from_document(
     notes: list[str] = []
     with blaming(path):
         run = _run(document, flags or {}, locate, Context(path, lambda to: locate(to, path), notes.append, Problems()))
-    note_merged((one for one in notes if not (run.settings.lllite and one == FULL_FINE_TUNE)), note)
+    if run.settings.method.freezes_model:  # control images have made it an LLLite
+        notes = [one for one in notes if as_note(one).kind is not Kind.FULL_FINE_TUNE]
+    note_merged(notes, note)
     return run

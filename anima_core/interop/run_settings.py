@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import Problems, require
+from ..base.notes import Kind, Note, no_effect
 from ..base.settings import groups_of, settings_of, walk
 from ..base.text_file import read_text
 from ..base.values import AUTO, lines, listed_lines
-from ..evaluation.prompts import Prompt, located, sampler_defaults
 from ..methods.lora.metadata import network_module
 from ..methods.lora.network_args import NETWORK_KEYS, adapter_fields, network_args
 from ..methods.lora.settings import LoraSettings
+from ..pipeline.prompts import Prompt, located, sampler_defaults
 from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import METHODS, TrainSettings
@@ -28,22 +29,6 @@ from .prompt_file import listed_prompts, read_prompts
 from .run_keys import RUN_KEYS
 
 Groups = dict[str, dict[str, Any]]
-Note = Callable[[str], None]
-FULL_FINE_TUNE = "The run file has no network_module, so this is a full fine-tune and not a LoRA."
-
-# These keys are written even at their defaults, in this order. Any other is written only when it is in use, so that a
-# run file that uses no new feature stays the same, and older versions can still read it.
-_ALWAYS_WRITTEN = """network_dim network_alpha network_dropout scale_weight_norms network_weights dim_from_weights
-self_attn_lr cross_attn_lr mlp_lr llm_adapter_lr mod_lr full_bf16 stochastic_rounding max_train_steps max_train_epochs
-train_batch_size gradient_accumulation_steps seed learning_rate max_grad_norm lr_scheduler lr_warmup_steps
-lr_scheduler_num_cycles lr_scheduler_power lr_scheduler_min_lr_ratio ema_decay timestep_sampling weighting_scheme
-loss_type huber_schedule sigmoid_scale discrete_flow_shift logit_mean logit_std mode_scale min_timestep max_timestep
-ip_noise_gamma huber_c huber_scale ip_noise_gamma_random_strength mixed_precision gradient_checkpointing
-blocks_to_checkpoint lean_activations cpu_offload_checkpointing blocks_to_swap memory_limit_gb retry_out_of_memory
-fused_backward_pass torch_compile attention split_attn quantize output_dir output_name save_precision
-lora_key_style""".split()
-_WRITTEN_WITH_THEIR_GROUP = """keep_state sample_at_first log_with log_tracker_name wandb_offline metadata_caption_words
-no_metadata""".split()
 
 
 def _lines_of(file: Path) -> tuple[str, ...]:
@@ -79,7 +64,7 @@ class _Builder:
         return self.problems.build(partial(cls, **given), values) or cls()
 
 
-def _network_args(given: Mapping[str, Any], note: Note, problems: Problems) -> dict[str, Any]:
+def _network_args(given: Mapping[str, Any], note: Callable[[str], None], problems: Problems) -> dict[str, Any]:
     """Convert `network_args` to fields of `LoraSettings`."""
     arguments, found = dict(given), Problems()
     if re.fullmatch(r"anima|.*lycoris_anima_preset\.toml", str(arguments.get("preset"))):  # the GUIs' own presets
@@ -91,14 +76,14 @@ def _network_args(given: Mapping[str, Any], note: Note, problems: Problems) -> d
     return fields
 
 
-def _settle_text_encoder(groups: Groups, note: Note, problems: Problems) -> None:
+def _settle_text_encoder(groups: Groups, note: Callable[[str], None], problems: Problems) -> None:
     text = groups["text_encoder"]
     if groups["special"].get("unet_only"):
         problems.require(
             not text.get("only"), "network_train_unet_only and network_train_text_encoder_only exclude each other."
         )
         if text.pop("beside", False):
-            note("No effect from train_text_encoder: network_train_unet_only is set.")
+            note(no_effect(["train_text_encoder"], "network_train_unet_only is set"))
     elif not (text.get("beside") or text.get("only")):
         note(
             "Qwen3 stays frozen, as if network_train_unet_only were set. To train it, write train_text_encoder = true."
@@ -110,7 +95,7 @@ def _other_method(groups: Groups) -> str:
     return next((name for name in METHODS if name not in ("lora", "fine_tune") and groups[name]), "")
 
 
-def _adapter(builder: _Builder, note: Note) -> LoraSettings | None:
+def _adapter(builder: _Builder, note: Callable[[str], None]) -> LoraSettings | None:
     groups, problems = builder.groups, builder.problems
     special, given = groups["special"], groups["lora"]
     has_network_key = given.keys() & {"rank", "alpha"} or special.keys() & {"module", "unet_only", "unet_lr"}
@@ -119,18 +104,20 @@ def _adapter(builder: _Builder, note: Note) -> LoraSettings | None:
             groups[other] = {"start": given["start"]} | groups[other]
         if has_network_key:
             title = METHODS[other].title
-            note(f"No effect from network_module, network_dim: {title} has the {other} keys in their place.")
+            note(no_effect(["network_module", "network_dim"], f"{title} has the {other} keys in their place"))
         groups["text_encoder"] = {}
         return None
     if not (has_network_key or any(given.values()) or special.get("network_args")):
-        note(FULL_FINE_TUNE)
+        note(
+            Note("The run file has no network_module, so this is a full fine-tune and not a LoRA.", Kind.FULL_FINE_TUNE)
+        )
         if groups["text_encoder"].pop("beside", False):
-            note("No effect from train_text_encoder: only a LoRA can train the text encoder.")
+            note(no_effect(["train_text_encoder"], "only a LoRA can train the text encoder"))
         return None
     _settle_text_encoder(groups, note, problems)
     given_names = {name for name, value in groups.pop("fine_tune", {}).items() if value is not False}
     if idle := [key for key, f in RUN_KEYS.fields.items() if f.group == "fine_tune" and f.name in given_names]:
-        note(f"No effect from {', '.join(idle)}: it is for full fine-tunes. An adapter's rates are network_reg_lrs.")
+        note(no_effect(idle, "it is for full fine-tunes. An adapter's rates are network_reg_lrs"))
     arguments = _network_args(special.get("network_args", {}), note, problems)
     targets = replace(arguments.pop("targets"), **groups["targets"])
     groups["lora"] = given | {"kind": special.get("module", "lora")} | arguments
@@ -156,7 +143,7 @@ def _optimizer_values(groups: Groups, problems: Problems) -> dict[str, Any]:
     return values | special.get("optimizer_args", {}) | {"kind": min(map(str, kinds), default="adamw")}
 
 
-def _memory_values(groups: Groups, is_adapter: bool, note: Note) -> dict[str, Any]:
+def _memory_values(groups: Groups, is_adapter: bool, note: Callable[[str], None]) -> dict[str, Any]:
     """Merge the several keys that sd-scripts has for some settings. The declared key wins."""
     aliases = {name: value for name, value in groups["memory_alias"].items() if value is not None}
     values: dict[str, Any] = {"attention": "xformers"} if groups["special"].get("xformers") else {}
@@ -164,12 +151,12 @@ def _memory_values(groups: Groups, is_adapter: bool, note: Note) -> dict[str, An
     if aliases.get("offload_activations"):
         values["offload_activations"] = True
     if is_adapter and values.pop("fused_backward", False):
-        note("No effect from fused_backward_pass: it is for full fine-tunes.")
+        note(no_effect(["fused_backward_pass"], "it is for full fine-tunes"))
     return values
 
 
 def _prompts(
-    named: Path | list[Any] | None, locate: Callable[[Path], Path], note: Note, sampler: Sampler
+    named: Path | list[Any] | None, locate: Callable[[Path], Path], note: Callable[[str], None], sampler: Sampler
 ) -> tuple[Prompt, ...]:
     if not isinstance(named, Path):
         return located(listed_prompts(named or [], sampler_defaults(sampler), note, "a list of prompts"), locate)
@@ -187,7 +174,7 @@ def _saving_values(groups: Groups, problems: Problems) -> dict[str, Any]:
 def read_settings(
     groups: Groups,
     locate: Callable[[Path], Path],
-    note: Note,
+    note: Callable[[str], None],
     sampler: Sampler | None = None,
     problems: Problems | None = None,
 ) -> TrainSettings:
@@ -212,18 +199,17 @@ def read_settings(
 
 
 def _declared_values(settings: TrainSettings) -> dict[str, Any]:
-    always, others = {}, {}
-    for name, group, is_off_by_default in walk("train", settings):
-        if name == "fine_tune" and settings.method.freezes_model:
+    """Every setting is spelled out, so that a later default changes no stored run. A group that is off is left out."""
+    values = {}
+    for name, group, _ in walk("train", settings):
+        is_off = not getattr(group, "is_in_use", True) and group == type(group)()
+        if is_off or (name == "fine_tune" and settings.method.freezes_model):
             continue
-        for declared in (one for one in settings_of(type(group)) if not (one.in_network_args or one.custom_key)):
-            key, value = declared.key, getattr(group, declared.name)
-            with_its_group = is_off_by_default or (key in _WRITTEN_WITH_THEIR_GROUP and group != type(group)())
-            if key in _ALWAYS_WRITTEN:
-                always[key] = value
-            elif value != "" and (value != declared.default or with_its_group):
-                others[key] = value
-    return {key: always[key] for key in _ALWAYS_WRITTEN if key in always} | others
+        for declared in settings_of(type(group)):
+            value = getattr(group, declared.name)
+            if not (declared.in_network_args or declared.custom_key or value in ("", ())):
+                values[declared.key] = value
+    return values
 
 
 def settings_values(settings: TrainSettings, prompts_file: Path) -> dict[str, Any]:

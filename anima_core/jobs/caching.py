@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch import nn
+from typing import Any
 
 from ..base.callbacks import QUIET, Observer
-from ..base.encoders import ControlEncoder, ImageCodec, TextEncoder
+from ..base.encoders import ControlEncoder, TextEncoder
 from ..base.errors import require
 from ..data.cache.building import CachedDataset, build_cache, cache_texts, with_controls, with_limits
-from ..data.cache.controls import LLLiteControls, PairedImages
+from ..data.cache.controls import PairedImages
 from ..data.cache.settings import WHOLE, CacheSettings, Share
 from ..data.sources.dataset import Dataset
+from ..data.sources.finding import Permit
 from ..data.sources.scan import scan
 from ..data.sources.triggers import triggers_of
-from ..families import likely_family, open_model
+from ..families import likely_family
 from ..families.contract import Family
-from ..families.latent_space import Codec
 from ..interop.sd_scripts.export import write_sd_scripts_cache
 from ..interop.sd_scripts.reuse import SdScriptsLender
-from ..methods.lora.files import open_adapter
-from ..methods.lora.strengths import Strengths
-from ..runtime.devices import pick_device
-from ..runtime.memory import claimed
-from ..training.checks import require_trainable, uses_start_images
+from ..pipeline.file_models import FileModels
+from ..pipeline.model_files import ModelFiles
+from ..pipeline.models import Models
+from ..training.checks import require_cached_for, require_trainable, uses_start_images
 from ..training.objectives.preservation import Preservation
 from ..training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
-from ..training.run import ModelFiles, Run
+from ..training.run import Run
 from ..training.settings import TrainSettings
-from ..weights.lazy import Weights
 from . import upgrade
-from .encoders import load_codec, load_control_encoder, load_text_encoder, needed
 
 
 def cache_dataset(
-    family: Family[Any],
     dataset: Dataset,
-    encoder: TextEncoder,
-    codec: ImageCodec,
+    models: Models,
     folder: Path,
     settings: CacheSettings,
     observer: Observer = QUIET,
@@ -50,6 +43,7 @@ def cache_dataset(
     control: ControlEncoder | None = None,
 ) -> CachedDataset:
     """Check the dataset against the family and cache it, with its token limits and sd-scripts' files."""
+    family = models.family
     require_trainable(family, dataset)
     require(
         settings.sd_scripts == "off" or family.has_sd_scripts_cache,
@@ -60,6 +54,8 @@ def cache_dataset(
         observer.note(
             f"{stills} items have one frame. Each is its own start image, and teaches this model next to nothing."
         )
+    codec = models.codec()
+    encoder = models.text_encoder()
     limits = family.token_limits(settings.token_counts)
     lender = SdScriptsLender(dataset.items) if settings.sd_scripts == "reuse" else None
     space = family.latent_space
@@ -105,73 +101,83 @@ def _with_texts(
     return replace(data, extra_texts=(*data.extra_texts, *added))
 
 
+def _with_run_controls(
+    data: CachedDataset, settings: TrainSettings, models: Models, observer: Observer
+) -> CachedDataset:
+    """Give the items the controls that this run uses, and no others."""
+    has_starts = uses_start_images(models, settings)
+    own = PairedImages(models.codec()) if settings.slider.pairs else settings.method.control_encoder
+    if own:
+        require(not has_starts, "This model starts from an image, and can take no further control.")
+        require(not data.dataset.has_clips, "Control images and a slider's pairs are for still images, not clips.")
+        return with_controls(data, own, observer)
+    if has_starts:
+        return data if data.has_controls else with_controls(data, models.control_encoder(), observer)
+    require(
+        not any(source.control_folder for source in data.dataset.sources),
+        "This model takes no control images. Remove control_directory, or train an LLLite or a slider from them.",
+    )
+    if models.files.image_encoder:
+        observer.note(f"No effect from {models.files.image_encoder.name}: this model takes no start image.")
+    return data.without_controls()
+
+
 def cache_for_run(
-    data: CachedDataset,
-    settings: TrainSettings,
-    encoder: Callable[[], TextEncoder],
-    codec: ImageCodec,
-    observer: Observer = QUIET,
+    data: CachedDataset, settings: TrainSettings, models: Models, observer: Observer = QUIET
 ) -> CachedDataset:
     """Add what these settings need besides the dataset: further prompts, control images or a slider's pairs."""
+    require_cached_for(models.family, data)
+    data = _with_run_controls(replace(data, preserved=None, extra_texts=()), settings, models, observer)
     if settings.slider.uses_prompts:
-        return _with_texts(data, list(chain(*settings.slider.triples())), encoder(), "slider", observer)
-    if settings.slider.pairs:
-        data = with_controls(data, PairedImages(codec), observer)
-    elif settings.lllite:
-        data = with_controls(data, LLLiteControls(settings.lllite), observer)
+        return _with_texts(data, list(chain(*settings.slider.triples())), models.text_encoder(), "slider", observer)
     earlier = upgrade.data_of_earlier_run(data, settings, observer.note)
     if not settings.preservation.is_in_use:
         return earlier or data
+    encoder = models.text_encoder()
     if not earlier:
-        return cache_preserved(data, settings.preservation, encoder(), observer)
+        return cache_preserved(data, settings.preservation, encoder, observer)
     prompts = upgrade.earlier_preserved_prompts(earlier.dataset, settings.preservation.prompts)
-    return upgrade.with_retired_prompts(_with_preserved(earlier, prompts, encoder(), observer), observer.note)
+    return upgrade.with_retired_prompts(_with_preserved(earlier, prompts, encoder, observer), observer.note)
 
 
-class Encoders(NamedTuple):
-    text: TextEncoder
-    codec: Codec
-    control: ControlEncoder | None
-
-
-def load_encoders(run: Run, family: Family[Any], takes_control: bool, observer: Observer) -> tuple[Dataset, Encoders]:
-    files, device, space = run.files, pick_device(run.device), family.latent_space
-    dataset = scan(run.sources, observer, run.cache_folder, frame_step=space.time_factor)
+def scan_run(run: Run, family: Family[Any], observer: Observer, permit: Permit | None = None) -> Dataset:
+    dataset = scan(run.sources, observer, run.cache_folder, permit, family.latent_space.time_factor)
     dataset.require_items()
     require_trainable(family, dataset)
-    no_half, in_ram = run.caching.no_half_vae, run.vae_history_in_ram
-    codec = load_codec(needed(files.vae, "vae"), device, run.vae_chunk_size, observer, no_half, in_ram, space)
-    control = load_control_encoder(family, files, takes_control, codec, device, observer)
-    adapters = [(open_adapter(path, family), Strengths(strength)) for path, strength in files.merged]
-    return dataset, Encoders(load_text_encoder(family, files, adapters, device, observer), codec, control)
+    return dataset
 
 
-def cache_with(
-    run: Run, family: Family[Any], dataset: Dataset, encoders: Encoders, observer: Observer, share: Share = WHOLE
-) -> CachedDataset:
-    text, codec, control = encoders
-    data = cache_dataset(family, dataset, text, codec, run.cache_folder, run.caching, observer, share, control)
-    return cache_for_run(data, run.settings, lambda: text, codec, observer) if share == WHOLE else data
+def cache(run: Run, models: Models, dataset: Dataset, observer: Observer, share: Share = WHOLE) -> CachedDataset:
+    """Cache a run's dataset, with its start images. `cache_for_run` adds the rest."""
+    control = models.control_encoder() if uses_start_images(models, run.settings) else None
+    return cache_dataset(dataset, models, run.cache_folder, run.caching, observer, share, control)
 
 
-def open_run_model(files: ModelFiles) -> tuple[Family[Any], Weights, nn.Module]:
-    """Open a run's model and check its `task`. Returns the family, the weights and a meta-device module."""
-    family, base = open_model(needed(files.model, "pretrained_model_name_or_path, or dit"), files.llm_adapter)
-    skeleton = family.skeleton(base)
-    if files.task:
-        family.require_task(skeleton, files.task)
-    family.require_image_encoder(skeleton, files.image_encoder is not None)
-    return family, base, skeleton
+def open_models(run: Run, observer: Observer = QUIET) -> FileModels:
+    return FileModels(run.files, run.device, observer, run.vae_options)
+
+
+class _EncodersOnly(FileModels):
+    """For a machine that lacks the diffusion model's file. The run file's keys stand in for it."""
+
+    def __init__(self, run: Run, observer: Observer) -> None:
+        self._family = likely_family(None, run.family)
+        super().__init__(run.files, run.device, observer, run.vae_options)
+
+    def _open(self, files: ModelFiles) -> Family[Any]:
+        return self._family
+
+    @property
+    def takes_control(self) -> bool:
+        return self.files.image_encoder is not None or str(self.files.task).startswith("i2v")
 
 
 def cache_run(run: Run, observer: Observer = QUIET, share: Share = WHOLE) -> CachedDataset:
-    """Cache a run's dataset. The model's file only identifies the family; without it, the run file's keys do."""
-    if run.files.model and run.files.model.exists():
-        family, _, skeleton = open_run_model(run.files)
-        takes_control = uses_start_images(family, skeleton, run.settings)
-    else:
-        family = likely_family(None, run.family)
-        takes_control = run.files.image_encoder is not None or str(run.files.task).startswith("i2v")
-        takes_control |= run.settings.start_frame.is_given
-    with claimed(pick_device(run.device), run.settings.memory.limit):
-        return cache_with(run, family, *load_encoders(run, family, takes_control, observer), observer, share)
+    """Cache all that a run needs, from the files that it names. The diffusion model's may be missing."""
+    models = (
+        open_models(run, observer) if run.files.model and run.files.model.exists() else _EncodersOnly(run, observer)
+    )
+    dataset = scan_run(run, models.family, observer)
+    with models.encoding(run.settings.memory.limit):
+        data = cache(run, models, dataset, observer, share)
+        return cache_for_run(data, run.settings, models, observer) if share == WHOLE else data

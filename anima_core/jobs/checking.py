@@ -13,6 +13,7 @@ from ..base.errors import require
 from ..base.files import require_replaceable, write_bytes
 from ..base.keys import note_idle
 from ..base.marks import SHEET, marked
+from ..base.notes import Kind, as_note
 from ..base.paths import user_cache_folder
 from ..base.values import integer, parsed
 from ..data.duplicates.groups import with_near_duplicates
@@ -20,7 +21,7 @@ from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
 from ..data.sources.dataset_keys import DATASET_KEYS
 from ..data.sources.report import as_json
-from ..data.sources.scan import NO_CLIPS, scan
+from ..data.sources.scan import scan
 from ..data.sources.sheet import MAX_IMAGES, contact_sheet
 from ..interop.dataset_file import is_run_file, read_dataset
 from .datasets import path_as_typed
@@ -73,7 +74,8 @@ def check_dataset(
             require(folder not in sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")
         require_replaceable(sheet, marked(SHEET))
     dataset = scan(sources, observer, cache_folder)
-    if not dataset.items and path and os.path.isdir(path) and any(p.message == NO_CLIPS for p in dataset.problems):
+    has_videos = any(as_note(problem.message).kind is Kind.SKIPPED_VIDEO for problem in dataset.problems)
+    if not dataset.items and path and os.path.isdir(path) and has_videos:
         observer.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
         dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], observer, cache_folder)
     dataset = with_near_duplicates(dataset, cache_folder, observer)

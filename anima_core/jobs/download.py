@@ -62,7 +62,8 @@ def download_embedder(
         raise AnimaError(
             f"Scoring needs {EMBEDDER_REPOSITORY}, and this machine has no copy. {str(error).rstrip('.')}. Or put its "
             f"{' and '.join(file.path for file in files)} from https://huggingface.co/{EMBEDDER_REPOSITORY} into a "
-            "folder, and name that as evaluation_encoder."
+            "folder, and name that as evaluation_encoder. In ComfyUI, make that folder "
+            "models/clip_vision/dinov2-small, press R, and choose it as the encoder of Anima Evaluation Settings."
         ) from error
     return folder
 

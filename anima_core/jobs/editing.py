@@ -26,7 +26,7 @@ from ..data.sources.dataset import Source
 from ..data.sources.finding import Permit
 from ..data.sources.scan import MAX_CAPTION_BYTES, scan
 from ..families.padding import CONTEXT_ROWS
-from ..training.checkpoints.image_losses import RunLosses, latest_losses
+from ..runs.image_losses import RunLosses, latest_losses
 
 Json = dict[str, Any]
 Seen = Mapping[str, str]

@@ -1,156 +1,154 @@
-"""Scoring a run's checkpoints and recommending one. The caller supplies the sampling, since it holds the models."""
+"""Scoring a run's checkpoints, and recommending one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
-
-from ..base.callbacks import QUIET, Observer
-from ..base.encoders import ImageCodec, TextEncoder
+from ..base.callbacks import QUIET, Observer, StepCounter
 from ..base.errors import AnimaError, require
 from ..base.hashing import key_of
 from ..data.media.images import to_image, to_pixels
 from ..data.sources.dataset import Dataset
-from ..evaluation.prompts import Prompt
 from ..evaluation.scoring.embedding import Embedder, is_small, load_embedder
 from ..evaluation.scoring.probes import suite_for
 from ..evaluation.scoring.report import Report
 from ..evaluation.scoring.scorer import Scoreboard, Scorer, reference_images
 from ..evaluation.scoring.store import BASE
 from ..evaluation.settings import EvaluationSettings, FastSampling
-from ..families.contract import Family
 from ..methods.lora.files import adapter_digest
-from ..runtime.quantizing import OFF
-from ..training.checkpoints.saved import Checkpoint, ancestors, checkpoints_of_run, spread
-from ..training.checkpoints.scores import run_id
-from ..training.settings import TrainSettings
-from ..weights.lazy import Weights
+from ..pipeline.models import Models
+from ..pipeline.pipeline import Pipeline
+from ..runs.files import metadata_of
+from ..runs.folder import Checkpoint, RunFolder, spread
+from ..runs.lora_file import LoraFile
+from ..training.run import Run
 from ..weights.tensor_file import open_weights
+from .caching import open_models, scan_run
 from .download import download_embedder
-
-Sample = Callable[[Path | None, float], Sequence[Tensor]]
-"""Gives each prompt's latents for a checkpoint at a strength, or for the base model if given None."""
 
 
 def embedder_for(settings: EvaluationSettings, observer: Observer = QUIET) -> Embedder:
-    """Load the image encoder, which is downloaded on first use. Call it before anything slow, as it may fail."""
+    """Load the image encoder, which is downloaded on first use."""
     return load_embedder(settings.encoder or download_embedder(observer))
 
 
-def require_scorable(family: Family[Any], base: Weights) -> None:
+def require_scorable(models: Models) -> None:
     require(
-        not family.takes_control(family.skeleton(base)),
-        f"{base.name} starts from an image, which would decide its likeness, so its checkpoints cannot be scored. "
+        not models.takes_control,
+        f"{models.name} starts from an image, which would decide its likeness, so its checkpoints cannot be scored. "
         "Compare them by eye.",
     )
 
 
-def require_likeness(settings: TrainSettings) -> None:
-    kind = settings.subjectless_kind
-    require(not kind, f"{kind} has no likeness to score. Compare its previews by eye.")
-
-
 def scorer_for(
-    family: Family[Any],
-    base: Weights,
+    models: Models,
     dataset: Dataset,
     settings: EvaluationSettings,
-    embedder: Embedder,
-    text_encoder: TextEncoder,
-    codec: ImageCodec,
+    fast: FastSampling,
+    quantize: str,
     observer: Observer = QUIET,
-    quantize: str = OFF,
-    fast: FastSampling | None = None,
 ) -> Scorer:
-    """Choose the prompts, for `Evaluation` or for training's `EvaluationKit`. The scorer keeps none of the models.
-
-    `quantize` says how the base model is stored while it samples.
-    """
-    require_scorable(family, base)
-    fast = fast or FastSampling()
-    suite = suite_for(family, family.prompt_style(text_encoder), dataset, fast.scoring(settings), observer.note)
+    """Choose the prompts. `quantize` says how the model is stored while it samples. The scorer keeps no model."""
+    require_scorable(models)
+    embedder = embedder_for(settings, observer)
+    family = models.family
+    encoder = models.text_encoder()
+    suite = suite_for(family, family.prompt_style(encoder), dataset, fast.scoring(settings), observer.note)
     if family.frame_rate:
         observer.note("Scoring compares still images with the first frames of the dataset's clips.")
-    side, decoded = suite.prompts[0].width, []
-    for image in reference_images(suite, observer) if is_small(side) else ():
-        decoded.append(to_image(codec.decode(codec.encode(to_pixels(image.resize((side, side)))[None]))[0]))
-    models = key_of(base.digest(observer), quantize, text_encoder.identity, codec.identity)
-    models = key_of(models, adapter_digest(fast.lora), float(fast.strength)) if fast.lora else models
-    return Scorer(suite, embedder, models, decoded)
+    side = suite.prompts[0].width
+    references = reference_images(suite, observer) if is_small(side) else ()
+    decoded = [to_image(models.decoder.round_trip(to_pixels(image.resize((side, side))))) for image in references]
+    key = key_of(models.digest(observer), quantize, encoder.identity, models.decoder.codec.identity)
+    if fast.lora:
+        key = key_of(key, adapter_digest(fast.lora), float(fast.strength))
+    return Scorer(suite, embedder, key, decoded)
 
 
-def require_checkpoints(result: Path) -> list[Checkpoint]:
-    found = checkpoints_of_run(result)
-    require(
-        bool(found),
-        f"{result.stem} has saved no weights in {result.parent} yet, so there is nothing to score. Train it first.",
-    )
-    return found
+def _chosen(found: list[Checkpoint], board: Scoreboard, most: int, observer: Observer) -> list[Checkpoint]:
+    """Those that have scores count besides."""
+    wanted = spread(found, most)
+    known = {scored.step for scored in board.store.history if scored.step}
+    chosen = [one for one in found if one in wanted or one.step in known]
+    if len(chosen) < len(found):
+        observer.note(
+            f"Scoring {len(chosen)} of the {len(found)} checkpoints. Raise evaluation_max_checkpoints for more."
+        )
+    return chosen
 
 
-class Evaluation:
-    """The scores of a run's checkpoints. Like `Comparison`, it has the `prompts` and `total_steps` to be sampled."""
-
-    def __init__(self, result: Path, scorer: Scorer, max_checkpoints: int, observer: Observer = QUIET) -> None:
-        """`result` is the path of the run's result, which an unfinished run does not have yet."""
-        self.board = Scoreboard.open(scorer, result, run_id(result), ancestors(result))
-        found, self.digests = require_checkpoints(result), dict[Path, str]()
-        wanted, known = spread(found, max_checkpoints), {one.step for one in self.board.store.history if one.step}
-        self.checkpoints = [one for one in found if one in wanted or one.step in known]
-        if len(self.checkpoints) < len(found):
-            observer.note(
-                f"Scoring {len(self.checkpoints)} of the {len(found)} checkpoints. Raise evaluation_max_checkpoints "
-                "for more."
-            )
-        for one in self.checkpoints:
-            with self._leaving_out(one.path, observer):
-                self.digests[one.path] = open_weights(one.path).digest(observer)
+def evaluate(
+    run: RunFolder,
+    pipeline: Pipeline,
+    dataset: Dataset,
+    settings: EvaluationSettings,
+    fast: FastSampling,
+    observer: Observer = QUIET,
+) -> tuple[Report, Scoreboard]:
+    """Sample what is not stored yet, store each checkpoint's scores as they come, and write the sheet."""
+    models = pipeline.models
+    found = run.require_checkpoints()
+    for checkpoint in found:
+        if metadata_of(checkpoint.path):  # a damaged one is left out below
+            LoraFile(checkpoint.path).require_likeness()
+    with models.encoding(pipeline.options.limit):
+        scorer = scorer_for(models, dataset, settings, fast, pipeline.options.quantize, observer)
+        models.encode_prompts(scorer.suite.prompts)
+    board = Scoreboard.open(scorer, run.result, run.id, run.ancestors)
+    checkpoints = _chosen(found, board, settings.max_checkpoints, observer)
+    digests: dict[Checkpoint, str] = {}
+    left_out = []
 
     @contextmanager
-    def _leaving_out(self, path: Path, observer: Observer) -> Iterator[None]:
+    def leaving_out(checkpoint: Checkpoint) -> Iterator[None]:
         """A file that is damaged or has diverged keeps no other from being scored."""
         try:
             yield
         except AnimaError as error:
-            self.checkpoints = [one for one in self.checkpoints if one.path != path]
-            self.board.store.history = [one for one in self.board.store.history if one.path != path]
-            if not self.checkpoints:
+            left_out.append(checkpoint)
+            board.store.history = [scored for scored in board.store.history if scored.path != checkpoint.path]
+            if len(left_out) == len(checkpoints):
                 raise
-            observer.note(f"{path.name} is left out. {error}")
+            observer.note(f"{checkpoint.path.name} is left out. {error}")
 
-    @property
-    def prompts(self) -> list[Prompt]:
-        return self.board.scorer.suite.prompts
+    for checkpoint in checkpoints:
+        with leaving_out(checkpoint):
+            digests[checkpoint] = open_weights(checkpoint.path).digest(observer)
+    missing = [digest for digest in {BASE, *digests.values()} if not board.samples(digest)]
+    prompts = scorer.suite.prompts
+    counter = StepCounter(observer, "Scoring", len(missing) * sum(prompt.sample_steps for prompt in prompts))
+    if fast.lora:
+        pipeline = pipeline.with_result(fast.lora, fast.strength, "text_encoder=0")
 
-    @property
-    def missing(self) -> list[Path | None]:
-        """The checkpoints that `run` will sample, in order. None is the base model."""
-        paths = {BASE: None, **{digest: path for path, digest in self.digests.items()}}
-        return [path for digest, path in paths.items() if not self.board.samples(digest)]
+    def draw(own: Pipeline, digest: str, name: str) -> None:
+        if not board.samples(digest):
+            counter.detail = name
+            board.add_images(digest, map(to_image, own.draw(prompts, counter)), observer)
 
-    @property
-    def total_steps(self) -> int:
-        return len(self.missing) * sum(prompt.sample_steps for prompt in self.prompts)
+    draw(pipeline, BASE, "the base model")
+    for checkpoint, digest in digests.items():
+        with leaving_out(checkpoint):
+            draw(pipeline.with_result(checkpoint.path), digest, checkpoint.path.name)
+        if checkpoint not in left_out:
+            board.score(checkpoint.step, checkpoint.path, digest, observer)
+    report = board.publish(observer)
+    if report is None:
+        raise AnimaError(f"The checkpoints of {run.name} were deleted while they were scored.")
+    return report, board
 
-    def run(self, sample: Sample, decode: Callable[[Tensor], Tensor], observer: Observer = QUIET) -> Report:
-        """Sample what is missing, store each checkpoint's scores as they come, and write the sheet."""
-        board = self.board
 
-        def draw(path: Path | None, digest: str) -> None:
-            if not board.samples(digest):
-                board.add_images(digest, (to_image(decode(latents)[0]) for latents in sample(path, 1)), observer)
+def evaluate_run(run: Run, observer: Observer = QUIET, result: Path | None = None) -> Report:
+    """Score a run's checkpoints by `run.settings.evaluation`, with the models from the files that it names.
 
-        draw(None, BASE)
-        for one in self.checkpoints:
-            with self._leaving_out(one.path, observer):
-                draw(one.path, self.digests[one.path])
-            if one in self.checkpoints:
-                board.score(one.step, one.path, self.digests[one.path], observer)
-        report = board.publish(observer)
-        if report is None:
-            raise AnimaError(f"The checkpoints of {board.store.result.stem} were deleted while they were scored.")
-        return report
+    `result` says which run is meant, such as `Trained.path`. By default it is the latest under the run's name.
+    """
+    settings = run.settings
+    output = settings.output
+    folder = RunFolder(result.absolute()) if result else RunFolder.latest(output.folder, output.name, observer.note)
+    folder.require_checkpoints()
+    models = open_models(run, observer)
+    dataset = scan_run(run, models.family, observer)
+    pipeline = Pipeline(models, settings.load_options)
+    return evaluate(folder, pipeline, dataset, settings.evaluation, settings.fast_sampling, observer)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,25 +16,26 @@ from ..base.errors import amount_of, require, require_choice, some_of
 from ..families.checkpoint import checkpoint_metadata, checkpoint_weights, finite
 from ..families.contract import Family
 from ..methods.lllite.files import is_lllite, lllite_depth, remapped_lllite
-from ..methods.lora.editing import Budget, Reduced, extracted, merged, reduced
+from ..methods.lora.applying import text_with_adapter, with_adapter
+from ..methods.lora.editing import Budget, Reduced, extracted, reduced
 from ..methods.lora.files import (
     adapter_weights,
-    fitted,
     low_rank_part,
     open_adapter,
     open_any_adapter,
     remapped,
     save_adapter,
 )
-from ..methods.lora.keys import KEY_STYLES, AdapterFile, require_shapes
+from ..methods.lora.keys import KEY_STYLES, AdapterFile
 from ..methods.lora.report import PASSED_OVER, adapter_facts, adapter_report, warnings_about
 from ..methods.lora.strengths import Strengths
 from ..methods.lora.updates import Adapter, Difference, LoKrWeights
+from ..runs.upgrade import upgraded_metadata
 from ..runtime.devices import pick_device
 from ..runtime.precision import DTYPES
 from ..weights.all_in_one import QWEN3, on_its_own
 from ..weights.lazy import Weights
-from ..weights.metadata import DEPTH_KEY, OWN_RUN_KEYS
+from ..weights.metadata import DEPTH_KEY, OWN_RUN_KEYS, SOURCE_KEY, USAGE_KEYS
 from ..weights.pretrained import open_file
 from ..weights.scaled import unpacked
 from ..weights.tensor_file import SUFFIX, write_weights
@@ -61,13 +63,21 @@ class Target:
 
     path: Path
     key_style: str = "comfyui"
-    precision: str = "fp32"
+    precision: str | None = None
+    """None is the source's for a resized or extracted LoRA, and otherwise fp32."""
     choose_path: ChoosePath | None = None
 
     def __post_init__(self) -> None:
         require_new(self.path)
         require_choice("The key style", self.key_style, KEY_STYLES)
-        require_choice("The precision to save in", self.precision, DTYPES)
+        require_choice("The precision to save in", self.precision or "fp32", DTYPES)
+
+    def like(self, source: Weights | None) -> Target:
+        """Without a precision of its own, take that of the source's largest tensor."""
+        if self.precision or not source:
+            return self
+        largest = max(source.entries.values(), key=lambda entry: math.prod(entry.shape))
+        return replace(self, precision=next((name for name in DTYPES if DTYPES[name] == largest.dtype), "bf16"))
 
 
 def _ranks(adapter: Adapter) -> list[int]:
@@ -75,7 +85,10 @@ def _ranks(adapter: Adapter) -> list[int]:
 
 
 def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
-    path, dtype = target.path, DTYPES[target.precision]
+    path = target.path
+    dtype = DTYPES[target.precision or "fp32"]
+    if file.source:
+        file = replace(file, metadata={SOURCE_KEY: file.source.digest(), **upgraded_metadata(file.metadata)})
     if target.choose_path:
         rank = max(_ranks({**file.layers, **file.text_layers}), default=0)
         path = target.choose_path(adapter_weights(file, family, target.key_style, dtype), rank)
@@ -100,7 +113,14 @@ def _remapping(made_for: int, depth: int) -> str:
     return f"Remapped from {made_for} blocks to {depth}.{lost}"
 
 
-def remap_lllite(stored: Weights, family: Family[Any], path: Path, depth: int, made_for: int = 0) -> str:
+def remap_lllite(
+    stored: Weights,
+    family: Family[Any],
+    path: Path,
+    depth: int,
+    made_for: int = 0,
+    choose_path: ChoosePath | None = None,
+) -> str:
     """Write a ControlNet-LLLite for a model of another depth."""
     require_new(path)
     if not is_lllite(stored):
@@ -109,7 +129,9 @@ def remap_lllite(stored: Weights, family: Family[Any], path: Path, depth: int, m
     require(made_for != depth, f"{stored.name} needs no remapping for a model of {depth} blocks.")
     moved = remapped_lllite(stored, family, made_for, depth, may_drop=True)
     metadata = {key: value for key, value in moved.metadata.items() if key not in OWN_RUN_KEYS}
-    write_weights(path, moved, metadata, overwrite=False)
+    path = choose_path(moved, 0) if choose_path else path
+    if not (choose_path and path.exists()):
+        write_weights(path, moved, metadata, overwrite=False)
     return f"{_remapping(made_for, depth)} It is saved as {path.name}."
 
 
@@ -125,7 +147,8 @@ def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budge
     layers, text = (reduced(part, budget, observer) for part in (file.layers, file.text_layers))
     stale = ("ss_network_args", "ss_network_module")
     metadata = {key: value for key, value in file.metadata.items() if key not in stale}
-    saved = convert(replace(file, layers=layers.adapter, text_layers=text.adapter, metadata=metadata), family, target)
+    smaller = replace(file, layers=layers.adapter, text_layers=text.adapter, metadata=metadata)
+    saved = convert(smaller, family, target.like(file.source))
     return f"{saved} {_kept(layers if file.layers else text)}"
 
 
@@ -147,7 +170,8 @@ def extract(
     depth = len(family.blocks(family.skeleton(base)))
     family.skeleton(tuned)
     result = extracted(base, tuned, budget, pick_device(device) if isinstance(device, str) else device, observer)
-    metadata = {**checkpoint_metadata(family, target.path.stem), **family.adapter_metadata}
+    metadata = {key: value for key, value in upgraded_metadata(tuned.metadata).items() if key in USAGE_KEYS}
+    metadata |= {**checkpoint_metadata(family, target.path.stem), **family.adapter_metadata}
     metadata |= {DEPTH_KEY: str(depth), "ss_sd_model_name": base.name, "ss_output_name": target.path.stem}
     if dense := sum(isinstance(update, Difference) for update in result.adapter.values()):
         observer.note(
@@ -155,30 +179,9 @@ def extract(
         )
     if warning := passed_over_by_comfyui(result.adapter, base):
         observer.note(warning)
-    return f"{convert(AdapterFile(tuned.name, result.adapter, {}, metadata), family, target)} {_kept(result)}"
-
-
-def with_adapter(
-    family: Family[Any],
-    base: Weights,
-    file: AdapterFile,
-    strengths: Strengths,
-    note: Callable[[str], None],
-    dtype: torch.dtype | None = None,
-    made_for: int = 0,
-) -> Weights:
-    """A diffusion model's weights with an adapter merged in."""
-    model = family.skeleton(base)
-    layers = fitted(file, family, model, note, made_for).layers
-    return merged(base, layers, strengths.for_layers(family, len(family.blocks(model))), dtype)
-
-
-def text_with_adapter(weights: Weights, file: AdapterFile, strengths: Strengths, dtype: torch.dtype | None) -> Weights:
-    """A text encoder's weights, under any key prefix, with an adapter merged in."""
-    prefix = weights.prefix_of(f"{next(iter(file.text_layers))}.weight") or ""
-    layers = {prefix + path: update for path, update in file.text_layers.items()}
-    require_shapes(layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
-    return merged(weights, layers, lambda path: strengths.for_text, dtype)
+    return (
+        f"{convert(AdapterFile(tuned.name, result.adapter, {}, metadata), family, target.like(tuned))} {_kept(result)}"
+    )
 
 
 def merge(

@@ -1,105 +1,26 @@
-"""Sampling from files on disk, with one model in memory at a time."""
+"""Sampling prompts with the models from files."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.callbacks import QUIET, Observer
-from ..base.encoders import EncodedText
 from ..base.errors import require
-from ..evaluation.preview_prompts import encode_control, read_image
-from ..evaluation.prompts import Prompt
-from ..families import open_model
-from ..families.contract import Family
-from ..families.generate import empty_latents, generate, sampling_memory
-from ..methods.lora.editing import merged
-from ..methods.lora.files import fitted, open_adapter
-from ..methods.lora.keys import AdapterFile
-from ..methods.lora.layers import Lora, attached
-from ..methods.lora.strengths import Strengths
-from ..methods.lora.updates import LoRAWeights, times
-from ..runtime.attention import choose_kernel, use_kernel
-from ..runtime.devices import pick_device
-from ..runtime.fitting import fitted_to
-from ..runtime.precision import compute_dtype
-from ..runtime.quantizing import OFF, require_quantization
+from ..base.files import require_replaceable
+from ..base.marks import LATENTS, SAMPLE, marked
+from ..data.media.video_output import IMAGE_SUFFIX, VIDEO_SUFFIX, write_sample
+from ..pipeline.file_models import FileModels
+from ..pipeline.model_files import ModelFiles
+from ..pipeline.pipeline import Pipeline
+from ..pipeline.prompts import Prompt
 from ..sampling.euler import SampleSettings
-from ..training.callbacks.previews import encode_prompts
-from ..training.run import ModelFiles
 from ..weights.lazy import Weights
-from .encoders import load_codec, load_control_encoder, load_text_encoder, needed, release
-
-Adapters = Sequence[tuple[AdapterFile, Strengths]]
-
-
-class AppliedLora(NamedTuple):
-    path: Path
-    strengths: Strengths = Strengths()
-    made_for: int = 0
-    """The number of blocks that it was trained on. 0 detects it."""
-
-
-def _summed(updates: Sequence[LoRAWeights]) -> LoRAWeights:
-    """One LoRA whose change is the sum of theirs."""
-    if len(updates) == 1:
-        return updates[0]
-    down = torch.cat([update.down for update in updates])
-    up = torch.cat([update.up * update.scale for update in updates], dim=1)
-    return LoRAWeights(down, up, alpha=len(down))
-
-
-def _with_adapters(
-    family: Family[Any], weights: Weights, skeleton: nn.Module, adapters: Adapters, dtype: torch.dtype
-) -> tuple[Weights, Lora]:
-    """Merge the adapters in order, but for the linear layers that have only plain LoRAs.
-
-    Those are returned, to run unmerged, since merging into half precision rounds part of them away.
-    """
-    plain = {path for path, layer in skeleton.named_modules() if isinstance(layer, nn.Linear)}
-    for file, _ in adapters:
-        plain -= {path for path, update in file.layers.items() if not isinstance(update, LoRAWeights)}
-    unmerged: dict[str, list[Any]] = defaultdict(list)
-    for file, strengths in adapters:
-        strength = strengths.for_layers(family, len(family.blocks(skeleton)))
-        rest = {}
-        for path, update in file.layers.items():
-            if path in plain and isinstance(update, LoRAWeights):
-                unmerged[path].append(times(update, strength(path)))
-            else:
-                rest[path] = update
-        weights = merged(weights, rest, strength, dtype)
-    return weights, {path: _summed(updates) for path, updates in unmerged.items()}
-
-
-@contextmanager
-def sampling_model(
-    family: Family[Any],
-    base: Weights,
-    adapters: Adapters,
-    latents: Tensor,
-    device: torch.device,
-    dtype: torch.dtype,
-    observer: Observer = QUIET,
-    attention: str = "auto",
-    quantize: str = OFF,
-) -> Iterator[nn.Module]:
-    """Load the model with adapters, and keep as much of it on the device as leaves room to sample such latents."""
-    skeleton = family.skeleton(base)
-    weights, unmerged = _with_adapters(family, family.stored_for(base, dtype, device), skeleton, adapters, dtype)
-    model = family.load_quantized(weights, quantize, "cpu", observer)
-    blocks, working = family.blocks(model), sampling_memory(family, skeleton, latents.shape, dtype, together=False)
-    use_kernel(blocks, choose_kernel(attention, device, dtype, False, observer.note))
-    with attached(model, unmerged), fitted_to(device, model, blocks, working) as streamed:
-        if streamed:
-            observer.note(f"The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.")
-        yield model
+from ..weights.tensor_file import write_weights
 
 
 def sample_files(
@@ -110,96 +31,58 @@ def sample_files(
     settings: SampleSettings,
     *,
     lora: Path | None = None,
-    strengths: Strengths | None = None,
-    made_for: int = 0,
-    precision: str = "auto",
-    device: str = "auto",
-    observer: Observer = QUIET,
-    attention: str = "auto",
-    quantize: str = OFF,
     frames: int = 1,
     image: Path | None = None,
-    loras: Sequence[AppliedLora] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Sample one image or clip for each prompt. Returns the normalised latents and their pixels.
-
-    `loras` are applied after `lora`, each with its own strengths.
-    """
-    where = pick_device(device)
-    dtype = compute_dtype(precision, where)
-    family, base = open_model(needed(files.model, "a model"), files.llm_adapter)
-    start = empty_latents(family, *size, len(prompts), frames)
-    skeleton = family.skeleton(base)
-    require_quantization(quantize, where)
-    require(image is not None or not family.takes_control(skeleton), f"{base.name} needs an image. Give it as --image.")
-    takes_image = family.takes_control(skeleton) or family.may_take_start_image
-    require(image is None or takes_image, f"{base.name} takes no start image. Leave --image out.")
-    family.require_image_encoder(skeleton, files.image_encoder is not None)
-    start_image = read_image(image) if image else None
+    """Sample one image or clip for each prompt. Returns the normalised latents and their pixels."""
+    pipeline = Pipeline(FileModels(files))
     if lora:
-        loras = [AppliedLora(lora, strengths or Strengths(), made_for), *loras]
-    adapters = []
-    for one in loras:
-        file = fitted(open_adapter(one.path, family, skeleton), family, skeleton, observer.note, one.made_for)
-        one.strengths.for_layers(family, len(family.blocks(skeleton)))  # it refuses unknown blocks before any loading
-        adapters.append((file, one.strengths))
-    codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
-    control = load_control_encoder(family, files, start_image is not None, codec, where, observer)
-    controls = [encode_control(control, start_image, size, frames)] if control and start_image else []
-    del control
-
-    encoder = load_text_encoder(family, files, adapters, where, observer)
-    *positive, unwanted = encoder.encode([*prompts, negative], literal=False)
-    del encoder
-    release()
-
-    with sampling_model(family, base, adapters, start, where, dtype, observer, attention, quantize) as model:
-        latents = generate(family, model, positive, [unwanted], start, settings, dtype, observer, controls=controls)
-    del model
-    release()
-    return latents, torch.cat([codec.decode(item[None]) for item in latents])
+        pipeline = pipeline.with_result(lora)
+    shared = prompt_for(negative, size, settings, frames, image)
+    return sample_batch(pipeline, [replace(shared, prompt=text) for text in prompts])
 
 
-def generate_each(
-    family: Family[Any],
-    model: nn.Module,
-    prompts: Sequence[Prompt],
-    texts: Mapping[str, EncodedText],
-    dtype: torch.dtype,
-    observer: Observer,
-) -> list[Tensor]:
-    """Sample the latents of one still image for each prompt."""
-
-    def one(p: Prompt) -> Tensor:
-        start, settings = (
-            empty_latents(family, p.width, p.height),
-            SampleSettings(p.sample_steps, p.scale, p.flow_shift, seed=p.seed),
-        )
-        return generate(family, model, [texts[p.prompt]], [texts[p.negative_prompt]], start, settings, dtype, observer)
-
-    return list(map(one, prompts))
+def prompt_for(
+    negative: str, size: tuple[int, int], settings: SampleSettings, frames: int = 1, image: Path | None = None
+) -> Prompt:
+    """Make a prompt that lacks only its text."""
+    require(settings.denoise == 1, "A denoise below 1 needs an image to start from.")
+    return Prompt(
+        "", negative, *size, settings.seed, settings.steps, settings.cfg, settings.shift, frames, str(image or "")
+    )
 
 
-def sample_prompts(
-    files: ModelFiles,
-    prompts: Sequence[Prompt],
-    lora: Path,
-    device: str = "auto",
-    observer: Observer = QUIET,
-    strength: float = 1.0,
-) -> list[Tensor]:
-    """Sample still images with a LoRA, each with its own size, seed and settings. Returns their pixels."""
-    where, strengths = pick_device(device), Strengths(strength)
-    dtype, (family, base) = compute_dtype("auto", where), open_model(needed(files.model, "a model"), files.llm_adapter)
-    skeleton, starts = family.skeleton(base), [empty_latents(family, p.width, p.height) for p in prompts]
-    file = fitted(open_adapter(lora, family, skeleton), family, skeleton, observer.note)
-    codec = load_codec(needed(files.vae, "a VAE"), where, observer=observer, space=family.latent_space)
-    texts = encode_prompts(prompts, load_text_encoder(family, files, [(file, strengths)], where, observer))
-    release()
-    with sampling_model(
-        family, base, [(file, strengths)], max(starts, key=Tensor.numel), where, dtype, observer
-    ) as model:
-        results = generate_each(family, model, prompts, texts, dtype, observer)
-    del model
-    release()
-    return [codec.decode(latents)[0] for latents in results]
+def sample_batch(pipeline: Pipeline, prompts: Sequence[Prompt], observer: Observer = QUIET) -> tuple[Tensor, Tensor]:
+    """Like `sample_files`, for prompts that differ only in their texts."""
+    models = pipeline.models
+    if prompts[0].image_path:
+        takes_image = models.takes_control or models.family.may_take_start_image
+        require(takes_image, f"{models.name} takes no start image. Leave --image out.")
+    else:
+        require(not models.takes_control, f"{models.name} needs an image. Give it as --image.")
+    latents = pipeline.sample(prompts, observer, batched=True)
+    return torch.cat(latents), torch.stack([models.decoder(item, observer) for item in latents])
+
+
+def sample_to_file(
+    pipeline: Pipeline, prompt: Prompt, out: Path, latents_out: Path | None, observer: Observer = QUIET
+) -> None:
+    """Check the output paths, sample, and save."""
+    family = pipeline.models.family
+    is_video = out.suffix.lower() == VIDEO_SUFFIX
+    require(is_video or out.suffix.lower() == IMAGE_SUFFIX, f"--out must name a .png file, or an .mp4, not {out}.")
+    require(not is_video or bool(family.frame_rate), f"--out must name a .png file, not {out}.")
+    frames = prompt.frame_count
+    require(frames == 1 or is_video, f"{frames} frames need a video model, and an .mp4 file as --out.")
+    require(Path(prompt.image_path).resolve() != out.resolve(), "--out names the start image.")
+    if latents_out:
+        inputs = [*vars(pipeline.models.files).values(), *(result.path for result in pipeline.results)]
+        is_input = latents_out.resolve() in (path.resolve() for path in inputs if isinstance(path, Path))
+        require(not is_input, "--save-latents names a model's file.")
+        require(latents_out.resolve() != out.resolve(), "--save-latents and --out name the same file.")
+        require_replaceable(latents_out, marked(LATENTS))
+    require_replaceable(out, marked(SAMPLE))
+    latents, pixels = sample_batch(pipeline, [prompt], observer)
+    if latents_out:
+        write_weights(latents_out, Weights.of({"latents": latents}), {"comment": LATENTS}, overwrite=marked(LATENTS))
+    write_sample(out, pixels[0], family.frame_rate, mark=SAMPLE)

@@ -20,7 +20,7 @@ from ..data.sources.dataset import Dataset, Item
 from ..data.sources.held_out import with_held_out
 from ..data.sources.regularisation import balanced
 from ..data.sources.triggers import Trigger, is_generic, plain_caption, trained_items, triggers_of
-from ..training.checkpoints.run_record import records_named
+from ..runs.record import records_named
 from ..training.identity import identify
 from ..training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
 from ..training.settings import TrainSettings

@@ -1,0 +1,1 @@
+"""What can be trained. Each folder here is a method, whose `settings` module has its `Method` class."""

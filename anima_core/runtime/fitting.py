@@ -18,8 +18,10 @@ _USABLE = 0.9
 
 
 @contextmanager
-def fitted_to(device: torch.device, model: nn.Module, blocks: Sequence[nn.Module], working: int) -> Iterator[int]:
-    """Move a model to `device`, streaming enough blocks from RAM to leave `working` bytes free. Yields how many."""
+def fitted_to(
+    device: torch.device, model: nn.Module, blocks: Sequence[nn.Module], working: int
+) -> Iterator[Arrangement]:
+    """Move a model to `device`, streaming enough blocks from RAM to leave `working` bytes free."""
     device = torch.empty(0, device=device).device  # with its index
     free, streamed = memory.free_memory(device), 0
     if free is not None and memory.has_own_memory(device):
@@ -29,4 +31,4 @@ def fitted_to(device: torch.device, model: nn.Module, blocks: Sequence[nn.Module
     arrangement = Arrangement(model, blocks, device)
     with arrangement.entered():
         arrangement.follow(MemoryPlan(streamed=streamed))
-        yield streamed
+        yield arrangement

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, SAMPLING, Observer, stop_if_asked
 from ..base.errors import require
 from .flow import shifted
 
@@ -62,7 +62,7 @@ def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
     for step in range(steps):
         stop_if_asked(observer)
         x = x + (sigmas[step + 1] - sigmas[step]) * velocity(x, sigmas[step].expand(len(x)))
-        observer.progress("Sampling", step + 1, steps)
+        observer.progress(SAMPLING, step + 1, steps)
     return x
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, SAMPLING, Observer, stop_if_asked
 from .euler import SampleSettings, Velocity
 from .flow import TIMESTEPS, shifted
 
@@ -38,7 +38,7 @@ def unipc(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
     def clean(x: Tensor, step: int) -> Tensor:
         stop_if_asked(observer)
         guess = x - levels[step] * velocity(x, whole[step].expand(len(x)))
-        observer.progress("Sampling", step + 1, steps)
+        observer.progress(SAMPLING, step + 1, steps)
         return guess
 
     earlier = now = clean(x, 0)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
+from ..base.callbacks import ignore
 from ..base.encoders import PIXELS
 from ..base.errors import require, some_of
 from ..data.cache.building import CachedDataset
@@ -17,8 +17,10 @@ from ..data.sources.dataset import Dataset
 from ..families import known_families
 from ..families.contract import Family
 from ..methods.lllite.settings import EDGES
+from ..pipeline.models import Models
 from ..runtime.precision import compute_dtype
 from ..runtime.quantizing import require_quantization
+from .callbacks.preview_lora import open_preview_lora
 from .callbacks.trackers import require_trackers
 from .optim.kinds import KINDS
 from .optim.trial import tried_kind
@@ -31,6 +33,29 @@ EDGE_MAPS_CHECKED = 100
 def require_libraries(settings: TrainSettings) -> None:
     KINDS[settings.optimizer.kind].load()
     require_trackers(settings.tracking)
+
+
+def require_patience_counts(settings: TrainSettings) -> None:
+    require(
+        not settings.evaluation.patience or bool(settings.saving.every_steps or settings.saving.every_epochs),
+        "evaluation_patience counts checkpoints, and this run saves none. Set save_every_n_steps or "
+        "save_every_n_epochs, or connect Anima Save Settings.",
+    )
+
+
+def require_runnable(settings: TrainSettings, device: torch.device, processes: int = 1) -> None:
+    """Check the settings against this machine."""
+    require_libraries(settings)
+    require_patience_counts(settings)
+    require_device(settings, device, processes)
+
+
+def require_fit(settings: TrainSettings, models: Models) -> None:
+    """Check the settings against the model."""
+    if not settings.text_encoder.is_in_use:  # otherwise its layers are not all there yet
+        settings.method.require_fit(models.family, models.skeleton, settings.seed)
+    open_preview_lora(settings.fast_sampling, models.family, models.skeleton, ignore)
+    settings.memory.require_depth(len(models.family.blocks(models.skeleton)))
 
 
 def require_device(settings: TrainSettings, device: torch.device, processes: int) -> None:
@@ -78,14 +103,14 @@ def require_stills_or_video(family: Family[Any], dataset: Dataset) -> None:
     )
 
 
-def uses_start_images(family: Family[Any], model: nn.Module, settings: TrainSettings | None) -> bool:
+def uses_start_images(models: Models, settings: TrainSettings) -> bool:
     """Whether a run gives the model the start images or control images of the family's `control_encoder`."""
-    is_asked = bool(settings and settings.start_frame.is_given)
+    is_asked = settings.start_frame.is_given
     require(
-        family.may_take_start_image or not is_asked,
+        models.family.may_take_start_image or not is_asked,
         "image_to_video is for a model that works with or without a start image, such as TI2V-5B. Turn it off.",
     )
-    return is_asked or family.takes_control(model)
+    return is_asked or models.takes_control
 
 
 def _note_blank_edge_maps(data: CachedDataset, note: Callable[[str], None]) -> None:
@@ -97,14 +122,8 @@ def _note_blank_edge_maps(data: CachedDataset, note: Callable[[str], None]) -> N
         )
 
 
-def data_for(
-    family: Family[Any],
-    model: nn.Module,
-    data: CachedDataset,
-    note: Callable[[str], None],
-    settings: TrainSettings | None = None,
-) -> CachedDataset:
-    """Refuse a cache that was made for another kind of model, and drop controls that this one does not use."""
+def require_cached_for(family: Family[Any], data: CachedDataset) -> None:
+    """Refuse a cache that was made for another kind of model."""
     cached_by = next((known for known in known_families() if known.name == data.family), family)
     require(
         family.reads_texts_of(cached_by),
@@ -116,28 +135,6 @@ def data_for(
         f"The dataset was cached with the {data.family} family's VAE. Load the one that belongs to the model.",
     )
     require_trainable(family, data.dataset)
-    has_starts = uses_start_images(family, model, settings)
-    if settings and (settings.lllite or settings.slider.pairs):
-        require(not has_starts, "This model starts from an image, and can take no further control.")
-        require(not data.dataset.has_clips, "Control images and a slider's pairs are for still images, not clips.")
-        require(data.has_controls, "The control images are not cached. Call cache_for_run on the dataset.")
-        if settings.lllite and settings.lllite.source == EDGES:
-            _note_blank_edge_maps(data, note)
-        return data
-    if has_starts:
-        require(
-            data.has_controls,
-            "This model is conditioned on a start image or control image, and the dataset was cached without them. "
-            "Give the cache its image encoder: clip in a run file, or clip_vision on the cache node.",
-        )
-        return data
-    require(
-        not any(source.control_folder for source in data.dataset.sources),
-        "This model takes no control images. Remove control_directory, or train an LLLite or a slider from them.",
-    )
-    if data.has_controls:
-        note("This model takes no start image, so the cached ones are not used.")
-    return data.without_controls() if data.has_controls else data
 
 
 def _unused_keep_settings(saving: SaveSettings) -> list[str]:
@@ -148,7 +145,10 @@ def _unused_keep_settings(saving: SaveSettings) -> list[str]:
     return [name for name, (keep, every) in pairs.items() if keep and not every]
 
 
-def note_settings(settings: TrainSettings, dataset: Dataset, note: Callable[[str], None]) -> None:
+def note_settings(settings: TrainSettings, data: CachedDataset, note: Callable[[str], None]) -> None:
+    dataset = data.dataset
+    if settings.lllite and settings.lllite.source == EDGES:
+        _note_blank_edge_maps(data, note)
     for warning in () if settings.slider.uses_prompts else dataset.warnings():
         note(warning)
     optimizer, previews = settings.optimizer, settings.previews

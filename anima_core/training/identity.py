@@ -20,11 +20,12 @@ from ..base.settings import settings_of, walk
 from ..base.values import AUTO
 from ..data.cache.building import CachedDataset
 from ..data.cache.plan import CachedItem
+from ..methods.contract import Method
 from ..methods.lora.files import adapter_digest
 from ..methods.lora.settings import block_numbers
 from ..runtime.quantizing import OFF
 from .optim.kinds import KINDS
-from .settings import TrainSettings
+from .settings import METHODS, TrainSettings
 
 # Stored identities depend on the next three tables. A new setting or group belongs in none of them.
 _TITLES = {"lora": "adapter ", "optimizer": "optimizer ", "noise": "", "fine_tune": "fine-tune "}
@@ -35,12 +36,13 @@ _EVEN_AT_DEFAULT = frozenset(
 )
 _DIGESTS = {
     "base": "the base model",
-    "pictures": "the images (or their sizes, or the VAE)",
-    "captions": "the captions (or the text encoder)",
+    "pictures": "an image, its size or the VAE",
+    "captions": "a caption or the text encoder",
     "showings": "the repeats, masks, caption dropout or batch sizes",
     "adapter start": "the adapter to start from",
     "setting lllite start": "the LLLite to start from",
 }
+_OF_THE_DATASET = {"pictures", "captions", "showings"}
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,30 @@ class Identity:
     key: str
     recipe: Mapping[str, str]
     """The identity's parts by name, for saying how two runs differ. It contains no paths and no captions."""
+    images: int = 0
+    """The dataset's number of files."""
 
-    def differences(self, earlier: Mapping[str, str]) -> str:
-        names = [name for name in {**earlier, **self.recipe} if earlier.get(name) != self.recipe.get(name)]
-        listed = some_of(
-            f"{_DIGESTS[name]} changed"
-            if name in _DIGESTS
-            else f"{name} was {earlier.get(name, 'not set')} and is now {self.recipe.get(name, 'not set')}"
-            for name in names
-        )
-        return listed or "the dataset changed"
+    def _changed(self, earlier: Mapping[str, str]) -> list[str]:
+        return [name for name in {**earlier, **self.recipe} if earlier.get(name) != self.recipe.get(name)]
+
+    def differs_only_in_data(self, earlier: Mapping[str, str]) -> bool:
+        return _OF_THE_DATASET.issuperset(self._changed(earlier))
+
+    def differences(self, earlier: Mapping[str, str], earlier_images: int = 0) -> str:
+        names = self._changed(earlier)
+        changes = []
+        if earlier_images and (added := self.images - earlier_images):
+            count = "1 image was" if abs(added) == 1 else f"{abs(added)} images were"
+            changes.append(f"{count} {'added' if added > 0 else 'removed'}")
+            names = [name for name in names if name not in _OF_THE_DATASET]
+        for name in names:
+            if name in _DIGESTS:
+                changes.append(f"{_DIGESTS[name]} changed")
+            else:
+                changes.append(
+                    f"{name} was {earlier.get(name, 'not set')} and is now {self.recipe.get(name, 'not set')}"
+                )
+        return some_of(changes) or "the dataset changed"
 
 
 def _item(cached: CachedItem, processes: int) -> list[object]:
@@ -126,6 +142,12 @@ def _settings_values(settings: TrainSettings) -> dict[str, dict[str, str]]:
     return {title: part for title, part in values.items() if part}
 
 
+def method_in(recipe: Mapping[str, str]) -> type[Method]:
+    """Find what a run trains. A method other than these two is marked as on."""
+    usual = METHODS["lora" if "rank" in recipe else "fine_tune"]
+    return next((method for name, method in METHODS.items() if f"setting {name}" in recipe), usual)
+
+
 def identify(
     base_digest: str, data: CachedDataset, settings: TrainSettings, dtype: torch.dtype, processes: int = 1
 ) -> Identity:
@@ -151,4 +173,5 @@ def identify(
         **{name: str(value) for name, value in totals.items()},
         "precision": str(dtype).removeprefix("torch."),
     }
-    return Identity(key_of(base_digest, items + limits, list(values.values()), *totals.values(), str(dtype)), recipe)
+    key = key_of(base_digest, items + limits, list(values.values()), *totals.values(), str(dtype))
+    return Identity(key, recipe, len({cached.item.path for cached in data.items}))

@@ -11,13 +11,14 @@ from pathlib import Path
 from ..base.errors import AnimaError, require
 from ..base.files import require_file_name
 from ..base.settings import Settings, Widget, groups_of, setting
-from ..evaluation.prompts import Prompt
 from ..evaluation.settings import EvaluationSettings, FastSampling
 from ..methods.contract import Method
 from ..methods.finetune.settings import FineTuneSettings
 from ..methods.lllite.settings import LLLiteSettings
 from ..methods.lora.keys import KEY_STYLES
 from ..methods.lora.settings import LoraSettings
+from ..pipeline.model_files import LoadOptions
+from ..pipeline.prompts import Prompt
 from ..runtime.precision import DTYPES
 from ..runtime.quantizing import OFF
 from ..sampling.flow import NoiseSettings
@@ -177,6 +178,10 @@ class TrackerSettings(Settings):
         self._check()
         require_file_name("log_prefix", f"{self.prefix}run")
 
+    @property
+    def is_in_use(self) -> bool:
+        return self.trackers != "none"
+
 
 @dataclass(frozen=True)
 class TrainSettings(Settings):
@@ -308,6 +313,12 @@ class TrainSettings(Settings):
         }
         for conflict in (text for text, applies in conflicts.items() if applies):
             raise AnimaError(f"fused_backward_pass changes weights before the step is over, so it cannot {conflict}.")
+
+    @property
+    def load_options(self) -> LoadOptions:
+        """How its results are drawn after training."""
+        memory = self.memory
+        return LoadOptions(memory.precision, memory.attention, memory.quantize, memory.limit, self.experts.boundary)
 
     @property
     def base_rate(self) -> float:

@@ -12,10 +12,10 @@ from ..base.callbacks import QUIET, Observer
 from ..data.batches import Batch
 from ..families.contract import Family
 from ..methods.contract import Attachment, TrainableParameters
+from ..pipeline.denoiser import Denoiser
 from .distributed.context import SINGLE_PROCESS, DistributedContext
 from .memory.auto_compile import with_compile_decided
 from .memory.planner import Planner
-from .objectives.base import Denoiser
 from .settings import TrainSettings
 from .trainer import Trainer
 

@@ -17,14 +17,16 @@ from ..base.errors import AnimaError, cleaning_up
 from ..data.batches import Batch
 from ..data.cache.building import CachedDataset
 from ..methods.contract import TrainableParameters
+from ..pipeline.denoiser import Denoiser
+from ..runs.log import SampleLoss
+from ..runs.upgrade import upgraded_fields
 from ..runtime.upcasting import upcast
 from ..weights.lazy import Weights
 from ..weights.metadata import STEPS_KEY
-from .callbacks.base import FINISH, REQUESTS, Callback, CallbackList, SampleLoss
+from .callbacks.base import FINISH, REQUESTS, Callback, CallbackList
 from .distributed.context import SINGLE_PROCESS, DistributedContext
 from .distributed.engines import engine_for
 from .memory.planner import Planner
-from .objectives.base import Denoiser
 from .objectives.selection import objective_for
 from .optim.fused_backward import fused_backward_step
 from .optim.loss_scaler import LossScaler
@@ -45,10 +47,10 @@ class Diverged(AnimaError):
 
 
 @dataclass
-class TrainingState:
+class ValidationState:
     """The validation results so far. Its fields are stored under these names."""
 
-    pictures: str = ""
+    dataset_hash: str = ""
     """A hash of the validation set, since losses on other images cannot be compared."""
     last_step: int = -1
     last_loss: float | None = None
@@ -84,7 +86,7 @@ class Trainer:
         self._multipliers = [rate / optimizer.learning_rate for rate in rates]
         self.updater = self.updater_for(optimizer, observer.note)
         self.scaler = LossScaler(enabled=denoiser.dtype == torch.float16)
-        self.callbacks, self.state = CallbackList(), TrainingState()
+        self.callbacks, self.state = CallbackList(), ValidationState()
         self.step = self.last_good_step = 0
         """`step` counts skipped steps too."""
         self.stop_at: int | None = None
@@ -245,5 +247,5 @@ class Trainer:
             self._use_measured_rate(counters["learning_rate"])
         load_optimizer_state(self.updater, self.trainable.rates, state, counters)
         self.scaler.load_state_dict(counters)
-        self.state = TrainingState(**counters["validation"])
+        self.state = ValidationState(**upgraded_fields(counters["validation"]))
         self.step = self.last_good_step = int(state.metadata[STEPS_KEY])

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
+from typing import Any
+
+import pydantic
 
 from ..base.settings import Settings, setting
 
@@ -17,6 +22,8 @@ PLANNED_KEY, ASKED_KEY = "anima_planned_steps", "anima_asked_for"
 RUN_ID_KEY = "anima_run_id"
 """It distinguishes runs that have the same identity."""
 OWN_RUN_KEYS = RUN_ID_KEY, RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
+SOURCE_KEY = "anima_source_digest"
+"""The digest of the trained weights that a tool has made this file from."""
 DEPTH_KEY = "anima_blocks"
 VALIDATION_KEY = "anima_validation_loss"
 STEPS_KEY = "ss_steps"
@@ -31,8 +38,11 @@ MIN_TIMESTEP_KEY = "ss_min_timestep"
 MAX_TIMESTEP_KEY = "ss_max_timestep"
 BOUNDARY_KEY = "ss_timestep_boundary"
 """Only a LoRA for two experts has it."""
+RESOLUTION_KEY = "modelspec.resolution"
 HASH_KEY = "sshs_model_hash"
 SPEC_KEY, SPEC_VERSION = "modelspec.sai_model_spec", "1.0.0"
+USAGE_KEYS = TRIGGER_KEY, TRIGGERS_KEY, TAGS_KEY, SLIDER_KEY, RESOLUTION_KEY, "ss_resolution"
+"""They say how a result is used, and so hold for whatever is made from it."""
 _text = partial(setting, "", affects_result=False)
 
 
@@ -67,6 +77,22 @@ class About(Settings):
         names = ("title", "author", "description", "license", "tags", "usage_hint", "merged_from", "trigger_phrase")
         texts = {f"modelspec.{name}": getattr(self, name) for name in names} | {"ss_training_comment": self.comment}
         return {key: text for key, text in texts.items() if text}
+
+
+def stored(metadata: Mapping[str, str], key: str, kind: Any, default: Any) -> Any:
+    """Read an entry that is JSON of some type. Anyone may have written the file, so it may be anything else."""
+    with suppress(KeyError, ValueError):
+        return pydantic.TypeAdapter(kind).validate_json(metadata[key])
+    return default
+
+
+def recipe_in(metadata: Mapping[str, str]) -> dict[str, str]:
+    return stored(metadata, RECIPE_KEY, dict[str, str], {})
+
+
+def tag_counts(metadata: Mapping[str, str]) -> list[Counter[str]]:
+    """Read the tags of each folder."""
+    return list(map(Counter, stored(metadata, TAGS_KEY, dict[str, dict[str, int]], {}).values()))
 
 
 def trigger_words(triggers: Iterable[str]) -> list[str]:
@@ -106,6 +132,6 @@ def run_metadata(
         "ss_resolution": str(resolution),
         SPEC_KEY: SPEC_VERSION,
         "modelspec.title": name,
-        "modelspec.resolution": "{}x{}".format(*resolution),
+        RESOLUTION_KEY: "{}x{}".format(*resolution),
         "modelspec.date": today(),
     }

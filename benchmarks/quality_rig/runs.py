@@ -14,10 +14,10 @@ from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
 from anima_core.demo.drawings import SIZE
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
 from anima_core.jobs.sampling import sample_files
+from anima_core.jobs.training import train_run
+from anima_core.runs.log import LOG_SUFFIX, read_log
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.checkpoints.log import LOG_SUFFIX, read_log
 from anima_core.training.run import Run
 
 from .judge import Scores, judged, scenes_of
@@ -55,7 +55,7 @@ def run_of(task: Task, work: Path, name: str, values: Mapping[str, object], vali
 
 def scores_of(task: Task, lora: Path | None) -> Scores:
     prompts = [scene.prompt for scene in scenes_of(task)]
-    _, pixels = sample_files(miniature.FILES, prompts, "", (SIZE, SIZE), SAMPLING, lora=lora, precision="fp32")
+    _, pixels = sample_files(miniature.FILES, prompts, "", (SIZE, SIZE), SAMPLING, lora=lora)
     return judged(task, (pixels[:, :, 0].clamp(-1, 1) + 1) / 2)
 
 

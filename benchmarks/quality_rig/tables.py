@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from anima_core.jobs.evaluating_files import evaluate_run
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.evaluating import evaluate_run
+from anima_core.jobs.training import train_run
 from anima_core.training.checkpoints.saved import checkpoints_of_run
 
 from .judge import Scores

@@ -23,11 +23,11 @@ from anima_core.families.generate import generate
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.network import WanVAE
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.attention import choose_kernel, use_kernel
 from anima_core.sampling.euler import SampleSettings
 from anima_core.training.memory.planner import Planner
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
 from anima_core.training.setup import planned_trainer
 from anima_core.training.trainer import Trainer

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from comfy_api.latest import io
 
-from ...anima_core import AnimaError, Family, ModelFiles, TrainSettings
-from ...anima_core.base.callbacks import Observer
-from ...anima_core.base.encoders import ControlEncoder
+from ...anima_core import AnimaError, ModelFiles
 from ...anima_core.base.errors import require
-from ...anima_core.data.cache.building import CachedDataset, with_controls
-from ...anima_core.data.cache.controls import LLLiteControls
+from ...anima_core.data.cache.building import CachedDataset
 from ...anima_core.data.cache.prune import DAYS, prune
 from ...anima_core.data.cache.settings import SD_SCRIPTS_MODES, CacheSettings
 from ...anima_core.data.cache.usage import records_of
 from ...anima_core.data.sources.dataset import Dataset
-from ...anima_core.families import family_of_encoders
 from ...anima_core.interop.sd_scripts.export import write_sd_scripts_cache
 from ...anima_core.interop.sd_scripts.files import SD, SDXL, latents_file, text_file
-from ...anima_core.jobs.caching import cache_dataset, cache_for_run
-from ...anima_core.training.checks import data_for, uses_start_images
+from ...anima_core.jobs.caching import cache_dataset
+from ...anima_core.pipeline.model_files import VaeOptions
 from .. import sockets
 from ..host import fingerprints, paths
-from ..host.encoders import OwnTextEncoder, StockImageEncoder, StockTextEncoder, codec_of, text_encoder_of, vae_of
+from ..host.encoders import text_encoder_of
 from ..host.image_vaes import StockImageCodec, is_family_vae, is_image_vae
+from ..host.models import HostModels, Sockets
 from ..host.progress import NodeObserver
 from ..host.queueing import Queued, clip_vision_file, validate_or_raise
 from ..widgets import added, bool_input, declared_inputs, field_values, int_input
@@ -44,36 +40,17 @@ _cached = fingerprints.Ledger()
 class CacheHandle:
     data: CachedDataset
     encoders: ModelFiles
-    control: ControlEncoder | None = None
-    """Encodes the previews' start images."""
-    text_identity: str = ""
-    """Names its text encoder. To hold the encoder itself would keep that in RAM throughout every run."""
-    codec: Any = None
-    """For what a run caches besides."""
+    sockets: Sockets
+    """Without the text encoder, which would otherwise stay in RAM throughout every run."""
+    vae_options: VaeOptions
+    text_identity: str
 
-    def own_encoder(self, text_encoder: Any, node: str) -> OwnTextEncoder | StockTextEncoder:
-        """Wrap a node's text encoder, and refuse any but the cache's, which is the one that the run file names."""
-        require(text_encoder is not None, f"Connect {node}, with the loader's text_encoder.")
-        encoder = text_encoder_of(text_encoder)
+    def require_same_encoder(self, text_encoder: Any, node: str) -> None:
+        """The run file names the cache's text encoder, so no other may encode for the run."""
         require(
-            encoder.identity == self.text_identity,
+            text_encoder_of(text_encoder).identity == self.text_identity,
             f"{node} has another text encoder than Cache Anima Dataset. Connect the same one to both.",
         )
-        return encoder
-
-    def for_run(
-        self, family: Family[Any], skeleton: Any, settings: TrainSettings, text_encoder: Any, observer: Observer
-    ) -> CacheHandle:
-        """Add what only the model and the run's settings call for, such as further prompts or control images."""
-        has_starts = uses_start_images(family, skeleton, settings)
-        data, control = self.data, self.control if has_starts else None
-        if has_starts and not control:
-            family.require_image_encoder(skeleton, is_given=False)
-            data = with_controls(data, control := family.control_encoder(self.codec, None), observer)
-        node = "Anima Slider Settings" if settings.slider.is_in_use else "Anima Preservation Settings"
-        data = cache_for_run(data, settings, lambda: self.own_encoder(text_encoder, node), self.codec, observer)
-        data_for(family, skeleton, data, lambda message: None, settings)
-        return replace(self, data=data, control=LLLiteControls(settings.lllite) if settings.lllite else control)
 
 
 @dataclass(frozen=True)
@@ -83,7 +60,7 @@ class OtherModelsCache:
     model: str
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name not in ("data", "for_run"):
+        if name not in (*CacheHandle.__dataclass_fields__, "require_same_encoder"):
             raise AttributeError(name)
         raise AnimaError(f"These latents are for {self.model}. To train Anima, cache with the Qwen-Image VAE.")
 
@@ -188,27 +165,17 @@ class AnimaCacheDataset(io.ComfyNode):
             sd_scripts_cache,
             **field_values(CacheSettings, declared),
         )
-        encoder, codec = text_encoder_of(text_encoder), codec_of(vae, chunk_size, observer, no_half_vae)
-        family, control = family_of_encoders(encoder.family, vae_of(vae).space), None
-        if clip_vision is not None:
-            control = family.control_encoder(codec, StockImageEncoder(clip_vision))
-        elif any(source.control_folder for source in dataset.sources):
-            with suppress(AnimaError):  # they may be for an LLLite or a slider, which the training node caches
-                control = family.control_encoder(codec, None)
-            control = None if control and control.from_first_frame else control
-        data = cache_dataset(family, dataset, encoder, codec, paths.cache_folder(), settings, observer, control=control)
+        given = Sockets(None, text_encoder, vae, clip_vision=clip_vision)
+        files = ModelFiles(image_encoder=None if clip_vision is None else clip_vision_file(cls.hidden.prompt))
+        models = HostModels(given, observer, VaeOptions(chunk_size, no_half_vae), files)
+        control = None if clip_vision is None else models.control_encoder()
+        data = cache_dataset(dataset, models, paths.cache_folder(), settings, observer, control=control)
         _cached.record(data.files())
         if sd_scripts_cache == "write":
             _cached.record(file for item in dataset.items for file in (latents_file(item), text_file(item)))
-        files = ModelFiles(
-            text_encoder=encoder.path,
-            vae=vae_of(vae).path,
-            text_quantization=encoder.quantization,
-            image_encoder=None if clip_vision is None else clip_vision_file(cls.hidden.prompt),
-        )
-        return io.NodeOutput(
-            CacheHandle(data, files, control, encoder.identity, codec), ui=observer.report(data.report())
-        )
+        identity = models.text_encoder().identity
+        handle = CacheHandle(data, models.files, given._replace(text_encoder=None), models.vae, identity)
+        return io.NodeOutput(handle, ui=observer.report(data.report()))
 
 
 class AnimaPruneCache(io.ComfyNode):

@@ -15,7 +15,6 @@ from ...anima_core.data.media.views import PictureSettings
 from ...anima_core.data.sources.captions import CaptionSettings
 from ...anima_core.data.sources.dataset_keys import DATASET_KEYS
 from ...anima_core.data.sources.folders import walk
-from .. import sockets
 from ..host import fingerprints, paths
 from ..host.queueing import SettingsNode
 from ..widgets import (
@@ -47,7 +46,7 @@ class AnimaCaptionSettings(SettingsNode):
         inputs = declared_inputs(CaptionSettings, required=required)
         description = "Shuffles, drops and adds tags. It all works with cached text, because variants are cached."
         aliases = "shuffle tags, keep tokens, tag dropout, wildcards"
-        return settings_schema("Caption", description, sockets.CaptionOptions, inputs, "captions", aliases=aliases)
+        return settings_schema("Caption", description, inputs, "captions", aliases=aliases)
 
     @classmethod
     def execute(cls, extension: str, encoding: str, **inputs: Any) -> io.NodeOutput:
@@ -77,7 +76,7 @@ class AnimaPictureSettings(SettingsNode):
         inputs = declared_inputs(PictureSettings, required=required)
         description = "Further resolutions, flips, crops, loss masks and bucket limits."
         aliases = "flip augmentation, random crop, masked loss, multi resolution"
-        return settings_schema("Picture", description, sockets.PictureOptions, inputs, "pictures", aliases=aliases)
+        return settings_schema("Picture", description, inputs, "pictures", aliases=aliases)
 
     @classmethod
     def fingerprint_inputs(cls, mask_folder: str | None = None, **_: Any) -> str | float:
@@ -134,7 +133,7 @@ class AnimaVideoSettings(SettingsNode):
         ]
         description = "How a dataset's videos are cut into clips, for a video model such as Wan."
         aliases = "wan, clips, target frames, frame extraction, frame rate"
-        return settings_schema("Video", description, sockets.VideoOptions, inputs, "videos", aliases=aliases)
+        return settings_schema("Video", description, inputs, "videos", aliases=aliases)
 
     @classmethod
     def execute(

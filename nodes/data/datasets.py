@@ -52,8 +52,12 @@ def _shared_inputs() -> list[Any]:
         bool_input("buckets", True, "Off crops every image to a square."),
         bool_input("upscale", True, "Off trains small images at their own size."),
         sockets.Dataset.Input("dataset", optional=True, tooltip="Another dataset to add this one to."),
-        sockets.CaptionOptions.Input("captions", optional=True, tooltip="Shuffling, tag dropout, wildcards and more."),
-        sockets.PictureOptions.Input("pictures", optional=True, tooltip="Resolutions, flips, crops and loss masks."),
+        sockets.settings("Caption").Input(
+            "captions", optional=True, tooltip="Shuffling, tag dropout, wildcards and more."
+        ),
+        sockets.settings("Picture").Input(
+            "pictures", optional=True, tooltip="Resolutions, flips, crops and loss masks."
+        ),
         *added(
             io.String.Input("trigger_word", default="", tooltip=trigger),
             bool_input("regularisation", False, regularisation),
@@ -186,7 +190,7 @@ class AnimaDataset(io.ComfyNode):
                 ),
                 *_shared_inputs(),
                 *_validation_inputs(),
-                sockets.VideoOptions.Input("videos", optional=True, tooltip="Makes clips of the folder's videos."),
+                sockets.settings("Video").Input("videos", optional=True, tooltip="Makes clips of the folder's videos."),
                 *_subset_inputs(),
             ],
             outputs=_outputs(),

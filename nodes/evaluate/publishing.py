@@ -2,49 +2,27 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
-from PIL import Image
 
-from ...anima_core.base.callbacks import QUIET
-from ...anima_core.base.errors import require, require_choice
-from ...anima_core.data.media.images import to_image
-from ...anima_core.interop.prompt_file import parse_prompts
+from ...anima_core.base.errors import require_choice
 from ...anima_core.jobs.publishing.archive import write_archive
 from ...anima_core.jobs.publishing.publication import Publication
 from ...anima_core.jobs.publishing.settings import PublishSettings
+from ...anima_core.runs.folder import RunFolder
 from .. import prompting, sockets
 from ..host import fingerprints, paths
-from ..host.encoders import codec_of, text_encoder_of, vae_of
+from ..host.models import HostModels, Sockets
 from ..host.progress import NodeObserver
 from ..host.queueing import Queued, validate_or_raise
-from ..host.results import lora_file
-from ..host.weights import opened_model, source_files
+from ..host.results import PUBLISHED, lora_file
 from ..models.loras import CATEGORY, lora_fingerprint, lora_input
 from ..widgets import combo_input, declared_inputs, field_values, text_input
-from .drawing import CheckpointSampler
 
-FOLDER = "anima_published"
 _ALL_TAGS = "all but the triggers"
 _NO_TAGS = "none"
 _written = fingerprints.Ledger()
-
-
-def _model_files(model: Any, text_encoder: Any, vae: Any) -> list[Path]:
-    """Find the three models' files, which the samples' workflow loads."""
-    files = (
-        None if model.patches else next(iter(source_files(model)), None),
-        text_encoder_of(text_encoder).path,
-        vae_of(vae).path,
-    )
-    require(
-        all(files),
-        "The samples could not be drawn again from a model with LoRAs or other changes. Connect the loader's own "
-        "model, text encoder and VAE. The LoRA comes from lora_name.",
-    )
-    return [path for path in files if path]
 
 
 def _strips_tags(value: str | bool) -> bool:
@@ -97,41 +75,23 @@ class AnimaPublishLoRA(io.ComfyNode):
         return validate_or_raise(_check)
 
     @classmethod
-    def execute(
-        cls, model: Any, text_encoder: Any, vae: Any, lora_name: str, prompts: str, negative: str, **inputs: Any
-    ) -> io.NodeOutput:
+    def execute(cls, lora_name: str, prompts: str, **inputs: Any) -> io.NodeOutput:
         observer = NodeObserver()
-        settings = PublishSettings(
-            strip_tags=_strips_tags(inputs["strip_tags"]), **field_values(PublishSettings, inputs)
-        )
+        values = field_values(PublishSettings, inputs)
+        settings = PublishSettings(strip_tags=_strips_tags(inputs["strip_tags"]), **values)
         job = Publication(lora_file(lora_name), settings, observer, [paths.output_folder("loras")])
-        defaults = {name: inputs[name] for name in ("width", "height", "seed")} | {
-            "negative_prompt": negative or job.family.prompts.negative,
-            "sample_steps": inputs["steps"],
-            "scale": inputs["cfg"],
-            "flow_shift": job.family.sampler.usual.shift,
-        }
-        job.choose_prompts(prompts, lambda text: parse_prompts(text, observer.note, defaults))
-        files = _model_files(model, text_encoder, vae) if job.prompts else []
-        sampler = CheckpointSampler(job.family, model, text_encoder, True, job, {}, observer)
-
-        def draw(lora: Path, strength: float) -> list[Image.Image]:
-            family = opened_model(model)[0]
-            require(family is job.family, f"{job.lora.name} is for {job.base.title}, and the connected model is not.")
-            latents = sampler(lora, strength)
-            codec = codec_of(vae, 0, QUIET, space=family.latent_space)
-            return [to_image(codec.decode_raw(one)[0]) for one in latents]
-
-        archive = write_archive(job, paths.output_folder(FOLDER), draw, files)
+        job.choose_prompts(prompts, prompting.sampling_of(inputs))
+        archive = write_archive(job, paths.output_folder(PUBLISHED), HostModels(Sockets.among(inputs), observer))
         _written.record([archive])
         if job.licensing.still_to_add:
             _written.expire(archive.name)  # the next Run tries to fetch the licence again
         shown = {
             "images": [paths.view_of(file) for file in sorted(archive.with_suffix("").glob("samples/*.png"))],
+            "anima_run": [RunFolder.of(job.lora).name],
             "zip": [{"file": paths.view_of(archive), "bytes": archive.stat().st_size}],
         }
         report = observer.report(
             job.licensing.still_to_add or "It is ready to share.",
-            f"{job.lora.name} is packed as {job.name} in output/{FOLDER}/{archive.name}. Nothing was uploaded.",
+            f"{job.lora.name} is packed as {job.name} in output/{PUBLISHED}/{archive.name}. Nothing was uploaded.",
         )
-        return io.NodeOutput(f"{FOLDER}/{archive.name}", ui=report.as_dict() | shown)
+        return io.NodeOutput(f"{PUBLISHED}/{archive.name}", ui=report.as_dict() | shown)

@@ -85,7 +85,7 @@ def draw(files: ModelFiles, observer: Observer, side: int, settings: SampleSetti
         encoder = OwnTextEncoder(files.text_encoder, observer)
         positive, negative = encoder.conditioning(PROMPT), encoder.conditioning(NEGATIVE)
         model, start = load_model(files.model, None, "auto", observer), {"samples": empty_latents(ANIMA, side, side)}
-        raw = sample(model, positive, negative, start, settings, on_step=lambda step: None)["samples"]
+        raw = sample(model, positive, negative, start, settings, has_preview=False)["samples"]
         return codec_of(OwnVae(None, files.vae, observer), 0, observer).decode_raw(raw)[0]
     finally:
         empty_gpu()

@@ -11,7 +11,8 @@ import comfy.sd
 import torch
 
 from ...anima_core.base.errors import require
-from ...anima_core.jobs.lora import passed_over_by_comfyui, text_with_adapter
+from ...anima_core.jobs.lora import passed_over_by_comfyui
+from ...anima_core.methods.lora.applying import text_with_adapter
 from ...anima_core.methods.lora.files import fitted
 from ...anima_core.methods.lora.keys import AdapterFile, lora_tensors, require_shapes, text_lora_tensors
 from ...anima_core.methods.lora.strengths import Strengths

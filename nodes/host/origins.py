@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from comfy_execution.utils import get_executing_context
@@ -12,8 +11,9 @@ from server import PromptServer
 
 from ...anima_core.base.hashing import key_of
 from ...anima_core.interop.comfyui.pruning import needed_canvas, needed_prompt
-from ...anima_core.training.checkpoints.run_record import records_named
-from ...anima_core.training.checkpoints.saved import make_latest
+from ...anima_core.runs.folder import RunFolder
+from ...anima_core.runs.record import records_named
+from ...anima_core.training.settings import OutputSettings
 from .queueing import Queued
 
 
@@ -50,11 +50,18 @@ def origin_of(prompt: dict[str, Any] | None, png_info: Any) -> dict[str, Any]:
     return pruned({"prompt": prompt, "workflow": workflow, "node": context.node_id})
 
 
-def note_request(node: Queued, folder: Path, name: str) -> None:
+def resumed_run(prompt: dict[str, Any] | None) -> str:
+    """The run whose Resume button has queued the running node. The page marks the node with it."""
+    with suppress(KeyError, TypeError, AttributeError):
+        return str((prompt or {})[get_executing_context().node_id]["_meta"]["anima_resume"])
+    return ""
+
+
+def note_request(node: Queued, output: OutputSettings) -> None:
     """The host may answer from its cache. The panel must then still turn to the run that these settings describe."""
     key = _key(node.workflow, node.node_id)
-    for record in [record for record in records_named(folder, name) if record.origin.get("key") == key][-1:]:
-        make_latest(record)
+    if asked := [record for record in records_named(output.folder, output.name) if record.origin.get("key") == key]:
+        RunFolder(asked[-1].result).mark_latest()
 
 
 def queued_as(origin: dict[str, Any]) -> Iterator[str]:

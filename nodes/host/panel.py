@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -18,11 +17,12 @@ from server import PromptServer
 from ...anima_core import LiveRun, OutputSettings
 from ...anima_core.base.errors import AnimaError, Cancelled, first_line
 from ...anima_core.data.media.video_files import is_video
+from ...anima_core.runs.log import LOG_SUFFIX
+from ...anima_core.runs.record import FAILED, FINISHED, PAUSED, STOPPED
 from ...anima_core.training.callbacks.base import CallbackList
-from ...anima_core.training.checkpoints.log import LOG_SUFFIX
-from ...anima_core.training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED
 from . import fingerprints, paths
 from .device import empty_gpu
+from .origins import resumed_run
 from .progress import NodeObserver
 
 EVENT = "anima_nodes.run"
@@ -45,7 +45,7 @@ class _Notifier:
         PromptServer.instance.send_sync(EVENT, {})
 
 
-@dataclass
+@dataclass(eq=False)
 class Shown:
     live: LiveRun
     name: tuple[str, str]
@@ -57,11 +57,12 @@ class Shown:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started_at: float = field(default_factory=time.time)
     prompt_id: str = ""
-    exports: list[Path] = field(default_factory=list)
-    """The zips that it has been exported to."""
+    resumes: str = ""
+    """The run whose Resume button has started it."""
 
 
-_notifier, RUNS = _Notifier(), deque[Shown](maxlen=_MAX_RUNS)
+_notifier = _Notifier()
+RUNS: list[Shown] = []
 
 
 def refresh() -> None:
@@ -80,7 +81,6 @@ class PanelObserver(NodeObserver, CallbackList):
         NodeObserver.__init__(self)
         self.live = LiveRun(_notifier.notify)
         CallbackList.__init__(self, [self.live])
-        self.exports: list[Path] = []
 
     def _say(self, line: str) -> None:
         return None
@@ -107,15 +107,18 @@ class PanelObserver(NodeObserver, CallbackList):
 
 
 @contextmanager
-def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObserver]:
-    """`png_info` is the node's hidden input. Pause leaves the block without an error."""
+def shown_in_panel(output: OutputSettings, hidden: Any) -> Iterator[PanelObserver]:
+    """`hidden` has the node's hidden inputs. Pause leaves the block without an error."""
     observer, context, workflow = PanelObserver(), get_executing_context(), ""
     with suppress(KeyError, TypeError):
-        workflow = str(png_info["workflow"]["id"])
+        workflow = str(hidden.extra_pnginfo["workflow"]["id"])
     place = (workflow, context.node_id.rpartition(":")[2]) if workflow and context else None
-    shown, state = Shown(observer.live, (output.folder.name, output.name), place, exports=observer.exports), FAILED
+    shown = Shown(observer.live, (output.folder.name, output.name), place, resumes=resumed_run(hidden.prompt))
+    state = FAILED
     shown.prompt_id = context.prompt_id if context else ""
     RUNS.append(shown)
+    for ended in [run for run in RUNS if not run.live.is_running][:-_MAX_RUNS]:
+        RUNS.remove(ended)
     _notifier.notify()
     try:
         yield observer
@@ -130,5 +133,7 @@ def shown_in_panel(output: OutputSettings, png_info: Any) -> Iterator[PanelObser
         observer.live.note(str(error) if isinstance(error, AnimaError) else first_line(error))
         raise
     finally:
+        RUNS.remove(shown)
+        RUNS.append(shown)  # a sweep ends after its runs
         shown.files = files_of(observer.live.outset.result)
         observer.live.end(state)

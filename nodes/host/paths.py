@@ -20,13 +20,15 @@ from ...anima_core import AnimaError
 from ...anima_core.base.errors import require
 from ...anima_core.base.paths import as_on_disk
 from ...anima_core.base.values import clean_path
+from ...anima_core.data.sources.outputs import GIVEN_FOLDER
+from ...anima_core.methods.contract import known_methods
 
 SETTING = "AnimaNodes.DatasetFolders"
 PATHS_KEY = "anima_datasets"
 EDITING_SETTING, EDITING_KEY = "AnimaNodes.EditableFolders", "anima_editable_datasets"
 
 MODEL_PATCHES = "model_patches"
-TRAINED_KINDS = ("loras", "diffusion_models", MODEL_PATCHES)
+TRAINED_KINDS = tuple(dict.fromkeys(method.folder for method in known_methods()))
 """The folders in `output` that runs save to."""
 
 
@@ -92,7 +94,8 @@ def _listed_roots(key: str, setting: str) -> list[Path]:
 
 def _roots() -> list[Path]:
     editing = _listed_roots(EDITING_KEY, EDITING_SETTING)
-    return [*_listed_roots(PATHS_KEY, SETTING), *editing[1:], Path(os.path.abspath(demo_folder()))]
+    own = [Path(os.path.abspath(folder)) for folder in (demo_folder(), cache_folder() / GIVEN_FOLDER)]
+    return [*_listed_roots(PATHS_KEY, SETTING), *editing[1:], *own]
 
 
 def editing_check() -> Callable[[Path], None]:

@@ -21,6 +21,7 @@ from server import PromptServer
 
 from ...anima_core import AnimaError
 from . import paths
+from .schemas import node_class
 
 EVENT = "anima_nodes.refused"
 _PRIMITIVES = ("PrimitiveString", "PrimitiveStringMultiline", "PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean")
@@ -48,11 +49,9 @@ class Queued:
         source, kind = Queued(self.workflow, value[0]), self.workflow[value[0]]["class_type"]
         if kind in _PRIMITIVES:
             return source.value("value")
-        for node in (node for node in SettingsNode.__subclasses__() if node.__name__ == kind):
-            try:
+        if issubclass(node := node_class(kind), SettingsNode):
+            with suppress(AnimaError):  # that node reports it
                 return node.tried(source)
-            except AnimaError:  # that node reports it
-                break
         raise _Unknown
 
     def known_values(self) -> dict[str, Any]:
@@ -103,7 +102,7 @@ def validate_or_raise(check: Check) -> bool:
 
 
 class SettingsNode(io.ComfyNode):
-    """Its output follows from its inputs at once, so it is tried when it is queued. Its class is named as its id."""
+    """Its output follows from its inputs at once, so it is tried when it is queued."""
 
     HANDED_ON: tuple[str, ...] = ()
     """The inputs that take models, which it only hands on. They are None when it is tried."""
@@ -113,7 +112,7 @@ class SettingsNode(io.ComfyNode):
         return cls.execute(**node.values(but=cls.HANDED_ON), **dict.fromkeys(cls.HANDED_ON)).args[0]
 
     @classmethod
-    def validate_inputs(cls) -> bool:
+    def validate_inputs(cls) -> bool | str:
         return validate_or_raise(cls.tried)
 
 

@@ -9,14 +9,16 @@ from pathlib import Path
 import torch
 
 from ...anima_core import AnimaError
+from ...anima_core.base.callbacks import ignore
 from ...anima_core.base.files import numbered, require_file_name
-from ...anima_core.jobs.publishing.choosing import LoraFile
+from ...anima_core.runs.lora_file import LoraFile
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
 from . import fingerprints, paths
 
 EXPORTS = "anima_runs"
 """The folder in `output` for exported runs."""
+PUBLISHED = "anima_published"
 TRAINED = fingerprints.Ledger()
 """The training nodes' files, by the run's name."""
 
@@ -30,16 +32,16 @@ def shadowing_file(kind: str, path: Path) -> Path | None:
 class ListedName(str):
     """A file's name for the host's loaders. Another folder may have that name too, so our nodes go by the rest."""
 
-    kind: str
     file: LoraFile
 
 
-def name_for_loaders(kind: str, path: Path, note: Callable[[str], None], digest: str = "") -> ListedName:
+def name_for_loaders(file: LoraFile, note: Callable[[str], None] = ignore) -> ListedName:
     """Find the name that the loaders list a file under, and note if they would take another file for it."""
+    path = file.path
+    kind = file.method.folder
     listed = (name for name in paths.model_names(kind) if Path(name).name == path.name)
     name = ListedName(next((name for name in listed if path in paths.model_copies(kind, name)), path.name))
-    name.kind = kind
-    name.file = LoraFile(path, digest)
+    name.file = file
     if (other := next(iter(paths.model_copies(kind, name)), path)).resolve() != path.resolve():
         note(f"Loaders take {other} for the name {name}. Rename that file to load this one.")
     return name
@@ -54,11 +56,6 @@ def _candidates(kind: str, name: str) -> Iterator[Path]:
     return (path for path in numbered(paths.output_folder(kind), name, SUFFIX) if not shadowing_file(kind, path))
 
 
-def free_path(kind: str, name: str) -> Path:
-    require_file_name("The name", name := name.removesuffix(SUFFIX))
-    return next(path for path in _candidates(kind, name) if not path.exists())
-
-
 def _holds(path: Path, weights: Weights) -> bool:
     with suppress(AnimaError):
         stored = open_weights(path)
@@ -71,9 +68,11 @@ class ResultName:
     """Chooses a tool's file once its weights are known. A file that holds them already is used again."""
 
     def __init__(self, kind: str, given: str, derived: str, with_rank: bool = False) -> None:
-        self.kind, self.name = kind, given.removesuffix(SUFFIX) or derived
+        self.kind = kind
+        self.name = given.removesuffix(SUFFIX) or derived
+        require_file_name("The name", self.name)
         self.with_rank = with_rank and not given.removesuffix(SUFFIX)
-        self.path = free_path(kind, self.name)
+        self.path = next(path for path in _candidates(kind, self.name) if not path.exists())
 
     def choose(self, weights: Weights, rank: int) -> Path:
         name = f"{self.name}_rank{rank}" if self.with_rank and rank else self.name

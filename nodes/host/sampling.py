@@ -57,10 +57,10 @@ def sample(
     negative: Conditioning,
     latent: dict[str, Any],
     settings: SampleSettings,
-    on_step: Callable[[int], None] | None = None,
     family: Family[Any] = DEFAULT_FAMILY,
+    has_preview: bool = True,
 ) -> dict[str, Any]:
-    """Sample a LATENT. `on_step` gets the number of finished steps, and replaces ComfyUI's progress bar and preview."""
+    """Sample a LATENT."""
     sampler, channels = family.sampler, family.latent_space.channels
     hints = {key: latent[key] for key in _EMPTY_LATENT_HINTS if key in latent}
     start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], **hints)
@@ -83,9 +83,7 @@ def sample(
             negative,
             start,
             noise_mask=latent.get("noise_mask"),
-            callback=(lambda step, *_: on_step(step + 1))
-            if on_step
-            else latent_preview.prepare_callback(model, settings.steps),
+            callback=latent_preview.prepare_callback(model, settings.steps) if has_preview else lambda *step: None,
             seed=settings.seed,
         )
     return {key: value for key, value in latent.items() if key not in hints} | {"samples": start}

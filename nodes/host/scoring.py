@@ -15,11 +15,13 @@ from ...anima_core.base.text_file import read_text
 from ...anima_core.base.toml_file import blaming, read_json, read_toml
 from ...anima_core.base.values import listed_lines, parsed
 from ...anima_core.data.sources.dataset import Dataset
-from ...anima_core.evaluation.scoring.embedding import CONFIG, WEIGHTS, Embedder
+from ...anima_core.evaluation.scoring.embedding import CONFIG, WEIGHTS
 from ...anima_core.evaluation.settings import EvaluationSettings
 from ...anima_core.interop.dataset_file import read_dataset
+from ...anima_core.interop.run_keys import RUN_KEYS
 from ...anima_core.jobs.datasets import add_sources
-from ...anima_core.jobs.evaluating import embedder_for
+from ...anima_core.pipeline.model_files import LoadOptions
+from ...anima_core.runs.folder import RunFolder
 from ...anima_core.runtime.quantizing import OFF
 from . import paths
 
@@ -56,27 +58,14 @@ def encoder_choice(folder: Path | None) -> str:
     return next((name for name in encoder_folders() if folder and Path(name).name == folder.name), DOWNLOADED)
 
 
-def embedder_of(settings: EvaluationSettings, observer: Observer) -> Embedder:
-    """Load or download the image encoder. The library's advice on a failed download is for run files."""
-    try:
-        return embedder_for(settings, observer)
-    except AnimaError as error:
-        if settings.encoder:
-            raise
-        raise AnimaError(
-            f"{error} In ComfyUI, make that folder models/{KIND}/dinov2-small, press R, and choose it as the encoder "
-            "of Anima Evaluation Settings."
-        ) from error
-
-
 class Recorded(NamedTuple):
     settings: EvaluationSettings
-    quantize: str
+    options: LoadOptions
 
 
-def recorded(result: Path, note: Callable[[str], None]) -> Recorded:
+def recorded(run: RunFolder, note: Callable[[str], None]) -> Recorded:
     """Read how a run was scored from the run file beside it. Without one, it has the defaults."""
-    file = result.with_suffix(".run.toml")
+    file = run.run_file
     keys = read_toml(file, note) if os.path.isfile(file) else {}
     with blaming(file):
         own = (one for one in settings_of(EvaluationSettings) if one.key in keys)
@@ -84,15 +73,30 @@ def recorded(result: Path, note: Callable[[str], None]) -> Recorded:
         if isinstance(prompts := values.get("prompts"), Path):
             values["prompts"] = listed_lines(read_text(paths.approved(prompts, file)).text)
         values["encoder"] = encoder_folder(encoder_choice(values.get("encoder")))
-        return Recorded(EvaluationSettings(**values), str(keys.get("quantize", OFF)))
+        boundary = parsed(
+            "timestep_boundary", keys.get("timestep_boundary", 0), RUN_KEYS.fields["timestep_boundary"].parser
+        )
+        return Recorded(
+            EvaluationSettings(**values), LoadOptions(quantize=str(keys.get("quantize", OFF)), boundary=boundary)
+        )
 
 
-def dataset_of(result: Path, observer: Observer) -> Dataset:
+def dataset_of(run: RunFolder, observer: Observer) -> Dataset:
     """Scan the dataset that a run was trained on, if workflows may read it."""
-    file, how = result.with_suffix(".dataset.toml"), "Connect Anima Dataset with its images to the input dataset."
-    require(os.path.isfile(file), f"{result.stem} has no {file.name} beside it to say what it was trained on. {how}")
+    file = run.dataset_file
+    how = "Connect Anima Dataset with its images to the input dataset."
+    require(os.path.isfile(file), f"{run.name} has no {file.name} beside it to say what it was trained on. {how}")
     try:
         sources = read_dataset(file, observer.note, {}, paths.approved)
         return add_sources(None, sources, observer, paths.cache_folder(), paths.approved)
     except AnimaError as error:
-        raise AnimaError(f"The images that {result.stem} was trained on cannot be read. {how} {error}") from error
+        raise AnimaError(f"The images that {run.name} was trained on cannot be read. {how} {error}") from error
+
+
+def known_dataset(run: RunFolder, observer: Observer) -> Dataset | None:
+    """Like `dataset_of`, with a note in place of an error."""
+    try:
+        return dataset_of(run, observer)
+    except AnimaError as error:
+        observer.note(str(error))
+        return None

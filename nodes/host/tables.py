@@ -6,18 +6,22 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from ...anima_core.base.errors import AnimaError
+from ...anima_core.base.values import listed_lines
 from ...anima_core.evaluation.table import TRAINING, Table
 from ...anima_core.evaluation.table_files import latest_table
-from ...anima_core.training.checkpoints.run_record import STOPPED
+from ...anima_core.jobs.sweeps.names import comparison_name
+from ...anima_core.runs.record import STOPPED
 from ...anima_core.training.settings import run_name
 from ..routes.common import add_route
 from . import paths
 from .panel import RUNS
+from .runs import find_run
 
 
 def view_of(table: Table, kind: str) -> dict[str, Any]:
     headings, *rows = table.cells()
-    view: dict[str, Any] = {"headings": headings, "remarks": table.remarks(), "kind": kind}
+    view: dict[str, Any] = {"headings": headings, "remarks": table.remarks(), "kind": kind, "saved_at": table.saved_at}
     view["rows"] = [
         {"cells": cells, "run": row.name, "status": "best" if row is table.best else row.status}
         for cells, row in zip(rows, table.runs, strict=True)
@@ -33,7 +37,7 @@ def view_of(table: Table, kind: str) -> dict[str, Any]:
 def _sweep(query: Any) -> dict[str, Any] | None:
     """The saved table says which run was training, and the host knows whether it still is."""
     kind, name = query.get("kind"), run_name(query.get("name", ""))
-    if kind not in ("loras", "diffusion_models") or not (table := latest_table(paths.output_folder(kind), name)):
+    if kind not in paths.TRAINED_KINDS or not (table := latest_table(paths.output_folder(kind), name)):
         return None
     running = {shown.name for shown in list(RUNS) if shown.live.is_running}
     for row in table.runs:
@@ -43,5 +47,16 @@ def _sweep(query: Any) -> dict[str, Any] | None:
     return view_of(table, kind)
 
 
+def _comparison(query: Any) -> dict[str, Any] | None:
+    """The saved table of the runs that are named, one on each line."""
+    with suppress(AnimaError):
+        runs = list(map(find_run, listed_lines(query.get("runs", ""))))
+        for kind in paths.TRAINED_KINDS if len(runs) > 1 else ():
+            if table := latest_table(paths.output_folder(kind), comparison_name(runs)):
+                return view_of(table, kind)
+    return None
+
+
 def add_routes() -> None:
+    add_route("GET", "comparison", lambda request: asyncio.to_thread(_comparison, request.query))
     add_route("GET", "sweep", lambda request: asyncio.to_thread(_sweep, request.query))

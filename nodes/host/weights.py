@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.errors import AnimaError, require, some_of
 from ...anima_core.families import known_families, open_model
 from ...anima_core.families.anima.family import ANIMA
+from ...anima_core.runs.files import metadata_of
 from ...anima_core.weights.lazy import PLAIN_DTYPES, Entry, Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
 from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
@@ -144,3 +146,9 @@ def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
     patched = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0.0)[0]
     patched.set_attachments("lora_metadata", dict(lora.metadata))
     return patched
+
+
+def metadata_of_model(model: Any) -> Mapping[str, str]:
+    """That of the LoRA that was applied last, or else of the model's file."""
+    files = source_files(model)
+    return model.get_attachment("lora_metadata") or (metadata_of(files[0]) if files else {})

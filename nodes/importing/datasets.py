@@ -11,7 +11,6 @@ from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.keys import gather
-from ...anima_core.base.paths import user_cache_folder
 from ...anima_core.data.media.buckets import Size
 from ...anima_core.data.media.clips import ClipSettings
 from ...anima_core.data.sources.dataset import Source
@@ -139,9 +138,10 @@ def _widgets(
     return widgets, settings
 
 
-def add_datasets(draft: Draft, sources: Sequence[Source]) -> Link:
+def add_datasets(draft: Draft, sources: Sequence[Source], needs_images: bool) -> Link:
     """Add columns of dataset nodes, with their settings below. Datasets with the same settings share those nodes."""
-    if [source.folder.parent for source in sources] == [user_cache_folder() / GIVEN_FOLDER]:  # a slider's, from prompts
+    folder = sources[0].folder
+    if not needs_images and (folder.parent.name == GIVEN_FOLDER or not draft.files.is_on_host(folder)):
         widgets = draft.widgets(_BLANK, {"resolution": max(sources[0].buckets.resolution)})
         return draft.graph.group("Dataset", _WIDTH).add(_BLANK, **widgets)[0]
     joined, shared, chain = _resolutions(sources), dict[str, Link](), dict[str, Link]()

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...anima_core import AnimaError
 from ...anima_core.base.errors import some_of
+from ...anima_core.base.notes import Kind, as_note
 from ...anima_core.interop.importers import Imported, import_config, other_tool
 from .draft import Draft
 from .files import DroppedFiles, store
@@ -18,13 +19,6 @@ from .notes import Notes
 from .workflow import workflow_of
 
 _CONFIG = re.compile(r"\.(toml|jsonc?|ya?ml)(\.txt)?$", re.IGNORECASE)
-_FOR_THE_CANVAS = {
-    r"Put it beside .* and import again": "Drop it on the canvas now, which opens this workflow again with it",
-    r" `anima download models` fetches them\.": "",
-    r" Point .* at ComfyUI's repackaged files or at Wan's own\.": "",
-    r"^(No folder to train on is known|The file has no .* stand-ins|Add pretrained_model_name).*": "",
-}
-"""The importers advise on the command line. The nodes' own notes cover what is taken out."""
 
 
 @dataclass
@@ -45,10 +39,11 @@ def _read(path: Path, folder: Path, stored: Sequence[Path]) -> _Config:
 
 def _notes(config: _Config, imported: Imported, unused: list[str]) -> Notes:
     to_do = []
-    for line in imported.to_do:
-        for advice, instead in _FOR_THE_CANVAS.items():
-            line = re.sub(advice, instead, line)
-        to_do += [line] * bool(line)
+    for note in map(as_note, imported.to_do):  # the importers advise on the command line
+        if note.kind is Kind.MISSING_FILE:
+            to_do.append(f"{note.cause} Drop it on the canvas now, which opens this workflow again with it.")
+        elif note.kind not in (Kind.STAND_IN, Kind.MISSING_KEY):  # the nodes' own notes cover those
+            to_do.append(note.cause)
     guessed = config.files.guessed.items()
     to_do += [f"Check that {found.as_posix()} is the config's {written.as_posix()}." for found, written in guessed]
     left_out = [f"{some_of(unused)}: {config.path.name} names no such file."] * bool(unused)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...anima_core.evaluation.prompts import Prompt, sampler_defaults
+from ...anima_core.pipeline.prompts import Prompt, sampler_defaults
 from ...anima_core.sampling.euler import Sampler
 from .draft import Draft
 from .notes import shown

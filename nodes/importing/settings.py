@@ -9,120 +9,56 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...anima_core import AnimaError, LoraSettings, OptimizerSettings, Targets, TrainSettings
+from ...anima_core import AnimaError, Targets, TrainSettings
+from ...anima_core.base.errors import require
 from ...anima_core.base.settings import settings_of, walk
 from ...anima_core.base.values import AUTO
-from ...anima_core.evaluation.settings import EvaluationSettings
 from ...anima_core.interop.arguments import spelled_literals
-from ...anima_core.interop.comfyui.graph import Group, Link
+from ...anima_core.interop.comfyui.graph import Group as CanvasGroup
+from ...anima_core.interop.comfyui.graph import Link
 from ...anima_core.sampling.euler import Sampler
 from ...anima_core.training.callbacks.trackers import require_trackers
 from ...anima_core.training.checks import require_libraries
-from ...anima_core.training.objectives.preservation import Preservation
-from ...anima_core.training.optim.kinds import KINDS, LISTED
-from ...anima_core.training.settings import Every, PreviewSettings, TrackerSettings
+from ...anima_core.training.optim.kinds import KINDS
+from ...anima_core.training.settings import TrackerSettings
 from ..host.schemas import node_class
-from ..host.scoring import encoder_choice
-from ..settings.run import PreviewOptions
+from ..settings.base import Group
+from ..settings.registry import GROUP_NODES
+from ..train.base import TrainingNode
 from ..train.lllite import INPAINTING
-from ..widgets import NONE, every_of, field_values, widget_values
+from ..widgets import NONE, widget_values
 from . import previews
 from .draft import Draft
 from .models import Models, model_name
 
 Widgets = dict[str, Any]
-_NODES = {
-    "adapter": "AnimaAdapterSettings",
-    "layers": "AnimaLayerSettings",
-    "optimizer": "AnimaOptimizerSettings",
-    "noise": "AnimaNoiseSettings",
-    "preservation": "AnimaPreservationSettings",
-    "text_training": "AnimaTextEncoderSettings",
-    "slider": "AnimaSliderSettings",
-    "memory": "AnimaMemorySettings",
-    "previews": previews.KIND,
-    "fast_previews": "AnimaFastPreviewSettings",
-    "saving": "AnimaSaveSettings",
-    "validation": "AnimaValidationSettings",
-    "evaluation": "AnimaEvaluationSettings",
-    "tracking": "AnimaTrackerSettings",
-}
+_ADAPTER, _LAYERS, _EVALUATE = "AnimaAdapterSettings", "AnimaLayerSettings", "AnimaEvaluateCheckpoints"
+_NODES = {"layers": _LAYERS, "adapter": _ADAPTER} | {name: node.__name__ for name, node in GROUP_NODES.items()}
 """By the input that each is connected to."""
-_EVALUATE = "AnimaEvaluateCheckpoints"
-_ENCODERS = {
-    "previews": ("text_encoder", "vae"),
-    "evaluation": ("text_encoder", "vae"),
-    "preservation": ("text_encoder",),
-    "text_training": ("text_encoder",),
-    "slider": ("text_encoder",),
-}
-"""What each takes from the loader."""
 _BESIDE_THE_CACHE = ("previews", "fast_previews", "saving", "validation", "evaluation", "tracking")
-_INCIDENTAL = {
+_NO_EFFECT = {
     one.key for _, cls, _ in walk("train", TrainSettings) for one in settings_of(cls) if not one.affects_result
 }
 
 
-def _values(group: Any) -> Widgets:
-    """A node has one interval. Of two, it takes the epochs."""
-    if not isinstance(group, Every):
-        return widget_values(group)
-    unit = "epochs" if group.every_epochs else "steps"
-    return widget_values(group) | {"every": group.every_epochs or group.every_steps or 0, "unit": unit}
-
-
-def _optional_values(settings: TrainSettings) -> dict[str, Widgets]:
-    values = {name: _values(getattr(settings, name)) for name in ("noise", "memory", "saving", "validation")}
-    values["saving"] |= widget_values(settings.output.about)
-    values["memory"] |= {"compile": bool(settings.memory.compile), "auto_compile": settings.memory.compile is None}
-    return values
-
-
-def _optimizer_values(draft: Draft, settings: TrainSettings) -> Widgets:
-    """Whatever the widgets do not give goes into `arguments`."""
-    wanted, kind = settings.optimizer, _NODES["optimizer"]
-    values = widget_values(settings, wanted) | {"arguments": ""}
-    values |= {"warmup_steps": 0, "warmup_ratio": wanted.warmup} if wanted.warmup < 1 else {}
-    if wanted.kind in LISTED:
-        values |= dict(zip(("beta1", "beta2"), wanted.betas, strict=False))
-    else:
-        values["optimizer_class"] = KINDS[wanted.kind].title
-        del values["weight_decay"]
-    given: OptimizerSettings = draft.output(kind, draft.widgets(kind, values)).settings
-    own = {
-        name: value for name, value in wanted.given_arguments.items() if given.given_arguments.get(name, ...) != value
-    }
-    return values | {"arguments": " ".join(spelled_literals(own))}
-
-
-def _adapter_values(settings: TrainSettings, lora: LoraSettings) -> Widgets:
-    return widget_values(lora, settings.output) | {"start_from": NONE}
+def _optimizer_arguments(draft: Draft, settings: TrainSettings, values: Widgets) -> str:
+    """Spell whatever the other widgets do not give."""
+    given = GROUP_NODES["optimizer"].fields(**draft.widgets(_NODES["optimizer"], values))["optimizer"].given_arguments
+    wanted = settings.optimizer.given_arguments
+    return " ".join(spelled_literals({name: value for name, value in wanted.items() if given.get(name, ...) != value}))
 
 
 def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -> dict[str, Widgets]:
     """List the widgets of the settings nodes that the run needs."""
     values: dict[str, Widgets] = {}
     if lora := settings.lora:
-        values |= {"layers": widget_values(lora.targets)} if lora.targets != Targets() else {}
-        values["adapter"] = _adapter_values(settings, lora)
-    values["optimizer"] = _optimizer_values(draft, settings)
-    if (preservation := settings.preservation) != Preservation():
-        values["preservation"] = widget_values(preservation) | {"prompts": "\n".join(preservation.prompts)}
-    if settings.text_encoder.is_in_use:
-        values["text_training"] = widget_values(settings.text_encoder)
-    if (slider := settings.slider).is_in_use:
-        values["slider"] = widget_values(slider) | {"prompts": "\n".join(slider.prompts)}
-    if settings.fast_sampling.lora:
-        values["fast_previews"] = widget_values(settings.fast_sampling) | {"lora_name": NONE}
-    if (sampling := settings.previews) != PreviewSettings():
-        values["previews"] = _values(sampling) | previews.prompt_widgets(draft, sampling.prompts, sampler)
-    plain = _optional_values(TrainSettings())
-    values |= {name: own for name, own in _optional_values(settings).items() if own != plain[name]}
-    if (scoring := settings.evaluation) != EvaluationSettings() and not settings.subjectless_kind:
-        texts = {"prompts": "\n".join(scoring.prompts), "encoder": encoder_choice(scoring.encoder)}
-        values["evaluation"] = widget_values(scoring) | texts
-    if settings.tracking.trackers != "none":
-        values["tracking"] = widget_values(settings.tracking)
+        if lora.targets != Targets():
+            values["layers"] = widget_values(lora.targets)
+        values["adapter"] = widget_values(lora, settings.output) | {"start_from": NONE}
+    values |= {name: node.widgets_for(settings) for name, node in GROUP_NODES.items() if node.is_needed(settings)}
+    values["optimizer"]["arguments"] = _optimizer_arguments(draft, settings, values["optimizer"])
+    if "previews" in values:
+        values["previews"] |= previews.prompt_widgets(draft, settings.previews.prompts, sampler)
     return {name: draft.widgets(_NODES[name], own) for name, own in values.items()}
 
 
@@ -140,19 +76,14 @@ def _trainer_values(settings: TrainSettings) -> Widgets:
 
 def _read_back(draft: Draft, kind: str, trainer: Widgets, nodes: dict[str, Widgets], wanted: TrainSettings) -> Any:
     """Find the settings that the nodes give. It leaves out what needs a model or a package."""
-    outputs: dict[str, Any] = {}
-    for name, widgets in nodes.items():
-        if name == "previews":
-            fields = every_of(widgets["every"], widgets["unit"]) | field_values(PreviewSettings, widgets)
-            outputs[name] = PreviewOptions(PreviewSettings(**fields, prompts=wanted.previews.prompts))
-        elif name in _ENCODERS:
-            outputs[name] = draft.output(_NODES[name], widgets | dict.fromkeys(_ENCODERS[name]))
-        elif name == "tracking":
-            outputs[name] = TrackerSettings(**field_values(TrackerSettings, widgets))
-        else:
-            layers = {"layers": outputs.pop("layers")} if "layers" in outputs else {}
-            outputs[name] = draft.output(_NODES[name], widgets | layers)
+    outputs: dict[str, Any] = {
+        name: Group(GROUP_NODES[name].fields(**nodes[name])) for name in nodes.keys() & GROUP_NODES
+    }
+    if "adapter" in nodes:
+        layers = draft.output(_LAYERS, nodes["layers"]) if "layers" in nodes else None
+        outputs["adapter"] = draft.output(_ADAPTER, nodes["adapter"] | {"layers": layers})
     got = node_class(kind).settings(**trainer, **outputs)
+    got = replace(got, previews=replace(got.previews, prompts=wanted.previews.prompts))
     got = replace(got, evaluation=replace(got.evaluation, max_checkpoints=wanted.evaluation.max_checkpoints))
     got = replace(got, fast_sampling=replace(got.fast_sampling, lora=wanted.fast_sampling.lora))
     if wanted.lora and wanted.lora.start:
@@ -186,13 +117,15 @@ def _refusal(check: Any, settings: Any) -> str:
 
 
 class Groups(NamedTuple):
-    settings: Group
-    cache: Group
-    training: Group
+    settings: CanvasGroup
+    cache: CanvasGroup
+    training: CanvasGroup
 
 
 def trainer_for(settings: TrainSettings) -> str:
-    return "AnimaTrainLoRA" if settings.lora else "AnimaTrainLLLite" if settings.lllite else "AnimaFineTune"
+    nodes = [node.__name__ for node in TrainingNode.__subclasses__() if isinstance(settings.method, node.METHOD)]
+    require(bool(nodes), f"No node trains {settings.method.title}. Use `anima train`.")
+    return nodes[0]
 
 
 def add_training(
@@ -203,10 +136,10 @@ def add_training(
     plain = keyed(TrainSettings())
     try:
         got = _read_back(draft, kind, trainer, nodes, settings)
-        notes.compare("Training", keyed(settings), keyed(got), plain, _INCIDENTAL)
+        notes.compare("Training", keyed(settings), keyed(got), plain, _NO_EFFECT)
     except AnimaError as error:
         notes.to_do.append(f"Correct the settings: {error}")
-        notes.compare("Training", keyed(settings, with_widgets=False), plain, plain, _INCIDENTAL)
+        notes.compare("Training", keyed(settings, with_widgets=False), plain, plain, _NO_EFFECT)
     if missing := _refusal(require_libraries, replace(settings, tracking=TrackerSettings())):
         notes.to_do.append(f"Choose another optimizer, or install this one. {missing}")
     if settings.lora and settings.lora.start:
@@ -216,7 +149,7 @@ def add_training(
 
     links = {"high_noise_model": models.high_noise} if models.high_noise else {}
     for name, widgets in nodes.items():
-        inputs = {socket: models.encoders[socket] for socket in _ENCODERS.get(name, ())}
+        inputs = {socket: models.encoders[socket] for socket in node_class(_NODES[name]).HANDED_ON}
         inputs |= {"layers": links.pop("layers")} if "layers" in links else {}
         node = (groups.cache if name in _BESIDE_THE_CACHE else groups.settings).add(_NODES[name], **widgets, **inputs)
         links[name] = node[0]
@@ -229,9 +162,9 @@ def add_training(
             "Anima Preview Settings is muted, since there are no prompts. Type some, and press Ctrl+M."
         )
     trained = groups.training.add(kind, model=models.model, cache=cache, **trainer, **links)
-    if "evaluation" in links and not models.high_noise:
+    if "evaluation" in links:
         file_name = trained[draft.schemas[kind]["output_name"].index("file_name")]
         inputs = {"run": file_name, "dataset": cache.node.inputs["dataset"], "evaluation": links["evaluation"]}
-        inputs |= {"fast_previews": links["fast_previews"]} if "fast_previews" in links else {}
+        inputs |= {name: links[name] for name in ("fast_previews", "high_noise_model") if name in links}
         widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
         draft.graph.group("Evaluate", 860).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)

@@ -17,13 +17,12 @@ from ...anima_core.interop.comfyui.layout import for_canvas
 from ...anima_core.interop.run_keys import RUN_KEYS
 from ...anima_core.jobs.model_offers import DOWNLOADS, WAN_22_DOWNLOADS, WAN_DOWNLOADS
 from ...anima_core.training.settings import OutputSettings
-from ..host.schemas import node_class
 from ..widgets import widget_values
 from .datasets import add_datasets
 from .draft import Draft
 from .models import Models, add_models, fields_without_widgets
 from .notes import Notes
-from .settings import Groups, add_training, trainer_for
+from .settings import Groups, add_training
 
 _CACHE = "AnimaCacheDataset"
 _ADAFACTOR = {"relative_step": True, "scale_parameter": True}
@@ -77,7 +76,7 @@ def _note_the_rest(run: Run, notes: Notes) -> None:
     wanted = spell(RUN_KEYS, {"run": run, "files": run.files})
     notes.compare("Models and devices", wanted, got, got, harmless=wanted)
     instead = f", and not in {folder.as_posix()}" if folder != OutputSettings.folder else ""
-    kind = node_class(trainer_for(run.settings)).KIND
+    kind = run.settings.method.folder
     notes.differs.append(f"The result is saved in ComfyUI's output/{kind}{instead}.")
 
 
@@ -90,7 +89,7 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     start = graph.group(title, 420)
     models = add_models(draft, graph.group("Models", 380), run)
     settings = graph.group("Training settings", 380, below=True)
-    dataset = add_datasets(draft, run.sources)
+    dataset = add_datasets(draft, run.sources, not run.settings.slider.uses_prompts)
     groups = Groups(settings, graph.group("Cache, previews and checkpoints"), graph.group("Train", 640))
     cache = _add_cache(draft, groups.cache, run, dataset, models)
     add_training(draft, groups, run.settings, family.sampler, models, cache)

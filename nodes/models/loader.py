@@ -22,7 +22,7 @@ from ..host.encoders import OwnTextEncoder, OwnVae
 from ..host.model import load_model
 from ..host.progress import NodeObserver
 from ..host.queueing import refusal
-from ..host.results import free_path
+from ..host.results import ResultName
 from ..host.weights import opened_model
 from ..widgets import NONE, added, combo_input
 
@@ -157,7 +157,7 @@ class AnimaSaveCheckpoint(io.ComfyNode):
         require_file_name("The name", name)
         observer, (family, weights) = NodeObserver(), opened_model(model, DTYPES[precision])
         family.skeleton(weights)
-        path = free_path("diffusion_models", name)
+        path = ResultName("diffusion_models", name, "").path
         metadata = checkpoint_metadata(family, path.stem)
         write_weights(path, checkpoint_weights(family, weights, None), metadata, observer, overwrite=False)
         _saved.record([path], name)

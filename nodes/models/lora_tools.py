@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,15 +11,16 @@ from ...anima_core.jobs import lora as lora_jobs
 from ...anima_core.methods.lora.editing import Budget
 from ...anima_core.methods.lora.keys import KEY_STYLES
 from ...anima_core.methods.lora.strengths import Strengths
+from ...anima_core.runs.lora_file import LoraFile
 from ...anima_core.runtime.precision import DTYPES
 from ...anima_core.weights.tensor_file import open_weights
 from .. import sockets
-from ..host import fingerprints, paths
+from ..host import fingerprints
 from ..host.device import training_device
 from ..host.progress import NodeObserver
 from ..host.queueing import refusal, validate_or_raise
-from ..host.results import ResultName
-from ..host.weights import opened_model
+from ..host.results import ResultName, lora_file, name_for_loaders
+from ..host.weights import metadata_of_model, opened_model
 from ..widgets import combo_input, float_input, int_input, text_input
 from .loras import CATEGORY, check_strengths, lora_fingerprint, lora_input, made_for_input, opened, strength_inputs
 
@@ -32,7 +34,7 @@ _made = fingerprints.Ledger()
 
 
 def _stem(lora_name: str) -> str:
-    return paths.model_path("loras", lora_name).stem
+    return lora_file(lora_name).path.stem
 
 
 def _name_input(folder: str) -> Any:
@@ -73,7 +75,8 @@ def _target(result: ResultName, key_style: str, precision: str) -> lora_jobs.Tar
 def _output(result: ResultName, name: str, report: str, observer: NodeObserver) -> io.NodeOutput:
     path = result.path
     _made.record([path], name)
-    return io.NodeOutput(open_weights(path).tensors(), path.name, path.name, ui=observer.report(report))
+    listed = name_for_loaders(LoraFile(path))
+    return io.NodeOutput(open_weights(path).tensors(), listed, listed, ui=observer.report(report))
 
 
 class _MakesFiles(io.ComfyNode):
@@ -143,9 +146,9 @@ class AnimaExtractLoRA(_MakesFiles):
         observer, result = NodeObserver(), ResultName("loras", name, "extracted")
         target = _target(result, **file)
         with training_device() as device:
-            (family, before), (_, after) = (
-                opened_model(m, DTYPES["fp32"] if m.patches else None) for m in (base, tuned)
-            )
+            family, before = opened_model(base, DTYPES["fp32"] if base.patches else None)
+            after = opened_model(tuned, DTYPES["fp32"] if tuned.patches else None)[1]
+            after = replace(after, metadata=metadata_of_model(tuned))
             report = lora_jobs.extract(family, before, after, target, Budget(rank, keep), device, observer)
         return _output(result, name, report, observer)
 

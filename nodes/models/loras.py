@@ -7,7 +7,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...anima_core import Family
-from ...anima_core.jobs.lora import open_any_adapter
+from ...anima_core.methods.lora.files import open_any_adapter
 from ...anima_core.methods.lora.keys import AdapterFile
 from ...anima_core.methods.lora.peft_config import config_places
 from ...anima_core.methods.lora.report import adapter_report

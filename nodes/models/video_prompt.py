@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ...anima_core.base.errors import require
 from ...anima_core.data.media.clips import MAX_FRAMES
-from ...anima_core.evaluation.preview_prompts import encode_control, first_image
-from ...anima_core.evaluation.prompts import LONGEST_SIDE
 from ...anima_core.families.generate import empty_latents
 from ...anima_core.families.wan.family import WAN
+from ...anima_core.pipeline.controls import encode_control, first_image
+from ...anima_core.pipeline.prompts import LONGEST_SIDE
 from .. import sockets
 from ..host.encoders import StockImageEncoder, codec_of, text_encoder_of, vae_of
 from ..host.progress import NodeObserver

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,15 @@ from typing import Any
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.values import AUTO
-from ...anima_core.training.checkpoints.log import LOG_SUFFIX
-from ...anima_core.training.checkpoints.run_files import metadata_of
-from ...anima_core.training.checkpoints.run_record import FINISHED, number_of, record_of
-from ...anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, runs_in, runs_named, spread
-from ...anima_core.training.checkpoints.scores import report_of
+from ...anima_core.evaluation.table_files import latest_table
+from ...anima_core.runs.files import metadata_of
+from ...anima_core.runs.folder import Checkpoint, RunFolder, source_name, spread
+from ...anima_core.runs.record import FINISHED, PAUSED, STOPPED, TRAINING, number_of, record_of
 from ...anima_core.training.settings import run_name
 from ..host import fingerprints, paths
 from ..host.origins import pruned, queued_as
 from ..host.panel import RUNS, Shown, files_of
+from ..host.results import EXPORTS, PUBLISHED
 from .common import add_route
 
 _MAX_LISTED, _MAX_CHECKPOINTS = 50, 30
@@ -33,7 +35,7 @@ _MAX_LISTED, _MAX_CHECKPOINTS = 50, 30
 @lru_cache(maxsize=2 * _MAX_LISTED)
 def _recalled(result: Path, files: str) -> Shown:
     shown = Shown(LiveRun(), (result.parent.name, result.stem), files=files)
-    shown.live.recall_ended(result)
+    shown.live.recall_ended(RunFolder(result))
     return shown
 
 
@@ -45,19 +47,31 @@ def _shown(result: Path) -> Shown:
 
 
 def _chosen(kind: str, stem: str) -> Path | None:
-    return next((result for result in runs_in(paths.output_folder(kind)) if result.stem == stem), None)
+    return next((run.result for run in RunFolder.all_in(paths.output_folder(kind)) if run.name == stem), None)
+
+
+def _swept(folder: Path, name: str, since: float) -> Shown | None:
+    """The run that a sweep of this name has reached, or else its best, if its table was saved after that time."""
+    table = latest_table(folder, name)
+    if not table or table.saved_at < since:
+        return None
+    rows = [row for row in table.runs if row.status == TRAINING] or table.ranked or table.runs[::-1]
+    runs = (RunFolder.latest(folder, row.name) for row in rows)
+    return next((_shown(run.result) for run in runs if run.log.exists()), None)
 
 
 def _latest(kind: str, name: str) -> Shown | None:
     """A start that failed before its first step has left no log to be found by. A sweep's runs have other names."""
-    named = [run for run in reversed(list(RUNS)) if run.name == (kind, name)]
-    if running := next((run for run in named if run.live.is_running), None):
-        return running
-    results = runs_named(paths.output_folder(kind), name)
-    asked_at = results[-1].with_suffix(LOG_SUFFIX).stat().st_mtime if results else 0
-    if named and not number_of(named[0].live.outset.result.stem, name) and named[0].started_at >= asked_at:
-        return named[0]
-    return _shown(results[-1]) if results else None
+    folder = paths.output_folder(kind)
+    runs = RunFolder.named(folder, name)
+    asked_at = runs[-1].log.stat().st_mtime if runs else 0
+    last = next((run for run in reversed(list(RUNS)) if run.name == (kind, name)), None)
+    if last and last.live.is_running:
+        trial = _swept(folder, name, last.started_at)
+        return trial if trial and trial.live.is_running else last
+    if last and not number_of(last.live.outset.result.stem, name) and last.started_at >= asked_at:
+        return (_swept(folder, name, last.started_at) if last.live.state in (PAUSED, STOPPED) else None) or last
+    return _swept(folder, name, asked_at) or (_shown(runs[-1].result) if runs else None)
 
 
 def _find(query: Any) -> Shown | None:
@@ -66,6 +80,9 @@ def _find(query: Any) -> Shown | None:
     if kind not in paths.TRAINED_KINDS:
         return None
     with suppress(OSError):  # its files are being deleted
+        resumed = [run for run in list(RUNS) if query.get("resumed") and run.resumes == query.get("run")]
+        if resumed:
+            return resumed[-1] if resumed[-1].live.is_running else _latest(*resumed[-1].name)
         if query.get("run") and (result := _chosen(kind, query["run"])):
             return _shown(result)
         here = next((run for run in reversed(list(RUNS)) if run.place == place and run.name[0] == kind), None)
@@ -84,7 +101,7 @@ def _file(path: Path) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=8)
 def _checkpoints_of(result: Path, fingerprint: str) -> list[Checkpoint]:
-    return spread(checkpoints_of_run(result), _MAX_CHECKPOINTS)
+    return spread(RunFolder(result).checkpoints(), _MAX_CHECKPOINTS)
 
 
 def _checkpoints(result: Path) -> list[dict[str, Any]]:
@@ -104,22 +121,51 @@ def _measured_rate(result: Path) -> float | None:
     return None
 
 
+def _latest_zip(archives: Iterable[Path]) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        archive = max(archives, key=lambda path: path.stat().st_mtime_ns)
+        return {"file": _file(archive), "bytes": archive.stat().st_size}
+    return None
+
+
+def _latest_export(name: str) -> dict[str, Any] | None:
+    return _latest_zip(
+        path for path in paths.output_folder(EXPORTS).glob("*.zip") if number_of(path.stem, run_name(name))
+    )
+
+
+def _latest_publication(result: Path) -> dict[str, Any] | None:
+    """A zip that is older than its checkpoint is that of a deleted run."""
+    archives = list(paths.output_folder(PUBLISHED).glob("*.zip"))
+    return _latest_zip(
+        archive
+        for checkpoint in _checkpoints_of(result, fingerprints.of_files([result.parent]))
+        for archive in archives
+        if archive.name.startswith(f"{source_name(checkpoint.path, checkpoint.step)}-")
+        if archive.stat().st_mtime >= checkpoint.path.stat().st_mtime
+    )
+
+
 def _view(query: Any) -> dict[str, Any] | None:
+    export = _latest_export(query.get("name", ""))
     if not (shown := _find(query)):
-        return None
+        return {"export": export} if export else None
     live, result = shown.live, shown.live.outset.result
     if result.name and not live.is_running:  # it may have been scored since, or have lost a checkpoint
-        live.report = report_of(result)
+        live.report = RunFolder(result).report()
     report, view = live.report, live.snapshot()
     if report:
-        view["recommended"], view["sheet"] = _file(report.recommended), report.sheet and _file(report.sheet)
+        view["recommended"] = _file(report.recommended)
+        view["sheet"] = report.sheet and _file(report.sheet)
+        view["report"] = replace(report, sheet=None).as_text()
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
     if view["state"] == FINISHED and view["name"] and (record := record_of(result)):
         view["result"] = _file(record.saved)
     if view["name"] and not live.is_running:
-        view["checkpoints"], view["measured_rate"] = _checkpoints(result), _measured_rate(result)
-    for archive in filter(Path.exists, shown.exports):
-        view["export"] = {"file": _file(archive), "bytes": archive.stat().st_size}
+        view["checkpoints"] = _checkpoints(result)
+        view["measured_rate"] = _measured_rate(result)
+        view["published"] = _latest_publication(result)
+    view["export"] = export
     if view["drawn"] != query.get("drawn"):  # a long run has thousands, so they are sent only when there are new ones
         view["previews"] = [
             {"step": step, "pictures": pictures, "prompts": live.prompts_at(step)}
@@ -131,8 +177,8 @@ def _view(query: Any) -> dict[str, Any] | None:
 
 def _list(query: Any) -> list[dict[str, Any]]:
     kind = query.get("kind")
-    results = runs_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in paths.TRAINED_KINDS else []
-    return [_shown(result).live.summary() for result in results]
+    runs = RunFolder.all_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in paths.TRAINED_KINDS else []
+    return [_shown(run.result).live.summary() for run in runs]
 
 
 def _origin(query: Any) -> dict[str, Any] | None:
@@ -142,7 +188,7 @@ def _origin(query: Any) -> dict[str, Any] | None:
         return None
     ending = {run.prompt_id for run in list(RUNS) if run.live.outset.result == result and not run.live.is_running}
     require(not set(queued_as(origin)) - ending, f"{result.stem} is in the queue already.")
-    return {"output": origin["prompt"], "workflow": origin["workflow"], "node": origin["node"]}
+    return {"output": origin["prompt"], "workflow": origin["workflow"], "node": origin["node"], "name": record.name}
 
 
 async def _steer(request: Any) -> None:

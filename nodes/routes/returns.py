@@ -16,14 +16,17 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
+from ...anima_core.base.callbacks import ignore
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.files import new_work_folder, sweep, write_bytes
 from ...anima_core.base.hashing import key_of
 from ...anima_core.data.intake.archive import Incoming
 from ...anima_core.data.intake.uploads import require_room
+from ...anima_core.interop.run_file import read_run_file, write_run
+from ...anima_core.jobs.export.exporting import Exported
 from ...anima_core.jobs.export.listing import list_runs
 from ...anima_core.jobs.export.returning import MAX_FILES, Destination, take_back_files, take_back_zip
-from ...anima_core.training.checkpoints.run_record import RunRecord
+from ...anima_core.runs.record import RunRecord
 from ..host import paths
 from ..host.origins import pruned
 from ..host.results import EXPORTS, TRAINED, shadowing_file
@@ -66,22 +69,31 @@ def _scratch() -> Path:
     return paths.output_folder(EXPORTS) / ".arriving"
 
 
-def _origin_file(run_id: str) -> Path:
+def _remembered(run_id: str) -> Path:
+    """Where an exported run's workflow and run file stay at home. Those that came back could hold anything."""
     return paths.cache_folder().with_name("exported") / f"{key_of(run_id)}.json"
 
 
-def remember_origin(record: RunRecord, origin: dict[str, Any]) -> None:
-    """Keep an exported run's workflow at home, for Resume. One that came back with the run could hold anything."""
+def remember_export(exported: Exported, origin: dict[str, Any]) -> None:
+    record = exported.record
     text = json.dumps({"steps": record.planned_steps, "portable": record.portable, "origin": origin})
-    write_bytes(_origin_file(record.id), text.encode(), overwrite=False)
+    write_bytes(_remembered(record.id), text.encode(), overwrite=False)
+    write_run(_remembered(record.id), exported.run)
 
 
 def _remembered_origin(record: RunRecord) -> dict[str, Any]:
     with suppress(OSError, ValueError, KeyError):
-        stored = json.loads(_origin_file(record.id).read_bytes())
+        stored = json.loads(_remembered(record.id).read_bytes())
         if (stored["steps"], stored["portable"]) == (record.planned_steps, record.portable):
             return pruned(stored["origin"])
     return {}
+
+
+def _restore_run_files(record: RunRecord) -> None:
+    """Give a run that was exported from here its run file and dataset file, for scoring and comparing it."""
+    with suppress(AnimaError):
+        run = read_run_file(_remembered(record.id).with_suffix(".run.toml"), ignore)
+        write_run(record.result, run, write=record.write_text)
 
 
 def _tidy() -> None:
@@ -138,25 +150,23 @@ def _store(transfer: _Transfer, query: Any, data: bytes) -> None:
 def _finish(transfer: _Transfer) -> dict[str, Any]:
     short = [file.name for number, file in transfer.wanted.items() if transfer.received(number) != file.size]
     require(not short, f"{next(iter(short), '')} has not arrived whole. Drop it again.")
-    loras, models, patches = map(paths.output_folder, paths.TRAINED_KINDS)
     destination = Destination(
-        loras,
-        models,
+        paths.output_folder(""),
         transfer.folder,
         lambda result: bool(shadowing_file(result.parent.name, result)),
         _remembered_origin,
-        patches,
     )
     if transfer.offer.is_zip:
         returned = take_back_zip(transfer.wanted[0], destination)
     else:
         returned = take_back_files(transfer.files(), transfer.offer.title, destination)
-    for record, _ in returned.runs:
-        TRAINED.expire(record.name)
-    runs = [
-        {"kind": record.result.parent.name, "name": record.name, "run": record.result.stem, "is_new": is_new}
-        for record, is_new in returned.runs
-    ]
+    runs = []
+    for run, is_new in returned.runs:
+        assert run.record
+        if run.record.origin and is_new:
+            _restore_run_files(run.record)
+        TRAINED.expire(run.record.name)
+        runs.append({"kind": run.result.parent.name, "name": run.record.name, "run": run.name, "is_new": is_new})
     return {"runs": runs, "left_out": returned.left_out}
 
 

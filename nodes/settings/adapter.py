@@ -39,12 +39,14 @@ class AnimaAdapterSettings(SettingsNode):
             optional=[
                 "kind dora lokr_factor lora_plus dropout rank_dropout module_dropout max_norm",
                 combo_input("start_from", [NONE, *paths.model_names("loras")], start),
-                sockets.LayerOptions.Input("layers", tooltip="Which layers to train, and at what ranks and rates."),
+                sockets.settings("Layer").Input(
+                    "layers", tooltip="Which layers to train, and at what ranks and rates."
+                ),
             ],
         )
         description = "The kind of adapter, and its file format."
         aliases = "network alpha, lycoris, lokr, loha, dora, lora plus"
-        return settings_schema("Adapter", description, sockets.AdapterOptions, inputs, aliases=aliases)
+        return settings_schema("Adapter", description, inputs, aliases=aliases)
 
     @classmethod
     def fingerprint_inputs(cls, start_from: str | None = None, **_: Any) -> str:
@@ -66,7 +68,7 @@ class AnimaLayerSettings(SettingsNode):
         inputs = declared_inputs(Targets, required=[names])
         description = "Which layers an adapter trains."
         aliases = "target modules, train blocks, layer ranks"
-        return settings_schema("Layer", description, sockets.LayerOptions, inputs, "layers", aliases=aliases)
+        return settings_schema("Layer", description, inputs, "layers", aliases=aliases)
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.values import listed_lines
 from ...anima_core.interop.tries import Try, parse_tries
 from ...anima_core.jobs.sweeps.overriding import is_overridable, with_keys
-from ...anima_core.jobs.sweeps.planning import Choices, Note
+from ...anima_core.jobs.sweeps.planning import Choices
 from ...anima_core.training.optim.kinds import KINDS
 from .. import sockets
 from ..host import paths
 from ..host.queueing import SettingsNode
 from ..routes.uploads import require_uploaded
 from ..widgets import NONE, settings_schema, text_input
-from .optimizer import OptimizerOptions
+from .base import Group
+from .optimizer import RECIPE, as_kind
 
 _TRIES = (
     "One setting on each line, with its values: learning_rate = auto, 1e-4. Name it as its widget or as in a run file. "
@@ -49,7 +50,8 @@ def _as_widgets(inputs: Mapping[str, Any], choices: Choices) -> dict[str, Any]:
     if isinstance(rate := meanings.get("learning_rate"), float):
         changed |= {"learning_rate": rate, "auto_learning_rate": False}
     if isinstance(kind := meanings.get("optimizer_type"), str) and kind in KINDS:
-        changed["optimizer"] = (inputs.get("optimizer") or OptimizerOptions()).as_kind(kind)
+        fields = inputs["optimizer"].fields if "optimizer" in inputs else {"optimizer": RECIPE}
+        changed["optimizer"] = Group({**fields, "optimizer": as_kind(fields["optimizer"], kind)})
     return changed
 
 
@@ -60,7 +62,9 @@ class SweepOptions:
     vae: Any
 
     @staticmethod
-    def run_of(trainer: Any, inputs: Mapping[str, Any], base: Run, choices: Choices, note: Note) -> Run:
+    def run_of(
+        trainer: Any, inputs: Mapping[str, Any], base: Run, choices: Choices, note: Callable[[str], None]
+    ) -> Run:
         """Make the run that the `trainer` node would train with these values. `base` has its models and its dataset."""
         flags = {c.key: "" if (c.key, c.text) == ("network_weights", NONE) else c.value for c in choices}
         if "network_weights" in flags:
@@ -79,7 +83,7 @@ class AnimaSweepSettings(SettingsNode):
         inputs = [sockets.text_encoder_input(or_wan=True), sockets.vae_input(), tries]
         description = "Makes a training node train every combination of some settings, and shows which run is best."
         aliases = "hyperparameter search, grid search, xy plot, try settings, compare learning rates, experiment"
-        return settings_schema("Sweep", description, sockets.SweepOptions, inputs, aliases=aliases)
+        return settings_schema("Sweep", description, inputs, aliases=aliases)
 
     @classmethod
     def execute(cls, text_encoder: Any, vae: Any, tries: str) -> io.NodeOutput:

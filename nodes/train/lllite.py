@@ -7,26 +7,28 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...anima_core import OutputSettings, TrainSettings
+from ...anima_core import TrainSettings
 from ...anima_core.families import DEFAULT_FAMILY
+from ...anima_core.jobs.fitting import Trained
 from ...anima_core.jobs.lora import remap_lllite
-from ...anima_core.jobs.training import Trained
 from ...anima_core.methods.lllite.settings import LLLiteSettings
-from ...anima_core.weights.tensor_file import SUFFIX, open_weights
-from ..host import paths
+from ...anima_core.runs.lora_file import LoraFile
+from ...anima_core.weights.tensor_file import open_weights
+from .. import sockets
+from ..host import fingerprints, paths
 from ..host.progress import NodeObserver
-from ..host.results import free_path
+from ..host.results import ResultName, name_for_loaders
 from ..models.loras import CATEGORY, made_for_input
 from ..widgets import combo_input, declared_inputs, field_values, int_input, rate_input, text_input
-from .training import TrainingNode
-from .training_inputs import batch_inputs, first_inputs, last_inputs, train_settings
+from .base import TrainingNode
+from .training_inputs import added_group_inputs, batch_inputs, first_inputs, last_inputs, sweep_input, train_settings
 
 INPAINTING = {"off": (3, False), "masked_input": (4, True), "whole_input": (4, False)}
-_NAME_OUTPUT = "The file's name, as text. It also connects to the stock model patch loader."
+_remapped = fingerprints.Ledger()
 
 
 class AnimaTrainLLLite(TrainingNode):
-    KIND, WHAT = paths.MODEL_PATCHES, "LLLite"
+    METHOD = LLLiteSettings
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -35,7 +37,7 @@ class AnimaTrainLLLite(TrainingNode):
             "whole_input leaves it."
         )
         required = [
-            *first_inputs("my_control", cls.KIND),
+            *first_inputs("my_control", cls.METHOD.folder),
             rate_input("learning_rate", 5e-5, 1e-8, "sd-scripts' guide uses 0.00005."),
             *batch_inputs(),
             "control",
@@ -48,10 +50,14 @@ class AnimaTrainLLLite(TrainingNode):
             category="Anima/training",
             search_aliases=["controlnet", "control net lllite", "canny", "inpainting model", "train control"],
             description="Trains a ControlNet-LLLite into output/model_patches. After a stop, Run resumes it.",
-            inputs=declared_inputs(LLLiteSettings, required=required, optional=shared),
+            inputs=[
+                *declared_inputs(LLLiteSettings, required=required, optional=shared),
+                sweep_input(),
+                *added_group_inputs(),
+            ],
             outputs=[
                 io.LossMap.Output(display_name="loss", tooltip="For the stock Plot Loss Graph."),
-                io.AnyType.Output(display_name="file_name", tooltip=_NAME_OUTPUT),
+                sockets.file_name_output(),
             ],
             is_output_node=True,
         )
@@ -60,12 +66,12 @@ class AnimaTrainLLLite(TrainingNode):
     def settings(cls, name: str, inpainting: str, **inputs: Any) -> TrainSettings:
         channels, masked_input = INPAINTING[inpainting]
         lllite = LLLiteSettings(**field_values(LLLiteSettings, inputs), channels=channels, masked_input=masked_input)
-        output = OutputSettings(paths.output_folder(cls.KIND), name.removesuffix(SUFFIX), precision="bf16")
-        return train_settings(output, {"lora": None, "lllite": lllite}, **inputs)
+        output = cls.output_settings(name, precision="bf16")
+        return train_settings(output, {"lora": None, "lllite": lllite}, inputs)
 
     @classmethod
     def outputs(cls, model: Any, trained: Trained, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        return {"loss": trained.losses}, trained.path.name
+        return {"loss": trained.losses}, name_for_loaders(LoraFile(trained.path))
 
 
 class AnimaRemapLLLite(io.ComfyNode):
@@ -85,13 +91,18 @@ class AnimaRemapLLLite(io.ComfyNode):
                     "name", "The file name in output/model_patches. Empty picks one. A taken name gets a number."
                 ),
             ],
-            outputs=[io.AnyType.Output(display_name="file_name", tooltip=_NAME_OUTPUT)],
+            outputs=[sockets.file_name_output()],
             is_output_node=True,
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return _remapped.fingerprint()
+
+    @classmethod
     def execute(cls, patch_name: str, to_blocks: int, made_for: int, name: str) -> io.NodeOutput:
         source = paths.model_path(paths.MODEL_PATCHES, patch_name)
-        path = free_path(paths.MODEL_PATCHES, name or f"{source.stem}_{to_blocks}_blocks")
-        report = remap_lllite(open_weights(source), DEFAULT_FAMILY, path, to_blocks, made_for)
-        return io.NodeOutput(path.name, ui=NodeObserver().report(report))
+        result = ResultName(paths.MODEL_PATCHES, name, f"{source.stem}_{to_blocks}_blocks")
+        report = remap_lllite(open_weights(source), DEFAULT_FAMILY, result.path, to_blocks, made_for, result.choose)
+        _remapped.record([result.path])
+        return io.NodeOutput(result.path.name, ui=NodeObserver().report(report))

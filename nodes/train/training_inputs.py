@@ -1,27 +1,25 @@
-"""The inputs that the training nodes share, and the settings that follow from them."""
+"""The inputs that the training nodes share, and the settings and models that follow from them."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
 
-from ...anima_core import MemorySettings, NoiseSettings
 from ...anima_core.base.errors import require
-from ...anima_core.evaluation.settings import FastSampling
+from ...anima_core.base.settings import groups_of
 from ...anima_core.training.checks import MIN_PRODIGY_RATE
-from ...anima_core.training.objectives.experts import ExpertSettings
-from ...anima_core.training.objectives.start_frame import StartFrame
 from ...anima_core.training.optim.kinds import KINDS
-from ...anima_core.training.settings import OutputSettings, TrackerSettings, TrainSettings, ValidationSettings
+from ...anima_core.training.settings import OutputSettings, TrainSettings
 from .. import sockets
-from ..settings.evaluation import EvaluationOptions
-from ..settings.optimizer import OptimizerOptions
-from ..settings.preservation import PreservationOptions
-from ..settings.run import PreviewOptions, SaveOptions
-from ..settings.slider import SliderOptions
-from ..settings.text_training import TextTrainingOptions
+from ..data.caching import CacheHandle
+from ..host.models import HostModels
+from ..host.progress import NodeObserver
+from ..settings.base import Group
+from ..settings.optimizer import RECIPE
+from ..settings.registry import ADDED_NODES, GROUP_NODES, ON_THE_TRAINER, group_inputs
 from ..widgets import added, declared_inputs, field_values, int_input, text_input
 
 
@@ -46,81 +44,68 @@ def batch_inputs() -> list[Any]:
 def last_inputs(*later: Any) -> list[Any]:
     """`later` has a node's own further inputs. Saved workflows depend on their order."""
     return added(
-        sockets.OptimizerOptions.Input("optimizer", tooltip="The optimizer, its schedule, accumulation and EMA."),
-        sockets.NoiseOptions.Input("noise", tooltip="Timestep sampling and the loss."),
-        sockets.MemoryOptions.Input(
-            "memory", tooltip="Precision, compiling, 8-bit weights, and a memory plan set by hand."
-        ),
-        sockets.SaveOptions.Input("saving", tooltip="Checkpoints and metadata."),
-        sockets.PreviewOptions.Input("previews", tooltip="Images during the run."),
-        sockets.ValidationOptions.Input("validation", tooltip="When to take the loss on held-out images."),
-        sockets.TrackerOptions.Input("tracking", tooltip="TensorBoard or Weights & Biases."),
-        sockets.ExportOptions.Input("export", tooltip="From Export Anima Run, to train on another machine."),
+        *group_inputs("optimizer noise memory saving previews validation tracking"),
+        sockets.settings("Export").Input("export", tooltip="From Export Anima Run, to train on another machine."),
         int_input("epochs", 0, 0, 1_000_000, "Above 0, train for so many epochs in place of the steps."),
-        sockets.EvaluationOptions.Input("evaluation", tooltip="Scores each checkpoint, and recommends one."),
+        *group_inputs("evaluation"),
         *later,
-        sockets.SweepOptions.Input("sweep", tooltip="Trains every combination of some settings, and compares them."),
-        sockets.FastPreviews.Input("fast_previews", tooltip="A few-step LoRA for previews and scoring."),
+        sweep_input(),
+        *group_inputs("fast_previews"),
         *declared_inputs(TrainSettings),
     )
 
 
-def train_settings(
-    output: OutputSettings,
-    trainable: dict[str, Any],
-    *,
-    learning_rate: float,
-    auto_learning_rate: bool = False,
-    epochs: int = 0,
-    optimizer: OptimizerOptions | None = None,
-    noise: NoiseSettings | None = None,
-    memory: MemorySettings | None = None,
-    saving: SaveOptions | None = None,
-    previews: PreviewOptions | None = None,
-    validation: ValidationSettings | None = None,
-    tracking: TrackerSettings | None = None,
-    preservation: PreservationOptions | None = None,
-    evaluation: EvaluationOptions | None = None,
-    text_training: TextTrainingOptions | None = None,
-    slider: SliderOptions | None = None,
-    fast_previews: FastSampling | None = None,
-    steps: int,
-    batch_size: int,
-    seed: int,
-    **declared: Any,
-) -> TrainSettings:
-    """`trainable` has the settings that say what is trained."""
-    optimizer, saving = optimizer or OptimizerOptions(), saving or SaveOptions()
-    title, finds_rate = KINDS[optimizer.settings.kind].title, optimizer.settings.estimates_rate
+def sweep_input() -> Any:
+    tooltip = "Trains every combination of some settings, and compares them."
+    return sockets.settings("Sweep").Input("sweep", optional=True, tooltip=tooltip)
+
+
+def added_group_inputs() -> list[Any]:
+    return [node.socket_input() for node in ADDED_NODES]
+
+
+def train_settings(output: OutputSettings, method: Mapping[str, Any], inputs: Mapping[str, Any]) -> TrainSettings:
+    """`method` has the fields that say what is trained."""
+    fields = {
+        name: value for group in inputs.values() if isinstance(group, Group) for name, value in group.fields.items()
+    }
+    optimizer = fields.get("optimizer", RECIPE)
+    rate = inputs["learning_rate"]
+    is_automatic = inputs.get("auto_learning_rate", False)
+    title = KINDS[optimizer.kind].title
     require(
-        not (auto_learning_rate and (finds_rate or optimizer.settings.sets_own_rate)),
+        not (is_automatic and (optimizer.estimates_rate or optimizer.sets_own_rate)),
         f"{title} finds its own learning rate. Turn auto_learning_rate off, or choose AdamW.",
     )
     require(
-        not finds_rate or learning_rate >= MIN_PRODIGY_RATE,
-        f"{title} finds its own learning rate, and multiplies it by this node's. Set that to 1, not {learning_rate:g}.",
+        not optimizer.estimates_rate or rate >= MIN_PRODIGY_RATE,
+        f"{title} finds its own learning rate, and multiplies it by this node's. Set that to 1, not {rate:g}.",
     )
-    return TrainSettings(
-        **field_values(TrainSettings, declared),
-        steps=steps,
-        batch_size=batch_size,
-        seed=seed,
-        **trainable,
-        epochs=epochs or None,
-        accumulation=optimizer.accumulation,
-        optimizer=replace(optimizer.settings, learning_rate=learning_rate, auto_rate=auto_learning_rate),
-        noise=noise or NoiseSettings(),
-        memory=memory or MemorySettings(),
-        output=replace(output, about=saving.about),
-        saving=saving.settings,
-        previews=(previews or PreviewOptions()).settings,
-        validation=validation or ValidationSettings(),
-        tracking=tracking or TrackerSettings(),
-        preservation=(preservation or PreservationOptions()).settings,
-        evaluation=(evaluation or EvaluationOptions()).settings,
-        text_encoder=(text_training or TextTrainingOptions()).settings,
-        slider=(slider or SliderOptions()).settings,
-        fast_sampling=fast_previews or FastSampling(),
-        experts=ExpertSettings(**field_values(ExpertSettings, declared)),
-        start_frame=StartFrame(**field_values(StartFrame, declared)),
-    )
+    fields["optimizer"] = replace(optimizer, learning_rate=rate, auto_rate=is_automatic)
+    fields["output"] = replace(output, about=fields.pop("about", output.about))
+    fields["epochs"] = inputs.get("epochs") or None
+    for group in groups_of(TrainSettings):
+        if group.name in ON_THE_TRAINER:
+            fields[group.name] = group.type(**field_values(group.type, inputs))
+    fields |= {name: inputs[name] for name in ("steps", "batch_size", "seed")}
+    return TrainSettings(**field_values(TrainSettings, inputs), **fields, **method)
+
+
+def models_of(model: Any, cache: CacheHandle, inputs: Mapping[str, Any], observer: NodeObserver) -> HostModels:
+    """Gather the models from the cache node, and from whichever settings nodes hand on an encoder."""
+    given = cache.sockets._replace(model=model, high_noise_model=inputs.get("high_noise_model"))
+    titles = {name: node.TITLE for name, node in GROUP_NODES.items()} | {"sweep": "Sweep"}
+    for name, title in titles.items():
+        if group := inputs.get(name):
+            given = given._replace(preview_vae=group.vae or given.preview_vae)
+            if group.text_encoder is not None:
+                cache.require_same_encoder(group.text_encoder, f"Anima {title} Settings")
+                given = given._replace(text_encoder=group.text_encoder)
+    models = HostModels(given, observer, cache.vae_options, cache.encoders)
+    if previews := inputs.get("previews"):
+        message = "The previews' text encoder does not belong to this model. Use the cache's."
+        require(models.family.reads_texts_of(previews.family), message)
+        models.preview_texts = previews.texts
+        for note in previews.notes:
+            observer.note(note)
+    return models

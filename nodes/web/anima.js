@@ -5,7 +5,7 @@ import { addReviewButton } from "./editor/opening.js";
 import { addExportLink, restoreLinks } from "./exported.js";
 import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
-import { warn } from "./server.js";
+import { relistFiles, warn } from "./server.js";
 import { tidyStatus } from "./status.js";
 import { addUpload } from "./upload.js";
 import { showStart } from "./view.js";
@@ -25,11 +25,14 @@ const REPORT_HEIGHTS = {
   AnimaApplyLoRA: 48,
   AnimaConvertLoRA: 64,
   AnimaRemapLoRA: 64,
+  AnimaRemapLLLite: 64,
   AnimaResizeLoRA: 64,
   AnimaMergeLoRA: 64,
   AnimaExtractLoRA: 64,
   AnimaDoctor: 420,
 };
+
+const FILE_MAKERS = /^Anima((Convert|Remap|Resize|Merge|Extract)LoRA|RemapLLLite|SaveCheckpoint)$/;
 
 document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
@@ -101,6 +104,7 @@ app.registerExtension({
     if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
     if (kind === "AnimaPublishLoRA") after(node, "onConfigure", () => upgradeStripTags(node));
     if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], kind === "AnimaEvaluateCheckpoints");
+    if (FILE_MAKERS.test(kind) || kind in TRAINERS) after(node, "onExecuted", () => relistFiles());
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {
       node.widgets.forEach(keepDigits);

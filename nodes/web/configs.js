@@ -8,6 +8,7 @@ const CONFIG = /\.(toml|jsonc?|ya?ml)(\.txt)?$/i;
 const MOST_BYTES = 10_000_000;
 /** The host's JSON need not be valid, since it may hold NaN. */
 const WORKFLOW_KEYS = /"(nodes|class_type|templates)"\s*:/;
+const TRAINER_KEYS = /"(learning_rate|pretrained_model_name_or_path|network_dim|training_method|model_type)"\s*:/;
 
 /** The files of the latest drop, which the host passes on one at a time, and the promise of those that we took. */
 let drop = { files: [] };
@@ -35,7 +36,7 @@ function showProblems(messages) {
 }
 
 /** The host would load it into an open or saved workflow of the same name. */
-function unusedName(name) {
+export function unusedName(name) {
   const used = new Set(app.extensionManager.workflow.workflows.map(({ filename }) => filename));
   let free = name;
   for (let number = 2; used.has(free); number++) free = `${name} (${number})`;
@@ -52,8 +53,15 @@ async function open(files) {
   if (problems.length) showProblems(problems);
 }
 
+/** Whether these are a config and its parts. A dataset has JSON files too, which hold captions. */
+export async function isConfigDrop(files) {
+  if (!files.length || !files.every(isText)) return false;
+  const isConfig = async (file) => isAwaited(file) || (/\.jsonc?$/i.test(file.name) ? TRAINER_KEYS.test(await file.text()) : CONFIG.test(file.name));
+  return (await Promise.all(files.map(isConfig))).includes(true);
+}
+
 /** Opens the configs among the files, and returns all files that went with them. */
-async function take(files) {
+export async function takeConfigs(files) {
   const ours = [];
   for (const file of files.filter(isText)) if (await isForUs(file)) ours.push(file);
   const completes = ours.length > 0 && ours.every(isAwaited);
@@ -71,7 +79,7 @@ app.registerExtension({
     window.addEventListener("drop", (event) => (drop = { files: [...(event.dataTransfer?.files ?? [])] }), true);
     const handleFile = app.handleFile;
     app.handleFile = async function (file, ...rest) {
-      const taken = await (drop.files.includes(file) ? (drop.taken ??= take(drop.files)) : take([file]));
+      const taken = await (drop.files.includes(file) ? (drop.taken ??= takeConfigs(drop.files)) : takeConfigs([file]));
       if (!taken.includes(file)) return handleFile.call(this, file, ...rest);
     };
   },

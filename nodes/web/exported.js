@@ -7,12 +7,13 @@ import { address } from "./server.js";
 const HEIGHT = 56;
 
 export class ExportLink {
-  element = el("a", { className: "anima-export", title: "Save the zip on this computer.", hidden: true });
+  element = el("a", { className: "anima-export", hidden: true });
 
   show(zip) {
     this.element.hidden = !zip;
     if (!zip) return;
     setText(this.element, `Download ${zip.file.filename} (${format.bytes(zip.bytes)})`);
+    this.element.title = `Made on ${format.moment(zip.file.t)}. Save it on this computer.`;
     Object.assign(this.element, { href: address(zip.file), download: zip.file.filename });
   }
 }

@@ -18,3 +18,6 @@ export function duration(seconds) {
 }
 
 export const bytes = (size) => (size < 1e9 ? `${(size / 1e6).toFixed(1)} MB` : `${(size / 1e9).toFixed(1)} GB`);
+
+/** A time in milliseconds. With none, it is now. */
+export const moment = (time = Date.now()) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });

@@ -4,9 +4,10 @@ import { Chart } from "./chart.js";
 import { Checkpoints } from "./checkpoints.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import { ExportLink, exportNodeOf } from "./exported.js";
+import { showOnFollowers } from "./followers.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
-import { withFollowers } from "./resuming.js";
+import { resume } from "./resuming.js";
 import { RunList } from "./runs.js";
 import { Recommendation, ScoreChart } from "./scores.js";
 import { address, call } from "./server.js";
@@ -117,7 +118,7 @@ class Panel {
   get query() {
     const name = nameOf(this.node);
     const place = { kind: this.kind, workflow: (app.rootGraph ?? app.graph).id, node: this.node.id };
-    const chosen = this.chosen && this.chosen.under === name && { run: this.chosen.run };
+    const chosen = this.chosen && this.chosen.under === name && this.chosen.query;
     return String(new URLSearchParams({ ...place, ...(name !== undefined && { name }), ...chosen }));
   }
 
@@ -130,7 +131,8 @@ class Panel {
       while (this.isStale) {
         this.isStale = false;
         this.lastQuery = this.query;
-        this.show((await call(`run?${this.lastQuery}&drawn=${this.run.drawn ?? ""}`)) ?? IDLE);
+        const run = await call(`run?${this.lastQuery}&drawn=${this.run.drawn ?? ""}`);
+        this.show(run?.id ? run : { ...IDLE, ...run });
       }
     } catch (error) {
       this.complain(error);
@@ -160,8 +162,8 @@ class Panel {
   }
 
   /** It stays shown until the node's name changes, or the workflow is run. */
-  choose(run) {
-    this.chosen = { run, under: nameOf(this.node) };
+  choose(run, isResumed = false) {
+    this.chosen = { query: { run, ...(isResumed && { resumed: true }) }, under: nameOf(this.node) };
     this.showList(false);
     this.refresh();
   }
@@ -173,8 +175,10 @@ class Panel {
     try {
       const own = await call(`run/workflow?${new URLSearchParams({ kind: this.kind, run: this.run.name })}`);
       if (own) {
-        await api.queuePrompt(0, withFollowers(own, (await app.graphToPrompt()).output));
-        this.choose(this.run.name);
+        const run = this.run.name;
+        const isOpen = await resume(own, run, own.name === nameOf(this.node));
+        if (isOpen) this.choose(run, true);
+        else showRun(this.kind, own.name, run, true);
       } else {
         await this.queueOpenWorkflow();
       }
@@ -242,7 +246,8 @@ class Panel {
     this.download.hidden = !run.result;
     setText(this.download, run.scores?.has_learned ? "Download the last step" : "Download");
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
-    this.exported.show(run.export);
+    this.exported.show(exportNodeOf(this.node) && run.export);
+    showOnFollowers(this.node, run);
     exportNodeOf(this.node)?.exportLink?.show(run.export);
     this.checkpoints.show(run);
     this.recommendation.show(run);
@@ -276,10 +281,10 @@ export function addPanel(node, kind) {
 }
 
 /** Shows a run in the open workflow's training node for it. Returns false if there is none of its kind. */
-export function showRun(kind, name, run) {
+export function showRun(kind, name, run, isResumed = false) {
   const fitting = [...panels].filter((panel) => panel.kind === kind && panel.node.graph === app.canvas.graph);
   const panel = fitting.find(({ node }) => nameOf(node) === name) ?? fitting[0];
-  panel?.choose(run);
+  panel?.choose(run, isResumed);
   showFoot(panel?.node, HEIGHT);
   return Boolean(panel);
 }

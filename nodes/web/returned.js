@@ -107,6 +107,19 @@ async function takeFolders(found) {
   await take(named, files, false);
 }
 
+/** Takes the zips of a drop that are runs, or says that one is an export. Resolves to whether all were. */
+export async function takeRunZips(files) {
+  if (!files.length || !files.every(isZip)) return false;
+  const endings = await Promise.all(files.map((zip) => textOf(zip.slice(-100))));
+  if (!endings.every((ending) => /Anima Nodes: (results|exported run)$/.test(ending))) return false;
+  for (const zip of files) enqueue(() => takeZip(zip));
+  return true;
+}
+
+function enqueue(job) {
+  queue = queue.then(job).catch((error) => warn(TITLE, error.message));
+}
+
 /** A node that takes files, such as the dataset's, keeps the drops on it. */
 function isOnCanvas(event) {
   if (!event.target.closest?.("#graph-canvas-container, .dom-widget")) return false;
@@ -128,9 +141,8 @@ function onDrop(event) {
   event.preventDefault();
   event.stopImmediatePropagation();
   const found = isFolder && droppedFiles(transfer);
-  for (const job of isFolder ? [() => takeFolders(found)] : files.map((zip) => () => takeZip(zip))) {
-    queue = queue.then(job).catch((error) => warn(TITLE, error.message));
-  }
+  if (isFolder) enqueue(() => takeFolders(found));
+  else for (const zip of files) enqueue(() => takeZip(zip));
 }
 
 /** The host does not offer a node's boxes as a place to drop on. */

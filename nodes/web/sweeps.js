@@ -3,6 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addToNode, after, div, el } from "./dom.js";
+import * as format from "./format.js";
 import { nameOf, showRun, TRAINERS } from "./panel.js";
 import { address, call } from "./server.js";
 
@@ -27,10 +28,9 @@ class Results {
   }
 
   table({ headings, rows }) {
-    // The last column is the file's name, which is too long for a node.
-    const line = (tag, cells) => cells.slice(0, -1).map((text) => el(tag, {}, text));
+    const line = (tag, cells) => cells.map((text) => el(tag, {}, text));
     const body = rows.map((row) => {
-      const shown = el("tr", { title: row.cells.at(-1) || row.run }, ...line("td", row.cells));
+      const shown = el("tr", { title: row.run }, ...line("td", row.cells));
       shown.dataset.status = row.status;
       if (this.onRow && row.status !== "waiting") shown.onclick = () => this.onRow(row);
       return shown;
@@ -54,6 +54,7 @@ class Results {
     const [first = "", ...others] = view.remarks;
     const saved = (label, file) => (file ? [el("a", { href: address(file), download: file.filename }, label)] : []);
     this.content.replaceChildren(
+      ...(view.saved_at ? [div("results-notes", `As of ${format.moment(view.saved_at * 1000)}`)] : []),
       this.table(view),
       div("results-verdict", el("span", {}, first), ...saved("Table", view.text), ...saved("Grid", view.grid)),
       ...(view.grid ? [this.grid(view.grid)] : []),
@@ -131,6 +132,13 @@ function runPicker(node) {
 const showOutput = (node, output) =>
   node.animaResults?.show(output?.anima_table?.[0], "Name two runs or more, and press Run. Prompts may stay empty.");
 
+/** The host forgets a node's output in a new tab, and after a restart. */
+async function showSaved(node) {
+  const runs = node.widgets.find(({ name }) => name === "runs").value;
+  const view = await call(`comparison?${new URLSearchParams({ runs })}`).catch(() => null);
+  if (view && !app.nodeOutputs[node.id]) showOutput(node, { anima_table: [view] });
+}
+
 app.registerExtension({
   name: "AnimaNodes.Sweeps",
   nodeCreated(node) {
@@ -140,6 +148,7 @@ app.registerExtension({
     node.animaResults = new Results(node);
     showOutput(node);
     after(node, "onExecuted", (output) => showOutput(node, output));
+    after(node, "onConfigure", () => showSaved(node));
   },
   // The host keeps each node's output over an undo or a change of tabs, but makes the node anew.
   onNodeOutputsUpdated(outputs) {

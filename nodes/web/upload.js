@@ -3,9 +3,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { chooseImages } from "./choosing.js";
+import { isConfigDrop, takeConfigs } from "./configs.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import { chosenFiles, chosenTitle, droppedFiles, droppedTitle } from "./dropped.js";
 import { editorButton } from "./editor/opening.js";
+import { takeRunZips } from "./returned.js";
 import { beginUpload, sendFiles, summary } from "./sending.js";
 import { call, warn } from "./server.js";
 
@@ -147,7 +149,12 @@ export function addUpload(node) {
       recordChange();
     }
     uploads.get(node.properties[PROPERTY]).add(title, found);
-    return true;
+  }
+
+  /** A config or a returned run is meant for the canvas, wherever it lands. */
+  async function takeDrop(files, title, found) {
+    if (await isConfigDrop(files)) await takeConfigs(files);
+    else if (!(await takeRunZips(files))) take(title, found);
   }
 
   after(node, "onConfigure", () => {
@@ -162,8 +169,11 @@ export function addUpload(node) {
     picker.value = "";
   };
   node.onDragOver = (event) => event.dataTransfer?.types.includes("Files") ?? false;
-  node.onDragDrop = (event) =>
-    node.onDragOver(event) && take(droppedTitle(event.dataTransfer), droppedFiles(event.dataTransfer));
+  node.onDragDrop = (event) => {
+    if (!node.onDragOver(event)) return false;
+    takeDrop([...event.dataTransfer.files], droppedTitle(event.dataTransfer), droppedFiles(event.dataTransfer));
+    return true;
+  };
   // Without a layout size, neither renderer stretches it.
   Object.assign(addToNode(node, "upload", zone, HEIGHT), {
     computeLayoutSize: undefined,

@@ -15,12 +15,12 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.methods.lora.keys import read_lora
 from anima_core.methods.lora.layers import attached
 from anima_core.methods.lora.parameters import AdapterParameters
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.precision import storage_dtype
 from anima_core.sampling.flow import noised
 from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.memory.planner import Planner
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import TrainSettings
 from anima_core.training.trainer import Trainer

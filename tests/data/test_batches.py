@@ -21,10 +21,10 @@ from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.families.wan_vae.network import WanVAE
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.sampling.flow import NoiseSettings, noised, target
 from anima_core.training.identity import identify
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.settings import TrainSettings
 

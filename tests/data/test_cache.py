@@ -26,7 +26,7 @@ from anima_core.families.anima.context import HIDDEN, IDS
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_run
-from anima_core.jobs.encoders import load_codec
+from anima_core.pipeline.file_models import load_codec
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.identity import identify
 from anima_core.training.settings import TrainSettings

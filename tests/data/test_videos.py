@@ -28,7 +28,7 @@ from anima_core.data.sources.dataset_toml import dataset_file_text
 from anima_core.data.sources.scan import scan
 from anima_core.data.sources.sheet import contact_sheet
 from anima_core.interop.dataset_file import read_dataset_file
-from anima_core.jobs.encoders import load_codec
+from anima_core.pipeline.file_models import load_codec
 from anima_core.sampling.flow import NoiseSettings
 
 from ..conformance.kit import error

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -6,26 +7,28 @@ import torch
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.jobs.training import train
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime.devices import pick_device
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings
 
+from ..helpers import HeldModels, train_on
+
 DEPTH = 3
 
 
 @pytest.fixture
-def run(tmp_path, pictures, cache_of, observer):
+def run(tmp_path, pictures, cache_of, observer, encoder, codec):
     """A short run of the miniature's first blocks, on the device that `auto` picks."""
     cached, whole = cache_of(pictures), open_model(miniature.MODEL)[1]
     base = whole.renamed(lambda key: key if (ANIMA.block_of(key) or 0) < DEPTH else None)
 
-    def run(name="a", family=ANIMA, observer=observer, data=cached, kit=None, **changes):
+    def run(name="a", family=ANIMA, observer=observer, data=cached, **changes):
         usual = TrainSettings(
             steps=2, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
         )
-        return train(family, base, data, replace(usual, **changes), pick_device(), observer, kit=kit)
+        models = HeldModels(family, base, encoder, copy.deepcopy(codec), pick_device())
+        return train_on(data, replace(usual, **changes), models, observer)
 
     return run
 

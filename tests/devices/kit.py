@@ -6,11 +6,11 @@ import torch
 
 from anima_core.families.anima.family import ANIMA
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype, storage_dtype
 from anima_core.training.distributed.context import SINGLE_PROCESS
 from anima_core.training.memory.planner import Planner
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
 from anima_core.training.setup import trainable_for
 from benchmarks.rig import ours

@@ -5,8 +5,8 @@ import pytest
 
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
-from anima_core.training.checkpoints.image_losses import latest_losses, relative_losses
-from anima_core.training.checkpoints.log import read_log
+from anima_core.runs.image_losses import latest_losses, relative_losses
+from anima_core.runs.log import read_log
 from benchmarks.image_losses import ranks
 
 from ..helpers import draw_pictures

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from anima_core import AnimaError, Cancelled, evaluate_run, read_run_file, scan, train_run
 from anima_core.base.toml_file import toml_lines
 from anima_core.data.sources.dataset import Source
-from anima_core.training.checkpoints.scores import report_of
+from anima_core.runs.folder import RunFolder
 
 from ..helpers import Recorder
 from ..wan.conftest import videos, wan_run  # noqa: F401
@@ -46,7 +46,7 @@ def test_the_json_is_all_that_is_printed_and_a_second_call_samples_nothing(run_w
 
     text = anima("evaluate", out / "mine.run.toml").out  # it names the folder that the run was copied from
     assert first["reason"] in text and "cannot see" in text and str(out / "mine.scores.png") in text
-    assert len(drawn) == 4 and report_of(out / "mine.safetensors").as_json() == first
+    assert len(drawn) == 4 and RunFolder(out / "mine.safetensors").report().as_json() == first
 
     anima("evaluate", "run.toml", "--evaluation_seed", "1", "--evaluation_max_checkpoints", "1")
     assert drawn[4:] == ["base", "checkpoint"]
@@ -77,7 +77,7 @@ def test_users_files_stay_and_the_sheet_is_never_trained(run_with, out):
         path.write_bytes(data)
     report = evaluate_run(run_with(evaluation_max_checkpoints=1))
     assert all(path.read_bytes() == data for path, data in own.items()) and report.sheet.name == "mine.2.scores.png"
-    assert report_of(report.result).checkpoints == report.checkpoints
+    assert RunFolder(report.result).report().checkpoints == report.checkpoints
     assert not scan([Source(out)]).items
 
 
@@ -86,7 +86,9 @@ def test_damaged_files_cost_only_themselves(run_with, out, observer):
     diverged = out / "mine-step000002.safetensors"
     save_file({k: t * (torch.nan if t.ndim else 1) for k, t in load_file(diverged).items()}, diverged)
     (out / "mine.scores.json").write_text('{"anima_scores": 1, "evalu')
-    assert steps(evaluate_run(run_with(), observer)) == [3] and steps(report_of(out / "mine.safetensors")) == [3]
+    assert steps(evaluate_run(run_with(), observer)) == [3] and steps(RunFolder(out / "mine.safetensors").report()) == [
+        3
+    ]
     assert all(f"mine-step00000{step}.safetensors is left out" in observer.text for step in (1, 2))
 
 
@@ -108,7 +110,7 @@ def test_an_unfinished_run_of_any_kind_scores_as_it_did_in_training(run_with, tm
     run = run_with(evaluate_during_training=True, ema_decay=0.5, save_every_n_steps=2, max_train_steps=9, **kind)
     with pytest.raises(Cancelled):
         train_run(run, Recorder(("Training", 3)))
-    during = report_of(tmp_path / "out/mine.safetensors")
+    during = RunFolder(tmp_path / "out/mine.safetensors").report()
     shutil.rmtree(tmp_path / "out/sample")
     (tmp_path / "out/mine-step000003.safetensors").unlink()
     after = evaluate_run(run)
@@ -122,7 +124,7 @@ def test_wan_is_scored_on_stills_unless_it_starts_from_an_image(wan_run, shared,
     with pytest.raises(AnimaError, match="starts from an image"):
         train_run(read_run_file(wan_run("i2v", **values), print))
     trained = train_run(read_run_file(wan_run(target_frames=[5], **values), print), observer)
-    assert steps(report_of(trained.path)) == [1] and "first frames" in observer.text
+    assert steps(RunFolder(trained.path).report()) == [1] and "first frames" in observer.text
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from anima_core.cli import rented
 from anima_core.evaluation.scoring.report import Scored, Scores
 from anima_core.evaluation.scoring.scorer import Scoreboard
 from anima_core.jobs.export.returning import take_back_zip
+from anima_core.runs.files import checkpoints_of
+from anima_core.runs.folder import RunFolder
 from anima_core.training.callbacks.evaluation import EvaluationCallback
 from anima_core.training.callbacks.previews import PreviewKit
 from anima_core.training.callbacks.trackers import Trackers
-from anima_core.training.checkpoints.run_files import checkpoints_of
-from anima_core.training.checkpoints.scores import report_of
 
 from ..helpers import Recorder
 from ..jobs.test_export import export, home_in, incoming, unpacked
@@ -58,7 +58,7 @@ def test_it_changes_no_bit_and_reaches_the_panel_and_the_trackers(run_with, card
     shown, recalled = json.loads(json.dumps(live.snapshot()))["scores"], LiveRun()
     assert [one["path"] for one in shown["checkpoints"]] == ["mine-step000002.safetensors", "mine.safetensors"]
     assert tracked[3]["evaluation/likeness"] == shown["checkpoints"][1]["likeness"] and shown["reason"] in live._notes
-    recalled.recall_ended(scored.path)
+    recalled.recall_ended(RunFolder(scored.path))
     assert recalled.snapshot()["scores"] == shown
     assert evaluate_run(run).checkpoints == live.report.checkpoints and len(drawn) == 3
 
@@ -69,14 +69,18 @@ def test_a_failure_is_said_once_and_the_run_goes_on(run_with, monkeypatch, obser
 
     monkeypatch.setattr(PreviewKit, "sample", failing)
     trained = train_run(run_with(evaluation_patience=1), observer)
-    assert len(trained.losses) == 3 and observer.text.count("was not scored") == 1 and not report_of(trained.path)
+    assert (
+        len(trained.losses) == 3 and observer.text.count("was not scored") == 1 and not RunFolder(trained.path).report()
+    )
     assert "lower evaluation_size" in observer.text
 
 
 def test_the_recommended_checkpoint_is_not_pruned(run_with, likeness):
     likeness += [0.3, 0.5, 0.9, 0.6, 0.6, 0.6]
     result = train_run(run_with(evaluate_during_training=True, save_last_n_checkpoints=1, max_train_steps=5)).path
-    assert list(checkpoints_of(result)) == [2, 4] and report_of(result).recommended == checkpoints_of(result)[2]
+    assert (
+        list(checkpoints_of(result)) == [2, 4] and RunFolder(result).report().recommended == checkpoints_of(result)[2]
+    )
 
 
 def test_it_finishes_once_likeness_has_risen_and_stalled_and_a_kill_does_not_move_the_end(run_with, likeness):
@@ -85,7 +89,7 @@ def test_it_finishes_once_likeness_has_risen_and_stalled_and_a_kill_does_not_mov
         train_run(run := run_with(evaluation_patience=2, max_train_steps=20))
     likeness[6] = 0.75
     trained = train_run(run, observer := Recorder())
-    assert len(trained.losses) == 6 and report_of(trained.path).best.step == 4
+    assert len(trained.losses) == 6 and RunFolder(trained.path).report().best.step == 4
     assert "not risen since step 4" in observer.text and "Finished early, at step 6 of 20" in observer.text
     assert train_run(run).reused
     assert len(train_run(run_with(evaluation_patience=2, max_train_steps=21)).losses) == 8
@@ -98,7 +102,7 @@ def test_save_now_is_scored_and_uses_no_patience(run_with, likeness):
 
     likeness += [0.3, 0.7, 0.8, 0.7, 0.7]
     trained = train_run(run_with(evaluation_patience=1, save_every_n_steps=2, max_train_steps=9), callbacks=[Saving()])
-    assert [one.step for one in report_of(trained.path).checkpoints] == [1, 2, 3, 4]
+    assert [one.step for one in RunFolder(trained.path).report().checkpoints] == [1, 2, 3, 4]
 
 
 def test_patience_needs_checkpoints(run_with):
@@ -110,7 +114,7 @@ def test_a_new_run_does_not_inherit_the_scores_of_a_deleted_one(run_with, tmp_pa
     result = train_run(run_with(evaluate_during_training=True, max_train_steps=1)).path
     for path in (path for path in result.parent.glob("mine*") if ".scores." not in path.name):
         path.unlink()
-    assert train_run(run_with(seed=1, max_train_steps=1)).path == result and not report_of(result)
+    assert train_run(run_with(seed=1, max_train_steps=1)).path == result and not RunFolder(result).report()
 
 
 def test_an_exported_run_takes_its_encoder_and_brings_its_scores_home(run_with, tmp_path, monkeypatch):
@@ -121,6 +125,6 @@ def test_an_exported_run_takes_its_encoder_and_brings_its_scores_home(run_with, 
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine.safetensors").write_text("another LoRA")
     returned = take_back_zip(incoming(there / "mine-trained.zip"), home_in(tmp_path))
-    report = report_of(returned.runs[0].record.result)
+    report = returned.runs[0].run.report()
     assert [one.path.name for one in report.checkpoints] == ["mine_2-step000001.safetensors", "mine_2.safetensors"]
     assert report.sheet.name == "mine_2.scores.png" and not returned.left_out

@@ -14,15 +14,17 @@ from anima_core import AnimaError, EvaluationSettings, scan, sweep_run_file, tra
 from anima_core.data.media.video_files import is_video
 from anima_core.data.sources.dataset import Source
 from anima_core.evaluation import runs_grid
-from anima_core.evaluation.prompts import Prompt
 from anima_core.evaluation.table import RunRow, Table
-from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan.family import WAN
+from anima_core.jobs.sweeps import comparing
 from anima_core.jobs.sweeps.comparing import ComparedRun, RunComparison
 from anima_core.jobs.sweeps.differences import differences
+from anima_core.pipeline.pipeline import Pipeline
+from anima_core.pipeline.prompts import Prompt
+from anima_core.runs.folder import RunFolder
 from anima_core.training.trainer import Trainer
 
-from ..helpers import ROOT, Recorder
+from ..helpers import ROOT, HeldModels, Recorder
 from ..training.kit import same
 from ..wan.conftest import videos, wan_run  # noqa: F401
 
@@ -43,7 +45,9 @@ def steps(monkeypatch):
         return step(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "train_step", counted)
-    return taken
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    yield taken
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture
@@ -122,40 +126,61 @@ def test_it_refuses_torchrun(anima, monkeypatch):
     assert "without torchrun" in anima("sweep", "run.toml", "--try", "seed=1,2", status=2).err
 
 
-class Easel:
-    """A studio that records what it is asked for, and draws grey."""
+@pytest.fixture
+def asked(monkeypatch):
+    """Lists what a comparison scores and draws. It gets no scores, and grey images."""
+    scored, drawn = [], []
 
-    def __init__(self):
-        self.scored, self.prompts = [], []
+    def evaluate(run, pipeline, dataset, settings, *rest):
+        scored.append((dataset, settings.size))
+        raise AnimaError("There are none.")
 
-    def score(self, compared, dataset, settings):
-        self.scored.append((dataset, settings.size))
-        raise AnimaError("It is an easel.")
-
-    def draw(self, compared, weights, prompts, dataset):
-        self.prompts.append(prompts)
+    def draw(pipeline, prompts, observer):
+        drawn.append(prompts)
         return (torch.zeros(3, p.frame_count, p.height, p.width) for p in prompts)
 
+    monkeypatch.setattr(comparing, "evaluate", evaluate)
+    monkeypatch.setattr(Pipeline, "draw", draw)
+    return scored, drawn
 
-def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with, tmp_path):
+
+def test_other_sizes_share_the_prompts_and_other_triggers_get_their_own(run_with, asked, encoder, tmp_path):
     runs = [
         run_with(**{"evaluation_size": None, "resolution": 32} | more)
         for more in ({}, {"resolution": 48}, {"trigger_word": "quib"})
     ]
-    compared_runs = [ComparedRun(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources)) for run in runs]
-    job = RunComparison("x", compared_runs, ANIMA, runs[0].settings.evaluation, (), easel := Easel(), Recorder())
+    pipeline = Pipeline(HeldModels(encoder=encoder))
+    compared = [ComparedRun(RunRow(name="a", settings={}, path=tmp_path), scan(run.sources), pipeline) for run in runs]
+    job = RunComparison("x", compared, runs[0].settings.evaluation, (), Recorder())
     assert "another trigger word" in " ".join(job.run(tmp_path / "x").notes)
-    assert easel.scored == [(compared_runs[index].dataset, 32) for index in (0, 0, 2)]
-    base, first, second, third = easel.prompts
+    scored, (base, first, second, third) = asked
+    assert scored == [(compared[index].dataset, 32) for index in (0, 0, 2)]
     assert base == first == second != third == [replace(p, prompt=p.prompt.replace("zuno", "quib")) for p in first]
 
 
-def test_clips_make_a_video(tmp_path):
-    compared_runs = [ComparedRun(RunRow(name=name, settings={}, path=tmp_path), None) for name in "ab"]
+def test_clips_make_a_video(asked, tmp_path):
+    pipeline = Pipeline(HeldModels(WAN))
+    compared = [ComparedRun(RunRow(name=name, settings={}, path=tmp_path), None, pipeline) for name in "ab"]
     prompts = [Prompt("a", width=32, height=32, frame_count=5)]
-    job = RunComparison("x", compared_runs, WAN, EvaluationSettings(), prompts, Easel(), Recorder())
+    job = RunComparison("x", compared, EvaluationSettings(), prompts, Recorder())
     assert job.run(tmp_path / "x").grid == job.run(tmp_path / "x").grid == tmp_path / "x.sweep.mp4"
     assert len(job.frames) == 5
+
+
+def test_runs_that_differ_in_precision_have_one_base_model_and_their_names(run_with, anima):
+    short = NO_SCORES | ONE_PROMPT | {"max_train_steps": 1}
+    results = [train_run(run_with(**short, mixed_precision=name, output_name=name)).path for name in ("no", "bf16")]
+    headings, *rows = (line.split() for line in anima("compare", *results).out.splitlines()[:3])
+    assert headings == ["run", "status", "trained", "loss", "mixed_precision"]
+    assert [(row[0], row[-1]) for row in rows] == [("no", "fp32"), ("bf16", "bf16")]
+
+
+def test_a_sweep_of_lllites_has_a_grid_that_follows_the_control(run_with, grids, tmp_path):
+    run_with(**ONE_PROMPT, network_dim=None, lllite_control="edges", resolution=32, save_every_n_steps=None)
+    table = sweep_run_file(tmp_path / "run.toml", ["learning_rate=0.01,0.1"], Recorder())
+    assert table.is_sound and table.grid and "no likeness to score" in " ".join(table.notes)
+    ((_, (line,)),) = grids
+    assert len({clip[0].tobytes() for clip in line.clips}) == 3
 
 
 def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anima, grids, tmp_path):
@@ -167,7 +192,7 @@ def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anim
         ROOT / "tests/released/recorded/paused/mine-step000002.safetensors", tmp_path / "c.safetensors"
     )
     first = {"optimizer_args.weight_decay": "0.01", "ema_decay": "0", "resolution": "32,32"}
-    assert differences([a, b])[0] == first
+    assert differences([RunFolder(a), RunFolder(b)])[0] == first
 
     own = tmp_path / "out/a-vs-b.sweep.png"
     own.write_bytes(b"mine")
@@ -178,7 +203,7 @@ def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anim
     text.write_text(edited := "My notes\n" + text.read_text())
 
     b.with_suffix(".run.toml").write_text(b.with_suffix(".run.toml").read_text() + "# edited")
-    assert {"optimizer ema_decay": "0.5", "images": "B"}.items() <= differences([a, b])[1].items()
+    assert {"optimizer ema_decay": "0.5", "images": "B"}.items() <= differences([RunFolder(a), RunFolder(b)])[1].items()
     again = json.loads(anima("compare", a, b, "--json", "--train_data_dir", "gone").out)
     assert text.read_text() == edited and again["grid"] == table["grid"] and "need the dataset" in again["notes"][0]
 
@@ -186,9 +211,9 @@ def test_any_finished_runs_are_compared_and_no_users_file_is_lost(run_with, anim
     assert "named twice" in anima("compare", a, a.with_suffix(".run.toml"), status=2).err
     assert "is no file" in anima("compare", a, "b", status=2).err
     assert "run file beside it" in anima("compare", foreign, shutil.copy(b, "d.safetensors"), status=2).err
-    assert "d.safetensors" in anima("compare", "d.safetensors", a, "--out", "there").out and len(grids[-1][0]) == 3
+    assert "\nd " in anima("compare", "d.safetensors", a, "--out", "there").out and len(grids[-1][0]) == 3
     b.unlink()
-    assert "has not finished" in anima("compare", a, "run.toml", status=2).err
+    assert "moved or deleted" in anima("compare", a, "run.toml", status=2).err
 
 
 @pytest.mark.slow
@@ -206,11 +231,9 @@ def test_the_best_run_has_learned_and_has_the_highest_overall_score():
         return RunRow(name=name, settings={"語": name}, status="finished", **scores)
 
     table = Table(name="t", runs=[row("a", 0.2, True), row("b", 0.9, False), row("c", 0.4, True)])
-    assert (
-        table.as_json()["recommended"] == "c" and "語=c at step 5" in table.verdict and "ahead of 語=a" in table.verdict
-    )
+    assert table.as_json()["recommended"] == "c" and "is c at step 5" in table.verdict and "ahead of a" in table.verdict
     assert table.as_text().splitlines()[:4:3] == [
-        "語  best step  overall  status           file",
-        "c   5          0.400    best             c",
+        "run  status           overall  best step  語",
+        "c    best             0.400    5          c",
     ]
     assert "none has learned" in Table(name="t", runs=table.runs[1:2]).verdict

@@ -11,7 +11,7 @@ from anima_core import AnimaError, Buckets, ClipSettings, Source, cache_run, fam
 from anima_core.data.media.video_files import examine_video
 from anima_core.demo import miniature
 from anima_core.families.wan.family import WAN
-from anima_core.training.checks import data_for, require_trainable
+from anima_core.training.checks import require_cached_for, require_trainable
 
 from ..videos import moving_square, write_video
 from .tiles import TILES, Network, Tiles
@@ -93,4 +93,4 @@ def test_the_vae_tells_apart_families_with_one_text_encoder(run_file, monkeypatc
     with pytest.raises(AnimaError, match="different model families"):
         families.family_of_encoders(families.DEFAULT_FAMILY, TILES.latent_space)
     with pytest.raises(AnimaError, match="cached with the tiles family's VAE"):
-        data_for(WAN, None, cache_run(read_run_file(run_file(), print)), print)
+        require_cached_for(WAN, cache_run(read_run_file(run_file(), print)))

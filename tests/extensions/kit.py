@@ -3,17 +3,20 @@ from PIL import Image
 
 from anima_core.data.media.images import to_image
 from anima_core.demo import miniature
-from anima_core.jobs.sampling import sample_files
-from anima_core.sampling.euler import SampleSettings
+from anima_core.pipeline.file_models import FileModels
+from anima_core.pipeline.pipeline import Pipeline
+from anima_core.pipeline.prompts import Prompt
 
 PROMPT = "a red star on a white background"
 PREVIEW = {"sample_prompts": [f"{PROMPT} --s 2 --d 5 --l 2 --n blurry"]}
 
 
-def sampled(steps=2, cfg=2, **options):
+def sampled(steps=2, cfg=2, lora=None, strength=1):
     """`PREVIEW`, as `anima sample` draws it."""
-    settings = SampleSettings(steps, cfg, seed=5)
-    return to_image(sample_files(miniature.FILES, [PROMPT], "blurry", (64, 64), settings, **options)[1][0])
+    pipeline = Pipeline(FileModels(miniature.FILES))
+    if lora:
+        pipeline = pipeline.with_result(lora, strength)
+    return to_image(next(pipeline.draw([Prompt(PROMPT, "blurry", 64, 64, 5, steps, cfg)])))
 
 
 def levels_apart(first, second):

@@ -43,7 +43,7 @@ def test_a_paused_run_ends_elsewhere_and_comes_back_to_its_folder(runs, kind, tm
     paused(run := runs.read(**kind), 2)
     monkeypatch.chdir(there := unpacked(export(run, tmp_path).archive, tmp_path / "rented"))
     assert rented.main([]) == 0
-    home = Destination(*(tmp_path / name for name in ("loras", "models", "scratch")), controls=tmp_path / "patches")
+    home = Destination(tmp_path / "home", tmp_path / "scratch")
     (arrival,) = take_back_zip(incoming(there / "a-trained.zip"), home).runs
-    result = arrival.record.result
-    assert same(result, straight) and result.parent == (home.controls if run.settings.lllite else home.adapters)
+    result = arrival.run.result
+    assert same(result, straight) and result.parent.name == ("model_patches" if run.settings.lllite else "loras")

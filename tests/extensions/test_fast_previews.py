@@ -5,7 +5,6 @@ from safetensors.torch import save_file
 
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
-from anima_core.methods.lora.strengths import Strengths
 
 from ..helpers import random_lora
 from ..training.kit import same
@@ -17,7 +16,7 @@ def test_previews_have_it_with_its_steps_and_the_result_does_not(runs, tmp_path)
     fast = {"preview_lora": turbo, "preview_lora_steps": 3, "preview_lora_strength": 0.5}
     trained = runs(**fast, **PREVIEW | {"sample_at_first": True, "sample_every_n_steps": 1})
     (first,) = panels(runs.previews()[0])
-    assert levels_apart(first, sampled(3, 1, lora=turbo, strengths=Strengths(0.5))) <= 1
+    assert levels_apart(first, sampled(3, 1, lora=turbo, strength=0.5)) <= 1
     assert levels_apart(first, sampled(3, 1)) > 5 and same(trained, runs("b"))
 
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from anima_core.base.encoders import PIXELS
 from anima_core.base.errors import AnimaError
 from anima_core.data.cache.entries import read_entry
-from anima_core.data.media.edges import canny
 from anima_core.data.media.rendering import render_images
 from anima_core.jobs.caching import cache_run
+from anima_core.methods.lllite.edges import canny
 from anima_core.training.objectives.inpainting import random_mask
 from anima_core.weights.tensor_file import open_weights
 

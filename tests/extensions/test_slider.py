@@ -6,7 +6,6 @@ import torch
 from anima_core.base.errors import AnimaError
 from anima_core.data.batches import Sample, load_batch
 from anima_core.jobs.caching import cache_run
-from anima_core.methods.lora.strengths import Strengths
 from anima_core.training.objectives.selection import objective_for
 
 from ..helpers import draw_pictures
@@ -19,7 +18,7 @@ def test_prompts_need_no_images_and_previews_are_a_row_of_strengths(runs):
     settings = {**ENDS, "slider_prompts": ["a red star", "a blue cross"], "train_data_dir": None}
     trained = runs(**settings, **PREVIEW)
     (row,) = map(panels, runs.previews())
-    wanted = [sampled(lora=trained.path, strengths=Strengths(strength)) for strength in (-2, 0, 2)]
+    wanted = [sampled(lora=trained.path, strength=strength) for strength in (-2, 0, 2)]
     assert max(map(levels_apart, row[::2], wanted)) <= 1 and levels_apart(row[0], row[4]) > 5 and len(row) == 5
     runs.assert_resumes(trained, **settings)
 

@@ -10,15 +10,15 @@ from anima_core.base.errors import Cancelled
 from anima_core.demo.drawings import CONCEPT
 from anima_core.demo.recognise import recognise
 from anima_core.demo.run import PROMPTS, demo_run, draw
-from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.anima.text_encoder import hidden_states, load_qwen3
 from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan_vae.codec import WanCodec
 from anima_core.families.wan_vae.loading import load_vae
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
 from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lllite.settings import LLLiteSettings
+from anima_core.pipeline.prompts import Prompt
 from anima_core.runtime.devices import backend_of
 from anima_core.runtime.memory import capped
 from anima_core.runtime.precision import DTYPES

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from anima_core.demo.run import demo_run
-from anima_core.evaluation.prompts import Prompt
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.prompts import Prompt
 from anima_core.runtime.attention import KERNELS
 from anima_core.runtime.memory import capped, free_memory
 from anima_core.runtime.precision import compute_dtype, name_of

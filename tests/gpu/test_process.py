@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from anima_core.demo.run import demo_run
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
 from anima_core.runtime.memory import capped, free_memory
 
 from ..conformance.kit import plan

@@ -47,7 +47,8 @@ def test_each_plan_takes_the_cpus_steps(stand_in, name, most_pinned, monkeypatch
 
 def test_a_model_that_does_not_fit_is_streamed(stand_in):
     case, model = WanCase(stand_in, "t2v", CARD), WanCase(stand_in, "t2v").model
-    with torch.no_grad(), fitted_to(CARD, model, WAN.blocks(model), 10**12) as streamed:
+    with torch.no_grad(), fitted_to(CARD, model, WAN.blocks(model), 10**12) as arrangement:
+        streamed = arrangement.plan.streamed
         assert streamed == 2 and error(case.velocity(model=model)[0], case.want["velocity"]) < 2e-3
 
 

@@ -7,9 +7,9 @@ from anima_core.data.media.images import to_pixels
 from anima_core.families import open_model
 from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan.family import NEGATIVE, WAN
-from anima_core.jobs.encoders import load_codec
 from anima_core.methods.lora.keys import read_lora
 from anima_core.methods.lora.layers import attached
+from anima_core.pipeline.file_models import load_codec
 from anima_core.runtime.experts import Experts
 from anima_core.sampling.euler import Sampler, SampleSettings
 from anima_core.weights.tensor_file import open_weights

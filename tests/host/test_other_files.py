@@ -10,10 +10,10 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.wan.family import WAN
 from anima_core.families.wan.text_encoder import Umt5Encoder
-from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.lora import with_adapter
+from anima_core.methods.lora.applying import with_adapter
 from anima_core.methods.lora.files import open_adapter
 from anima_core.methods.lora.strengths import Strengths
+from anima_core.pipeline.file_models import load_codec
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error

@@ -33,9 +33,7 @@ def test_our_sampler_equals_ksampler_and_the_command_line(host):
     got = host.run(flow)
     assert error(got["ours"], got["stock"]) < 1e-5
 
-    latents, pixels = sample_files(
-        miniature.FILES, [g.PROMPT] * 2, g.NEGATIVE, (64, 64), SampleSettings(seed=7), device="cpu"
-    )
+    latents, pixels = sample_files(miniature.FILES, [g.PROMPT] * 2, g.NEGATIVE, (64, 64), SampleSettings(seed=7))
     assert error(latents, normalise(got["stock"])) < 1e-4
     assert error((pixels[:, :, 0].permute(0, 2, 3, 1) + 1) / 2, got["picture"]) < 1e-4
 

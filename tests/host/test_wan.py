@@ -13,11 +13,11 @@ from anima_core.families.generate import empty_latents, generate
 from anima_core.families.wan.family import NEGATIVE, WAN
 from anima_core.families.wan.text_encoder import HIDDEN
 from anima_core.families.wan_vae.latents import denormalise
-from anima_core.jobs.encoders import load_codec
 from anima_core.methods.lora.keys import read_lora
 from anima_core.methods.lora.layers import attached
+from anima_core.pipeline.file_models import load_codec
+from anima_core.runs.log import read_losses
 from anima_core.sampling.euler import SampleSettings
-from anima_core.training.checkpoints.log import read_losses
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error, tensors_of

@@ -23,7 +23,7 @@ def test_an_exported_folder_trains_the_same_run_elsewhere(anima, run_file, pictu
     more = "conditioning_data_dir = 'masks'\nsample_prompts = 'prompts.txt'\nnetwork_weights = 'start.safetensors'\n"
     run = read_run_file(run_file(f"{more}validation_split = 0.2"), print)
     anima("train", "run.toml")
-    assert 'anima train "mine.run.toml"' in write_bundle(tmp_path / "bundle", run, scan(run.sources))
+    write_bundle(tmp_path / "bundle", run, scan(run.sources))
 
     rented = (tmp_path / "bundle").rename(tmp_path / "rented")
     pictures.rename(tmp_path / "gone")

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from anima_core.base.errors import AnimaError
-from anima_core.evaluation.prompts import Prompt
 from anima_core.interop.prompt_file import parse_prompts, prompts_text, read_prompts
 from anima_core.interop.run_file import read_run_file
+from anima_core.pipeline.prompts import Prompt
 
 WANT = (Prompt("a cat, well--fed", "blurry, (bad:1.2)", 768, 512, 2**64 - 1, 20, 3.5, 2), Prompt("初音 #1", width=768))
 LINES = f"""# mine

@@ -7,11 +7,12 @@ from safetensors.torch import save_file
 
 from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
-from anima_core.interop.run_file import read_run_file, write_run_file
+from anima_core.interop.run_file import read_run_file, write_run
 from anima_core.interop.run_keys import RUN_KEYS
 from anima_core.methods.lora.network_args import NETWORK_KEYS
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.training.memory.settings import MemorySettings
+from anima_core.training.run import Run
 
 from ..helpers import ROOT, random_lora
 
@@ -112,7 +113,7 @@ def test_a_written_run_file_reads_back_as_the_same_run(read, cache_of, pictures,
         "optimizer_args = ['betas=(0.8, 0.9)', 'weight_decay=0']\nmixed_precision = 'no'\nlora_key_style = 'kohya'\n"
     )
     data = cache_of(pictures, repeats=2, caption_dropout=0.1)
-    write_run_file(tmp_path / "v1.5 初音.safetensors", run.files, data, run.settings)
+    write_run(tmp_path / "v1.5 初音.safetensors", Run.on_cache(data, run.files, run.settings))
     again = read_run_file(tmp_path / "v1.5 初音.run.toml", pytest.fail)
     assert (again.settings, again.sources, again.cache_folder) == (run.settings, data.dataset.sources, data.folder)
 
@@ -181,7 +182,7 @@ def test_every_setting_survives_being_written(read, cache_of, pictures, tmp_path
         read(f"{LEAST}output_dir = '{tmp_path}'\n{lines}"),
         cache_of(pictures, validation_split=0.25, validation_seed=3),
     )
-    write_run_file(tmp_path / "a.safetensors", run.files, data, run.settings)
+    write_run(tmp_path / "a.safetensors", Run.on_cache(data, run.files, run.settings))
     again = read_run_file(tmp_path / "a.run.toml", print)
     assert (again.settings, again.files.merged, again.sources) == (run.settings, run.files.merged, data.dataset.sources)
 

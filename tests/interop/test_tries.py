@@ -12,7 +12,7 @@ from anima_core.interop.tries import combinations, parse_tries
 from anima_core.jobs.sweeps.names import run_name
 from anima_core.jobs.sweeps.overriding import with_keys
 from anima_core.jobs.sweeps.planning import plan_sweep
-from anima_core.training.checkpoints.saved import result_of
+from anima_core.runs.folder import result_of
 
 ARGUMENTS = "network_args = ['rank_dropout=0.1', 'blocks=0']\noptimizer_args = ['betas=0.8,0.9 weight_decay=0.5']\n"
 

@@ -16,12 +16,13 @@ from safetensors.torch import load_file, save_file
 from anima_core import AnimaError
 from anima_core.demo import miniature
 from anima_core.families.wan.model_cards import wan_card
-from anima_core.jobs.publishing import publishing_files
+from anima_core.jobs.publishing import publishing
 from anima_core.jobs.publishing.archive import write_archive
-from anima_core.jobs.publishing.choosing import LoraFile
 from anima_core.jobs.publishing.metadata import holds_a_path
 from anima_core.jobs.publishing.publication import Publication
 from anima_core.jobs.publishing.settings import PublishSettings
+from anima_core.pipeline.pipeline import Pipeline
+from anima_core.runs.lora_file import LoraFile
 from anima_core.weights.tensor_file import open_weights
 
 from .. import kills
@@ -359,14 +360,14 @@ def test_what_has_learned_nothing_is_refused_unless_forced(anima, trained):
 
 def test_a_file_that_is_replaced_meanwhile_changes_neither_weights_nor_samples(publish, monkeypatch):
     publish({}, *SMALL, "--prompt", "a star", out="calm")
-    sample_prompts = publishing_files.sample_prompts
+    sample = Pipeline.sample
 
     def replacing(*arguments):
         save_file({key: 3 * tensor for key, tensor in load_file("a.safetensors").items()}, "b.safetensors")
         Path("b.safetensors").replace("a.safetensors")
-        return sample_prompts(*arguments)
+        return sample(*arguments)
 
-    monkeypatch.setattr(publishing_files, "sample_prompts", replacing)
+    monkeypatch.setattr(Pipeline, "sample", replacing)
     publish({}, *SMALL, "--prompt", "a star")
     assert digest("page/a.safetensors") == digest("calm/a.safetensors") != digest("a.safetensors")
     assert Path("page/samples/01.png").read_bytes() == Path("calm/samples/01.png").read_bytes()
@@ -375,7 +376,7 @@ def test_a_file_that_is_replaced_meanwhile_changes_neither_weights_nor_samples(p
 def test_a_zip_is_named_by_its_run_and_an_identical_one_is_reused(trained, tmp_path, observer):
     def pack(lora, **settings):
         job = Publication(LoraFile(lora), PublishSettings(**settings), observer, [trained.parent])
-        return write_archive(job, tmp_path / "zips", None, [])
+        return write_archive(job, tmp_path / "zips", None)
 
     first = pack(best := trained.with_stem("mine_2-step000002"))
     written = first.stat().st_mtime_ns
@@ -398,8 +399,8 @@ def test_a_kill_leaves_all_or_nothing_and_the_next_start_tidies(tmp_path, observ
 
     def job(name):
         if as_zip:
-            return write_archive(Publication(LoraFile(lora), PublishSettings(name=name), observer), parent, None, [])
-        return publishing_files.publish_lora(lora, parent / name, prompts=None)
+            return write_archive(Publication(LoraFile(lora), PublishSettings(name=name), observer), parent, None)
+        return publishing.publish_lora(lora, parent / name, prompts=None)
 
     *states, end = kills.states_during(lambda: job("first"), parent, tmp_path / "states")
     whole = kills.visible(end).keys()

@@ -9,7 +9,8 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.families.wan.family import WAN
-from anima_core.jobs.lora import open_any_adapter, text_with_adapter, with_adapter
+from anima_core.methods.lora.applying import text_with_adapter, with_adapter
+from anima_core.methods.lora.files import open_any_adapter
 from anima_core.methods.lora.keys import KEY_STYLES, read_adapter
 from anima_core.methods.lora.strengths import Strengths
 from anima_core.weights.lazy import Weights

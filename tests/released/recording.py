@@ -21,7 +21,7 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.interop.run_file import read_run_file, write_run
 from anima_core.jobs.caching import cache_run
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
 from anima_core.runtime.precision import compute_dtype
 from anima_core.training.callbacks.live import LiveRun
 from anima_core.training.identity import identify

@@ -15,12 +15,12 @@ from anima_core.families.wan_vae.network import run
 from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.layers import attached, fresh_lora
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.activations.checkpointing import checkpointed
 from anima_core.runtime.devices import pick_device
 from anima_core.runtime.precision import compute_dtype
 from anima_core.sampling.euler import SampleSettings, euler
 from anima_core.sampling.flow import NoiseSettings
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.objectives.flow import FlowLoss
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import TrainSettings

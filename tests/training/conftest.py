@@ -1,21 +1,17 @@
+import copy
 from dataclasses import replace
 
 import pytest
-import torch
 
 from anima_core.base.errors import Cancelled
-from anima_core.demo import miniature
-from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
-from anima_core.jobs.training import train
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.runtime import transfer
-from anima_core.training.callbacks.previews import PreviewKit, encode_prompts
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, TrainSettings
 from benchmarks.rig.counted import as_a_card
 
-from ..helpers import Recorder
+from ..helpers import HeldModels, Recorder, train_on
 
 
 @pytest.fixture
@@ -37,19 +33,16 @@ def run(tmp_path, pictures, cache_of, observer, encoder, codec):
         usual = TrainSettings(
             steps=3, lora=LoraSettings(4, 4), optimizer=OptimizerSettings(1e-3), output=OutputSettings(tmp_path, name)
         )
-        settings, base, data = (
-            replace(usual, **changes),
-            base or open_model(miniature.MODEL)[1],
-            data or cache_of(pictures),
-        )
-        kit = PreviewKit(encode_prompts(settings.previews.prompts, encoder), decode or codec.decode)
-        if live:
-            return train(family, base, data, settings, torch.device("cpu"), live, kit=kit)
+        settings = replace(usual, **changes)
+        data = data or cache_of(pictures)
+        models = HeldModels(family, base, encoder, copy.copy(codec))
+        if decode:
+            models.codec().decode = decode
         if stop_at is None:
-            return train(family, base, data, settings, torch.device("cpu"), observer, kit=kit, callbacks=callbacks)
+            return train_on(data, settings, models, live or observer, callbacks=callbacks)
         stopper = Recorder(("Training", stop_at))
         with pytest.raises(Cancelled):
-            train(family, base, data, settings, torch.device("cpu"), stopper, kit=kit)
+            train_on(data, settings, models, stopper)
         return stopper
 
     return run

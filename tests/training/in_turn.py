@@ -7,7 +7,7 @@ import torch
 
 from anima_core.base.errors import Cancelled
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
 from anima_core.training.distributed.torchrun import joined_processes
 from anima_core.training.trainer import Trainer
 

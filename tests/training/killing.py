@@ -12,9 +12,8 @@ from pathlib import Path
 import torch
 
 from anima_core.base import files
-from anima_core.families import open_model
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.caching import cache_run
+from anima_core.jobs.caching import cache_run, open_models
 from anima_core.jobs.training import train
 from anima_core.training.objectives import flow as objective
 from anima_core.training.optim import updater
@@ -51,7 +50,7 @@ def in_child(run, data, folder, place=None, call=0):
         for name, (owner, attribute) in PLACES.items():
             setattr(owner, attribute, counting(name, getattr(owner, attribute)))
         settings, observer = replace(run.settings, output=replace(run.settings.output, folder=folder)), Recorder()
-        train(*open_model(run.files.model), data, settings, torch.device("cpu"), observer)
+        train(replace(run, settings=settings), open_models(run), observer, data=data)
         (folder / "outcome.json").write_text(json.dumps({"counts": counts, "notes": observer.text}))
     except BaseException:
         traceback.print_exc()

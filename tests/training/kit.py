@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from anima_core.families.anima.family import Anima
 from anima_core.interop.arguments import optimizer_arguments
 from anima_core.methods.lora.settings import LoraSettings
-from anima_core.training.checkpoints.log import read_log
+from anima_core.runs.log import read_log
 from anima_core.training.optim.kinds import KINDS
 from anima_core.training.optim.settings import OptimizerSettings
 

@@ -13,8 +13,8 @@ from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
 from anima_core.interop.run_file import read_run_file
 from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.runs.files import metadata_of
 from anima_core.training import range_test
-from anima_core.training.checkpoints.run_files import metadata_of
 from anima_core.training.objectives.base import SumOfObjectives
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.range_test import best_rate, scaled_range, share_for_run

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from anima_core.base.errors import AnimaError
 from anima_core.data.media import lettering
 from anima_core.evaluation.grid import Heading, Row, cell_of, labelled_grid, parse_strengths, require_room
-from anima_core.training.checkpoints.saved import Checkpoint, checkpoints_of_run, spread
+from anima_core.runs.folder import Checkpoint, spread
+from anima_core.training.checkpoints.saved import checkpoints_of_run
 from anima_core.training.settings import SaveSettings
 
 

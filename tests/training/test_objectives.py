@@ -11,10 +11,11 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.counting import ByteCounter
 from anima_core.training.callbacks.base import Callback
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.objectives.base import Denoiser, Objective
+from anima_core.training.objectives.base import Objective
 from anima_core.training.settings import TrainSettings
 from anima_core.training.setup import planned_trainer
 

@@ -19,13 +19,14 @@ from anima_core.base.toml_file import read_toml
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.evaluation.prompts import Prompt
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.pipeline.prompts import Prompt
+from anima_core.runs.files import metadata_of
+from anima_core.runs.folder import RunFolder
+from anima_core.runs.record import RECORD_SUFFIX, record_of
 from anima_core.training.checkpoints import disk
-from anima_core.training.checkpoints.run_files import metadata_of
-from anima_core.training.checkpoints.run_record import RECORD_SUFFIX, record_of
-from anima_core.training.checkpoints.saved import checkpoints_of_run, lineage, previews_of_run, runs_named
+from anima_core.training.checkpoints.saved import checkpoints_of_run
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import OutputSettings, PreviewSettings, SaveSettings
 from anima_core.weights.metadata import RUN_ID_KEY
@@ -70,14 +71,17 @@ def test_a_run_is_known_by_its_name_and_not_by_a_pattern(start, out, observer, i
     paused = contents(out)
     whole, other = start("cat"), start("cat", seed=1, stop_at=1)
     assert whole.path.stem == "cat" and "a new run, cat_3" in other.text and paused.items() <= contents(out).items()
-    assert [path.stem for path in runs_named(out, "cat")] == ["cat", "cat_3"]
+    assert [run.name for run in RunFolder.named(out, "cat")] == ["cat", "cat_3"]
     assert same(start("cat_3000"), whole) and "Resuming cat_3000 from step 1" in observer.text
 
 
 def test_a_released_folder_keeps_its_numbered_runs_and_their_parents(start, out):
     start(steps=3), start(steps=4), start(steps=2, stop_at=1)
     as_released(out)
-    assert [[run.stem for run in lineage(out / f"a_{n}.safetensors")] for n in (2, 3)] == [["a_2", "a"], ["a_3"]]
+    assert [[result.stem for result, _ in RunFolder(out / f"a_{n}.safetensors").lineage] for n in (2, 3)] == [
+        ["a_2", "a"],
+        ["a_3"],
+    ]
     paused = record_of(out / "a_3.safetensors")
     assert (paused.name, paused.planned_steps, paused.status) == ("a", 2, "stopped")
     assert start(steps=2).path.stem == "a_3" and start(steps=4).reused
@@ -125,7 +129,7 @@ def test_a_run_that_starts_anew_shows_nothing_of_the_other(start, out):
     start(steps=5, saving=SaveSettings(1), previews=PREVIEWS)
     shorter = start(steps=2, previews=PREVIEWS).path
     assert [one.path for one in checkpoints_of_run(shorter)] == [shorter]
-    assert {path.name[:3] for _, _, path in previews_of_run(shorter)} == {"a_2"}
+    assert {path.name[:3] for _, _, path in RunFolder(shorter).previews()} == {"a_2"}
 
 
 @pytest.mark.parametrize("seed", range(2))

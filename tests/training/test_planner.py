@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from anima_core.base.callbacks import QUIET
 from anima_core.base.errors import AnimaError
 from anima_core.data.media.buckets import Buckets
-from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA, Anima
 from anima_core.families.generate import generate, sampling_memory
 from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.pipeline.prompts import Prompt
 from anima_core.runtime import memory
 from anima_core.runtime.plans import MemoryPlan
 from anima_core.sampling.euler import SampleSettings

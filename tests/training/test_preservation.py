@@ -13,10 +13,10 @@ from anima_core.families import open_model
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_preserved
 from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.runs.files import metadata_of
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training import range_test
 from anima_core.training.callbacks.base import Callback
-from anima_core.training.checkpoints.run_files import metadata_of
 from anima_core.training.memory.survey import survey
 from anima_core.training.objectives.preservation import Preservation
 from anima_core.training.objectives.preserved_prompts import BUILT_IN, preserved_prompts

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from anima_core.base.toml_file import toml_lines
 from anima_core.demo import miniature
 from anima_core.interop.run_file import read_run_file
-from anima_core.jobs.runs import train_run
-from anima_core.training.checkpoints.scores import report_of
+from anima_core.jobs.training import train_run
+from anima_core.runs.folder import RunFolder
 
 from ..conformance.kit import error
 from ..evaluation.kit import quick, tiny_dinov2
@@ -110,7 +110,7 @@ def trained(tmp_path_factory):
 @needs_fsdp2
 @pytest.mark.parametrize("name", ["adapter", "full"])
 def test_two_processes_score_their_checkpoints(trained, name):
-    report = report_of(trained[0] / f"{name}_parts.safetensors")
+    report = RunFolder(trained[0] / f"{name}_parts.safetensors").report()
     assert [one.step for one in report.checkpoints] == [3, 4] and report.best.scores.likeness != report.base.likeness
     assert "was not scored" not in trained[1]
 

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from anima_core.evaluation.prompts import Prompt
+from anima_core.pipeline.prompts import Prompt
+from anima_core.runs.folder import RunFolder
+from anima_core.runs.record import TRAINING, record_of
 from anima_core.training.callbacks.live import LiveRun
-from anima_core.training.checkpoints.run_record import TRAINING, record_of
 from anima_core.training.checkpoints.saved import checkpoints_of_run
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import PreviewSettings
 
 
 def recalled(result):
-    (live := LiveRun()).recall_ended(result)
+    (live := LiveRun()).recall_ended(RunFolder(result))
     return live
 
 

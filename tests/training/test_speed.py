@@ -14,13 +14,13 @@ from anima_core.base.paths import user_cache_folder
 from anima_core.data.media.buckets import Buckets
 from anima_core.families.anima.family import ANIMA, Anima
 from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.pipeline.denoiser import Denoiser
 from anima_core.runtime.compiling import lasting_cache
 from anima_core.runtime.counting import ByteCounter
 from anima_core.runtime.devices import Backend
 from anima_core.training.memory import auto_compile, texts
 from anima_core.training.memory.auto_compile import with_compile_decided
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.objectives.base import Denoiser
 from anima_core.training.settings import TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.setup import Setup

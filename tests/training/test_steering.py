@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from anima_core.base.errors import AnimaError, Cancelled
-from anima_core.evaluation.prompts import Prompt
+from anima_core.pipeline.prompts import Prompt
+from anima_core.runs.files import checkpoints_of, metadata_of
 from anima_core.training.callbacks.base import RunStart
 from anima_core.training.callbacks.curve import MAX_POINTS, Curve
 from anima_core.training.callbacks.live import LiveRun
-from anima_core.training.checkpoints.run_files import checkpoints_of, metadata_of
 from anima_core.training.settings import OutputSettings, PreviewSettings, SaveSettings
 from anima_core.weights.metadata import About
 

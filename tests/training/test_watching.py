@@ -19,10 +19,10 @@ from anima_core.data.sources.captions import CaptionSettings
 from anima_core.data.sources.dataset import Source
 from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
-from anima_core.evaluation.prompts import Prompt
 from anima_core.families.anima.family import Anima
 from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings
+from anima_core.pipeline.prompts import Prompt
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import (

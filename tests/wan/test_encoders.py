@@ -10,7 +10,7 @@ from anima_core.base.errors import AnimaError
 from anima_core.demo import miniature
 from anima_core.families.wan.clip_vision import ClipVision
 from anima_core.families.wan.text_encoder import HIDDEN, Umt5Encoder
-from anima_core.jobs.encoders import load_codec
+from anima_core.pipeline.file_models import load_codec
 
 from ..conformance.kit import error, tensors_of
 from .kit import CLIP_SIZES, CPU, UMT5_SIZES, clip_tensors, scaled_fp8, spiece_model, umt5_tensors

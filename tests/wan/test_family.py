@@ -211,7 +211,8 @@ def test_a_model_that_does_not_fit_is_sampled_in_a_stream(stand_in, monkeypatch)
     want, block = case.velocity(model=model), sum(p.nbytes for p in streaming.streamable(model.blocks[0]))
     monkeypatch.setattr(memory, "has_own_memory", lambda device: True)
     monkeypatch.setattr(memory, "free_memory", lambda device: 10 * block)
-    with torch.no_grad(), fitting.fitted_to(CPU, model, WAN.blocks(model), int(10.5 * block)) as streamed:
+    with torch.no_grad(), fitting.fitted_to(CPU, model, WAN.blocks(model), int(10.5 * block)) as arrangement:
+        streamed = arrangement.plan.streamed
         assert streamed == 4 and torch.equal(case.velocity(model=model), want)
 
 

@@ -28,9 +28,9 @@ from anima_core.families.wan.text_encoder import HIDDEN
 from anima_core.interop.bundle import write_bundle
 from anima_core.interop.run_file import read_run_file
 from anima_core.jobs.caching import cache_dataset, cache_run
-from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.training import loading_device, train
+from anima_core.pipeline.file_models import load_codec
 from anima_core.runtime import transfer
+from anima_core.training.loading import loading_device
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.memory.survey import largest_batch
 from anima_core.training.optim.settings import OptimizerSettings
@@ -40,7 +40,7 @@ from anima_core.weights.tensor_file import open_weights
 from benchmarks.rig.counted import as_a_card
 
 from ..conformance.kit import PLANS, error, plan, tensors_of
-from ..helpers import HAS_COMPILER, ROOT, Recorder, put
+from ..helpers import HAS_COMPILER, ROOT, HeldModels, Recorder, put, train_on
 from ..training.conftest import LateLane
 from ..training.kit import ADAPTERS, flat, logged, same
 from ..videos import moving_square, read_video, write_video
@@ -56,7 +56,9 @@ def data(tmp_path_factory, wan_files):
     source = Source(folder / "in", Buckets((32, 32)), clips=ClipSettings((5, 9)), validation_split=0.3)
     control = WAN.control_encoder(codec, WAN.load_image_encoder(wan_files.clip, CPU, Recorder()))
     encoder = WAN.load_text_encoder(wan_files.umt5, CPU, {}, Recorder())
-    return cache_dataset(WAN, scan([source]), encoder, codec, folder / "cache", CacheSettings(), control=control)
+    return cache_dataset(
+        scan([source]), HeldModels(WAN, None, encoder, codec), folder / "cache", CacheSettings(), control=control
+    )
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def run(data, wan_files, tmp_path, observer):
     def run(name, base=None, observer=observer, family=WAN, data=data, **changes):
         usual = {"steps": 3, "batch_size": 2, "lora": ADAPTERS["lora"], "optimizer": OptimizerSettings(1e-3)}
         settings = TrainSettings(**usual | changes, output=OutputSettings(tmp_path, name))
-        return train(family, base or open_model(wan_files.model("i2v"))[1], data, settings, CPU, observer)
+        return train_on(data, settings, HeldModels(family, base or open_model(wan_files.model("i2v"))[1]), observer)
 
     return run
 
@@ -256,18 +258,18 @@ def test_a_mistake_in_sampling_is_named(anima, wan_files, tmp_path, kind, option
 def test_an_exported_run_takes_its_videos_and_start_images_along(wan_run, tmp_path, observer):
     (tmp_path / "prompts.txt").write_text(f"a cat --i {put(tmp_path / 'start.png')}")
     run = read_run_file(wan_run("i2v", sample_prompts=tmp_path / "prompts.txt"), observer.note)
-    advice = write_bundle(tmp_path / "here", run, scan(run.sources), family=WAN)
+    write_bundle(tmp_path / "here", run, scan(run.sources), family=WAN)
     (tmp_path / "here").rename(tmp_path / "there")
     moved = read_run_file(tmp_path / "there/mine.run.toml", observer.note)
-    assert len(scan(moved.sources).items) == 7 and "download" not in advice and "clip_vision_small" in advice
+    assert len(scan(moved.sources).items) == 7
     assert Path(moved.settings.previews.prompts[0].image_path) == tmp_path / "there/previews/1.png"
     assert moved.files.image_encoder.as_posix() == "models/clip_vision/clip_vision_small.safetensors"
 
 
 @pytest.mark.parametrize(("processes", "free", "home"), [(1, 10**9, "cpu"), (2, 10**9, "meta"), (2, 10**6, "cpu")])
 def test_several_processes_load_past_ram_if_their_gpus_have_room(wan_files, monkeypatch, processes, free, home):
-    monkeypatch.setattr("anima_core.jobs.training.has_own_memory", lambda device: True)
-    monkeypatch.setattr("anima_core.jobs.training.free_memory", lambda device: free)
+    monkeypatch.setattr("anima_core.training.loading.has_own_memory", lambda device: True)
+    monkeypatch.setattr("anima_core.training.loading.free_memory", lambda device: free)
     weights = open_model(wan_files.model("t2v"))[1]
     assert str(loading_device(WAN, weights, torch.device("meta"), processes)) == home
 

@@ -10,10 +10,11 @@ from anima_core.families import open_model
 from anima_core.families.wan.family import WAN_5B
 from anima_core.families.wan_vae.wan22 import WAN22_VAE
 from anima_core.interop.run_file import write_run
-from anima_core.jobs.encoders import load_codec
-from anima_core.jobs.publishing.publishing_files import publish_lora
+from anima_core.jobs.publishing.publishing import publish_lora
+from anima_core.pipeline.file_models import load_codec
+from anima_core.pipeline.model_files import VaeOptions
+from anima_core.runs.record import RunRecord
 from anima_core.sampling.flow import NoiseSettings
-from anima_core.training.checkpoints.run_record import RunRecord
 from anima_core.training.objectives.experts import OneExpertLoss
 from anima_core.training.objectives.start_frame import StartFrameLoss
 from anima_core.weights.tensor_file import open_weights
@@ -33,7 +34,7 @@ def train(wan_run, observer):
 
 
 def test_strips_and_a_clips_start_give_the_whole_result(wan_files):
-    whole, strips = (load_codec(wan_files.vae_22(), CPU, size, space=WAN22_VAE) for size in (0, 64))
+    whole, strips = (load_codec(wan_files.vae_22(), CPU, VaeOptions(size), space=WAN22_VAE) for size in (0, 64))
     pixels = torch.rand(1, 3, 5, 320, 32, generator=torch.Generator().manual_seed(0)) * 2 - 1
     latents = whole.encode(pixels)
     assert latents.shape == (1, 48, 2, 20, 2) and error(whole.encode(pixels[:, :, :1]), latents[:, :, :1]) < 1e-5

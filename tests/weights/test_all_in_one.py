@@ -11,7 +11,7 @@ from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.families.wan.text_encoder import Umt5Encoder
-from anima_core.jobs.encoders import load_codec
+from anima_core.pipeline.file_models import load_codec
 from anima_core.weights.all_in_one import ANIMA_DIT, CLIP_VISION, QWEN3, UMT5, VAE, WAN_DIT, component_of
 from anima_core.weights.lazy import Entry, Weights
 from anima_core.weights.tensor_file import open_weights

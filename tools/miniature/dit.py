@@ -14,10 +14,11 @@ from anima_core.data.sources.dataset import Source
 from anima_core.demo import drawings
 from anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
-from anima_core.jobs.runs import train_run
+from anima_core.jobs.training import train_run
+from anima_core.pipeline.model_files import ModelFiles
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.optim.settings import OptimizerSettings
-from anima_core.training.run import ModelFiles, Run
+from anima_core.training.run import Run
 from anima_core.training.settings import OutputSettings, TrainSettings
 from anima_core.weights.lazy import Weights
 from anima_core.weights.tensor_file import write_weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from anima_core.interop.comfyui.schemas import WIDGET_TYPES, Input, Json, inputs_of
@@ -63,7 +64,8 @@ def breaks(old: Json, new: Json) -> Iterator[str]:
         if not (after := new.get(name)):
             yield f"{name} is gone"
             continue
-        if after["outputs"][: len(before["outputs"])] != before["outputs"]:
+        outputs = zip_longest(before["outputs"], after["outputs"])
+        if any(old and new not in (old, "*") for old, new in outputs):
             yield f"{name} has other outputs"
         for one, other in zip(before["inputs"], after["inputs"], strict=False):
             yield from (f"{name}.{one['name']} {fault}" for fault in _input_breaks(one, other))

@@ -15,8 +15,8 @@ from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.errors import amount_of, require
 from ...base.files import is_abandoned
 from ...base.locks import is_held
-from ..intake import given
 from ..sources import index
+from ..sources.outputs import GIVEN_FOLDER
 from .entries import KINDS, LATENTS, TEXT
 from .usage import HOLDS, RECORDS, no_pruning, read_record
 
@@ -90,7 +90,7 @@ def prune(
     """Delete all entries but those of the last `days` days' datasets, of running jobs, and of records in `keep`."""
     require(days >= 0, f"The number of days must be 0 or more, not {days}.")
     require(
-        any((cache / kind).is_dir() for kind in (LATENTS, TEXT, index.FOLDER, given.FOLDER)),
+        any((cache / kind).is_dir() for kind in (LATENTS, TEXT, index.FOLDER, GIVEN_FOLDER)),
         f"{cache} is not a cache folder: nothing has been cached there.",
     )
     count = freed = left = 0
@@ -98,7 +98,7 @@ def prune(
         require(has_lock, f"Cannot lock {cache}, so there is no telling what other runs are using.")
         needed, expired = _needs(cache, days * 86400, keep)
         entries = [path for kind in KINDS for path in _named(cache / kind, rf"{_KEY}\.safetensors")]
-        for folder in _named(cache / given.FOLDER, _KEY):
+        for folder in _named(cache / GIVEN_FOLDER, _KEY):
             entries.append(folder)
             if not _older(folder, max(days * 86400, _ABANDONED_AFTER)):  # its graph may not have cached it yet
                 needed.add(folder.name)

@@ -20,7 +20,6 @@ from ..media.images import png_bytes
 from ..sources.finding import MASK_ENDING
 from ..sources.outputs import GIVEN_FOLDER
 
-FOLDER = GIVEN_FOLDER
 BLANK_REPEATS = 100
 """A run without images has epochs of this many samples."""
 
@@ -66,7 +65,7 @@ def store_images(
         image = _image(tensors[name])
         return name, image.mode, image.size, hashlib.sha256(image.tobytes()).hexdigest()
 
-    folder = cache / FOLDER / key_of(list(in_threads(identity, tensors)), list(captions))
+    folder = cache / GIVEN_FOLDER / key_of(list(in_threads(identity, tensors)), list(captions))
     missing = [name for name in tensors if not (folder / name).exists()]
     written = in_threads(lambda name: write_if_missing(folder / name, png_bytes(_image(tensors[name]))), missing)
     for done, _ in enumerate(written, 1):

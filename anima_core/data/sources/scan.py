@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.errors import AnimaError, MissingPackage, amount_of, require, some_of
+from ...base.notes import Kind, Note
 from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
 from ...base.text_file import MAX_BYTES, read_text
@@ -36,7 +37,9 @@ LONGEST_ASPECT = 8
 MAX_CAPTION_BYTES = 100_000
 MAX_SAMPLES = 50_000_000
 _MANY_SAMPLES, _MANY_PIXELS, _MAX_FIELDS = 1_000_000, 100_000_000, 40
-NO_CLIPS = f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings"
+_NO_CLIPS = Note(
+    f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings", Kind.SKIPPED_VIDEO
+)
 _NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
 _SHARED_CAPTION = (
     "it shares its caption file with another image of its name. Edit either caption in the editor, or rename one image"
@@ -268,7 +271,9 @@ def scan(
             except AnimaError as error:
                 its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
             problems += its_problems
-    problems += [Problem(path, NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known]
+    problems += [
+        Problem(path, _NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known
+    ]
     groups = {}
     if any(source.group_duplicates and source.validation_split for source in sources):
         groups = near_duplicates(items, cache, observer)

@@ -15,7 +15,7 @@ from ...data.sources.dataset import Dataset, Item
 from ...data.sources.triggers import Trigger, has_trigger, plain_caption, trained_items, triggers_of
 from ...families.contract import Family
 from ...families.prompt_style import PromptStyle
-from ..prompts import MAX_PROMPTS, Prompt, as_prompt, with_trigger
+from ...pipeline.prompts import MAX_PROMPTS, Prompt, as_prompt, with_trigger
 from ..settings import EvaluationSettings
 from .embedding import is_small
 from .subjects import new_settings, subjects_of

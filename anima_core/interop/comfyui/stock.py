@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...evaluation.prompts import Prompt
+from ...pipeline.prompts import Prompt
 from .graph import Graph
 from .schemas import Json
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from ...base.errors import AnimaError, Problems
 from ...base.keys import Keys, note_idle, unsupported
+from ...base.notes import Kind, Note
 from ..literals import literal, named_values
 from .tools import Tool, Values, all_tools, holding, listed
 
-Note = Callable[[str], None]
 FEATURE_IS_OFF = "it tunes a feature that is not used"
 
 
@@ -77,14 +77,18 @@ def _move_arguments(values: Values, before: Mapping[str, Any], tool: Tool, idle:
             add_arguments(values, rule["into"], given)
 
 
-def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]], note: Note) -> bool:
+def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]], note: Callable[[str], None]) -> bool:
     """Note or refuse a key, if the tool lists it."""
     if reason := listed(key, tool.refused):
         if tool.is_on(key, value):
             raise unsupported(key, value, reason)
     elif feature := listed(key, tool.without):
         if tool.is_on(key, value):
-            note(f"This run trains without {feature} ({key}), which is not implemented.")
+            note(
+                Note(
+                    f"This run trains without {feature} ({key}), which is not implemented.", Kind.NOT_IMPLEMENTED, [key]
+                )
+            )
     elif reason := listed(key, tool.idle) or (listed(key, tool.options) and FEATURE_IS_OFF):
         idle[reason].append(key)
     else:
@@ -92,7 +96,9 @@ def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]],
     return True
 
 
-def _own_keys(values: Values, known: Collection[str], tools: Sequence[Tool], note: Note, problems: Problems) -> Values:
+def _own_keys(
+    values: Values, known: Collection[str], tools: Sequence[Tool], note: Callable[[str], None], problems: Problems
+) -> Values:
     """Take out the keys that some tool accounts for. The rest are ours, or unknown."""
     kept, idle = {}, defaultdict[str, list[str]](list)
     for key, value in values.items():
@@ -104,7 +110,11 @@ def _own_keys(values: Values, known: Collection[str], tools: Sequence[Tool], not
 
 
 def translated(
-    given: Mapping[str, Any], keys: Keys, note: Note, problems: Problems, recognised: Sequence[Tool] = ()
+    given: Mapping[str, Any],
+    keys: Keys,
+    note: Callable[[str], None],
+    problems: Problems,
+    recognised: Sequence[Tool] = (),
 ) -> Values:
     """Rewrite flat values with the names of `keys`. `recognised` are the tools that wrote the file."""
     tools = [*recognised, *(tool for tool in shared_tools() if tool not in recognised)]
@@ -142,6 +152,6 @@ def _rename_network_args(values: Values, tools: Iterable[Tool]) -> None:
         ]
 
 
-def own_network_args(arguments: Values, keys: Keys, note: Note, problems: Problems) -> Values:
+def own_network_args(arguments: Values, keys: Keys, note: Callable[[str], None], problems: Problems) -> Values:
     """Take out the entries of `network_args` that some tool accounts for."""
     return _own_keys(arguments, keys.known, shared_tools(), note, problems)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...base.errors import AnimaError
+from ...base.notes import Kind, with_advice
 from ...families import likely_family
 from .table import Table
 from .translation import Translation
@@ -59,12 +60,10 @@ def use_published_anima(t: Translation, label: str, named: Path) -> None:
     """Fill in the files that are not set, for a config that names a model in diffusers' layout."""
     if missing := {key: file for key, file in ANIMA_FILES.items() if key not in t.values}:
         t.values |= missing
-        is_other = MODEL in missing and "anima-base-v1.0" not in named.name.lower()
-        own = f" If {named.name} is not Anima Base v1.0, name its single file instead." * is_other
-        t.to_do.append(
-            f"{label} gives no single file for {', '.join(missing)}, so the run names the published ones. "
-            f"`anima download models` fetches them.{own}"
-        )
+        cause = f"{label} gives no single file for {', '.join(missing)}, so the run names the published ones."
+        if MODEL in missing and "anima-base-v1.0" not in named.name.lower():
+            cause += f" If {named.name} is not Anima Base v1.0, name its single file instead."
+        t.to_do.append(with_advice(cause, "`anima download models` fetches them.", Kind.MISSING_MODEL))
 
 
 def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None) -> None:
@@ -76,7 +75,6 @@ def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None
     files |= {"vae": Path("models/vae/wan_2.1_vae.safetensors")}
     files |= {"clip": Path("models/clip_vision/clip_vision_h.safetensors")} if is_i2v else {}
     t.values |= files | ({"task": task} if task else {})
-    t.to_do.append(
-        f"{label} is {named.name}, and Wan in diffusers' layout is not read. Point {', '.join(files)} at ComfyUI's "
-        f"repackaged files or at Wan's own. The run expects {model.name}."
-    )
+    cause = f"{label} is {named.name}, and Wan in diffusers' layout is not read. The run expects {model.name}."
+    advice = f"Point {', '.join(files)} at ComfyUI's repackaged files or at Wan's own."
+    t.to_do.append(with_advice(cause, advice, Kind.MISSING_MODEL))

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...base.errors import MissingPackage
+from ...base.values import loose_text
 from ...training.optim.kinds import KINDS, Kind
 from ...training.optim.loading import takes_argument
 from ..literals import spelled
-from .parsers import words
 from .table import Table
 from .translation import Translation
 
@@ -41,7 +41,7 @@ def set_optimizer(t: Translation, table: Table, key: str, ours: str, arguments: 
 
     A name after `~` is a stand-in: the same method in another implementation.
     """
-    theirs, name = f"{table.label(key)} = {table.get(key, words, 'its default')}", ours.lstrip("~")
+    theirs, name = f"{table.label(key)} = {table.get(key, loose_text, 'its default')}", ours.lstrip("~")
     kind, given = KINDS.get(name), {name: value for name, value in arguments.items() if value is not None}
     passed = {n: value for n, value in given.items() if kind and _takes(kind, n, value, name != ours)}
     if not kind:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import AnimaError, require
+from ...base.notes import Kind, Note, as_note
 from ...base.values import clean_path
 from ..dataset_file import Locate
 from ..guis.tools import tools_of
@@ -16,16 +17,16 @@ from ..run_file import read_run_file
 from .documents import format_of, lower_keys
 from .models import ANIMA_FILES, MODEL, TEXT_ENCODER
 from .report import Imported
-from .translation import NO_FOLDER
+from .translation import NO_FOLDER, missing_file
 
 _NO_DATASET = {"dataset_config": "", "train_data_dir": NO_FOLDER.as_posix()}
 _WITHOUT = {"dataset_config": _NO_DATASET, "sample_prompts": {"sample_prompts": ""}}
 _STAND_INS = {
-    "it needs qwen3": {TEXT_ENCODER: ANIMA_FILES[TEXT_ENCODER].as_posix()},
-    "it needs vae": {"vae": ANIMA_FILES["vae"].as_posix()},
-    "it needs train_data_dir": _NO_DATASET,
+    "qwen3": {TEXT_ENCODER: ANIMA_FILES[TEXT_ENCODER].as_posix()},
+    "vae": {"vae": ANIMA_FILES["vae"].as_posix()},
+    "train_data_dir": _NO_DATASET,
 }
-"""The keys that answer each of the reader's complaints. A GUI's preset names no files."""
+"""What stands in for each key that the reader needs. A GUI's preset names no files."""
 
 
 def _require_run_file(document: object, path: Path) -> None:
@@ -60,8 +61,7 @@ def _for_missing_files(values: Mapping[str, Any], path: Path, locate: Locate, to
             flags[key] = beside.as_posix()
         else:
             flags |= without
-            where = f"Put it beside {path.name} and import again"
-            to_do.append(f"{named.as_posix()} ({key}) was not found, so none of it is in the run. {where}.")
+            to_do.append(missing_file(named, key, path))
     return flags
 
 
@@ -72,15 +72,16 @@ def import_run_file(document: Any, path: Path, locate: Locate, fill_in: bool) ->
     try:
         run = read_run_file(path, notes.append, locate, flags)
     except AnimaError as error:
-        added = {key: value for need, keys in _STAND_INS.items() if need in str(error) for key, value in keys.items()}
+        missing = [note.keys[0] for note in error.notes if note.kind is Kind.MISSING_KEY]
+        added = {key: value for need in missing for key, value in _STAND_INS[need].items()}
         if not (fill_in and added):
             raise
         run = read_run_file(path, notes.append, locate, flags | added)
-        to_do.append(f"The file has no {', '.join(filter(added.get, added))}, so the run has stand-ins to replace.")
+        to_do.append(Note(f"The file has no {', '.join(missing)}, so the run has stand-ins to replace.", Kind.STAND_IN))
     if not run.files.model:
-        to_do.append(f"Add {MODEL}, the diffusion model's file.")
-    idle = [note for note in notes if note.startswith(("No effect from", "This run trains without"))]
-    named = {word for note in idle for word in re.findall(r"\w+", note.partition(": ")[0])}
+        to_do.append(Note(f"Add {MODEL}, the diffusion model's file.", Kind.MISSING_KEY, [MODEL]))
+    idle = [note for note in notes if as_note(note).kind in (Kind.NO_EFFECT, Kind.NOT_IMPLEMENTED)]
+    named = {key for note in idle for key in as_note(note).keys}
     carried = ", ".join(key for key in values if key not in named and flags.get(key) != "")
     guis = " and ".join(dict.fromkeys(gui.name for gui in tools_of(document)))
     tool = guis or ("musubi-tuner" if run.family else "sd-scripts")

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...base.errors import Problems
-from ...base.values import Parser
+from ...base.values import Parser, loose_text
 from .documents import lower_keys
-from .parsers import words
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring = 2, 80
@@ -146,7 +145,7 @@ class Table:
         """Parse a key's value. A bad one is recorded as a problem and gives the default, so that reading goes on."""
         self.taken.add(key)
         default = self.parent.get(key, parser, default) if self.parent else default
-        if (value := self.values.get(key)) is None or (value == "" and parser is not words):
+        if (value := self.values.get(key)) is None or (value == "" and parser is not loose_text):
             return default
         if isinstance(value, str) and (variable := re.search(r"\$\{\w+\}", value)):
             self._ledger.to_do.append(f"{self.label(key)} has {variable[0]}. Write it out: variables are not read.")

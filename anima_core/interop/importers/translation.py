@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import AnimaError, ManyProblems
+from ...base.errors import AnimaError
+from ...base.notes import Kind, Note, with_advice
 from ...base.toml_file import toml_lines
 from ...base.values import Parser
 from ...data.media.buckets import Size
@@ -31,6 +31,11 @@ _EPOCH_KEYS = ("max_train_epochs", "save_every_n_epochs", "sample_every_n_epochs
 def _shown(values: dict[str, Any]) -> str:
     rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in values.items()}
     return ", ".join(toml_lines(rounded, Path.as_posix))
+
+
+def missing_file(named: Path, key: str, config: Path) -> Note:
+    cause = f"{named.as_posix()} ({key}) was not found, so none of it is in the run."
+    return with_advice(cause, f"Put it beside {config.name} and import again.", Kind.MISSING_FILE)
 
 
 class Translation(Ledger):
@@ -122,8 +127,7 @@ class Translation(Ledger):
     def read_file(self, named: Path, label: str) -> Any:
         """Read a further file of the config. If it is missing, the report says so and the result is None."""
         if not (found := self.find_file(named)):
-            where = f"Put it beside {self.path.name} and import again"
-            self.to_do.append(f"{named.as_posix()} ({label}) was not found, so none of it is in the run. {where}.")
+            self.to_do.append(missing_file(named, label, self.path))
             return None
         self.carried.append(f"{label} -> the contents of {os.path.normpath(found)}")
         with self.problems.collecting():
@@ -131,7 +135,8 @@ class Translation(Ledger):
         return None
 
     def add_stand_in(self, sizes: list[Size], values: dict[str, Any], repeats: float = 1) -> None:
-        self.to_do.append(f"No folder to train on is known. Replace {NO_FOLDER.as_posix()} with yours.")
+        advice = f"Replace {NO_FOLDER.as_posix()} with yours."
+        self.to_do.append(with_advice("No folder to train on is known.", advice, Kind.STAND_IN))
         self.subsets.append(Subset("A stand-in for the dataset", {"image_dir": NO_FOLDER, **values}, sizes, repeats))
 
     def _datasets(self) -> list[dict[str, Any]]:
@@ -149,17 +154,17 @@ class Translation(Ledger):
         self.carried += [f"{name} -> {_shown(table)}" for name, table in tables]
         return [{"subsets": [self._plain(table)]} for _, table in tables]
 
-    def _with_origin(self, problem: str) -> str:
+    def _with_origin(self, problem: Note) -> str:
         """Add the config's own key to a problem that names ours."""
-        problem = problem.removeprefix(f"{self.path}: ")
-        key = next((word for word in re.findall(r"\w+", problem) if "_" in word and word in self._origins), None)
-        return f"{problem} It comes from {self._origins[key]}." if key else problem
+        text = problem.removeprefix(f"{self.path}: ")
+        key = next((key for key in problem.keys if key in self._origins), None)
+        return f"{text} It comes from {self._origins[key]}." if key else text
 
     def _run(self, document: dict[str, Any]) -> Run | None:
         try:
             return run_from_document(document, self.path, self.differs.append, self._locate)
         except AnimaError as error:
-            for problem in error.problems if isinstance(error, ManyProblems) else [str(error)]:
+            for problem in error.notes:
                 self.problems.add(self._with_origin(problem))
         return None
 

@@ -9,39 +9,35 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from ...base.callbacks import QUIET, Observer
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import atomic_files, numbered, sweep, write_bytes
 from ...data.cache.building import CachedDataset
 from ...data.sources.scan import scan
-from ...families.contract import Family
 from ...interop.bundle import MODEL_FOLDERS, left_out_folders, write_bundle
 from ...interop.run_file import read_run_file
 from ...interop.wheel import write_wheel
-from ...runtime.precision import compute_dtype
-from ...training.callbacks.evaluation import require_patience_counts
-from ...training.checkpoints.log import read_log
+from ...pipeline.model_files import ModelFiles
+from ...pipeline.models import Models
+from ...runs.files import metadata_of, steps_in
+from ...runs.log import read_log
+from ...runs.record import PAUSED, RunRecord, record_of, records_named
 from ...training.checkpoints.output_paths import OutputPaths, find_output_paths
 from ...training.checkpoints.portable import differences, file_hash, is_same_run, portable_identity
 from ...training.checkpoints.results import form_of
-from ...training.checkpoints.run_files import metadata_of, steps_in
-from ...training.checkpoints.run_record import PAUSED, RunRecord, record_of, records_named
-from ...training.checks import data_for
+from ...training.checks import require_patience_counts
 from ...training.identity import Identity, identify
+from ...training.loading import load_denoiser, with_boundary
 from ...training.optim.kinds import KINDS
-from ...training.run import ModelFiles, Run
+from ...training.run import Run
 from ...training.schedule import Schedule
 from ...training.settings import TRACKERS, TrainSettings
-from ...weights.lazy import Weights
 from ...weights.metadata import RUN_ID_KEY
 from ...weights.tensor_file import SUFFIX, open_weights, write_weights
+from ..caching import cache_for_run
 from ..download import PUBLISHED
 from ..evaluating import require_scorable
-from ..training import load_model
 from .manifest import PUBLISHED_SOURCE, TOY_SOURCE, Manifest, ModelFile
 from .packing import EXPORT_MARK, write_zip
 from .script import SCRIPT, SCRIPT_NAME, instructions
@@ -52,27 +48,16 @@ class Exported:
     folder: Path
     archive: Path
     record: RunRecord
+    run: Run
+    """With the paths of this machine."""
     advice: str
 
 
-def _identity_here(
-    family: Family[Any],
-    base: Weights,
-    data: CachedDataset,
-    settings: TrainSettings,
-    device: torch.device,
-    observer: Observer,
-) -> Identity:
+def _identity_here(models: Models, data: CachedDataset, settings: TrainSettings, observer: Observer) -> Identity:
     """The identity that training would have here. It matches no run if this device cannot train with these settings."""
     with suppress(AnimaError):
-        dtype, home = (
-            compute_dtype(settings.memory.precision, device),
-            device if settings.method.freezes_model else torch.device("cpu"),
-        )
-        digest = load_model(family, base, settings, dtype, home, 1, observer)[1]
-        return identify(
-            digest, data_for(family, family.skeleton(base), data, lambda note: None, settings), settings, dtype
-        )
+        denoiser, digest = load_denoiser(models, settings, observer, in_ram=True)
+        return identify(digest, data, settings, denoiser.dtype)
     return Identity(uuid.uuid4().hex, {"precision": settings.memory.precision})
 
 
@@ -82,8 +67,8 @@ def _to_carry(paths: OutputPaths, total: int, observer: Observer) -> RunRecord |
         return record_of(paths.state.with_suffix(SUFFIX))
     if paths.is_finished or paths.state:
         observer.note("This run is finished here, so the export trains it anew. To extend it, raise its steps.")
-    elif paths.message:
-        observer.note(f"No progress is taken along: {paths.message.partition(': ')[2]}")
+    elif paths.why_new:
+        observer.note(f"No progress is taken along: {paths.why_new}.")
     return None
 
 
@@ -151,43 +136,41 @@ def _zip_of(folder: Path) -> Path:
 
 
 def export_run(
-    exports: Path,
-    family: Family[Any],
-    base: Weights,
-    data: CachedDataset,
     settings: TrainSettings,
-    device: torch.device,
-    files: ModelFiles,
+    models: Models,
+    data: CachedDataset,
+    exports: Path,
     observer: Observer = QUIET,
     *,
     with_data: bool = True,
     toys: Sequence[Path] = (),
 ) -> Exported:
-    """Write a new folder into `exports`, and its zip. The other arguments are those that `train` would get here.
-
-    `toys` are the model files that come with the library.
-    """
+    """Write a new folder into `exports`, and its zip. `toys` are the model files that come with the library."""
+    settings = with_boundary(settings, models, observer.note)
     require_patience_counts(settings)
-    require(not files.high_noise_model, "A run of both experts cannot be exported. Export one run for each.")
     if settings.evaluation.in_training:
-        require_scorable(family, base)
-    output, total = settings.output, Schedule(data.dataset.items, settings).total_steps()
+        require_scorable(models)
+    with models.encoding():
+        data = cache_for_run(data, settings, models, observer)
+    files = models.files
+    output = settings.output
+    total = Schedule(data.dataset.items, settings).total_steps()
     exports = Path(os.path.abspath(exports))
     sweep(exports)
     names = numbered(exports, output.name, "")
     final = next(one for one in names if not os.path.lexists(one) and not os.path.lexists(_zip_of(one)))
-    run = Run(files, data.dataset.sources, settings, data.folder, caching=data.settings)
+    run = Run.on_cache(data, files, settings)
     with atomic_files(exports, last=_zip_of(final).name) as staged:
         folder = staged / final.name
-        write_bundle(folder, run, data.dataset, with_data, observer, family)
+        write_bundle(folder, run, data.dataset, with_data, observer, models.family)
         portable = portable_identity(files, data.dataset, data.settings, settings, 1, observer)
         earlier = None
         if records_named(output.folder, output.name):
-            identity = _identity_here(family, base, data, settings, device, observer)
+            identity = _identity_here(models, data, settings, observer)
             paths = find_output_paths(output.folder, output.name, identity, form_of(output), total, portable)
             earlier = _to_carry(paths, total, observer)
         record = RunRecord(folder / "output" / f"{output.name}{SUFFIX}", uuid.uuid4().hex, output.name, "")
-        record = replace(record, planned_steps=total, status=PAUSED, portable=dict(portable), is_away=True)
+        record = replace(record, planned_steps=total, status=PAUSED, portable=dict(portable), is_exported=True)
         record = _seeded(record, earlier, observer)
         manifest = Manifest(name=output.name, step=record.first_step, models=list(_models(files, toys, observer)))
         if earlier:
@@ -196,4 +179,4 @@ def export_run(
         members = {path.relative_to(staged).as_posix(): path for path in sorted(folder.rglob("*"))}
         write_zip(_zip_of(folder), members, EXPORT_MARK, observer)
     record = replace(record, result=final / record.result.relative_to(folder))
-    return Exported(final, _zip_of(final), record, _advice(_zip_of(final), manifest, total))
+    return Exported(final, _zip_of(final), record, run, _advice(_zip_of(final), manifest, total))

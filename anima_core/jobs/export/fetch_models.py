@@ -32,7 +32,7 @@ def _fault(model: ModelFile, path: Path, observer: Observer) -> str:
     return ""
 
 
-def supply_models(folder: Path, manifest: Manifest, run: Run, toys: Sequence[Path], observer: Observer) -> None:
+def fetch_models(folder: Path, manifest: Manifest, run: Run, toys: Sequence[Path], observer: Observer) -> None:
     """Name all that the user must still bring, and then fetch the rest. A model that the run no longer names is not."""
     named = [folder / path for name in MODEL_FOLDERS if (path := getattr(run.files, name))]
     models = [model for model in manifest.models if any(map((folder / model.path).is_relative_to, named))]

@@ -13,8 +13,8 @@ from ...data.intake.archive import Incoming
 from ...data.sources.folders import is_clutter
 from ...data.sources.outputs import PREVIEW_FOLDER, PREVIEW_NAME
 from ...evaluation.scoring.store import SCORES_SUFFIX
-from ...training.checkpoints.log import LOG_SUFFIX
-from ...training.checkpoints.run_record import RECORD_SUFFIX
+from ...runs.log import LOG_SUFFIX
+from ...runs.record import RECORD_SUFFIX
 from .manifest import MANIFEST_NAME
 
 NOT_TRAINED = (

@@ -13,9 +13,9 @@ from ...base.marks import marked
 from ...base.paths import readable
 from ...data.sources.outputs import SHEET_SUFFIX
 from ...evaluation.scoring.store import SCORES_SUFFIX, scores_path, sheet_path
-from ...training.checkpoints.run_files import preview_files, weight_files
-from ...training.checkpoints.run_record import RunRecord, record_of
-from ...training.checkpoints.saved import runs_in
+from ...runs.files import preview_files, weight_files
+from ...runs.folder import RunFolder
+from ...runs.record import RunRecord
 
 EXPORT_MARK, RESULTS_MARK = "Anima Nodes: exported run", "Anima Nodes: results"
 _CHUNK_BYTES = 8 << 20
@@ -49,7 +49,7 @@ def _files_of(run: RunRecord) -> Iterator[tuple[str, Path]]:
 
 def pack_results(output: Path, path: Path, observer: Observer) -> list[RunRecord]:
     """Zip the runs in an output folder that have trained there, and return them. With none, no zip is written."""
-    records = filter(None, map(record_of, runs_in(output)))
+    records = filter(None, (run.record for run in RunFolder.all_in(output)))
     runs = [run for run in records if not run.is_waiting and (run.last_step() > run.first_step or run.saved.exists())]
     with work_folder(path.parent) as work:
         files: dict[str, Path] = {}

@@ -15,11 +15,13 @@ from ...base.files import atomic, atomic_files, link_or_copy, numbered, sweep, w
 from ...data.intake.archive import UNREADABLE, Incoming, unpacked
 from ...data.intake.uploads import UNPACKED_TIMES, require_room
 from ...evaluation.scoring.store import copy_scores
+from ...methods.contract import method_of
+from ...runs.files import preview_files, weight_files
+from ...runs.folder import RunFolder
+from ...runs.record import RunRecord, records_named
 from ...training.checkpoints.output_paths import choosing_names, is_free
-from ...training.checkpoints.run_files import metadata_of, preview_files, weight_files
-from ...training.checkpoints.run_record import RunRecord, records_named
-from ...training.checkpoints.saved import make_latest
-from ...weights.tensor_file import SUFFIX
+from ...training.identity import method_in
+from ...weights.tensor_file import SUFFIX, open_weights
 from .listing import NOT_TRAINED, Listing, list_runs
 from .validate import validate_run
 
@@ -32,19 +34,17 @@ _CHUNK_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Destination:
-    adapters: Path
-    models: Path
+    output: Path
+    """It has each method's folder."""
     scratch: Path
     """For the unpacked copies. On the same disk as the others, they need no second copy."""
     is_taken: Callable[[Path], bool] = lambda result: False
     """Whether a result's name should be avoided although its folder lacks it."""
     origin_of: Callable[[RunRecord], dict[str, Any]] = lambda record: {}
-    controls: Path | None = None
-    """For ControlNet-LLLites. By default they go with the adapters."""
 
 
 class Arrival(NamedTuple):
-    record: RunRecord
+    run: RunFolder
     is_new: bool
     """If not, all its files were there already."""
 
@@ -82,16 +82,15 @@ def _is_there(record: RunRecord, other: RunRecord) -> bool:
 
 
 def _place(record: RunRecord, destination: Destination) -> Arrival:
-    is_adapter = "rank" in record.recipe or any("ss_network_dim" in metadata_of(p) for p in weight_files(record.result))
-    folder = destination.adapters if is_adapter else destination.models
-    if "setting lllite" in record.recipe:
-        folder = destination.controls or destination.adapters
+    saved = [path for path in weight_files(record.result) if path != record.state]
+    method = method_of(open_weights(saved[0])) if saved else method_in(record.recipe)
+    folder = destination.output / method.folder
     with choosing_names(folder, QUIET):
         sweep(folder)
         if known := next((run for run in records_named(folder, record.name) if _is_there(record, run)), None):
-            make_latest(known)
-            return Arrival(known, is_new=False)
-        record = replace(record, is_away=False, origin=destination.origin_of(record))
+            RunFolder(known.result).mark_latest()
+            return Arrival(RunFolder(known.result), is_new=False)
+        record = replace(record, is_exported=False, origin=destination.origin_of(record))
         candidates = (replace(record, result=result) for result in numbered(folder, record.name, SUFFIX))
         placed = next(one for one in candidates if is_free(one) and not destination.is_taken(one.result))
         with atomic_files(folder, last=placed.log.name) as staged:  # a run is listed by its log
@@ -100,7 +99,7 @@ def _place(record: RunRecord, destination: Destination) -> Arrival:
             for source, target in _moves(record, copy.result):
                 link_or_copy(source, target)
             copy_scores(record.result, copy.result)
-    return Arrival(placed, is_new=True)
+    return Arrival(RunFolder(placed.result), is_new=True)
 
 
 def _take(listing: Listing, destination: Destination) -> Returned:

@@ -16,9 +16,9 @@ from ...base.errors import AnimaError, require
 from ...base.files import atomic, require_file_name
 from ...base.sizes import MAX_AREA
 from ...data.sources.outputs import SHEET_SUFFIX
-from ...training.checkpoints.log import StepRecord, ValidationRecord, log_entries, samples_in
-from ...training.checkpoints.run_files import preview_files, weight_files
-from ...training.checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, RunRecord, record_of
+from ...runs.files import preview_files, weight_files
+from ...runs.log import StepRecord, ValidationRecord, log_entries, samples_in
+from ...runs.record import FAILED, FINISHED, PAUSED, STOPPED, RunRecord, record_of
 from ...weights.metadata import RUN_ID_KEY
 from ...weights.tensor_file import open_weights, write_weights
 

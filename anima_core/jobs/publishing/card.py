@@ -10,10 +10,10 @@ import yaml
 from ...families.model_card import ModelCard
 from ...methods.lora.keys import AdapterFile
 from ...methods.lora.report import has_row_dora
-from ...weights.metadata import DEPTH_KEY, MODEL_KEY, RECIPE_KEY, STEPS_KEY
+from ...runs.usage import Usage
+from ...weights.metadata import DEPTH_KEY, MODEL_KEY, STEPS_KEY, recipe_in
 from .licensing import Licensing
 from .samples import Sample
-from .usage import Usage, stored
 
 _RECIPE = {
     MODEL_KEY: "Base model",
@@ -53,7 +53,7 @@ def recipe_of(cleaned: Mapping[str, str], original: Mapping[str, str]) -> dict[s
     recipe = {title: cleaned[key] for key, title in _RECIPE.items() if cleaned.get(key, "None") != "None"}
     if "shift" not in recipe.get("Timestep sampling", "shift") and recipe["Timestep sampling"] != "sigma":
         recipe.pop("Flow shift", None)
-    own = stored(original, RECIPE_KEY, dict[str, str], {})
+    own = recipe_in(original)
     return recipe | {title: own[key].strip("'") for key, title in _OWN_RECIPE.items() if key in own}
 
 

@@ -14,6 +14,7 @@ from pathlib import PureWindowsPath
 from PIL import Image, ImageOps
 
 from ...base.errors import some_of
+from ...runs.usage import Usage
 from ...weights.metadata import (
     BOUNDARY_KEY,
     DEPTH_KEY,
@@ -22,9 +23,9 @@ from ...weights.metadata import (
     MODEL_KEY,
     SLIDER_KEY,
     STEPS_KEY,
+    tag_counts,
     trigger_metadata,
 )
-from .usage import Usage, tag_counts
 
 THUMBNAIL_KEY = "modelspec.thumbnail"
 _SD_SCRIPTS_KEYS = """base_model_version network_module network_dim network_alpha epoch num_train_images resolution

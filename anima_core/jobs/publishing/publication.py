@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from PIL import Image
 
 from ... import __version__
-from ...base.callbacks import Observer
+from ...base.callbacks import Observer, StepCounter
 from ...base.checksums import sha256_of
 from ...base.errors import require
 from ...base.files import write_bytes
 from ...base.hashing import key_of
+from ...data.media.images import to_image
 from ...data.sources.captions import TRIGGER_MARK
-from ...evaluation.preview_prompts import sized
-from ...evaluation.prompts import Prompt
 from ...interop.comfyui.stock import StockFiles
+from ...interop.prompt_file import parse_prompts
 from ...methods.lora.files import adapter_weights, open_any_adapter
 from ...methods.lora.keys import KEY_STYLES
-from ...training.checkpoints.run_files import steps_in
-from ...training.checkpoints.saved import result_of
+from ...pipeline.models import Models
+from ...pipeline.pipeline import Pipeline
+from ...pipeline.prompts import Prompt, sampler_defaults
+from ...pipeline.shaping import sized
+from ...runs.lora_file import LoraFile, Verdict
+from ...runs.upgrade import upgraded_metadata
+from ...runs.usage import Usage
 from ...weights.lazy import Weights
 from ...weights.metadata import HASH_KEY, SPEC_KEY, SPEC_VERSION
 from ...weights.tensor_file import SUFFIX, open_weights, payload_hash, write_weights
 from .card import instructions, model_card, recipe_of
-from .choosing import LoraFile, plain_name, verdict_on
 from .licensing import Licensing, licensing_of
 from .metadata import (
     THUMBNAIL_KEY,
@@ -43,14 +46,22 @@ from .metadata import (
 )
 from .samples import MAX_PROMPTS, Sample, filled_in, sample_png, usual_prompts, with_negative
 from .settings import PublishSettings
-from .usage import Usage, upgraded
 
-Draw = Callable[[Path, float], Sequence[Image.Image]]
-"""Gives an image for each prompt, with a LoRA at a strength."""
+
+def stock_paths(models: Models) -> list[Path]:
+    """The files of the model, the text encoder and the VAE, which the samples' workflow loads."""
+    files = models.files
+    paths = [path for path in (files.model, files.text_encoder, files.vae) if path]
+    require(
+        len(paths) == 3 and not files.remark,
+        "The samples could not be drawn again from a model with LoRAs or other changes. Connect the loader's own "
+        "model, text encoder and VAE. The LoRA comes from lora_name.",
+    )
+    return paths
 
 
 class Publication:
-    """Like `Comparison`, it has the `prompts` and `total_steps` to be sampled.
+    """A LoRA that has been checked, with its public metadata and the `prompts` of its samples.
 
     The LoRA is read once, here, so whatever becomes of its file later changes neither the weights nor the samples.
     """
@@ -71,11 +82,12 @@ class Publication:
             lora.digest in ("", self.digest),
             f"{self.lora.name} no longer holds the weights that were scored. Score the run again.",
         )
-        self._check_verdict(run_folders)
+        self._check_verdict(replace(lora, digest=self.digest).verdict(run_folders))
         if self.file.scaled_by or not set(self.file.styles) <= set(KEY_STYLES):
             observer.note("Its keys are renamed, so that the stock loader applies it.")
             self.weights = adapter_weights(self.file, self.family, KEY_STYLES[0], torch.float32)
-        self.own = upgraded(self.file.metadata)
+        self.size = lora.size or self.family.sampler.size
+        self.own = upgraded_metadata(self.file.metadata)
         self.usage = Usage.of(self.own, settings.trigger_word)
         if not (self.usage.triggers or self.usage.slider):
             observer.note(
@@ -83,11 +95,10 @@ class Publication:
             )
         shapes = {path: update.shape for path, update in self.file.layers.items()}
         self.base = self.family.model_card_for(self.own, shapes)
-        self.name = settings.name.removesuffix(SUFFIX) or plain_name(self.lora, run_folders)
+        self.name = settings.name.removesuffix(SUFFIX) or lora.plain_name(run_folders)
         self.metadata = self._metadata()
 
-    def _check_verdict(self, run_folders: Sequence[Path]) -> None:
-        verdict = verdict_on(self.lora, self.digest, run_folders)
+    def _check_verdict(self, verdict: Verdict) -> None:
         require(
             verdict.has_learned or self.settings.force,
             f"{self.lora.name} is not published, because its scores say that it has learned nothing. {verdict.text} "
@@ -121,60 +132,62 @@ class Publication:
         return licensing_of(self.base)
 
     @property
-    def source_name(self) -> str:
-        """The run and the step that the weights are from."""
-        run = result_of(self.lora).stem
-        return f"{run}-step{step:06}" if (step := steps_in(self.own)) else run
-
-    @property
     def key(self) -> str:
         """A hash of all that is written, but for the models that draw the samples."""
         licensing = [data.hex() for data in self.licensing.files.values()]
         return key_of(__version__, self.weights.digest(), self.metadata, repr(self.prompts), licensing)
 
-    @property
-    def total_steps(self) -> int:
-        return len(self.usage.strengths) * sum(prompt.sample_steps for prompt in self.prompts)
+    def choose_prompts(self, typed: str, sampling: Mapping[str, Any]) -> None:
+        """Without `typed` lines it makes its own. `sampling` has fields of `Prompt`, for all lines.
 
-    def choose_prompts(self, typed: str, parse: Callable[[str], Sequence[Prompt]]) -> None:
-        """Without `typed` lines it makes its own. A size of 0 is the one that the LoRA was trained at."""
+        A size of 0 is the one that the LoRA was trained at.
+        """
         if not self.base.clip_type:
             return self.observer.note(f"No samples are drawn for {self.base.title}. Add your own to the model card.")
         triggers = self.usage.triggers
         require(bool(triggers) or TRIGGER_MARK not in typed, f"A prompt has {TRIGGER_MARK}. Give a trigger word.")
-        prompts = parse(typed if typed.strip() else usual_prompts(self.family.prompts, self.usage))
+        usual = sampler_defaults(self.family.sampler) | {"negative_prompt": self.family.prompts.negative, **sampling}
+        lines = typed if typed.strip() else usual_prompts(self.family.prompts, self.usage)
+        prompts = list(parse_prompts(lines, self.observer.note, usual))
         require(len(prompts) <= MAX_PROMPTS, f"There are {len(prompts)} prompts, and the limit is {MAX_PROMPTS}.")
         if not typed.strip():
             prompts = [replace(prompt, seed=(prompt.seed + n) % 2**64) for n, prompt in enumerate(prompts)]
         prompts = [with_negative(prompt, self.family.prompts, is_ours=not typed.strip()) for prompt in prompts]
-        trained = re.fullmatch(r"([0-9]{2,4})x([0-9]{2,4})", self.own.get("modelspec.resolution", ""))
-        size = (int(trained[1]), int(trained[2])) if trained else self.family.sampler.size
-        prompts = sized(prompts, size, self.family.size_multiple, self.observer.note)
+        prompts = sized(prompts, self.size, self.family.size_multiple, self.observer.note)
         self.prompts = [replace(prompt, frame_count=1) for prompt in filled_in(prompts, triggers)]
 
-    def _samples(self, lora: Path, draw: Draw) -> dict[str, Sample]:
+    def _samples(self, lora: Path, models: Models) -> dict[str, Sample]:
         """Draw each prompt at each strength, and name the images."""
-        rows = {strength: draw(lora, strength) for strength in self.usage.strengths}
+        require(models.family is self.family, f"{self.lora.name} is for {self.base.title}, and the model is not.")
+        steps = sum(prompt.sample_steps for prompt in self.prompts)
+        counter = StepCounter(self.observer, "Drawing", len(self.usage.strengths) * steps)
+        rows = {}
+        for strength in self.usage.strengths:
+            rows[strength] = list(
+                map(to_image, Pipeline(models).with_result(lora, strength).draw(self.prompts, counter))
+            )
         samples = [Sample(p, strength, rows[strength][n]) for n, p in enumerate(self.prompts) for strength in rows]
         return {f"samples/{number:02}.png": sample for number, sample in enumerate(samples, 1)}
 
-    def _pngs(self, samples: dict[str, Sample], models: Sequence[Path], lora_hash: str) -> dict[str, bytes]:
-        model, text_encoder, vae = (path.name for path in models)
+    def _pngs(self, samples: dict[str, Sample], models: Models, lora_hash: str) -> dict[str, bytes]:
+        paths = stock_paths(models)
+        model, text_encoder, vae = (path.name for path in paths)
         has_text_layers = bool(self.file.text_layers)
         stock = StockFiles(model, text_encoder, vae, self.name + SUFFIX, self.base.clip_type, has_text_layers)
-        model_hash = sha256_of(models[0], self.observer)
+        model_hash = sha256_of(paths[0], self.observer)
         shift = self.family.sampler.usual.shift
         return {name: sample_png(sample, stock, shift, model_hash, lora_hash) for name, sample in samples.items()}
 
-    def write(self, folder: Path, draw: Draw, models: Sequence[Path]) -> None:
-        """Fill an empty work folder. `models` are the files of the model, the text encoder and the VAE."""
+    def write(self, folder: Path, models: Models | None) -> None:
+        """Fill an empty work folder. Without `models` it has no samples."""
         lora = folder / (self.name + SUFFIX)
         lora_hash = payload_hash(self.weights)
         metadata = self.metadata | {HASH_KEY: lora_hash, "modelspec.hash_sha256": f"0x{lora_hash}"}
         write_weights(lora, self.weights, metadata, self.observer, overwrite=False)
         files = dict(self.licensing.files)
-        samples = self._samples(lora, draw) if self.prompts else {}
-        if samples:
+        samples = {}
+        if models and self.prompts:
+            samples = self._samples(lora, models)
             files |= self._pngs(samples, models, lora_hash)
             preview = next(name for name, sample in samples.items() if sample.strength == 1)
             files[f"{self.name}.preview.png"] = files[preview]

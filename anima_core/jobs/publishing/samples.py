@@ -14,12 +14,12 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ...data.sources.captions import TRIGGER_MARK
-from ...evaluation.prompts import Prompt, with_trigger
 from ...families.prompt_style import PromptStyle
 from ...interop.comfyui.layout import for_canvas
 from ...interop.comfyui.stock import SCHEMAS, StockFiles, sampling_graph
+from ...pipeline.prompts import Prompt, with_trigger
+from ...runs.usage import Usage
 from ..model_offers import DOWNLOADS
-from .usage import Usage
 
 MAX_PROMPTS = 20
 _SCENES = ("", "outdoors, day", "indoors, warm lighting", "simple background")

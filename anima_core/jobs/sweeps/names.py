@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...base.hashing import key_of
 from ...interop.tries import Choice
+from ...runs.folder import RunFolder
 
 _MAX_BYTES, _MAX_VALUE = 100, 24
 """Windows allows 259 characters in a path, and a preview's adds about 45 to the name."""
@@ -52,5 +53,5 @@ def sweep_stem(name: str, choices: Iterable[Choice]) -> str:
     return shortened("-".join([name, *(choice.key.rpartition(".")[2] for choice in sorted(choices))]))
 
 
-def comparison_name(results: Sequence[Path]) -> str:
-    return shortened("-vs-".join(result.stem for result in results))
+def comparison_name(runs: Sequence[RunFolder]) -> str:
+    return shortened("-vs-".join(run.name for run in runs))

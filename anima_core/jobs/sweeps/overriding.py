@@ -10,6 +10,7 @@ from typing import Any
 
 from ...base.errors import Problems, require
 from ...base.keys import gather
+from ...base.notes import no_effect
 from ...base.values import parsed
 from ...data.sources.dataset import Source
 from ...interop.flags import overridden
@@ -87,7 +88,10 @@ def _settings(
         groups, lambda path: locate(given[path], path) if path in given else path, note, None, problems
     )
     problems.raise_any()
-    require(bool(read.lora) == bool(base.lora), "A LoRA's settings cannot be tried in a full fine-tune.")
+    require(
+        type(read.method) is type(base.method),
+        f"The settings of {read.method.title} cannot be tried in {base.method.title}.",
+    )
     output = replace(read.output, folder=base.output.folder, name=base.output.name)
     evaluation = replace(read.evaluation, encoder=base.evaluation.encoder)
     return replace(read, output=output, previews=base.previews, tracking=base.tracking, evaluation=evaluation)
@@ -101,7 +105,7 @@ def with_keys(run: Run, flags: Mapping[str, Any], locate: Locate, note: Callable
     of_sources = {key: value for key, value in flags.items() if _group(key) in _SOURCE_GROUPS}
     others = {key: value for key, value in flags.items() if key not in of_cache | of_sources}
     if "train_batch_size" in flags and run.sources and all(source.batch_size for source in run.sources):
-        note("No effect from train_batch_size: the dataset's own batch_size wins.")
+        note(no_effect(["train_batch_size"], "the dataset's own batch_size wins"))
     usual = type(run.caching)()
     caching = {RUN_KEYS.fields[key].name: _field_value(key, value, usual, locate) for key, value in of_cache.items()}
     return replace(

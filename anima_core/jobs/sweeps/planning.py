@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from ...base.errors import Problems, some_of
 from ...base.keys import note_merged
+from ...base.notes import Kind, as_note
 from ...data.cache.building import CachedDataset
 from ...data.sources.dataset import Dataset
 from ...interop.tries import Choice, Try, combinations
@@ -22,9 +22,8 @@ from ...training.run import Run
 from ...training.schedule import Schedule
 from .names import run_name, sweep_stem
 
-Note = Callable[[str], None]
 Choices = tuple[Choice, ...]
-Read = Callable[[Choices, Note], Run]
+Read = Callable[[Choices, Callable[[str], None]], Run]
 """Makes the run that has these values, under the sweep's own name."""
 Result = TypeVar("Result")
 
@@ -81,12 +80,8 @@ def signature(run: Run, data: CachedDataset | None = None) -> Hashable:
     settings, files = run.settings, run.files
     dtype = compute_dtype(settings.memory.precision, pick_device(run.device))
     if data:
-        inputs: object = (
-            files.model,
-            files.llm_adapter,
-            files.merged,
-            Schedule(data.dataset.items, settings).total_steps(),
-        )
+        steps = Schedule(data.dataset.items, settings).total_steps()
+        inputs: object = files.model, files.high_noise_model, files.llm_adapter, files.merged, steps
     else:
         inputs = files, run.sources, replace(run.caching, vae_batch_size=0), settings.epochs or -settings.steps
     saved = settings.output.precision, settings.output.key_style
@@ -109,19 +104,25 @@ def require_effects(tries: Sequence[Try], signatures: dict[Choices, Hashable]) -
     problems.raise_any()
 
 
+def _why_idle(key: str, notes: Sequence[str]) -> str:
+    for note in map(as_note, notes):
+        if note.kind is Kind.NO_EFFECT and {key, f"--{key}"} & set(note.keys):
+            return note.cause
+    return ""
+
+
 def _require_read(tries: Sequence[Try], notes: Sequence[Sequence[str]]) -> None:
     """Refuse a key of which the reader says that it has no effect, for each of its values."""
     problems = Problems()
     for values in tries:
         key = values[0].key.rpartition(".")[2]
-        pattern = re.compile(rf"No effect from (?:\w+, )*-*{key}(?:, \w+)*: (.*)")
-        reasons = [next((m[1] for m in map(pattern.fullmatch, own) if m), "") for own in notes]
+        reasons = [_why_idle(key, own) for own in notes]
         if reasons.count("") <= len(notes) // len(values) * (len(values) > 1):  # one value may be what wins
-            problems.add(f"Trying {values[0].label} would have no effect: {max(reasons)}")
+            problems.add(f"Trying {values[0].label} would have no effect: {max(reasons)}.")
     problems.raise_any()
 
 
-def plan_sweep(tries: Sequence[Try], read: Read, note: Note) -> Sweep:
+def plan_sweep(tries: Sequence[Try], read: Read, note: Callable[[str], None]) -> Sweep:
     """Read and name the run of each combination. Nothing is loaded or written."""
     notes = {choices: list[str]() for choices in combinations(tries)}
     runs = for_each(list(notes), lambda choices: read(choices, notes[choices].append))

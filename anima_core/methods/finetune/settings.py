@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...base.errors import require
 from ...base.settings import Settings, Widget, setting
-from ..contract import Attachment, Method, TrainableParameters
+from ..contract import Applied, Attachment, Method, Patches, TrainableParameters
 
 if TYPE_CHECKING:
     from torch import nn
 
     from ...families.contract import Family
+    from ...weights.lazy import Weights
 
 
 def _group_rate(name: str, key: str = "") -> Any:
@@ -58,3 +59,18 @@ class FineTuneSettings(Settings, Method):
         from .parameters import attach
 
         return attach(family, model, self, run)
+
+    @classmethod
+    def recognises(cls, stored: Weights) -> bool:
+        from ...families import known_families
+
+        return any(family.recognises(stored) for family in known_families())
+
+    @classmethod
+    def load(cls, applied: Applied, patches: Patches) -> None:
+        from ...families import open_model
+
+        name = applied.path.name
+        require(applied.strengths.overall == 1, f"{name} is a whole model, not a LoRA. Set its strength to 1.")
+        family, patches.checkpoint = open_model(applied.path)
+        require(family is patches.family, f"{name} is of the {family.name} family, and the base model is not.")

@@ -12,14 +12,27 @@ import torch
 from torch import nn
 
 from ...base.errors import AnimaError, require, some_of
+from ...base.settings import settings_of
+from ...base.values import parsed
 from ...families.contract import Family
 from ...weights.lazy import Weights
-from ...weights.metadata import DEPTH_KEY
+from ...weights.metadata import DEPTH_KEY, recipe_in
 from ...weights.tensor_file import open_weights
 from .network import DILATIONS, ENCODER_NAME, MODULE_PREFIX
 from .settings import LLLiteSettings
 
 METADATA_PREFIX = "lllite."
+_METADATA_KEYS = {
+    "embedding_width": "cond_emb_dim",
+    "mlp_width": "mlp_dim",
+    "encoder_width": "cond_dim",
+    "resblocks": "cond_resblocks",
+    "aspp": "use_aspp",
+    "target_layers": "target_layers",
+    "channels": "cond_in_channels",
+    "masked_input": "inpaint_masked_input",
+}
+"""By the names of the settings."""
 _BLOCK = re.compile(rf"(?<=^{MODULE_PREFIX}blocks_)\d+")
 
 
@@ -29,20 +42,23 @@ def is_lllite(stored: Weights) -> bool:
 
 def lllite_metadata(settings: LLLiteSettings) -> dict[str, str]:
     """What ComfyUI's loader reads, and what kohya's own node needs besides."""
-    values = {
-        "version": 2,
-        "cond_emb_dim": settings.embedding_width,
-        "mlp_dim": settings.mlp_width,
-        "cond_dim": settings.encoder_width,
-        "cond_resblocks": settings.resblocks,
-        "use_aspp": settings.aspp,
-        "aspp_dilations": ",".join(map(str, DILATIONS)),
-        "target_layers": settings.target_layers,
-        "target_atomics": ",".join(settings.atomics),
-        "cond_in_channels": settings.channels,
-        "inpaint_masked_input": settings.masked_input,
-    }
-    return {METADATA_PREFIX + name: str(value).lower() for name, value in values.items()}
+    values = {key: getattr(settings, name) for name, key in _METADATA_KEYS.items()}
+    values["version"] = 2
+    values["aspp_dilations"] = ",".join(map(str, DILATIONS))
+    values["target_atomics"] = ",".join(settings.atomics)
+    return {METADATA_PREFIX + key: str(value).lower() for key, value in values.items()}
+
+
+def lllite_settings(path: Path) -> LLLiteSettings:
+    """Read the settings that a file was trained with, which start from its weights."""
+    metadata = open_weights(path).metadata
+    recipe = recipe_in(metadata)
+    values: dict[str, Any] = {}
+    for declared in settings_of(LLLiteSettings):
+        text = metadata.get(METADATA_PREFIX + _METADATA_KEYS.get(declared.name, declared.name))
+        if (text := text or recipe.get(f"setting lllite {declared.name}")) and declared.name != "start":
+            values[declared.name] = parsed(f"{declared.key} of {path.name}", text.strip("'"), declared.parser)
+    return replace(LLLiteSettings(**values), start=path)
 
 
 def lllite_depth(stored: Weights, family: Family[Any], depth: int = 0) -> int:

@@ -14,10 +14,10 @@ from ...families.checkpoint import finite
 from ...families.contract import Family
 from ...runtime.shards import local
 from ...weights.lazy import Weights
-from ..contract import Attachment, Companions, Exported, ValueOf
+from ..contract import Applied, Attachment, Companions, Exported, Patches, ValueOf
 from ..lora.dropout import Dropout
-from .files import lllite_metadata, load_lllite
-from .network import attached_lllite
+from .files import lllite_metadata, lllite_settings, load_lllite
+from .network import ControlledLinear, attached_lllite
 from .settings import LLLiteSettings
 
 
@@ -59,3 +59,18 @@ def attach(
         if lllite.start:
             load_lllite(lllite.start, named, family, len(family.blocks(model)), run.note)
         yield LLLiteParameters(family, named, lllite, run.rate, dropout)
+
+
+def load(applied: Applied, patches: Patches) -> None:
+    settings = lllite_settings(applied.path)
+
+    @contextmanager
+    def attach_trained(model: nn.Module) -> Iterator[None]:
+        with attach(patches.family, model, settings, Attachment(0, 0, 0, False, patches.note)):
+            for layer in model.modules():
+                if isinstance(layer, ControlledLinear):
+                    layer.strength *= applied.strengths.overall
+            yield
+
+    patches.modules.append(attach_trained)
+    patches.control = settings.control_encoder

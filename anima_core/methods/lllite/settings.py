@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...base.errors import require, some_of
 from ...base.settings import Settings, Widget, setting
-from ..contract import Attachment, Method, TrainableParameters
+from ..contract import Applied, Attachment, Method, Patches, TrainableParameters
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from ...base.encoders import ControlEncoder
     from ...families.contract import Family
+    from ...weights.lazy import Weights
 
 ATOMICS = ("self_attn_q_pre", "self_attn_kv_pre", "cross_attn_q_pre", "mlp_fc1_pre")
 _PRESETS = {"self_attn_q": ATOMICS[:1], "self_attn_qkv": ATOMICS[:2], "self_attn_qkv_cross_q": ATOMICS[:3]}
@@ -94,3 +96,24 @@ class LLLiteSettings(Settings, Method):
         from .parameters import attach
 
         return attach(family, model, self, run)
+
+    @property
+    def control_encoder(self) -> ControlEncoder:
+        from .controls import LLLiteControls
+
+        return LLLiteControls(self)
+
+    def require_fit(self, family: Family[Any], skeleton: nn.Module, seed: int) -> None:
+        require(bool(family.lllite_layers), f"The {family.name} family has no ControlNet-LLLite.")
+
+    @classmethod
+    def recognises(cls, stored: Weights) -> bool:
+        from .files import is_lllite
+
+        return is_lllite(stored)
+
+    @classmethod
+    def load(cls, applied: Applied, patches: Patches) -> None:
+        from .parameters import load
+
+        load(applied, patches)

@@ -58,6 +58,8 @@ class AdapterFile:
     """Where its scale came from, if that is PEFT's settings, which ComfyUI does not read."""
     notes: tuple[str, ...] = ()
     """Doubts about those settings, for whoever uses the file."""
+    source: Weights | None = field(default=None, compare=False)
+    """The file that it was read from."""
 
 
 def _parts(update: Update, fold: bool) -> tuple[dict[str, Tensor], float | None]:
@@ -236,7 +238,7 @@ def read_adapter(
     scales, scaled_by, notes = peft_scales(stored, path, unscaled.values())
     updates = _updates(stored, keys, {place: scales[layer] for place, layer in unscaled.items() if layer in scales})
     layers, text = ({place.path: u for place, u in updates.items() if place.is_text == side} for side in (False, True))
-    return AdapterFile(stored.name, layers, text, stored.metadata, tuple(styles), scaled_by, notes)
+    return AdapterFile(stored.name, layers, text, stored.metadata, tuple(styles), scaled_by, notes, stored)
 
 
 def require_shapes(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]], name: str) -> None:

@@ -11,16 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from ...base.callbacks import ignore
 from ...base.errors import AnimaError, require
 from ...base.settings import Settings, Widget, setting
 from ...base.values import Parser, integer, number, text
-from ..contract import Attachment, Method, TrainableParameters
+from ..contract import Applied, Attachment, Method, Patches, TrainableParameters
 from .patterns import matching, require_pattern
 
 if TYPE_CHECKING:
     from torch import nn
 
     from ...families.contract import Family
+    from ...weights.lazy import Weights
 
 KINDS = ("lora", "lokr", "loha")
 PRESETS = {
@@ -187,3 +189,19 @@ class LoraSettings(Settings, Method):
         from .parameters import attach
 
         return attach(family, model, self, run)
+
+    def require_fit(self, family: Family[Any], skeleton: nn.Module, seed: int) -> None:
+        from .initial import initial_adapter
+
+        initial_adapter(family, skeleton, self, seed, ignore)
+
+    @classmethod
+    def recognises(cls, stored: Weights) -> bool:
+        """Its keys have too many styles to tell, so it gets the files that no other method recognises."""
+        return False
+
+    @classmethod
+    def load(cls, applied: Applied, patches: Patches) -> None:
+        from .applying import load
+
+        load(applied, patches)

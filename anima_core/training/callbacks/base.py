@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...base.callbacks import Observer
-from ...evaluation.prompts import Prompt
 from ...evaluation.scoring.report import Report
+from ...pipeline.prompts import Prompt
+from ...runs.log import SampleLoss
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -24,14 +25,6 @@ class RunStart(NamedTuple):
     total: int
     steps_per_epoch: int
     prompts: Sequence[Prompt]
-    identity: str | None = None
-
-
-class SampleLoss(NamedTuple):
-    image: str
-    """The start of its file's hash."""
-    sigma: float
-    loss: float
 
 
 class Callback:

@@ -8,11 +8,11 @@ from pathlib import Path
 from ...base.errors import AnimaError, Cancelled, cleaning_up
 from ...base.files import delete
 from ...evaluation.scoring.store import stored_report
+from ...runs.files import checkpoint_path
 from ...runtime.memory import release_frames
 from ...weights.metadata import ASKED_KEY, PLANNED_KEY, VALIDATION_KEY
 from ..checkpoints.output_paths import TO_GO_ON
 from ..checkpoints.results import Results
-from ..checkpoints.run_files import checkpoint_path
 from ..checkpoints.state import save_state
 from ..distributed.context import SINGLE_PROCESS, DistributedContext
 from ..trainer import Diverged, Trainer

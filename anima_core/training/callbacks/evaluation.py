@@ -10,18 +10,17 @@ from pathlib import Path
 from torch import Tensor
 
 from ...base.callbacks import Observer
-from ...base.errors import AnimaError, Cancelled, first_line, require
+from ...base.errors import AnimaError, Cancelled, first_line
 from ...data.media.images import to_image
 from ...evaluation.scoring.report import has_stalled
 from ...evaluation.scoring.scorer import Scoreboard, Scorer
 from ...evaluation.scoring.store import BASE
+from ...runs.files import checkpoint_path
+from ...runs.folder import RunFolder
+from ...runs.record import RunRecord
 from ...runtime.memory import free_device_memory, is_out_of_memory, release_frames
 from ...weights.tensor_file import open_weights
-from ..checkpoints.run_files import checkpoint_path
-from ..checkpoints.run_record import RunRecord
-from ..checkpoints.saved import ancestors
 from ..distributed.context import SINGLE_PROCESS, DistributedObserver
-from ..settings import TrainSettings
 from ..trainer import Trainer
 from .base import SAVE, Callback
 from .previews import PreviewKit
@@ -30,18 +29,10 @@ from .progress import BetweenSteps
 
 @dataclass(frozen=True)
 class EvaluationKit:
-    """What scoring needs during training: `drawing` has the encoded `scorer.suite.prompts`, and the VAE."""
+    """What scoring needs during training: `drawing` has the prompts of `scorer.suite`."""
 
     scorer: Scorer
     drawing: PreviewKit
-
-
-def require_patience_counts(settings: TrainSettings) -> None:
-    require(
-        not settings.evaluation.patience or bool(settings.saving.every_steps or settings.saving.every_epochs),
-        "evaluation_patience counts checkpoints, and this run saves none. Set save_every_n_steps or "
-        "save_every_n_epochs, or connect Anima Save Settings.",
-    )
 
 
 class EvaluationCallback(Callback):
@@ -52,7 +43,8 @@ class EvaluationCallback(Callback):
 
     def __init__(self, kit: EvaluationKit, record: RunRecord, observer: Observer, is_main_process: bool) -> None:
         self.kit, self.record, self.observer, self._failures = kit, record, observer, set[str]()
-        self.board = Scoreboard.open(kit.scorer, record.result, record.id, ancestors(record.result) * is_main_process)
+        ancestors = RunFolder(record.result).ancestors if is_main_process else []
+        self.board = Scoreboard.open(kit.scorer, record.result, record.id, ancestors)
 
     def before_resuming(self, trainer: Trainer) -> None:
         """Draw a full fine-tune's base images now, as its weights are gone once it has trained or loaded a state."""
@@ -160,7 +152,7 @@ class EvaluationCallback(Callback):
                 raise latents
             drawn.append(latents)
         if distributed.is_main_process:
-            self.board.add_images(digest, (to_image(self.kit.drawing.decode(one)[0]) for one in drawn), observer)
+            self.board.add_images(digest, (to_image(self.kit.drawing.decoder(one)) for one in drawn), observer)
 
 
 class _ShardsOutOfStep(AnimaError):

@@ -12,15 +12,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ...base.callbacks import TRAINING_STAGE
 from ...base.errors import require, require_choice
+from ...base.notes import Kind, as_note
 from ...evaluation.scoring.report import Report
-from ..checkpoints.log import LOG_SUFFIX, read_log
-from ..checkpoints.run_files import best_path
-from ..checkpoints.run_record import FAILED, FINISHED, PAUSED, STOPPED, TRAINING, record_of
-from ..checkpoints.saved import lineage, previews_of_run
-from ..checkpoints.scores import report_of
-from ..checkpoints.verdict import best_step, is_worse, verdict
-from ..memory.planner import HEADING
+from ...runs.files import best_path
+from ...runs.folder import RunFolder
+from ...runs.log import read_log
+from ...runs.record import FINISHED, PAUSED, STOPPED, TRAINING, record_of
+from ...runs.validation import best_step, is_worse, verdict
 from .base import PREVIEW, REQUESTS, Callback, RunStart
 from .curve import MAX_POINTS, Curve
 
@@ -62,11 +62,12 @@ class LiveRun(Callback):
     def is_running(self) -> bool:
         return self.state in (PREPARING, TRAINING)
 
-    def recall(self, result: Path, identity: str | None = None, last_step: float = math.inf) -> None:
+    def recall(self, run: RunFolder, last_step: float = math.inf) -> None:
         """Load the run's progress from its record, its log and its previews on disk."""
-        entries = [entry for entry in read_log(result.with_suffix(LOG_SUFFIX)) if entry["step"] <= last_step]
-        previews, records = list(previews_of_run(result, identity)), {r.stem: record_of(r) for r in lineage(result)}
-        report = report_of(result)
+        entries = [entry for entry in read_log(run.log) if entry["step"] <= last_step]
+        previews = list(run.previews())
+        records = {result.stem: record_of(result) for result, _ in run.lineage}
+        report = run.report()
         with self._lock:
             self.report = report
             for entry in entries:
@@ -77,30 +78,34 @@ class LiveRun(Callback):
                     drawer = records.get(path.name.rpartition("-step")[0])
                     self._prompts[step] = drawer.prompts_at(step) if drawer else []
             self._drawn += 1
-            self.outset = self.outset._replace(result=result)
-            if record := records[result.stem]:
+            self.outset = self.outset._replace(result=run.result)
+            if record := run.record:
                 self.outset = self.outset._replace(total=record.planned_steps, steps_per_epoch=record.steps_per_epoch)
 
-    def recall_ended(self, result: Path) -> None:
+    def recall_ended(self, run: RunFolder) -> None:
         """Load a run that is not training here. A resumable one is shown at the step that it would resume from."""
-        record = record_of(result)
+        record = run.record
+        status = run.status
         if not (record and record.identity):
-            self.recall(result)
-            return self.end(FINISHED if result.exists() else STOPPED)
-        state = FINISHED if record.owns(record.saved) else STOPPED if record.status == TRAINING else record.status
-        self.recall(result, last_step=record.resumes_at() if state in (PAUSED, STOPPED) else math.inf)
-        notes = []
-        if state == FINISHED:
-            best = next((path.name for path in map(best_path, lineage(result)) if path.exists()), "")
-            notes += [f"Finished early, at step {self._step} of {self.outset.total}."] * (
-                self._step < self.outset.total
-            )
-            notes += [verdict(self._validation, best)]
-            notes += [f"{record.saved.name} has been moved or deleted."] * (not record.saved.exists())
-        elif state != FAILED and (reached := record.last_step()) > self._step:
-            notes += [f"It had reached step {reached}, and goes on from step {self._step}, where it last saved."]
-        self._notes.extend(filter(None, notes))
-        return self.end(state)
+            self.recall(run)
+        elif status in (PAUSED, STOPPED):
+            self.recall(run, last_step=record.resumes_at())
+            if (reached := record.last_step()) > self._step:
+                self.note(f"It had reached step {reached}, and goes on from step {self._step}, where it last saved.")
+        else:
+            self.recall(run)
+            if status == FINISHED:
+                self._note_ending(run)
+        self.end(status)
+
+    def _note_ending(self, run: RunFolder) -> None:
+        if self._step < self.outset.total:
+            self.note(f"Finished early, at step {self._step} of {self.outset.total}.")
+        best = next((path.name for result, _ in run.lineage if (path := best_path(result)).exists()), "")
+        if text := verdict(self._validation, best):
+            self.note(text)
+        if not run.final.exists():
+            self.note(f"{run.final.name} has been moved or deleted.")
 
     def _add(self, step: int, values: Mapping[str, Any]) -> None:
         self._step, self._rate = max(self._step, step), values.get("learning_rate", self._rate)
@@ -110,13 +115,15 @@ class LiveRun(Callback):
             self._validation[step] = values["validation_loss"]
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        is_a_step = stage == "Training" and (not detail or detail.startswith("loss"))
-        self._doing = "" if is_a_step else detail if stage == "Training" else f"{stage} {done}/{total}"
+        if stage != TRAINING_STAGE:
+            self._doing = f"{stage} {done}/{total}"
+        else:
+            self._doing = detail if as_note(detail).kind is Kind.BETWEEN_STEPS else ""
         self._changed()
 
     def note(self, message: str) -> None:
         with self._lock:
-            if message != f"{HEADING}{self._plan}":
+            if as_note(message).kind is not Kind.MEMORY_PLAN:  # `on_plan` has that
                 self._notes.append(message)
         self._changed()
 
@@ -147,7 +154,7 @@ class LiveRun(Callback):
         self._plan = description
 
     def on_run_start(self, start: RunStart) -> None:
-        self.recall(start.result, identity=start.identity)
+        self.recall(RunFolder(start.result))
         with self._lock:
             self.state, self.outset, self._step = TRAINING, start, start.step
         self._changed()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from statistics import fmean
 
-from ...base.callbacks import Observer
+from ...base.callbacks import TRAINING_STAGE, Observer
+from ...base.notes import Kind, Note
 from ..trainer import Trainer
 from .base import Callback
 
@@ -18,14 +19,14 @@ class ProgressCallback(Callback):
     """Those of the whole run so far."""
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        trainer.observer.progress("Training", trainer.step, trainer.total_steps)
+        trainer.observer.progress(TRAINING_STAGE, trainer.step, trainer.total_steps)
 
     def on_step_end(self, trainer: Trainer) -> None:
-        status = "skipped: NaN"
+        status: str = Note("skipped: NaN", Kind.BETWEEN_STEPS)
         if not trainer.last_result.skipped:
             self.losses.append(trainer.last_result.loss)
             status = f"loss {fmean(self.losses[-_SMOOTHED_STEPS:]):.4f}"
-        trainer.observer.progress("Training", trainer.step, trainer.total_steps, status)
+        trainer.observer.progress(TRAINING_STAGE, trainer.step, trainer.total_steps, status)
 
 
 class BetweenSteps(Callback):
@@ -35,7 +36,8 @@ class BetweenSteps(Callback):
         self.observer, self.step, self.total = observer, trainer.step, trainer.total_steps
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        self.observer.progress("Training", self.step, self.total, f"{stage.lower()} {done}/{total}")
+        doing = Note(f"{stage.lower()} {done}/{total}", Kind.BETWEEN_STEPS)
+        self.observer.progress(TRAINING_STAGE, self.step, self.total, doing)
 
     def note(self, message: str) -> None:
         self.observer.note(message)

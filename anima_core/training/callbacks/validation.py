@@ -16,14 +16,14 @@ from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...data.cache.entries import LATENTS, MASK, read_entry
 from ...data.cache.plan import CachedItem
+from ...runs.files import best_path
+from ...runs.log import read_log
+from ...runs.validation import is_worse, validation_losses, verdict
 from ...runtime.upcasting import upcast
 from ...weights.metadata import VALIDATION_KEY
-from ..checkpoints.log import read_log
 from ..checkpoints.results import Results
-from ..checkpoints.run_files import best_path
-from ..checkpoints.verdict import is_worse, validation_losses, verdict
 from ..objectives.flow import FlowLoss
-from ..trainer import Trainer, TrainingState
+from ..trainer import Trainer, ValidationState
 from .base import FINISH, SAVE, Callback
 from .progress import BetweenSteps
 
@@ -50,8 +50,8 @@ class ValidationCallback(Callback):
         self.key = key_of([[path.stem for path in (c.latents, c.text, *c.masks[:1], *c.controls[:1])] for c in held])
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        if trainer.state.pictures != self.key:
-            trainer.state = TrainingState(self.key)
+        if trainer.state.dataset_hash != self.key:
+            trainer.state = ValidationState(self.key)
         self.on_step_end(trainer)
 
     def on_step_end(self, trainer: Trainer) -> None:

@@ -10,24 +10,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.callbacks import Observer
-from ...base.errors import AnimaError
+from ...base.errors import AnimaError, require
 from ...base.files import may_write, numbered, sweep
 from ...base.locks import locked
 from ...data.sources.outputs import PREVIEW_FOLDER
+from ...runs.files import metadata_of, preview_files, steps_in, weight_files
+from ...runs.folder import RunFolder
+from ...runs.log import read_log
+from ...runs.record import FAILED, FINISHED, REVISION, TRAINING, RunRecord, ancestors_of, records_named
 from ...weights.metadata import FORM_KEY, PLANNED_KEY
 from ...weights.tensor_file import SUFFIX
 from ..identity import Identity
 from ..schedule import Schedule
-from .log import read_log
 from .portable import HELD_OUT, Portable, differences, is_same_run
-from .run_files import (
-    metadata_of,
-    preview_files,
-    steps_in,
-    weight_files,
-)
-from .run_record import FAILED, FINISHED, REVISION, TRAINING, RunRecord, parent_of, records_named
-from .saved import make_latest
 
 TO_GO_ON = "To train it further, set another number of steps."
 
@@ -40,6 +35,8 @@ class OutputPaths(NamedTuple):
     message: str = ""
     ends_at: int | None = None
     """The step of an early finish, if the result is only being saved again."""
+    why_new: str = ""
+    """Why no other run of its name is resumed."""
     validates_alike: bool = False
     """The state comes from another machine, which validated on the same images under other cache names."""
 
@@ -56,7 +53,7 @@ def _ended(run: RunRecord) -> tuple[int, int] | None:
     """The step at which a run finished, and its planned steps. Its result may have been moved away."""
     if result := run.own_metadata(run.saved):
         return steps_in(result), steps_in(result, PLANNED_KEY) or steps_in(result)
-    return (_state_step(run), run.planned_steps) if run.status == FINISHED else None
+    return (_state_step(run), run.planned_steps) if run.is_finished else None
 
 
 def _has_its_place(run: RunRecord) -> bool:
@@ -105,10 +102,11 @@ def _why_anew(runs: list[RunRecord], identity: Identity, portable: Portable, tot
                     return f"{path.name} is past step {total} already, and a run cannot go back"
             return f"{run.result.name if run.saved.exists() else run.result.stem} has no {run.state.name} to go on from"
     for run in reversed(runs):
+        since = "the export" if run.is_waiting else run.result.stem
         if run.portable and portable:
-            return f"since {run.result.stem}, {differences(portable, run.portable)}"
+            return f"since {since}, {differences(portable, run.portable)}"
         if run.recipe:
-            return f"since {run.result.stem}, {identity.differences(run.recipe)}"
+            return f"since {since}, {identity.differences(run.recipe, run.images)}"
     return "other files have the name"
 
 
@@ -131,7 +129,7 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
     ends_at = step if step < total and ended == (step, total) else None
     is_done = step == total or bool(ends_at)
     if _has_its_place(run) and not run.owns(run.saved) and (is_done or not ended):
-        parent = run.parent or getattr(parent_of(run), "id", "")
+        parent = run.parent or next((ancestor.id for ancestor in ancestors_of(run)), "")
         record = replace(run, parent=parent, recipe=new.recipe, planned_steps=total, status=TRAINING, saved_as="")
         record.identity, record.portable = new.identity, run.portable and (new.portable or run.portable)
         return OutputPaths(
@@ -144,9 +142,23 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
     return OutputPaths(record, False, run.state, f"{doing}, as {record.result.name}.", ends_at)
 
 
+def _with_changed_data(run: RunRecord, new: RunRecord, runs: list[RunRecord], identity: Identity) -> OutputPaths:
+    """Go on from a run's state as a new run, so that its own files stay true to what they were trained on."""
+    step = _state_step(run)
+    why = identity.differences(run.recipe, run.images)
+    require(
+        identity.differs_only_in_data(run.recipe) and step < new.planned_steps,
+        f"{run.result.stem} cannot resume from step {step} of {new.planned_steps}: {why}. Undo that, or press Run to "
+        "train from the beginning.",
+    )
+    record = _placed(replace(new, parent=run.id, first_step=step), runs)
+    message = f"Since {run.result.stem} stopped, {why}. It goes on from step {step} with that, as {record.result.stem}."
+    return OutputPaths(record, False, run.state, message)
+
+
 def _from_elsewhere(paths: OutputPaths, run: RunRecord, identity: Identity, portable: Portable) -> OutputPaths:
     before, now = run.recipe.get("precision"), identity.recipe["precision"]
-    change = f" It was trained in {before} so far, and continues in {now}." * (before not in (None, now))
+    change = "" if before in (None, now) else f" It was trained in {before} so far, and continues in {now}."
     is_alike = run.portable.get(HELD_OUT) == portable[HELD_OUT]
     return paths._replace(message=paths.message + change, validates_alike=is_alike)
 
@@ -157,7 +169,7 @@ def _require_resumed(runs: list[RunRecord], identity: Identity, portable: Portab
         if run.is_waiting and run.first_step:
             raise AnimaError(
                 f"{run.name} was exported at step {run.first_step}, and cannot resume: "
-                f"{_why_anew([run], identity, portable, total).replace(f'since {run.name},', 'since the export,')}. "
+                f"{_why_anew([run], identity, portable, total)}. "
                 "Undo that, or set another output_name to train from the beginning."
             )
 
@@ -165,31 +177,41 @@ def _require_resumed(runs: list[RunRecord], identity: Identity, portable: Portab
 def portable_if_needed(folder: Path, name: str, identity: Identity, compute: Callable[[], Portable]) -> Portable:
     """Computing it reads the model files, so that is done only among runs that have been exported."""
     runs = records_named(folder, name)
-    return compute() if any(run.is_away or (run.portable and run.identity != identity.key) for run in runs) else {}
+    return compute() if any(run.is_exported or (run.portable and run.identity != identity.key) for run in runs) else {}
 
 
 def find_output_paths(
-    folder: Path, name: str, identity: Identity, form: str, total: int, portable: Portable | None = None
+    folder: Path,
+    name: str,
+    identity: Identity,
+    form: str,
+    total: int,
+    portable: Portable | None = None,
+    resume: str = "",
 ) -> OutputPaths:
-    """Choose the paths without writing anything. `form` is from `form_of`."""
+    """Choose the paths without writing anything. `form` is from `form_of`, and `resume` is that of `train`."""
     runs, portable = records_named(folder, name), portable or {}
     own = [run for run in runs if _is_own(run, identity, portable)]
     if finished := _finished(own, form, total):
         return finished
     new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
-    new.planned_steps, new.is_away = total, any(run.is_away for run in runs)
+    new.planned_steps, new.is_exported = total, any(run.is_exported for run in runs)
     new.revision = REVISION
-    new.portable = dict(portable) if new.is_away else {}
+    new.images = identity.images
+    new.portable = dict(portable) if new.is_exported else {}
     if usable := [run for run in own if 0 < _state_step(run) <= total]:
         run = max(reversed(usable), key=lambda run: (_state_step(run), not _ended(run)))
         paths = _going_on(run, new, runs)
         return paths if run.identity == identity.key else _from_elsewhere(paths, run, identity, portable)
+    for run in runs:
+        if run.result.stem == resume and _state_step(run):
+            return _with_changed_data(run, new, runs, identity)
     _require_resumed(runs, identity, portable, total)
     record = _placed(new, runs)
     if record.result.stem == name:
         return OutputPaths(record)
     why = _why_anew([run for run in runs if run.id != record.id], identity, portable, total)
-    return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.")
+    return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.", why_new=why)
 
 
 def choosing_names(folder: Path, observer: Observer) -> AbstractContextManager[bool]:
@@ -205,6 +227,7 @@ def claim_output_paths(
     origin: dict[str, Any],
     observer: Observer,
     identify_portably: Callable[[], Portable] = dict,
+    resume: str = "",
 ) -> Iterator[OutputPaths]:
     """Find the run's paths, keep its name locked, and record how it ends."""
     folder, name = schedule.settings.output.folder, schedule.settings.output.name
@@ -218,13 +241,13 @@ def claim_output_paths(
         with choosing_names(folder, observer):
             for one in (folder, folder / PREVIEW_FOLDER):
                 sweep(one)
-            paths = find_output_paths(folder, name, identity, form, schedule.total_steps(), portable)
+            paths = find_output_paths(folder, name, identity, form, schedule.total_steps(), portable, resume)
             record = paths.record
             if not paths.is_finished:
                 record.steps_per_epoch, record.origin = schedule.per_epoch, origin
                 record.save()
             else:
-                make_latest(record)
+                RunFolder(record.result).mark_latest()
                 if origin and origin != record.origin and record.is_own_record(record.path):
                     with suppress(AnimaError):  # a finished run is reused on a full disk too
                         replace(record, origin=origin).save()

@@ -20,8 +20,8 @@ from ...data.cache.building import CachedDataset
 from ...data.cache.plan import CachePlan
 from ...data.cache.settings import CacheSettings
 from ...data.sources.dataset import Dataset
+from ...pipeline.model_files import ModelFiles
 from ..identity import Identity, identify
-from ..run import ModelFiles
 from ..settings import TrainSettings
 
 Portable = Mapping[str, str]

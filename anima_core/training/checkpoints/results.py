@@ -15,6 +15,8 @@ from ...base.files import delete, unused
 from ...base.hashing import key_of
 from ...data.sources.dataset import Dataset
 from ...methods.lllite.files import METADATA_PREFIX
+from ...runs.files import checkpoints_of, steps_in
+from ...runs.record import RunRecord
 from ...runtime.precision import DTYPES
 from ...weights.lazy import Weights
 from ...weights.metadata import (
@@ -36,8 +38,6 @@ from ..schedule import Schedule
 from ..settings import OutputSettings, SaveSettings, TrainSettings
 from ..trainer import Trainer
 from .disk import save_somewhere
-from .run_files import checkpoints_of, steps_in
-from .run_record import RunRecord
 
 _MAX_TAGS = 1000
 _HEADER_BYTES = 1_000_000

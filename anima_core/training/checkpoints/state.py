@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ...base.errors import AnimaError, require
 from ...base.files import sweep
+from ...runs.record import RunRecord
 from ...weights.lazy import Weights
 from ...weights.metadata import RECIPE_KEY
 from ...weights.tensor_file import open_weights, write_weights
 from ..distributed.context import DistributedContext
 from ..trainer import Trainer
-from .run_record import RunRecord
 
 FORMAT_KEY, FORMAT_VERSION = "anima_state", "1"
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...base.errors import require
-from ..objectives.base import Denoiser
+from ...pipeline.denoiser import Denoiser
 
 Result = TypeVar("Result")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...data.batches import Batch
+from ...pipeline.denoiser import Denoiser
 from ...runtime.devices import backend_of
-from ..objectives.base import Denoiser
 from ..settings import TrainSettings
 
 _LEAST_WORK = 1000 * 4096 * 1.9e9

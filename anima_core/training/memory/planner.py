@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...base.errors import AnimaError, Cancelled, amount_of, cleaning_up, first_line
+from ...base.notes import Kind, Note
 from ...data.batches import Batch
+from ...pipeline.denoiser import Denoiser
 from ...runtime import memory
 from ...runtime.arrangement import Arrangement
 from ...runtime.attention import Kernel, use_kernel
@@ -27,7 +29,6 @@ from ...runtime.plans import Costs, MemoryPlan
 from ...runtime.precision import name_of
 from ...runtime.upcasting import upcast
 from ..distributed.context import DistributedContext
-from ..objectives.base import Denoiser
 from ..optim.updater import StepResult
 from ..settings import TrainSettings
 from .fallback import Fallback, FastPath
@@ -39,7 +40,6 @@ from .texts import TextMemo
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-HEADING = "Memory plan: "
 USABLE = 0.93
 """The share of free memory that tensors can fill. The rest goes to fragmentation and kernels' workspaces."""
 _STEP_DOWN = 0.85
@@ -144,7 +144,7 @@ class Planner:
         )
         description = f"{self._described(plan)}{of_free}. {speed}."
         self.on_plan(description)
-        self.note(HEADING + description)
+        self.note(Note(f"Memory plan: {description}", Kind.MEMORY_PLAN))
         if free is None or not self.costs:
             return
         left_alone = MemorySettings(compile=asked.compile).plans(depth, self.can_offload, self.can_stream)

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from ...data.batches import Batch, Sample, load_batch
 from ...data.cache.building import CachedDataset
 from ...families.contract import Family
+from ...pipeline.denoiser import Denoiser
 from ...runtime.activations.checkpointing import wrapped
 from ...runtime.activations.recomputing import Work, lean
 from ...runtime.arrangement import keeping
@@ -28,7 +29,6 @@ from ...runtime.attention.trial import Shape
 from ...runtime.counting import ByteCounter, bytes_of
 from ...runtime.plans import CHECKPOINTED, LEAN, OFFLOADED, WHOLE, Costs, Passes
 from ...runtime.streaming import streamable
-from ..objectives.base import Denoiser
 from ..objectives.selection import objective_for
 from ..optim.trial import state_bytes, tried_kind
 from ..optim.updater import VALUES_AT_ONCE

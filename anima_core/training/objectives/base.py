@@ -1,23 +1,18 @@
-"""What an objective is, and the model as it sees it."""
+"""What an objective is."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...base.encoders import Control, EncodedText
 from ...base.errors import require
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
-from ...families.contract import Family
-from ...methods.lora.layers import LoraLinear
-from ...runtime.experts import Experts
+from ...pipeline.denoiser import Denoiser
 
 MAX_PROMPTS = 10_000
 
@@ -25,44 +20,6 @@ MAX_PROMPTS = 10_000
 def require_few(key: str, prompts: Sequence[str]) -> None:
     """An objective's prompts are all encoded and cached before the first step."""
     require(len(prompts) <= MAX_PROMPTS, f"{key} has {len(prompts):,} prompts, and the limit is {MAX_PROMPTS:,}.")
-
-
-@dataclass(frozen=True)
-class Denoiser:
-    """A model of any family, with the device and dtype that it computes in."""
-
-    family: Family[Any]
-    model: nn.Module
-    device: torch.device
-    dtype: torch.dtype
-    experts: Experts | None = None
-
-    @cached_property
-    def _adapter_layers(self) -> list[LoraLinear]:
-        return [module for module in self.model.modules() if isinstance(module, LoraLinear)]
-
-    def set_strength(self, strength: float) -> None:
-        layers = self._adapter_layers
-        require(bool(layers) or strength == 1, "This objective needs an adapter, and the run is a full fine-tune.")
-        if layers and layers[0].strength != strength:
-            for layer in layers:
-                layer.strength = strength
-
-    def condition(self, texts: Sequence[EncodedText], controls: Sequence[Control] = (), strength: float = 1) -> Any:
-        """Batch the texts and controls for `velocity`. An adapter may have layers in the part that reads text."""
-        self.set_strength(strength)
-        condition = self.family.condition(self.model, texts, self.device, self.dtype)
-        if controls and (self.family.takes_control(self.model) or self.family.may_take_start_image):
-            return self.family.controlled(self.model, condition, controls, self.device, self.dtype)
-        return condition
-
-    def velocity(self, noisy: Tensor, sigma: Tensor, condition: Any, strength: float = 1) -> Tensor:
-        """Predict the velocity in fp32, with the adapter at `strength`. 0 gives the frozen model's."""
-        self.set_strength(strength)
-        velocity = self.family.velocity(self.model, noisy.to(self.dtype), sigma, condition)
-        if velocity.requires_grad:  # gradient checkpointing reruns this pass, perhaps after one at another strength
-            velocity.register_hook(lambda grad: self.set_strength(strength))
-        return velocity.float()
 
 
 class Objective(ABC):

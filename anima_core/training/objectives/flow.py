@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...data.batches import Batch
+from ...pipeline.denoiser import Denoiser
 from ...runtime.transfer import send
 from ...sampling import flow
-from .base import Denoiser, Objective
+from .base import Objective
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from ...base.settings import Settings, Widget, setting
 from ...base.values import lines
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
+from ...pipeline.denoiser import Denoiser
 from ...runtime.transfer import send
 from ...sampling import flow
-from .base import AuxiliaryObjective, Denoiser, require_few
+from .base import AuxiliaryObjective, require_few
 
 LOWEST_SIGMA = 0.5
 
@@ -31,7 +32,7 @@ class Preservation(Settings, AuxiliaryObjective):
 
     weight: float = setting(0.0, key="preservation_weight", ge=0, widget=Widget(default=1.0, max=100))
     """How much a change on other prompts counts, beside the training loss. Try 1. 0 is off."""
-    prompts: tuple[str, ...] = setting((), key="preservation_prompts", parse=lines, widget=Widget(custom=True))
+    prompts: tuple[str, ...] = setting((), key="preservation_prompts", parse=lines)
     """The prompts to preserve, one on each line. A run file lists them, or names the file that has them. With none,
     they are the captions without the trigger word, and a built-in list. Without a trigger word, only these count."""
     ratio: float = setting(0.15, key="preservation_ratio", gt=0, le=1)

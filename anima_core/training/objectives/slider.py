@@ -14,11 +14,10 @@ from ...base.values import lines
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...data.cache.entries import LATENTS
+from ...pipeline.denoiser import Denoiser
 from ...runtime.transfer import send
-from .base import Denoiser, Objective, require_few
+from .base import Objective, require_few
 from .flow import FlowLoss
-
-PREVIEW_STRENGTHS = (-2, -1, 0, 1, 2)
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Slider(Settings):
     """The words for the end that positive strengths move to, such as `smile, happy`."""
     negative: str = setting("", key="slider_negative")
     """The words for the other end, such as `frown, sad`."""
-    prompts: tuple[str, ...] = setting((), key="slider_prompts", parse=lines, widget=Widget(custom=True))
+    prompts: tuple[str, ...] = setting((), key="slider_prompts", parse=lines)
     """Subjects to train on, one on each line. The words of each end are added to them. More kinds of subject make a
     slider that changes less else."""
     guidance: float = setting(3.0, key="slider_guidance", gt=0, widget=Widget(max=20, step=0.1))

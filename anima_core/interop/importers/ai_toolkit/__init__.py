@@ -7,11 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from ....base.errors import AnimaError, require
-from ....base.values import integer, path
+from ....base.values import (
+    each,
+    fraction,
+    integer,
+    loose_flag,
+    loose_text,
+    lower_text,
+    natural,
+    non_negative,
+    path,
+    positive_integer,
+    precision,
+)
 from .. import models
 from ..documents import lower_keys
 from ..layers import Chooser, freeze_layers, set_layers
-from ..parsers import amount, count, each, fraction, lower, precision, switch, whole, words
 from ..table import Table
 from ..translation import Translation
 from .datasets import add_datasets, add_samples
@@ -36,7 +47,7 @@ def _process(t: Translation, config: Table) -> Table:
     require(len(processes) == 1, f"config.process has {len(processes)} processes. Give each a file of its own.")
     process = processes[0]
     process.name = ""
-    if (kind := process.need("type", lower, _TRAINERS[0])) not in _TRAINERS:
+    if (kind := process.need("type", lower_text, _TRAINERS[0])) not in _TRAINERS:
         what = "training a slider" if "slider" in kind else "another kind of job"
         instead = " For a slider, start from the template train_slider." * ("slider" in kind)
         raise AnimaError(
@@ -46,7 +57,7 @@ def _process(t: Translation, config: Table) -> Table:
 
 
 def _set_files(t: Translation, model: Table, options: Table) -> None:
-    arch, label = model.get("arch", lower, "").partition(":")[0], model.label("name_or_path")
+    arch, label = model.get("arch", lower_text, "").partition(":")[0], model.label("name_or_path")
     named = model.need("name_or_path", path, Path())
     if arch in ("wan21", "wan21_i2v"):
         models.use_repackaged_wan(t, label, named, models.start_wan(t, label, named.name, arch.endswith("i2v")))
@@ -55,7 +66,7 @@ def _set_files(t: Translation, model: Table, options: Table) -> None:
         for key, ours in (("te_name_or_path", models.TEXT_ENCODER), ("vae_path", "vae")):
             t.set(model, key, **{ours: file if models.is_single_file(file := model.get(key, path)) else None})
         models.use_published_anima(t, label, named)
-        models.start_anima(t, options, options.get("max_sequence_length", count, 512))
+        models.start_anima(t, options, options.get("max_sequence_length", positive_integer, 512))
     else:
         flagged = (name for key, name in _OLDER_FLAGS.items() if model.values.get(key))
         models.refuse_model("model.arch" if arch else "model", arch or next(flagged, named.name or "SD 1"))
@@ -63,7 +74,7 @@ def _set_files(t: Translation, model: Table, options: Table) -> None:
 
 
 def _layer_filter(t: Translation, table: Table, only_blocks: bool) -> Chooser:
-    only, ignored = (table.get(key, each(words)) for key in _FILTER_KEYS.split())
+    only, ignored = (table.get(key, each(loose_text)) for key in _FILTER_KEYS.split())
     prefix = "transformer." if t.is_wan else "transformer.transformer."
 
     def is_chosen(name: str) -> bool:
@@ -74,11 +85,11 @@ def _layer_filter(t: Translation, table: Table, only_blocks: bool) -> Chooser:
 
 
 def _set_layers(t: Translation, network: Table, options: Table) -> None:
-    given, only_blocks = network.table("network_kwargs"), network.get("transformer_only", switch, True)
+    given, only_blocks = network.table("network_kwargs"), network.get("transformer_only", loose_flag, True)
     set_layers(t, given, _FILTER_KEYS, _layer_filter(t, given, only_blocks))
     if t.is_wan and not only_blocks:
         network.lacks("transformer_only", "only the layers in Wan's blocks are trained")
-    if options.get("train_text_conditioner", switch) and not t.is_wan:
+    if options.get("train_text_conditioner", loose_flag) and not t.is_wan:
         t.set_network_args(options, "train_text_conditioner", train_llm_adapter=True)
         t.differs.append("All layers in the LLM adapter's blocks are trained, and no others of it.")
     for key in ("rank_dropout", "module_dropout"):
@@ -86,10 +97,13 @@ def _set_layers(t: Translation, network: Table, options: Table) -> None:
 
 
 def _set_adapter(t: Translation, network: Table, options: Table) -> None:
-    kind, rank = network.get("type", lower, "lora"), network.get("rank", count, network.get("linear", count, 4))
+    kind, rank = (
+        network.get("type", lower_text, "lora"),
+        network.get("rank", positive_integer, network.get("linear", positive_integer, 4)),
+    )
     if kind not in ("lora", "lokr", "dora", "locon", "lycoris"):
         t.refuse(network.label("type"), f"an adapter of the kind {kind}")
-    alpha = network.get("linear_alpha", amount, network.get("alpha", amount, 1.0))
+    alpha = network.get("linear_alpha", non_negative, network.get("alpha", non_negative, 1.0))
     if kind in ("locon", "lycoris"):
         t.start_adapter(network, "type rank linear linear_alpha alpha", rank, alpha or rank)
     else:
@@ -97,7 +111,7 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
         unread = f" It ignores linear_alpha = {alpha:g}." * (alpha != rank and network.has("linear_alpha"))
         t.differs.append(f"ai-toolkit sets alpha to the rank for this model, so the scale is 1.{unread}")
     if kind == "lokr":
-        factor, is_full = network.get("lokr_factor", integer), network.get("lokr_full_rank", switch, True) or None
+        factor, is_full = network.get("lokr_factor", integer), network.get("lokr_full_rank", loose_flag, True) or None
         t.set_network_args(network, "type lokr_factor lokr_full_rank", algo="lokr", factor=factor, full_matrix=is_full)
     else:
         network.ignore(["lokr_factor", "lokr_full_rank"], "it is for another kind of adapter")
@@ -111,21 +125,21 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
 
 def _set_fine_tune(t: Translation, model: Table, options: Table) -> None:
     t.set(model, "", full_bf16=t.values["mixed_precision"] == "bf16" or None)
-    if not (options.get("train_text_conditioner", switch) or t.is_wan):
+    if not (options.get("train_text_conditioner", loose_flag) or t.is_wan):
         t.set(options, "train_text_conditioner", llm_adapter_lr=0)
     freeze_layers(t, model, _FILTER_KEYS, _layer_filter(t, model, only_blocks=False))
 
 
 def _set_memory(t: Translation, model: Table, train: Table) -> None:
-    t.carry_if_on(train, "gradient_checkpointing", "gradient_checkpointing", switch, True)
-    t.carry_if_on(model, "compile", "torch_compile", switch)
-    is_quantized = model.get("quantize", switch, False)
+    t.carry_if_on(train, "gradient_checkpointing", "gradient_checkpointing", loose_flag, True)
+    t.carry_if_on(model, "compile", "torch_compile", loose_flag)
+    is_quantized = model.get("quantize", loose_flag, False)
     for flag, key, ours, applies in (
         ("quantize", "qtype", "quantize", t.is_adapter),
         ("quantize_te", "qtype_te", "quantize_text_encoder", t.is_wan),
     ):
-        stored = model.get(key, lower, "qfloat8").partition("|")[0]
-        if model.get(flag, switch, is_quantized) and applies:
+        stored = model.get(key, lower_text, "qfloat8").partition("|")[0]
+        if model.get(flag, loose_flag, is_quantized) and applies:
             t.set(model, f"{flag} {key}", **{ours: "fp8" if "float8" in stored else "int8"})
             t.differs += [f"{model.label(key)} = {stored} became 8 bits, the fewest here."] * ("8" not in stored)
         else:
@@ -137,23 +151,23 @@ def _set_output(t: Translation, process: Table, name: str, per_step: int) -> Non
     t.set(process, "name training_folder", output_dir=folder / name, output_name=name)
     save, logging = process.table("save"), process.table("logging")
     t.carry(save, "dtype", "save_precision", precision, "fp16")
-    every = save.get("save_every", whole, 1000)
+    every = save.get("save_every", natural, 1000)
     t.set(save, "save_every", save_every_n_steps=max(every // per_step, 1) if every else None)
     kept = save.get("max_step_saves_to_keep", integer, 5)
     t.set(save, "max_step_saves_to_keep", save_last_n_checkpoints=kept if kept > 0 else None)
-    if logging.get("use_wandb", switch):
+    if logging.get("use_wandb", loose_flag):
         t.set(logging, "use_wandb", log_with="wandb")
-        t.carry_if_on(logging, "project_name", "log_tracker_name", words, "ai-toolkit")
-        t.carry_if_on(logging, "run_name", "wandb_run_name", words)
+        t.carry_if_on(logging, "project_name", "log_tracker_name", loose_text, "ai-toolkit")
+        t.carry_if_on(logging, "run_name", "wandb_run_name", loose_text)
     else:
         logging.ignore(["project_name", "run_name"], "Weights & Biases is off")
 
 
 def _set_previews(t: Translation, sample: Table, train: Table, trigger: str, per_step: int) -> None:
-    skips_first = train.get("skip_first_sample", switch)
-    if train.get("disable_sampling", switch):
+    skips_first = train.get("skip_first_sample", loose_flag)
+    if train.get("disable_sampling", loose_flag):
         return sample.leave_out("disable_sampling is on")
-    every = sample.get("sample_every", whole, 100)
+    every = sample.get("sample_every", natural, 100)
     add_samples(t, sample, trigger)
     if t.prompts:
         t.set(sample, "sample_every", sample_every_n_steps=max(every // per_step, 1) if every else None)
@@ -161,10 +175,10 @@ def _set_previews(t: Translation, sample: Table, train: Table, trigger: str, per
 
 
 def translate(top: Table, t: Translation) -> None:
-    top.get("job", lower)
+    top.get("job", lower_text)
     config = top.table("config")
     process = _process(t, config)
-    name = config.need("name", words, "last")
+    name = config.need("name", loose_text, "last")
     t.replacements["[name]"] = name
     process.parent = config
     model, train, network = (process.table(key) for key in ("model", "train", "network"))
@@ -172,18 +186,18 @@ def translate(top: Table, t: Translation) -> None:
     _set_files(t, model, options)
     t.carry(train, "dtype", "mixed_precision", precision, "fp32")
     t.problems.require(
-        train.get("train_unet", switch, True), "train.train_unet is off, and nothing else is trained here."
+        train.get("train_unet", loose_flag, True), "train.train_unet is off, and nothing else is trained here."
     )
     if process.has("network"):
         _set_adapter(t, network, options)
     else:
         _set_fine_tune(t, model, options)
-    per_step, trigger = set_length(t, train), process.get("trigger_word", words, "")
+    per_step, trigger = set_length(t, train), process.get("trigger_word", loose_text, "")
     t.carry(process, "training_seed", "seed", integer)
     add_datasets(t, process, train, trigger)
     set_training(t, train, per_step)
     set_timesteps(t, train)
     set_loss(t, train)
     _set_memory(t, model, train)
-    _set_output(t, process, process.get("name", words, "") or "last", per_step)
+    _set_output(t, process, process.get("name", loose_text, "") or "last", per_step)
     _set_previews(t, process.table("sample"), train, trigger, per_step)

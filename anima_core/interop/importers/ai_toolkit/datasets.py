@@ -6,9 +6,19 @@ import re
 from typing import Any
 
 from ....base.sizes import FRAME_STEP, whole_clip
-from ....base.values import integer, path
+from ....base.values import (
+    each,
+    fraction,
+    integer,
+    loose_flag,
+    loose_text,
+    lower_text,
+    natural,
+    non_negative,
+    path,
+    positive_integer,
+)
 from ....data.sources.captions import TRIGGER_MARK
-from ..parsers import amount, count, each, fraction, lower, switch, whole, words
 from ..subsets import Subset
 from ..table import Table
 from ..translation import NO_FOLDER, Translation
@@ -29,8 +39,11 @@ _PREVIEW_SHIFT = 3.0
 
 
 def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
-    frames, rate = dataset.get("num_frames", count, 1), dataset.get("fps", amount, 24)
-    is_whole, shrinks = dataset.get("auto_frame_count", switch), dataset.get("shrink_video_to_frames", switch, True)
+    frames, rate = dataset.get("num_frames", positive_integer, 1), dataset.get("fps", non_negative, 24)
+    is_whole, shrinks = (
+        dataset.get("auto_frame_count", loose_flag),
+        dataset.get("shrink_video_to_frames", loose_flag, True),
+    )
     if frames == 1 and not is_whole:
         return {}
     if not t.is_wan:
@@ -48,18 +61,18 @@ def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
 
 
 def _captions(t: Translation, dataset: Table, trigger: str, is_cached: bool) -> dict[str, Any]:
-    extension = dataset.get("caption_type", words) or dataset.get("caption_ext", words) or "txt"
-    dataset.get("caption_ext", words)
+    extension = dataset.get("caption_type", loose_text) or dataset.get("caption_ext", loose_text) or "txt"
+    dataset.get("caption_ext", loose_text)
     if extension.lower().endswith("json"):
         t.to_do.append(f"{dataset.name} has a JSON file for each caption. Put each caption into a .txt file.")
     values = {
         "caption_extension": ".txt" if extension.lower().endswith("json") else f".{extension.lstrip('.')}",
-        "class_tokens": dataset.get("default_caption", words) or None,
-        "trigger_word": dataset.get("trigger_word", words) or trigger or None,
+        "class_tokens": dataset.get("default_caption", loose_text) or None,
+        "trigger_word": dataset.get("trigger_word", loose_text) or trigger or None,
         "caption_dropout_rate": dataset.get("caption_dropout_rate", fraction) or None,
-        "shuffle_caption": dataset.get("shuffle_tokens", switch) or None,
+        "shuffle_caption": dataset.get("shuffle_tokens", loose_flag) or None,
         "caption_tag_dropout_rate": dataset.get("token_dropout_rate", fraction) or None,
-        "keep_tokens": dataset.get("keep_tokens", whole) or None,
+        "keep_tokens": dataset.get("keep_tokens", natural) or None,
     }
     if (is_cached or dataset.values.get("cache_text_embeddings")) and values["caption_tag_dropout_rate"]:
         values["caption_tag_dropout_rate"] = None
@@ -72,7 +85,7 @@ def _captions(t: Translation, dataset: Table, trigger: str, is_cached: bool) -> 
 def _masks(dataset: Table) -> dict[str, Any]:
     values = {
         "conditioning_data_dir": dataset.get("mask_path", path),
-        "alpha_mask": dataset.get("alpha_mask", switch) or None,
+        "alpha_mask": dataset.get("alpha_mask", loose_flag) or None,
     }
     if any(values.values()) and dataset.get("mask_min_value", fraction):
         dataset.lacks("mask_min_value", "a mask's black areas are not trained at all")
@@ -80,35 +93,35 @@ def _masks(dataset: Table) -> dict[str, Any]:
 
 
 def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> None:
-    reg_weight = train.get("reg_weight", amount, 1.0)
+    reg_weight = train.get("reg_weight", non_negative, 1.0)
     for dataset in process.tables("datasets"):
-        if (kind := dataset.get("type", lower, "image")) != "image":
+        if (kind := dataset.get("type", lower_text, "image")) != "image":
             t.refuse(dataset.label("type"), f"a dataset of the kind {kind}")
         folder = dataset.get("folder_path", path)
         place = dataset.get("dataset_path", path) or folder or dataset.need("folder_path", path, NO_FOLDER)
-        flips, is_reg = dataset.get("flip_x", switch), dataset.get("is_reg", switch)
+        flips, is_reg = dataset.get("flip_x", loose_flag), dataset.get("is_reg", loose_flag)
         values = {
             "metadata_file" if place.suffix.lower() == ".json" else "image_dir": place,
             "is_reg": is_reg or None,
             "prior_loss_weight": reg_weight if is_reg else None,
-            "batch_size": dataset.get("batch_size", count),
+            "batch_size": dataset.get("batch_size", positive_integer),
             "flip_aug": flips or None,
-            "random_crop": dataset.get("random_crop", switch) or None,
+            "random_crop": dataset.get("random_crop", loose_flag) or None,
         }
-        if dataset.get("buckets", switch, True):
+        if dataset.get("buckets", loose_flag, True):
             values |= {"bucket_reso_steps": 16 if t.is_wan else 32, "bucket_no_upscale": True}
         else:
             values |= {"enable_bucket": False}
         values |= _captions(t, dataset, trigger, bool(train.values.get("cache_text_embeddings")))
-        sizes = [(side, side) for side in dataset.get("resolution", each(count)) or [512]]
-        repeats = max(dataset.get("num_repeats", whole, 1), 1) * (2 if flips else 1)
+        sizes = [(side, side) for side in dataset.get("resolution", each(positive_integer)) or [512]]
+        repeats = max(dataset.get("num_repeats", natural, 1), 1) * (2 if flips else 1)
         t.differs += ["flip_x adds a mirrored copy of each image, so its folder's repeats are doubled."] * bool(flips)
         t.subsets.append(Subset(dataset.name, values | _masks(dataset) | _clips(t, dataset), sizes, repeats))
 
 
 def _with_options(t: Translation, item: Table) -> tuple[str, Table]:
     """Split a prompt such as `a cat --w 768` into its text and a table of its options, which inherits from `item`."""
-    text, *parts = re.split(r"--([A-Za-z_0-9]+)\s", item.get("prompt", words, "") + " ")
+    text, *parts = re.split(r"--([A-Za-z_0-9]+)\s", item.get("prompt", loose_text, "") + " ")
     options = {
         _PROMPT_OPTIONS.get(name, name): value.strip() for name, value in zip(parts[::2], parts[1::2], strict=True)
     }
@@ -116,32 +129,32 @@ def _with_options(t: Translation, item: Table) -> tuple[str, Table]:
 
 
 def _negative(value: Any) -> str:
-    return "" if value is False else words(value)
+    return "" if value is False else loose_text(value)
 
 
 def add_samples(t: Translation, sample: Table, trigger: str) -> None:
-    lines = sample.get("prompts", each(words), [])
+    lines = sample.get("prompts", each(loose_text), [])
     items = sample.tables("samples", inherit=True)
     if not sample.has("samples"):
         items = [Table({"prompt": line}, f"sample.prompts[{n}]", t, sample) for n, line in enumerate(lines, 1)]
     elif lines:
         sample.ignore(["prompts"], "sample.samples replaces it")
-    walks = sample.get("walk_seed", switch)
+    walks = sample.get("walk_seed", loose_flag)
     for index, item in enumerate(items):
         text, options = _with_options(t, item)
         has_own_seed = any(table.values.get("seed") is not None for table in (item, options))
         frames, image = (
-            options.get("num_frames", count, 1),
+            options.get("num_frames", positive_integer, 1),
             options.get("ctrl_img", path) or options.get("ctrl_img_1", path),
         )
         prompt = {
             "prompt": text.replace(TRIGGER_MARK, trigger).strip(),
             "negative_prompt": options.get("neg", _negative, ""),
-            "width": options.get("width", count, 512),
-            "height": options.get("height", count, 512),
+            "width": options.get("width", positive_integer, 512),
+            "height": options.get("height", positive_integer, 512),
             "seed": max(options.get("seed", integer, 0), 0) + (index if walks and not has_own_seed else 0),
-            "sample_steps": options.get("sample_steps", count, 20),
-            "scale": options.get("guidance_scale", amount, 7),
+            "sample_steps": options.get("sample_steps", positive_integer, 20),
+            "scale": options.get("guidance_scale", non_negative, 7),
             "flow_shift": _PREVIEW_SHIFT,
         }
         prompt |= {"frame_count": whole_clip(frames, FRAME_STEP)} if t.is_wan else {}

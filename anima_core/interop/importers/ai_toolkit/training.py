@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ....base.values import argument, choice, fraction, loose_flag, lower_text, natural, non_negative, positive_integer
 from ....sampling.flow import TIMESTEPS, shifted
 from .. import timesteps
 from ..optimizers import note_loss_scale, set_huber, set_optimizer
-from ..parsers import amount, argument, choice, count, fraction, lower, switch, whole
 from ..table import Table
 from ..translation import Translation
 from .keys import OPTIMIZERS
@@ -24,11 +24,13 @@ _SCHEDULES = choice("constant constant_with_warmup cosine cosine_with_restarts l
 
 def set_length(t: Translation, train: Table) -> int:
     """Set the steps and the batch. Returns how many of ai-toolkit's steps make one of ours."""
-    t.carry(train, "batch_size", "train_batch_size", count, 1)
-    within, across = (train.get(key, count, 1) for key in ("gradient_accumulation", "gradient_accumulation_steps"))
+    t.carry(train, "batch_size", "train_batch_size", positive_integer, 1)
+    within, across = (
+        train.get(key, positive_integer, 1) for key in ("gradient_accumulation", "gradient_accumulation_steps")
+    )
     t.problems.require(1 in (within, across), "train has both gradient_accumulation and gradient_accumulation_steps.")
     t.set(train, "gradient_accumulation gradient_accumulation_steps", gradient_accumulation_steps=within * across)
-    t.set(train, "steps", max_train_steps=max(train.get("steps", count, 1000) // across, 1))
+    t.set(train, "steps", max_train_steps=max(train.get("steps", positive_integer, 1000) // across, 1))
     note_loss_scale(t, "Summing over gradient_accumulation, where we average,", within)
     if across > 1:
         t.differs.append(
@@ -43,11 +45,11 @@ def _set_schedule(t: Translation, train: Table, per_step: int) -> None:
     rate, factor, schedule = t.values["learning_rate"], 1.0, "constant"
     given.ignore(["total_iters", "t_max", "t_0"], "ai-toolkit replaces it with its steps")
     if name.startswith("cosine"):  # its first restart would come after the last step
-        floor = given.get("eta_min", amount, 0) / rate if rate else 0
+        floor = given.get("eta_min", non_negative, 0) / rate if rate else 0
         schedule = "cosine_with_min_lr" if floor else "cosine"
         t.set(given, "eta_min", lr_scheduler_min_lr_ratio=floor or None)
     elif name == "constant_with_warmup":
-        t.set(given, "num_warmup_steps", lr_warmup_steps=given.get("num_warmup_steps", whole, 1000) // per_step)
+        t.set(given, "num_warmup_steps", lr_warmup_steps=given.get("num_warmup_steps", natural, 1000) // per_step)
     elif name == "constant":
         factor = given.get("factor", fraction, 1.0)
     elif name == "linear":
@@ -63,8 +65,8 @@ def _set_schedule(t: Translation, train: Table, per_step: int) -> None:
 
 
 def set_training(t: Translation, train: Table, per_step: int) -> None:
-    name, given = train.get("optimizer", lower, "adamw"), train.table("optimizer_params")
-    rate = train.get("unet_lr", amount, train.get("lr", amount, 1e-6))
+    name, given = train.get("optimizer", lower_text, "adamw"), train.table("optimizer_params")
+    rate = train.get("unet_lr", non_negative, train.get("lr", non_negative, 1e-6))
     if name.startswith(("prodigy", "dadapt")) and rate < 0.1:
         t.to_do.append(f"{name} needs a learning_rate near 1. ai-toolkit prints that, but gives its layers {rate:g}.")
     t.set(train, "unet_lr" if train.has("unet_lr") else "lr", learning_rate=rate)
@@ -74,10 +76,10 @@ def set_training(t: Translation, train: Table, per_step: int) -> None:
     arguments = defaults | {key: given.get(key, argument) for key in given.rest()}
     set_optimizer(t, train, "optimizer", OPTIMIZERS.get(name, ""), arguments)
     _set_schedule(t, train, per_step)
-    clip = train.get("max_grad_norm", amount, 1.0)
+    clip = train.get("max_grad_norm", non_negative, 1.0)
     t.set(train, "max_grad_norm", max_grad_norm=0 if name == "adafactor" else clip)  # it never clips for Adafactor
     ema = train.table("ema_config")
-    if ema.get("use_ema", switch):
+    if ema.get("use_ema", loose_flag):
         t.set(ema, "use_ema ema_decay", ema_decay=ema.get("ema_decay", fraction, 0.999))
         t.differs.append("Our EMA's decay is lower in the first steps, so that early checkpoints do not lag.")
     else:
@@ -98,7 +100,7 @@ def _timestep_type(t: Translation, train: Table) -> str:
     kind = train.get("timestep_type", _TIMESTEP_TYPES, "sigmoid")
     if kind in _FEW_STEPS:
         t.refuse(train.label("timestep_type"), "training for a fixed few sampling steps")
-    bells = [key for key in ("linear_timesteps", "linear_timesteps2") if train.get(key, switch)]
+    bells = [key for key in ("linear_timesteps", "linear_timesteps2") if train.get(key, loose_flag)]
     if kind == "weighted":
         t.differs.append(
             "timestep_type = weighted draws uniform timesteps, as the run does, but also weights their loss from about "
@@ -107,7 +109,7 @@ def _timestep_type(t: Translation, train: Table) -> str:
         )
     for key in bells:
         train.lacks(key, "its timesteps are uniform here too, but their loss has no bell-shaped weight")
-    if train.get("noise_scheduler", lower, "ddpm") != "flowmatch":
+    if train.get("noise_scheduler", lower_text, "ddpm") != "flowmatch":
         t.differs.append("noise_scheduler is not flowmatch, so ai-toolkit ignores timestep_type and uses a shift of 3.")
         return "shift"
     return "linear" if bells else str(kind)
@@ -116,7 +118,7 @@ def _timestep_type(t: Translation, train: Table) -> str:
 def set_timesteps(t: Translation, train: Table) -> None:
     """ai-toolkit draws an index into 1000 timesteps, which it has sorted from pure noise down."""
     kind, focus = _timestep_type(t, train), train.get("content_or_style", choice("balanced content style"), "balanced")
-    first, last = train.get("min_denoising_steps", whole, 0), train.get("max_denoising_steps", whole, TIMESTEPS - 1)
+    first, last = train.get("min_denoising_steps", natural, 0), train.get("max_denoising_steps", natural, TIMESTEPS - 1)
     if first >= min(last, TIMESTEPS - 1):
         return t.problems.add("train.min_denoising_steps must be below train.max_denoising_steps, and below 999.")
     bottom, top = 1 - last / TIMESTEPS if last < TIMESTEPS - 1 else 0, 1 - first / TIMESTEPS
@@ -135,7 +137,7 @@ def set_timesteps(t: Translation, train: Table) -> None:
 
 
 def set_loss(t: Translation, train: Table) -> None:
-    name = train.get("loss_type", lower, "mse")
+    name = train.get("loss_type", lower_text, "mse")
     if name in ("mse", "mae"):
         t.set(train, "loss_type", loss_type="l2" if name == "mse" else "l1")
     elif name == "pseudo_huber":

@@ -6,11 +6,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....base.values import path
+from ....base.values import (
+    argument,
+    choice,
+    each,
+    fraction,
+    loose_flag,
+    loose_text,
+    lower_text,
+    natural,
+    non_negative,
+    path,
+    positive,
+    positive_integer,
+    precision,
+)
 from ....training.optim.packages import PACKAGES
 from ..documents import lower_keys
 from ..optimizers import set_huber, set_optimizer
-from ..parsers import amount, argument, choice, count, each, fraction, lower, positive, precision, switch, whole, words
 from ..table import Table
 from ..translation import Translation
 from .datasets import add_dataset, batch_sizes
@@ -42,8 +55,8 @@ def recognises(document: Mapping[str, Any]) -> bool:
 
 
 def _set_length(t: Translation, config: Table) -> None:
-    steps = t.carry(config, "max_steps", "max_train_steps", count)
-    epochs = config.get("epochs", count) if steps else config.need("epochs", count, 1)
+    steps = t.carry(config, "max_steps", "max_train_steps", positive_integer)
+    epochs = config.get("epochs", positive_integer) if steps else config.need("epochs", positive_integer, 1)
     if not steps:
         t.set(config, "epochs", max_train_epochs=epochs)
     elif epochs and epochs < steps:
@@ -66,7 +79,7 @@ def _set_data(t: Translation, config: Table, model: Table) -> None:
     batches = config.get("image_micro_batch_size_per_gpu", batch_sizes, for_clips), for_clips
     keys = "micro_batch_size_per_gpu image_micro_batch_size_per_gpu"
     t.set(config, keys, train_batch_size=next(iter(batches[t.is_wan].values())))
-    t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", count, 1)
+    t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", positive_integer, 1)
     mode = config.get("video_clip_mode", choice("single_beginning single_middle multiple_overlapping"), "")
     shared = {"caption_dropout_rate": config.get("uncond_fraction", fraction) or None} | caption_values(t, model)
     if named := config.need("dataset", path, None):
@@ -83,15 +96,15 @@ def _step_size(t: Translation) -> int:
 
 
 def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
-    name = optimizer.need("type", lower, "adamw")
+    name = optimizer.need("type", lower_text, "adamw")
     if config.has("force_constant_lr"):
-        t.carry(config, "force_constant_lr", "learning_rate", amount, 0)
+        t.carry(config, "force_constant_lr", "learning_rate", non_negative, 0)
         optimizer.ignore(["lr"], "force_constant_lr replaces it")
     else:
-        t.carry(optimizer, "lr", "learning_rate", amount, 1.0 if "prodigy" in name or "dadapt" in name else 1e-3)
+        t.carry(optimizer, "lr", "learning_rate", non_negative, 1.0 if "prodigy" in name or "dadapt" in name else 1e-3)
         if name == "automagic" and not optimizer.has("lr"):
             t.values["learning_rate"] = 0
-    releases, half_life = optimizer.get("gradient_release", switch), optimizer.get("beta2_half_life", positive)
+    releases, half_life = optimizer.get("gradient_release", loose_flag), optimizer.get("beta2_half_life", positive)
     optimizer.ignore(["kahan_sum", "foreach", "fused"], "updates are always exact, and the kernel is chosen for you")
     arguments = {key: optimizer.get(key, argument) for key in optimizer.rest()}
     if half_life and isinstance(betas := arguments.get("betas"), tuple):
@@ -105,7 +118,7 @@ def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
             f"{name} sums bf16 updates by Kahan's method. {ours} needs none here, where no update is lost."
         )
     set_optimizer(t, optimizer, "type", ours, arguments)
-    clip = config.get("gradient_clipping", amount, 1.0)
+    clip = config.get("gradient_clipping", non_negative, 1.0)
     t.set(config, "gradient_clipping", max_grad_norm=0 if releases else clip)
     if releases:
         t.differs.append("gradient_release updates after each micro-batch, without clipping. We update once a step.")
@@ -119,7 +132,7 @@ def _set_schedule(t: Translation, config: Table) -> None:
         t.set(config, "lr_scheduler", lr_scheduler="cosine_with_min_lr", lr_scheduler_min_lr_ratio=_COSINE_FLOOR / rate)
     else:
         t.set(config, "lr_scheduler", lr_scheduler="constant" if schedule == "cosine" else schedule)
-    warmup = t.carry_if_on(config, "warmup_steps", "lr_warmup_steps", whole)
+    warmup = t.carry_if_on(config, "warmup_steps", "lr_warmup_steps", natural)
     if schedule != "constant" and (warmup or config.has("max_steps")):
         t.differs.append(
             "diffusion-pipe's decay is as long as all epochs, so a warm-up or max_steps cuts off its end. Ours ends "
@@ -137,35 +150,35 @@ def _set_output(t: Translation, config: Table) -> None:
     folder = config.get("output_dir", path)
     t.set(config, "output_dir", output_dir=folder, output_name=(folder and folder.name.strip(" .")) or None)
     t.carry(config, "save_dtype", "save_precision", precision, t.values.get("mixed_precision"))
-    t.carry_if_on(config, "checkpoint_every_n_minutes", "save_state_every_n_minutes", amount)
+    t.carry_if_on(config, "checkpoint_every_n_minutes", "save_state_every_n_minutes", non_negative)
     for theirs, ours in (("save", "save"), ("eval", "validate")):
         keys = [f"{theirs}_every_n_{unit}" for unit in ("epochs", "steps", "examples")]
         if theirs == "eval" and all(subset.is_trained for subset in t.subsets):
             config.ignore(keys, "there are no validation images")
             continue
-        t.carry_if_on(config, keys[0], f"{ours}_every_n_epochs", whole)
-        t.carry_if_on(config, keys[1], f"{ours}_every_n_steps", whole)
-        if examples := config.get(keys[2], whole):
+        t.carry_if_on(config, keys[0], f"{ours}_every_n_epochs", natural)
+        t.carry_if_on(config, keys[1], f"{ours}_every_n_steps", natural)
+        if examples := config.get(keys[2], natural):
             t.set(config, keys[2], **{f"{ours}_every_n_steps": max(examples // _step_size(t), 1)})
     monitoring = config.table("monitoring")
-    if monitoring.get("enable_wandb", switch):
+    if monitoring.get("enable_wandb", loose_flag):
         t.set(monitoring, "enable_wandb", log_with="wandb")
-        t.carry_if_on(monitoring, "wandb_tracker_name", "log_tracker_name", words)
-        t.carry_if_on(monitoring, "wandb_run_name", "wandb_run_name", words)
+        t.carry_if_on(monitoring, "wandb_tracker_name", "log_tracker_name", loose_text)
+        t.carry_if_on(monitoring, "wandb_run_name", "wandb_run_name", loose_text)
     else:
         monitoring.ignore(["wandb_tracker_name", "wandb_run_name"], "Weights & Biases is off")
 
 
 def _checkpointing(value: Any) -> str | bool:
-    return "unsloth" if isinstance(value, str) and value.lower() == "unsloth" else switch(value)
+    return "unsloth" if isinstance(value, str) and value.lower() == "unsloth" else loose_flag(value)
 
 
 def _set_memory(t: Translation, config: Table) -> None:
     if mode := config.get("activation_checkpointing", _checkpointing):
         offload = mode == "unsloth" or None
         t.set(config, "activation_checkpointing", gradient_checkpointing=True, cpu_offload_checkpointing=offload)
-    t.carry_if_on(config, "blocks_to_swap", "blocks_to_swap", whole)
-    t.carry_if_on(config, "compile", "torch_compile", switch)
+    t.carry_if_on(config, "blocks_to_swap", "blocks_to_swap", natural)
+    t.carry_if_on(config, "compile", "torch_compile", loose_flag)
 
 
 def translate(config: Table, t: Translation) -> None:

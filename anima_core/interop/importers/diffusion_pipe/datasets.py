@@ -6,9 +6,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ....base.values import path, size
+from ....base.values import each, loose_flag, loose_text, natural, path, positive, positive_integer, size
 from ....data.media.buckets import Size
-from ..parsers import count, each, positive, switch, whole, words
 from ..subsets import Subset, square_of
 from ..table import Table
 from ..translation import Translation
@@ -20,10 +19,10 @@ BatchSizes = dict[int, int]
 
 def batch_sizes(value: Any) -> BatchSizes:
     if not isinstance(value, list):
-        return {0: count(value)}
+        return {0: positive_integer(value)}
     if not value or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         raise ValueError("a whole number, or pairs of a resolution and a batch size")
-    return {count(side): count(batch) for side, batch in value}
+    return {positive_integer(side): positive_integer(batch) for side, batch in value}
 
 
 def _nearest(batches: BatchSizes, resolution: Size) -> int:
@@ -32,7 +31,7 @@ def _nearest(batches: BatchSizes, resolution: Size) -> int:
 
 def _resolution(value: Any) -> Size:
     width, height = size(value)
-    return count(width), count(height)
+    return positive_integer(width), positive_integer(height)
 
 
 def _aspect(value: Any) -> float:
@@ -43,7 +42,7 @@ def _aspect(value: Any) -> float:
 def _size_bucket(value: Any) -> list[int]:
     if not isinstance(value, list) or len(value) != 3:
         raise ValueError("a list of [width, height, frames]")
-    return list(map(count, value))
+    return list(map(positive_integer, value))
 
 
 def _shapes(t: Translation, folder: Table) -> tuple[list[Size], list[float], list[int]]:
@@ -51,8 +50,11 @@ def _shapes(t: Translation, folder: Table) -> tuple[list[Size], list[float], lis
     sizes = folder.get("resolutions", each(_resolution), [])
     ends = [folder.get(key, positive, default) for key, default in (("min_ar", 0.5), ("max_ar", 2.0))]
     aspects = folder.get("ar_buckets", each(_aspect)) or ends
-    frames, has_buckets = folder.get("frame_buckets", each(count), []), folder.get("enable_ar_bucket", switch)
-    folder.get("num_ar_buckets", count)
+    frames, has_buckets = (
+        folder.get("frame_buckets", each(positive_integer), []),
+        folder.get("enable_ar_bucket", loose_flag),
+    )
+    folder.get("num_ar_buckets", positive_integer)
     if listed := folder.get("size_buckets", each(_size_bucket)):
         width, height, _ = max(listed, key=lambda bucket: bucket[0] * bucket[1])
         t.differs.append(f"size_buckets cannot be listed here, so all buckets have the area of {width}x{height}.")
@@ -97,8 +99,11 @@ def _clips(t: Translation, frames: list[int], clip_mode: str) -> dict[str, Any]:
 
 def _captions(t: Translation, folder: Table) -> tuple[dict[str, Any], int]:
     """Return the caption settings, and the number of copies of each image that shuffling puts into an epoch."""
-    copies = max(folder.get("cache_shuffle_num", whole, 0), folder.get("shuffle_tags", switch, False))
-    prefix, separator = folder.get("caption_prefix", words, ""), folder.get("cache_shuffle_delimiter", words, ",")
+    copies = max(folder.get("cache_shuffle_num", natural, 0), folder.get("shuffle_tags", loose_flag, False))
+    prefix, separator = (
+        folder.get("caption_prefix", loose_text, ""),
+        folder.get("cache_shuffle_delimiter", loose_text, ","),
+    )
     values: dict[str, Any] = {"caption_prefix": prefix.strip() or None}
     if prefix and not prefix.endswith(" "):
         t.differs.append("caption_prefix is followed by a space here.")
@@ -111,7 +116,7 @@ def _captions(t: Translation, folder: Table) -> tuple[dict[str, Any], int]:
         t.differs.append(
             "An epoch of diffusion-pipe has each of the cache_shuffle_num captions, so repeats are multiplied."
         )
-    if folder.get("skip_empty_caption", switch, True):
+    if folder.get("skip_empty_caption", loose_flag, True):
         t.differs.append("An image without a caption is trained with an empty one, where diffusion-pipe skips it.")
     return values, max(int(copies), 1)
 
@@ -122,7 +127,7 @@ def _add_folder(
     place = folder.need("path", path, Path())
     if shared.get("validation_split") and any(one.values["image_dir"] == place for one in t.subsets if one.is_trained):
         return folder.leave_out("that folder is trained, and validation needs images that are not")
-    if folder.get("online_captions", switch) or t.existing(place / "captions.json"):
+    if folder.get("online_captions", loose_flag) or t.existing(place / "captions.json"):
         t.to_do.append(f"If captions.json has the captions of {place.name}, name it as that subset's metadata_file.")
     (sizes, aspects, frames), (captions, copies) = _shapes(t, folder), _captions(t, folder)
     values = {"image_dir": place, "subfolders": False, "conditioning_data_dir": folder.get("mask_path", path)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..parsers import fraction, lower, switch, whole, words
+from ....base.values import fraction, loose_flag, loose_text, lower_text, natural
 from ..table import Table
 from ..translation import Translation
 
@@ -18,17 +18,17 @@ def caption_values(t: Translation, model: Table) -> dict[str, Any]:
     if not is_fork(model):
         return {}
     values = {
-        "shuffle_caption": model.get("shuffle_tags", switch),
+        "shuffle_caption": model.get("shuffle_tags", loose_flag),
         "caption_tag_dropout_rate": model.get("tag_dropout_percent", fraction),
         "caption_dropout_rate": model.get("caption_dropout_percent", fraction),
-        "keep_tokens": model.get("shuffle_keep_first_n", whole),
-        "caption_separator": model.get("tag_delimiter", words, "").strip(),
+        "keep_tokens": model.get("shuffle_keep_first_n", natural),
+        "caption_separator": model.get("tag_delimiter", loose_text, "").strip(),
     }
-    if model.get("cache_text_embeddings", switch, True):
+    if model.get("cache_text_embeddings", loose_flag, True):
         keys = ["shuffle_tags", "tag_dropout_percent", "caption_dropout_percent", "caption_mode"]
         model.ignore(keys, "the fork changes no captions while it caches text embeddings")
         return {}
-    if model.get("caption_mode", lower, "tags") != "tags":
+    if model.get("caption_mode", lower_text, "tags") != "tags":
         model.lacks("caption_mode", "_nl.txt files are not read; with enable_wildcard each line of a .txt is a caption")
     if values["shuffle_caption"] or values["caption_tag_dropout_rate"]:
         t.differs.append("Tags are shuffled and dropped in caption_variants cached ways, and not anew at each step.")

@@ -6,9 +6,21 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ....base.values import integer, path
+from ....base.values import (
+    choice,
+    each,
+    fraction,
+    integer,
+    loose_flag,
+    loose_text,
+    lower_text,
+    non_negative,
+    path,
+    positive,
+    positive_integer,
+    precision,
+)
 from .. import models, timesteps
-from ..parsers import amount, choice, count, each, fraction, lower, positive, precision, switch, words
 from ..table import Table
 from ..translation import Translation
 from .fork import is_fork
@@ -40,11 +52,11 @@ def _wan_files(t: Translation, model: Table) -> None:
     t.set(model, "ckpt_path transformer_path", task=task, dit=_weights_in(t, weights, usual))
     t.set(model, "ckpt_path", vae=folder / "Wan2.1_VAE.pth", clip=clip)
     t.set(model, "ckpt_path llm_path", t5=model.get("llm_path", path, folder / "models_t5_umt5-xxl-enc-bf16.pth"))
-    t.carry_if_on(model, "text_encoder_fp8", "fp8_t5", switch)
+    t.carry_if_on(model, "text_encoder_fp8", "fp8_t5", loose_flag)
 
 
 def set_files(t: Translation, model: Table) -> None:
-    kind = model.need("type", lower, "anima")
+    kind = model.need("type", lower_text, "anima")
     if kind == "wan":
         _wan_files(t, model)
     elif kind in ("anima", "cosmos_predict2") and not model.has("t5_path"):
@@ -63,8 +75,8 @@ def set_files(t: Translation, model: Table) -> None:
 
 def set_timesteps(t: Translation, model: Table) -> None:
     method = model.get("timestep_sample_method", choice("logit_normal uniform"), "logit_normal")
-    scale, shift = model.get("sigmoid_scale", positive, 1.0), model.get("shift", amount)
-    follows_size = model.get("flux_shift", switch) and not shift
+    scale, shift = model.get("sigmoid_scale", positive, 1.0), model.get("shift", non_negative)
+    follows_size = model.get("flux_shift", loose_flag) and not shift
     if method == "uniform":
         values = timesteps.uniform(
             timesteps.shift_for_size(t, model.label("flux_shift")) if follows_size else shift or 1
@@ -84,13 +96,13 @@ def set_timesteps(t: Translation, model: Table) -> None:
 
 def _exclusions(value: Any) -> list[str]:
     """PEFT takes one regular expression, or a list of the names that paths end in."""
-    return [value] if isinstance(value, str) else [rf"(.*\.)?{re.escape(name)}" for name in each(words)(value)]
+    return [value] if isinstance(value, str) else [rf"(.*\.)?{re.escape(name)}" for name in each(loose_text)(value)]
 
 
 def _anima_layers(t: Translation, model: Table) -> None:
-    rates = {key: rate for key in _RATES if (rate := model.get(key, amount)) is not None}
+    rates = {key: rate for key in _RATES if (rate := model.get(key, non_negative)) is not None}
     frozen = {key for key in ("mod_lr", "llm_adapter_lr") if rates.get(key) == 0}
-    if not model.get("train_llm_adapter", switch, not is_fork(model)):
+    if not model.get("train_llm_adapter", loose_flag, not is_fork(model)):
         frozen.add("llm_adapter_lr")
     trained = {"train_modulation": "mod_lr" not in frozen, "train_llm_adapter": "llm_adapter_lr" not in frozen}
     t.set_network_args(model, "mod_lr llm_adapter_lr train_llm_adapter", **trained)
@@ -99,7 +111,7 @@ def _anima_layers(t: Translation, model: Table) -> None:
 
 
 def set_adapter(t: Translation, model: Table, adapter: Table) -> None:
-    kind, rank = adapter.need("type", lower, "lora"), adapter.need("rank", count, 1)
+    kind, rank = adapter.need("type", lower_text, "lora"), adapter.need("rank", positive_integer, 1)
     if kind not in ("lora", "lokr"):
         t.refuse(adapter.label("type"), f"an adapter of the kind {kind}")
     t.start_adapter(adapter, "type rank", rank, adapter.get("alpha", positive, rank))
@@ -121,7 +133,7 @@ def set_adapter(t: Translation, model: Table, adapter: Table) -> None:
     t.set_network_args(adapter, "exclude_modules", exclude_patterns=adapter.get("exclude_modules", _exclusions) or None)
     if start := adapter.get("init_from_existing", path):
         t.set(adapter, "init_from_existing", network_weights=_weights_in(t, start, "adapter_model.safetensors"))
-    if "float8" in model.get("transformer_dtype", lower, ""):
+    if "float8" in model.get("transformer_dtype", lower_text, ""):
         t.set(model, "transformer_dtype", quantize="fp8")
 
 
@@ -129,6 +141,6 @@ def set_fine_tune(t: Translation, model: Table) -> None:
     t.set(model, "dtype", full_bf16=t.values.get("mixed_precision") == "bf16" or None)
     model.ignore(["transformer_dtype"], "only a frozen model can be kept in 8 bits")
     for key in () if t.is_wan else _RATES:
-        t.carry(model, key, key, amount)
+        t.carry(model, key, key, non_negative)
     if not t.is_wan and t.values.get("llm_adapter_lr") != 0:
         t.differs.append("The LLM adapter is trained too, as in diffusion-pipe. llm_adapter_lr = 0 freezes it.")

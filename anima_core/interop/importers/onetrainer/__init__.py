@@ -7,11 +7,22 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ....base.values import integer, path
+from ....base.values import (
+    choice,
+    fraction,
+    integer,
+    loose_flag,
+    loose_text,
+    lower_text,
+    non_negative,
+    path,
+    positive,
+    positive_integer,
+    precision,
+)
 from ....methods.lora.patterns import matching, require_pattern
 from .. import models
 from ..layers import Chooser, freeze_layers, set_layers
-from ..parsers import amount, choice, count, fraction, lower, positive, precision, switch, words
 from ..table import Table
 from ..translation import Translation
 from .concepts import add_concepts, add_samples
@@ -37,7 +48,7 @@ def recognises(document: Mapping[str, Any]) -> bool:
 
 
 def _set_files(t: Translation, config: Table, transformer: Table) -> None:
-    if (kind := config.get("model_type", lower, "stable_diffusion_15")) != "anima":
+    if (kind := config.get("model_type", lower_text, "stable_diffusion_15")) != "anima":
         models.refuse_model("model_type" if config.has("model_type") else "the lack of model_type", kind.upper())
     text_encoder, vae = config.table("text_encoder"), config.table("vae")
     base = config.get("base_model_name", path, Path("the base model"))
@@ -56,8 +67,8 @@ def _set_files(t: Translation, config: Table, transformer: Table) -> None:
 
 def _layer_filter(t: Translation, config: Table) -> Chooser:
     """Each of the filter's parts may match anywhere in a layer's name."""
-    parts = [part.strip() for part in config.get("layer_filter", words, "").split(",")]
-    patterns = parts if config.get("layer_filter_regex", switch) else list(map(re.escape, parts))
+    parts = [part.strip() for part in config.get("layer_filter", loose_text, "").split(",")]
+    patterns = parts if config.get("layer_filter_regex", loose_flag) else list(map(re.escape, parts))
 
     def choose(names: Collection[str]) -> Collection[str]:
         with t.problems.collecting("layer_filter: "):
@@ -71,33 +82,36 @@ def _layer_filter(t: Translation, config: Table) -> Chooser:
 
 
 def _set_adapter(t: Translation, config: Table, transformer: Table) -> None:
-    kind = config.get("peft_type", lower, "lora")
+    kind = config.get("peft_type", lower_text, "lora")
     if kind not in ("lora", "loha", "lokr"):
         t.refuse("peft_type", f"an adapter of the kind {kind.upper()}")
     is_lokr = kind == "lokr"
     rank_key, dora_key = ("lokr_dim", "lokr_weight_decompose") if is_lokr else ("lora_rank", "lora_decompose")
-    rank, alpha = config.get(rank_key, count, 16), config.get("lora_alpha", positive, 1.0)
+    rank, alpha = config.get(rank_key, positive_integer, 16), config.get("lora_alpha", positive, 1.0)
     t.start_adapter(config, f"{rank_key} lora_alpha", rank, alpha)
     t.set_network_args(config, "peft_type", algo=kind if kind in ("loha", "lokr") else None)
     config.ignore(_LORA_KEYS if is_lokr else _LOKR_KEYS, "it is for another kind of adapter")
     if is_lokr:
-        factor, is_full = config.get("lokr_decompose_factor", integer), config.get("lokr_full_matrix", switch) or None
+        factor, is_full = (
+            config.get("lokr_decompose_factor", integer),
+            config.get("lokr_full_matrix", loose_flag) or None,
+        )
         t.set_network_args(config, "lokr_decompose_factor lokr_full_matrix", factor=factor, full_matrix=is_full)
-    on_output = config.get("lokr_dora_on_output" if is_lokr else "lora_decompose_output_axis", switch, is_lokr)
-    if config.get(dora_key, switch) and kind != "loha":
+    on_output = config.get("lokr_dora_on_output" if is_lokr else "lora_decompose_output_axis", loose_flag, is_lokr)
+    if config.get(dora_key, loose_flag) and kind != "loha":
         t.set_network_args(config, dora_key, dora_wd=True)
         t.differs += ["DoRA's magnitudes are along the input axis, the form that ComfyUI applies."] * on_output
     t.carry_if_on(config, "dropout_probability", "network_dropout", fraction)
     t.carry(config, "lora_model_name", "network_weights", path)
     set_layers(t, config, _FILTER_KEYS, _layer_filter(t, config))
-    stored = transformer.get("weight_dtype", lower, "")
+    stored = transformer.get("weight_dtype", lower_text, "")
     if re.search("_8|w8|_4|gguf", stored):
         t.set(transformer, "weight_dtype", quantize="fp8" if stored.startswith("float") else "int8")
         t.differs += [f"{stored.upper()} became 8-bit weights with 16-bit matmuls."] * (not stored.endswith("_8"))
 
 
 def _set_fine_tune(t: Translation, config: Table, transformer: Table) -> None:
-    is_bf16 = transformer.get("weight_dtype", lower) == "bfloat_16"
+    is_bf16 = transformer.get("weight_dtype", lower_text) == "bfloat_16"
     t.set(transformer, "weight_dtype", full_bf16=is_bf16 or None)
     t.set(config, "training_method", llm_adapter_lr=0)
     keys = ["peft_type", "lora_alpha", "lora_model_name", "dropout_probability", *_LORA_KEYS, *_LOKR_KEYS]
@@ -106,11 +120,14 @@ def _set_fine_tune(t: Translation, config: Table, transformer: Table) -> None:
 
 
 def _set_length(t: Translation, config: Table, transformer: Table) -> None:
-    t.carry(config, "batch_size", "train_batch_size", count, 1)
-    accumulation = t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", count, 1)
-    epochs = t.carry(config, "epochs", "max_train_epochs", count, 100)
-    t.problems.require(transformer.get("train", switch, True), "transformer.train is off, so nothing is trained.")
-    stop, unit = transformer.get("stop_training_after", amount), transformer.get("stop_training_after_unit", _UNITS)
+    t.carry(config, "batch_size", "train_batch_size", positive_integer, 1)
+    accumulation = t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", positive_integer, 1)
+    epochs = t.carry(config, "epochs", "max_train_epochs", positive_integer, 100)
+    t.problems.require(transformer.get("train", loose_flag, True), "transformer.train is off, so nothing is trained.")
+    stop, unit = (
+        transformer.get("stop_training_after", non_negative),
+        transformer.get("stop_training_after_unit", _UNITS),
+    )
     if unit not in (None, "never") and not (unit == "epoch" and (stop or 0) >= epochs):
         transformer.lacks("stop_training_after", f"the run trains for all its epochs, not for that many {unit}s")
     spans = " A step never spans two epochs here." * (accumulation > 1)
@@ -121,7 +138,7 @@ def _set_length(t: Translation, config: Table, transformer: Table) -> None:
 
 
 def _set_interval(t: Translation, config: Table, key: str, ours: str, default: tuple[int, str]) -> None:
-    every, unit = config.get(key, amount, default[0]), config.get(f"{key}_unit", _UNITS, default[1])
+    every, unit = config.get(key, non_negative, default[0]), config.get(f"{key}_unit", _UNITS, default[1])
     if unit == "never" or not (every or unit == "always"):
         return
     if unit in _MINUTES:
@@ -137,7 +154,7 @@ def _set_output(t: Translation, config: Table) -> None:
     name = file.stem if file.suffix.lower() in (".safetensors", ".ckpt") else file.name
     t.set(config, "output_model_destination", output_dir=file.parent, output_name=name)
     t.carry(config, "output_dtype", "save_precision", precision, "fp32")
-    is_kohya = config.get("output_model_format", lower, "").startswith(("kohya", "legacy", "safetensors"))
+    is_kohya = config.get("output_model_format", lower_text, "").startswith(("kohya", "legacy", "safetensors"))
     t.set(config, "output_model_format", lora_key_style=("kohya" if is_kohya else "comfyui") if t.is_adapter else None)
     _set_interval(t, config, "save_every", "save", (0, "never"))
     for key, ours, default, is_on in (
@@ -149,7 +166,7 @@ def _set_output(t: Translation, config: Table) -> None:
         else:
             config.ignore([key, f"{key}_unit"], f"there is nothing to {ours}")
     if (unit := config.get("backup_after_unit", _UNITS, "minute")) in _MINUTES and config.has("backup_after"):
-        minutes = config.get("backup_after", amount, 0) * _MINUTES[unit]
+        minutes = config.get("backup_after", non_negative, 0) * _MINUTES[unit]
         t.set(config, "backup_after backup_after_unit", save_state_every_n_minutes=minutes or None)
     else:
         config.ignore(["backup_after", "backup_after_unit"], "a run keeps its latest state and resumes by itself")
@@ -157,9 +174,11 @@ def _set_output(t: Translation, config: Table) -> None:
 
 def _set_memory(t: Translation, config: Table, transformer: Table) -> None:
     t.carry(config, "train_dtype", "mixed_precision", precision, "fp16")
-    t.carry_if_on(config, "compile", "torch_compile", switch)
-    older = config.get("gradient_checkpointing", lambda mode: mode is True or (mode and lower(mode) != "off"), True)
-    t.carry_if_on(transformer, "gradient_checkpointing", "gradient_checkpointing", switch, bool(older))
+    t.carry_if_on(config, "compile", "torch_compile", loose_flag)
+    older = config.get(
+        "gradient_checkpointing", lambda mode: mode is True or (mode and lower_text(mode) != "off"), True
+    )
+    t.carry_if_on(transformer, "gradient_checkpointing", "gradient_checkpointing", loose_flag, bool(older))
     transformer.ignore(["dropout_probability"], "OneTrainer does not use it for Anima")
 
 

@@ -7,10 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from ....base.text_file import read_text
-from ....base.values import integer, path
+from ....base.values import (
+    choice,
+    fraction,
+    integer,
+    loose_flag,
+    loose_text,
+    lower_text,
+    natural,
+    non_negative,
+    path,
+    positive_integer,
+)
 from ....data.media.buckets import Size
 from ..documents import lower_keys
-from ..parsers import amount, choice, count, fraction, lower, switch, whole, words
 from ..subsets import Subset
 from ..table import Table, tables_of
 from ..translation import NO_FOLDER, Translation
@@ -27,7 +37,7 @@ def _entries(t: Translation, config: Table, key: str, file_key: str, usual: str)
         entries = tables_of(t.read_file(config.get(file_key, path, Path(usual)), file_key), key, t)
     enabled = []
     for entry in entries:
-        if entry.get("enabled", switch, True):
+        if entry.get("enabled", loose_flag, True):
             enabled.append(entry)
         else:
             entry.leave_out("it is not enabled")
@@ -37,12 +47,15 @@ def _entries(t: Translation, config: Table, key: str, file_key: str, usual: str)
 def _resolutions(value: Any) -> tuple[list[Size], bool]:
     """Return the sizes, and whether they are exact. `768x512` is, and `512,768` is a list of areas."""
     try:
-        if "x" in lower(value):
+        if "x" in lower_text(value):
             width, height = (
-                max(round(count(side) / _BUCKET_STEP), 1) * _BUCKET_STEP for side in lower(value).split("x")
+                max(round(positive_integer(side) / _BUCKET_STEP), 1) * _BUCKET_STEP
+                for side in lower_text(value).split("x")
             )
             return [(width, height)], True
-        return list(dict.fromkeys((count(side), count(side)) for side in lower(value).split(","))), False
+        return list(
+            dict.fromkeys((positive_integer(side), positive_integer(side)) for side in lower_text(value).split(","))
+        ), False
     except ValueError:
         raise ValueError('a size such as "1024", "512,768" or "768x512"') from None
 
@@ -63,14 +76,14 @@ def _shared_caption(t: Translation, text: Table) -> str | None:
 
 
 def _captions(t: Translation, text: Table, variations: int | None) -> dict[str, Any]:
-    shuffle, drops = text.get("enable_tag_shuffling", switch), text.get("tag_dropout_enable", switch)
-    kept, separator = text.get("keep_tags_count", whole, 1), text.get("tag_delimiter", words, ",")
+    shuffle, drops = text.get("enable_tag_shuffling", loose_flag), text.get("tag_dropout_enable", loose_flag)
+    kept, separator = text.get("keep_tags_count", natural, 1), text.get("tag_delimiter", loose_text, ",")
     dropout = text.get("tag_dropout_probability", fraction, 0) * bool(drops)
     for key, default, plain in (
         ("tag_dropout_mode", "full", "random"),
         ("tag_dropout_special_tags_mode", "none", "none"),
     ):
-        if (mode := text.get(key, lower, default)) != plain and dropout:
+        if (mode := text.get(key, lower_text, default)) != plain and dropout:
             t.differs.append(
                 f"{text.label(key)} is {mode.upper()}, but each tag after keep_tokens is dropped on its own."
             )
@@ -82,7 +95,7 @@ def _captions(t: Translation, text: Table, variations: int | None) -> dict[str, 
 
 
 def _repeats(t: Translation, concept: Table) -> float:
-    balancing = float(concept.get("balancing" if concept.has("balancing") else "repeats", amount, 1))
+    balancing = float(concept.get("balancing" if concept.has("balancing") else "repeats", non_negative, 1))
     if concept.get("balancing_strategy", choice("repeats samples"), "repeats") == "repeats":
         return balancing
     images = lower_keys(concept.values.get("concept_stats")).get("image_count")
@@ -97,14 +110,14 @@ def _repeats(t: Translation, concept: Table) -> float:
 
 def add_concepts(t: Translation, config: Table) -> None:
     usual = config.get("resolution", _resolutions, ([(512, 512)], False))
-    has_buckets, is_cached = (config.get(key, switch, True) for key in ("aspect_ratio_bucketing", "latent_caching"))
-    validates = config.get("validation", switch)
+    has_buckets, is_cached = (config.get(key, loose_flag, True) for key in ("aspect_ratio_bucketing", "latent_caching"))
+    validates = config.get("validation", loose_flag)
 
     def buckets(is_exact: bool) -> dict[str, Any]:
         return {"bucket_reso_steps": _BUCKET_STEP} if has_buckets and not is_exact else {"enable_bucket": False}
 
     for concept in _entries(t, config, "concepts", "concept_file_name", "training_concepts/concepts.json"):
-        old_kind = "validation" if concept.get("validation_concept", switch) else "standard"
+        old_kind = "validation" if concept.get("validation_concept", loose_flag) else "standard"
         kind, repeats = (
             concept.get("type", choice("standard validation prior_prediction"), old_kind),
             _repeats(t, concept),
@@ -116,13 +129,13 @@ def add_concepts(t: Translation, config: Table) -> None:
             continue
         image = concept.table("image")
         own = image.get("resolution_override", _resolutions, usual)
-        sizes, is_exact = own if image.get("enable_resolution_override", switch) else usual
-        crops, texts = (concept.get(key, count, 1) for key in ("image_variations", "text_variations"))
-        jitters = image.get("enable_crop_jitter", switch, True)
+        sizes, is_exact = own if image.get("enable_resolution_override", loose_flag) else usual
+        crops, texts = (concept.get(key, positive_integer, 1) for key in ("image_variations", "text_variations"))
+        jitters = image.get("enable_crop_jitter", loose_flag, True)
         values = {
             "image_dir": concept.need("path", path, NO_FOLDER),
-            "subfolders": concept.get("include_subdirectories", switch, False),
-            "flip_aug": image.get("enable_random_flip", switch) or None,
+            "subfolders": concept.get("include_subdirectories", loose_flag, False),
+            "flip_aug": image.get("enable_random_flip", loose_flag) or None,
             "random_crop": jitters or None,
             "crop_variants": min(crops, 100) if jitters and is_cached else None,
             "validation_split": 1 if kind == "validation" else None,
@@ -139,12 +152,12 @@ def add_samples(t: Translation, config: Table) -> None:
     for sample in _entries(t, config, "samples", "sample_definition_file_name", "training_samples/samples.json"):
         t.prompts.append(
             {
-                "prompt": sample.get("prompt", words, ""),
-                "negative_prompt": sample.get("negative_prompt", words, ""),
-                "width": sample.get("width", count, 512),
-                "height": sample.get("height", count, 512),
+                "prompt": sample.get("prompt", loose_text, ""),
+                "negative_prompt": sample.get("negative_prompt", loose_text, ""),
+                "width": sample.get("width", positive_integer, 512),
+                "height": sample.get("height", positive_integer, 512),
                 "seed": sample.get("seed", integer, 42) % 2**64,
-                "sample_steps": sample.get("diffusion_steps", count, 30),
-                "scale": sample.get("cfg_scale", amount, 7.0),
+                "sample_steps": sample.get("diffusion_steps", positive_integer, 30),
+                "scale": sample.get("cfg_scale", non_negative, 7.0),
             }
         )

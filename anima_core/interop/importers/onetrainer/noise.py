@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
+from ....base.values import choice, fraction, loose_flag, non_negative, positive, small_number
 from ....sampling.flow import shifted
 from .. import timesteps
 from ..optimizers import note_loss_scale, set_huber
-from ..parsers import amount, choice, fraction, moderate, positive, switch
 from ..table import Table
 from ..translation import Translation
 
@@ -40,12 +40,12 @@ def _unshifted(name: str, weight: float, bias: float, shift: float) -> tuple[Ten
 
 def set_timesteps(t: Translation, config: Table) -> None:
     name = config.get("timestep_distribution", choice(_DISTRIBUTIONS), "uniform")
-    weight, bias = (config.get(key, moderate, 0.0) for key in ("noising_weight", "noising_bias"))
+    weight, bias = (config.get(key, small_number, 0.0) for key in ("noising_weight", "noising_bias"))
     low, high = config.get("min_noising_strength", fraction, 0), config.get("max_noising_strength", fraction, 1)
     if low >= high:
         return t.problems.add("min_noising_strength must be below max_noising_strength.")
     shift, is_whole = config.get("timestep_shift", positive, 1.0), (low, high) == (0, 1)
-    if config.get("dynamic_timestep_shifting", switch):
+    if config.get("dynamic_timestep_shifting", loose_flag):
         if name == "logit_normal" and is_whole and not bias:
             return t.set(config, _KEYS, **timesteps.logit_normal(weight + 1) | {"timestep_sampling": "flux_shift"})
         shift = timesteps.shift_for_size(t, "dynamic_timestep_shifting")
@@ -67,7 +67,7 @@ def set_timesteps(t: Translation, config: Table) -> None:
 
 def set_loss(t: Translation, config: Table, scale: float) -> None:
     """`scale` is the factor of `loss_scaler`."""
-    strengths = {key: config.get(key, amount, default) for key, default in _LOSSES.items()}
+    strengths = {key: config.get(key, non_negative, default) for key, default in _LOSSES.items()}
     strongest, delta = max(strengths, key=strengths.__getitem__), config.get("huber_delta", positive, 1.0)
     t.problems.require(strengths[strongest], f"one of {', '.join(_LOSSES)} must be above 0.")
     if strongest in ("mse_strength", "mae_strength"):
@@ -77,8 +77,8 @@ def set_loss(t: Translation, config: Table, scale: float) -> None:
     for key in (key for key, strength in strengths.items() if strength and key != strongest):
         t.lacking.append(f"{key} = {strengths[key]:g} is left out: a run has one loss, and takes the strongest.")
     note_loss_scale(t, f"{strongest} with loss_scaler", strengths[strongest] * scale)
-    if t.carry_if_on(config, "masked_training", "masked_loss", switch):
-        outside, share = (config.get(key, amount, 0.1) for key in ("unmasked_weight", "unmasked_probability"))
+    if t.carry_if_on(config, "masked_training", "masked_loss", loose_flag):
+        outside, share = (config.get(key, non_negative, 0.1) for key in ("unmasked_weight", "unmasked_probability"))
         if outside or share:
             t.differs.append(
                 f"Masks always apply, and their black areas are not trained. OneTrainer gives those the "

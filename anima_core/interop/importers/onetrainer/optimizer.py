@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ....base.values import argument, choice, fraction, lower_text, non_negative, positive, positive_integer
 from ..documents import lower_keys
 from ..optimizers import set_optimizer
-from ..parsers import amount, argument, choice, count, fraction, lower, positive
 from ..table import Table
 from ..translation import Translation
 from .keys import OPTIMIZERS
@@ -30,8 +30,8 @@ def scaler(t: Translation, config: Table, key: str) -> int:
 
 
 def _set_rate(t: Translation, config: Table, transformer: Table) -> None:
-    rate, scale = config.get("learning_rate", amount, 3e-6), scaler(t, config, "learning_rate_scaler")
-    rate = transformer.get("learning_rate", amount, rate)
+    rate, scale = config.get("learning_rate", non_negative, 3e-6), scaler(t, config, "learning_rate_scaler")
+    rate = transformer.get("learning_rate", non_negative, rate)
     origin = transformer if transformer.has("learning_rate") else config
     t.set(origin, "learning_rate", learning_rate=rate * math.sqrt(scale))
     if scale != 1:
@@ -63,7 +63,7 @@ def _set_schedule(t: Translation, config: Table) -> None:
 def _warmup(t: Translation, config: Table) -> float:
     """OneTrainer reads a number up to 1 as a fraction of the run, and we one below 1."""
     written, accumulation = (
-        config.get("learning_rate_warmup_steps", amount, 200),
+        config.get("learning_rate_warmup_steps", non_negative, 200),
         t.values["gradient_accumulation_steps"],
     )
     if written > 1 and accumulation > 1:
@@ -76,7 +76,9 @@ def _warmup(t: Translation, config: Table) -> float:
 def _arguments(optimizer: Table, defaults: dict[str, Any]) -> dict[str, Any]:
     def value(name: str, default: Any) -> Any:
         if isinstance(default, tuple):
-            return tuple(optimizer.get(part, amount, one) for part, one in zip(_PARTS[name], default, strict=False))
+            return tuple(
+                optimizer.get(part, non_negative, one) for part, one in zip(_PARTS[name], default, strict=False)
+            )
         return optimizer.get(name, argument, default)
 
     return {name: value(name, default) for name, default in defaults.items()}
@@ -84,7 +86,7 @@ def _arguments(optimizer: Table, defaults: dict[str, Any]) -> dict[str, Any]:
 
 def set_training(t: Translation, config: Table, transformer: Table) -> None:
     optimizer = config.table("optimizer")
-    name = optimizer.get("optimizer", lower, "adamw")
+    name = optimizer.get("optimizer", lower_text, "adamw")
     remembered = lower_keys(lower_keys(config.values.get("optimizer_defaults")).get(name))
     optimizer.values = remembered | optimizer.values  # a preset has its arguments only there
     config.ignore(["optimizer_defaults"], "it only fills in what the chosen optimizer's own table leaves out")
@@ -96,7 +98,7 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
     if "schedule_free" in name:
         keys = [f"learning_rate_{key}" for key in ("scheduler", "cycles", "min_factor")]
         config.ignore(keys, "OneTrainer has no schedule for a schedule-free optimizer")
-        own_warmup = int(config.get("learning_rate_warmup_steps", amount, 200))
+        own_warmup = int(config.get("learning_rate_warmup_steps", non_negative, 200))
         arguments |= {"warmup_steps": own_warmup} if name.startswith("schedule_free") else {}
     else:
         _set_schedule(t, config)
@@ -107,8 +109,11 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
             optimizer.lacks(key, "only OneTrainer's own version of this optimizer has it")
     optimizer.ignore(optimizer.rest(), f"it is no argument of {t.values['optimizer_type']} here")
     default_clip = 0 if "clip_grad_norm" in config.values else 1.0  # null turns it off
-    t.set(config, "clip_grad_norm", max_grad_norm=config.get("clip_grad_norm", amount, default_clip))
-    decay, interval = config.get("ema_decay", fraction, 0.999), config.get("ema_update_step_interval", count, 5)
+    t.set(config, "clip_grad_norm", max_grad_norm=config.get("clip_grad_norm", non_negative, default_clip))
+    decay, interval = (
+        config.get("ema_decay", fraction, 0.999),
+        config.get("ema_update_step_interval", positive_integer, 5),
+    )
     if config.get("ema", choice("off gpu cpu"), "off") != "off":
         t.set(config, "ema ema_decay ema_update_step_interval", ema_decay=decay ** (1 / interval))
         t.differs += [f"The EMA is updated at every step, not every {interval}, with a decay to match."] * (
