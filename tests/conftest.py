@@ -30,8 +30,10 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # C++ without SIMD compi
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("host") or item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.xdist_group("host"))
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("gpu"))
+        elif item.get_closest_marker("host"):  # each process has a host of its own, and a file's tests share runs
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
         elif "trained" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("processes"))
 

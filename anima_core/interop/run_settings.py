@@ -199,15 +199,16 @@ def read_settings(
 
 
 def _declared_values(settings: TrainSettings) -> dict[str, Any]:
-    """Every setting is spelled out, so that a later default changes no stored run. A group that is off is left out."""
+    """What changes the result is spelled out even at its default, unless its whole group is off."""
     values = {}
     for name, group, _ in walk("train", settings):
-        is_off = not getattr(group, "is_in_use", True) and group == type(group)()
-        if is_off or (name == "fine_tune" and settings.method.freezes_model):
+        if name == "fine_tune" and settings.method.freezes_model:
             continue
+        is_on = getattr(group, "is_in_use", True)
         for declared in settings_of(type(group)):
             value = getattr(group, declared.name)
-            if not (declared.in_network_args or declared.custom_key or value in ("", ())):
+            is_wanted = value != declared.default or (is_on and declared.affects_result) or name in ("train", "output")
+            if is_wanted and not (declared.in_network_args or declared.custom_key or value in ("", ())):
                 values[declared.key] = value
     return values
 

@@ -11,12 +11,13 @@ const OUTPUTS = {
 };
 
 export function showOnFollowers(trainer, run) {
-  if (!trainer.graph || trainer.graph !== (app.rootGraph ?? app.graph) || !run.name) return;
+  if (!trainer.graph || trainer.graph !== (app.rootGraph ?? app.graph)) return;
   const followers = new Set(nextOf(trainer));
   for (const node of followers) nextOf(node).forEach((next) => followers.add(next));
   for (const node of [...followers].filter(({ comfyClass }) => comfyClass in OUTPUTS)) {
     const shown = app.nodeOutputs[node.id];
-    const restored = { ...OUTPUTS[node.comfyClass](run), anima_run: [run.name], anima_restored: true };
+    if (!shown && !run.name) continue;
+    const restored = { ...OUTPUTS[node.comfyClass](run), anima_run: [run.name ?? ""], anima_restored: true };
     const isItsOwn = shown?.anima_run?.[0] === run.name && !shown.anima_restored;
     if (isItsOwn || JSON.stringify(shown) === JSON.stringify(restored)) continue;
     app.nodeOutputs = { ...app.nodeOutputs, [node.id]: restored };

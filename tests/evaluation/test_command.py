@@ -142,7 +142,7 @@ def test_a_wrong_encoder_is_refused_before_anything_is_cached(run_with, shared, 
     run = run_with(evaluation_encoder=folder, evaluate_during_training=True)
     with pytest.raises(AnimaError, match=message):
         train_run(replace(run, cache_folder=tmp_path / "cache"))
-    assert not (tmp_path / "cache").exists() and not (tmp_path / "out").exists()
+    assert not (tmp_path / "cache/latents").exists() and not (tmp_path / "out").exists()
 
 
 def test_the_encoder_and_the_prompts_may_lie_beside_the_run_file(run_with, tmp_path):

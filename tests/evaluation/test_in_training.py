@@ -122,8 +122,8 @@ def test_an_exported_run_takes_its_encoder_and_brings_its_scores_home(run_with, 
     monkeypatch.chdir(there := unpacked(export(run, tmp_path).archive, tmp_path / "rented"))
     shutil.copytree(run.files.model.parent, there / "models/diffusion_models", ignore=shutil.ignore_patterns("[cdp]*"))
     assert str(run.settings.evaluation.encoder) not in (there / "mine.run.toml").read_text() and rented.main([]) == 0
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/mine.safetensors").write_text("another LoRA")
+    (tmp_path / "loras").mkdir()
+    (tmp_path / "loras/mine.safetensors").write_text("another LoRA")
     returned = take_back_zip(incoming(there / "mine-trained.zip"), home_in(tmp_path))
     report = returned.runs[0].run.report()
     assert [one.path.name for one in report.checkpoints] == ["mine_2-step000001.safetensors", "mine_2.safetensors"]

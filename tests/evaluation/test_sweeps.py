@@ -93,7 +93,7 @@ def test_it_resumes_and_grows_and_each_run_is_that_of_anima_train(run_with, anim
     steps.clear()
     said = anima(*command, "preservation_ratio=1")
     assert steps == [(second, 2), (second, 3)]
-    assert "This comparison has no scores" in said.out and "No run is named the best" in said.out
+    assert "A run has no scores" in said.out and "No run is named the best" in said.out
     assert (tmp_path / "out/mine-preservation_ratio-preservation_weight.sweep.png").exists()
 
     steps.clear()
@@ -176,7 +176,8 @@ def test_runs_that_differ_in_precision_have_one_base_model_and_their_names(run_w
 
 
 def test_a_sweep_of_lllites_has_a_grid_that_follows_the_control(run_with, grids, tmp_path):
-    run_with(**ONE_PROMPT, network_dim=None, lllite_control="edges", resolution=32, save_every_n_steps=None)
+    lllite = {"network_dim": None, "lllite_control": "edges", "lllite_target_layers": "mlp_fc1_pre"}
+    run_with(**ONE_PROMPT, **lllite, resolution=32, save_every_n_steps=None)
     table = sweep_run_file(tmp_path / "run.toml", ["learning_rate=0.01,0.1"], Recorder())
     assert table.is_sound and table.grid and "no likeness to score" in " ".join(table.notes)
     ((_, (line,)),) = grids

@@ -9,14 +9,20 @@ from safetensors.torch import load_file
 from anima_core.base.encoders import PIXELS
 from anima_core.base.errors import AnimaError
 from anima_core.data.cache.entries import read_entry
+from anima_core.data.media.images import to_image
 from anima_core.data.media.rendering import render_images
+from anima_core.data.sources.scan import scan
+from anima_core.demo import miniature
 from anima_core.jobs.caching import cache_run
 from anima_core.methods.lllite.edges import canny
+from anima_core.pipeline.file_models import FileModels
+from anima_core.pipeline.pipeline import Pipeline
+from anima_core.pipeline.prompts import Prompt
 from anima_core.training.objectives.inpainting import random_mask
 from anima_core.weights.tensor_file import open_weights
 
 from ..helpers import draw_pictures
-from .kit import PREVIEW, levels_apart, panels, sampled
+from .kit import PREVIEW, PROMPT, levels_apart, panels, sampled
 
 CONTROL = {"network_module": None, "lllite_control": "edges"}
 INPAINTING = {"lllite_control": "image", "lllite_cond_in_channels": 4, "lllite_inpaint_masked_input": True}
@@ -54,6 +60,15 @@ def test_it_trains_previews_and_resumes(runs, more):
         assert set(control.tobytes()) == {0, 255}
     assert open_weights(trained.path).metadata["lllite.inpaint_masked_input"] == str(more is INPAINTING).lower()
     runs.assert_resumes(trained, **settings, no_metadata=True)
+
+
+def test_a_pipeline_draws_its_file_as_the_preview_did(runs):
+    trained = runs(**CONTROL, **PREVIEW, lllite_edge_low=0.05, lllite_target_layers="mlp_fc1_pre", lllite_multiplier=2)
+    pipeline = Pipeline(FileModels(miniature.FILES), default_image=scan(runs.read().sources))
+    prompt = Prompt(PROMPT, "blurry", 64, 64, 5, 2, 2)
+    at_1, at_0 = (to_image(next(pipeline.with_result(trained.path, strength).draw([prompt]))) for strength in (1, 0))
+    assert levels_apart(at_1, panels(runs.previews()[0])[1]) <= 1 < levels_apart(at_1, at_0)
+    assert levels_apart(at_0, sampled()) <= 1
 
 
 def test_it_starts_as_the_base_model_and_goes_on_from_a_file(runs):

@@ -7,10 +7,13 @@ import pytest
 
 from anima_core.base.files import new_work_folder
 from anima_core.cli import rented
+from anima_core.interop.run_file import read_run_file
 
+from ..data.test_uploads import stored
 from ..kills import abandon
 from ..training.kit import logged
 from .test_browser import TRAINER, expect
+from .test_configs import LORA
 
 pytestmark = [pytest.mark.host, pytest.mark.browser]
 ADD_EXPORT = """{
@@ -52,6 +55,7 @@ def test_a_paused_run_goes_away_and_comes_back(canvas, host, name, tmp_path, mon
     assert steps == list(range(1, step + 2))
     own = host.call(f"/anima_nodes/run/workflow?kind=loras&run={name}_2")["output"]
     assert [node["inputs"].get("export") for node in own.values() if node["class_type"] == TRAINER] == [None]
+    assert read_run_file(host.base / f"output/loras/{name}_2.run.toml", print).sources[0].folder.exists()
     page.press("final")
     page.page.wait_for_function("app.graph.nodes.at(-1).type === 'LoraLoaderModelOnly'")
     listed = "app.graph.nodes.at(-1).widgets.map((w) => w.options.values?.includes(w.value) && w.value)[0]"
@@ -59,6 +63,18 @@ def test_a_paused_run_goes_away_and_comes_back(canvas, host, name, tmp_path, mon
 
     page.drop((400, 70), tmp_path / name)
     expect(page.page.get_by_role("alert").filter(has_text="already")).to_be_visible()
+
+    (config := tmp_path / "dropped.toml").write_text(LORA)
+    page.open("check_dataset")
+    page.look_at("AnimaDataset", 0.7)
+    before = stored(host.base / "input")
+    page.drop(page.point_in("AnimaDataset"), results)
+    page.wait_for_state("finished")
+    page.open("check_dataset")
+    page.look_at("AnimaDataset", 0.7)
+    page.drop(page.point_in("AnimaDataset"), config)
+    page.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename === 'dropped'")
+    assert stored(host.base / "input") == before
 
 
 def test_an_upload_that_stops_short_stores_nothing(host):

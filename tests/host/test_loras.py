@@ -12,6 +12,8 @@ from anima_core.methods.lora.editing import merged
 from anima_core.methods.lora.keys import KEY_STYLES, lora_tensors
 from anima_core.methods.lora.layers import attached
 from anima_core.methods.lora.updates import DoRAWeights
+from anima_core.runs.lora_file import LoraFile
+from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..helpers import qwen3_lora, random_adapter, random_lora, with_depth
@@ -167,3 +169,24 @@ def test_a_tools_result_is_the_file_that_loads_and_is_made_once(host, name):
         assert got.ran(converted) and got.ran(merge) and error(got["got"], got["want"]) < 1e-3
     made = sorted(path.stem.removeprefix(name) for path in (host.base / "output").glob(f"*/{name}*"))
     assert made == ["_kohya_2", "_kohya_2_rank4", "_kohya_2_rank4_merged"]
+
+
+def test_a_trainers_file_name_links_to_a_loader_and_a_second_remap_is_the_first(host, folder, name):
+    flow = Flow()
+    models = g.ours(flow)
+    cache = g.cached(flow, models, name, resolution=32, trigger_word="zork")
+    trained = g.trained(flow, models.model, cache, name, steps=1)
+    tuned = g.with_lora(flow, models.model, trained[3])
+    flow.add("AnimaExtractLoRA", base=models.model, tuned=tuned, rank=2, name=f"{name} extracted")
+    flow.add("AnimaTrainLLLite", model=models.model, cache=cache[0], name=name, steps=1)
+    host.run(flow)
+    extracted = LoraFile(host.base / f"output/loras/{name} extracted.safetensors")
+    assert (extracted.usage.triggers, extracted.size) == (("zork",), (32, 32))
+
+    stored = open_weights(host.base / f"output/model_patches/{name}.safetensors")
+    save_file(stored.tensors(), host.base / f"output/model_patches/{name}_28.safetensors")
+    for given in ("", f"{name}_28_40_blocks"):
+        flow = Flow()
+        flow.add("AnimaRemapLLLite", patch_name=f"{name}_28.safetensors", made_for=28, name=given)
+        host.run(flow)
+    assert len(list(host.base.glob(f"output/model_patches/{name}_28_40*"))) == 1

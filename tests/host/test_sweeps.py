@@ -1,5 +1,8 @@
 """Sweeps and comparisons on the canvas."""
 
+import shutil
+from urllib.parse import quote
+
 import pytest
 
 from ..evaluation.kit import tiny_dinov2
@@ -7,7 +10,8 @@ from ..helpers import draw_pictures
 from ..training.kit import same
 from . import graphs as g
 from .server import Flow
-from .test_evaluating import QUICK, id_of, result_of, scoring, small
+from .test_configs import Dropped
+from .test_evaluating import QUICK, id_of, panel, result_of, scoring, small
 
 pytestmark = pytest.mark.host
 SWEEP, COMPARE = "AnimaSweepSettings", "AnimaCompareRuns"
@@ -49,12 +53,13 @@ def test_the_template_trains_its_four_runs(host, swept, name):
     prompt["scoring"]["inputs"] |= {key: sweep["inputs"][key] for key in ("text_encoder", "vae")}
     trainer["inputs"]["evaluation"] = ["scoring", 0]
     host.run(prompt)
-    assert len({row["run"] for row in table_of(host, name)["rows"]}) == 4
+    rows = table_of(host, name)["rows"]
+    assert len({row["run"] for row in rows}) == 4 and {row["status"] for row in rows} <= {"finished", "best"}
 
 
 def test_each_run_is_the_one_that_its_widgets_would_give(host, swept):
-    assert swept["headings"][0] == "rank" and {"likeness", "drift", "copying"} < set(swept["headings"])
-    assert [row["cells"][0] for row in swept["rows"]] == ["1", "4"]
+    assert swept["headings"][-1] == "rank" and {"likeness", "drift", "copying"} < set(swept["headings"])
+    assert [row["cells"][-1] for row in swept["rows"]] == ["1", "4"]
     assert (host.base / "output/loras" / swept["grid"]["filename"]).exists()
     flow = flow_of("swept", "by_hand", resolution=48, rank=4)
     trainer = flow.nodes[-1]
@@ -71,6 +76,59 @@ def test_a_cancelled_sweep_keeps_its_finished_runs_and_says_where_it_stopped(hos
     assert host.run(flow_of("swept", name, "steps = 1, 100000"), fails=True, meanwhile=cancel).interrupted
     table = table_of(host, name)
     assert [row["status"] for row in table["rows"]] == ["finished", "stopped"] and "Press Run" in table["remarks"][0]
+    assert panel(host, name)["name"] == table["rows"][1]["run"] and panel(host, name)["state"] == "stopped"
+
+
+@pytest.mark.slow
+def test_a_sweep_that_only_the_disk_knows_shows_a_run_in_the_panel(host, swept, new_host):
+    other = new_host()
+    shutil.copytree(host.base / "output/loras", other.base / "output/loras", dirs_exist_ok=True)
+    shown = panel(other, "swept")
+    other.stop()
+    assert shown["name"] in [row["run"] for row in swept["rows"]] and len(shown["loss"]) == 2
+
+
+def test_lllites_are_swept_and_compared(host, swept, name):
+    flow = Flow()
+    models = g.ours(flow)
+    sweep = flow.add(SWEEP, **models.encoders, tries="seed = 1, 2")[0]
+    cache, previews = g.cached(flow, models, "swept", resolution=32)[0], g.previews(flow, models, steps=1)
+    flow.add("AnimaTrainLLLite", model=models.model, cache=cache, name=name, steps=1, sweep=sweep, previews=previews)
+    host.run(flow)
+    assert host.call(f"/anima_nodes/sweep?kind=model_patches&name={name}")["grid"]
+
+    flow = Flow()
+    inputs = g.ours(flow)._asdict() | {"steps": 1, "width": 32, "height": 32}
+    flow.keep(runs=flow.add(COMPARE, **inputs, runs=f"{name}-seed=1\n{name}-seed=2")[0])
+    flow.keep(steps=flow.add("AnimaCompareCheckpoints", **inputs, run=f"{name}-seed=1", prompts="a")[0])
+    outcome = host.run(flow)
+    assert outcome["runs"].shape[2] > outcome["steps"].shape[2] and "The grid lacks" not in str(outcome.history)
+
+
+def test_prompt_sliders_are_compared_and_their_run_file_opens(host, name):
+    changes = {
+        "AnimaLoader": g.MINIATURE,
+        "AnimaBlankDataset": {"resolution": 64},
+        "AnimaPreviewSettings": {"steps": 1},
+    }
+    for seed in (1, 2):
+        trainer = {"steps": 1, "rank": 2, "seed": seed}
+        host.run(g.shipped("train_slider", Name={"value": f"{name}{seed}"}, AnimaTrainLoRA=trainer, **changes))
+    flow = Flow()
+    node = flow.add(COMPARE, **g.ours(flow)._asdict(), runs=f"{name}1\n{name}2", steps=1)
+    flow.keep(grid=node[0])
+    outcome = host.run(flow)
+    assert "is a slider" in outcome.text(node) and "outside the folders" not in str(outcome.history)
+
+    files = {path.name: path.read_text() for path in host.base.glob(f"output/loras/{name}1.*") if "toml" in path.name}
+    prompts = (host.base / f"output/loras/{name}1.prompts.json").read_text()
+    dropped = Dropped(
+        host,
+        files[f"{name}1.run.toml"],
+        **{f"{name}1.dataset_toml": files[f"{name}1.dataset.toml"], f"{name}1.prompts_json": prompts},
+    )
+    assert dropped["AnimaBlankDataset"] == {"resolution": 64} and "Before you run" not in dropped.notes
+    assert "already finished" in host.run(dropped.prompt).log
 
 
 @pytest.mark.parametrize(
@@ -101,8 +159,9 @@ def test_finished_runs_are_compared_by_name(host, swept):
     names = [row["run"] for row in swept["rows"]]
     outcome, key = compared(*names)
     (view,) = outcome.history["outputs"][key]["anima_table"]
-    assert view["headings"][:2] == ["network_dim", "network_alpha"] and outcome["grid"].shape[2] > 3 * 160
-    assert [row["cells"][2:] for row in view["rows"]] == [row["cells"][1:] for row in swept["rows"]]
+    assert view["headings"][-2:] == ["network_dim", "network_alpha"] and outcome["grid"].shape[2] > 3 * 160
+    assert [row["cells"][:-2] for row in view["rows"]] == [row["cells"][:-1] for row in swept["rows"]]
+    assert host.call(f"/anima_nodes/comparison?runs={quote(chr(10).join(names))}")["rows"] == view["rows"]
     assert "two runs or more" in compared(names[0], fails=True)[0].error
 
 

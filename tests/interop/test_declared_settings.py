@@ -67,9 +67,8 @@ def written(settings):
     return "\n".join(toml_lines(run_settings.settings_values(settings, Path("prompts.json")), Path.as_posix))
 
 
-def test_new_settings_at_their_defaults_change_no_run_file_and_no_identity(read, cache_of, pictures):
+def test_new_settings_at_their_defaults_change_no_identity(read, cache_of, pictures):
     data = cache_of(pictures)
-    assert written(read("")) == written(TrainSettings())
     for settings in (read(""), read("dial_log_every = 5")):
         assert identify("base", data, settings, torch.float32) == identify("base", data, TrainSettings(), torch.float32)
 

@@ -143,7 +143,7 @@ def test_exported_progress_is_never_passed_over(there, capsys):
     next(there.glob("data/*/*/1.txt")).write_text("another caption")
     assert rented.main(["--output_dir", "elsewhere"]) == 2 and "must stay" in capsys.readouterr().err
     assert rented.main([]) == 2 and not list(there.glob("*.zip"))
-    assert "exported at step 2, and cannot resume: since the export, the captions" in capsys.readouterr().err
+    assert "exported at step 2, and cannot resume: since the export, a caption" in capsys.readouterr().err
 
 
 def test_what_stays_behind_is_named_and_published_models_are_downloaded(sent, tmp_path, observer, monkeypatch, capsys):

@@ -18,11 +18,13 @@ from anima_core.methods.lora.keys import KEY_STYLES, lora_tensors, read_adapter
 from anima_core.methods.lora.settings import LoraSettings
 from anima_core.methods.lora.strengths import Strengths
 from anima_core.methods.lora.updates import LoRAWeights, updated
+from anima_core.runs.lora_file import LoraFile
 from anima_core.weights.lazy import Weights
 from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..helpers import qwen3_lora, random_adapter, random_lora, with_depth
+from ..jobs.publishing_kit import give_scores
 from ..training.kit import ADAPTERS
 
 LAYER = "blocks.0.self_attn.output_proj"
@@ -317,3 +319,19 @@ def test_a_mistake_is_one_line_and_writes_nothing(anima, tmp_path, arguments, me
     (line,) = anima("lora", *arguments, status=2).err.splitlines()
     assert message in line and len(list(tmp_path.iterdir())) == 2
     assert open_weights(tmp_path / "a.safetensors").entries.keys() == tensors.keys()
+
+
+def test_a_resized_or_extracted_lora_keeps_its_trigger_size_dtype_and_verdict(anima, run_file, tmp_path):
+    anima("train", run_file("trigger_word = 'zork'\nsave_precision = 'bf16'"))
+    give_scores(trained := tmp_path / "out/mine.safetensors", 0.5)
+    anima("lora", "resize", trained, "--rank", 2, "--out", "out/half.safetensors")
+    half = tmp_path / "out/half.safetensors"
+    assert half.stat().st_size < 0.65 * trained.stat().st_size and not LoraFile(half).verdict().has_learned
+
+    tuning = run_file("trigger_word = 'zork'\nsave_precision = 'bf16'")
+    tuning.write_text(tuning.read_text().replace("network_dim = 4", ""))
+    tuned = anima("train", tuning, "--output_name", "tuned").out.strip()
+    anima("lora", "extract", tuned, "--model", miniature.MODEL, "--rank", 2, "--out", "extracted.safetensors")
+    for file in map(LoraFile, (half, tmp_path / "extracted.safetensors")):
+        assert (file.usage.triggers, file.size) == (("zork",), (64, 64))
+        assert {entry.dtype for entry in open_weights(file.path).entries.values()} == {torch.bfloat16}

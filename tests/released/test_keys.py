@@ -1,4 +1,4 @@
-"""Caches and runs of the release keep their names, and run files their text."""
+"""Caches and runs of the release keep their names, and run files their meaning."""
 
 import shutil
 
@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from . import recording
-from .expected import recorded
+from .expected import as_read, recorded
 from .recording import RECORDED, cache_run, read_run
 
 
@@ -22,7 +22,8 @@ def test_a_dataset_keeps_its_cache_keys_and_its_runs_identity(work, name):
 
 
 def test_wan_clips_keep_their_cache_keys_and_their_runs_identity(work):
-    assert recording.wan_case(work) == recorded("wan")
+    got, want = recording.wan_case(work), recorded("wan")
+    assert got | {"written": as_read(got["written"])} == want | {"written": as_read(want["written"])}
 
 
 def test_a_released_cache_is_reused_whole(work):
@@ -46,5 +47,5 @@ def test_settings_keep_their_identity_and_recipe(work, plain, name):
 
 
 @pytest.mark.parametrize("name", recorded("written"))
-def test_the_written_run_file_keeps_its_text(work, name):
-    assert recording.written_case(work, name) == recorded("written")[name]
+def test_the_written_run_file_keeps_its_meaning(work, name):
+    assert as_read(recording.written_case(work, name)) == as_read(recorded("written")[name])

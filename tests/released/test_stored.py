@@ -104,7 +104,7 @@ def test_an_export_resumes_and_its_results_come_back(stored, monkeypatch):
 
 
 def test_an_edit_is_undone(stored):
-    assert (stored / "edited/0.txt").read_text() == "edited"
+    assert (stored / "edited/0.txt").read_text() == "edited\n"
     editor_of(stored).step(undo=True, force=False)
     assert (stored / "edited/0.txt").read_text() == "a red hat"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from . import recording
-from .expected import recorded
+from .expected import as_read, recorded
 from .recording import RECORDED
 
 RUNS = {**recorded("trainings"), "resumed": recorded("resumed")}
@@ -50,8 +50,8 @@ def result_of(work):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_gives_the_released_result(result_of, name):
     got, want = result_of(name), RUNS[name]
-    for part in ("name", "layout", "written"):
-        assert got[part] == want[part]
+    assert (got["name"], got["layout"]) == (want["name"], want["layout"])
+    assert as_read(got["written"]) == as_read(want["written"])
     metadata = {key: text.replace('{"pictures": ', '{"dataset": ') for key, text in want["metadata"].items()}
     assert {key: got["metadata"].get(key) for key in metadata} == metadata  # the tags no longer name their folder
     assert got["losses"] == pytest.approx(want["losses"], rel=LOSS_TOLERANCE)

@@ -15,8 +15,12 @@ from anima_core.base.errors import AnimaError, Cancelled
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import Anima
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.caching import open_models
+from anima_core.jobs.training import train, train_run
 from anima_core.methods.finetune.settings import FineTuneSettings
 from anima_core.methods.lora.settings import LoraSettings, Targets
+from anima_core.runs.folder import RunFolder
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.memory.settings import MemorySettings
 from anima_core.training.optim.kinds import KINDS
@@ -27,7 +31,7 @@ from anima_core.weights.lazy import Weights
 from anima_core.weights.metadata import About
 from anima_core.weights.tensor_file import open_weights
 
-from ..helpers import Recorder
+from ..helpers import Recorder, draw_pictures
 from .kit import ADAPTERS, DROPOUTS, Failing, flat, logged, optimizer, out_of_memory, same
 
 
@@ -284,3 +288,23 @@ def test_state_of_version_1_still_resumes(run, tmp_path, observer):
     shutil.copy(Path(__file__).with_name("version_1.state"), tmp_path / "a.state")
     resumed, whole = run(**settings), run("whole", **settings)
     assert "Resuming a from step 2" in observer.text and torch.allclose(flat(resumed), flat(whole), atol=1e-4)
+
+
+def test_resume_goes_on_with_a_corrected_dataset_as_a_new_run(run_file, pictures, observer):
+    def start(more="", resume="mine"):
+        run = read_run_file(run_file(more), print)
+        return train(run, open_models(run), observer, resume=resume)
+
+    with pytest.raises(Cancelled):
+        train_run(read_run_file(run_file(), print), Recorder(("Training", 2)))
+    state = RunFolder(pictures.parent / "out/mine.safetensors").record.state.read_bytes()
+    (pictures / "0.txt").write_text("a corrected caption")
+    with pytest.raises(AnimaError, match=r"cannot resume from step 2 of 3: .*seed was 0"):
+        start("seed = 1")
+    trained = start()
+    assert "a caption or the text encoder changed. It goes on from step 2 with that, as mine_2" in observer.text
+    assert [one.step for one in RunFolder(trained.path).checkpoints()] == [2, 3] and len(trained.losses) == 3
+    assert trained.path.with_name("mine.state").read_bytes() == state and start(resume="").reused
+    draw_pictures(pictures / "more", 11, seed=3)
+    start(resume="")
+    assert "since mine_2, 11 images were added" in observer.text

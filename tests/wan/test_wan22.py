@@ -1,18 +1,25 @@
 """Wan 2.2: TI2V-5B with its VAE, and the two experts. The host's tests compare them with ComfyUI's."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
 import torch
 
 from anima_core import read_run_file, train_run
 from anima_core.base.errors import AnimaError, Cancelled
+from anima_core.cli import rented
 from anima_core.data.batches import Batch
 from anima_core.families import open_model
 from anima_core.families.wan.family import WAN_5B
 from anima_core.families.wan_vae.wan22 import WAN22_VAE
 from anima_core.interop.run_file import write_run
 from anima_core.jobs.publishing.publishing import publish_lora
-from anima_core.pipeline.file_models import load_codec
+from anima_core.jobs.sweeps.running import sweep_run_file
+from anima_core.pipeline.file_models import FileModels, load_codec
 from anima_core.pipeline.model_files import VaeOptions
+from anima_core.pipeline.pipeline import Pipeline
+from anima_core.pipeline.prompts import Prompt
 from anima_core.runs.record import RunRecord
 from anima_core.sampling.flow import NoiseSettings
 from anima_core.training.objectives.experts import OneExpertLoss
@@ -21,7 +28,9 @@ from anima_core.weights.tensor_file import open_weights
 
 from ..conformance.kit import error
 from ..devices.kit import process_state
+from ..evaluation.kit import quick, tiny_dinov2
 from ..helpers import Recorder
+from ..jobs.test_export import export, paused, unpacked
 from ..training.kit import same
 from .kit import CPU
 
@@ -104,6 +113,30 @@ def test_both_experts_preview_and_resume_under_another_plan(train, wan_files, tm
     assert "A LoRA for Wan 2.2 A14B." in card and "It is for both experts" in card
     with pytest.raises(AnimaError, match="the same model"):
         train(dit=low, dit_high_noise=low)
+
+
+def test_two_experts_are_drawn_scored_swept_and_exported(wan_run, wan_files, tmp_path, monkeypatch):
+    low, high = (wan_files.model_22(f"t2v_{noise}") for noise in ("low", "high"))
+    scoring = quick(tiny_dinov2(tmp_path / "dinov2"))
+    file = wan_run(dit=low, dit_high_noise=high, max_train_steps=2, **PREVIEW, **scoring)
+    table = sweep_run_file(file, ["seed=1,2"], Recorder())
+    assert table.grid and not table.notes and all(row.overall is not None for row in table.runs)
+
+    run = read_run_file(file, print)
+    prompt = Prompt("a red square", width=32, height=32, sample_steps=3)
+    both, alone = (
+        Pipeline(FileModels(files)).with_result(table.runs[0].path).sample([prompt], observer := Recorder())[0]
+        for files in (run.files, replace(run.files, high_noise_model=None))
+    )
+    assert error(both, alone) > 0.01 and "trained on two experts" in observer.text
+
+    paused(run, 1)
+    monkeypatch.chdir(there := unpacked(export(run, tmp_path).archive, tmp_path / "rented"))
+    exported = read_run_file(there / "mine.run.toml", print).files
+    for name in ("model", "high_noise_model", "text_encoder", "vae"):
+        (there / getattr(exported, name)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(getattr(run.files, name), there / getattr(exported, name))
+    assert rented.main([]) == 0 and same(there / "output/mine.safetensors", train_run(run))
 
 
 @pytest.mark.parametrize("kind", ["experts", "5b"])
