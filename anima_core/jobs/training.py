@@ -87,7 +87,10 @@ def train(
     # A traceback keeps its functions' closures, and with them the model. A stop or a user's error needs none.
     failure.__traceback__ = failure.__context__ = failure.__cause__ = None
     release_frames(failure)
-    raise failure
+    try:
+        raise failure
+    finally:
+        del failure  # or it and this frame would keep each other, and the models, alive
 
 
 def _prepare(

@@ -8,6 +8,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from anima_core.data.sources.captions import TRIGGER_PLACEHOLDER
 from tools.workflows.canvas import DOWNLOADS
 from tools.workflows.templates import TEMPLATES
 
@@ -48,10 +49,11 @@ def test_each_template_opens_whole_and_keeps_its_values(canvas, vue):
     for template in TEMPLATES:
         page.open(template)
         assert page.page.evaluate("app.graph.nodes.every((node) => node.type in LiteGraph.registered_node_types)")
-        assert inputs_of(page.prompt()) == inputs_of(shipped(template)), template
+        expected = inputs_of(shipped(template, TRIGGER_PLACEHOLDER))
+        assert inputs_of(page.prompt()) == expected, template
         assert_apart(page, vue)
         page.load(page.page.evaluate("app.graph.serialize()"), template)
-        assert inputs_of(page.prompt()) == inputs_of(shipped(template)), template
+        assert inputs_of(page.prompt()) == expected, template
 
     page.open("train_lora")
     assert page.get(TRAINER, "learning_rate") == 2e-5

@@ -79,4 +79,4 @@ def test_a_fine_tunes_checkpoints_are_loaded_whole(host, folder, name):
     assert "Anima Save Settings" in outcome.text(node) and not torch.equal(outcome["base"], outcome["tuned"])
     assert host.call(f"/anima_nodes/run?kind=diffusion_models&name={name}")["result"]["subfolder"] == "diffusion_models"
     node.inputs["strengths"] = "0.5"
-    assert "Set strengths to 1" in host.run(flow, fails=True).error
+    assert "Set its strength to 1" in host.run(flow, fails=True).error

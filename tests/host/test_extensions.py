@@ -56,12 +56,13 @@ def test_the_trainers_model_and_text_encoder_draw_what_its_preview_shows(host, f
     assert levels_apart(preview, adapted) <= 2 and levels_apart(preview, frozen) > 10
 
 
-def test_a_run_that_trains_no_text_encoder_says_so_to_a_node_that_wants_one(host, folder, name):
+def test_a_run_that_trains_no_text_encoder_blocks_a_node_that_wants_one(host, folder, name):
     flow = Flow()
     models = g.ours(flow)
     trained = g.trained(flow, models.model, g.cached(flow, models, name), name, steps=1)
-    flow.keep(text=flow.add("Qwen3T5Encode", text_encoder=trained[4], text="a")[0])
-    assert "trains no text encoder" in host.run(flow, fails=True).error
+    shown = flow.add("PreviewAny", source=flow.add("Qwen3T5Encode", text_encoder=trained[4], text="a")[0])
+    outputs = host.run(flow).history["outputs"]
+    assert str(trained.id) in outputs and str(shown.id) not in outputs
 
 
 @pytest.mark.slow

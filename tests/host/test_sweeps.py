@@ -8,6 +8,7 @@ import pytest
 from ..evaluation.kit import tiny_dinov2
 from ..helpers import draw_pictures
 from ..training.kit import same
+from ..training.kit import logged
 from . import graphs as g
 from .server import Flow
 from .test_configs import Dropped
@@ -70,7 +71,7 @@ def test_each_run_is_the_one_that_its_widgets_would_give(host, swept):
 
 def test_a_cancelled_sweep_keeps_its_finished_runs_and_says_where_it_stopped(host, swept, name):
     def cancel():
-        host.wait_for(lambda: [r["status"] for r in (table_of(host, name) or {"rows": []})["rows"]][1:] == ["training"])
+        host.wait_for(lambda: len(logged(host.base / f"output/loras/{name}-steps=100000.safetensors")) > 1)
         host.call("/interrupt", {})
 
     assert host.run(flow_of("swept", name, "steps = 1, 100000"), fails=True, meanwhile=cancel).interrupted

@@ -13,7 +13,7 @@ from torch import nn
 
 from ...base.errors import AnimaError, require, some_of
 from ...base.settings import settings_of
-from ...base.values import parsed
+from ...base.values import loose_flag, parsed
 from ...families.contract import Family
 from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY, recipe_in
@@ -57,7 +57,8 @@ def lllite_settings(path: Path) -> LLLiteSettings:
     for declared in settings_of(LLLiteSettings):
         text = metadata.get(METADATA_PREFIX + _METADATA_KEYS.get(declared.name, declared.name))
         if (text := text or recipe.get(f"setting lllite {declared.name}")) and declared.name != "start":
-            values[declared.name] = parsed(f"{declared.key} of {path.name}", text.strip("'"), declared.parser)
+            parser = loose_flag if isinstance(declared.default, bool) else declared.parser
+            values[declared.name] = parsed(f"{declared.key} of {path.name}", text.strip("'"), parser)
     return replace(LLLiteSettings(**values), start=path)
 
 
