@@ -22,11 +22,12 @@ from .widgets import float_input, int_input, text_input
 
 def text_inputs(for_video: bool = False) -> list[Any]:
     options = "--w width, --h height, --d seed, --s steps, --l CFG, --fs shift and --n negative prompt"
-    video = " For Wan also --f frames, and --i the path of a start image." * for_video
+    video = " For Wan also --f frames, and --i the path of a start image." if for_video else ""
     return [
         text_input("prompts", f"One on each line. A line can set its own {options}.{video}", multiline=True),
         text_input(
-            "negative", "For lines without --n." + " For Wan, empty uses Wan's default negative prompt." * for_video
+            "negative",
+            "For lines without --n." + (" For Wan, empty uses Wan's default negative prompt." if for_video else ""),
         ),
     ]
 

@@ -19,12 +19,14 @@ def settings(title: str) -> Any:
 
 
 def model_input(or_wan: bool = True) -> Any:
-    tooltip = f"An Anima model from either loader{', or a Wan model' * or_wan}, with or without LoRAs."
+    tooltip = f"An Anima model from either loader{(', or a Wan model' if or_wan else '')}, with or without LoRAs."
     return io.Model.Input("model", tooltip=tooltip)
 
 
 def text_encoder_input(optional: bool = False, or_wan: bool = False) -> Any:
-    tooltip = "The Anima loader's text encoder, or Qwen3 0.6B from the stock CLIP loader." + " For Wan, UMT5." * or_wan
+    tooltip = "The Anima loader's text encoder, or Qwen3 0.6B from the stock CLIP loader." + (
+        " For Wan, UMT5." if or_wan else ""
+    )
     return io.MultiType.Input("text_encoder", [TextEncoder, io.Clip], optional=optional, tooltip=tooltip)
 
 

@@ -90,7 +90,8 @@ def _number_input(declared: Setting, widget: Widget, default: Any, tooltip: str)
     unset = _unset(declared) if declared.optional else None
     least: Any = next(bound for bound in (widget.min, unset, declared.ge, above, -_UNBOUNDED) if bound is not None)
     most: Any = next(bound for bound in (widget.max, declared.le, below, _UNBOUNDED) if bound is not None)
-    default, tooltip = unset if default is None else default, tooltip + " -1 is the default." * (unset == -1)
+    default = unset if default is None else default
+    tooltip = tooltip + (" -1 is the default." if unset == -1 else "")
     if is_whole:
         made = int_input(widget.name, default, least, most, tooltip)
         made.control_after_generate = io.ControlAfterGenerate.fixed if widget.name in SEEDS else None
@@ -102,7 +103,8 @@ def declared_input(cls: type, name: str) -> Any:
     """Make the widget for one field of a settings class."""
     declared = next(one for one in settings_of(cls) if one.name == name)
     widget = declared.widget or Widget(name)
-    kind, default = widget.type or declared.type, declared.default if widget.default is None else widget.default
+    kind = widget.type or declared.type
+    default = declared.default if widget.default is None else widget.default
     tooltip = f"{help_texts(cls)[name]} {widget.note}".strip().replace("`", "")
     if declared.choices:
         return combo_input(widget.name, widget.choices or declared.choices, tooltip, default)

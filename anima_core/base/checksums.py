@@ -11,7 +11,8 @@ _CHUNK_BYTES = 32 << 20
 
 
 def sha256_of(path: Path, observer: Observer) -> str:
-    digest, size = hashlib.sha256(), path.stat().st_size
+    digest = hashlib.sha256()
+    size = path.stat().st_size
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             stop_if_asked(observer)

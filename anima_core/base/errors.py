@@ -34,7 +34,8 @@ class ManyProblems(AnimaError):
     """Several problems in one input. The message has a line for each."""
 
     def __init__(self, problems: Sequence[str], where: object = "") -> None:
-        self.problems, self.where = list(problems), where
+        self.problems = list(problems)
+        self.where = where
         count = f"{len(problems)} problems:"
         lines = (f"- {' '.join(problem.splitlines())}" for problem in problems)
         super().__init__("\n".join([f"{where} has {count}" if where else f"There are {count}", *lines]))

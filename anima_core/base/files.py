@@ -57,7 +57,8 @@ def replace(source: Path, target: Path) -> None:
 
 def _cannot_write(path: Path, error: OSError) -> WriteError:
     """Explain a failed write. Windows reports a too long path as "not found", and an open file as "denied"."""
-    hint, is_windows = "", platform.system() == "Windows"
+    hint = ""
+    is_windows = platform.system() == "Windows"
     length = len(os.path.abspath(error.filename2 or error.filename or path))
     if is_windows and isinstance(error, PermissionError):
         hint = " If another program has it open, close that."

@@ -9,8 +9,8 @@ import sys
 
 def install_command(requirement: str, *options: str) -> str:
     """The command that installs a package into this Python, as typed in a POSIX shell or in Windows' cmd."""
-    isolated = ["-s"] * bool(
-        sys.flags.no_user_site
+    isolated = (
+        ["-s"] if sys.flags.no_user_site else []
     )  # as in ComfyUI's portable build, which ignores the user's packages
     words = [sys.executable, *isolated, "-m", "pip", "install", *options, requirement]
     if sys.platform != "win32":

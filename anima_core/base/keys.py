@@ -71,7 +71,9 @@ def gather(
 ) -> dict[str, dict[str, Any]]:
     """Sort a file's values into keyword arguments for each group. Without `problems`, it raises all that it finds."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    why_idle, idle, found = keys.why_idle(), defaultdict(list), problems or Problems()
+    why_idle = keys.why_idle()
+    idle = defaultdict(list)
+    found = problems or Problems()
     for key, value in values.items():
         with found.collecting():
             if key in keys.fields:

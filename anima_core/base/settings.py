@@ -146,9 +146,11 @@ class Settings:
 
 @cache
 def _fields_of(cls: type) -> tuple[Setting, ...]:
-    hints, found = get_type_hints(cls), []
+    hints = get_type_hints(cls)
+    found = []
     for one in fields(cls):
-        hint, declared = hints[one.name], one.metadata.get(Setting, Setting())
+        hint = hints[one.name]
+        declared = one.metadata.get(Setting, Setting())
         types = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
         widget = declared.widget and replace(declared.widget, name=declared.widget.name or one.name)
         named = replace(declared, name=one.name, key=declared.key or one.name, widget=widget)

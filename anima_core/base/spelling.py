@@ -23,7 +23,8 @@ def near_key(key: str, known: Collection[str]) -> str | None:
 
     A word that other keys have is no typing error, so `lora_type` is not `loss_type`, and `min_x` is not `max_x`.
     """
-    vocabulary, typed = {word for one in known for word in _words(one)}, _words(key)
+    vocabulary = {word for one in known for word in _words(one)}
+    typed = _words(key)
 
     def could_be(word: str, wanted: str) -> bool:
         if word == wanted or (len(word) > 3 and wanted.startswith(word)):

@@ -59,7 +59,7 @@ def _hint(content: str, message: str) -> str:
     line = content.split("\n")[int(place[1]) - 1]
     if re.search(r'"[^"]*\\', line):
         return " Put Windows paths in 'single quotes'."
-    return f" The line is {line[:80]!r}." + " Retype its no-break spaces." * ("\xa0" in line)
+    return f" The line is {line[:80]!r}." + (" Retype its no-break spaces." if "\xa0" in line else "")
 
 
 def parse_toml(content: str, name: object) -> dict[str, Any]:

@@ -51,12 +51,17 @@ def _unquoted(value: Any) -> Any:
     """Accept numbers in quotes, which front ends for sd-scripts write, and refuse true and false."""
     if isinstance(value, str) and value.isdecimal():
         return int(value)  # a seed can have more digits than a float
-    value = float(value) if isinstance(value, str) else None if isinstance(value, bool) else value
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, str):
+        value = float(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _as_list(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value if isinstance(value, list) else [value]
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return value if isinstance(value, list) else [value]
 
 
 _Integer = Annotated[int, BeforeValidator(_unquoted)]
@@ -82,11 +87,11 @@ def number_or_auto(value: Any) -> float | str:
 
 
 def size(value: Any) -> tuple[int, int]:
-    sides = re.split("[,x]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
+    sides = re.split("[,x]", value) if isinstance(value, str) else _as_list(value)
     try:
         width, height = integers(sides * 2 if len(sides) == 1 else sides)
     except ValueError:
-        more = "; further sizes go into extra_resolutions" * (len(sides) > 2)
+        more = "; further sizes go into extra_resolutions" if len(sides) > 2 else ""
         raise ValueError(f'a size such as 1024, "1024,768" or [1024, 768]{more}') from None
     return width, height
 

@@ -19,7 +19,9 @@ from .parser import Parser
 from .signals import stopping_on_signals
 from .terminal import Terminal
 
-CHECK_FAILED, USER_ERROR, INTERRUPTED = 1, 2, 130
+CHECK_FAILED = 1
+USER_ERROR = 2
+INTERRUPTED = 130
 _KEYS_AS_FLAGS = (
     "Any run-file key is a flag, and overrides the run file: --learning_rate 1e-4, --flip_aug, --flip_aug false, "
     "--network_args rank_dropout=0.1 blocks=0-13. With enough flags, no file is needed. --config_file F names it too."
@@ -125,7 +127,8 @@ def compare(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def _file_and_flags(args: argparse.Namespace, wanted: str) -> tuple[str | None, dict[str, Any]]:
     """Split the words that argparse left over into the one file and run-file keys, as sd-scripts takes them."""
-    files, flags = [word for word in args.words if word != "--"], dict[str, Any]()
+    files = [word for word in args.words if word != "--"]
+    flags = dict[str, Any]()
     if any(word.startswith("--") for word in files):
         from ..interop.flags import parse_flags
 
@@ -156,7 +159,8 @@ def _parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(job.__name__, help=summary, description=summary)
         subparser.set_defaults(job=job, takes_keys=bool(file))
         if file:
-            subparser.usage, subparser.epilog = f"%(prog)s [{file}] [options] [--KEY VALUE ...]", _KEYS_AS_FLAGS
+            subparser.usage = f"%(prog)s [{file}] [options] [--KEY VALUE ...]"
+            subparser.epilog = _KEYS_AS_FLAGS
         return subparser.add_argument
 
     option = command(demo, "train a LoRA on a toy model, with no download or GPU")

@@ -69,7 +69,8 @@ def merge(args: argparse.Namespace, terminal: Terminal) -> None:
     encoder = args.text_encoder, args.text_encoder_out
     require(all(encoder) == any(encoder), "--text-encoder and --text-encoder-out go together.")
     require(args.out != args.text_encoder_out, "--out and --text-encoder-out name the same file.")
-    (family, base), strengths = open_model(args.model, args.llm_adapter), Strengths(args.strength, args.blocks)
+    (family, base) = open_model(args.model, args.llm_adapter)
+    strengths = Strengths(args.strength, args.blocks)
     print(merge_files(family, base, args.lora, strengths, args.out, args.precision, terminal, args.made_for, *encoder))
 
 
@@ -77,7 +78,8 @@ def extract(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..families import open_model
     from ..jobs import lora as lora_jobs
 
-    (family, base), (_, tuned) = open_model(args.model, args.llm_adapter), open_model(args.tuned)
+    (family, base) = open_model(args.model, args.llm_adapter)
+    (_, tuned) = open_model(args.tuned)
     budget = lora_jobs.Budget(args.rank, args.keep)
     print(lora_jobs.extract(family, base, tuned, _target(args), budget, args.device, terminal))
 

@@ -26,7 +26,8 @@ def _say(text: str) -> None:
 
 
 def _train(folder: Path, arguments: Sequence[str], terminal: Terminal) -> int:
-    manifest, output = Manifest.read(folder), folder / "output"
+    manifest = Manifest.read(folder)
+    output = folder / "output"
     run = read_run_file(folder / manifest.run_file, lambda note: None)
     is_moved = any(argument.replace("-", "_").startswith("__output_d") for argument in arguments)
     require(

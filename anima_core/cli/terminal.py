@@ -23,7 +23,8 @@ class Terminal:
         self._close()
 
     def _close(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self._bar
+        self._bar = None
         if bar is not None:
             with suppress(OSError):
                 bar.close()

@@ -64,7 +64,8 @@ class EpochBatches(Sequence[list[Sample]]):
         seeds = np.fromiter(map(rng.getrandbits, itertools.repeat(63)), np.int64, len(shown))
         group_of = np.array(groups, np.int32)[shown]
         order = np.lexsort((seeds, group_of))
-        self._items, self._seeds = shown[order], seeds[order]
+        self._items = shown[order]
+        self._seeds = seeds[order]
         edges = np.searchsorted(group_of[order], np.arange(len(numbers) + 1))
         by_group = (np.arange(edges[n], edges[n + 1], size) for (_, size), n in numbers.items())
         starts = np.concatenate([edges[:0], *by_group])
@@ -97,12 +98,21 @@ def epoch_batches(
 def load_batch(
     data: CachedDataset, samples: Sequence[Sample], settings: NoiseSettings, token_side: int, epoch: int = 1
 ) -> Batch:
-    latents, texts, noise, shown, sigma, weights, controls = [], [], [], [], [], [], []
+    latents = []
+    texts = []
+    noise = []
+    shown = []
+    sigma = []
+    weights = []
+    controls = []
     for sample in samples:
-        cached, generator = data.items[sample.item], torch.Generator().manual_seed(sample.seed)
-        source, (width, height) = cached.item.source, cached.item.bucket
+        cached = data.items[sample.item]
+        generator = torch.Generator().manual_seed(sample.seed)
+        source = cached.item.source
+        (width, height) = cached.item.bucket
         variants = random.Random(sample.seed)  # a stream of its own, so that variants do not change the noise
-        view, text = int(variants.random() * len(cached.all_latents)), variants.choice(cached.all_texts)
+        view = int(variants.random() * len(cached.all_latents))
+        text = variants.choice(cached.all_texts)
         dropped = torch.rand((), generator=generator) < source.caption_dropout
         whole_epoch = source.dropout_every_n_epochs and epoch % source.dropout_every_n_epochs == 0
         texts.append(data.read_text(data.empty_text if dropped or whole_epoch else text))

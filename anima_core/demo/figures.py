@@ -12,7 +12,8 @@ _INK, _FAINT, _ACCENT, _PAPER = "#202024", "#c9d6ee", "#2455c3", "#e4e4e8"
 
 def sheet(rows: Mapping[str, Sequence[Image.Image]], side: int = 128, gap: int = 8) -> Image.Image:
     """Rows of images, each under its title."""
-    columns, row_height = max(map(len, rows.values())), side + 36
+    columns = max(map(len, rows.values()))
+    row_height = side + 36
     page = Image.new("RGB", (gap + columns * (side + gap), len(rows) * row_height + gap), _PAPER)
     pen = ImageDraw.Draw(page)
     for row, (title, images) in enumerate(rows.items()):
@@ -25,12 +26,17 @@ def sheet(rows: Mapping[str, Sequence[Image.Image]], side: int = 128, gap: int =
 
 def loss_plot(losses: Sequence[float]) -> Image.Image:
     """Each step's loss, and its running mean."""
-    left, right, top, bottom = 70, 770, 45, 360
+    left = 70
+    right = 770
+    top = 45
+    bottom = 360
     page = Image.new("RGB", (800, 400), "white")
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(15)
+    pen = ImageDraw.Draw(page)
+    font = ImageFont.load_default(15)
     window = max(len(losses) // 30, 1)
     smooth = [float(np.mean(losses[max(end - window, 0) : end])) for end in range(1, len(losses) + 1)]
-    highest, last = max(smooth) * 1.1, max(len(losses) - 1, 1)
+    highest = max(smooth) * 1.1
+    last = max(len(losses) - 1, 1)
     for values, colour, width in ((losses, _FAINT, 1), (smooth, _ACCENT, 3)):
         ys = (bottom - (bottom - top) * min(value / highest, 1) for value in values)
         pen.line([(left + (right - left) * step / last, y) for step, y in enumerate(ys)], colour, width)

@@ -85,7 +85,8 @@ def demo_run(out: Path, steps: int, memory: MemorySettings) -> Run:
 
 def run_demo(out: Path, observer: Observer = QUIET, steps: int = STEPS) -> Demo:
     run = demo_run(out, steps, MemorySettings("fp32"))
-    trained, examples = train_run(run, observer), sorted(run.sources[0].folder.glob("*.png"))
+    trained = train_run(run, observer)
+    examples = sorted(run.sources[0].folder.glob("*.png"))
     before, after = (draw(PROMPTS, lora, observer=observer) for lora in (None, trained.path))
     shown = len(KNOWN_PROMPTS)
     rows = {

@@ -24,7 +24,8 @@ from . import synthetic
 from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
 _TEST_CAP = 64e6
-_COPIES, _COPIED_VALUES = 6, 1 << 20
+_COPIES = 6
+_COPIED_VALUES = 1 << 20
 _ESTIMATE_TOLERANCE, _WORKSPACE = 1.15, 100e6
 """The workspace is for cuBLAS and cuDNN, which take theirs from PyTorch's allocator."""
 
@@ -46,7 +47,8 @@ def against_estimate(peak: int, estimate: int) -> Finding:
 
 
 def _memory_cap(target: Target) -> Finding:
-    backend, free = target.backend, target.backend.free_memory() or 0
+    backend = target.backend
+    free = target.backend.free_memory() or 0
     is_enforced = False
     with backend.capped(_TEST_CAP):
         is_offered = (backend.free_memory() or 0) <= _TEST_CAP
@@ -55,14 +57,17 @@ def _memory_cap(target: Target) -> Finding:
         except RuntimeError as error:
             is_enforced = is_out_of_memory(error)
     torch.empty(int(2 * _TEST_CAP), dtype=torch.uint8, device=target.device)  # it raises if the cap has stayed
-    how = "holds, and is lifted afterwards" if is_enforced else "has no effect" if is_offered else "is not available"
+    how = "has no effect" if is_offered else "is not available"
+    if is_enforced:
+        how = "holds, and is lifted afterwards"
     return is_enforced or not is_offered, f"{amount_of(free)} of VRAM are free; a cap {how}"
 
 
 def _copies(target: Target) -> Finding:
     """From pageable RAM, so that the ring of pinned buffers turns over, as it does for a large model."""
     notes: list[str] = []
-    lane, sources = TransferStream(target.device, notes.append), synthetic.noise(_COPIES, _COPIED_VALUES).unbind()
+    lane = TransferStream(target.device, notes.append)
+    sources = synthetic.noise(_COPIES, _COPIED_VALUES).unbind()
     targets = [torch.empty_like(source, device=target.device) for source in sources]
     for event in [lane.start([pair]) for pair in zip(targets, sources, strict=True)]:
         lane.wait(event)
@@ -73,7 +78,8 @@ def _copies(target: Target) -> Finding:
 
 
 def _attention(target: Target) -> Finding:
-    config, tokens = target.sizes.config, (target.sizes.side // 16) ** 2
+    config = target.sizes.config
+    tokens = (target.sizes.side // 16) ** 2
     heads = config.width // config.head_width, config.head_width
     uneven = tokens - tokens // 28 - 1  # most buckets' tokens do not fill a kernel's tiles
     shapes = [Shape(1, queries, keys, *heads) for queries in (tokens, uneven) for keys in (queries, CONTEXT_ROWS)]
@@ -99,8 +105,11 @@ def _round_trips(codec: WanCodec, latents: Tensor) -> list[Tensor]:
 
 
 def _vae(target: Target) -> Finding:
-    weights, dtype, side = synthetic.vae_weights(target.sizes.vae_width), vae_dtype(target.device), target.sizes.side
-    latents, others = synthetic.noise(1, 16, 2, 4, 6), target.backend.allocated_memory()
+    weights = synthetic.vae_weights(target.sizes.vae_width)
+    dtype = vae_dtype(target.device)
+    side = target.sizes.side
+    latents = synthetic.noise(1, 16, 2, 4, 6)
+    others = target.backend.allocated_memory()
     want = _round_trips(WanCodec(load_vae(weights)), latents)
     codec = WanCodec(load_vae(weights, target.device, dtype), observer=target.observer)
     error = float(torch.tensor([*map(relative_error, _round_trips(codec, latents), want)]).max())

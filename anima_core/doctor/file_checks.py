@@ -37,7 +37,8 @@ def _file(path: Path, target: Target) -> Finding:
     count = len(open_pretrained(path)[0].entries)
     if path.is_dir():
         return True, f"a folder with {count} tensors"
-    digest, names = digest_of(path, target.observer), {file.sha256: Path(file.path) for file in PUBLISHED}
+    digest = digest_of(path, target.observer)
+    names = {file.sha256: Path(file.path) for file in PUBLISHED}
     if digest in names:
         return True, f"it is the published {names[digest].stem}"
     if path.name in (name.name for name in names.values()):
@@ -46,7 +47,8 @@ def _file(path: Path, target: Target) -> Finding:
 
 
 def _image(draw: Draw, keep: Callable[[Tensor], str], target: Target) -> Finding:
-    side, steps = target.sizes.sample_side, target.sizes.sample_steps
+    side = target.sizes.sample_side
+    steps = target.sizes.sample_steps
     pixels = draw(side, SampleSettings(steps))
     if not pixels.isfinite().all():
         return False, "it has NaN values"

@@ -69,7 +69,9 @@ def diagnose(
     private: Mapping[str, str] | None = None,
 ) -> Report:
     """Check this machine. `more` gives further checks, and `private` the texts that they must not show."""
-    report, started, targets = Report(system.software()), time.monotonic(), list[Target]()
+    report = Report(system.software())
+    started = time.monotonic()
+    targets = list[Target]()
 
     def record(name: str, check: Callable[[], Finding]) -> None:
         ok, detail = _finding(check)
@@ -79,7 +81,8 @@ def diagnose(
 
     def reach_device() -> Finding:
         backend = backend_of(pick_device(device))
-        dtype, sizes = backend.auto_dtype(), synthetic.ON_A_GPU if backend.is_gpu else synthetic.ON_A_CPU
+        dtype = backend.auto_dtype()
+        sizes = synthetic.ON_A_GPU if backend.is_gpu else synthetic.ON_A_CPU
         report.system |= system.hardware(backend) | {"dtype": name_of(dtype)}
         report.has_gpu = backend.is_gpu
         targets.append(Target(backend, dtype, sizes, report, _StopsOnly(observer)))

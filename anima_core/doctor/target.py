@@ -43,5 +43,6 @@ def with_notes(detail: str, notes: list[str]) -> str:
 
 def relative_error(got: Tensor, want: Tensor) -> float:
     """NaN fails every comparison with a tolerance."""
-    got, want = got.detach().float().cpu(), want.detach().float().cpu()
+    got = got.detach().float().cpu()
+    want = want.detach().float().cpu()
     return float((got - want).norm() / want.norm())

@@ -31,8 +31,10 @@ from . import synthetic
 from .device_checks import against_estimate, peak_of
 from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
 
-_RANK, _LEARNING_RATE = 32, 1e-4
-_MAX_TIMED_STEPS, _TIMING_SECONDS = 5, 15
+_RANK = 32
+_LEARNING_RATE = 1e-4
+_MAX_TIMED_STEPS = 5
+_TIMING_SECONDS = 15
 _RESIDENT = partial(MemorySettings, streamed_blocks=0, offload_activations=False, retry=False)
 _PLANS = {
     "all activations kept": _RESIDENT(gradient_checkpointing=False, lean_activations=False),
@@ -48,7 +50,8 @@ class _Notes(Callback):
     """Collects what the trainer says of failed fast paths and of running out of memory."""
 
     def __init__(self, observer: Observer) -> None:
-        self.observer, self.messages = observer, list[str]()
+        self.observer = observer
+        self.messages = list[str]()
 
     def note(self, message: str) -> None:
         self.messages.append(message)
@@ -77,7 +80,8 @@ class _Training:
 def _training(
     weights: Weights, batch: Batch, memory: MemorySettings, device: torch.device, dtype: torch.dtype, observer: Observer
 ) -> Iterator[_Training]:
-    denoiser, notes = Denoiser(ANIMA, ANIMA.load(weights), device, dtype), _Notes(observer)
+    denoiser = Denoiser(ANIMA, ANIMA.load(weights), device, dtype)
+    notes = _Notes(observer)
     settings = TrainSettings(lora=LoraSettings(_RANK, _RANK), memory=memory)
     with trainable_for(ANIMA, denoiser.model, settings) as trainable:
         for parameter in (parameter for parameter in trainable.parameters() if not parameter.any()):
@@ -114,7 +118,8 @@ class _Plans:
                 return gradients, before - float(training.trainer.losses(self.batch))
 
     def check(self, memory: MemorySettings) -> Finding:
-        target, (want, wanted_drop) = self.target, self.reference
+        target = self.target
+        (want, wanted_drop) = self.reference
         with _training(
             _stored(self.weights, target), self.batch, memory, target.device, target.dtype, target.observer
         ) as training:
@@ -134,12 +139,16 @@ class _FullStep:
 
     @cached_property
     def findings(self) -> tuple[Finding, Finding]:
-        target, sizes, backend = self.target, self.target.sizes, self.target.backend
+        target = self.target
+        sizes = self.target.sizes
+        backend = self.target.backend
         weights = _stored(synthetic.model_weights(sizes.config, same_blocks=True), target)
-        batch, others = synthetic.batch(sizes.config, sizes.side, sizes.side), backend.allocated_memory()
+        batch = synthetic.batch(sizes.config, sizes.side, sizes.side)
+        others = backend.allocated_memory()
         rate = matmul_rate(backend, target.dtype)
         with _training(weights, batch, MemorySettings(), target.device, target.dtype, target.observer) as training:
-            planner, step = training.planner, training.step
+            planner = training.planner
+            step = training.step
             planner.step(training.trainer, [synthetic.batch(sizes.config, 32, 32)], _LEARNING_RATE)
             peak = peak_of(step, backend, planner.model) - others
             if backend.peak_memory() is None:  # the optimizer's state is older than the count
@@ -147,10 +156,12 @@ class _FullStep:
             notes = list(training.notes)  # later ones would only repeat the finding on speed
             seconds = statistics.median(self._times(training))
         assert planner.costs
-        estimate, depth = planner.costs.peak(planner.plan), sizes.config.depth
+        estimate = planner.costs.peak(planner.plan)
+        depth = sizes.config.depth
         figures = {"step_s": seconds, "peak_gb": peak / 1e9, "estimate_gb": estimate / 1e9, "tflops": rate / 1e12}
         target.report.figures |= {name: round(value, 4) for name, value in figures.items()}
-        (fits, memory), work = against_estimate(peak, estimate), planner.workload([batch])
+        (fits, memory) = against_estimate(peak, estimate)
+        work = planner.workload([batch])
         is_fast = not backend.is_gpu or seconds <= work.slowest_sound(rate)
         speed = f"{seconds:.2f} s a step at {sizes.side} px, {depth} blocks; matmuls run at {rate / 1e12:.3g} TFLOP/s"
         slow = ", so that is far too slow. Another program may be using the GPU, or its VRAM may be spilling into RAM"
@@ -170,6 +181,7 @@ class _FullStep:
 
 
 def training_checks(target: Target) -> Checks:
-    plans, full = _Plans(target), _FullStep(target)
+    plans = _Plans(target)
+    full = _FullStep(target)
     checks: Checks = {name: partial(plans.check, memory) for name, memory in _PLANS.items()}
     return checks | {"peak memory": lambda: full.findings[0], "speed": lambda: full.findings[1]}

@@ -14,7 +14,9 @@ from ..base.errors import AnimaError, require
 from ..data.media.images import to_image
 from ..data.media.lettering import BACKGROUND, DIM, TEXT, font_for, wrapped
 
-MIN_CELL, MAX_PIXELS, MAX_CLIP_PIXELS = 160, 100_000_000, 300_000_000
+MIN_CELL = 160
+MAX_PIXELS = 100_000_000
+MAX_CLIP_PIXELS = 300_000_000
 _ROW_LINES = 2
 _BEST = "#8fdc8f"
 
@@ -91,7 +93,8 @@ def labelled_grid(title: str, headings: Sequence[Heading], rows: Sequence[Row], 
     require_room(cells, len(headings))
     side = max(MIN_CELL, *(width for width, _ in cells))
     size = max(14, side // 20)
-    line, gap = size * 4 // 3, size // 2
+    line = size * 4 // 3
+    gap = size // 2
     width = gap + len(headings) * (side + gap)
     fonts = [font_for(row.label, size) for row in rows]
     labels = [wrapped(row.label, font, width - 2 * gap, _ROW_LINES) for row, font in zip(rows, fonts, strict=True)]

@@ -23,7 +23,9 @@ class RunsGrid:
         """Images are made smaller than `cell_size` where the grid would be too large."""
         frames = max(prompt.frame_count for prompt in prompts)
         room = (MAX_CLIP_PIXELS if frames > 1 else MAX_PIXELS) // (2 * (runs + 1) * len(prompts) * max(frames, 1))
-        self.table, self.prompts, self.cell_size = table, prompts, min(cell_size or room, math.isqrt(room))
+        self.table = table
+        self.prompts = prompts
+        self.cell_size = min(cell_size or room, math.isqrt(room))
         require_room([cell_of((p.width, p.height), self.cell_size) for p in prompts], runs + 1, frames)
         self.columns: list[tuple[RunRow | None, list[list[Image.Image]]]] = []
 
@@ -38,9 +40,9 @@ class RunsGrid:
         is_unique = sum(other.settings == row.settings for other in self.table.runs) == 1
         step = row.recommended_step or row.steps
         is_best = row is self.table.best
-        score = [] if row.overall is None else [f"overall {row.overall:.3f}" + ", best" * is_best]
+        score = [] if row.overall is None else [f"overall {row.overall:.3f}" + (", best" if is_best else "")]
         title = "\n".join(lines if lines and is_unique else [row.name, *lines])
-        return Heading(title, "\n".join([f"step {step}"] * bool(step) + score), is_best)
+        return Heading(title, "\n".join(([f"step {step}"] if step else []) + score), is_best)
 
     def frames(self) -> list[Image.Image]:
         require(bool(self.columns), "No image could be drawn.")

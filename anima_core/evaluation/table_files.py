@@ -30,7 +30,7 @@ def _is_table(path: Path) -> bool:
 
 
 def _write(stem: Path, suffix: str, data: bytes, is_own: Proof) -> Path:
-    names = (stem.with_name(f"{stem.name}{f'.{n}' * (n > 1)}.sweep{suffix}") for n in range(1, 10_000))
+    names = (stem.with_name(f"{stem.name}{(f'.{n}' if n > 1 else '')}.sweep{suffix}") for n in range(1, 10_000))
     write_bytes(path := next(one for one in names if may_write(one, is_own)), data, overwrite=is_own)
     return path
 

@@ -103,7 +103,8 @@ def family_of_encoders(text_family: Family[Any], space: LatentSpace) -> Family[A
 
 def family_of_run(model: Path | None, values: Mapping[str, Any]) -> Family[Any]:
     """Find a run file's family by its model. Without that file, `task` tells, then `network_module`, then any key."""
-    families, module = known_families(), str(values.get("network_module")).removeprefix("musubi_tuner.")
+    families = known_families()
+    module = str(values.get("network_module")).removeprefix("musubi_tuner.")
     by_keys = [family for family in families if family.recognises_run(values)]
     by_module = [family for family in families[::-1] if family.adapter_metadata.get("ss_network_module") == module]
     by_module.sort(key=lambda family: family not in by_keys)  # several families may share a module

@@ -28,7 +28,8 @@ _CONTROL_ERRORS = {
 
 
 def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, frames: int = 1) -> Tensor:
-    multiple, space = family.size_multiple, family.latent_space
+    multiple = family.size_multiple
+    space = family.latent_space
     require(
         min(width, height) > 0 and width % multiple == height % multiple == 0,
         f"Width and height must be positive multiples of {multiple}, not {width}x{height}.",
@@ -37,7 +38,8 @@ def empty_latents(family: Family[Any], width: int, height: int, count: int = 1, 
         width * height <= MAX_AREA, f"{width}x{height} is too large to sample: over {MAX_AREA / 1e6:.0f} megapixels."
     )
     require(frames == 1 or bool(family.frame_rate), f"The {family.name} family makes images, not {frames} frames.")
-    near, step = space.whole_clip(max(frames, 1)), space.time_factor
+    near = space.whole_clip(max(frames, 1))
+    step = space.time_factor
     require(frames == near, f"A clip has {step}n + 1 frames, such as {near} or {near + step}, not {frames}.")
     return torch.zeros(count, *space.shape(width, height, frames))
 
@@ -70,7 +72,9 @@ def generate(
     `latents` gives the shape, and with a denoise below 1 the image to start from. `together` says whether the two
     passes of CFG are one batch. With None, they are if that fits in VRAM.
     """
-    device, count, sigmas = next(model.parameters()).device, len(latents), family.sampler.sigmas(settings)
+    device = next(model.parameters()).device
+    count = len(latents)
+    sigmas = family.sampler.sigmas(settings)
     require(
         family.may_take_start_image or bool(controls) == family.takes_control(model), _CONTROL_ERRORS[bool(controls)]
     )
@@ -106,7 +110,9 @@ def generate(
                 velocity = velocity if settings.cfg == 1 else guided(velocity, velocity_for(unwanted), settings.cfg)
             return family.sampler.solve(velocity, start, sigmas, observer).cpu()
 
-    wanted, unwanted, free = for_each(positive), for_each(negative), free_memory(device)
+    wanted = for_each(positive)
+    unwanted = for_each(negative)
+    free = free_memory(device)
     fits = free is None or sampling_memory(family, model, latents.shape, dtype, together=True) * _MARGIN < free
     try:
         result = solve(fits if together is None else together)

@@ -34,7 +34,9 @@ class Codec:
         self, network: nn.Module, chunk_size: int = 0, observer: Observer = QUIET, history_in_ram: bool = False
     ) -> None:
         require(chunk_size >= 0, f"The VAE's chunk size must be 0 or more, not {chunk_size}.")
-        self.network, self.chunk_size, self.observer = network, chunk_size, observer
+        self.network = network
+        self.chunk_size = chunk_size
+        self.observer = observer
         self.history_in_ram = history_in_ram
         self.make_room: Callable[[int], None] = lambda working_bytes: None
         """Called before each pass, so that ComfyUI can load the VAE and free that much VRAM."""

@@ -39,6 +39,7 @@ def batch_context(rows: Tensor, lengths: Sequence[int]) -> Context:
     # Zero rows have equal keys and values, so n of them are one with log(n) added to its score. A GPU
     # would lose more than this saves, because the added score rules out its fastest attention kernels.
     # In fp16 that one row's gradient would overflow.
-    length, position = torch.tensor(lengths)[:, None], torch.arange(rows.shape[1] + 1)
+    length = torch.tensor(lengths)[:, None]
+    position = torch.arange(rows.shape[1] + 1)
     counts = (position < length) + (position == length) * (CONTEXT_ROWS - length).clamp(min=0)
     return Context(F.pad(rows, (0, 0, 0, 1)), counts.float().log())

@@ -24,7 +24,8 @@ def _unescaped(text: str) -> str:
 
 def _top_level(text: str) -> list[str]:
     """Split before and after each outermost pair of brackets. After a stray `)`, no pair is outermost."""
-    cuts, depth = [0], 0
+    cuts = [0]
+    depth = 0
     for bracket in _BRACKET.finditer(text):
         step = 1 if bracket[0] == "(" else -1
         if step == 1 and depth == 0:
@@ -43,11 +44,13 @@ def parse_prompt(prompt: str) -> list[Piece]:
         if not (text.startswith("(") and text.endswith(")") and not text.endswith("\\)")):
             pieces.append(Piece(_unescaped(text), weight))
             continue
-        inner, weight = text[1:-1], weight * EMPHASIS
+        inner = text[1:-1]
+        weight = weight * EMPHASIS
         before, _, number = inner.rpartition(":")
         if before:
             with suppress(ValueError):
-                inner, weight = before, float(number)
+                inner = before
+                weight = float(number)
         require(math.isfinite(weight), f"The weight of {text[:60]!r} in the prompt is not a finite number.")
         waiting += [Piece(part, weight) for part in reversed(_top_level(inner))]
     return pieces

@@ -126,7 +126,9 @@ def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: 
 
     read = (Path(os.path.abspath(path)) for path in files_read(run.sources, run.cache_folder)) if with_data else ()
     files = {path: inside(path) for path in read if path.is_file() and any(map(path.is_relative_to, moved))}
-    settings, models, prompts = run.settings, run.files, list(run.settings.previews.prompts)
+    settings = run.settings
+    models = run.files
+    prompts = list(run.settings.previews.prompts)
     needed = _trained_files(dataset)
     for index, image in ((index, Path(p.image_path)) for index, p in enumerate(prompts) if p.image_path):
         place = files.setdefault(image, folder / "previews" / f"{index + 1}{image.suffix}")
@@ -143,7 +145,8 @@ def _write(folder: Path, run: Run, dataset: Dataset, with_data: bool, observer: 
     if encoder := settings.evaluation.encoder:
         files |= {encoder / name: folder / "evaluation_encoder" / name for name in (CONFIG, WEIGHTS)}
         settings = replace(settings, evaluation=replace(settings.evaluation, encoder=folder / "evaluation_encoder"))
-    output, tracking = replace(settings.output, folder=folder / "output"), replace(settings.tracking, folder=None)
+    output = replace(settings.output, folder=folder / "output")
+    tracking = replace(settings.tracking, folder=None)
     for name, kind in MODEL_FOLDERS.items():
         if path := getattr(models, name):
             models = replace(models, **{name: folder / "models" / kind / path.name})

@@ -136,7 +136,8 @@ def _subsets(document: Mapping[str, Any], problems: Problems) -> Iterator[tuple[
     document = deepcopy(dict(document))
     if "subsets" in document:  # LoRA Easy Training Scripts has one dataset, and no table for it
         document.setdefault("datasets", [{"subsets": document.pop("subsets")}])
-    datasets, general = _tables(document, "datasets"), document.pop("general", {})
+    datasets = _tables(document, "datasets")
+    general = document.pop("general", {})
     require(isinstance(general, dict), "general must be a [general] table.")
     for key in document:
         problems.add(
@@ -157,7 +158,9 @@ def dataset_sources(
     locate: Locate,
 ) -> list[Source]:
     """Make the sources for the `general` and `datasets` tables of the file at `path`."""
-    sources, notes, problems = list[Source](), set[str](), Problems()
+    sources = list[Source]()
+    notes = set[str]()
+    problems = Problems()
     for stated, is_musubi in _subsets(document, problems):
         with problems.collecting():
             values = {**defaults, **translated(stated, DATASET_KEYS, notes.add, problems)}

@@ -122,7 +122,7 @@ def _with_entry(values: Mapping[str, Any], key: str, text: str) -> dict[str, Any
     except ValueError:  # a malformed list is reported when it is parsed
         return {}
     kept = [entry for entry in entries if entry.partition("=")[0].strip() != name]
-    return {into: kept + [f"{name}={text}"] * bool(text)}
+    return {into: kept + ([f"{name}={text}"] if text else [])}
 
 
 def overridden(values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:

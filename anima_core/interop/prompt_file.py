@@ -60,7 +60,8 @@ def _line_values(line: str) -> dict[str, Any]:
         require(
             option.lower() in _OPTIONS, f"--{option} is no option. There are --w --h --d --s --l --n --fs --f and --i."
         )
-        name, value = _OPTIONS[option.lower()], value.strip()
+        name = _OPTIONS[option.lower()]
+        value = value.strip()
         require(bool(value) or name == "negative_prompt", f"--{option} needs a value.")
         values[name] = int(value) if name == "seed" and re.fullmatch("[0-9]{1,30}", value) else value  # type: ignore[assignment]
     return values
@@ -69,7 +70,9 @@ def _line_values(line: str) -> dict[str, Any]:
 def _prompts(
     entries: Iterable[tuple[str, object]], defaults: Mapping[str, Any], note: Callable[[str], None]
 ) -> tuple[Prompt, ...]:
-    prompts, notes, problems = [], dict[str, None](), Problems()
+    prompts = []
+    notes = dict[str, None]()
+    problems = Problems()
     for where, entry in entries:
         with problems.collecting(f"{where}: "):
             values = _line_values(entry) if isinstance(entry, str) else entry

@@ -56,7 +56,8 @@ def _values(document: Mapping[str, Any], flags: Mapping[str, Any], context: Cont
     is_dataset_file = bool(document) and document.keys() <= {"general", "datasets", "subsets"}
     require(not is_dataset_file, "this is a dataset file. Name it as dataset_config in a run file.")
     flags = {usual_name(key, RUN_KEYS): value for key, value in flags.items()}
-    values, tools = overridden(flat_values(document, context), flags), tools_of({**document, **flags})
+    values = overridden(flat_values(document, context), flags)
+    tools = tools_of({**document, **flags})
     version = values.get("run_file_version", FORMAT_VERSION)
     require(version == FORMAT_VERSION, f"run_file_version is {version!r}, which needs a newer Anima Nodes.")
     sections = {f"[{key}]": value for key, value in document.items() if isinstance(value, dict)}
@@ -88,7 +89,8 @@ def _grouped(values: Values, note: Callable[[str], None], problems: Problems) ->
 
 
 def _files(groups: Groups, values: Values, family: Family[Any], context: Context) -> ModelFiles:
-    problems, located = context.problems, dict(groups["files"])
+    problems = context.problems
+    located = dict(groups["files"])
     for name, value in groups["files"].items():
         with problems.collecting():
             if isinstance(value, Path):
@@ -114,7 +116,8 @@ def _missing(key: str, more: str) -> Note:
 def _sources(
     groups: Groups, values: Values, tables: Values, locate: Locate, context: Context, is_from_prompts: bool
 ) -> list[Source]:
-    path, note = context.file, context.note
+    path = context.file
+    note = context.note
     dataset_file, reg_folder = (groups["special"].get(name) for name in ("dataset_file", "reg_folder"))
     if not (dataset_file or tables):
         if is_from_prompts and not any(map(values.get, _FOLDER_KEYS)):
@@ -126,7 +129,9 @@ def _sources(
             make_source(groups | {"source": groups["source"] | {"folder": Path()}})  # for its other problems
             return []
         return folder_sources(groups, path, locate, note, reg_folder and locate(reg_folder, path))
-    if ignored := [key for key in _FOLDER_KEYS if values.get(key)] + ["[[datasets]]"] * bool(dataset_file and tables):
+    if ignored := [key for key in _FOLDER_KEYS if values.get(key)] + (
+        ["[[datasets]]"] if dataset_file and tables else []
+    ):
         winner = "dataset_config" if dataset_file else "each subset"
         note(no_effect(ignored, f"{winner} names the folders"))
     defaults = {key: values[key] for key, field in SOURCE_FIELDS.items() if field.name in groups[field.group]}
@@ -181,7 +186,8 @@ def _note_overruled(flags: Mapping[str, Any], groups: Groups, sources: list[Sour
 
 
 def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, context: Context) -> Run:
-    note, problems = context.note, context.problems
+    note = context.note
+    problems = context.problems
     values, tables = _values(document, flags, context)
     family = _family(values, context)
     with_defaults = family.with_run_defaults({"dataset_config": bool(tables)} | values)
@@ -192,7 +198,8 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
         values = without_unused_masks(values, note)
     groups = _grouped(values, note, problems)
     settings = read_settings(groups, context.locate, note, family.sampler, problems)
-    files, caching = _files(groups, values, family, context), problems.build(CacheSettings, groups["cache"])
+    files = _files(groups, values, family, context)
+    caching = problems.build(CacheSettings, groups["cache"])
     if rate := _own_frame_rate(values, family, settings.output):
         values["target_fps"] = groups["clips"]["rate"] = float(rate)
     sources: list[Source] = []

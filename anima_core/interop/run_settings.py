@@ -66,7 +66,8 @@ class _Builder:
 
 def _network_args(given: Mapping[str, Any], note: Callable[[str], None], problems: Problems) -> dict[str, Any]:
     """Convert `network_args` to fields of `LoraSettings`."""
-    arguments, found = dict(given), Problems()
+    arguments = dict(given)
+    found = Problems()
     if re.fullmatch(r"anima|.*lycoris_anima_preset\.toml", str(arguments.get("preset"))):  # the GUIs' own presets
         note("The LyCORIS preset for Anima is taken as attention_and_mlp. train_llm_adapter=True adds the LLM adapter.")
         del arguments["preset"]
@@ -96,8 +97,10 @@ def _other_method(groups: Groups) -> str:
 
 
 def _adapter(builder: _Builder, note: Callable[[str], None]) -> LoraSettings | None:
-    groups, problems = builder.groups, builder.problems
-    special, given = groups["special"], groups["lora"]
+    groups = builder.groups
+    problems = builder.problems
+    special = groups["special"]
+    given = groups["lora"]
     has_network_key = given.keys() & {"rank", "alpha"} or special.keys() & {"module", "unet_only", "unet_lr"}
     if other := _other_method(groups):
         if "start" in given and hasattr(METHODS[other], "start"):
@@ -166,7 +169,8 @@ def _prompts(
 
 
 def _saving_values(groups: Groups, problems: Problems) -> dict[str, Any]:
-    count, epochs = groups["special"].get("checkpoint_count"), groups["train"].get("epochs")
+    count = groups["special"].get("checkpoint_count")
+    epochs = groups["train"].get("epochs")
     problems.require(epochs or not count, "save_n_epoch_ratio needs max_train_epochs. Write save_every_n_steps.")
     return groups["saving"] | ({"every_epochs": max(epochs // count, 1)} if count and epochs else {})
 
@@ -182,7 +186,8 @@ def read_settings(
 
     With `problems`, what is wrong is added there, and gets its default.
     """
-    groups, found = copy(groups), problems or Problems()
+    groups = copy(groups)
+    found = problems or Problems()
     builder = _Builder(groups, locate, found)
     lora = _adapter(builder, note)
     with found.collecting():
@@ -215,7 +220,8 @@ def _declared_values(settings: TrainSettings) -> dict[str, Any]:
 
 def settings_values(settings: TrainSettings, prompts_file: Path) -> dict[str, Any]:
     """List the settings by their run-file keys, in the order in which they are written."""
-    optimizer, lora = settings.optimizer, settings.lora
+    optimizer = settings.optimizer
+    lora = settings.lora
     values: dict[str, Any] = {}
     if lora:
         values["network_module"] = network_module(lora) or "networks.lora_anima"

@@ -25,7 +25,9 @@ from .literals import literal
 from .run_keys import RUN_KEYS
 
 MAX_RUNS = 64
-_QUOTES, _OPENING, _CLOSING = {"'": "'", '"': '"', "“": "”"}, "([", ")]"
+_QUOTES = {"'": "'", '"': '"', "“": "”"}
+_OPENING = "(["
+_CLOSING = ")]"
 _DATASET_INPUTS = {"repeats": "dataset_repeats", "caption_dropout": "caption_dropout_rate", "buckets": "enable_bucket"}
 _OPTIMIZER_ENTRIES = ("weight_decay", "betas", "eps", "d_coef")
 _PLACES = ("output_name", "output_dir", "cache_dir", "device")
@@ -103,7 +105,9 @@ def _key_of(label: str) -> str:
 
 def _split(written: str) -> Iterator[str]:
     """Split at the commas outside brackets and quotes. An apostrophe within a word opens no quote."""
-    start, depth, closing = 0, 0, ""
+    start = 0
+    depth = 0
+    closing = ""
     for place, character in enumerate(written):
         if closing:
             closing = "" if character == closing else closing
@@ -126,7 +130,9 @@ def _parse(written: str) -> Try:
     match = re.fullmatch(r"\s*-*([\w.-]+)\s*=(.*)", written, re.S)
     if not match:
         raise AnimaError(f"{written.strip()!r} must be a key and its values, like learning_rate=1e-4,2e-4.")
-    label, key, texts = match[1], _key_of(match[1]), list(_split(match[2]))
+    label = match[1]
+    key = _key_of(match[1])
+    texts = list(_split(match[2]))
     require(all(texts), f"{label} has an empty value. Remove the spare comma, or write '' to leave the key unset.")
     choices = tuple(Choice(key, label, _unquoted(text)) for text in texts)
     for first, second in itertools.combinations(choices[: MAX_RUNS + 1], 2):
@@ -140,7 +146,8 @@ def _parse(written: str) -> Try:
 
 def parse_tries(written: Iterable[str]) -> list[Try]:
     """Parse texts such as `learning_rate=1e-4,2e-4`. A value that has commas is in brackets or quotes."""
-    tries, problems = list[Try](), Problems()
+    tries = list[Try]()
+    problems = Problems()
     for one in written:
         with problems.collecting():
             choices = _parse(one)

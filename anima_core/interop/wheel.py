@@ -14,7 +14,8 @@ from ..base.files import atomic
 from ..base.hashing import key_of
 from ..base.toml_file import read_toml
 
-_DISTRIBUTION, _PACKAGE = "anima-nodes", Path(__file__).parents[1]
+_DISTRIBUTION = "anima-nodes"
+_PACKAGE = Path(__file__).parents[1]
 
 
 def _requirements() -> list[str]:

@@ -69,7 +69,8 @@ def plan_captions(
     permit: Permit | None = None,
 ) -> Captioning:
     """List the images without a caption file. `overwrite` adds the rest, but for what the same `job` has written."""
-    plan, items = Captioning(history, job), {item.path: item for item in dataset.items}
+    plan = Captioning(history, job)
+    items = {item.path: item for item in dataset.items}
     done = history.written_by(job) if overwrite else {}
     left_out = dict[str, list[str]]()
     for source, found in found_in(dataset.sources, cache, permit):
@@ -101,7 +102,8 @@ def _captioned(captioner: Captioner, tasks: Sequence[Task], observer: Observer) 
     def rendered(task: Task) -> tuple[Task, Image.Image]:
         return task, render_small(task.item, captioner.side)
 
-    size, waiting = captioner.max_batch_size, list[tuple[Task, Image.Image]]()
+    size = captioner.max_batch_size
+    waiting = list[tuple[Task, Image.Image]]()
     images = in_threads(rendered, tasks)
     while waiting := [*waiting, *itertools.islice(images, max(size - len(waiting), 0))]:
         stop_if_asked(observer)
@@ -121,7 +123,9 @@ def write_captions(plan: Captioning, load: Callable[[], Captioner], observer: Ob
     """Caption the planned images, as one edit that can be undone. The model is loaded only if there are any."""
     if not plan.tasks:
         return
-    edit, done, empty = plan.history.new_edit(), 0, list[str]()
+    edit = plan.history.new_edit()
+    done = 0
+    empty = list[str]()
     try:
         captioner = load()
         plan.history.apply(_LABEL, list(plan.splits.values()), edit=edit)

@@ -50,7 +50,9 @@ def caption_folder(
     observer: Observer = QUIET,
 ) -> str:
     """Caption the images of a folder or a dataset file, and return the report. `model` is a hub name or a folder."""
-    name, chosen, where = model or DEFAULT_MODEL, settings or CaptionerSettings(), pick_device(device)
+    name = model or DEFAULT_MODEL
+    chosen = settings or CaptionerSettings()
+    where = pick_device(device)
     dataset = scan(_sources(folder, observer), observer, user_cache_folder())
     dataset.require_pictures()
     skipped = tuple(problem for problem in dataset.problems if problem.message.startswith(SKIPPED))
@@ -65,8 +67,8 @@ def caption_folder(
     with capped(where):
         write_captions(plan, load, observer)
     is_replaced = any(write.before is not None for write in plan.written)
-    return (
-        plan.report() + "\nThe same command with --undo in place of --overwrite brings the old ones back." * is_replaced
+    return plan.report() + (
+        "\nThe same command with --undo in place of --overwrite brings the old ones back." if is_replaced else ""
     )
 
 

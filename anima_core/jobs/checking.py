@@ -63,12 +63,16 @@ def check_dataset(
         run = read_run(path or None, flags, observer.note)
         for message in run.settings.optimizer.notes():
             observer.note(message)
-        sources, cache_folder = run.sources, run.cache_folder
-        batch_size, accumulation = batch_size or run.settings.batch_size, run.settings.accumulation
+        sources = run.sources
+        cache_folder = run.cache_folder
+        batch_size = batch_size or run.settings.batch_size
+        accumulation = run.settings.accumulation
     else:
         defaults = _dataset_defaults(flags, observer)
         batch_size = batch_size or parsed("train_batch_size", flags.get("train_batch_size", 0), integer) or None
-        sources, cache_folder, accumulation = tuple(read_dataset(path, observer.note, defaults)), user_cache_folder(), 1
+        sources = tuple(read_dataset(path, observer.note, defaults))
+        cache_folder = user_cache_folder()
+        accumulation = 1
     if sheet:
         for folder in (source.folder.resolve() for source in sources if source.subfolders):
             require(folder not in sheet.resolve().parents, f"--sheet is inside {folder}, so it would be trained.")

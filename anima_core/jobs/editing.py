@@ -59,22 +59,25 @@ class DatasetEditor:
 
     def load(self, observer: Observer = QUIET) -> None:
         dataset = scan(self.sources, observer, self.cache, self.may_read)
-        self.entries, digests = entries_of(dataset, self.cache, self.may_read), {i.digest for i in dataset.items}
+        self.entries = entries_of(dataset, self.cache, self.may_read)
+        digests = {i.digest for i in dataset.items}
         if not digests <= self._compared:
-            self._largest, self._compared = near_duplicates(dataset.items, self.cache, observer), digests
+            self._largest = near_duplicates(dataset.items, self.cache, observer)
+            self._compared = digests
             self._losses = latest_losses(self.output_folders, digests)
 
     def _group(self, entry: Entry) -> str:
         return self._largest.get(entry.item.digest, entry.item.digest) if entry.item else entry.id
 
     def _row(self, entry: Entry, group_size: int) -> Json:
-        item, tokens = entry.item, self.count_tokens(entry.trained)
+        item = entry.item
+        tokens = self.count_tokens(entry.trained)
         warnings = [
             *entry.caption_warnings,
             *entry.image_warnings,
-            *["a duplicate or near-duplicate"] * (group_size > 1),
+            *(["a duplicate or near-duplicate"] if group_size > 1 else []),
         ]
-        warnings += [f"its caption is over {CONTEXT_ROWS} tokens"] * (tokens > CONTEXT_ROWS)
+        warnings += [f"its caption is over {CONTEXT_ROWS} tokens"] if tokens > CONTEXT_ROWS else []
         row = {name: getattr(entry, name) for name in "id name version caption trained tags crops read_only".split()}
         row |= {"tokens": tokens, "warnings": list(map(readable, warnings)), "has_file": entry.content is not None}
         row |= {"group": self._group(entry)[:16] if group_size > 1 else ""}
@@ -92,7 +95,8 @@ class DatasetEditor:
     def news(self) -> Json:
         """Describe the dataset, with the rows that have changed since the last call."""
         sizes = Counter(map(self._group, self.entries.values()))
-        earlier, self._sent = self._sent, {id: self._row(e, sizes[self._group(e)]) for id, e in self.entries.items()}
+        earlier = self._sent
+        self._sent = {id: self._row(e, sizes[self._group(e)]) for id, e in self.entries.items()}
         return {
             "rows": [row for id, row in self._sent.items() if earlier.get(id) != row],
             "order": None if list(earlier) == list(self._sent) else list(self._sent),
@@ -125,7 +129,9 @@ class DatasetEditor:
 
     def _rewrite(self, seen: Seen, label: Label, change: Callable[[Entry], str | None]) -> str:
         """`change` gives an entry's new caption, or None to delete the file."""
-        splits, own, changed = dict[Path, Write](), dict[Path, Write](), list[Entry]()
+        splits = dict[Path, Write]()
+        own = dict[Path, Write]()
+        changed = list[Entry]()
         for entry in self._as_seen(seen):
             require(not entry.read_only, f"The captions of {entry.read_only} cannot be edited here: {entry.name}.")
             caption = change(entry)

@@ -81,7 +81,8 @@ def download_file(file: Published, place: str, folder: Path, endpoint: str | Non
     A file that has the name already is taken for its start, and is replaced only if that turns out to be so.
     """
     target = folder / file.path
-    part, chunk_bytes = target.with_suffix(".part"), min(_CHUNK_BYTES, max(file.size // 20, 1 << 20))
+    part = target.with_suffix(".part")
+    chunk_bytes = min(_CHUNK_BYTES, max(file.size // 20, 1 << 20))
     if target.exists() and not part.exists():
         with atomic(part, overwrite=False) as copy, target.open("rb") as start:
             shutil.copyfileobj(start, copy, _CHUNK_BYTES)

@@ -96,7 +96,8 @@ def convert(file: AdapterFile, family: Family[Any], target: Target) -> str:
         file = replace(file, metadata={**file.metadata, **titles})
     if not (target.choose_path and path.exists()):
         save_adapter(path, file, family, target.key_style, dtype)
-    size, count = amount_of(path.stat().st_size), len(file.layers) + len(file.text_layers)
+    size = amount_of(path.stat().st_size)
+    count = len(file.layers) + len(file.text_layers)
     saved = f"{path.name} has {count} layers in {target.key_style} keys, and takes {size}."
     return " ".join([saved, *warnings_about(file, family)])
 
@@ -109,7 +110,7 @@ def remap(file: AdapterFile, family: Family[Any], target: Target, depth: int, ma
 
 
 def _remapping(made_for: int, depth: int) -> str:
-    lost = f" What it learned in the other {made_for - depth} is dropped." * (made_for > depth)
+    lost = f" What it learned in the other {made_for - depth} is dropped." if made_for > depth else ""
     return f"Remapped from {made_for} blocks to {depth}.{lost}"
 
 
@@ -137,7 +138,7 @@ def remap_lllite(
 
 def _kept(result: Reduced) -> str:
     ranks = _ranks(result.adapter)
-    at = f" at rank {ranks[0]}" + f" to {ranks[-1]}" * (len(ranks) > 1) if ranks else ""
+    at = f" at rank {ranks[0]}" + (f" to {ranks[-1]}" if len(ranks) > 1 else "") if ranks else ""
     return f"It keeps {result.kept:.1%} of the change's energy{at}."
 
 
@@ -155,7 +156,7 @@ def resize(file: AdapterFile, family: Family[Any], target: Target, budget: Budge
 def passed_over_by_comfyui(adapter: Adapter, weights: Weights) -> str:
     """Warn of changes to parameters outside any layer, such as Wan's modulation. ComfyUI loads but ignores them."""
     bare = [path for path in adapter if path in weights.entries and not path.endswith(".bias")]
-    return PASSED_OVER.format(some_of(bare, 1)) * bool(bare)
+    return PASSED_OVER.format(some_of(bare, 1)) if bare else ""
 
 
 def extract(
@@ -203,7 +204,7 @@ def merge(
     if not (choose_path and path.exists()):
         metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
         write_weights(path, weights, metadata, observer, overwrite=False)
-    left = f" Its {len(file.text_layers)} text encoder layers are no part of it." * bool(file.text_layers)
+    left = f" Its {len(file.text_layers)} text encoder layers are no part of it." if file.text_layers else ""
     return f"{path.name} is {base.name} with {file.name} merged in.{left}"
 
 
@@ -232,7 +233,8 @@ def merge_files(
 ) -> str:
     """Merge a LoRA file into the model, and its text encoder layers into `encoder` if that is given."""
     require_new(path)
-    file, reports = open_adapter(lora, family, family.skeleton(base)), []
+    file = open_adapter(lora, family, family.skeleton(base))
+    reports = []
     if encoder and encoder_out:
         reports.append(merge_text(open_file(encoder), file, strengths, encoder_out, observer))
     if file.layers or not encoder:

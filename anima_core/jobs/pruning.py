@@ -11,9 +11,11 @@ from ..interop.run_file import read_run_file
 
 def prune_cache(path: Path, days: float, dry_run: bool, observer: Observer = QUIET) -> str:
     """Prune a cache folder, or a run file's cache while keeping that run's entries. Returns the report."""
-    folder, keep = path, []
+    folder = path
+    keep = []
     if path.is_file():
         run = read_run_file(path, lambda message: None)
-        folder, keep = run.cache_folder, records_of(run.cache_folder, run.sources)
+        folder = run.cache_folder
+        keep = records_of(run.cache_folder, run.sources)
         require(bool(keep), f"{folder} has no record of this run's dataset. Run `anima cache {path}` first.")
     return prune(folder, days, keep, dry_run, observer).report()

@@ -14,7 +14,9 @@ from ..data.sources.captions import TRIGGER_MARK
 from ..data.sources.triggers import tidy_commas
 from ..sampling.euler import Sampler
 
-MAX_PROMPTS, LONGEST_SIDE, MAX_STEPS = 200, 8192, 1000
+MAX_PROMPTS = 200
+LONGEST_SIDE = 8192
+MAX_STEPS = 1000
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,10 @@ from ..data.batches import IMAGE_ID_LENGTH
 from .folder import RunFolder
 from .log import LOG_SUFFIX, read_log, samples_in
 
-_MIN_SAMPLES, _MAX_RUNS, _PRIOR_SAMPLES, _ROUNDS = 50, 20, 2, 5
+_MIN_SAMPLES = 50
+_MAX_RUNS = 20
+_PRIOR_SAMPLES = 2
+_ROUNDS = 5
 _KNOTS = 8
 
 
@@ -34,12 +37,11 @@ def relative_losses(entries: Iterable[dict[str, Any]]) -> dict[str, float]:
     if len(samples) < _MIN_SAMPLES:
         return {}
     images, steps, sigmas, losses = map(np.array, zip(*samples, strict=True))
-    (names, owners), basis, logs = (
-        np.unique(images, return_inverse=True),
-        np.hstack([_hats(sigmas), _hats(steps)]),
-        np.log(losses),
-    )
-    effects, inverse = np.zeros(len(names)), np.linalg.pinv(basis.T @ basis, hermitian=True)
+    (names, owners) = np.unique(images, return_inverse=True)
+    basis = np.hstack([_hats(sigmas), _hats(steps)])
+    logs = np.log(losses)
+    effects = np.zeros(len(names))
+    inverse = np.linalg.pinv(basis.T @ basis, hermitian=True)
     for _ in range(_ROUNDS):
         expected = basis @ (inverse @ (basis.T @ (logs - effects[owners])))
         effects = np.bincount(owners, logs - expected) / (np.bincount(owners) + _PRIOR_SAMPLES)

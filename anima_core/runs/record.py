@@ -21,7 +21,8 @@ from .files import STATE_SUFFIX, metadata_of, steps_in
 from .log import LOG_SUFFIX, log_entries
 
 RECORD_SUFFIX = ".run.json"
-FORMAT_KEY, FORMAT_VERSION = "anima_run_record", 1
+FORMAT_KEY = "anima_run_record"
+FORMAT_VERSION = 1
 REVISION = 2
 """Counts the changes in how equal settings are trained. `jobs/upgrade.py` resumes the runs of an earlier one."""
 TRAINING, FINISHED, PAUSED, STOPPED, FAILED = "training", "finished", "paused", "stopped", "failed"

@@ -33,5 +33,5 @@ def verdict(losses: Losses, best_file: str) -> str:
             f"This run made the model worse: its validation loss was {losses[0]:.5f} before training, and never under "
             f"{losses[best]:.5f} after. Lower the learning rate, and train again."
         )
-    file = f" That checkpoint is {best_file}." * bool(best_file)
+    file = f" That checkpoint is {best_file}." if best_file else ""
     return f"The validation loss was lowest at step {best}, with {losses[best]:.5f}.{file}"

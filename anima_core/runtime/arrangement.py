@@ -47,8 +47,12 @@ class Arrangement:
         compiler: Compiler | None = None,
         note: Callable[[str], None] = QUIET.note,
     ) -> None:
-        self.model, self.blocks, self.text_parts, self.device = model, blocks, text_parts, device
-        self.plan, self.compiler = MemoryPlan(), compiler
+        self.model = model
+        self.blocks = blocks
+        self.text_parts = text_parts
+        self.device = device
+        self.plan = MemoryPlan()
+        self.compiler = compiler
         self._trains = [any(parameter.requires_grad for parameter in block.parameters()) for block in blocks]
         self.transfers = transfer.TransferStream(device, note)
         self._streamer = Streamer(blocks, device, self.transfers)
@@ -80,7 +84,8 @@ class Arrangement:
 
     def follow(self, plan: MemoryPlan, moving: bool = True) -> None:
         """Switch to a plan: move streamed weights to RAM, then the rest to the device. FSDP does its own `moving`."""
-        streamed, texts = spread(plan.streamed, len(self.blocks)), range(len(self.text_parts) * plan.is_thrifty)
+        streamed = spread(plan.streamed, len(self.blocks))
+        texts = range(len(self.text_parts) * plan.is_thrifty)
         self.plan = plan
         self._streamer.choose(streamed)
         self._text_streamer.choose(texts)

@@ -53,7 +53,8 @@ def lasting_cache() -> Iterator[None]:
 
 class Compiler:
     def __init__(self, note: Callable[[str], None]) -> None:
-        self.is_on, self._note = True, note
+        self.is_on = True
+        self._note = note
         self._compiled: dict[nn.Module, Work] = {}
 
     def turn(self, on: bool) -> None:

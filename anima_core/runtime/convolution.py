@@ -18,7 +18,8 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padd
     """`F.conv2d`, on strips of rows if need be."""
     if not backend_of(x.device).unfolds_convolution(2, x.dtype):
         return F.conv2d(x, weight, bias, stride, padding)
-    side, (count, _, height, width) = weight.shape[-1], x.shape
+    side = weight.shape[-1]
+    (count, _, height, width) = x.shape
     rows, columns = ((length + 2 * padding - side) // stride + 1 for length in (height, width))
     result = x.new_empty(count, len(weight), rows, columns)
     step = max(_UNFOLDED_VALUES // (count * weight[0].numel() * columns), 1)
@@ -48,7 +49,8 @@ class Conv3d(nn.Conv3d):
         if not backend_of(x.device).unfolds_convolution(3, x.dtype):
             return super().forward(x)
         layer: Any = self
-        length, weight = self.kernel_size[0], self.weight.flatten(1, 2)
+        length = self.kernel_size[0]
+        weight = self.weight.flatten(1, 2)
         windows = (x[:, :, start : start + length] for start in range(0, x.shape[2] - length + 1, self.stride[0]))
         frames = [conv2d(one.flatten(1, 2), weight, self.bias, self.stride[1], layer.padding[1]) for one in windows]
         return torch.stack(frames, dim=2)

@@ -16,13 +16,15 @@ from ..base.errors import require
 class Experts:
     def __init__(self, low: nn.Module, high: nn.Module, boundary: float) -> None:
         """Both are in RAM, and have no adapter yet. `low` is the module that runs."""
-        own, other = dict(low.named_parameters()), dict(high.named_parameters())
+        own = dict(low.named_parameters())
+        other = dict(high.named_parameters())
         require(
             {name: p.shape for name, p in own.items()} == {name: p.shape for name, p in other.items()},
             "The two experts differ in their layers or in how they are stored. Use both files of one release and "
             "precision, with the same LoRAs on them or with none.",
         )
-        self.boundary, self._is_high = boundary, False
+        self.boundary = boundary
+        self._is_high = False
         self._weights = [(parameter, (parameter.data, other[name].data)) for name, parameter in own.items()]
         self.exchanging: Callable[[], AbstractContextManager[None]] = nullcontext
         """Surrounds an exchange, and afterwards puts the weights where the memory plan has them."""

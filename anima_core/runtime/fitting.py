@@ -23,7 +23,8 @@ def fitted_to(
 ) -> Iterator[Arrangement]:
     """Move a model to `device`, streaming enough blocks from RAM to leave `working` bytes free."""
     device = torch.empty(0, device=device).device  # with its index
-    free, streamed = memory.free_memory(device), 0
+    free = memory.free_memory(device)
+    streamed = 0
     if free is not None and memory.has_own_memory(device):
         shortfall = bytes_of(p for p in model.parameters() if p.device != device) + working - int(free * _USABLE)
         if shortfall > 0:

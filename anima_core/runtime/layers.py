@@ -71,8 +71,10 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, rstd), weight = ctx.saved_tensors, ctx.weight.float()
-        normed, wide = x.to(torch.float32, copy=True).mul_(rstd), grad.to(torch.float32, copy=True)
+        (x, rstd) = ctx.saved_tensors
+        weight = ctx.weight.float()
+        normed = x.to(torch.float32, copy=True).mul_(rstd)
+        wide = grad.to(torch.float32, copy=True)
         both = normed * wide
         grad_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = (both @ weight).unsqueeze(-1)

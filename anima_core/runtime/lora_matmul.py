@@ -38,8 +38,11 @@ def _parts(x: Tensor, count: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 def _cast(layers: Sequence[LoraOperands], like: Tensor) -> tuple[Tensor, Tensor]:
     """Cast the LoRA weights, and join the layers' rows: `[layers * rank, inputs]` and `[layers * outputs, rank]`."""
-    count, (rank, inputs), outputs = len(layers), layers[0].down.shape, layers[0].up.shape[0]
-    downs, ups = like.new_empty(count * rank, inputs), like.new_empty(count * outputs, rank)
+    count = len(layers)
+    (rank, inputs) = layers[0].down.shape
+    outputs = layers[0].up.shape[0]
+    downs = like.new_empty(count * rank, inputs)
+    ups = like.new_empty(count * outputs, rank)
     sources = [one.down for one in layers] + [one.up for one in layers]
     torch._foreach_copy_(_parts(downs, count) + _parts(ups, count), sources)
     return downs, ups
@@ -51,7 +54,8 @@ class _LoraMatmuls(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: Sequence[LoraOperands], x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         downs, ups = _cast(layers, x)
-        hidden, ctx.layers = F.linear(x, downs), layers
+        hidden = F.linear(x, downs)
+        ctx.layers = layers
         if any(ctx.needs_input_grad[2:]):
             are_small = (downs.numel() + ups.numel()) * _SMALL_DIVISOR <= x.numel()
             ctx.save_for_backward(x, hidden, *((downs, ups) if are_small else ()))
@@ -63,8 +67,12 @@ class _LoraMatmuls(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        layers, saved, grads = ctx.layers, ctx.saved_tensors, [grad.flatten(0, -2) for grad in outer]
-        count, scale, (downs, ups) = len(layers), layers[0].scale, saved[2:] or _cast(layers, grads[0])
+        layers = ctx.layers
+        saved = ctx.saved_tensors
+        grads = [grad.flatten(0, -2) for grad in outer]
+        count = len(layers)
+        scale = layers[0].scale
+        (downs, ups) = saved[2:] or _cast(layers, grads[0])
         grad_hidden = downs.new_empty(grads[0].shape[0], downs.shape[0])
         for grad, up, part in zip(grads, _parts(ups, count), _parts(grad_hidden, count, 1), strict=True):
             part.addmm_(grad, up, beta=0, alpha=scale)
@@ -78,7 +86,8 @@ class _LoraMatmuls(torch.autograd.Function):
         if not saved:
             return None, grad_x, *[None] * (2 * count)
 
-        grad_ups, hidden = torch.empty_like(ups), saved[1].flatten(0, -2)
+        grad_ups = torch.empty_like(ups)
+        hidden = saved[1].flatten(0, -2)
         for grad, used, part in zip(grads, _parts(hidden, count, 1), _parts(grad_ups, count), strict=True):
             part.addmm_(grad.T, used, beta=0, alpha=scale)
         narrow = _parts(torch.mm(grad_hidden.T, saved[0].flatten(0, -2)), count) + _parts(grad_ups, count)

@@ -34,7 +34,8 @@ class _CastMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, scale) = ctx.saved_tensors, ctx.stored
+        (x,) = ctx.saved_tensors
+        (weight, scale) = ctx.stored
         grad_x = grad @ dense(weight, scale, grad.dtype) if ctx.needs_input_grad[0] else None
         return grad_x, None if x is None else _rows(grad).T @ _rows(x), None
 
@@ -48,7 +49,8 @@ class _MatmulWithInput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_x: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), grad_x = ctx.saved_tensors, grad_x.contiguous()
+        (x,) = ctx.saved_tensors
+        grad_x = grad_x.contiguous()
         _rows(grad_x).addmm_(_rows(grad), ctx.weight.to(grad.dtype))
         return grad_x, None if x is None else _rows(grad).T @ _rows(x)
 

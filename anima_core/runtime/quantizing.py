@@ -34,7 +34,8 @@ def _fp8_scale(weight: Tensor, peaks: Tensor) -> Tensor:
 
 def quantized(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """The 8-bit values, and the fp32 scale of each row."""
-    weight, largest = weight.float(), _LARGEST[kind]
+    weight = weight.float()
+    largest = _LARGEST[kind]
     peaks = weight.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20)
     scale = peaks / largest if kind == "int8" else _fp8_scale(weight, peaks)
     values = (weight / scale).clamp_(-largest, largest)
@@ -74,7 +75,8 @@ def fill_quantized(
     With `keep_packed`, linear layers keep their 8-bit values and unmerged LoRAs, unless `kind` is another format.
     """
     require_quantization(kind, device)
-    chosen, statistics = {f"{path}.weight" for path in paths if kind != OFF}, _Statistics()
+    chosen = {f"{path}.weight" for path in paths if kind != OFF}
+    statistics = _Statistics()
 
     def read(key: str) -> Tensor:
         path = key.rpartition(".")[0]
@@ -94,10 +96,8 @@ def fill_quantized(
         error = float(dense(values, scale, torch.float32).sub_(upcast).norm() / upcast.norm().clamp(min=1e-20))
         require(math.isfinite(error), f"{weights.name} has NaN or infinite values in {key}.")
         layer.weight_scale = nn.Parameter(scale.to(device), requires_grad=False)
-        statistics.errors[path], statistics.saved = (
-            error,
-            statistics.saved + weight.nbytes - values.nbytes - scale.nbytes,
-        )
+        statistics.errors[path] = error
+        statistics.saved = statistics.saved + weight.nbytes - values.nbytes - scale.nbytes
         return values
 
     replace(weights, read=read).fill(module, device, observer)

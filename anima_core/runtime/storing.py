@@ -31,7 +31,8 @@ def _within_fp16(weights: Weights) -> Weights:
 
 def stored_for(weights: Weights, compute: torch.dtype, device: torch.device, keep_narrow: bool) -> Weights:
     """Cast weights for a compute dtype. With `keep_narrow`, only matrices of over 16 bits; layers cast the rest."""
-    source, dtype = _within_fp16(weights) if compute == torch.float16 else weights, storage_dtype(compute)
+    source = _within_fp16(weights) if compute == torch.float16 else weights
+    dtype = storage_dtype(compute)
     if not backend_of(device).holds_fp8:
         source = replace(source, packed={})
     if not (keep_narrow and dtype):

@@ -37,7 +37,8 @@ class Streamed:
     """One module's frozen weights, with their copies in RAM."""
 
     def __init__(self, module: nn.Module, transfers: transfer.TransferStream, pinned: bool = True) -> None:
-        self._transfers, self._is_on_device = transfers, False
+        self._transfers = transfers
+        self._is_on_device = False
         self._event: Any = None
         self._parameters = streamable(module)
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -53,7 +54,8 @@ class Streamed:
         if not self._is_on_device:
             for target, source in self._copies:
                 target.untyped_storage().resize_(source.nbytes)
-            self._event, self._is_on_device = self._transfers.start(self._copies), True
+            self._event = self._transfers.start(self._copies)
+            self._is_on_device = True
 
     def wait(self) -> None:
         self._transfers.wait(self._event)
@@ -78,7 +80,8 @@ class Streamer:
     def __init__(
         self, modules: Sequence[nn.Module], device: torch.device, transfers: transfer.TransferStream | None = None
     ) -> None:
-        self._modules, self._transfers = modules, transfers or transfer.TransferStream(device)
+        self._modules = modules
+        self._transfers = transfers or transfer.TransferStream(device)
         self._streamed: dict[int, Streamed] = {}
         self._on_device: set[int] = set()
 

@@ -39,7 +39,8 @@ class _Upcasting(TorchDispatchMode):
         return isinstance(value, torch.Tensor) and value.dtype == self.dtype
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind = kwargs or {}, getattr(operation, "overloadpacket", None)
+        kwargs = kwargs or {}
+        kind = getattr(operation, "overloadpacket", None)
         if kind is None or kind not in _UPCAST or not self._is_half(args[0]):
             return operation(*args, **kwargs)
         named = {name: v.float() if self._is_half(v) else v for name, v in kwargs.items() if name != "out"}

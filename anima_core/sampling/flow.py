@@ -111,7 +111,8 @@ class NoiseSettings(Settings):
         return smooth_l1 * width if self.loss_type == "huber" else smooth_l1
 
     def _draw(self, count: int, tokens: int, generator: torch.Generator) -> Tensor:
-        uniform, normal = torch.rand(count, generator=generator), torch.randn(count, generator=generator)
+        uniform = torch.rand(count, generator=generator)
+        normal = torch.randn(count, generator=generator)
         if self.timestep_sampling == "uniform":
             return uniform
         if self.timestep_sampling == "sigma":

@@ -46,18 +46,25 @@ def unipc(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QU
         s, t = levels[step : step + 2]
         h = _log_ratio(t) - _log_ratio(s)
         if h <= 0:  # an extreme shift has made two sigmas the same
-            earlier, now = now, clean(x, step + 1)
+            earlier = now
+            now = clean(x, step + 1)
             continue
         b = math.expm1(-h)
         r = (_log_ratio(levels[step - 1]) - _log_ratio(s)) / h if step else 0
-        first_order, reach = (t / s) * x - (1 - t) * b * now, -(1 - t) * b
-        slope, of_slope, of_change = torch.zeros_like(x), 0.0, 0.5
+        first_order = (t / s) * x - (1 - t) * b * now
+        reach = -(1 - t) * b
+        slope = torch.zeros_like(x)
+        of_slope = 0.0
+        of_change = 0.5
         if r:
             g = -b / h - 1
-            b1, b2 = g / b, (-2 * g / h - 1) / b
-            slope, of_slope = (earlier - now) / r, (b1 - b2) / (1 - r)
+            b1 = g / b
+            b2 = (-2 * g / h - 1) / b
+            slope = (earlier - now) / r
+            of_slope = (b1 - b2) / (1 - r)
             of_change = b1 - of_slope
         later = clean(first_order + reach * slope / 2, step + 1)
         x = first_order + reach * (of_slope * slope + of_change * (later - now))
-        earlier, now = now, later
+        earlier = now
+        now = later
     return now  # a first-order step to sigma 0 ends at the model's last guess

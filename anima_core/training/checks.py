@@ -151,8 +151,9 @@ def note_settings(settings: TrainSettings, data: CachedDataset, note: Callable[[
         _note_blank_edge_maps(data, note)
     for warning in () if settings.slider.uses_prompts else dataset.warnings():
         note(warning)
-    optimizer, previews = settings.optimizer, settings.previews
-    title = KINDS[optimizer.kind].title + " at relative_step=True" * optimizer.sets_own_rate
+    optimizer = settings.optimizer
+    previews = settings.previews
+    title = KINDS[optimizer.kind].title + (" at relative_step=True" if optimizer.sets_own_rate else "")
     idle = {
         "this timestep sampling, weighting and loss": settings.noise.idle_settings(),
         f"{title} and this schedule": optimizer.idle_settings(),

@@ -104,7 +104,9 @@ def _value_text(name: str, value: Any) -> str:
 
 def _as_floats(value: Any) -> Any:
     """An argument is the same whether it is written 2 or 2.0."""
-    return tuple(map(_as_floats, value)) if isinstance(value, tuple) else float(value) if type(value) is int else value
+    if isinstance(value, tuple):
+        return tuple(map(_as_floats, value))
+    return float(value) if type(value) is int else value
 
 
 def _values(group: str, settings: Any, even_at_default: Collection[str] = ()) -> dict[str, str]:
@@ -112,7 +114,8 @@ def _values(group: str, settings: Any, even_at_default: Collection[str] = ()) ->
     idle = settings.idle_settings() if hasattr(settings, "idle_settings") else ()
     values = {}
     for declared in settings_of(type(settings)):
-        name, value = declared.name, getattr(settings, declared.name)
+        name = declared.name
+        value = getattr(settings, declared.name)
         is_set = value != declared.default and name not in idle
         if name in even_at_default or (declared.affects_result and is_set):
             values[name] = _value_text(f"{group} {name}", value)
@@ -153,7 +156,8 @@ def identify(
 ) -> Identity:
     """Compute a run's identity. The number of processes counts only through the total batch size."""
     trained = [cached for cached in data.items if not cached.item.held_out]
-    items, limits = [_item(cached, processes) for cached in trained], [list(limit) for limit in data.limits]
+    items = [_item(cached, processes) for cached in trained]
+    limits = [list(limit) for limit in data.limits]
     values = _settings_values(settings)
     totals = {
         "batch size": settings.batch_size * processes,

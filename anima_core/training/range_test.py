@@ -30,7 +30,8 @@ from .schedule import Schedule
 if TYPE_CHECKING:
     from .trainer import Trainer
 
-STAGE, STEPS = "Measuring the learning rate", 20
+STAGE = "Measuring the learning rate"
+STEPS = 20
 _SCORED_SAMPLES = 10
 _USUAL_TRIALS = 5
 _SEARCH_LIMITS = 1e-3 / 2**14, 1e-3 * 2**14
@@ -95,7 +96,8 @@ def scaled_range(rates: tuple[float, float], lora: LoraSettings) -> tuple[float,
 
 def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
     """The run's first samples, one at a time, each with its own noise. All processes get the same."""
-    settings, side = trainer.settings, trainer.denoiser.family.size_multiple
+    settings = trainer.settings
+    side = trainer.denoiser.family.size_multiple
     epochs = (epoch_batches(data.dataset.items, 1, settings.seed, epoch) for epoch in itertools.count(1))
     samples = itertools.islice(
         (sample for epoch in epochs for batch in epoch for sample in batch), STEPS + _SCORED_SAMPLES
@@ -123,7 +125,8 @@ def _test(trainer: Trainer, data: CachedDataset, low: float, high: float) -> flo
     counter = itertools.count()
 
     def loss_at(rate: float) -> float:
-        trial, number = copy(trainer), next(counter)
+        trial = copy(trainer)
+        number = next(counter)
         trial.updater = trainer.updater_for(replace(constant, learning_rate=rate), lambda message: None)
         trial.scaler = LossScaler(enabled=trainer.scaler.enabled)
         try:

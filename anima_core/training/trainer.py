@@ -38,7 +38,8 @@ from .range_test import measure_rate
 from .schedule import Schedule
 from .settings import TrainSettings
 
-MAX_SKIPS_IN_A_ROW, _MAX_SKIPS_AT_THE_END = 10, 3
+MAX_SKIPS_IN_A_ROW = 10
+_MAX_SKIPS_AT_THE_END = 3
 _COUNTERS_KEY = "anima_counters"
 
 
@@ -75,18 +76,24 @@ class Trainer:
         distributed: DistributedContext = SINGLE_PROCESS,
     ) -> None:
         """Without a `planner`, the model must be on its device, and keeps all activations."""
-        self.denoiser, self.trainable, self.settings = denoiser, trainable, settings
-        self.planner, self.observer, self.distributed = planner, observer, distributed
+        self.denoiser = denoiser
+        self.trainable = trainable
+        self.settings = settings
+        self.planner = planner
+        self.observer = observer
+        self.distributed = distributed
         self.objective = objective_for(settings)
         self.engine = engine_for(
             denoiser, trainable.parameters() if settings.method.freezes_model else None, distributed.world_size
         )
-        self.parameters, rates = trainable.parameters(), list(trainable.rates.values())
+        self.parameters = trainable.parameters()
+        rates = list(trainable.rates.values())
         optimizer = replace(settings.optimizer, learning_rate=settings.base_rate or max(rates))
         self._multipliers = [rate / optimizer.learning_rate for rate in rates]
         self.updater = self.updater_for(optimizer, observer.note)
         self.scaler = LossScaler(enabled=denoiser.dtype == torch.float16)
-        self.callbacks, self.state = CallbackList(), ValidationState()
+        self.callbacks = CallbackList()
+        self.state = ValidationState()
         self.step = self.last_good_step = 0
         """`step` counts skipped steps too."""
         self.stop_at: int | None = None
@@ -95,8 +102,10 @@ class Trainer:
         """By the seeds of their batch, so that a repeated pass replaces the earlier one's."""
 
     def updater_for(self, optimizer: OptimizerSettings, note: Callable[[str], None]) -> Updater:
-        settings, kind = self.settings, tried_kind(self.settings, self.denoiser.device)
-        stochastic, chunked = settings.fine_tune.stochastic_rounding, settings.memory.fused_backward
+        settings = self.settings
+        kind = tried_kind(self.settings, self.denoiser.device)
+        stochastic = settings.fine_tune.stochastic_rounding
+        chunked = settings.memory.fused_backward
         return Updater(
             self.parameters, optimizer, self._multipliers, stochastic, chunked, note, kind=kind, seed=settings.seed
         )
@@ -162,15 +171,15 @@ class Trainer:
         """Accumulate the gradient of the mean loss over all processes' samples. Returns this process's share of it."""
         self.zero_grad()
         count = self.distributed.sum(sum(len(b.latents) for b in batches if not (b.is_filler or b.term)))
-        scale, shares = self.scaler.scale * self.distributed.world_size, []  # DDP and FSDP average over the processes
+        scale = self.scaler.scale * self.distributed.world_size
+        shares = []  # DDP and FSDP average over the processes
         for number, batch in enumerate(batches, 1):
             stop_if_asked(self.observer)
             syncing = self.engine.no_sync() if number < len(batches) else nullcontext()
             with syncing, upcast(self.denoiser.device, self.denoiser.dtype):
                 losses = self.engine.forward(partial(self.losses, batch))
-                share = losses.sum() / (
-                    math.inf if batch.is_filler else self.distributed.world_size if batch.term else count
-                )
+                divisor = self.distributed.world_size if batch.term else count
+                share = losses.sum() / (math.inf if batch.is_filler else divisor)
                 (share * scale).backward()
             shares.append(share.detach() * (not batch.term))  # an auxiliary loss only counts if it is not finite
         self.scaler.unscale(self.parameters)
@@ -206,12 +215,14 @@ class Trainer:
 
     def _log(self, result: StepResult, rate: float, batches: Sequence[Batch]) -> None:
         self.last_result, values = result, {"learning_rate": self.updater.effective_rate(rate)}
-        losses, self._sample_losses = self._sample_losses, {}
+        losses = self._sample_losses
+        self._sample_losses = {}
         if not result.skipped:
             own = (batch for batch in batches if batch.images and not batch.term and batch.seeds in losses)
             rows = (row for b in own for row in zip(b.images, b.sigma.tolist(), losses[b.seeds].tolist(), strict=True))
             self.callbacks.on_sample_losses(self.step, [SampleLoss(*row) for row in rows])
-            self.last_good_step, values = self.step, {"loss": result.loss, **values, "grad_norm": result.grad_norm}
+            self.last_good_step = self.step
+            values = {"loss": result.loss, **values, "grad_norm": result.grad_norm}
         self.callbacks.on_log(self.step, values)
 
     def _handle_requests(self) -> None:
@@ -226,9 +237,11 @@ class Trainer:
                 self.callbacks.on_request_done(request, path)
 
     def _require_progress(self) -> None:
-        skips, total = self.step - self.last_good_step, self.total_steps
+        skips = self.step - self.last_good_step
+        total = self.total_steps
         if skips >= min(MAX_SKIPS_IN_A_ROW if self.step < total else _MAX_SKIPS_AT_THE_END, total):
-            reached, self.step = self.step, self.last_good_step  # a resumed run should not pass over their data
+            reached = self.step
+            self.step = self.last_good_step  # a resumed run should not pass over their data
             raise Diverged(
                 f"The loss or its gradient was NaN or infinite for {skips} steps in a row, up to step {reached}. "
                 "Lower the learning rate, prefer bf16 to fp16, and check the model's file."

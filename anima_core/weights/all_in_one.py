@@ -98,7 +98,8 @@ def component_of(stored: Weights, *kinds: Component) -> Weights:
 
 def on_its_own(stored: Weights, kind: Component) -> Weights:
     """Take a model out of a file of several, with the prefix that ComfyUI's loader wants of a separate file."""
-    part, located = component_of(stored, kind), _located(stored, (kind,))
+    part = component_of(stored, kind)
+    located = _located(stored, (kind,))
     if not located or len(part.entries) == len(stored.entries):
         return stored
     prefix = located[1]

@@ -160,7 +160,9 @@ class Weights:
 
     def with_digest(self, load: Callable[[Weights], Loaded]) -> tuple[Loaded, str]:
         """Call `load`, and make the `digest` meanwhile in a thread, if it reads each entry once, in order."""
-        digest, keys, hashed = hashlib.sha256(), list[str](), list[Future[None]]()
+        digest = hashlib.sha256()
+        keys = list[str]()
+        hashed = list[Future[None]]()
         with ThreadPoolExecutor(1, "anima") as pool:
 
             def read(key: str) -> Tensor:

@@ -55,7 +55,8 @@ def open_pretrained(path: Path) -> tuple[Weights, dict[str, Any]]:
         return open_file(path), {}
     shards = sorted(path.glob(f"model*{SUFFIX}"))
     require(bool(shards), f"{path} is not a Hugging Face model folder: it has no model{SUFFIX}.")
-    weights, file = replace(reduce(Weights.joined, map(open_weights, shards)), name=path.name), path / "config.json"
+    weights = replace(reduce(Weights.joined, map(open_weights, shards)), name=path.name)
+    file = path / "config.json"
     try:
         return weights, {**json.loads(read_text(file).text)} if file.exists() else {}
     except (ValueError, TypeError, RecursionError) as error:

@@ -53,7 +53,8 @@ def restricted(stored: Weights, keys: Collection[str]) -> Weights:
 
 def _grid(stored: Weights, key: str, scale_key: str) -> tuple[int, int]:
     """How many scales there are down and across a weight: one in all, one for each row, or one for each tile."""
-    shape, scale = stored.entries[key].shape, stored.entries[scale_key]
+    shape = stored.entries[key].shape
+    scale = stored.entries[scale_key]
     rows, columns, *rest = (*scale.shape, 1, 1)
     fits = len(shape) == 2 and rows and columns and shape[0] % rows == shape[1] % columns == 0 and set(rest) <= {1}
     require(

@@ -76,7 +76,8 @@ def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
     The package says "header too large" of a web page and "incomplete metadata" of a partial download, so those causes
     are named first.
     """
-    size, start = _stamp(file)[0], file.read(64)
+    size = _stamp(file)[0]
+    start = file.read(64)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > _MAX_HEADER_BYTES:
         raise AnimaError(f"{path} is not a safetensors file: it seems to be {seems_from_bytes(start)}.")
@@ -99,7 +100,8 @@ def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
 def open_weights(path: Path) -> Weights:
     """Read and check the header. Tensors are read when they are asked for."""
     with _open(path) as file:
-        stamp, header = _stamp(file), _read_header(path, file)
+        stamp = _stamp(file)
+        header = _read_header(path, file)
         data_start = file.tell()
     metadata = header.pop(_METADATA, None) or {}
     entries = {key: Entry(tuple(spec["shape"]), _DTYPES[spec["dtype"]]) for key, spec in header.items()}

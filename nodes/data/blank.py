@@ -40,7 +40,8 @@ class AnimaBlankDataset(io.ComfyNode):
 
     @classmethod
     def execute(cls, resolution: int) -> io.NodeOutput:
-        observer, folder = NodeObserver(), blank_folder(paths.cache_folder())
+        observer = NodeObserver()
+        folder = blank_folder(paths.cache_folder())
         _blank.record(folder.iterdir())
         sources = read_dataset(folder, observer.note, {"resolution": resolution, "num_repeats": BLANK_REPEATS})
         return io.NodeOutput(add_sources(None, sources, observer, paths.cache_folder(), paths.approved))

@@ -75,7 +75,8 @@ def _for_another_model(dataset: Dataset, vae: Any, mode: str, batch_size: int) -
         "This is an SD, SDXL or FLUX VAE. To train Anima, connect the Qwen-Image VAE. To write sd-scripts' latent "
         "files for that model beside the images, set sd_scripts_cache to write.",
     )
-    observer, codec = NodeObserver(), StockImageCodec(vae, _WRITE_FOR[mode])
+    observer = NodeObserver()
+    codec = StockImageCodec(vae, _WRITE_FOR[mode])
     settings = CacheSettings(vae_batch_size=batch_size)
     write_sd_scripts_cache(dataset, None, codec, paths.cache_folder(), codec.model, observer, settings)
     _cached.record(latents_file(item, codec.model) for item in dataset.items)
@@ -204,7 +205,8 @@ class AnimaPruneCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, days: int, dry_run: bool, keep: CacheHandle | None = None) -> io.NodeOutput:
-        observer, folder = NodeObserver(), paths.cache_folder()
+        observer = NodeObserver()
+        folder = paths.cache_folder()
         if folder.exists():
             kept = records_of(folder, keep.data.dataset.sources) if keep else []
             report = prune(folder, days, kept, dry_run, observer).report()

@@ -68,7 +68,8 @@ class AnimaCaptionDataset(io.ComfyNode):
 
     @classmethod
     def execute(cls, dataset: Dataset, captioner: str, review: bool, clip: Any = None, **inputs: Any) -> io.NodeOutput:
-        observer, cache = NodeObserver(), paths.cache_folder()
+        observer = NodeObserver()
+        cache = paths.cache_folder()
         settings = CaptionerSettings(**field_values(CaptionerSettings, inputs))
         history = History([source.folder for source in dataset.sources], paths.editing_check())
         plan = plan_captions(dataset, history, observer, cache=cache, permit=paths.approved)

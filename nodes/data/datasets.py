@@ -168,7 +168,8 @@ def sources_to_edit(node: Queued) -> list[Source]:
 
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
     chain = add_sources(earlier, sources, observer, paths.cache_folder(), paths.approved)
-    (sheet, file), report = sheet_of(chain, observer), chain.report()
+    (sheet, file) = sheet_of(chain, observer)
+    report = chain.report()
     return io.NodeOutput(chain, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 
 
@@ -253,7 +254,8 @@ class AnimaImageDataset(io.ComfyNode):
         cls, images: list[Tensor], texts: list[Any], masks: list[Tensor] | None = None, **lists: list[Any]
     ) -> io.NodeOutput:
         """ComfyUI passes every input as a list."""
-        observer, widgets = NodeObserver(), {name: values[0] for name, values in lists.items()}
+        observer = NodeObserver()
+        widgets = {name: values[0] for name, values in lists.items()}
         captions = [str(line) for text in texts for line in (text if isinstance(text, list) else [text])]
         folder = store_images(
             paths.cache_folder(),

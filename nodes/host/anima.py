@@ -44,7 +44,8 @@ def adapted(model: Any, conditioning: Conditioning) -> Conditioning:
     """Run the LLM adapter. Entries that have already been through it stay as they are."""
     require_anima_inputs(model, given=conditioning)
     comfy.model_management.load_models_gpu([model])
-    device, dtype = model.load_device, model.model.get_dtype_inference()
+    device = model.load_device
+    dtype = model.model.get_dtype_inference()
     result = []
     for rows, extras in conditioning:
         if HOST_IDS in extras:

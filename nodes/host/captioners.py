@@ -57,7 +57,8 @@ class HostCaptioner:
     max_batch_size: int = 1
 
     def _describe(self, image: Image.Image) -> str:
-        clip, pixels = self.clip, to_bytes(image).permute(1, 2, 0)[None] / 255
+        clip = self.clip
+        pixels = to_bytes(image).permute(1, 2, 0)[None] / 255
         tokens = clip.tokenize(
             self.settings.instruction, image=pixels, skip_template=False, min_length=1, thinking=False
         )

@@ -46,7 +46,8 @@ def _hosts_velocity(path: Path, noisy: Tensor, text: EncodedText) -> tuple[Tenso
     model = comfy.sd.load_diffusion_model(str(path))
     require_anima(model)
     comfy.model_management.load_models_gpu([model], model.memory_required(noisy.shape))
-    device, inner = model.load_device, model.model
+    device = model.load_device
+    inner = model.model
     extras = {HOST_IDS: text[IDS], HOST_WEIGHTS: text[WEIGHTS]}
     conditions = inner.extra_conds(cross_attn=text[HIDDEN][None], device=device, **extras)
     inputs = {name: condition.cond.to(device) for name, condition in conditions.items()}
@@ -59,7 +60,9 @@ def compare_forward(path: Path, target: Target) -> Finding:
     family, weights = open_model(path)
     if family is not ANIMA:
         return False, f"this is a {family.name} model, and the doctor checks Anima's"
-    device, dtype, config = target.device, target.dtype, ANIMA.skeleton(weights).config
+    device = target.device
+    dtype = target.dtype
+    config = ANIMA.skeleton(weights).config
     batch = synthetic.batch(config, *target.sizes.compared_size)
     if config.adapter != AdapterConfig() or config.depth > AnimaConfig.depth:
         return True, "not compared: ComfyUI's own loader does not take a model of these sizes"
@@ -68,7 +71,8 @@ def compare_forward(path: Path, target: Target) -> Finding:
     finally:
         empty_gpu()
     model = ANIMA.load(ANIMA.stored_for(weights, dtype, device), observer=target.observer)
-    blocks, working = ANIMA.blocks(model), sampling_memory(ANIMA, model, batch.latents.shape, dtype, together=False)
+    blocks = ANIMA.blocks(model)
+    working = sampling_memory(ANIMA, model, batch.latents.shape, dtype, together=False)
     use_kernel(blocks, choose_kernel("auto", device, dtype, False, target.observer.note))
     with fitted_to(device, model, blocks, working), upcast(device, dtype):
         condition = ANIMA.condition(model, batch.texts, device, dtype)
@@ -83,8 +87,10 @@ def draw(files: ModelFiles, observer: Observer, side: int, settings: SampleSetti
     assert files.model and files.text_encoder and files.vae
     try:
         encoder = OwnTextEncoder(files.text_encoder, observer)
-        positive, negative = encoder.conditioning(PROMPT), encoder.conditioning(NEGATIVE)
-        model, start = load_model(files.model, None, "auto", observer), {"samples": empty_latents(ANIMA, side, side)}
+        positive = encoder.conditioning(PROMPT)
+        negative = encoder.conditioning(NEGATIVE)
+        model = load_model(files.model, None, "auto", observer)
+        start = {"samples": empty_latents(ANIMA, side, side)}
         raw = sample(model, positive, negative, start, settings, has_preview=False)["samples"]
         return codec_of(OwnVae(None, files.vae, observer), 0, observer).decode_raw(raw)[0]
     finally:

@@ -77,8 +77,10 @@ class OwnTextEncoder:
 
     def changed(self, change: Callable[[Weights], Weights]) -> OwnTextEncoder:
         """Return a copy with changed weights, and so with no path."""
-        other, offload = copy.copy(self), self.patcher.offload_device
-        other.path, other.core = None, self.core.changed(change)
+        other = copy.copy(self)
+        offload = self.patcher.offload_device
+        other.path = None
+        other.core = self.core.changed(change)
         other.patcher = _managed(other.core.model.to(offload), self.patcher.load_device, offload)
         return other
 
@@ -112,7 +114,8 @@ class StockTextEncoder:
                 f"This CLIP is not Anima's text encoder or Wan's, but a {type(clip.cond_stage_model).__name__}. Load "
                 "Qwen3 0.6B for Anima, or UMT5 with the type wan."
             )
-        self.clip, self.family = clip, family
+        self.clip = clip
+        self.family = family
         self.path = None if clip.patcher.patches else next(iter(source_files(clip.patcher)), None)
 
     @cached_property
@@ -140,7 +143,8 @@ def text_encoder_of(handle: Any, family: Family[Any] | None = None) -> OwnTextEn
     """Wrap either kind of text encoder. With a `family`, refuse that of any other."""
     encoder = handle if isinstance(handle, OwnTextEncoder) else StockTextEncoder(handle)
     if family and not family.reads_texts_of(encoder.family):
-        own, wanted = encoder.family.name.capitalize(), family.name.capitalize()
+        own = encoder.family.name.capitalize()
+        wanted = family.name.capitalize()
         raise AnimaError(f"This is {own}'s text encoder, and this node needs {wanted}'s.")
     return encoder
 
@@ -168,8 +172,12 @@ class OwnVae:
         space: LatentSpace = DEFAULT_SPACE,
     ) -> None:
         """Without `weights`, `path` is opened and let go again: a `.pth` stays mapped while its weights are kept."""
-        device, offload = comfy.model_management.vae_device(), comfy.model_management.vae_offload_device()
-        self.weights, self.path, self.space, self.dtype = weights, path, space, dtype or space.vae_dtype(device)
+        device = comfy.model_management.vae_device()
+        offload = comfy.model_management.vae_offload_device()
+        self.weights = weights
+        self.path = path
+        self.space = space
+        self.dtype = dtype or space.vae_dtype(device)
         if weights is None:
             assert path is not None
             weights = open_file(path)

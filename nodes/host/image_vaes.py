@@ -56,7 +56,8 @@ class StockImageCodec:
                 origin in (SD, SDXL),
                 "This VAE could be SD's or SDXL's. Set sd_scripts_cache to write_sd or write_sdxl.",
             )
-        self.vae, self.model = vae, str(model or origin)
+        self.vae = vae
+        self.model = str(model or origin)
         self._format = comfy.latent_formats.Flux() if self.model == FLUX else comfy.latent_formats.LatentFormat()
 
     @cached_property

@@ -63,7 +63,8 @@ def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengt
         return handle
     if isinstance(handle, OwnTextEncoder):
         return handle.changed(lambda weights: text_with_adapter(weights, file, strengths, torch.float32))
-    clip, family = handle, StockTextEncoder(handle).family
+    clip = handle
+    family = StockTextEncoder(handle).family
     weights = patched_weights(clip.patcher, family.text_prefix.removeprefix("text_encoders."), "The text encoder")
     require_shapes(file.text_layers, {key: entry.shape for key, entry in weights.entries.items()}, file.name)
     tensors = text_lora_tensors(_for_comfyui(file.text_layers, weights), family, "comfyui", torch.float32)

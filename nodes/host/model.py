@@ -142,7 +142,8 @@ def load_model(
 
 
 def hosted(weights: Weights, precision: str, observer: Observer = QUIET, attention: str = "auto") -> Any:
-    device, offload = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
+    device = comfy.model_management.get_torch_device()
+    offload = comfy.model_management.unet_offload_device()
     config = ANIMA.skeleton(weights).config
     compute = compute_dtype(precision, device)
     stored = compute if precision == "fp32" else storage_dtype(compute)

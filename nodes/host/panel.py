@@ -26,7 +26,8 @@ from .origins import resumed_run
 from .progress import NodeObserver
 
 EVENT = "anima_nodes.run"
-_SECONDS_BETWEEN_EVENTS, _MAX_RUNS = 0.4, 32
+_SECONDS_BETWEEN_EVENTS = 0.4
+_MAX_RUNS = 32
 
 
 class _Notifier:
@@ -37,7 +38,8 @@ class _Notifier:
 
     def notify(self) -> None:
         if not self._is_due:
-            self._is_due, loop = True, PromptServer.instance.loop
+            self._is_due = True
+            loop = PromptServer.instance.loop
             loop.call_soon_threadsafe(loop.call_later, _SECONDS_BETWEEN_EVENTS, self._send)
 
     def _send(self) -> None:
@@ -109,7 +111,9 @@ class PanelObserver(NodeObserver, CallbackList):
 @contextmanager
 def shown_in_panel(output: OutputSettings, hidden: Any) -> Iterator[PanelObserver]:
     """`hidden` has the node's hidden inputs. Pause leaves the block without an error."""
-    observer, context, workflow = PanelObserver(), get_executing_context(), ""
+    observer = PanelObserver()
+    context = get_executing_context()
+    workflow = ""
     with suppress(KeyError, TypeError):
         workflow = str(hidden.extra_pnginfo["workflow"]["id"])
     place = (workflow, context.node_id.rpartition(":")[2]) if workflow and context else None

@@ -37,7 +37,8 @@ class NodeObserver:
         self._has_line = False
 
     def _say(self, line: str) -> None:
-        self._last_line, self._has_line = time.monotonic(), True
+        self._last_line = time.monotonic()
+        self._has_line = True
         if context := get_executing_context():
             server = PromptServer.instance
             text = "\n".join([*self.notes[-3:], line]).strip() or " "  # the host's page ignores an empty one
@@ -45,7 +46,8 @@ class NodeObserver:
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         if self._stage != (stage, total):
-            self._stage, self._bar = (stage, total), comfy.utils.ProgressBar(total)
+            self._stage = (stage, total)
+            self._bar = comfy.utils.ProgressBar(total)
         self._bar.update_absolute(done)
         if done == total:
             if self._has_line:

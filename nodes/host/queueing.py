@@ -46,7 +46,8 @@ class Queued:
         value: Any = self.inputs.get(name)
         if not is_link(value):
             return value
-        source, kind = Queued(self.workflow, value[0]), self.workflow[value[0]]["class_type"]
+        source = Queued(self.workflow, value[0])
+        kind = self.workflow[value[0]]["class_type"]
         if kind in _PRIMITIVES:
             return source.value("value")
         if issubclass(node := node_class(kind), SettingsNode):
@@ -79,7 +80,8 @@ Check = Callable[[Queued], object]
 
 def refusal(check: Check) -> bool | str:
     """True, or what is wrong with the one input that `validate_inputs` names."""
-    request, context = _request.get(), get_executing_context()
+    request = _request.get()
+    context = get_executing_context()
     if not (request and context):
         return True
     try:

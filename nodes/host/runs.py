@@ -36,7 +36,8 @@ def find_run(name: str, note: Callable[[str], None] = ignore) -> RunFolder:
     if isinstance(name, ListedName):
         return name.file.run
     how = "Type the name that it was trained under, or connect the training node's file_name."
-    wanted, listed = name.strip().replace("\\", "/").removesuffix(SUFFIX), list(_listed())
+    wanted = name.strip().replace("\\", "/").removesuffix(SUFFIX)
+    listed = list(_listed())
     require(bool(wanted), f"No run is named. {how}")
     files = [file for file in listed if wanted in file.names] or [
         file for file in listed if any(f"/{folded(own)}".endswith(f"/{folded(wanted)}") for own in file.names)

@@ -61,7 +61,8 @@ def sample(
     has_preview: bool = True,
 ) -> dict[str, Any]:
     """Sample a LATENT."""
-    sampler, channels = family.sampler, family.latent_space.channels
+    sampler = family.sampler
+    channels = family.latent_space.channels
     hints = {key: latent[key] for key in _EMPTY_LATENT_HINTS if key in latent}
     start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], **hints)
     require(
@@ -69,10 +70,8 @@ def sample(
         f"This latent has {start.shape[1]} channels, so it comes from another model's VAE. This one's has {channels}.",
     )
     if settings.denoise > 0:
-        sigmas, noise = (
-            sampler.sigmas(settings),
-            comfy.sample.prepare_noise(start, settings.seed, latent.get("batch_index")),
-        )
+        sigmas = sampler.sigmas(settings)
+        noise = comfy.sample.prepare_noise(start, settings.seed, latent.get("batch_index"))
         start = comfy.sample.sample_custom(
             model,
             noise / sigmas[0] if settings.denoise == 1 else noise,  # ComfyUI multiplies it by the first sigma

@@ -34,7 +34,8 @@ def _factors(patch: Sequence[Any]) -> tuple[Tensor, Tensor, float] | None:
 
 def parts_of(weight: Any, patches: Sequence[Any]) -> Packed | None:
     """For a matrix that is fp8 with one scale or none, or that has only plain LoRAs on it, or both."""
-    values, scale = getattr(weight, "_qdata", weight), getattr(getattr(weight, "_params", None), "scale", None)
+    values = getattr(weight, "_qdata", weight)
+    scale = getattr(getattr(weight, "_params", None), "scale", None)
     loras = [
         lora for patch in patches if (lora := _factors(patch)) and (len(lora[1]), lora[0].shape[1]) == weight.shape
     ]

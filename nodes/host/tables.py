@@ -36,7 +36,8 @@ def view_of(table: Table, kind: str) -> dict[str, Any]:
 
 def _sweep(query: Any) -> dict[str, Any] | None:
     """The saved table says which run was training, and the host knows whether it still is."""
-    kind, name = query.get("kind"), run_name(query.get("name", ""))
+    kind = query.get("kind")
+    name = run_name(query.get("name", ""))
     if kind not in paths.TRAINED_KINDS or not (table := latest_table(paths.output_folder(kind), name)):
         return None
     running = {shown.name for shown in list(RUNS) if shown.live.is_running}

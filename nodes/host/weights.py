@@ -66,7 +66,8 @@ class _ParametersOnly:
     """A patcher without the scales of fp8 layers, on which its own `get_key_patches` fails."""
 
     def __init__(self, patcher: Any, names: re.Pattern[str]) -> None:
-        self._patcher, self._names = patcher, names
+        self._patcher = patcher
+        self._names = names
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._patcher, name)
@@ -110,11 +111,13 @@ def patched_weights(
 
 def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[Any], Weights]:
     """Find a MODEL's family and weights, as `open_model` does for a file."""
-    name, files = next((path.name for path in source_files(model)), "The model"), source_files(model)[:1]
+    name = next((path.name for path in source_files(model)), "The model")
+    files = source_files(model)[:1]
     if isinstance(model.model, comfy.model_base.Anima):
         require_anima(model)
         return ANIMA, patched_weights(model, PREFIX, name, dtype)
-    weights, families = patched_weights(model, PREFIX, name, dtype, ANY_PARAMETER), known_families()
+    weights = patched_weights(model, PREFIX, name, dtype, ANY_PARAMETER)
+    families = known_families()
     family = next((family for family in families if family is not ANIMA and family.recognises(weights)), None)
     if family is None:
         kind = type(model.model).__name__

@@ -25,7 +25,8 @@ from .draft import Draft
 
 _DATASET, _BLANK = "AnimaDataset", "AnimaBlankDataset"
 _SETTINGS = {"captions": "AnimaCaptionSettings", "pictures": "AnimaPictureSettings", "videos": "AnimaVideoSettings"}
-_WIDTH, _MOST_COLUMNS = 400, 4
+_WIDTH = 400
+_MOST_COLUMNS = 4
 
 
 def _without_size(source: Source) -> dict[str, Any]:
@@ -59,8 +60,16 @@ def _dataset_values(source: Source) -> dict[str, Any]:
     }
 
 
+def _masks(source: Source) -> str:
+    if source.pictures.alpha_mask:
+        return "alpha"
+    return "masklabel" if source.pictures.masks_beside else "off"
+
+
 def _settings_values(source: Source, extra: Sequence[Size]) -> dict[str, dict[str, Any]]:
-    buckets, pictures, clips = source.buckets, source.pictures, source.clips
+    buckets = source.buckets
+    pictures = source.pictures
+    clips = source.clips
     return {
         "captions": {
             **widget_values(source.captions),
@@ -70,7 +79,7 @@ def _settings_values(source: Source, extra: Sequence[Size]) -> dict[str, dict[st
         "pictures": {
             **widget_values(replace(pictures, mask_folder=None)),
             "extra_resolutions": ", ".join(str(w) if w == h else f"{w}x{h}" for w, h in extra),
-            "masks": "alpha" if pictures.alpha_mask else "masklabel" if pictures.masks_beside else "off",
+            "masks": _masks(source),
             "subfolders": source.subfolders,
             "bucket_step": 0 if "step" in buckets.left_out else buckets.step,
             "min_side": buckets.min_side or 0,
@@ -93,7 +102,8 @@ def _settings_values(source: Source, extra: Sequence[Size]) -> dict[str, dict[st
 
 def _needed_settings(draft: Draft, source: Source, extra: Sequence[Size]) -> dict[str, dict[str, Any]]:
     """List the widgets of the settings nodes that change something, by the dataset node's input."""
-    plain, needed = _settings_values(Source(Path()), []), {}
+    plain = _settings_values(Source(Path()), [])
+    needed = {}
     for name, values in _settings_values(source, extra).items():
         widgets = draft.widgets(_SETTINGS[name], values)
         is_set = name == "videos" or widgets != draft.widgets(_SETTINGS[name], plain[name])
@@ -124,7 +134,8 @@ def _widgets(
     draft: Draft, source: Source, extra: Sequence[Size], title: str
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """List the widgets of a dataset node, and those of its settings nodes."""
-    widgets, settings = draft.widgets(_DATASET, _dataset_values(source)), _needed_settings(draft, source, extra)
+    widgets = draft.widgets(_DATASET, _dataset_values(source))
+    settings = _needed_settings(draft, source, extra)
     del widgets["path"]
     _compare(draft, source, widgets, settings, title)
     place = source.metadata_file or source.folder
@@ -144,7 +155,9 @@ def add_datasets(draft: Draft, sources: Sequence[Source], needs_images: bool) ->
     if not needs_images and (folder.parent.name == GIVEN_FOLDER or not draft.files.is_on_host(folder)):
         widgets = draft.widgets(_BLANK, {"resolution": max(sources[0].buckets.resolution)})
         return draft.graph.group("Dataset", _WIDTH).add(_BLANK, **widgets)[0]
-    joined, shared, chain = _resolutions(sources), dict[str, Link](), dict[str, Link]()
+    joined = _resolutions(sources)
+    shared = dict[str, Link]()
+    chain = dict[str, Link]()
     in_a_column = math.ceil(len(joined) / _MOST_COLUMNS)
     for index, (source, extra) in enumerate(joined):
         if index % in_a_column == 0:

@@ -46,7 +46,7 @@ def _notes(config: _Config, imported: Imported, unused: list[str]) -> Notes:
             to_do.append(note.cause)
     guessed = config.files.guessed.items()
     to_do += [f"Check that {found.as_posix()} is the config's {written.as_posix()}." for found, written in guessed]
-    left_out = [f"{some_of(unused)}: {config.path.name} names no such file."] * bool(unused)
+    left_out = [f"{some_of(unused)}: {config.path.name} names no such file."] if unused else []
     carried = list(imported.carried) if other_tool(config.path) else []
     return Notes(to_do, list(imported.differs), [*left_out, *imported.no_counterpart], carried)
 

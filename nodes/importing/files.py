@@ -57,7 +57,8 @@ class DroppedFiles:
 
     def __init__(self, folder: Path, others: Iterable[Path]) -> None:
         """`others` are the other files, which `store` put into `folder`."""
-        self.folder, self._dropped = folder, {folded(file.name): file for file in others}
+        self.folder = folder
+        self._dropped = {folded(file.name): file for file in others}
         self._absent = Path(tempfile.mkdtemp(prefix="absent-", dir=folder))
         self.named: dict[Path, Path] = {}
         """The temporary paths that were given out, each with the path that the config has for it."""

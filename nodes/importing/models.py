@@ -37,7 +37,8 @@ class Models(NamedTuple):
 
 def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> str:
     """Name a file for a loader. The `usual` one stands in if the host has none of the config's name."""
-    written, title = path and draft.files.as_written(path), _TITLES[kind]
+    written = path and draft.files.as_written(path)
+    title = _TITLES[kind]
     if written and (name := listed_model(kind, written)):
         return name
     if not usual:
@@ -56,8 +57,10 @@ def model_name(draft: Draft, kind: str, path: Path | None, usual: str = "") -> s
 
 def _base_model(draft: Draft, path: Path | None, usual: str) -> str:
     """No other model stands in for one that the config names, since it would give another LoRA."""
-    is_offered = path is not None and path.name in DOWNLOADS | WAN_DOWNLOADS | WAN_22_DOWNLOADS
-    return model_name(draft, "diffusion_models", path, usual if path is None else path.name if is_offered else "")
+    if path is not None:
+        is_offered = path.name in DOWNLOADS | WAN_DOWNLOADS | WAN_22_DOWNLOADS
+        usual = path.name if is_offered else ""
+    return model_name(draft, "diffusion_models", path, usual)
 
 
 def _anima(draft: Draft, group: Group, run: Run) -> Models:
@@ -82,7 +85,8 @@ def _wan_encoder(draft: Draft, kind: str, path: Path | None, usual: str) -> str:
 
 
 def _wan(draft: Draft, group: Group, run: Run) -> Models:
-    files, task = run.files, run.files.task and run.files.task.lower()
+    files = run.files
+    task = run.files.task and run.files.task.lower()
     model = group.add("UNETLoader", unet_name=_base_model(draft, files.model, _WAN_TASKS.get(task, "")))
     text_encoder = _wan_encoder(draft, "text_encoders", files.text_encoder, _UMT5)
     vae = model_name(draft, "vae", files.vae, _WAN_22_VAE if run.family == WAN_5B.name else _WAN_VAE)

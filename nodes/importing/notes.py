@@ -33,19 +33,20 @@ class Notes:
 
     def compare(self, of: str, wanted: Values, got: Values, plain: Values, harmless: Collection[str] = ()) -> None:
         """Say what became of each key. `got` is what the nodes make of it, and `plain` has the defaults."""
-        kept, changed = [], []
+        kept = []
+        changed = []
         for key, value in wanted.items():
             if got.get(key) == value:
-                kept += [f"{key} = {shown(value)}"] * (value != plain.get(key) and not isinstance(value, Path))
+                kept += [f"{key} = {shown(value)}"] if value != plain.get(key) and not isinstance(value, Path) else []
                 continue
             if got.get(key) == plain.get(key):
                 self._lost.append(f"{of}: no widget takes {key} = {shown(value)}.")
             else:
                 self.differs.append(
-                    f"{of}: {key} is {shown(got.get(key))}, since the widgets cannot say {shown(value)}."
+                    f"{of}: {key} is {shown(got.get(key))}, since the node does not support {shown(value)}."
                 )
-            changed += [key] * (key not in harmless)
-        self._kept += [f"{of}: {', '.join(kept)}."] * bool(kept)
+            changed += [key] if key not in harmless else []
+        self._kept += [f"{of}: {', '.join(kept)}."] if kept else []
         if changed:
             self.to_do.append(
                 f"Check {', '.join(changed)} in the notes below. The nodes cannot follow the file there, which can "

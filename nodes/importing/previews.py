@@ -51,7 +51,8 @@ def prompt_widgets(draft: Draft, prompts: Sequence[Prompt], sampler: Sampler) ->
     rows = [vars(_for_a_line(draft, prompt)) for prompt in prompts]
     common = {widget: Counter(row[name] for row in rows).most_common(1)[0][0] for name, widget in _WIDGETS.items()}
     common |= {_WIDGETS[name]: 0 for name in ("width", "height", "frame_count") if not all(row[name] for row in rows)}
-    widgets, defaults = draft.widgets(KIND, common), sampler_defaults(sampler)
+    widgets = draft.widgets(KIND, common)
+    defaults = sampler_defaults(sampler)
     usual = {name: widgets[widget] for name, widget in _WIDGETS.items()}
     usual |= {"flow_shift": defaults["flow_shift"], "image_path": ""}
     usual["negative_prompt"] = usual["negative_prompt"] or defaults["negative_prompt"]

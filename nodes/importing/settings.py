@@ -64,7 +64,9 @@ def _settings_widgets(draft: Draft, settings: TrainSettings, sampler: Sampler) -
 
 def _trainer_values(settings: TrainSettings) -> Widgets:
     tuning = settings.fine_tune
-    weights = "bf16_stochastic" if tuning.stochastic_rounding else "bf16" if tuning.bf16_weights else "fp32"
+    weights = "bf16" if tuning.bf16_weights else "fp32"
+    if tuning.stochastic_rounding:
+        weights = "bf16_stochastic"
     values = widget_values(settings.optimizer, settings.output, settings.lora or settings.lllite or tuning, settings)
     values |= widget_values(settings.experts, settings.start_frame)
     if lllite := settings.lllite:
@@ -131,8 +133,10 @@ def trainer_for(settings: TrainSettings) -> str:
 def add_training(
     draft: Draft, groups: Groups, settings: TrainSettings, sampler: Sampler, models: Models, cache: Link
 ) -> None:
-    kind, notes = trainer_for(settings), draft.notes
-    trainer, nodes = draft.widgets(kind, _trainer_values(settings)), _settings_widgets(draft, settings, sampler)
+    kind = trainer_for(settings)
+    notes = draft.notes
+    trainer = draft.widgets(kind, _trainer_values(settings))
+    nodes = _settings_widgets(draft, settings, sampler)
     plain = keyed(TrainSettings())
     try:
         got = _read_back(draft, kind, trainer, nodes, settings)

@@ -30,9 +30,12 @@ _ADAFACTOR = {"relative_step": True, "scale_parameter": True}
 
 
 def _respelled(run: Run, notes: Notes) -> Run:
-    """Say in the widgets' terms what they cannot say in the file's. What is learned stays the same."""
-    settings, sources = run.settings, run.sources
-    optimizer, noise, lora = settings.optimizer, settings.noise, settings.lora
+    """Replace the settings that the nodes do not support with equivalent ones. What is learned stays the same."""
+    settings = run.settings
+    sources = run.sources
+    optimizer = settings.optimizer
+    noise = settings.noise
+    lora = settings.lora
     same = []
     if optimizer.schedule == "constant_with_warmup":
         optimizer = replace(optimizer, schedule="constant")
@@ -50,12 +53,10 @@ def _respelled(run: Run, notes: Notes) -> Run:
         same.append("weighting_scheme = none is uniform")
     sizes = {source.batch_size or settings.batch_size for source in sources}
     if len(sizes) == 1 and any(source.batch_size for source in sources):
-        settings, sources = (
-            replace(settings, batch_size=min(sizes)),
-            tuple(replace(s, batch_size=None) for s in sources),
-        )
+        settings = replace(settings, batch_size=min(sizes))
+        sources = tuple(replace(s, batch_size=None) for s in sources)
         moved = f"the datasets' batch_size = {settings.batch_size} is on the training node"
-        same += [moved] * (settings.batch_size != run.settings.batch_size)
+        same += [moved] if settings.batch_size != run.settings.batch_size else []
     if same:
         notes.differs.append(f"Only in spelling: {'; '.join(same)}.")
     return replace(run, settings=replace(settings, optimizer=optimizer, noise=noise, lora=lora), sources=sources)
@@ -85,7 +86,8 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     family = likely_family(None, run.family)
     has_nodes = family in (DEFAULT_FAMILY, WAN, WAN_5B)
     require(has_nodes, f"There is no workflow for the {family.name} family. Use `anima train`.")
-    graph, run = draft.graph, _respelled(run, draft.notes)
+    graph = draft.graph
+    run = _respelled(run, draft.notes)
     start = graph.group(title, 420)
     models = add_models(draft, graph.group("Models", 380), run)
     settings = graph.group("Training settings", 380, below=True)

@@ -39,7 +39,8 @@ class AnimaToyModel(io.ComfyNode):
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
-        observer, folder = NodeObserver(), draw_dataset(paths.demo_folder())
+        observer = NodeObserver()
+        folder = draw_dataset(paths.demo_folder())
         _drawn.record(folder.iterdir())
         model = load_model(miniature.MODEL, None, "auto", observer)
         vae = OwnVae(open_weights(miniature.VAE), miniature.VAE, observer)

@@ -107,7 +107,8 @@ class AnimaLoader(io.ComfyNode):
         attention: str = "auto",
         quantize_text_encoder: str = OFF,
     ) -> io.NodeOutput:
-        observer, vae_path = NodeObserver(), file_path("vae", vae)
+        observer = NodeObserver()
+        vae_path = file_path("vae", vae)
         adapter = None if llm_adapter == NONE else file_path("diffusion_models", llm_adapter)
         model_path = file_path("diffusion_models", model)
         family = open_model(model_path, adapter)[0]
@@ -155,7 +156,8 @@ class AnimaSaveCheckpoint(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, name: str, precision: str) -> io.NodeOutput:
         require_file_name("The name", name)
-        observer, (family, weights) = NodeObserver(), opened_model(model, DTYPES[precision])
+        observer = NodeObserver()
+        (family, weights) = opened_model(model, DTYPES[precision])
         family.skeleton(weights)
         path = ResultName("diffusion_models", name, "").path
         metadata = checkpoint_metadata(family, path.stem)

@@ -127,7 +127,8 @@ class AnimaResizeLoRA(_MakesFiles):
 
     @classmethod
     def execute(cls, lora_name: str, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
-        observer, result = NodeObserver(), ResultName("loras", name, _stem(lora_name), with_rank=True)
+        observer = NodeObserver()
+        result = ResultName("loras", name, _stem(lora_name), with_rank=True)
         report = lora_jobs.resize(*opened(lora_name), _target(result, **file), Budget(rank, keep), observer)
         return _output(result, name, report, observer)
 
@@ -143,7 +144,8 @@ class AnimaExtractLoRA(_MakesFiles):
 
     @classmethod
     def execute(cls, base: Any, tuned: Any, rank: int, keep: float, name: str, **file: str) -> io.NodeOutput:
-        observer, result = NodeObserver(), ResultName("loras", name, "extracted")
+        observer = NodeObserver()
+        result = ResultName("loras", name, "extracted")
         target = _target(result, **file)
         with training_device() as device:
             family, before = opened_model(base, DTYPES["fp32"] if base.patches else None)
@@ -180,8 +182,10 @@ class AnimaMergeLoRA(_MakesFiles):
     def execute(
         cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, name: str, precision: str
     ) -> io.NodeOutput:
-        observer, result = NodeObserver(), ResultName("diffusion_models", name, f"{_stem(lora_name)}_merged")
-        (family, base), strengths = opened_model(model, DTYPES["fp32"]), Strengths(strength, block_strengths)
+        observer = NodeObserver()
+        result = ResultName("diffusion_models", name, f"{_stem(lora_name)}_merged")
+        (family, base) = opened_model(model, DTYPES["fp32"])
+        strengths = Strengths(strength, block_strengths)
         file = opened(lora_name)[0]
         report = lora_jobs.merge(
             family, base, file, strengths, result.path, precision, observer, made_for, result.choose

@@ -112,7 +112,9 @@ class AnimaApplyLoRA(io.ComfyNode):
     def execute(
         cls, model: Any, lora_name: str, strength: float, block_strengths: str, made_for: int, text_encoder: Any = None
     ) -> io.NodeOutput:
-        observer, file, strengths = NodeObserver(), opened(lora_name)[0], Strengths(strength, block_strengths)
+        observer = NodeObserver()
+        file = opened(lora_name)[0]
+        strengths = Strengths(strength, block_strengths)
         patched = model_with_adapter(model, file, strengths, observer.note, made_for)
         if text_encoder is not None:
             text_encoder = text_encoder_with_adapter(text_encoder, file, strengths)

@@ -58,7 +58,9 @@ class WanVAEEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, images: Tensor, mode: str, chunk_size: int) -> io.NodeOutput:
-        observer, pixels, space = NodeObserver(), batch_to_pixels(images), _space_of(vae)
+        observer = NodeObserver()
+        pixels = batch_to_pixels(images)
+        space = _space_of(vae)
         pixels = encodable(pixels.transpose(0, 2) if mode == "video" else pixels, observer, space.space_factor)
         encode = codec_of(vae, chunk_size, observer, space=space).encode_raw
         return io.NodeOutput({"samples": _one_by_one(encode, pixels, "Encoding", observer)})
@@ -83,7 +85,8 @@ class WanVAEDecode(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, latent: dict[str, Any], chunk_size: int) -> io.NodeOutput:
-        observer, raw = NodeObserver(), latent["samples"]
+        observer = NodeObserver()
+        raw = latent["samples"]
         decode = codec_of(vae, chunk_size, observer, space=_space_of(vae)).decode_raw
         pixels = _one_by_one(decode, raw.unsqueeze(2) if raw.ndim == 4 else raw, "Decoding", observer)
         return io.NodeOutput((pixels.permute(0, 2, 3, 4, 1).flatten(0, 1) + 1) / 2)

@@ -31,7 +31,8 @@ def _check(node: Queued) -> None:
 class WanVideoPrompt(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        usual, side = WAN.sampler, WAN.size_multiple
+        usual = WAN.sampler
+        side = WAN.size_multiple
         sizes = (
             io.Int.Input(name, default=default, min=side, max=LONGEST_SIDE, step=side, tooltip="In pixels.")
             for name, default in zip(("width", "height"), usual.size, strict=True)
@@ -85,7 +86,8 @@ class WanVideoPrompt(io.ComfyNode):
         vae: Any = None,
         clip_vision: Any = None,
     ) -> io.NodeOutput:
-        observer, empty = NodeObserver(), empty_latents(WAN, width, height, frames=frames)
+        observer = NodeObserver()
+        empty = empty_latents(WAN, width, height, frames=frames)
         latent = {"samples": empty, "downscale_ratio_spacial": WAN.latent_space.space_factor}  # resized for TI2V-5B
         with observer.one_step("Encoding"):
             texts = [text_encoder_of(text_encoder, WAN).conditioning(text) for text in (prompt, negative)]

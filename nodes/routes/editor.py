@@ -30,7 +30,8 @@ from ..host.queueing import Queued, SettingsNode
 from .common import add_route, json_object
 
 EVENT = "anima_nodes.editor"
-_MAX_SESSIONS, _SIDES = 4, (256, 1024)
+_MAX_SESSIONS = 4
+_SIDES = (256, 1024)
 _MALFORMED = "The workflow is malformed:"
 _MAX_SETTINGS = 100
 _ACTIONS = {
@@ -157,7 +158,8 @@ async def _edit(request: Any) -> dict[str, Any]:
 
 
 async def _thumbnail(request: Any) -> Any:
-    session, side = _sessions.get(request.match_info["session"]), _SIDES["large" in request.query]
+    session = _sessions.get(request.match_info["session"])
+    side = _SIDES["large" in request.query]
 
     def made() -> bytes | None:
         is_wanted = session and request.transport  # not after it has scrolled out of view

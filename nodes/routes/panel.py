@@ -29,7 +29,8 @@ from ..host.panel import RUNS, Shown, files_of
 from ..host.results import EXPORTS, PUBLISHED
 from .common import add_route
 
-_MAX_LISTED, _MAX_CHECKPOINTS = 50, 30
+_MAX_LISTED = 50
+_MAX_CHECKPOINTS = 30
 
 
 @lru_cache(maxsize=2 * _MAX_LISTED)
@@ -76,7 +77,9 @@ def _latest(kind: str, name: str) -> Shown | None:
 
 def _find(query: Any) -> Shown | None:
     """The run that was chosen. Else what the node is training, even under another name. Else its name's latest."""
-    kind, name, place = query.get("kind"), query.get("name"), (query.get("workflow", ""), query.get("node", ""))
+    kind = query.get("kind")
+    name = query.get("name")
+    place = (query.get("workflow", ""), query.get("node", ""))
     if kind not in paths.TRAINED_KINDS:
         return None
     with suppress(OSError):  # its files are being deleted
@@ -150,10 +153,12 @@ def _view(query: Any) -> dict[str, Any] | None:
     export = _latest_export(query.get("name", ""))
     if not (shown := _find(query)):
         return {"export": export} if export else None
-    live, result = shown.live, shown.live.outset.result
+    live = shown.live
+    result = shown.live.outset.result
     if result.name and not live.is_running:  # it may have been scored since, or have lost a checkpoint
         live.report = RunFolder(result).report()
-    report, view = live.report, live.snapshot()
+    report = live.report
+    view = live.snapshot()
     if report:
         view["recommended"] = _file(report.recommended)
         view["sheet"] = report.sheet and _file(report.sheet)

@@ -139,7 +139,8 @@ def _store(transfer: _Transfer, query: Any, data: bytes) -> None:
     number = next((number for number in transfer.wanted if str(number) == query.get("file")), None)
     if number is None:
         raise AnimaError("That file was not asked for.")
-    file, have = transfer.wanted[number], transfer.received(number)
+    file = transfer.wanted[number]
+    have = transfer.received(number)
     start = int(query["at"]) if query.get("at", "")[:20].isdecimal() else -1
     require(0 <= start <= have and start + len(data) <= file.size, f"That part does not fit into {file.name}.")
     with transfer.part(number).open("r+b") as part:

@@ -74,7 +74,8 @@ class AnimaOptimizerSettings(GroupNode):
     def fields(cls, **widgets: Any) -> dict[str, Any]:
         values = field_values(OptimizerSettings, widgets)
         typed = parsed("arguments", widgets.get("arguments", ""), optimizer_arguments)
-        beta1, beta2 = widgets["beta1"], widgets["beta2"]
+        beta1 = widgets["beta1"]
+        beta2 = widgets["beta2"]
         values["warmup"] = widgets.get("warmup_ratio") or values["warmup"]
         optimizer_class = widgets.get("optimizer_class", "")
         is_named = bool(optimizer_class.strip())

@@ -44,7 +44,8 @@ def _located(key: str, path: Path) -> Path:
 
 def _as_widgets(inputs: Mapping[str, Any], choices: Choices) -> dict[str, Any]:
     """Set the widgets that others follow, as alpha follows the rank. A value that is wrong is reported later."""
-    changed, meanings = dict(inputs), {choice.key: choice.meaning for choice in choices}
+    changed = dict(inputs)
+    meanings = {choice.key: choice.meaning for choice in choices}
     if type(rank := meanings.get("network_dim")) is int and "rank" in inputs:
         changed["rank"] = rank
     if isinstance(rate := meanings.get("learning_rate"), float):

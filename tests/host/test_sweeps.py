@@ -7,8 +7,7 @@ import pytest
 
 from ..evaluation.kit import tiny_dinov2
 from ..helpers import draw_pictures
-from ..training.kit import same
-from ..training.kit import logged
+from ..training.kit import logged, same
 from . import graphs as g
 from .server import Flow
 from .test_configs import Dropped

@@ -87,7 +87,7 @@ class CachedDataset:
         new = f"Newly encoded: {self.encoded[0]} {what}, {self.encoded[1]} texts."
         if self.share.processes > 1:
             return f"Process {self.share.rank + 1} of {self.share.processes} has cached its share. {new}"
-        cached = "cached" + " with their conditioning images" * self.has_controls
+        cached = "cached" + (" with their conditioning images" if self.has_controls else "")
         return f"{len(self.items)} {what} are {cached}, in {amount_of(self.disk_bytes)}. {new}"
 
 
@@ -121,11 +121,13 @@ def build_cache(
     dataset.require_items()
     settings = settings or CacheSettings()
     plan = CachePlan(folder, encoder.identity if encoder else None, codec.identity, lender, control, space)
-    empty_text, items = plan.add_text(""), []
+    empty_text = plan.add_text("")
+    items = []
     for item in dataset.items:
         stop_if_asked(observer)
         items.append(plan.add(item))
-    entries, record = plan.entries(), record_file(folder, dataset.sources, purpose)
+    entries = plan.entries()
+    record = record_file(folder, dataset.sources, purpose)
     folders = [source.folder for source in dataset.sources]  # images that came as tensors are in the cache too
 
     with holding(folder, [*entries, *folders], observer):

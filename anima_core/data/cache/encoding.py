@@ -26,7 +26,8 @@ from .entries import LATENTS, MASK, compact, is_whole, write_entry
 
 _BATCH_PIXELS, _MAX_IMAGES = 1024 * 1024, 16
 """One image of that size keeps a GPU busy, so by default only smaller ones are batched."""
-_BATCH_CHARACTERS, _MAX_TEXTS = 16_000, 32
+_BATCH_CHARACTERS = 16_000
+_MAX_TEXTS = 32
 _SLACK = 20
 """The texts of a batch differ in length by at most a tenth, and this many characters."""
 

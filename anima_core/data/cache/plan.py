@@ -83,7 +83,10 @@ class CachePlan:
     ) -> None:
         """`encoder` and `codec` are identities. Without the first, texts are named but not made."""
         self._folders = {kind: folder / kind for kind in KINDS}
-        self._encoder, self._codec, self._lender, self._control = encoder, codec, lender, control
+        self._encoder = encoder
+        self._codec = codec
+        self._lender = lender
+        self._control = control
         self._mask_scale = _non_default(space_factor=(space.space_factor, DEFAULT_SPACE.space_factor))
         self._text_paths: dict[str, Path] = {}
         self.pictures: dict[Path, Shot] = {}

@@ -66,7 +66,8 @@ def _delete(path: Path) -> bool:
 
 def _needs(cache: Path, seconds: float, keep: Collection[Path]) -> tuple[set[str], list[Path]]:
     """Return the names of the entries to keep, and the bookkeeping files to delete."""
-    live, expired = list[Path](), list[Path]()
+    live = list[Path]()
+    expired = list[Path]()
     for lock in _named(cache / HOLDS, rf"{_KEY}\.lock"):
         if not is_held(lock):
             expired.append(lock)
@@ -106,7 +107,8 @@ def prune(
             stop_if_asked(observer)
             size = _size(path)
             if path.name not in needed and (dry_run or _delete(path)):
-                count, freed = count + 1, freed + size
+                count = count + 1
+                freed = freed + size
             else:
                 left += size
             observer.progress("Pruning", done, len(entries))

@@ -20,7 +20,9 @@ from ...base.locks import locked
 from ..sources.dataset import Source
 from ..sources.dataset_toml import dataset_file_text
 
-RECORDS, HOLDS, VERSION = "used", "held", 1
+RECORDS = "used"
+HOLDS = "held"
+VERSION = 1
 
 Stamps = dict[str, list[int]]
 """Maps an entry's name to its size and mtime, or to an empty list if it is not known to be complete."""

@@ -52,9 +52,11 @@ class VisionLanguageModel:
 
     @torch.no_grad()
     def caption(self, images: Sequence[Image.Image]) -> list[str]:
-        settings, processor = self.settings, self.processor
+        settings = self.settings
+        processor = self.processor
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": settings.instruction}]}]
-        text, start = processor.apply_chat_template(chat, add_generation_prompt=True), processor.tokenizer.bos_token
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        start = processor.tokenizer.bos_token
         inputs = processor(
             text=[text] * len(images),
             images=[[image] for image in images],
@@ -64,7 +66,8 @@ class VisionLanguageModel:
         ).to(self.model.device, self.model.dtype)
         ids = self.model.generate(**inputs, do_sample=False, max_new_tokens=settings.max_tokens)
         ids = ids[:, inputs["input_ids"].shape[1] :]
-        answers, ends = processor.batch_decode(ids, skip_special_tokens=True), processor.tokenizer.all_special_ids
+        answers = processor.batch_decode(ids, skip_special_tokens=True)
+        ends = processor.tokenizer.all_special_ids
         return [tidied(answer, int(row[-1]) not in ends) for answer, row in zip(answers, ids, strict=True)]
 
 

@@ -48,7 +48,8 @@ class Tagger:
 
     @torch.no_grad()
     def caption(self, images: Sequence[Image.Image]) -> list[str]:
-        settings, captions = self.settings, []
+        settings = self.settings
+        captions = []
         pixels = torch.stack([tagger_input(image, self.network.arguments.side) for image in images])
         least = min(settings.general_threshold, settings.character_threshold)
         for row in self.network(pixels.to(self.network.pos_embed.device)).sigmoid().tolist():
@@ -64,7 +65,8 @@ def load_tagger(folder: Path, settings: CaptionerSettings, device: torch.device,
     with blaming(folder / CONFIG), torch.device("meta"):
         require(isinstance(config, dict), "it is not a model's configuration.")
         network = TaggerNetwork(arguments_of(config))
-    tags, outputs = read_tags(folder / TAGS), network.arguments.num_classes
+    tags = read_tags(folder / TAGS)
+    outputs = network.arguments.num_classes
     require(len(tags) == outputs, f"{folder / TAGS} has {len(tags)} tags, but the model has {outputs} outputs.")
     weights = open_weights(folder / WEIGHTS)
     weights.require_fit(network)

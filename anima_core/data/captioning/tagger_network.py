@@ -46,7 +46,8 @@ class EvaArguments(_Arguments):
 
 
 Arguments = VitArguments | EvaArguments
-_BASE, _LARGE = {"embed_dim": 768, "depth": 12, "num_heads": 12}, {"embed_dim": 1024, "depth": 24, "num_heads": 16}
+_BASE = {"embed_dim": 768, "depth": 12, "num_heads": 12}
+_LARGE = {"embed_dim": 1024, "depth": 24, "num_heads": 16}
 _VIT = {"img_size": 224, "patch_size": 16, "global_pool": "token"}
 _EVA = {"img_size": 448, "patch_size": 14, "global_pool": "avg", "mlp_ratio": 8 / 3}
 ARCHITECTURES: dict[str, tuple[type[Arguments], dict[str, Any]]] = {
@@ -81,7 +82,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 class VitAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.qkv, self.proj = heads, nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, rotation: None) -> Tensor:
         return self.proj(_attend(*self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)))
@@ -90,12 +93,14 @@ class VitAttention(nn.Module):
 class EvaAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.k_proj = heads, nn.Linear(width, width, bias=False)
+        self.heads = heads
+        self.k_proj = nn.Linear(width, width, bias=False)
         self.q_proj, self.v_proj, self.proj = (nn.Linear(width, width) for _ in range(3))
 
     def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
         def rotated(heads: Tensor) -> Tensor:
-            (even, odd), (cos, sin) = heads.unflatten(-1, (-1, 2)).unbind(-1), rotation
+            (even, odd) = heads.unflatten(-1, (-1, 2)).unbind(-1)
+            (cos, sin) = rotation
             return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(heads.dtype)
 
         q, k, v = (layer(x).unflatten(-1, (self.heads, -1)) for layer in (self.q_proj, self.k_proj, self.v_proj))
@@ -105,7 +110,8 @@ class EvaAttention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, is_tanh: bool) -> None:
         super().__init__()
-        self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
         self.act = nn.GELU("tanh" if is_tanh else "none")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -115,8 +121,10 @@ class Mlp(nn.Module):
 class SwiGlu(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.fc1_g, self.fc1_x = nn.Linear(width, hidden), nn.Linear(width, hidden)
-        self.norm, self.fc2 = Norm(hidden), nn.Linear(hidden, width)
+        self.fc1_g = nn.Linear(width, hidden)
+        self.fc1_x = nn.Linear(width, hidden)
+        self.norm = Norm(hidden)
+        self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.norm(F.silu(self.fc1_g(x)) * self.fc1_x(x)))
@@ -125,8 +133,11 @@ class SwiGlu(nn.Module):
 class Block(nn.Module):
     def __init__(self, a: Arguments) -> None:
         super().__init__()
-        width, hidden, is_vit = a.embed_dim, int(a.embed_dim * a.mlp_ratio), isinstance(a, VitArguments)
-        self.norm1, self.norm2 = Norm(width), Norm(width)
+        width = a.embed_dim
+        hidden = int(a.embed_dim * a.mlp_ratio)
+        is_vit = isinstance(a, VitArguments)
+        self.norm1 = Norm(width)
+        self.norm2 = Norm(width)
         self.attn = (VitAttention if is_vit else EvaAttention)(width, a.num_heads)
         self.mlp = (
             Mlp(width, hidden, a.act_layer == "gelu_tanh") if isinstance(a, VitArguments) else SwiGlu(width, hidden)
@@ -139,7 +150,8 @@ class Block(nn.Module):
 
 def _rotation(a: EvaArguments, device: torch.device) -> tuple[Tensor, Tensor]:
     """RoPE's cosines and sines, `[tokens, 1, head width / 2]`: by row, then by column. A class token stays."""
-    grid, bands = a.side // a.patch_size, a.embed_dim // a.num_heads // 4
+    grid = a.side // a.patch_size
+    bands = a.embed_dim // a.num_heads // 4
     reference = a.ref_feat_shape if isinstance(a.ref_feat_shape, tuple) else (a.ref_feat_shape or grid,) * 2
     places = torch.cartesian_prod(*(torch.arange(grid, device=device) / grid * length for length in reference))
     angles = (places[..., None] * _ROPE_TEMPERATURE ** -(torch.arange(bands, device=device) / bands)).flatten(1)
@@ -152,7 +164,8 @@ class TaggerNetwork(nn.Module):
 
     def __init__(self, a: Arguments) -> None:
         super().__init__()
-        width, tokens = a.embed_dim, (a.side // a.patch_size) ** 2 + a.class_token
+        width = a.embed_dim
+        tokens = (a.side // a.patch_size) ** 2 + a.class_token
         self.arguments = a
         self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, a.patch_size, a.patch_size)})
         self.cls_token = nn.Parameter(torch.empty(1, 1, width)) if a.class_token else None
@@ -166,7 +179,8 @@ class TaggerNetwork(nn.Module):
         self.head = nn.Linear(width, a.num_classes)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        a, x = self.arguments, self.patch_embed["proj"](pixels).flatten(2).transpose(1, 2)
+        a = self.arguments
+        x = self.patch_embed["proj"](pixels).flatten(2).transpose(1, 2)
         if self.cls_token is not None:
             x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], 1)
         x, rotation = x + self.pos_embed, _rotation(a, x.device) if isinstance(a, EvaArguments) else None

@@ -13,7 +13,9 @@ from ...base.errors import AnimaError
 from ...base.text_file import read_text
 from .settings import CaptionerSettings
 
-GENERAL, CHARACTER, RATING = 0, 4, 9
+GENERAL = 0
+CHARACTER = 4
+RATING = 9
 _SAFETY = {"general": "safe", "questionable": "nsfw"}
 _KAOMOJI = re.compile(r"._.|<o>_<o>|<\|>_<\|>")
 _SUBJECT_COUNT = re.compile(r"\d\+?(girl|boy|other)s?|multiple (girls|boys|others)|no humans")
@@ -49,7 +51,8 @@ def left_out(written: str) -> re.Pattern[str]:
 
 def caption_of(scores: Iterable[tuple[Tag, float]], settings: CaptionerSettings) -> str:
     """Order the tags: safety, subject count, characters, and the rest. In each group the likeliest come first."""
-    ranked, unwanted = sorted(scores, key=lambda pair: -pair[1]), left_out(settings.leave_out)
+    ranked = sorted(scores, key=lambda pair: -pair[1])
+    unwanted = left_out(settings.leave_out)
     safety = [tag.name for tag, _ in ranked if tag.category == RATING][: settings.rating]
     characters = [t.name for t, score in ranked if t.category == CHARACTER and score > settings.character_threshold]
     general = [t.name for t, p in ranked if t.category not in (RATING, CHARACTER) and p > settings.general_threshold]

@@ -54,10 +54,8 @@ def near_duplicates(items: Sequence[Item], cache: Path | None, observer: Observe
     if cache is None:
         return _compared(images, cache, observer)
     folders = sorted(map(os.path.abspath, {item.source.folder for item in images}))
-    file, key = (
-        cache / FOLDER / f"{key_of(folders, 'near-duplicates')}.json",
-        key_of(sorted({i.digest for i in images})),
-    )
+    file = cache / FOLDER / f"{key_of(folders, 'near-duplicates')}.json"
+    key = key_of(sorted({i.digest for i in images}))
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (stored := json.loads(file.read_bytes()))["version"] == _VERSION and stored["images"] == key:
             return dict(stored["largest"])

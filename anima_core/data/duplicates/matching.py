@@ -13,12 +13,18 @@ from .signatures import SIDE, planes
 
 Array = NDArray[Any]
 
-_FREQUENCIES, _COLOUR_WEIGHT = 6, 0.5
-_TREES, _LEAF, _NEIGHBOURS, _MIN_COSINE = 8, 1024, 6, 0.6
-_MAX_SHIFT, _MAX_ZOOM = 0.15, 1.4
+_FREQUENCIES = 6
+_COLOUR_WEIGHT = 0.5
+_TREES = 8
+_LEAF = 1024
+_NEIGHBOURS = 6
+_MIN_COSINE = 0.6
+_MAX_SHIFT = 0.15
+_MAX_ZOOM = 1.4
 _MIN_CONTRAST, _MIN_COARSE, _MIN_DETAIL, _MAX_COLOUR_ERROR = 2.0, 0.93, 0.95, 9.0
 """Contrast and the colour error are in 8-bit levels. The other two are correlations after alignment."""
-_CHUNK, _EPS = 2048, 1e-6
+_CHUNK = 2048
+_EPS = 1e-6
 
 
 def _unit(rows: Array) -> Array:
@@ -50,7 +56,8 @@ def _leaves(vectors: Array, members: Array, rng: np.random.Generator) -> Iterato
 
 def _neighbours_in(leaf: Array, vectors: Array) -> Array:
     """List `[own, other]` for the nearest others of each member."""
-    cosines, count = vectors[leaf] @ vectors[leaf].T, min(_NEIGHBOURS, len(leaf) - 1)
+    cosines = vectors[leaf] @ vectors[leaf].T
+    count = min(_NEIGHBOURS, len(leaf) - 1)
     np.fill_diagonal(cosines, -1)
     others = leaf[np.argpartition(cosines, -count, axis=1)[:, -count:]]
     return np.stack([leaf.repeat(count), others.ravel()], axis=1)
@@ -58,7 +65,8 @@ def _neighbours_in(leaf: Array, vectors: Array) -> Array:
 
 def _candidates(vectors: Array, observer: Observer) -> Array:
     """Pair each vector with its nearest neighbours, in `n log n` time."""
-    pairs, rng = np.zeros((0, 2), int), np.random.default_rng(0)
+    pairs = np.zeros((0, 2), int)
+    rng = np.random.default_rng(0)
     for _ in range(_TREES if len(vectors) > _LEAF else 1):
         stop_if_asked(observer)
         found = (_neighbours_in(leaf, vectors) for leaf in _leaves(vectors, np.arange(len(vectors)), rng))
@@ -83,10 +91,13 @@ class _Overlap:
     """A grid of points in each of two images. `warps` has the second one's zoom and shift, for y and then for x."""
 
     def __init__(self, warps: Array, points: int, blur: float) -> None:
-        zoom, shift = warps[:, 0::2, None], warps[:, 1::2, None]
+        zoom = warps[:, 0::2, None]
+        shift = warps[:, 1::2, None]
         start, end = np.maximum(-0.5, (-0.5 - shift) / zoom), np.minimum(0.5, (0.5 - shift) / zoom)
         self.places = start + (end - start) * np.linspace(0.06, 0.94, points, dtype=np.float32)
-        self.zoom, self.shift, self.blur = zoom, shift, blur
+        self.zoom = zoom
+        self.shift = shift
+        self.blur = blur
 
     def first(self, images: Array) -> Array:
         weights, _ = _sampler(self.places, images.shape[-1], self.blur)
@@ -114,7 +125,8 @@ def _aligned(first: Array, second: Array, warps: Array, points: int, blur: float
     for _ in range(steps):
         overlap = _Overlap(warps, points, blur)
         seen, by_y, by_x = overlap.second(second)
-        ys, xs = overlap.places[:, 0, :, None], overlap.places[:, 1, None, :]
+        ys = overlap.places[:, 0, :, None]
+        xs = overlap.places[:, 1, None, :]
         jacobian = np.stack([_centred(one) for one in (by_y * ys, by_y, by_x * xs, by_x)], axis=1)
         normal = (jacobian @ jacobian.swapaxes(1, 2)).astype(float)
         normal += np.eye(4) * (1e-3 * np.trace(normal, axis1=1, axis2=2)[:, None, None] + _EPS)
@@ -130,15 +142,18 @@ def _detail(images: Array) -> Array:
 
 
 def _verified(signatures: Array, pairs: Array) -> Array:
-    (first, first_colour), (second, second_colour) = planes(signatures[pairs[:, 0]]), planes(signatures[pairs[:, 1]])
+    (first, first_colour) = planes(signatures[pairs[:, 0]])
+    (second, second_colour) = planes(signatures[pairs[:, 1]])
     warps = _aligned(first, second, np.tile(np.array([1, 0, 1, 0], np.float32), (len(pairs), 1)), 8, 0.07, 4)
     overlap = _Overlap(warps, 8, 0.07)
     close = _correlation(overlap.first(first), overlap.second(second)[0]) > _MIN_COARSE
     if not close.any():
         return pairs[close]
-    first, second = first[close], second[close]
+    first = first[close]
+    second = second[close]
     warps = _aligned(first, second, _aligned(first, second, warps[close], 12, 0.04, 3), 20, 0.7 / SIDE, 3)
-    fine, coarse = _Overlap(warps, 24, 0.7 / SIDE), _Overlap(warps, 6, 0.09)
+    fine = _Overlap(warps, 24, 0.7 / SIDE)
+    coarse = _Overlap(warps, 6, 0.09)
     detail = _correlation(_detail(fine.first(first)), _detail(fine.second(second)[0]))
     errors = [coarse.first(first_colour[close, n]) - coarse.second(second_colour[close, n])[0] for n in (0, 1)]
     colour_error = np.sqrt(np.square(errors).sum(0).mean((1, 2)))
@@ -153,7 +168,8 @@ def matching_pairs(signatures: Array, observer: Observer = QUIET) -> list[tuple[
     if len(usable) < 2:
         return []
     vectors = [_descriptors(signatures[usable[start : start + _CHUNK]]) for start in range(0, len(usable), _CHUNK)]
-    pairs, found = usable[_candidates(np.concatenate(vectors), observer)], []
+    pairs = usable[_candidates(np.concatenate(vectors), observer)]
+    found = []
     for start in range(0, len(pairs), _CHUNK):
         stop_if_asked(observer)
         found += [(int(first), int(second)) for first, second in _verified(signatures, pairs[start : start + _CHUNK])]

@@ -23,7 +23,9 @@ from ..media.rendering import render_small
 from ..sources.dataset import Item
 from ..sources.index import FOLDER
 
-SIDE, _COLOUR_SIDE, _DECODED_SIDE = 32, 8, 256
+SIDE = 32
+_COLOUR_SIDE = 8
+_DECODED_SIDE = 256
 LENGTH = SIDE**2 + 2 * _COLOUR_SIDE**2
 _VERSION = 1
 
@@ -62,7 +64,8 @@ def signatures_in(
 ) -> dict[str, NDArray[np.uint8]]:
     """Return the signatures of a source folder's images, by their hashes. A stopped call keeps what it has made."""
     file = cache and cache / FOLDER / f"{key_of(os.path.abspath(folder), 'signatures', _VERSION)}.safetensors"
-    stored, images = _read(file) if file else {}, {item.digest: item for item in items}
+    stored = _read(file) if file else {}
+    images = {item.digest: item for item in items}
     known = {digest: stored[digest] for digest in images if digest in stored}
     missing = [item for digest, item in images.items() if digest not in known]
     try:

@@ -72,13 +72,19 @@ class Entry:
 
     def reread(self) -> Entry:
         """Read its caption again."""
-        source, found, content, problems, caption, trained = self.source, self.found, None, list[Problem](), "", ""
+        source = self.source
+        found = self.found
+        content = None
+        problems = list[Problem]()
+        caption = ""
+        trained = ""
         try:
             if not self.read_only:
                 content = content_of(self.file)
                 found = replace(found, caption=None if content is None else self.file)
             text = caption_of(source, found, problems)
-            trained, caption = source.wording.plain_text(text), text if self.read_only else ""
+            trained = source.wording.plain_text(text)
+            caption = text if self.read_only else ""
             if content:
                 caption = tidy(read_text(self.file, source.caption_encoding or None, MAX_CAPTION_BYTES).text)
         except AnimaError as error:
@@ -97,7 +103,8 @@ def _size_warnings(item: Item) -> Iterator[str]:
 def entries_of(dataset: Dataset, cache: Path | None, permit: Permit | None) -> dict[str, Entry]:
     """List each image once, by its id. Duplicates are left to the editor, since removing one changes the others."""
     items = {item.path: item for item in sorted(dataset.items, key=lambda item: item.volume)}
-    messages, entries = defaultdict[Path, list[str]](list), dict[Path, Entry]()
+    messages = defaultdict[Path, list[str]](list)
+    entries = dict[Path, Entry]()
     for problem in (problem for problem in dataset.problems if not (problem.same_as or problem.like)):
         messages[problem.path].append(problem.message)
     for source, found in found_in(dataset.sources, cache, permit):

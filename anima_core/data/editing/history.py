@@ -6,6 +6,7 @@ caption. That is written before any file changes, so an edit that was cut off ca
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import os
 import re
@@ -169,15 +170,24 @@ class History:
         real = Path(os.path.realpath(path if os.path.isdir(path) else path.parent))
         require(real.is_relative_to(os.path.realpath(folder)), f"{path} leads outside {folder} through a link.")
 
-    def _stored(self) -> list[_Stored]:
+    def _names(self, pattern: str) -> Iterator[tuple[Path, str]]:
+        for folder in set(self.folders):
+            with suppress(OSError):
+                yield from ((folder, name) for name in fnmatch.filter(os.listdir(folder / HISTORY), pattern))
+
+    def _next_part(self, edit: int) -> int:
+        """Captioning asks at every batch, so only the names are read."""
+        matches = (_PART.fullmatch(name) for _, name in self._names(f"{edit}-*"))
+        return 1 + max((int(match["part"]) for match in matches if match), default=-1)
+
+    def _stored(self, pattern: str = "*.json") -> list[_Stored]:
         """List the parts. An empty file is left from an edit that was killed before it changed anything."""
         stored = []
-        for folder in set(self.folders):
-            for file in (folder / HISTORY).glob("*.json"):
-                with suppress(OSError):
-                    if (match := _PART.fullmatch(file.name)) and file.stat().st_size:
-                        numbers = int(match["edit"]), int(match["part"])
-                        stored.append(_Stored(*numbers, bool(match["undone"]), folder, file))
+        for folder, name in self._names(pattern):
+            file = folder / HISTORY / name
+            with suppress(OSError):
+                if (match := _PART.fullmatch(name)) and file.stat().st_size:
+                    stored.append(_Stored(int(match["edit"]), int(match["part"]), bool(match["undone"]), folder, file))
         return sorted(stored)
 
     def _next(self, undo: bool) -> list[_Stored]:
@@ -275,13 +285,12 @@ class History:
             for folder, part in shares.items():
                 if part.removed:
                     self._check(folder, trash_path(folder, edit, ""))
-            stored = self._stored()
-            for one in (one for one in stored if one.is_undone):
+            for one in self._stored("*.undone.json"):
                 self._check(one.folder, one.file)
                 delete(one.file, lambda path: True)
+            number = self._next_part(edit)
             for folder, part in shares.items():
-                file = folder / HISTORY / f"{edit}-{sum(one.edit == edit for one in stored)}.json"
-                delete(file, lambda path: not path.stat().st_size)
+                file = folder / HISTORY / f"{edit}-{number}.json"
                 write_bytes(file, json.dumps(part.model_dump()).encode(), overwrite=False)
                 self._go(folder, edit, part, undo=False)
         return _label_of(shares.values())
@@ -307,7 +316,8 @@ class History:
     def _in_the_way(self, parts: Sequence[tuple[_Stored, _Part]], undo: bool) -> dict[Path, Path]:
         """Find the files that a step would destroy, each with its history's folder."""
         known = defaultdict[Path, set[bytes | None]](set)
-        folders, in_the_way = dict[Path, Path](), dict[Path, Path]()
+        folders = dict[Path, Path]()
+        in_the_way = dict[Path, Path]()
         for one, part in parts:
             with self._setting_aside(one):
                 for path, before, after in self._writes(one.folder, part):

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from ..sources.captions import TRIGGER_MARK, CaptionSettings
 from ..sources.triggers import is_generic
 
-_SHARED, _MIN_IMAGES = 0.8, 5
+_SHARED = 0.8
+_MIN_IMAGES = 5
 
 
 def _pieces(caption: str, wording: CaptionSettings) -> list[str]:
@@ -24,7 +25,8 @@ def tags_of(caption: str, wording: CaptionSettings) -> list[str]:
 
 def without_tags(caption: str, tags: Sequence[str], wording: CaptionSettings) -> str:
     """Remove each with a plain separator next to it, so that lines and `|||` stay where they are."""
-    pieces, plain = _pieces(caption, wording), {wording.separator.strip(), wording.group_separator or None}
+    pieces = _pieces(caption, wording)
+    plain = {wording.separator.strip(), wording.group_separator or None}
     for at in reversed(range(0, len(pieces), 2)):
         if pieces[at] in tags:
             sides = [n for n in (at + 1, at - 1) if 0 < n < len(pieces) and pieces[n].strip(" \t") in plain]

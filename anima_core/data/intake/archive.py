@@ -14,7 +14,8 @@ from ...base.errors import AnimaError, amount_of, require
 from ...base.text_file import EAST_ASIAN, detect_encoding
 
 UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError)
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_ENCRYPTED = 0x1
+_UTF8_NAME = 0x800
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 """Python inflates the others without a limit, whatever size they declare."""
 

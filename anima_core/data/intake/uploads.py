@@ -26,8 +26,10 @@ from .archive import UNREADABLE, Incoming, unpacked
 from .image_sets import Candidate, ImageSets
 from .names import ending_of, image_suffix_in, is_media, is_subject, split_name, stem_of, stems_of, suffix_of
 
-MAX_FILES, UNPACKED_TIMES = 20_000, 10
-_SPARE_BYTES, _CHUNK = 200_000_000, 1 << 20
+MAX_FILES = 20_000
+UNPACKED_TIMES = 10
+_SPARE_BYTES = 200_000_000
+_CHUNK = 1 << 20
 _BAD_NAME = "the name would leave the folder, or cannot be stored on every system"
 _LIST_CANNOT_FOLLOW = "a caption list cannot follow renamed images, so drop that set into a folder of its own"
 
@@ -212,8 +214,12 @@ class _Upload:
             return "damaged in the zip"
         there.append(target)
         self._new.add(name)
-        kind = "videos" if is_video(target) else "pictures" if is_media(name) else "others"
-        setattr(self.receipt, kind, getattr(self.receipt, kind) + 1)
+        if is_video(target):
+            self.receipt.videos += 1
+        elif is_media(name):
+            self.receipt.pictures += 1
+        else:
+            self.receipt.others += 1
         return ""
 
     def _add_image(self, group: list[Incoming]) -> dict[str, str]:

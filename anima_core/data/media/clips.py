@@ -10,9 +10,12 @@ from ...base.errors import require, require_choice
 from ...base.sizes import FRAME_STEP, whole_clip
 
 EXTRACTIONS = ("head", "chunk", "slide", "uniform", "full")
-USUAL_FRAMES, USUAL_RATE = 33, 16.0
-MAX_FRAMES, MAX_RATE = 1025, 240
-_LEAD, _SAME_RATE = 0.45, 0.9
+USUAL_FRAMES = 33
+USUAL_RATE = 16.0
+MAX_FRAMES = 1025
+MAX_RATE = 240
+_LEAD = 0.45
+_SAME_RATE = 0.9
 
 
 class Timing(NamedTuple):
@@ -122,7 +125,8 @@ def clips_of(
 ) -> tuple[list[Clip], list[str]]:
     """Cut a video into clips, and return them with warnings. Raises if it gives none."""
     timing, frames = settings.timed(own_frames, seconds)
-    clips, remarks = settings.clips(timing, frames, step), []
+    clips = settings.clips(timing, frames, step)
+    remarks = []
     for length in (length for length in settings.lengths_for(step) if length > frames):
         takes = f", which take {length / timing.rate:.2g} s at {timing.rate:g} a second" if timing.rate else ""
         require(bool(clips), f"too short for a clip of {length} frames{takes}")

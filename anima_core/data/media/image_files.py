@@ -71,7 +71,8 @@ def image_suffixes() -> set[str]:
 
 def open_image(file: BinaryIO, suffix: str = "") -> Image.Image:
     """Read the header alone. The content decides the format, and the suffix only helps the message."""
-    formats, too_large = _formats(), f"it has more than {MAX_PIXELS // 10**6} megapixels"
+    formats = _formats()
+    too_large = f"it has more than {MAX_PIXELS // 10**6} megapixels"
     try:
         image = Image.open(file, formats=list(dict.fromkeys(formats.values())))
     except Image.DecompressionBombError:
@@ -90,7 +91,8 @@ def open_image(file: BinaryIO, suffix: str = "") -> Image.Image:
 @contextmanager
 def strict_decoding() -> Iterator[None]:
     """Make truncated images an error. Other node packs tell Pillow, process-wide, to fill them with grey."""
-    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    before = ImageFile.LOAD_TRUNCATED_IMAGES
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:
         yield
     finally:

@@ -52,7 +52,8 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
             from PIL import ImageCms
 
             with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a broken profile too
-                source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+                source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+                srgb = ImageCms.createProfile("sRGB")
                 return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     return _in_mode(image, "RGB")
 
@@ -66,11 +67,15 @@ def decode_layers(image: Image.Image, is_mask: bool = False) -> Layers:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I") or image.mode == "F":
             values = np.nan_to_num(np.asarray(image))
-            white = 65535 if image.mode != "F" else 1 if values.max() < 2 else 255
+            white = 65535
+            if image.mode == "F":
+                white = 1 if values.max() < 2 else 255
             image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
         alpha = _in_mode(image, "RGBA").getchannel("A") if image.has_transparency_data else None
-        if image.mode not in ("RGB", "L", "CMYK"):
-            image = _in_mode(image, "L" if image.mode in ("1", "LA") else "RGBA" if alpha else "RGB")
+        if image.mode in ("1", "LA"):
+            image = _in_mode(image, "L")
+        elif image.mode not in ("RGB", "L", "CMYK"):
+            image = _in_mode(image, "RGBA" if alpha else "RGB")
         colour = _to_srgb(image.convert("RGB") if image.mode == "RGBA" else image, profile)
         return Layers(colour, alpha if alpha and alpha.getextrema() != (255, 255) else None)
 
@@ -111,7 +116,8 @@ def to_image(pixels: Tensor) -> Image.Image:
 
 
 def png_bytes(image: Image.Image, mark: str = "") -> bytes:
-    buffer, text = io.BytesIO(), PngInfo()
+    buffer = io.BytesIO()
+    text = PngInfo()
     if mark:
         text.add_text("Comment", mark)
     image.save(buffer, "PNG", pnginfo=text)

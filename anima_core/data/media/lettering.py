@@ -46,7 +46,8 @@ def font_for(text: str, size: int = 12) -> Font:
 
 def wrapped(text: str, font: Font, width: int, most: int) -> list[str]:
     """Wrap a text into at most `most` lines. The last ends in dots if text is left out."""
-    lines, rest = list[str](), text
+    lines = list[str]()
+    rest = text
     while rest and len(lines) < most:
         line = rest[: min(width // 2, _LONGEST_LINE)].partition("\n")[0]
         while line and font.getlength(line + ("..." if len(lines) == most - 1 and line != rest else "")) > width:

@@ -11,9 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 GAMMA, TRANSPARENCY = "gAMA", "tRNS"
-_GREY, _RGB, _GREY_ALPHA, _RGBA = 0, 2, 4, 6
+_GREY = 0
+_RGB = 2
+_GREY_ALPHA = 4
+_RGBA = 6
 _READ_CHUNKS = (b"IHDR", b"gAMA", b"cHRM", b"sRGB", b"cICP", b"tRNS")
-_SRGB_GAMMA, _GAMMA_TOLERANCE = 1 / 2.2, 0.05  # libpng's and Chromium's
+_SRGB_GAMMA = 1 / 2.2
+_GAMMA_TOLERANCE = 0.05  # libpng's and Chromium's
 _SRGB_CHROMATICITIES = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
 _DISPLAY_CURVES = (1, 6, 13, 14, 15)
 """cICP's codes for sRGB and for SDR video, whose frames are trained with their stored values."""
@@ -41,12 +45,13 @@ class PngHeader(NamedTuple):
     @property
     def corrections(self) -> tuple[str, ...]:
         """Name the chunks that make the image differ from Pillow's. They are part of its cache entries' names."""
-        return (GAMMA,) * (not self.is_srgb) + (TRANSPARENCY,) * bool(self.transparent)
+        return ((GAMMA,) if not self.is_srgb else ()) + ((TRANSPARENCY,) if self.transparent else ())
 
 
 def _chunks(file: IO[bytes]) -> dict[bytes, bytes]:
     """Read the chunks before the pixels. Viewers ignore later ones, and the second of a kind."""
-    chunks, position = dict[bytes, bytes](), 8
+    chunks = dict[bytes, bytes]()
+    position = 8
     while True:
         file.seek(position)
         length, kind = struct.unpack(">I4s", file.read(8).ljust(8, b"\0"))
@@ -74,14 +79,16 @@ def _to_cones(chromaticities: Any) -> Array:
     """Return the matrix from linear RGB to Bradford's cone responses, scaled so that white gives 1 for each."""
     x, y = np.reshape(chromaticities, (4, 2)).T
     cones = _BRADFORD @ np.stack([x, y, 1 - x - y])
-    white, primaries = cones[:, 0], cones[:, 1:]
+    white = cones[:, 0]
+    primaries = cones[:, 1:]
     return primaries * np.linalg.solve(primaries, white) / white[:, None]
 
 
 def _colour_space(chunks: dict[bytes, bytes]) -> tuple[float | None, Array | None]:
     """Read gAMA and cHRM. As in Chromium, cHRM alone does nothing, and an impossible one voids both."""
     (gamma,) = _fractions(chunks.get(b"gAMA", b""), 1) or [0]
-    chromaticities, matrix = _fractions(chunks.get(b"cHRM", b""), 8), None
+    chromaticities = _fractions(chunks.get(b"cHRM", b""), 8)
+    matrix = None
     if not gamma:
         return None, None
     if chromaticities and not np.allclose(chromaticities, _SRGB_CHROMATICITIES, atol=0.002):
@@ -101,7 +108,8 @@ def png_header(image: Image.Image) -> PngHeader:
         return PngHeader()
     chunks = _chunks(file)
     depth, colour_type = chunks[b"IHDR"][8:10]
-    key, transparent = chunks.get(b"tRNS", b""), tuple[int, ...]()
+    key = chunks.get(b"tRNS", b"")
+    transparent = tuple[int, ...]()
     if (colour_type, len(key)) in ((_GREY, 2), (_RGB, 6)) and (depth == 16 or (depth in (2, 4) and any(key))):
         transparent = struct.unpack(f">{len(key) // 2}H", key)
     is_overridden = b"gAMA" not in chunks or b"sRGB" in chunks or _is_profile(image.info.get("icc_profile"))
@@ -111,7 +119,8 @@ def png_header(image: Image.Image) -> PngHeader:
 def _low_bytes(image: Any, colour_type: int) -> Array:
     """Decode the low bytes of 16-bit colour, of which Pillow keeps only the high ones."""
     twin: ImageFile.ImageFile = Image.open(image.fp, formats=["PNG"])
-    tile, mode = twin.tile[0], _LOW_BYTE_MODES[colour_type]
+    tile = twin.tile[0]
+    mode = _LOW_BYTE_MODES[colour_type]
     twin.tile = [tile._replace(args=mode) if hasattr(tile, "_replace") else (*tile[:3], mode)]  # type: ignore[list-item]
     return np.asarray(twin)[..., slice(1, 2) if colour_type == _GREY_ALPHA else slice(3)]
 
@@ -119,8 +128,9 @@ def _low_bytes(image: Any, colour_type: int) -> Array:
 def _samples(image: Image.Image, header: PngHeader) -> tuple[Array, int]:
     """Return the colour samples as `[H, W, 1 or 3]`, and the value of white."""
     if header.depth < 16:
-        is_grey = header.colour_type in (_GREY, _GREY_ALPHA)
-        mode = "L" if is_grey else "RGBA" if image.has_transparency_data else "RGB"
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if header.colour_type in (_GREY, _GREY_ALPHA):
+            mode = "L"
         return np.atleast_3d(np.asarray(image.convert(mode)))[..., :3], 255
     if header.colour_type == _GREY:
         return np.asarray(image)[..., None], 65535
@@ -143,8 +153,10 @@ def _in_srgb(samples: Array, white: int, header: PngHeader) -> Array:
         linear = levels ** (1 / header.gamma)
     else:
         linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
-    table, matrix = _encoded(linear), header.to_srgb if samples.shape[2] == 3 else None
-    result, rows = np.empty(samples.shape, np.uint8), max(_STRIP_PIXELS // samples.shape[1], 1)
+    table = _encoded(linear)
+    matrix = header.to_srgb if samples.shape[2] == 3 else None
+    result = np.empty(samples.shape, np.uint8)
+    rows = max(_STRIP_PIXELS // samples.shape[1], 1)
     for top in range(0, len(samples), rows):
         strip = samples[top : top + rows]
         result[top : top + rows] = table[strip] if matrix is None else _encoded(linear[strip] @ matrix.T)

@@ -28,7 +28,9 @@ _TRANSPOSES = {
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
 """Maps the signs of a display matrix's top-left 2x2 to a rotation or flip."""
-_BT709, _UNTAGGED, _BT2020 = 1, 2, 9
+_BT709 = 1
+_UNTAGGED = 2
+_BT2020 = 9
 _HDR_CURVES = (16, 18)
 _FALLBACK_RATE = 25
 
@@ -78,7 +80,10 @@ def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
     """
     usual = 1 / float(stated_rate or stream.average_rate or stream.guessed_rate or _FALLBACK_RATE)
     is_stamped = not stated_rate and stream.container.format.name != "avi"  # its stamps are in the order of decoding
-    held, since, origin, packets = None, 0.0, 0.0, 0
+    held = None
+    since = 0.0
+    origin = 0.0
+    packets = 0
     for packet in stream.container.demux(stream):
         packets += bool(packet.size)
         for frame in packet.decode():
@@ -140,8 +145,10 @@ def examine_video(path: Path, observer: Observer) -> Video:
     """Measure a video by decoding every frame, since headers miscount them and hide damage. Raises if unusable."""
     with video_stream(path) as stream:
         frames = _timed(stream)
-        (first, seconds), count = next(frames), 1
-        size, is_hdr = _FrameConverter(stream, first).show(first).size, getattr(first, "color_trc", 0) in _HDR_CURVES
+        (first, seconds) = next(frames)
+        count = 1
+        size = _FrameConverter(stream, first).show(first).size
+        is_hdr = getattr(first, "color_trc", 0) in _HDR_CURVES
         for _, seconds in frames:  # noqa: B007
             count += 1
             stop_if_asked(observer)
@@ -150,12 +157,14 @@ def examine_video(path: Path, observer: Observer) -> Video:
 
 def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: Observer) -> Iterator[Image.Image]:
     """Yield the resampled frames that have these numbers, in order."""
-    waiting, converter = sorted(wanted, reverse=True), None
+    waiting = sorted(wanted, reverse=True)
+    converter = None
     try:
         with video_stream(path) as stream:
             for count, (frame, until) in enumerate(_timed(stream, timing.stated_rate), 1):
                 stop_if_asked(observer)
-                converter, image = converter or _FrameConverter(stream, frame), None
+                converter = converter or _FrameConverter(stream, frame)
+                image = None
                 while waiting and waiting[-1] < (timing.frames_before(until) if timing.rate else count):
                     waiting.pop()
                     yield (image := image or converter.show(frame))

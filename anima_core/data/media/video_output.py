@@ -15,7 +15,8 @@ from .video_files import pyav
 
 IMAGE_SUFFIX, VIDEO_SUFFIX = ".png", ".mp4"
 _ENCODERS = {"libx264": {"crf": "16"}, "libopenh264": {"b": "8M"}, "libvpx-vp9": {"crf": "20", "b": "0"}}
-_BT709, _LIMITED_RANGE = 1, 1
+_BT709 = 1
+_LIMITED_RANGE = 1
 
 
 def suffix_for(frames: int) -> str:
@@ -24,7 +25,8 @@ def suffix_for(frames: int) -> str:
 
 def mp4_bytes(pixels: Tensor, rate: int, mark: str = "") -> bytes:
     """Encode `[3, frames, H, W]` pixels in -1..1 as an MP4."""
-    av, buffer = pyav(), io.BytesIO()
+    av = pyav()
+    buffer = io.BytesIO()
     encoder = next((name for name in _ENCODERS if name in av.codecs_available), None)
     if encoder is None:
         raise AnimaError("This PyAV has no encoder for videos that browsers play. Install av from PyPI.")

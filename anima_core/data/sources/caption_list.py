@@ -14,7 +14,8 @@ from .caption_reading.json_fields import read_fields
 
 SUFFIXES = (".json", ".jsonl")
 MAX_BYTES = 2_000_000_000
-_IMAGE_KEYS, _CAPTION_KEYS = ("image_path", "video_path", "file_name"), ("caption", "text")
+_IMAGE_KEYS = ("image_path", "video_path", "file_name")
+_CAPTION_KEYS = ("caption", "text")
 
 
 class Listed(NamedTuple):

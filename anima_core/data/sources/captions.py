@@ -165,7 +165,9 @@ class CaptionSettings(Settings):
             last = [tag for part in rest for tag in part]
         else:
             tags = self.tags(text)
-            first, free, last = tags[: self.keep_tags], tags[self.keep_tags :], []
+            first = tags[: self.keep_tags]
+            free = tags[self.keep_tags :]
+            last = []
         if self.trigger in free and self.by_tag:
             free.remove(self.trigger)
             first.append(self.trigger)

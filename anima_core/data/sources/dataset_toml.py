@@ -20,13 +20,15 @@ def source_values(source: Source) -> dict[str, Any]:
 
 def dataset_file_text(sources: Iterable[Source], spell_path: toml.Spell = toml.absolute) -> str:
     """Format a dataset file. Our own keys are written only if they are in use, because sd-scripts refuses them."""
-    lines, plain = [], source_values(Source(Path()))
+    lines = []
+    plain = source_values(Source(Path()))
     for source in sources:
         values = {k: v for k, v in source_values(source).items() if v != "" and not (k in OUR_KEYS and v == plain[k])}
         shared = [key for key, field in DATASET_KEYS.fields.items() if field.group == "buckets" or key == "batch_size"]
         splitting = {key: values.pop(key) for key in ("validation_split", "validation_seed")}
         if source.validation_split:
-            values, shared = values | splitting, [*shared, *splitting]
+            values = values | splitting
+            shared = [*shared, *splitting]
         else:
             values.pop("validation_group_duplicates", None)
         lines += ["[[datasets]]", *toml.toml_lines({key: values.pop(key) for key in shared}), ""]

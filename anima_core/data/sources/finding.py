@@ -96,7 +96,7 @@ class Finder:
             inside = one.path.is_relative_to(self.source.folder)
             name = one.path.relative_to(self.source.folder).as_posix() if inside else one.path.name
             stem = os.path.splitext(name)[0]
-            stems = (stem, stem + MASK_ENDING, *[one.path.stem] * (uses[one.path.stem] == 1))
+            stems = (stem, stem + MASK_ENDING, *([one.path.stem] if uses[one.path.stem] == 1 else []))
             mask = masks.find(name) or next((match for wanted in stems for match in masks.with_stem(wanted)), None)
             yield folder / mask if mask else None
 
@@ -120,7 +120,9 @@ class Finder:
             yield from (start + name for name in names)
 
     def _in_folders(self) -> Iterator[Found]:
-        source, hint_of_root, endings = self.source, "", Endings(self.source.caption_extension)
+        source = self.source
+        hint_of_root = ""
+        endings = Endings(self.source.caption_extension)
         for folder, listing in self._walk(source.folder, self.leave_out, source.subfolders):
             parts = folder.relative_to(source.folder).parts
             listing = [name for name in listing if not is_output(parts, name)]
@@ -147,7 +149,8 @@ class Finder:
 
     def _unread_images(self, folder: Path, names: list[str], images: Collection[str]) -> list[str]:
         """Report and return the files among `names` that are images, though their suffix is not one that is read."""
-        stems, unread = {os.path.splitext(name)[0] for name in images}, []
+        stems = {os.path.splitext(name)[0] for name in images}
+        unread = []
         for name in (name for name in names if not self._is_media(name)):
             if why := why_unread(folder / name, has_namesake=os.path.splitext(name)[0] in stems):
                 self.problems.append(Problem(folder / name, f"{SKIPPED}: {why}"))
@@ -163,7 +166,8 @@ class Finder:
 
     def _check_endings(self, found: list[Found]) -> None:
         """Report captions that stand in for those with the ending that was asked for."""
-        endings, asked = Endings(self.source.caption_extension), self.source.caption_extension.strip()
+        endings = Endings(self.source.caption_extension)
+        asked = self.source.caption_extension.strip()
         if not found or not endings.is_chosen:
             return
         others = [one for one in found if one.ending not in endings.asked]
@@ -192,9 +196,11 @@ class Finder:
 
         @cache
         def images_in(folder: Path) -> tuple[Path, Names]:
-            if self.permit and not folder.is_relative_to(root):
+            known = root if folder.is_relative_to(root) else None
+            if self.permit and not known:
                 self.permit(folder)
-            folder = as_on_disk(folder, root if folder.is_relative_to(root) else folder if self.permit else None)
+                known = folder
+            folder = as_on_disk(folder, known)
             return folder, Names(self._below(folder, False) if os.path.isdir(folder) else ())
 
         def look_up(written: str, entry: Listed) -> Found | None:

@@ -78,8 +78,8 @@ class Names:
             self._by_stem[folded(os.path.splitext(name)[0])].append(name)
 
     def find(self, name: str) -> str | None:
-        alike = self._by_name.get(folded(name))
-        return None if not alike else name if name in alike else alike[0]
+        alike = self._by_name.get(folded(name), [])
+        return name if name in alike else next(iter(alike), None)
 
     def with_stem(self, stem: str) -> list[str]:
         alike = self._by_stem.get(folded(stem), [])

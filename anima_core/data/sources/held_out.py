@@ -16,7 +16,8 @@ def _chosen(digests: set[str], split: float, seed: int, group_of: Mapping[str, s
     groups = sorted(sizes, key=lambda group: seed_of("held out", seed, group))
     if split == 1:
         return set(groups)
-    wanted, held = max(round(len(digests) * split), 1), set()
+    wanted = max(round(len(digests) * split), 1)
+    held = set()
     for group in groups[:-1]:
         if sizes[group] <= wanted:
             held.add(group)
@@ -31,7 +32,8 @@ def with_held_out(items: Sequence[Item], group_of: Mapping[str, str] | None = No
     changes little of the choice. A split between 0 and 1 leaves at least one image on either side, if there are two.
     `group_of` maps the hashes of images that must stay together to one of them.
     """
-    group_of, held = group_of or {}, set[str]()
+    group_of = group_of or {}
+    held = set[str]()
     offered: dict[tuple[int, float, int], set[str]] = defaultdict(set)
     for item in items:
         if item.source.validation_split and not item.source.is_reg:

@@ -29,7 +29,8 @@ from ..media.images import decode_layers
 from ..media.png import corrected, png_header
 from ..media.video_files import examine_video
 
-FOLDER, VERSION = "index", 1
+FOLDER = "index"
+VERSION = 1
 _CLOCK_GRAIN_NS = 2_100_000_000
 """A younger file could change again with no change of its timestamps: FAT's have a resolution of two seconds."""
 
@@ -93,7 +94,8 @@ class Index:
     def learn(self, path: Path) -> Facts | str:
         """Examine an image, and return its facts or what is wrong with it. It is thread-safe."""
         try:
-            now, status = time.time_ns(), os.stat(path)
+            now = time.time_ns()
+            status = os.stat(path)
             require(stat.S_ISREG(status.st_mode), "not a plain file")
             require(status.st_size <= MAX_BYTES, f"the file is over {amount_of(MAX_BYTES)}")
             with open(path, "rb") as file:
@@ -115,7 +117,8 @@ class Index:
     def learn_video(self, path: Path, observer: Observer) -> Facts | str:
         """Examine a video in the same way. Its decoder has its own threads, and the observer can cancel it."""
         try:
-            now, status = time.time_ns(), os.stat(path)
+            now = time.time_ns()
+            status = os.stat(path)
             require(stat.S_ISREG(status.st_mode), "not a plain file")
             digest = digest_of(path, observer)
             if not (facts := self._by_digest.get(digest)) or not facts.frames:
@@ -130,7 +133,8 @@ class Index:
     def _remember(self, path: Path, now: int, status: os.stat_result, facts: Facts) -> Facts:
         settled = abs(now - max(status.st_mtime_ns, status.st_ctime_ns)) > _CLOCK_GRAIN_NS
         self.files[os.path.abspath(path)] = _stamp(status) if settled else "", facts
-        self._by_digest[facts.digest], self.changed = facts, True
+        self._by_digest[facts.digest] = facts
+        self.changed = True
         return facts
 
 

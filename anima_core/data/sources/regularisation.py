@@ -18,11 +18,14 @@ def balanced(items: Sequence[Item]) -> tuple[list[Item], list[Problem]]:
         (regularising if item.source.is_reg else training)[item.source.buckets.resolution] += item.repeats
     if not training.total() or not regularising:
         return list(items), []
-    kept, problems, passed = [], [], Counter[Size]()
+    kept = []
+    problems = []
+    passed = Counter[Size]()
     for item in items:
         if item.source.is_reg:
             size = item.source.buckets.resolution
-            wanted, before = training[size] or training.total(), passed[size]
+            wanted = training[size] or training.total()
+            before = passed[size]
             passed[size] += item.repeats
             item = replace(
                 item, repeats=passed[size] * wanted // regularising[size] - before * wanted // regularising[size]

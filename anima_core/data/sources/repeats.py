@@ -69,9 +69,11 @@ def read_folder_names(names: Iterable[str]) -> dict[str, Reading]:
     matches = filter(None, map(REPEATS.fullmatch, names))
     numbered = [named for named in matches if not _CAMERA.fullmatch(named[0]) and not _DATE.fullmatch(named[0])]
     digits = [named[1] for named in numbered]
-    readings, ordering = {}, _ordering(digits)
+    readings = {}
+    ordering = _ordering(digits)
     for named in numbered:
-        name, number = named[0], int(named[1])
+        name = named[0]
+        number = int(named[1])
         if named[1] in ordering:
             readings[name] = Reading(None, _NO_REPEATS if number > 1 else "")
         elif number > 1 and (doubt := _doubt(named, digits)):

@@ -12,9 +12,18 @@ from ...base.paths import readable
 from ..media.views import crop_loss, scale_of
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoch
 
-_MAX_WARNINGS, _MAX_NAMES, _MAX_BUCKETS, _MAX_TAGS, _MAX_FOLDERS, _EXAMPLES = 20, 8, 16, 20, 12, 3
-HEAVY_CROP, UPSCALED, _LITTLE_USED = 0.2, 1.05, 0.5
-_IMAGE_MODEL_TOKEN_BYTES, _VIDEO_MODEL_TOKEN_BYTES, _CHARACTERS_PER_TOKEN = 2056, 8192, 3.5
+_MAX_WARNINGS = 20
+_MAX_NAMES = 8
+_MAX_BUCKETS = 16
+_MAX_TAGS = 20
+_MAX_FOLDERS = 12
+_EXAMPLES = 3
+HEAVY_CROP = 0.2
+UPSCALED = 1.05
+_LITTLE_USED = 0.5
+_IMAGE_MODEL_TOKEN_BYTES = 2056
+_VIDEO_MODEL_TOKEN_BYTES = 8192
+_CHARACTERS_PER_TOKEN = 3.5
 _HOW_TO_CAPTION = "To write the missing captions, use the node Caption Anima Dataset, or `anima caption FOLDER`."
 _CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
@@ -33,7 +42,8 @@ def _some(names: Iterable[str], count: int, limit: int = _MAX_NAMES) -> str:
 
 
 def _named(dataset: Dataset, problem: Problem) -> str:
-    name, other = short_name(dataset, problem.path), problem.same_as or problem.like
+    name = short_name(dataset, problem.path)
+    other = problem.same_as or problem.like
     return f"{name} {'=' if problem.same_as else '~'} {short_name(dataset, other)}" if other else name
 
 
@@ -81,7 +91,7 @@ def _steps_line(items: Sequence[Item], batch_size: int | None, accumulation: int
     own_sizes = {item.source.batch_size for item in items}
     if batch_size or None not in own_sizes:
         sizes = some_of(sorted({size or batch_size or 1 for size in own_sizes}))
-        accumulated = f", with {accumulation} batches to a step" * (accumulation > 1)
+        accumulated = f", with {accumulation} batches to a step" if accumulation > 1 else ""
         steps = steps_per_epoch(items, batch_size or 1, accumulation)
         return f"Steps per epoch: {steps} at batch size {sizes}{accumulated}."
     return "Steps per epoch: {} at batch size 1, {} at 2, {} at 4, {} at 8.".format(
@@ -98,7 +108,9 @@ def _folder_lines(dataset: Dataset) -> Iterator[str]:
         yield "Folders:"
         for (folder, is_reg), count in list(counts.items())[:_MAX_FOLDERS]:
             name = short_name(dataset, Path(folder, "_"))[:-2] or Path(folder).name
-            yield f"  {name}: {count} items, {samples[folder, is_reg]} per epoch" + ", as regularisation" * is_reg
+            yield f"  {name}: {count} items, {samples[folder, is_reg]} per epoch" + (
+                ", as regularisation" if is_reg else ""
+            )
         if len(counts) > _MAX_FOLDERS:
             yield f"  and {len(counts) - _MAX_FOLDERS} more"
 
@@ -155,16 +167,17 @@ def _caption_lines(dataset: Dataset) -> Iterator[str]:
         texts = list(dict.fromkeys(item.texts()))
         for number, text in enumerate(texts[:2], 1):
             which = f" ({number} of {len(texts)})" if len(texts) > 1 else ""
-            shown = text[:600] + "..." * (len(text) > 600)
+            shown = text[:600] + ("..." if len(text) > 600 else "")
             yield f"  {short_name(dataset, item.path)}{which}: " + shown.replace("\n", "\n    ")
 
 
 def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation: int = 1) -> str:
     """Write the report. Without a `batch_size`, it counts the steps for a few common ones."""
-    items, warnings = dataset.items, [f"Warning: {line}" for line in warning_lines(dataset)]
+    items = dataset.items
+    warnings = [f"Warning: {line}" for line in warning_lines(dataset)]
     images, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
-    count = f"{videos} videos and " * bool(videos) + f"{images} images"
-    count += f" as {len(items)} items" * (len(items) != images + videos)
+    count = (f"{videos} videos and " if videos else "") + f"{images} images"
+    count += f" as {len(items)} items" if len(items) != images + videos else ""
     head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats.", *warnings]
     if any(problem.message.startswith(NO_CAPTION) for problem in dataset.problems):
         head.append(_HOW_TO_CAPTION)

@@ -36,7 +36,9 @@ SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
 MAX_CAPTION_BYTES = 100_000
 MAX_SAMPLES = 50_000_000
-_MANY_SAMPLES, _MANY_PIXELS, _MAX_FIELDS = 1_000_000, 100_000_000, 40
+_MANY_SAMPLES = 1_000_000
+_MANY_PIXELS = 100_000_000
+_MAX_FIELDS = 40
 _NO_CLIPS = Note(
     f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings", Kind.SKIPPED_VIDEO
 )
@@ -51,14 +53,17 @@ Known = dict[Path, Facts | str]
 
 def _joined(listed: Listed, source: Source) -> str:
     """Append the tags to the caption, or to each of its wildcard lines."""
-    joiner, caption, tags = source.captions.joiner, tidy(listed.caption), tidy(listed.tags)
+    joiner = source.captions.joiner
+    caption = tidy(listed.caption)
+    tags = tidy(listed.tags)
     lines = caption.split("\n") if source.captions.wildcards else [caption]
     return "\n".join(joiner.join(filter(None, (line, *tags.split("\n")))) for line in lines if line or not caption)
 
 
 def caption_of(source: Source, found: Found, problems: list[Problem]) -> str:
     """Read an image's caption, or make the one that stands in for it."""
-    caption, written = "", found.caption
+    caption = ""
+    written = found.caption
     if isinstance(written, Path):
         require(os.path.isfile(written), f"{written} is not a plain file")
         is_json = written.name.lower().endswith(JSON_SUFFIXES)  # a tagger's may list thousands of scores
@@ -138,13 +143,15 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
     facts = known[found.path]
     if isinstance(facts, str):
         raise AnimaError(facts)
-    size, repeats = (facts.width, facts.height), source.repeats * (int(found.named[1]) if found.named else 1)
+    size = (facts.width, facts.height)
+    repeats = source.repeats * (int(found.named[1]) if found.named else 1)
     require(min(size) >= SHORTEST_SIDE, f"a side is under {SHORTEST_SIDE} pixels")
     require(max(size) <= LONGEST_ASPECT * min(size), f"more than {LONGEST_ASPECT} times as long as it is wide")
     require(not facts.invisible, "it is transparent all over")
     if found.named and not repeats:
         raise AnimaError(f"its folder's name, {readable(found.named[0])}, asks for 0 repeats. To train it, rename that")
-    caption, mask = caption_of(source, found, problems), _mask(source, found, facts, known, problems)
+    caption = caption_of(source, found, problems)
+    mask = _mask(source, found, facts, known, problems)
     if facts.animated:
         problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
     if math.prod(size) > _MANY_PIXELS:
@@ -156,7 +163,7 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
     if not is_video(found.path):
         return [item]
     clips, remarks = clips_of(source.clips, facts.frames, facts.seconds, frame_step)
-    remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] * facts.is_hdr
+    remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] if facts.is_hdr else []
     problems += [Problem(found.path, remark) for remark in remarks]
     return [replace(item, clip=clip) for clip in clips]
 
@@ -164,7 +171,8 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
 def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path | None, observer: Observer) -> None:
     files = (file for one in found for file in (one.path, _mask_file(source, one), one.control) if file)
     with index_of(source.folder, cache, observer) as index, strict_decoding():
-        images, videos = list[Path](), list[Path]()
+        images = list[Path]()
+        videos = list[Path]()
         for file in dict.fromkeys(file for file in files if file not in known):
             if facts := index.recall(file):
                 known[file] = facts
@@ -249,7 +257,10 @@ def scan(
     A folder that one source names, for images, masks or controls, is not also a subfolder of another.
     """
     sources = tuple(sources)
-    items, problems, known, passed_over = list[Item](), list[Problem](), Known(), list[Path]()
+    items = list[Item]()
+    problems = list[Problem]()
+    known = Known()
+    passed_over = list[Path]()
     for source in sources:
         every = Finder(source, _left_out(source, sources, cache), permit, problems).pictures()
         found = [one for one in every if _is_taken(source, one.path)]
@@ -259,7 +270,9 @@ def scan(
         _examine(source, found, known, cache, observer)
         if not every:
             problems.append(
-                Problem(source.folder, "this folder has no images" + " or videos" * source.clips.takes_videos)
+                Problem(
+                    source.folder, "this folder has no images" + (" or videos" if source.clips.takes_videos else "")
+                )
             )
         for one in found:
             stop_if_asked(observer)

@@ -18,15 +18,20 @@ from ..media.views import crop_loss
 from .dataset import Dataset, Item
 from .report import short_name
 
-PICTURES, MAX_IMAGES = 48, 1000
-_SIDE, _GAP, _LINE, _TEXT_LINES = 240, 12, 16, 4
+PICTURES = 48
+MAX_IMAGES = 1000
+_SIDE = 240
+_GAP = 12
+_LINE = 16
+_TEXT_LINES = 4
 
 
 def chosen(items: Sequence[Item], count: int) -> list[Item]:
     """Choose items evenly across the dataset, including those that lose most to their crop."""
     worst = sorted(range(len(items)), key=lambda index: -crop_loss(items[index].size, items[index].bucket))
     shown = set(worst[: count // 6])
-    others, wanted = sorted(worst[count // 6 :]), count - len(shown)
+    others = sorted(worst[count // 6 :])
+    wanted = count - len(shown)
     shown.update(others[index * len(others) // wanted] for index in range(wanted if others else 0))
     return [items[index] for index in sorted(shown)]
 
@@ -41,7 +46,8 @@ def _tinted(item: Item, image: Image.Image) -> Image.Image:
 
 def _four_frames(clips: Sequence[tuple[Item, Clip]], observer: Observer) -> Iterator[Image.Image]:
     """Tile four frames of each clip of one video, which is read once."""
-    first, side = clips[0][0], _SIDE // 2
+    first = clips[0][0]
+    side = _SIDE // 2
     numbers = [[clip.span[index * (clip.frames - 1) // 3] for index in range(4)] for _, clip in clips]
     rendered = render_frames(first, first.views()[:1], {n for four in numbers for n in four}, observer, checked=False)
     small = {number: ImageOps.contain(_tinted(first, frame), (side, side)) for number, (frame,) in rendered}
@@ -67,10 +73,12 @@ def _thumbnails(items: Sequence[Item], observer: Observer) -> Iterator[Image.Ima
 
 def _labels(dataset: Dataset, item: Item) -> tuple[str, str, str]:
     sizes = "{}x{} > {}x{}".format(*item.size, *item.bucket)
-    facts = f"{sizes}, crop {crop_loss(item.size, item.bucket):.0%}" + f", x{item.repeats}" * (item.repeats > 1)
-    facts += ", held out" * item.held_out
+    facts = f"{sizes}, crop {crop_loss(item.size, item.bucket):.0%}" + (
+        f", x{item.repeats}" if item.repeats > 1 else ""
+    )
+    facts += ", held out" if item.held_out else ""
     name = short_name(dataset, item.path) + (f", {item.clip.start}-{item.clip.span[-1]}" if item.clip else "")
-    return name.replace("\n", " "), facts + ", reg" * item.source.is_reg, item.texts()[0]
+    return name.replace("\n", " "), facts + (", reg" if item.source.is_reg else ""), item.texts()[0]
 
 
 def sheet_key(dataset: Dataset, count: int = PICTURES) -> str:
@@ -84,7 +92,9 @@ def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = 
     dataset.require_pictures()
     items = chosen(dataset.items, count)
     columns = min(len(items), math.ceil(math.sqrt(len(items) * 1.3)))
-    width, height, top = _SIDE + _GAP, _SIDE + (2 + _TEXT_LINES) * _LINE + 2 * _GAP, _LINE + 2 * _GAP
+    width = _SIDE + _GAP
+    height = _SIDE + (2 + _TEXT_LINES) * _LINE + 2 * _GAP
+    top = _LINE + 2 * _GAP
     sheet = Image.new("RGB", (_GAP + columns * width, top + -(-len(items) // columns) * height), BACKGROUND)
     draw = ImageDraw.Draw(sheet)
     draw.text((_GAP, _GAP), f"{len(items)} of {len(dataset.items)}, as they are trained", DIM, font_for(""))
@@ -94,7 +104,8 @@ def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = 
         draw.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), FRAME)
         sheet.paste(image, (x + (_SIDE - image.width) // 2, y + (_SIDE - image.height) // 2))
         name, facts, text = _labels(dataset, item)
-        font, colour = font_for(name + text), TEXT if item.caption else ALARM
+        font = font_for(name + text)
+        colour = TEXT if item.caption else ALARM
         lines = [(line, DIM) for label in (name, facts) for line in wrapped(label, font, _SIDE, 1)]
         lines += [(line, colour) for line in wrapped(text or "no caption", font, _SIDE, _TEXT_LINES)]
         for row, (line, fill) in enumerate(lines):

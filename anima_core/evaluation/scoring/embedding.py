@@ -21,7 +21,11 @@ from ...weights.tensor_file import open_weights
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _MEAN, _STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-_LARGE, _SMALL, _LAYOUT_SIDE, _PALETTE_SIDE, _LEVELS = 224, 112, 16, 32, 4
+_LARGE = 224
+_SMALL = 112
+_LAYOUT_SIDE = 16
+_PALETTE_SIDE = 32
+_LEVELS = 4
 
 
 class Features(NamedTuple):
@@ -61,7 +65,8 @@ class Embedder:
     @torch.no_grad()
     def embed(self, images: Iterable[Image.Image], side: int, observer: Observer = QUIET) -> Features:
         """`side` is that of the sampled images. Each image is squeezed into a square, as a crop would cut heads off."""
-        size, rows = _SMALL if is_small(side) else _LARGE, []
+        size = _SMALL if is_small(side) else _LARGE
+        rows = []
         for image in images:
             stop_if_asked(observer)
             pixels = to_bytes(image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC))[None] / 255

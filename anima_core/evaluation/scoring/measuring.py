@@ -16,7 +16,8 @@ from .embedding import Features
 from .probes import CAPTION, SETTING, UNRELATED, Suite
 from .report import Scores, gain
 
-_PALETTE_WEIGHT, _COPYING_PENALTY = 1 / 3, 0.5
+_PALETTE_WEIGHT = 1 / 3
+_COPYING_PENALTY = 0.5
 _LEAST_VARIETY, _LEAST_COLOUR_DISTANCE, _TINY = 0.1, 0.25, 1e-6
 """Floors for the distances that others are divided by, as with prompts that all draw much the same."""
 
@@ -40,7 +41,8 @@ def _moved(distances: Tensor, whole: float) -> float:
 
 def _rms(one: Tensor, other: Tensor) -> Tensor:
     """The root mean square of the difference, for each pair of rows."""
-    one, other = one.flatten(1), other.flatten(1)
+    one = one.flatten(1)
+    other = other.flatten(1)
     return torch.cdist(one, other, compute_mode="donot_use_mm_for_euclid_dist") / one.shape[1] ** 0.5
 
 
@@ -73,7 +75,8 @@ def _drift(drawn: Features, base: Features) -> float:
 
 def _obedience(drawn: Features, base: Features) -> float:
     """The base model does not know the trigger, but it shows what each setting looks like."""
-    own, wanted = _surroundings(drawn), _surroundings(base)
+    own = _surroundings(drawn)
+    wanted = _surroundings(base)
     return 1 - _moved(_rms(own, wanted).diagonal(), max(_between(_rms(wanted, wanted)), _LEAST_COLOUR_DISTANCE))
 
 
@@ -95,11 +98,10 @@ def measure(suite: Suite, references: Features, base: Features, drawn: Features)
 
     by_trigger = {trigger: likeness(drawn, trigger) for trigger in suite.triggers}
     gained = fmean(gain(value, likeness(base, trigger)) for trigger, value in by_trigger.items())
-    drift, obedience, copying = (
-        _drift(*both(UNRELATED)),
-        _obedience(*both(SETTING)),
-        _copying(*both(CAPTION), references),
-    )
+    drift = _drift(*both(UNRELATED))
+    obedience = _obedience(*both(SETTING))
+    copying = _copying(*both(CAPTION), references)
     kept = obedience * (1 - _COPYING_PENALTY * copying) * (1 - drift * any(suite.triggers))
-    likeness_of_all, overall = fmean(by_trigger.values()), gained * kept if gained > 0 else gained
+    likeness_of_all = fmean(by_trigger.values())
+    overall = gained * kept if gained > 0 else gained
     return Scores(likeness_of_all, round(drift, 9), copying, obedience, overall, by_trigger)

@@ -21,7 +21,8 @@ from .embedding import is_small
 from .subjects import new_settings, subjects_of
 
 SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
-MAX_REFERENCES, MAX_TRIGGERS = 256, 8
+MAX_REFERENCES = 256
+MAX_TRIGGERS = 8
 _USUAL_SIDE = 512
 
 _SMALL_CFG = 2.0
@@ -156,8 +157,10 @@ def suite_for(
 ) -> Suite:
     dataset.require_items()
     require(len(settings.prompts) <= MAX_PROMPTS, f"evaluation_prompts may have {MAX_PROMPTS} lines at most.")
-    triggers, count = _triggers(dataset, note), settings.images
-    references, usual = _references(dataset, triggers, note), family.sampler.usual
+    triggers = _triggers(dataset, note)
+    count = settings.images
+    references = _references(dataset, triggers, note)
+    usual = family.sampler.usual
     width, height = dataset.sources[0].buckets.resolution
     asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
     side = max(asked // family.size_multiple, 1) * family.size_multiple
@@ -172,7 +175,8 @@ def suite_for(
     def drawn(kind: str, word: str, texts: Sequence[str], least: int = 0) -> list[Probe]:
         return [probe(kind, word, text, n) for n, text in enumerate(islice(cycle(texts), max(count, least)))]
 
-    probes, words = [], [trigger.word for trigger in triggers]
+    probes = []
+    words = [trigger.word for trigger in triggers]
     for trigger in triggers:
         given = _given_for(trigger.word, settings.prompts)
         if settings.prompts and not given:

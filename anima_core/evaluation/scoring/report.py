@@ -112,7 +112,8 @@ class Report:
     @property
     def reason(self) -> str:
         """One sentence."""
-        best, base = self.best, self.base.likeness
+        best = self.best
+        base = self.base.likeness
         if not self.has_learned:
             highest = max(one.scores.likeness for one in self.checkpoints)
             advice = "lower the learning rate" if best.scores.drift > _SPOILED else "train longer or at a higher rate"
@@ -122,11 +123,12 @@ class Report:
             )
         rise = f"{best.label} raises likeness from {base:.2f} to {best.scores.likeness:.2f}"
         missed = some_of(map(repr, unlearned(best.scores, self.base)))
-        caveat = f", though it has not learned {missed}" * bool(missed)
+        caveat = f", though it has not learned {missed}" if missed else ""
         return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}."
 
     def _against_the_others(self) -> str:
-        own, rival = self.best.scores, max(self.checkpoints, key=lambda one: one.scores.likeness)
+        own = self.best.scores
+        rival = max(self.checkpoints, key=lambda one: one.scores.likeness)
         if len(self.checkpoints) == 1:
             return f" with a drift of {own.drift:.2f}, and no other checkpoint was scored"
         if rival.scores.likeness <= own.likeness:
@@ -163,7 +165,11 @@ class Report:
 
         rows = [["step", *CURVES, *triggers, ""], row("base", self.base, "")]
         for one in self.history:
-            mark = " (deleted)" if one in self.pruned else " (recommended)" * (one == self.best and self.has_learned)
+            mark = (
+                " (deleted)"
+                if one in self.pruned
+                else (" (recommended)" if one == self.best and self.has_learned else "")
+            )
             rows.append(row(str(one.step), one.scores, one.path.name + mark))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip() for cells in rows]

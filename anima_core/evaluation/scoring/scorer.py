@@ -51,7 +51,8 @@ class Scorer:
 
         def keeping() -> Iterator[Image.Image]:
             for image in images:
-                small, buffer = image.convert("RGB"), io.BytesIO()
+                small = image.convert("RGB")
+                buffer = io.BytesIO()
                 small.thumbnail((THUMBNAIL, THUMBNAIL))
                 small.save(buffer, "JPEG", quality=90, subsampling=0)
                 thumbnails.append(buffer.getvalue())
@@ -98,7 +99,9 @@ class Scoreboard:
 
     def score(self, step: int, path: Path, digest: str, observer: Observer) -> None:
         """Score a checkpoint whose images are there, as the base model's must be."""
-        base, drawn, suite = self.samples(BASE), self.samples(digest), self.scorer.suite
+        base = self.samples(BASE)
+        drawn = self.samples(digest)
+        suite = self.scorer.suite
         assert base and drawn
         dataset = self.samples(DATASET) or self.add_images(DATASET, self.scorer.references(observer), observer)
         self.store.base = measure(suite, dataset.features, base.features, base.features)

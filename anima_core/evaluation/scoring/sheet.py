@@ -13,8 +13,14 @@ from .report import CURVES, LIMITS, Report, Scored
 from .store import BASE, DATASET, Samples
 
 THUMBNAIL = 192
-_GAP, _LINE, _FONT, _PLOT_WIDTH, _PLOT_HEIGHT = 10, 20, 15, 380, 150
-_MAX_COLUMNS, _MAX_ROWS, _GOOD = 12, 24, "#7fd08a"
+_GAP = 10
+_LINE = 20
+_FONT = 15
+_PLOT_WIDTH = 380
+_PLOT_HEIGHT = 150
+_MAX_COLUMNS = 12
+_MAX_ROWS = 24
+_GOOD = "#7fd08a"
 _LEAST_RANGE = 0.1
 """So that a flat curve looks flat."""
 _KINDS = {SETTING: "likeness, obedience", CAPTION: "likeness, copying", UNRELATED: "drift"}
@@ -32,8 +38,12 @@ def _write(pen: ImageDraw.ImageDraw, text: str, x: float, y: int, room: int, col
 
 def _plot(report: Report, name: str) -> Image.Image:
     image = Image.new("RGB", (_PLOT_WIDTH, _PLOT_HEIGHT), BACKGROUND)
-    pen, history = ImageDraw.Draw(image), report.history
-    left, top, right, bottom = 52, _LINE + 4, _PLOT_WIDTH - 8, _PLOT_HEIGHT - _LINE - 4
+    pen = ImageDraw.Draw(image)
+    history = report.history
+    left = 52
+    top = _LINE + 4
+    right = _PLOT_WIDTH - 8
+    bottom = _PLOT_HEIGHT - _LINE - 4
     steps = [0, *(one.step for one in history)]
     scores = [report.base, *(one.scores for one in history)]
     triggers = list(report.base.likeness_by_trigger) if name == "likeness" else []
@@ -55,7 +65,8 @@ def _plot(report: Report, name: str) -> Image.Image:
         x = point(report.best.step, low)[0]
         pen.line((x, top, x, bottom), _GOOD, 2)
     for values in lines:
-        points, colour = list(map(point, steps, values)), TEXT if values is lines[-1] else DIM
+        points = list(map(point, steps, values))
+        colour = TEXT if values is lines[-1] else DIM
         pen.line(points, colour, 2)
         for across, down in points:
             pen.ellipse((across - 3, down - 3, across + 3, down + 3), colour)
@@ -79,7 +90,8 @@ def _rows(probes: Sequence[Probe]) -> list[int]:
 def score_sheet(report: Report, suite: Suite, samples: Callable[[str], Samples | None]) -> Image.Image:
     """Draw a column for the base model and each checkpoint, and one of the training images nearest to the best."""
     columns, rows = _columns(report), _rows(suite.probes)
-    cell, left = min(max(suite.prompts[0].width, 112), THUMBNAIL), _PLOT_WIDTH + 2 * _GAP
+    cell = min(max(suite.prompts[0].width, 112), THUMBNAIL)
+    left = _PLOT_WIDTH + 2 * _GAP
     width = left + (len(columns) + 2) * (cell + _GAP)
     most = 12 * _LINE + max(
         len(rows) * (cell + _LINE + _GAP) + 2 * _LINE, len(CURVES) * (_PLOT_HEIGHT + _GAP) + 14 * _LINE
@@ -97,15 +109,18 @@ def score_sheet(report: Report, suite: Suite, samples: Callable[[str], Samples |
     headings = [("base model", "", TEXT)]
     for one in columns:
         is_best = one == report.best and report.has_learned
-        detail = "recommended" if is_best else "deleted" * (one in report.pruned)
+        detail = "recommended" if is_best else ("deleted" if one in report.pruned else "")
         headings.append((one.label, detail, _GOOD if is_best else TEXT))
     for x, (title, detail, colour) in zip(lefts, [*headings, ("nearest in", "the dataset", TEXT)], strict=True):
         _write(pen, detail, x, _write(pen, title, x, top, cell, colour), cell, colour)
 
-    drawn, y = [samples(BASE), *(samples(one.digest) for one in columns)], top + 2 * _LINE + _GAP
-    dataset, best = samples(DATASET), samples(report.best.digest)
+    drawn = [samples(BASE), *(samples(one.digest) for one in columns)]
+    y = top + 2 * _LINE + _GAP
+    dataset = samples(DATASET)
+    best = samples(report.best.digest)
     for row in rows:
-        probe, images = suite.probes[row], [one.image(row) if one else None for one in drawn]
+        probe = suite.probes[row]
+        images = [one.image(row) if one else None for one in drawn]
         if dataset and best and probe.kind != UNRELATED:
             images.append(dataset.image(int((dataset.features.content @ best.features.content[row]).argmax())))
         y = _write(pen, f"{_KINDS[probe.kind]}: {probe.prompt.prompt}", left, y, width - left - _GAP, DIM)

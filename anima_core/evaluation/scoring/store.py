@@ -31,7 +31,9 @@ from .report import Report, Scored, Scores
 SCORES_SUFFIX = ".scores.json"
 BASE, DATASET = "base", "dataset"
 """Stand for a checkpoint's digest, in the names of the base model's samples and of the dataset's."""
-_SAMPLES_KEY, _SAMPLES_VERSION, _KEPT_EVALUATIONS = "anima_samples", "1", 4
+_SAMPLES_KEY = "anima_samples"
+_SAMPLES_VERSION = "1"
+_KEPT_EVALUATIONS = 4
 
 
 class Samples(NamedTuple):
@@ -65,7 +67,7 @@ class _File(pydantic.BaseModel):
 
 def _names(result: Path, suffix: str) -> Iterator[Path]:
     """`a.scores.json`, `a.2.scores.json` and so on, for when a user's file has the name."""
-    return (result.with_name(f"{result.stem}{f'.{n}' * (n > 1)}{suffix}") for n in range(1, 10_000))
+    return (result.with_name(f"{result.stem}{(f'.{n}' if n > 1 else '')}{suffix}") for n in range(1, 10_000))
 
 
 def _is_scores(path: Path) -> bool:
@@ -107,7 +109,8 @@ def _is_present(scored: Scored) -> bool:
 
 
 def _report(result: Path, base: Scores, scored: Sequence[Scored]) -> Report | None:
-    present, sheet = list(filter(_is_present, scored)), sheet_path(result)
+    present = list(filter(_is_present, scored))
+    sheet = sheet_path(result)
     pruned = [one for one in scored if one not in present]
     return Report(result, base, present, pruned, sheet if sheet.exists() else None) if present else None
 
@@ -128,7 +131,8 @@ def _write(result: Path, evaluations: list[_Evaluation]) -> None:
 
 def copy_scores(source: Path, target: Path) -> None:
     """Give a run's scores and sheet to its copy under another path. Its ancestors' scores stay behind."""
-    evaluations, own = _evaluations(source), re.compile(re.escape(source.stem) + r"((-step[0-9]+|-best)?\.safetensors)")
+    evaluations = _evaluations(source)
+    own = re.compile(re.escape(source.stem) + r"((-step[0-9]+|-best)?\.safetensors)")
     for evaluation in evaluations:
         matches = ((entry, own.fullmatch(entry.file)) for entry in evaluation.checkpoints)
         evaluation.checkpoints = [e.model_copy(update={"file": target.stem + m[1]}) for e, m in matches if m]

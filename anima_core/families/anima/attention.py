@@ -19,7 +19,8 @@ def _norm_and_rotate(x: Tensor, norm: nn.Module, by: Tensor | None) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, width: int, source_width: int, head_width: int, output_name: str, layers: Layers) -> None:
         super().__init__()
-        self.head_width, self.output_name = head_width, output_name
+        self.head_width = head_width
+        self.output_name = output_name
         self.q_proj = layers.linear(width, width, bias=False)
         self.k_proj = layers.linear(source_width, width, bias=False)
         self.v_proj = layers.linear(source_width, width, bias=False)
@@ -45,7 +46,8 @@ class Attention(nn.Module):
         if x is source:
             q, k, v = linears(x, self.q_proj, self.k_proj, self.v_proj)
         else:
-            q, (k, v) = self.q_proj(x), memo or linears(source, self.k_proj, self.v_proj)
+            q = self.q_proj(x)
+            (k, v) = memo or linears(source, self.k_proj, self.v_proj)
         heads = (-1, self.head_width)
         q = recompute(_norm_and_rotate, q.unflatten(-1, heads), self.q_norm, x_rotation)
         if not memo:

@@ -77,7 +77,9 @@ class Block(nn.Module):
     ) -> Tensor:
         layers = self.adaln_modulation_self_attn, self.adaln_modulation_cross_attn, self.adaln_modulation_mlp
         shifts, scales, gates = (torch.stack([layer(time) for layer in layers]) + shared).chunk(3, dim=-1)
-        shift, gain, gate = shifts.unbind(), (1 + scales).unbind(), gates.unbind()
+        shift = shifts.unbind()
+        gain = (1 + scales).unbind()
+        gate = gates.unbind()
 
         h = recompute(adaptive_norm, x, shift[0], gain[0], context.dtype)
         x = torch.addcmul(x, gate[0], self.self_attn(h, h, None, grid, grid))
@@ -139,7 +141,8 @@ class AnimaDiT(nn.Module):
         stream = stream_dtype(latents.dtype)
 
         features = time_features(sigma, self.config.width).to(stream)
-        time, shared = F.silu(self.t_embedding_norm(features)), self.t_embedder(features)
+        time = F.silu(self.t_embedding_norm(features))
+        shared = self.t_embedder(features)
         grid = grid_rotation(frames, rows, columns, self.config.head_width, latents.device)
         matrices = rotation_matrices(grid, context.dtype)
         x = self.x_embedder(latents.to(stream))

@@ -185,7 +185,8 @@ class Anima(Family[AnimaDiT]):
         return model(noisy, sigma, context.rows, context.mask, memos, *control)
 
     def sampling_memory(self, model: AnimaDiT, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
-        c, stream = model.config, 4 if dtype == torch.float16 else dtype.itemsize
+        c = model.config
+        stream = 4 if dtype == torch.float16 else dtype.itemsize
         at_the_mlp = tokens * ((2 * c.mlp_width + c.width) * dtype.itemsize + 2 * c.width * stream)
         return at_the_mlp, CONTEXT_ROWS * (2 * c.depth * c.width + c.context_width) * dtype.itemsize
 

@@ -51,7 +51,8 @@ def qwen3_paths(depth: int) -> list[str]:
 def block_places(made_for: int, depth: int) -> list[int] | None:
     """Map block numbers to a deeper model. It was made by inserting blocks, so equal numbers are different layers."""
     if (made_for, depth) == (28, 52):
-        first, second = block_places(28, 40), block_places(40, 52)
+        first = block_places(28, 40)
+        second = block_places(40, 52)
         return first and second and [second[place] for place in first]
     inserted = _INSERTED.get((made_for, depth))
     return None if inserted is None else [index for index in range(depth) if index not in inserted]

@@ -103,7 +103,8 @@ def hidden_states(qwen3: Any, rows: Sequence[Sequence[int]]) -> list[Tensor]:
 
 
 def _layer(layer: Any, x: Tensor, turns: Tensor) -> Tensor:
-    attention, normed = layer.self_attn, layer.input_layernorm(x)
+    attention = layer.self_attn
+    normed = layer.input_layernorm(x)
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     q, k, v = (projection(normed).unflatten(-1, (-1, attention.head_dim)) for projection in projections)
     q, k = rotate(attention.q_norm(q), turns), rotate(attention.k_norm(k), turns)
@@ -131,7 +132,9 @@ class Qwen3Encoder:
     """Anima's `TextEncoder`. Its results come before the LLM adapter, which is part of the DiT."""
 
     def __init__(self, model: Any, tokenizers: Tokenizers, quantization: str = OFF) -> None:
-        self.model, self.tokenizers, self.quantization = model, tokenizers, quantization
+        self.model = model
+        self.tokenizers = tokenizers
+        self.quantization = quantization
 
     @classmethod
     def load(
@@ -167,7 +170,8 @@ class Qwen3Encoder:
 
     def trainable(self) -> tuple[Any, Tokenize]:
         """Copy the network into RAM, sharing the weights that are there already."""
-        tokenizers, network = self.tokenizers, self._remade(lambda weights: weights, self.quantization, "cpu", QUIET)
+        tokenizers = self.tokenizers
+        network = self._remade(lambda weights: weights, self.quantization, "cpu", QUIET)
         for module in network.model.modules():  # autograd refuses to save a weight that was loaded in inference mode
             if hasattr(module, "variance_epsilon"):
                 module.weight = torch.nn.Parameter(module.weight.clone(), requires_grad=False)

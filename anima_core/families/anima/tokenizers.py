@@ -15,7 +15,8 @@ from ..prompts import parse_caption, parse_prompt
 from .config import T5_VOCABULARY
 
 QWEN_EMPTY = "<|endoftext|>"
-T5_END, T5_END_ID = "</s>", 1
+T5_END = "</s>"
+T5_END_ID = 1
 METADATA_KEY = "anima_tokenizer_{}"
 _HUB = {"qwen3": "Qwen/Qwen3-0.6B-Base", "t5": "google-t5/t5-small"}
 _FILES = ("tokenizer.json", "vocab.json", "spiece.model")
@@ -38,7 +39,9 @@ class Tokenizers:
 
     def __call__(self, text: str, *, literal: bool) -> Tokens:
         """Tokenize a text with both tokenizers, without truncation."""
-        qwen3, t5, weights = [], [], []
+        qwen3 = []
+        t5 = []
+        weights = []
         for piece, weight in (parse_caption if literal else parse_prompt)(text):
             qwen3 += self.qwen3.encode(piece, add_special_tokens=False).ids
             ids = self.t5.encode(piece, add_special_tokens=False).ids

@@ -42,7 +42,8 @@ def _from_wan(stored: Weights) -> Weights:
     """Convert Wan's own file, which also has a text tower, and fused q, k and v projections."""
     tensors: dict[str, Tensor] = {}
     for key in (key for key in stored.entries if key.startswith("visual.") and key != "visual.head"):
-        name, tensor = key.removeprefix("visual."), stored.read(key)
+        name = key.removeprefix("visual.")
+        tensor = stored.read(key)
         for pattern, replacement in _FROM_WAN:
             name = re.sub(pattern, replacement, name)
         if ".attn.to_qkv." in name:
@@ -69,14 +70,16 @@ class ClipVision:
     """Wan's `ImageEncoder`. It computes in fp32."""
 
     def __init__(self, tower: Any, device: torch.device) -> None:
-        self.tower, self.device = tower, device
+        self.tower = tower
+        self.device = device
 
     @classmethod
     def load(cls, path: Path, device: torch.device, observer: Observer = QUIET) -> ClipVision:
         from transformers import CLIPVisionConfig, CLIPVisionModel
 
         stored, config = open_pretrained(path / "image_encoder" if (path / "image_encoder").is_dir() else path)
-        weights, config = _own_weights(unpacked(component_of(stored, CLIP_VISION))), config.get("vision_config", config)
+        weights = _own_weights(unpacked(component_of(stored, CLIP_VISION)))
+        config = config.get("vision_config", config)
         width, _, patch, _ = weights.shape("embeddings.patch_embedding.weight", 4)
         heads = config.get("num_attention_heads") or width / _HEAD_WIDTH
         require(

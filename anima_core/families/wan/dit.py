@@ -50,10 +50,12 @@ class Attention(nn.Module):
     def __init__(self, width: int, with_image: bool = False) -> None:
         super().__init__()
         self.q, self.k, self.v, self.o = (Linear(width, width) for _ in range(4))
-        self.norm_q, self.norm_k = RMSNorm(width, EPSILON), RMSNorm(width, EPSILON)
+        self.norm_q = RMSNorm(width, EPSILON)
+        self.norm_k = RMSNorm(width, EPSILON)
         self.attend = Attend()
         if with_image:
-            self.k_img, self.v_img = Linear(width, width), Linear(width, width)
+            self.k_img = Linear(width, width)
+            self.v_img = Linear(width, width)
             self.norm_k_img = RMSNorm(width, EPSILON)
 
     def forward(

@@ -127,7 +127,8 @@ class Wan(Family[WanDiT]):
         own_size = PUBLISHED_SIZES.get(model.config.width, size)
         own = f"{'i2v' if self.takes_control(model) else 't2v'}-{own_size}"
         if kind == "t2v" or not model.config.image_width:  # only Wan 2.1's image-to-video layers differ from 2.2's
-            own, size = own.replace("-A", "-"), size.removeprefix("A")
+            own = own.replace("-A", "-")
+            size = size.removeprefix("A")
         require(
             own == f"{kind.replace('t2i', 't2v')}-{size}",
             f"task is {task!r}, but the model's file is for {own}. Correct one of them; task can be left out.",
@@ -208,7 +209,8 @@ class Wan(Family[WanDiT]):
         return model(noisy if start is None else torch.cat([noisy, start], dim=1), sigma, text, mask, image)
 
     def sampling_memory(self, model: WanDiT, tokens: int, dtype: torch.dtype) -> tuple[int, int]:
-        c, stream = model.config, stream_dtype(dtype).itemsize
+        c = model.config
+        stream = stream_dtype(dtype).itemsize
         at_the_mlp = tokens * ((2 * c.mlp_width + c.width) * dtype.itemsize + 3 * c.width * stream)
         return at_the_mlp + c.mlp_width * c.width * dtype.itemsize, 2 * CONTEXT_ROWS * c.width * dtype.itemsize
 
@@ -285,4 +287,5 @@ class Wan5B(Wan):
         return torch.cat([to_start.to(velocity.dtype), velocity[:, :, 1:]], dim=2)
 
 
-WAN, WAN_5B = Wan(), Wan5B()
+WAN = Wan()
+WAN_5B = Wan5B()

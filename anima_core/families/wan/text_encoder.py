@@ -51,7 +51,8 @@ class _FeedForward(nn.Module):
 
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        self.wi_0, self.wi_1 = Linear(width, inner, bias=False), Linear(width, inner, bias=False)
+        self.wi_0 = Linear(width, inner, bias=False)
+        self.wi_1 = Linear(width, inner, bias=False)
         self.wo = Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -157,7 +158,8 @@ class Umt5Encoder:
         return stack
 
     def _states(self, rows: Sequence[Sequence[int]]) -> list[Tensor]:
-        ids, stack = pad_sequence([torch.tensor(row) for row in rows], batch_first=True), self.stack
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        stack = self.stack
         counts = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
         c = stack.config
         working = 4 * (ids.numel() * 4 * (c.d_ff + c.num_heads * ids.shape[1]) + c.d_ff * c.d_model)

@@ -145,11 +145,13 @@ class WanCodec(Codec):
         ways = list(dict.fromkeys([(len(x), self.chunk_size), *((1, size) for size in (self.chunk_size, *thinner))]))
         device = self.network.conv1.weight.device
         for way in ways:
-            need, free = self.working_memory(x, scale, *way), free_memory(device)
+            need = self.working_memory(x, scale, *way)
+            free = free_memory(device)
             if way != ways[-1] and (need >= self._failed_bytes or (free is not None and need > free)):
                 continue
             if way != ways[0] and not self._has_noted:
-                self._has_noted, how = True, f"strips of {way[1]} rows" if way[1] else "one image at a time"
+                self._has_noted = True
+                how = f"strips of {way[1]} rows" if way[1] else "one image at a time"
                 self.observer.note(f"Memory is short, so the VAE works on {how}. The result is the same.")
             try:
                 results = [work(part, way[1]) for part in x.split(way[0])]
@@ -166,7 +168,8 @@ class WanCodec(Codec):
 
     def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
         """Encode a clip a few frames at a time. Strips are joined at the latents' size, before the coarse layers."""
-        (fine, coarse), frames = self.network.encoding_layers(), shape[2]
+        (fine, coarse) = self.network.encoding_layers()
+        frames = shape[2]
         strips = list(self._strips(shape[3] // self._factor, 1, chunk_size))
         if len(strips) == 1 and frames > 1:
             return self._whole([*fine, *coarse], pieces, frames, TIME_FACTOR)[:, : self.network.CHANNELS].float()
@@ -180,12 +183,15 @@ class WanCodec(Codec):
         return self._whole(coarse, _cut(features), features.shape[2], 1)[:, : self.network.CHANNELS].float()
 
     def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
-        (coarse, fine), (count, _, frames, height, width) = self.network.decoding_layers(), raw.shape
+        (coarse, fine) = self.network.decoding_layers()
+        (count, _, frames, height, width) = raw.shape
         strips = list(self._strips(height, self._factor, chunk_size))
         if len(strips) == 1 and frames > 1:
-            layers, source = [*coarse, *fine], raw
+            layers = [*coarse, *fine]
+            source = raw
         else:
-            layers, source = fine, self._whole(coarse, _cut(raw), frames, 1)
+            layers = fine
+            source = self._whole(coarse, _cut(raw), frames, 1)
         pixels = torch.empty(count, 3, TIME_FACTOR * (frames - 1) + 1, height * self._factor, width * self._factor)
         for first, last, keep in strips:
             strip = pixels[..., first * self._factor : last * self._factor, :][..., keep, :]
@@ -210,9 +216,12 @@ class WanCodec(Codec):
     def _through(
         self, layers: Sequence[nn.Module], pieces: Pieces, frames: int, length: int, rows: slice
     ) -> Iterator[Tensor]:
-        weight, is_clip = self.network.conv1.weight, frames > 1
+        weight = self.network.conv1.weight
+        is_clip = frames > 1
         backend = backend_of(weight.device)
-        history: History | None = (_HistoryInRam(weight.device) if self.history_in_ram else {}) if is_clip else None
+        history: History | None = None
+        if is_clip:
+            history = _HistoryInRam(weight.device) if self.history_in_ram else {}
         # Convolution kernels prefer channels-last, and would otherwise convert an image at every layer.
         order = torch.contiguous_format if is_clip or not backend.prefers_channels_last else torch.channels_last_3d
         for span in _spans(frames, length):

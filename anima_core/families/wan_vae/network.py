@@ -115,7 +115,8 @@ class Down(Causal):
         x = per_frame(self.resample, x)
         if self.time_conv is None or history is None:
             return x
-        past, history[self] = history.get(self), x[:, :, -1:].clone()
+        past = history.get(self)
+        history[self] = x[:, :, -1:].clone()
         return x if past is None else self.time_conv(torch.cat([past, x], dim=2))
 
 
@@ -172,7 +173,9 @@ class WanVAE(nn.Module):
     The fine layers take nearly all the memory, and see no further than `FINE_REACH` latent rows.
     """
 
-    CHANNELS, SPACE_FACTOR, FINE_REACH = LATENT_CHANNELS, SPACE_FACTOR, 7
+    CHANNELS = LATENT_CHANNELS
+    SPACE_FACTOR = SPACE_FACTOR
+    FINE_REACH = 7
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -20,7 +20,8 @@ from .codec import WanCodec
 from .loading import filled, vae_dtype, vae_weights
 from .network import TIME_FACTOR, Causal, CausalConv, Down, History, Up, middle, norm_act_conv, residuals, run
 
-CHANNELS, SPACE_FACTOR = 48, 16
+CHANNELS = 48
+SPACE_FACTOR = 16
 # fmt: off
 MEAN = (-0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891,
         0.1570, -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502,
@@ -55,8 +56,11 @@ class _Step(Causal):
 class DownStage(Causal):
     def __init__(self, inputs: int, outputs: int, in_space: bool, in_time: bool) -> None:
         super().__init__()
-        self.outputs, self.factors = outputs, (1 + in_time, 1 + in_space)
-        self.downsamples = nn.ModuleList([*residuals(inputs, outputs, 2), *[Down(outputs, in_time)] * in_space])
+        self.outputs = outputs
+        self.factors = (1 + in_time, 1 + in_space)
+        self.downsamples = nn.ModuleList(
+            [*residuals(inputs, outputs, 2), *([Down(outputs, in_time)] if in_space else [])]
+        )
 
     def forward(self, x: Tensor, history: History | None) -> Tensor:
         folded = _folded(F.pad(x, (0, 0, 0, 0, x.shape[2] % self.factors[0], 0)), *self.factors)
@@ -66,7 +70,9 @@ class DownStage(Causal):
 class UpStage(Causal):
     def __init__(self, inputs: int, outputs: int, in_time: bool) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.time = inputs, outputs, 1 + in_time
+        self.inputs = inputs
+        self.outputs = outputs
+        self.time = 1 + in_time
         self.upsamples = nn.ModuleList([*residuals(inputs, outputs, 3), Up(outputs, in_time, outputs)])
 
     def before(self, x: Tensor, history: History | None) -> Tensor:
@@ -88,7 +94,8 @@ class Encoder(nn.Module):
         self.conv1 = CausalConv(12, w)
         stages = (w, w, True, False), (w, 2 * w, True, True), (2 * w, 4 * w, True, True), (4 * w, 4 * w, False, False)
         self.downsamples = nn.ModuleList(DownStage(*stage) for stage in stages)
-        self.middle, self.head = middle(4 * w), nn.ModuleList(norm_act_conv(4 * w, 2 * CHANNELS))
+        self.middle = middle(4 * w)
+        self.head = nn.ModuleList(norm_act_conv(4 * w, 2 * CHANNELS))
 
 
 class LastStage(Causal):
@@ -103,7 +110,8 @@ class LastStage(Causal):
 class Decoder(nn.Module):
     def __init__(self, w: int) -> None:
         super().__init__()
-        self.conv1, self.middle = CausalConv(CHANNELS, 4 * w), middle(4 * w)
+        self.conv1 = CausalConv(CHANNELS, 4 * w)
+        self.middle = middle(4 * w)
         stages = UpStage(4 * w, 4 * w, True), UpStage(4 * w, 4 * w, True), UpStage(4 * w, 2 * w, False)
         self.upsamples = nn.ModuleList([*stages, LastStage(2 * w, w)])
         self.head = nn.ModuleList(norm_act_conv(w, 12))
@@ -112,21 +120,27 @@ class Decoder(nn.Module):
 class Wan22VAE(nn.Module):
     """It has the interface of `WanVAE`. A folded pixel's channels are ordered (colour, column, row)."""
 
-    CHANNELS, SPACE_FACTOR, FINE_REACH = CHANNELS, SPACE_FACTOR, 7
+    CHANNELS = CHANNELS
+    SPACE_FACTOR = SPACE_FACTOR
+    FINE_REACH = 7
 
     def __init__(self, encoder_width: int, decoder_width: int) -> None:
         super().__init__()
         self.channels_per_pixel = decoder_width
-        self.encoder, self.decoder = Encoder(encoder_width), Decoder(decoder_width)
-        self.conv1, self.conv2 = CausalConv(2 * CHANNELS, 2 * CHANNELS, 1, 1), CausalConv(CHANNELS, CHANNELS, 1, 1)
+        self.encoder = Encoder(encoder_width)
+        self.decoder = Decoder(decoder_width)
+        self.conv1 = CausalConv(2 * CHANNELS, 2 * CHANNELS, 1, 1)
+        self.conv2 = CausalConv(CHANNELS, CHANNELS, 1, 1)
 
     def encoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        e, (*fine, last) = self.encoder, self.encoder.downsamples
+        e = self.encoder
+        (*fine, last) = self.encoder.downsamples
         fold = _Step(lambda x, history: _folded(x.mT, 1, 2).mT)
         return [fold, e.conv1, *fine], [last, *e.middle, *e.head, self.conv1]
 
     def decoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        d, (first, *rest) = self.decoder, self.decoder.upsamples
+        d = self.decoder
+        (first, *rest) = self.decoder.upsamples
         assert isinstance(first, UpStage)
         unfold = _Step(lambda x, history: _unfolded(x.mT, 1, 2).mT)
         return [self.conv2, d.conv1, *d.middle, _Step(first.before)], [_Step(first.after), *rest, *d.head, unfold]

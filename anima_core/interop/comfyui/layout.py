@@ -9,8 +9,13 @@ from typing import Any
 from .graph import NOTE, PLAIN_NOTE, Graph, Link, Node
 from .schemas import Json, inputs_of
 
-_GAP, _TITLE, _MARGIN, _GROUP_TITLE = 20, 30, 14, 46
-_SOCKET, _WIDGET, _TEXT_BOX = 20, 24, 120
+_GAP = 20
+_TITLE = 30
+_MARGIN = 14
+_GROUP_TITLE = 46
+_SOCKET = 20
+_WIDGET = 24
+_TEXT_BOX = 120
 _ERROR_FOOT = 20
 _MUTED = 2
 _FIRST_WIDTH = 2200
@@ -56,7 +61,10 @@ def _drawn(node: Node, schema: Json | None, width: int, downloads: Json) -> tupl
         height = (_note_height if node.kind == NOTE else _plain_note_height)(text, width)
         return drawn | {"size": [width, height], "widgets_values": [text]}, 0
 
-    values, sockets, widgets, boxes = node.widget_values(schema), list[Json](), [], 0
+    values = node.widget_values(schema)
+    sockets = list[Json]()
+    widgets = []
+    boxes = 0
     for one in inputs_of(schema):
         if one.name in values:
             link = node.inputs.get(one.name)
@@ -101,7 +109,8 @@ def for_canvas(graph: Graph, schemas: Json, downloads: Json) -> Json:
     left = right = bottom = 0
     for group in (group for group in graph.groups if group.nodes):
         left, top = (left, bottom + _GAP) if group.below else (right, 0)
-        bottom, width = top + _GROUP_TITLE, group.width + 2 * _MARGIN
+        bottom = top + _GROUP_TITLE
+        width = group.width + 2 * _MARGIN
         for node in group.nodes:
             schema = None if node.kind in (NOTE, PLAIN_NOTE) else schemas[node.kind]
             drawn[node.id], taller = _drawn(node, schema, group.width, downloads)

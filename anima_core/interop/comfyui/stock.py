@@ -72,7 +72,8 @@ def sampling_graph(files: StockFiles, prompt: Prompt, usual_shift: float, streng
     lora: dict[str, Any] = {"model": model, "lora_name": files.lora, "strength_model": float(strength)}
     if files.has_text_layers:
         loader = group.add("LoraLoader", clip=clip, strength_clip=float(strength), **lora)
-        model, clip = loader[0], loader[1]
+        model = loader[0]
+        clip = loader[1]
     else:
         model = group.add("LoraLoaderModelOnly", **lora)[0]
     if prompt.flow_shift != usual_shift:

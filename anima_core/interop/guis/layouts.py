@@ -123,7 +123,8 @@ def lora_scripts(document: Mapping[str, Any], context: Context) -> Values:
 
 
 def _with_form_prompts(values: Values) -> Values:
-    prompts, written = _lines(values.pop("positive_prompts", "")), values.get("sample_prompts")
+    prompts = _lines(values.pop("positive_prompts", ""))
+    written = values.get("sample_prompts")
     if values.get("enable_preview") is False:
         return {key: value for key, value in values.items() if key not in ("sample_prompts", "prompt_file")}
     if isinstance(written, str) and " --" in written:
@@ -181,7 +182,8 @@ def _table(parent: Mapping[str, Any], key: str) -> Values:
 def _with_bases(document: Mapping[str, Any], context: Context, depth: int = 0) -> Values:
     """Lay a file over its `base_config`, or a method file over the `base.toml` of its checkout."""
     values = flat({key: value for key, value in document.items() if key not in ("variant", "gui")}, context)
-    file, named = context.file, values.pop("base_config", "")
+    file = context.file
+    named = values.pop("base_config", "")
     if named:
         context.problems.require(depth < _MAX_BASES, "base_config leads in a circle.")
         wanted = parsed("base_config", named, path)
@@ -232,7 +234,8 @@ def anima_lora(document: Mapping[str, Any], context: Context) -> Values:
 def _take_caption_variants(values: Values) -> None:
     """Tag dropout is part of the shuffled variants there, and is off without them."""
     switches = ("use_shuffled_caption_variants", "use_shuffled_caption_variants_only")
-    given, count = [values.pop(key) for key in switches if key in values], values.pop("caption_shuffle_variants", None)
+    given = [values.pop(key) for key in switches if key in values]
+    count = values.pop("caption_shuffle_variants", None)
     if any(given):
         values |= {"shuffle_caption": True} | ({"caption_variants": count} if count else {})
     elif given or count:

@@ -16,7 +16,8 @@ _AS_OURS = {"d": REX_D, "decay_type": "cosine", "cycle_multiplier": 1}
 def with_own_schedule(given: Values) -> Values:
     """Whatever has no counterpart stays in `lr_scheduler_type` and `lr_scheduler_args`, and is refused there."""
     with suppress(ValueError):
-        values, arguments = dict(given), named_values(given.get("lr_scheduler_args") or [])
+        values = dict(given)
+        arguments = named_values(given.get("lr_scheduler_args") or [])
         package, _, name = str(values.get("lr_scheduler_type") or "").lower().partition(".")
         if package == "loraeasycustomoptimizer" and (ours := _CLASSES.get(name.rpartition(".")[2])):
             values |= {"lr_scheduler": ours, "lr_scheduler_type": ""}

@@ -100,7 +100,8 @@ def _own_keys(
     values: Values, known: Collection[str], tools: Sequence[Tool], note: Callable[[str], None], problems: Problems
 ) -> Values:
     """Take out the keys that some tool accounts for. The rest are ours, or unknown."""
-    kept, idle = {}, defaultdict[str, list[str]](list)
+    kept = {}
+    idle = defaultdict[str, list[str]](list)
     for key, value in values.items():
         with problems.collecting():
             if key in known or not any(_accounted_for(key, value, tool, idle, note) for tool in tools):
@@ -118,7 +119,8 @@ def translated(
 ) -> Values:
     """Rewrite flat values with the names of `keys`. `recognised` are the tools that wrote the file."""
     tools = [*recognised, *(tool for tool in shared_tools() if tool not in recognised)]
-    values, idle = dict(given), defaultdict[str, list[str]](list)
+    values = dict(given)
+    idle = defaultdict[str, list[str]](list)
     for key, usual in (entry for tool in tools for entry in tool.renamed.items()):
         if key in values and key not in keys.known and usual in keys.known:
             if values.get(usual, "") == "":
@@ -126,7 +128,8 @@ def translated(
             elif values[key] not in ("", values[usual]):
                 idle[f"{usual} is set"].append(key)
             del values[key]
-    before, implied = dict(values), _apply_meanings(values, keys, tools, problems)
+    before = dict(values)
+    implied = _apply_meanings(values, keys, tools, problems)
     for tool in recognised:
         values = dict(tool.defaults) | values
         _move_arguments(values, before, tool, idle)

@@ -45,9 +45,11 @@ def lower_keys(table: object) -> dict[str, Any]:
 def _syntax_error(error: Exception, content: str) -> str:
     """Say where the error is, without quoting the line: it may hold a token."""
     if isinstance(error, json.JSONDecodeError):
-        problem, line = error.msg, error.lineno
+        problem = error.msg
+        line = error.lineno
     elif isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        problem, line = str(error.problem), error.problem_mark.line + 1
+        problem = str(error.problem)
+        line = error.problem_mark.line + 1
     else:
         return f"{first_line(error)}."
     lines = "\n".join(content.split("\n")[max(line - 2, 0) : line])  # a parser often stumbles a line late

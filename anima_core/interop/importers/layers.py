@@ -28,7 +28,9 @@ def _paths_by_diffusers_name(family: Family[Any]) -> dict[str, str]:
 
 def _patterns(paths: Collection[str]) -> list[str]:
     """Describe these paths in few patterns: layers that are chosen in the same blocks share one."""
-    blocks, layers, outside = defaultdict(list), defaultdict(list), []
+    blocks = defaultdict(list)
+    layers = defaultdict(list)
+    outside = []
     for path in paths:
         if match := re.fullmatch(r"blocks\.(\d+)\.(.+)", path):
             blocks[match[2]].append(match[1])

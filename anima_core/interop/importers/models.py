@@ -31,7 +31,9 @@ _OTHER_WANS = {
 
 def refuse_model(label: str, name: str) -> NoReturn:
     """Stop at once, since the other keys mean nothing for our models."""
-    instead = " For Wan 2.2, start from a template or a musubi-tuner run file." * bool(re.search(_WAN_22, name.lower()))
+    instead = (
+        " For Wan 2.2, start from a template or a musubi-tuner run file." if re.search(_WAN_22, name.lower()) else ""
+    )
     raise AnimaError(
         f"{label} says that this config trains {name}. This tool's configs are imported for Anima and Wan 2.1.{instead}"
     )
@@ -53,7 +55,9 @@ def start_wan(t: Translation, label: str, name: str, is_i2v: bool = False) -> st
             refuse_model(label, variant)
     if is_i2v or "i2v" in name.lower():
         return "i2v-14B"
-    return "t2v-1.3B" if re.search(r"1[._]3b", name.lower()) else "t2v-14B" if "14b" in name.lower() else None
+    if re.search(r"1[._]3b", name.lower()):
+        return "t2v-1.3B"
+    return "t2v-14B" if "14b" in name.lower() else None
 
 
 def use_published_anima(t: Translation, label: str, named: Path) -> None:
@@ -68,7 +72,8 @@ def use_published_anima(t: Translation, label: str, named: Path) -> None:
 
 def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None) -> None:
     """Name ComfyUI's repackaged files, for a config that names a model in diffusers' layout."""
-    is_i2v, height = task == "i2v-14B", "720p" if "720p" in named.name.lower() else "480p"
+    is_i2v = task == "i2v-14B"
+    height = "720p" if "720p" in named.name.lower() else "480p"
     variant = f"i2v_{height}_14B" if is_i2v else (task or "t2v-14B").replace("-", "_")
     model = named if is_single_file(named) else Path(f"models/diffusion_models/wan2.1_{variant}_bf16.safetensors")
     files = {"dit": model, "t5": Path("models/text_encoders/umt5_xxl_fp16.safetensors")}

@@ -41,12 +41,15 @@ def set_optimizer(t: Translation, table: Table, key: str, ours: str, arguments: 
 
     A name after `~` is a stand-in: the same method in another implementation.
     """
-    theirs, name = f"{table.label(key)} = {table.get(key, loose_text, 'its default')}", ours.lstrip("~")
-    kind, given = KINDS.get(name), {name: value for name, value in arguments.items() if value is not None}
+    theirs = f"{table.label(key)} = {table.get(key, loose_text, 'its default')}"
+    name = ours.lstrip("~")
+    kind = KINDS.get(name)
+    given = {name: value for name, value in arguments.items() if value is not None}
     passed = {n: value for n, value in given.items() if kind and _takes(kind, n, value, name != ours)}
     if not kind:
         least, usual, most = _ADAMW_RATES["adapter" if t.is_adapter else "fine-tune"]
-        kind, rate = KINDS["adamw"], t.values["learning_rate"]
+        kind = KINDS["adamw"]
+        rate = t.values["learning_rate"]
         t.values["learning_rate"] = rate if least <= rate <= most else usual
         t.lacking.append(f"{theirs} is an optimizer that we lack, so the run has AdamW.")
         t.to_do.append(

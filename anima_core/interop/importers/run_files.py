@@ -32,8 +32,8 @@ _STAND_INS = {
 def _require_run_file(document: object, path: Path) -> None:
     """Name what else the file is, since a run file's reader would only list its keys as unknown."""
     first = lower_keys(document[0] if isinstance(document, list) and document else None)
-    part = "concepts" if "path" in first else "samples" if "prompt" in first else ""
-    require(not part, f"{path} holds only a list of {part}. Import the training config that names it.")
+    for key, part in {"path": "concepts", "prompt": "samples"}.items():
+        require(key not in first, f"{path} holds only a list of {part}. Import the training config that names it.")
     require(
         not isinstance(lower_keys(document).get("directory"), list),
         f"{path} is diffusion-pipe's dataset file. Import the config that names it as its dataset.",
@@ -67,7 +67,9 @@ def _for_missing_files(values: Mapping[str, Any], path: Path, locate: Locate, to
 
 def import_run_file(document: Any, path: Path, locate: Locate, fill_in: bool) -> Imported:
     _require_run_file(document, path)
-    values, notes, to_do = dict(_items(document)), list[str](), list[str]()
+    values = dict(_items(document))
+    notes = list[str]()
+    to_do = list[str]()
     flags = _for_missing_files(values, path, locate, to_do) if fill_in else {}
     try:
         run = read_run_file(path, notes.append, locate, flags)

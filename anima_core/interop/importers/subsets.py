@@ -9,7 +9,8 @@ from typing import Any
 
 from ...data.media.buckets import SIZE_MULTIPLE, Size
 
-_MOST_MERGED, _CLOSE_ENOUGH = 20, 0.02
+_MOST_MERGED = 20
+_CLOSE_ENOUGH = 0.02
 
 
 @dataclass(frozen=True)

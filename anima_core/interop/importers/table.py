@@ -15,7 +15,8 @@ from ...base.values import Parser, loose_text
 from .documents import lower_keys
 
 _SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring = 2, 80
+_SHORT.maxlevel = 2
+_SHORT.maxstring = 80
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Ledger:
     """The lines of the report, the problems, and the tables that were opened."""
 
     def __init__(self, tool: str) -> None:
-        self.tool, self.problems = tool, Problems()
+        self.tool = tool
+        self.problems = Problems()
         self.carried: list[str] = []
         self.differs: list[str] = []
         self.lacking: list[str] = []
@@ -89,12 +91,15 @@ class Ledger:
     def account(self, leftovers: Leftovers) -> list[str]:
         """Account for every key that no line names yet, and return the lines for those without a counterpart."""
         idle, lacking, refused = map(_by_key, (leftovers.idle, leftovers.lacking, leftovers.refused))
-        read, unknown, off = list[str](), list[str](), list[str]()
+        read = list[str]()
+        unknown = list[str]()
+        off = list[str]()
         for table in self.tables:
             for key, value in table.values.items():
-                label, rule = table.label(key), refused.get(key) or lacking.get(key)
+                label = table.label(key)
+                rule = refused.get(key) or lacking.get(key)
                 if key in table.taken:
-                    read += [label] * (label not in self.named)
+                    read += [label] if label not in self.named else []
                 elif key in idle:
                     self.idle[idle[key][1]].append(label)
                 elif not rule:
@@ -105,13 +110,13 @@ class Ledger:
                     self.refuse(label, rule[1])
                 else:
                     table.lacks(key, rule[1])
-        self.carried += [f"Read for the above: {_listed(read)}."] * bool(read)
+        self.carried += [f"Read for the above: {_listed(read)}."] if read else []
         why_unknown = f"{self.tool} ignores keys that it does not know, but a fork or a newer version may read them"
         return [
             *self.lacking,
-            *[f"Unknown: {_listed(unknown)}. {why_unknown}."] * bool(unknown),
+            *([f"Unknown: {_listed(unknown)}. {why_unknown}."] if unknown else []),
             *(f"No effect from {_listed(labels)}: {reason}." for reason, labels in self.idle.items() if labels),
-            *[f"Off in the config: {_listed(off)}."] * bool(off),
+            *([f"Off in the config: {_listed(off)}."] if off else []),
         ]
 
 
@@ -119,7 +124,10 @@ class Table:
     """One table of a config. Keys may be in any letter case, and those that it lacks are looked up in `parent`."""
 
     def __init__(self, values: object, name: str, ledger: Ledger, parent: Table | None = None) -> None:
-        self.values, self.name, self.parent, self._ledger = lower_keys(values), name, parent, ledger
+        self.values = lower_keys(values)
+        self.name = name
+        self.parent = parent
+        self._ledger = ledger
         self.taken: set[str] = set()
         ledger.tables.append(self)
         if not isinstance(values, dict):

@@ -67,7 +67,8 @@ def set_nearest(
     edges = torch.linspace(*limits, _POINTS + 1, dtype=torch.float64)
     weights = torch.ones_like(sigmas) if weights is None else weights
     wanted = ((sigmas <= edges[:, None]) * weights).sum(1) / weights.sum()
-    shifts, scales = (torch.arange(-100, 101) * 0.04).exp(), torch.arange(4, 61) * 0.05
+    shifts = (torch.arange(-100, 101) * 0.04).exp()
+    scales = torch.arange(4, 61) * 0.05
     centred = edges.logit() - shifts.log()[:, None]
     cdfs = torch.cat([centred.sigmoid()[None], torch.special.ndtr(centred / scales[:, None, None])])
     mass = cdfs[..., -1:] - cdfs[..., :1]

@@ -41,7 +41,8 @@ def missing_file(named: Path, key: str, config: Path) -> Note:
 class Translation(Ledger):
     def __init__(self, tool: str, path: Path, locate: Locate) -> None:
         super().__init__(tool)
-        self.path, self._locate = path, locate
+        self.path = path
+        self._locate = locate
         self.family: Family[Any] = likely_family(None)
         self.values: dict[str, Any] = {}
         self.network_args: dict[str, Any] = {}
@@ -148,7 +149,7 @@ class Translation(Ledger):
             self.values |= fewer
             self.differs.append(
                 f"Repeats are whole numbers here, and count for each resolution. So one epoch is {merged} of "
-                f"{self.tool}'s{': ' * bool(fewer)}{_shown(fewer)}."
+                f"{self.tool}'s{(': ' if fewer else '')}{_shown(fewer)}."
             )
         tables = [(one.name, one.as_table(merged, self.differs.append)) for one in self.subsets]
         self.carried += [f"{name} -> {_shown(table)}" for name, table in tables]
@@ -170,12 +171,12 @@ class Translation(Ledger):
 
     def finish(self, leftovers: Leftovers) -> Imported:
         """Make the run, or raise all problems."""
-        self.carried += [f"{self.tool}'s defaults -> {_shown(self._defaults)}"] * bool(self._defaults)
+        self.carried += [f"{self.tool}'s defaults -> {_shown(self._defaults)}"] if self._defaults else []
         datasets = self._datasets()
         document = self._plain(self.values)
         document |= {"network_args": spelled(self.network_args)} if self.is_adapter else {}
         document |= {"sample_prompts": self.prompts} if self.prompts else {}
-        self.carried += [f"The samples -> sample_prompts, a list of {len(self.prompts)}"] * bool(self.prompts)
+        self.carried += [f"The samples -> sample_prompts, a list of {len(self.prompts)}"] if self.prompts else []
         no_counterpart = self.account(leftovers)
         run = self._run(document | {"run_file_version": FORMAT_VERSION, "datasets": datasets})
         self.problems.raise_any()

@@ -8,7 +8,9 @@ from functools import cached_property
 
 from ...data.media.buckets import SIZE_MULTIPLE, Buckets, Size
 
-_STEP, _MIN_SIDE, _MAX_SIDE = 64, 256, 1024
+_STEP = 64
+_MIN_SIDE = 256
+_MAX_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class TheirBuckets:
         pairs = [(side, min(self._down(area // side), self.max_side)) for side in sides]
         pairs = [pair for pair in pairs if pair[1] >= self.min_side]
         square = self._down(math.isqrt(area))
-        return sorted({*pairs, *(pair[::-1] for pair in pairs), *[(square, square)] * (square > 0)})
+        return sorted({*pairs, *(pair[::-1] for pair in pairs), *([(square, square)] if square > 0 else [])})
 
     def choose(self, stored: Size) -> Size | None:
         """Choose a bucket for a size before EXIF rotation. None means that sd-scripts cannot train this image."""
@@ -66,7 +68,8 @@ class TheirBuckets:
         """Scale down, rounding to the step whichever side then keeps the aspect ratio better."""
         exact_width = math.sqrt(math.prod(self.resolution) * aspect)
         width, height = self._down(exact_width + 0.5), self._down(math.prod(self.resolution) / exact_width + 0.5)
-        by_width, by_height = (width, int(width / aspect + 0.5)), (int(height * aspect + 0.5), height)
+        by_width = (width, int(width / aspect + 0.5))
+        by_height = (int(height * aspect + 0.5), height)
 
         def misfit(size: Size) -> float:
             return abs(self._down(size[0]) / self._down(size[1]) - aspect) if size[1] >= self.step else math.inf

@@ -41,7 +41,9 @@ def _as_sd_scripts_items(dataset: Dataset, model: str, share: Share, observer: O
         pictures = replace(source.pictures, random_crop=False)
         return replace(source, captions=CaptionSettings(), pictures=pictures), TheirBuckets.of(source.buckets)
 
-    items, warnings, namesakes = list[Item](), defaultdict[str, list[str]](list), files.namesakes(dataset.items)
+    items = list[Item]()
+    warnings = defaultdict[str, list[str]](list)
+    namesakes = files.namesakes(dataset.items)
     sizes: dict[Path, object] = {}
     for item in dataset.items:
         source, buckets = plain(item.source)
@@ -71,7 +73,8 @@ def _as_sd_scripts_items(dataset: Dataset, model: str, share: Share, observer: O
 
 def _latent_arrays(cached: CachedItem, model: str) -> dict[str, Any]:
     item = cached.item
-    size, (width, height) = files.stored_size(item), item.bucket
+    size = files.stored_size(item)
+    (width, height) = item.bucket
     # SDXL's conditioning: where the whole image would lie if it were fitted inside the bucket.
     aspect = size[0] / size[1]
     inner = (height * aspect, height) if width / height > aspect else (width, width / aspect)
@@ -90,7 +93,8 @@ def _text_arrays(data: CachedDataset, cached: CachedItem) -> tuple[dict[str, Any
     limits = token_limits({"qwen3": _TOKENS, "t5": _TOKENS} | data.settings.token_counts)
     for limit in limits:
         text = limit.apply(text)
-    hidden, ids = text[HIDDEN].float(), text[IDS].int()
+    hidden = text[HIDDEN].float()
+    ids = text[IDS].int()
     rows, tokens = (limit.tokens for limit in limits)
     return {
         files.EMBEDS: F.pad(hidden, (0, 0, 0, rows - len(hidden))).numpy(),
@@ -134,7 +138,8 @@ def write_sd_scripts_cache(
         by_image[cached.item.path].append(cached)
 
     def write(sizes: list[CachedItem]) -> tuple[int, bool]:
-        first, cut = sizes[0], False
+        first = sizes[0]
+        cut = False
         arrays = {name: array for cached in sizes for name, array in _latent_arrays(cached, model).items()}
         ends = {files.ending(cached.item.bucket, model) for cached in sizes}
         written = int(
@@ -148,7 +153,8 @@ def write_sd_scripts_cache(
     written = cut = 0
     for done, (count, was_cut) in enumerate(in_threads(write, by_image.values()), 1):
         stop_if_asked(observer)
-        written, cut = written + count, cut + was_cut
+        written = written + count
+        cut = cut + was_cut
         observer.progress("Writing sd-scripts' files", done, len(by_image))
     keys = "; and ".join(dict.fromkeys(TheirBuckets.of(source.buckets).settings() for source in dataset.sources))
     observer.note(

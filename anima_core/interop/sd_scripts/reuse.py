@@ -33,7 +33,8 @@ def _require_valid(is_valid: bool, path: Path) -> None:
 
 
 def _read_latents(path: Path, name: str, bucket: Size) -> dict[str, Tensor]:
-    array, sides = files.read_arrays(path, [name])[name], (bucket[1] // SPACE_FACTOR, bucket[0] // SPACE_FACTOR)
+    array = files.read_arrays(path, [name])[name]
+    sides = (bucket[1] // SPACE_FACTOR, bucket[0] // SPACE_FACTOR)
     shapes = (LATENT_CHANNELS, *sides), (LATENT_CHANNELS, 1, *sides)
     _require_valid(array.shape in shapes and array.dtype.kind == "f", path)
     latents = torch.tensor(array).float().reshape(shapes[1])
@@ -45,7 +46,8 @@ def _read_text(path: Path) -> dict[str, Tensor]:
     hidden, hidden_mask, ids, ids_mask = files.read_arrays(path, _TEXT_ARRAYS).values()
     _require_valid(hidden.ndim == 2 and hidden.shape[:1] == hidden_mask.shape and hidden.dtype.kind == "f", path)
     _require_valid(ids.ndim == 1 and ids.shape == ids_mask.shape and ids.dtype.kind == "i", path)
-    states, tokens = torch.tensor(hidden[hidden_mask != 0]).float(), torch.tensor(ids[ids_mask != 0]).int()
+    states = torch.tensor(hidden[hidden_mask != 0]).float()
+    tokens = torch.tensor(ids[ids_mask != 0]).int()
     _require_valid(bool(len(states) and len(tokens) and states.isfinite().all() and tokens.min() >= 0), path)
     return compact({HIDDEN: states, IDS: tokens, WEIGHTS: torch.ones(len(tokens))})
 
@@ -56,7 +58,8 @@ def _bucket_among(item: Item, names: Mapping[str, int]) -> Size | None:
     sizes = [size for size in sizes if size[0] % SIZE_MULTIPLE == size[1] % SIZE_MULTIPLE == 0]
     buckets = item.source.buckets
     if buckets.enabled:
-        least, most = _MIN_AREA * math.prod(item.bucket), math.prod(buckets.resolution)
+        least = _MIN_AREA * math.prod(item.bucket)
+        most = math.prod(buckets.resolution)
         near = sorted((size for size in sizes if least <= math.prod(size) <= most), key=math.prod, reverse=True)
     else:
         near = []
@@ -100,7 +103,8 @@ class SdScriptsLender:
         """Offer a cached text only if it is a one-line caption as written, since that is what sd-scripts caches."""
         if not text:
             return None
-        path, as_written = files.text_file(item), text == item.caption and "\n" not in text
+        path = files.text_file(item)
+        as_written = text == item.caption and "\n" not in text
         sums = files.checksums(path) if as_written else {}
         refusals = {
             "differ from the caption's first line": not as_written,

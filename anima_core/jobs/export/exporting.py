@@ -101,7 +101,8 @@ def _models(files: ModelFiles, toys: Sequence[Path], observer: Observer) -> Iter
     for name, kind in MODEL_FOLDERS.items():
         if path := getattr(files, name):
             for file in sorted(filter(Path.is_file, path.rglob("[!.]*"))) if path.is_dir() else [path]:
-                digest, place = file_hash(file, observer), f"models/{kind}/{file.relative_to(path.parent).as_posix()}"
+                digest = file_hash(file, observer)
+                place = f"models/{kind}/{file.relative_to(path.parent).as_posix()}"
                 yield ModelFile(path=place, size=file.stat().st_size, sha256=digest, source=sources.get(digest, ""))
 
 

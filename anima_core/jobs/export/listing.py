@@ -61,7 +61,8 @@ def _owners(name: str) -> list[tuple[str, str]]:
 
 def list_runs(given: Sequence[Incoming], title: str) -> Listing:
     """Find the runs by their logs. `title` names the folder or zip in messages."""
-    listing, files = Listing(), []
+    listing = Listing()
+    files = []
     for file in given:
         if any(is_clutter(part) for part in file.name.split("/") if part != ".."):
             continue
@@ -83,7 +84,8 @@ def list_runs(given: Sequence[Incoming], title: str) -> Listing:
         if owner := next((owner for owner in _owners(file.name) if owner in listing.runs), None):
             most = next((most for suffix, most in _MAX_BYTES.items() if last.endswith(suffix)), file.size)
             require(file.size <= most, f"{file.name} has {amount_of(file.size)}, more than any run writes there.")
-            own, inside = listing.runs[owner], file.name.removeprefix(owner[0]).lstrip("/")
+            own = listing.runs[owner]
+            inside = file.name.removeprefix(owner[0]).lstrip("/")
             require(own.setdefault(inside, file) is file, f"{title} holds {file.name} twice.")
         elif folder in near and not _RUN_FILE.fullmatch(last):
             listing.left_out["not a run's log, weights or preview"].append(file.name)

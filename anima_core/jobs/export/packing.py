@@ -23,7 +23,8 @@ _CHUNK_BYTES = 8 << 20
 
 def write_zip(path: Path, files: Mapping[str, Path], mark: str, observer: Observer) -> None:
     """Images and weights hardly compress, so files are stored. It replaces only a zip with the same `mark`."""
-    done, total = 0, sum(file.stat().st_size for file in files.values() if file.is_file())
+    done = 0
+    total = sum(file.stat().st_size for file in files.values() if file.is_file())
     with atomic(path, overwrite=marked(mark)) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.comment = mark.encode()
         for name, file in files.items():

@@ -24,7 +24,8 @@ from ...weights.tensor_file import open_weights, write_weights
 
 LeaveOut = Callable[[str, str], None]
 """Takes a file's name, and the reason."""
-_MAX_COUNT, _MAX_VALUE = 10**12, 1e100
+_MAX_COUNT = 10**12
+_MAX_VALUE = 1e100
 MAX_LOG_LINES = 1_000_000
 
 
@@ -45,7 +46,8 @@ def _entries(log: Path) -> Iterator[dict[str, Any]]:
     for entry in log_entries(log):
         if 0 <= entry["step"] < _MAX_COUNT:
             kind = ValidationRecord if "validation_loss" in entry else StepRecord
-            numbers, samples = {name: _number(entry.get(name)) for name in kind._fields}, samples_in(entry)
+            numbers = {name: _number(entry.get(name)) for name in kind._fields}
+            samples = samples_in(entry)
             yield numbers | ({"samples": samples} if samples else {})
 
 

@@ -50,7 +50,9 @@ class ComparedRun(NamedTuple):
 def finished_row(run: RunFolder, settings: Mapping[str, str]) -> RunRow:
     """Fill in what a run's own files say."""
     entries = read_log(run.log)
-    losses, validated, settings = losses_in(entries), validation_losses(entries), dict(settings)
+    losses = losses_in(entries)
+    validated = validation_losses(entries)
+    settings = dict(settings)
     rates = [entry["learning_rate"] for entry in entries if isinstance(entry.get("learning_rate"), float)]
     if rates and settings.get("learning_rate", "").lower() == AUTO:
         settings["learning_rate"] = f"{AUTO} ({max(rates):.2g})"
@@ -81,7 +83,8 @@ def _words(dataset: Dataset | None) -> list[str]:
 
 
 def enter_scores(row: RunRow, report: Report) -> None:
-    row.recommended, row.recommended_step = report.recommended, report.best.step or None
+    row.recommended = report.recommended
+    row.recommended_step = report.best.step or None
     row.has_learned = report.has_learned
     for name in CURVES:
         setattr(row, name, getattr(report.best.scores, name))
@@ -123,7 +126,8 @@ class RunComparison:
 
     def _own_triggers(self, compared: ComparedRun) -> dict[str, str]:
         """Map the first run's trigger words to this one's, where they differ."""
-        first, own = _words(self._dataset), _words(compared.dataset)
+        first = _words(self._dataset)
+        own = _words(compared.dataset)
         return {} if set(first) == set(own) else {a: b for a, b in zip(first, own, strict=False) if a != b}
 
     def _score(self) -> None:
@@ -145,7 +149,8 @@ class RunComparison:
                 enter_scores(compared.row, report)
 
     def _grid_prompts(self) -> list[Prompt]:
-        dataset, prompts = self._dataset, list(self.prompts)
+        dataset = self._dataset
+        prompts = list(self.prompts)
         if len(prompts) > MAX_PROMPTS:
             self._note(f"The grid shows the first {MAX_PROMPTS} of the {len(prompts)} prompts.")
         if not prompts:

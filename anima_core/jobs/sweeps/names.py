@@ -35,7 +35,8 @@ def _spelled(value: object) -> str:
 
 def _part(choice: Choice) -> str:
     """A value that a file name cannot hold, or that Windows would confuse by its case, gets a hash."""
-    meaning, key = choice.meaning, choice.key.rpartition(".")[2]
+    meaning = choice.meaning
+    key = choice.key.rpartition(".")[2]
     text = _spelled(meaning[0] if choice.key == "resolution" and meaning[:1] == meaning[1:] else meaning)
     if len(text) > _MAX_VALUE or not _PLAIN.fullmatch(text) or _AMBIGUOUS_END.search(text):
         words = re.findall(r"[a-z0-9]+", (meaning.stem if isinstance(meaning, Path) else text).lower())

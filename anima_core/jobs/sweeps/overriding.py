@@ -47,7 +47,8 @@ def _field_value(key: str, value: Any, usual: object, locate: Locate) -> Any:
 
 def _sources(sources: Iterable[Source], flags: Mapping[str, Any], locate: Locate) -> tuple[Source, ...]:
     """A key replaces the value of every source."""
-    changed, usual = list(sources), Source(Path())
+    changed = list(sources)
+    usual = Source(Path())
     has_one_folder = len({source.folder for source in changed}) <= 1
     require(has_one_folder or "train_data_dir" not in flags, "train_data_dir can only replace a single dataset.")
     require(flags.get("train_data_dir") != "", "train_data_dir is empty.")
@@ -76,7 +77,8 @@ def _settings(
     own = {
         key: value for key, value in settings_values(base, Path()).items() if value is not None and is_overridable(key)
     }
-    values, problems = overridden(json.loads(json.dumps(own, default=str)), flags), Problems()
+    values = overridden(json.loads(json.dumps(own, default=str)), flags)
+    problems = Problems()
     groups = gather(translated(with_own_schedule(values), RUN_KEYS, note, problems), RUN_KEYS, note, problems)
     given = {
         found: key

@@ -61,7 +61,8 @@ class Sweep:
 
 def for_each(every: Sequence[Choices], make: Callable[[Choices], Result]) -> dict[Choices, Result]:
     """Call `make` for all combinations, and raise all their problems together, each with the values that cause it."""
-    results, failing = {}, defaultdict[str, list[Choices]](list)
+    results = {}
+    failing = defaultdict[str, list[Choices]](list)
     for choices in every:
         with (own := Problems()).collecting():
             results[choices] = make(choices)
@@ -77,7 +78,8 @@ def for_each(every: Sequence[Choices], make: Callable[[Choices], Result]) -> dic
 
 def signature(run: Run, data: CachedDataset | None = None) -> Hashable:
     """All that decides a run's result. Without the cached dataset, all settings of the dataset count."""
-    settings, files = run.settings, run.files
+    settings = run.settings
+    files = run.files
     dtype = compute_dtype(settings.memory.precision, pick_device(run.device))
     if data:
         steps = Schedule(data.dataset.items, settings).total_steps()
@@ -132,7 +134,8 @@ def plan_sweep(tries: Sequence[Try], read: Read, note: Callable[[str], None]) ->
     name = next(iter(runs.values())).settings.output.name
 
     def named(choices: Choices, run: Run) -> Trial:
-        output, tracking = replace(run.settings.output, name=run_name(name, choices)), run.settings.tracking
+        output = replace(run.settings.output, name=run_name(name, choices))
+        tracking = run.settings.tracking
         tracking = replace(tracking, run_name=tracking.run_name and run_name(tracking.run_name, choices))
         return Trial(choices, replace(run, settings=replace(run.settings, output=output, tracking=tracking)))
 

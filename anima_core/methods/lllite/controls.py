@@ -29,7 +29,8 @@ class LLLiteControls:
         return key_of("lllite", settings.inpaints, settings.source == EDGES and [settings.edge_low, settings.edge_high])
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
-        image, (height, width) = (pixels + 1) / 2, pixels.shape[1:]
+        image = (pixels + 1) / 2
+        (height, width) = pixels.shape[1:]
         if self.settings.source == EDGES:
             image = canny(image, self.settings.edge_low, self.settings.edge_high).expand_as(image).float()
         middle = torch.zeros(1, height, width, dtype=torch.bool)

@@ -24,14 +24,17 @@ def canny(pixels: Tensor, low: float, high: float) -> Tensor:
     blurred = _filtered(grey, torch.outer(bell, bell) / bell.sum() ** 2, "reflect")
     sobel = torch.outer(torch.tensor([1.0, 2, 1]), torch.tensor([-1.0, 0, 1]))
     across, down = (_filtered(blurred, kernel, "replicate") for kernel in (sobel, sobel.T))
-    strength, turn = torch.hypot(across, down), (torch.atan2(down, across) * 4 / math.pi).round().long() % 4
+    strength = torch.hypot(across, down)
+    turn = (torch.atan2(down, across) * 4 / math.pi).round().long() % 4
 
-    padded, is_peak = F.pad(strength, (1,) * 4), torch.zeros_like(turn, dtype=torch.bool)
+    padded = F.pad(strength, (1,) * 4)
+    is_peak = torch.zeros_like(turn, dtype=torch.bool)
     for index, (rows, columns) in enumerate(_NEIGHBOURS):
         ahead, behind = (padded.roll((way * rows, way * columns), (0, 1))[1:-1, 1:-1] for way in (1, -1))
         is_peak |= (turn == index) & (strength > ahead) & (strength >= behind)
 
-    weak, edges = is_peak & (strength > low), is_peak & (strength > high)
+    weak = is_peak & (strength > low)
+    edges = is_peak & (strength > high)
     while not torch.equal(grown := weak & _with_neighbours(edges), edges):
         edges = grown
     return edges

@@ -41,8 +41,10 @@ def _unit(inputs: int, outputs: int, dilation: int = 1) -> nn.Module:
 class ResBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(width), nn.Conv2d(width, width, 3, padding=1)
-        self.norm2, self.conv2 = _norm(width), nn.Conv2d(width, width, 3, padding=1)
+        self.norm1 = _norm(width)
+        self.conv1 = nn.Conv2d(width, width, 3, padding=1)
+        self.norm2 = _norm(width)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
@@ -52,7 +54,8 @@ class ASPP(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.branches = nn.ModuleList(_unit(width, width, dilation) for dilation in DILATIONS)
-        self.global_conv, self.proj = _unit(width, width), _unit((len(DILATIONS) + 1) * width, width)
+        self.global_conv = _unit(width, width)
+        self.proj = _unit((len(DILATIONS) + 1) * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         overall = self.global_conv(x.mean((2, 3), keepdim=True)).expand_as(x)
@@ -64,13 +67,19 @@ class Conditioning(nn.Module):
 
     def __init__(self, settings: LLLiteSettings) -> None:
         super().__init__()
-        self.settings, width, half = settings, settings.encoder_width, settings.encoder_width // 2
-        self.conv1, self.norm1 = nn.Conv2d(settings.channels, half, 4, 4), _norm(half)
-        self.conv2, self.norm2 = nn.Conv2d(half, half, 3, padding=1), _norm(half)
-        self.conv3, self.norm3 = nn.Conv2d(half, width, 4, 4), _norm(width)
+        self.settings = settings
+        width = settings.encoder_width
+        half = settings.encoder_width // 2
+        self.conv1 = nn.Conv2d(settings.channels, half, 4, 4)
+        self.norm1 = _norm(half)
+        self.conv2 = nn.Conv2d(half, half, 3, padding=1)
+        self.norm2 = _norm(half)
+        self.conv3 = nn.Conv2d(half, width, 4, 4)
+        self.norm3 = _norm(width)
         self.resblocks = nn.Sequential(*(ResBlock(width) for _ in range(settings.resblocks)))
         self.aspp = ASPP(width) if settings.aspp else nn.Identity()
-        self.proj, self.out_norm = nn.Conv2d(width, settings.embedding_width, 1), nn.LayerNorm(settings.embedding_width)
+        self.proj = nn.Conv2d(width, settings.embedding_width, 1)
+        self.out_norm = nn.LayerNorm(settings.embedding_width)
 
     def forward(self, controls: Sequence[Control], device: torch.device) -> Tensor:
         x = send(torch.stack([control[PIXELS] for control in controls]), device) / 127.5 - 1
@@ -90,10 +99,17 @@ class ControlledLinear(nn.Module):
 
     def __init__(self, base: nn.Linear, settings: LLLiteSettings, path: str, dropout: Dropout) -> None:
         super().__init__()
-        width, embedding, hidden = base.in_features, settings.embedding_width, settings.mlp_width
-        self.base, self.strength, self.dropout, self.salts = base, settings.multiplier, dropout, salts_of(path)
-        self.down, self.mid = Linear(width, hidden), Linear(embedding + hidden, hidden)
-        self.cond_to_film, self.up = Linear(embedding, 2 * hidden), Linear(hidden, width)
+        width = base.in_features
+        embedding = settings.embedding_width
+        hidden = settings.mlp_width
+        self.base = base
+        self.strength = settings.multiplier
+        self.dropout = dropout
+        self.salts = salts_of(path)
+        self.down = Linear(width, hidden)
+        self.mid = Linear(embedding + hidden, hidden)
+        self.cond_to_film = Linear(embedding, 2 * hidden)
+        self.up = Linear(hidden, width)
         self.depth_embed = nn.Parameter(torch.zeros(embedding))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -129,7 +145,8 @@ def _initialise(name: str, module: nn.Module, seed: int) -> None:
     """PyTorch's usual values, from the seed. The modules start by changing nothing."""
     for path, layer in module.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and path != "base":
-            generator, bound = torch.Generator().manual_seed(seed_of(seed, name, path)), layer.weight[0].numel() ** -0.5
+            generator = torch.Generator().manual_seed(seed_of(seed, name, path))
+            bound = layer.weight[0].numel() ** -0.5
             for parameter in layer.parameters():
                 parameter.uniform_(-bound, bound, generator=generator).mul_(not f"{path}.".startswith(_STARTS_AT_ZERO))
 
@@ -140,7 +157,8 @@ def attached_lllite(
 ) -> Iterator[dict[str, nn.Parameter]]:
     """Add a fresh LLLite to the model meanwhile. Yields its parameters by their keys in a file."""
     require(bool(family.lllite_layers), f"ControlNet-LLLite is not available for the {family.name} family.")
-    blocks, layers = family.blocks(model), [name for one in settings.atomics for name in family.lllite_layers[one]]
+    blocks = family.blocks(model)
+    layers = [name for one in settings.atomics for name in family.lllite_layers[one]]
     paths = [f"blocks.{index}.{layer}" for index in range(len(blocks)) for layer in layers]
     bases: dict[str, Any] = {path: model.get_submodule(path) for path in paths}
     with torch.random.fork_rng(devices=[]):  # the constructors draw numbers

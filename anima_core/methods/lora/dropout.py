@@ -19,7 +19,8 @@ def salts_of(path: str) -> Tensor:
 
 
 def _draws(seeds: Tensor, salts: Tensor, use: int, shape: list[int], device: torch.device) -> Tensor:
-    generator, offset = torch.Generator("cpu" if device.type == "meta" else device), salts.tolist()[use]
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
+    offset = salts.tolist()[use]
     return torch.stack(
         [torch.rand(shape, generator=generator.manual_seed(s ^ offset), device=device) for s in seeds.tolist()]
     )

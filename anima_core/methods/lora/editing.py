@@ -16,7 +16,8 @@ from ...runtime.devices import backend_of
 from ...weights.lazy import Entry, Weights
 from .updates import Adapter, Dense, Difference, DoRAWeights, LoRAWeights, LowRank, Update, parameter_name, updated
 
-_OVERSAMPLING, _POWER_STEPS = 16, 4
+_OVERSAMPLING = 16
+_POWER_STEPS = 4
 
 
 def merged(
@@ -70,12 +71,16 @@ def _top_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
 def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, float, float]:
     """Return the nearest LoRA within the budget, its squared norm, and that of the whole change."""
     if isinstance(change, LoRAWeights):
-        (left, a), (right, b) = torch.linalg.qr(change.up), torch.linalg.qr(change.down.T)
+        (left, a) = torch.linalg.qr(change.up)
+        (right, b) = torch.linalg.qr(change.down.T)
         u, s, vh = torch.linalg.svd(a @ b.T * change.scale, full_matrices=False)
-        u, vh, whole = left @ u, vh @ right.T, float(s.square().sum())
+        u = left @ u
+        vh = vh @ right.T
+        whole = float(s.square().sum())
     else:
         dense = change if isinstance(change, Tensor) else change.delta()
-        (u, s, vh), whole = _top_svd(dense, budget.rank), float(dense.square().sum())
+        (u, s, vh) = _top_svd(dense, budget.rank)
+        whole = float(dense.square().sum())
     energy = s[: budget.rank].square().cumsum(0)
     rank = min(len(energy), int((energy < budget.keep * whole).sum()) + 1) if budget.keep < 1 else len(energy)
     root = s[:rank].sqrt()
@@ -88,7 +93,9 @@ def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, f
 
 def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Reduced:
     """Reduce an adapter's rank by SVD. Every kind becomes a LoRA, and a DoRA keeps its magnitudes."""
-    result, kept, whole = dict(adapter), 0.0, 0.0
+    result = dict(adapter)
+    kept = 0.0
+    whole = 0.0
     for done, (path, update) in enumerate(adapter.items(), 1):
         stop_if_asked(observer)
         if not isinstance(update, Dense):
@@ -96,7 +103,8 @@ def reduced(adapter: Adapter, budget: Budget, observer: Observer = QUIET) -> Red
                 update.inner if isinstance(update, DoRAWeights) else update, budget
             )
             result[path] = update._replace(inner=factors) if isinstance(update, DoRAWeights) else factors
-            kept, whole = kept + layer_kept, whole + layer_whole
+            kept = kept + layer_kept
+            whole = whole + layer_whole
         observer.progress("Reducing", done, len(adapter))
     return Reduced(result, min(kept / whole, 1) if whole else 1)
 
@@ -111,20 +119,24 @@ def extracted(
         not mismatched,
         f"{tuned.name} is no fine-tune of {base.name}: their shapes differ at {some_of(mismatched, 2)}.",
     )
-    result, kept, whole = dict[str, Update](), 0.0, 0.0
+    result = dict[str, Update]()
+    kept = 0.0
+    whole = 0.0
     device = device if backend_of(device).has_linalg else "cpu"
     for done, key in enumerate(base.entries, 1):
         stop_if_asked(observer)
         before, after = base.read(key).to(device), tuned.read(key).to(device)
         if not (torch.equal(before.to(after.dtype), after) or torch.equal(after.to(before.dtype), before)):
-            change, path = after.float() - before.float(), key.removesuffix(".weight")
+            change = after.float() - before.float()
+            path = key.removesuffix(".weight")
             layer_kept = layer_whole = float(change.square().sum())
             require(math.isfinite(layer_whole), f"{key} is NaN or infinite in {base.name} or {tuned.name}.")
             if change.ndim == 2:
                 result[path], layer_kept, layer_whole = _truncated(change, budget)
             else:
                 result[path] = Difference(change.cpu())
-            kept, whole = kept + layer_kept, whole + layer_whole
+            kept = kept + layer_kept
+            whole = whole + layer_whole
         observer.progress("Extracting", done, len(base.entries))
     require(bool(whole), f"{tuned.name} has the same weights as {base.name}, so there is nothing to extract.")
     return Reduced(result, min(kept / whole, 1))

@@ -55,7 +55,9 @@ def adapter_digest(path: Path) -> str:
 
 
 def low_rank_part(update: Update) -> LowRank | None:
-    return None if isinstance(update, Dense) else update.inner if isinstance(update, DoRAWeights) else update
+    if isinstance(update, Dense):
+        return None
+    return update.inner if isinstance(update, DoRAWeights) else update
 
 
 def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int, may_drop: bool = False) -> AdapterFile:

@@ -32,7 +32,8 @@ def _inner(update: Trainable) -> LowRank:
 
 def _in_shape_of(fresh: Trainable, stored: Trainable, name: str, path: str) -> Trainable:
     """Rescale a file's weights to the run's own alpha."""
-    ours, theirs = _inner(fresh), _inner(stored)
+    ours = _inner(fresh)
+    theirs = _inner(stored)
     shapes = [(kind_of(u), {k: t.shape for k, t in tensors_of(_inner(u)).items()}) for u in (fresh, stored)]
     require(
         shapes[0] == shapes[1],
@@ -46,7 +47,7 @@ def _in_shape_of(fresh: Trainable, stored: Trainable, name: str, path: str) -> T
 def _described(settings: LoraSettings, layers: Lora) -> LoraSettings:
     widest = max(layers.values(), key=lambda update: _inner(update).rank)
     inner = _inner(widest)
-    kind = "lokr" if isinstance(inner, LoKrWeights) else "loha" if isinstance(inner, LoHaWeights) else "lora"
+    kind = {LoKrWeights: "lokr", LoHaWeights: "loha"}.get(type(inner), "lora")
     alpha = abs(inner.scale) * inner.rank or 1
     return replace(settings, rank=inner.rank, alpha=alpha, kind=kind, dora=isinstance(widest, DoRAWeights))
 

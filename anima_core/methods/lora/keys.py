@@ -213,7 +213,8 @@ def read_adapter(
     """
     if not any(map(_ADAPTER_KEY.search, stored.entries)):
         stored.refuse("a LoRA")
-    known, parsed = _known_names(stored, family, model), {key: _parsed(key) for key in stored.entries}
+    known = _known_names(stored, family, model)
+    parsed = {key: _parsed(key) for key in stored.entries}
     unmatched = [key for key in stored.entries if parsed[key].name not in known]
     require(
         not unmatched,
@@ -221,14 +222,21 @@ def read_adapter(
         "model, or be another kind of adapter than LoRA, LoKr, LoHa and DoRA.",
     )
     keys: dict[_Place, dict[str, str]] = defaultdict(dict)
-    styles, names = dict[str, None](), dict[_Place, str]()
+    styles = dict[str, None]()
+    names = dict[_Place, str]()
     for key, (name, suffix, is_bias) in parsed.items():
-        (place, style, _), part = known[name], PARTS[suffix]
+        (place, style, _) = known[name]
+        part = PARTS[suffix]
         place = place._replace(path=f"{place.path}.bias") if is_bias else place
-        parts, names[place] = keys[place], name
+        parts = keys[place]
+        names[place] = name
         require(part not in parts, f"{stored.name} holds the same tensor twice, as {parts.get(part)} and as {key}.")
-        style = "PEFT's magnitudes" if "magnitude" in suffix else "PEFT's biases" if suffix in SCALED_BIASES else style
-        parts[part], styles[style] = key, None
+        if "magnitude" in suffix:
+            style = "PEFT's magnitudes"
+        elif suffix in SCALED_BIASES:
+            style = "PEFT's biases"
+        parts[part] = key
+        styles[style] = None
 
     unscaled = {
         place: Layer(known[name].module, _in_pipeline(name, known[name], family), stored_rank(stored, keys[place]))

@@ -48,9 +48,13 @@ class LoraLinear(nn.Module):
     def __init__(self, base: nn.Linear, factors: Trainable, path: str = "", dropout: Dropout | None = None) -> None:
         super().__init__()
         inner = factors.inner if isinstance(factors, DoRAWeights) else factors
-        self.base, self.path, self.dropout = base, path, dropout or Dropout()
-        self.salts, self.strength = salts_of(path), 1.0
-        self.scale, self.alpha = inner.scale, getattr(inner, "alpha", inner.scale * inner.rank)
+        self.base = base
+        self.path = path
+        self.dropout = dropout or Dropout()
+        self.salts = salts_of(path)
+        self.strength = 1.0
+        self.scale = inner.scale
+        self.alpha = getattr(inner, "alpha", inner.scale * inner.rank)
 
         def as_parameter(tensor: Tensor) -> nn.Parameter:
             return nn.Parameter(tensor.to(base.weight.device, torch.float32, copy=True).contiguous())
@@ -62,7 +66,8 @@ class LoraLinear(nn.Module):
 
     def operands(self) -> LoraOperands | None:
         """The layer's tensors for the fused matmuls, if it is a plain LoRA with no dropout at the moment."""
-        inner, base = self.inner, self.base
+        inner = self.inner
+        base = self.base
         if not isinstance(inner, LoRAWeights) or self.magnitude is not None or self.dropout.is_active:
             return None
         if not self.strength or getattr(base, "frozen_up", None) is not None:
@@ -75,7 +80,8 @@ class LoraLinear(nn.Module):
             return self.base(x)
         if x.ndim > 1 and not torch.compiler.is_compiling() and (operands := self.operands()):
             return lora_matmuls(x, [operands])[0]
-        inner, present = self.inner, self.dropout.presence(self.salts, x)
+        inner = self.inner
+        present = self.dropout.presence(self.salts, x)
         if self.magnitude is not None:  # scaling the weight's columns is scaling the input
             with torch.no_grad():  # as in the DoRA paper, the norms are detached to save memory
                 norms = column_lengths(inner.delta().add_(whole_weight(self.base)))

@@ -55,21 +55,27 @@ def _low_rank(tensors: dict[str, Tensor], alpha: float | None, what: str) -> Low
 
     def pair(down: str, up: str) -> tuple[Tensor, Tensor]:
         require(down in tensors and up in tensors, f"{what} lacks one of the two matrices.")
-        a, b = tensors.pop(down), tensors.pop(up)
+        a = tensors.pop(down)
+        b = tensors.pop(up)
         require(len(a) == b.shape[1], f"{what} has matrices of different ranks, {len(a)} and {b.shape[1]}.")
         return a, b
 
     if tensors.keys() & set(_LOKR):
-        outer, inner, down, rank = tensors.pop("lokr_w1", None), tensors.pop("lokr_w2", None), None, 0
+        outer = tensors.pop("lokr_w1", None)
+        inner = tensors.pop("lokr_w2", None)
+        down = None
+        rank = 0
         if outer is None:
             a, b = pair("lokr_w1_b", "lokr_w1_a")
-            outer, rank = b @ a, len(a)
+            outer = b @ a
+            rank = len(a)
         if inner is None:
             down, inner = pair("lokr_w2_b", "lokr_w2_a")
             rank = len(down)
         return LoKrWeights(outer, inner, down, alpha / rank if rank and alpha is not None else 1.0)
     if tensors.keys() & set(_LOHA):
-        (down, up), (other_down, other_up) = pair(*_LOHA[:2]), pair(*_LOHA[2:])
+        (down, up) = pair(*_LOHA[:2])
+        (other_down, other_up) = pair(*_LOHA[2:])
         alike = (len(up), down.shape[1]) == (len(other_up), other_down.shape[1])
         require(alike, f"{what} has LoHa matrices of different sizes.")
         return LoHaWeights(down, up, other_down, other_up, len(down) if alpha is None else alpha)
@@ -87,14 +93,16 @@ def stored_rank(stored: Weights, keys: Mapping[str, str]) -> int | None:
 
 def assemble(stored: Weights, path: str, keys: Mapping[str, str], scale: float | None = None) -> Update:
     """Read and check one layer's update. `keys` maps each part to its key in the file. `scale` replaces its alpha."""
-    what, tensors = f"{stored.name}, for {path},", {part: stored.read(key).float() for part, key in keys.items()}
+    what = f"{stored.name}, for {path},"
+    tensors = {part: stored.read(key).float() for part, key in keys.items()}
     for part, tensor in tensors.items():
         require(bool(tensor.isfinite().all()), f"{stored.name} is damaged: {keys[part]} holds NaN or infinity.")
         if part not in ("alpha", "magnitude", "diff", "set_weight", "reshape_weight"):
             stored.shape(keys[part], _CONVOLUTION_AXES if tensor.ndim == _CONVOLUTION_AXES else 2)
             tensors[part] = tensor.flatten(1)
     tensors.pop("reshape_weight", None)  # it repeats the update's shape, which is checked against the model's
-    alpha, magnitude = tensors.pop("alpha", None), tensors.pop("magnitude", None)
+    alpha = tensors.pop("alpha", None)
+    magnitude = tensors.pop("magnitude", None)
     require(alpha is None or alpha.numel() == 1, f"{what} has an alpha that is not one number.")
     if tensors.keys() == {"diff"} and magnitude is None:
         return Difference(tensors["diff"])

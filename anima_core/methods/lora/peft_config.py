@@ -91,7 +91,8 @@ def _configs(text: str) -> dict[str, _Config]:
 
 def _by_rule(configs: Mapping[str, _Config], layers: Collection[Layer]) -> tuple[dict[Layer, float], list[str]]:
     """Compute `alpha / r`, or `alpha / sqrt(r)` for rsLoRA. Also describes the layers whose tensors have another r."""
-    scales, misfits = dict[Layer, float](), list[str]()
+    scales = dict[Layer, float]()
+    misfits = list[str]()
     for component, config in sorted(configs.items()):  # a component's own settings come last, and so win
         modules = {
             layer: layer.in_pipeline.removeprefix(component) if component else layer.module
@@ -118,7 +119,8 @@ def _scales(name: str, source: str, text: str, layers: Collection[Layer], is_cer
         ) from error
     if misfits and not is_certain:
         return Scales({}, notes=(f"{name} is not scaled by {source}, which is another's: {some_of(misfits, 1)}.",))
-    scales, notes = {layer: scale for layer, scale in scales.items() if scale != 1}, []
+    scales = {layer: scale for layer, scale in scales.items() if scale != 1}
+    notes = []
     if misfits or (scales and not is_certain):
         evidence = some_of(misfits, 1) or f"PEFT names its own file {_WEIGHTS_NAME}"
         notes.append(f"{name} is scaled by {source}, which may be another's: {evidence}.")

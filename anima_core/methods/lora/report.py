@@ -46,7 +46,11 @@ def warnings_about(file: AdapterFile, family: Family[Any]) -> list[str]:
     """List what to know before using a file, or one converted from it."""
     dense = (path for path, update in file.layers.items() if isinstance(update, Dense) and len(update.shape) > 2)
     bare = [path for path in dense if family.group_of(path) == "modulation"]
-    return [*file.notes, *[ROW_DORA_WARNING] * has_row_dora(file), *[PASSED_OVER.format(some_of(bare, 1))] * bool(bare)]
+    return [
+        *file.notes,
+        *([ROW_DORA_WARNING] if has_row_dora(file) else []),
+        *([PASSED_OVER.format(some_of(bare, 1))] if bare else []),
+    ]
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -104,7 +108,7 @@ def adapter_report(file: AdapterFile, family: Family[Any]) -> str:
             f"Blocks: {_ranges(norms)}. By {evidence}, it is for a model of {facts['made_for_blocks']} blocks."
         )
         lines.append("Size of the change, by block: " + ", ".join(f"{b}: {norm:.3g}" for b, norm in norms.items()))
-        lines += ["Warning: it changes no block, since its weights are zero."] * (not any(norms.values()))
+        lines += ["Warning: it changes no block, since its weights are zero."] if not any(norms.values()) else []
     lines += [f"Warning: {warning}" for warning in facts["warnings"]]
     lines += [f"{label}: {file.metadata[key][:200]}" for key, label in _SHOWN.items() if file.metadata.get(key)]
     if tags := _tags(file):

@@ -61,7 +61,8 @@ def pattern_rules(parser: Parser) -> Parser:
     """Make a parser for `pattern=value` pairs between commas or newlines. Patterns such as `\\d{1,2}` keep theirs."""
 
     def parse(value: Any) -> tuple[tuple[str, Any], ...]:
-        rules, pending = [], ""
+        rules = []
+        pending = ""
         for piece in text(value).replace("\n", ",").split(","):
             pattern, equals, written = (pending + piece).rpartition("=")
             try:

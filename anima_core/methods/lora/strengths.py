@@ -47,7 +47,8 @@ class Strengths:
         require(highest < depth, f"The model's blocks are 0 to {depth - 1}, so there is no block {highest}.")
 
         def strength(path: str) -> float:
-            group, block = family.group_of(path), family.block_of(path)
+            group = family.group_of(path)
+            block = family.block_of(path)
             return self.overall * math.prod(
                 v for at, v in rules if (block in at if isinstance(at, set) else at == group)
             )

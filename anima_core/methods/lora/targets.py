@@ -26,16 +26,15 @@ def text_target_paths(model: nn.Module, targets: Targets) -> list[str]:
 
 def target_paths(family: Family[Any], model: nn.Module, targets: Targets, note: Callable[[str], None]) -> list[str]:
     """List the paths of the linear layers to adapt, in the model's order."""
-    depth, blocks, defaults = (
-        len(family.blocks(model)),
-        block_numbers(targets.blocks),
-        set(family.default_targets(model)),
-    )
+    depth = len(family.blocks(model))
+    blocks = block_numbers(targets.blocks)
+    defaults = set(family.default_targets(model))
     beyond = sorted(number for number in blocks if number >= depth)
     require(not beyond, f"The model's blocks are 0 to {depth - 1}, so there is no block {some_of(beyond, 1)}.")
 
     def is_chosen(path: str) -> bool:
-        group, block = family.group_of(path), family.block_of(path)
+        group = family.group_of(path)
+        block = family.block_of(path)
         if group == "llm_adapter":
             return ".blocks." in path
         if blocks and block not in blocks:

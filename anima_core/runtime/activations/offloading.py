@@ -16,8 +16,10 @@ class _OffloadedTensor:
     def __init__(
         self, tensor: Tensor, transfers: transfer.TransferStream, previous: weakref.ref[_OffloadedTensor] | None
     ) -> None:
-        self.transfers, self.previous = transfers, previous
-        self.stride, self.in_ram = tensor.stride(), transfer.ram_like(tensor, transfers.device)
+        self.transfers = transfers
+        self.previous = previous
+        self.stride = tensor.stride()
+        self.in_ram = transfer.ram_like(tensor, transfers.device)
         self.on_device: Tensor | None = tensor.detach()
         self.event: Any = transfers.start([(self.in_ram, self.on_device)])
 
@@ -27,7 +29,8 @@ class _OffloadedTensor:
 
     def fetch(self) -> Tensor:
         if self.on_device is None:
-            shape, dtype = self.in_ram.shape, self.in_ram.dtype
+            shape = self.in_ram.shape
+            dtype = self.in_ram.dtype
             self.on_device = torch.empty_strided(shape, self.stride, dtype=dtype, device=self.transfers.device)
             self.event = self.transfers.start([(self.on_device, self.in_ram)])
         return self.on_device

@@ -42,7 +42,8 @@ class _Placeholder:
     """A placeholder that autograd saves instead of a tensor. The recomputed tensor is freed with it."""
 
     def __init__(self, replay: Replay, value: Tensor | None = None) -> None:
-        self.replay, self.value = replay, value
+        self.replay = replay
+        self.value = value
 
     def __call__(self) -> Tensor:
         self.replay.rerun()  # even if the value is here: a fused optimizer is about to change the weights
@@ -56,9 +57,11 @@ class Replay:
     def __init__(
         self, forward: Work, args: Sequence[Any], keep: Callable[[Tensor], SavedTensor] = keep_on_device
     ) -> None:
-        self._forward, self._small = forward, args[0].numel() // _SMALL_DIVISOR
+        self._forward = forward
+        self._small = args[0].numel() // _SMALL_DIVISOR
         self._input: SavedTensor | None = keep(args[0])
-        self._input_needs_grad, self._rest = args[0].requires_grad, args[1:]
+        self._input_needs_grad = args[0].requires_grad
+        self._rest = args[1:]
         self._saved: list[weakref.ref[_Placeholder]] = []
 
     def record(self, args: Sequence[Any]) -> Tensor:
@@ -75,8 +78,11 @@ class Replay:
     def rerun(self) -> None:
         if self._input is None:
             return
-        first, self._input = self._input().detach().requires_grad_(self._input_needs_grad), None
-        waiting, rest, self._rest = self._saved[::-1], self._rest, ()
+        first = self._input().detach().requires_grad_(self._input_needs_grad)
+        self._input = None
+        waiting = self._saved[::-1]
+        rest = self._rest
+        self._rest = ()
 
         def fill(tensor: Tensor) -> SavedTensor:
             if tensor.numel() > self._small and (placeholder := waiting.pop()()):
@@ -98,13 +104,15 @@ class _Recipe:
     """How to make the result of a `recompute` step again. It is then held until autograd has released all its uses."""
 
     def __init__(self, step: Work, args: Sequence[Any], needs_grad_mode: bool) -> None:
-        self._step, self._needs_grad_mode = step, needs_grad_mode
+        self._step = step
+        self._needs_grad_mode = needs_grad_mode
         self._args: list[Any] = [_Saved(arg) if isinstance(arg, Tensor) else arg for arg in args]
         self._result: Tensor | None = None
 
     def result(self) -> Tensor:
         if self._result is None:
-            args, self._args = [arg.load() if type(arg) is _Saved else arg for arg in self._args], []
+            args = [arg.load() if type(arg) is _Saved else arg for arg in self._args]
+            self._args = []
             if self._needs_grad_mode:
                 with torch.enable_grad():
                     self._result = self._step(args[0].detach().requires_grad_(), *args[1:]).detach()
@@ -126,7 +134,8 @@ class _Saved:
     def drop(self, recipe: _Recipe) -> None:
         assert self.tensor is not None
         self.geometry = self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()
-        self.recipe, self.tensor = recipe, None
+        self.recipe = recipe
+        self.tensor = None
 
     def load(self) -> Tensor:
         return self.recipe.result().as_strided(*self.geometry) if self.tensor is None else self.tensor
@@ -151,12 +160,15 @@ def _pack_lean(tensor: Tensor) -> _Saved:
 def lean(forward: Work, args: Sequence[Any], keeps_attention: bool = False) -> Tensor:
     """Run `forward`, saving none of the results of its `recompute` steps. A compiled block `keeps_attention`."""
     _lean.keeps_attention = keeps_attention
-    outer, _lean.recipes, _lean.latest = _lean.recipes, weakref.WeakKeyDictionary(), []
+    outer = _lean.recipes
+    _lean.recipes = weakref.WeakKeyDictionary()
+    _lean.latest = []
     try:
         with saved_tensors_hooks(_pack_lean, _Saved.load):
             return forward(*args)
     finally:
-        _lean.recipes, _lean.latest = outer, []
+        _lean.recipes = outer
+        _lean.latest = []
 
 
 def recompute(step: Work, *args: Any) -> Tensor:

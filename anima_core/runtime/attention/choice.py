@@ -34,7 +34,7 @@ class KernelChoice:
         backend = backend_of(self.device)
         # A CPU has one fused kernel, which PyTorch takes by itself.
         self.plain = MATH if backend.is_gpu or self.asked == MATH else "flash"
-        named = [self.asked] * (self.asked != "auto") + [*backend.attention_kernels(self.training), self.plain]
+        named = ([self.asked] if self.asked != "auto" else []) + [*backend.attention_kernels(self.training), self.plain]
         self._candidates = named[: named.index(self.plain) + 1]
 
     @property
@@ -62,13 +62,14 @@ class KernelChoice:
 
     def verify(self, shapes: Iterable[Shape] = ()) -> None:
         """Drop kernels until one passes its test on all these shapes."""
-        shapes, dropped = [FIRST_SHAPE, *shapes], []
+        shapes = [FIRST_SHAPE, *shapes]
+        dropped = []
         while self.is_fast and (shape := next((s for s in shapes if (self.name, s) not in self._passed), None)):
             name = self.name
             if fault := self._fault(name, shape):
                 self.faults[name] = fault
                 is_worth_a_note = name == self.asked or fault.is_wrong or (name, FIRST_SHAPE) in self._passed
-                dropped += [name] * is_worth_a_note
+                dropped += [name] if is_worth_a_note else []
             else:
                 self._passed.add((name, shape))
         for name in dropped:
@@ -77,7 +78,9 @@ class KernelChoice:
     def for_sampling(self) -> KernelChoice:
         """Copy this choice for sampling. Failures in the copy do not affect training."""
         other = copy.copy(self)
-        other.training, other.faults, other._passed = False, dict(self.faults), set(self._passed)
+        other.training = False
+        other.faults = dict(self.faults)
+        other._passed = set(self._passed)
         return other
 
     def turn(self, name: str, on: bool) -> None:
@@ -111,7 +114,8 @@ class _CheckedKernel:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return self._for_training(q, k, v)
-        choice, shape = self._choice, Shape.of(q, k)
+        choice = self._choice
+        shape = Shape.of(q, k)
         while choice.is_fast:
             try:
                 result = self._for_sampling(q, k, v)
@@ -126,11 +130,13 @@ class _CheckedKernel:
         return choice.kernel.mix(q, k, v)
 
     def _drop(self, fault: Fault) -> None:
-        choice, name = self._choice, self._choice.name
+        choice = self._choice
+        name = self._choice.name
         choice.faults[name] = fault
         choice.verify()
         choice.announce(name)
-        self._for_sampling, self._seen = kernel_function(choice.name), set()
+        self._for_sampling = kernel_function(choice.name)
+        self._seen = set()
 
 
 def choose_kernel(

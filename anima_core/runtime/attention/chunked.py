@@ -14,7 +14,8 @@ SCORES_AT_ONCE = 1 << 25
 
 def _chunks(q: Tensor, k: Tensor) -> Iterator[tuple[int, slice, list[slice]]]:
     """Yield a batch index, some heads, and slices of queries. On meta, two of each are enough to find the peak."""
-    (count, queries, heads, _), limit = q.shape, 2 if q.is_meta else None
+    (count, queries, heads, _) = q.shape
+    limit = 2 if q.is_meta else None
     rows = min(max(SCORES_AT_ONCE // k.shape[1], 1), queries)
     group = max(SCORES_AT_ONCE // (rows * k.shape[1]), 1)
     parts = [slice(start, start + rows) for start in range(0, queries, rows)][:limit]
@@ -34,7 +35,8 @@ def _weights(q: Tensor, k: Tensor, bias: Tensor | None, item: int) -> Tensor:
 def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     result = q.new_empty(q.shape)
     for item, heads, parts in _chunks(q, k):
-        keys, values = _heads_first(k[item, :, heads]), _heads_first(v[item, :, heads])
+        keys = _heads_first(k[item, :, heads])
+        values = _heads_first(v[item, :, heads])
         for rows in parts:
             queries = _heads_first(q[item, rows, heads])
             result[item, rows, heads] = (_weights(queries, keys, bias, item) @ values).transpose(0, 1)
@@ -42,12 +44,16 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    (grad_q, grad_k, grad_v), scale = (x.new_empty(x.shape) for x in (q, k, v)), q.shape[-1] ** -0.5
+    (grad_q, grad_k, grad_v) = (x.new_empty(x.shape) for x in (q, k, v))
+    scale = q.shape[-1] ** -0.5
     for item, heads, parts in _chunks(q, k):
-        keys, values = _heads_first(k[item, :, heads]), _heads_first(v[item, :, heads])
-        key_grads, value_grads = torch.zeros_like(keys), torch.zeros_like(values)
+        keys = _heads_first(k[item, :, heads])
+        values = _heads_first(v[item, :, heads])
+        key_grads = torch.zeros_like(keys)
+        value_grads = torch.zeros_like(values)
         for rows in parts:
-            queries, grad_out = _heads_first(q[item, rows, heads]), _heads_first(grad[item, rows, heads])
+            queries = _heads_first(q[item, rows, heads])
+            grad_out = _heads_first(grad[item, rows, heads])
             weights = _weights(queries, keys, bias, item)
             value_grads += weights.mT @ grad_out
             mean = (grad_out * (weights @ values)).sum(-1, keepdim=True)

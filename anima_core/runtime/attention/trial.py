@@ -66,7 +66,8 @@ def _differs(got: Tensor, want: Tensor, floor: float = 0.0) -> bool:
 
 def is_wrong(result: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Compare a forward pass with the reference. A kernel is not blamed if its inputs are not finite."""
-    rows, values = _checked_rows(q.shape[1]), _last_head(v)
+    rows = _checked_rows(q.shape[1])
+    values = _last_head(v)
     want = _reference(_last_head(q)[rows], _last_head(k), values)
     floor = 1e-2 * float(values.square().mean().sqrt())  # all of the weight can lie on zero padding
     if result.shape == q.shape and result.isfinite().all() and not _differs(_last_head(result)[rows], want, floor):
@@ -76,7 +77,8 @@ def is_wrong(result: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 def _wrong_gradients(result: Tensor, inputs: list[Tensor]) -> bool:
     """Compare a backward pass. Only the checked queries get a gradient, so the reference's key gradients are whole."""
-    rows, grad_out = _checked_rows(result.shape[1]), torch.zeros_like(result)
+    rows = _checked_rows(result.shape[1])
+    grad_out = torch.zeros_like(result)
     grad_out[:, rows.to(result.device)] = inputs[0].detach()[:, rows.flip(0).to(result.device)]
     grads = torch.autograd.grad(result, inputs, grad_out)
     q, k, v = (_last_head(x).requires_grad_() for x in inputs)
@@ -87,7 +89,8 @@ def _wrong_gradients(result: Tensor, inputs: list[Tensor]) -> bool:
 def _run(
     attention: AttentionFunction, shape: Shape, device: torch.device, dtype: torch.dtype, training: bool
 ) -> Fault | None:
-    generator, saved = torch.Generator().manual_seed(0), list[torch.Size]()
+    generator = torch.Generator().manual_seed(0)
+    saved = list[torch.Size]()
 
     def random(tokens: int) -> Tensor:
         one_head = torch.randn(1, tokens + shape.heads - 1, shape.width, generator=generator, device="cpu")

@@ -81,7 +81,9 @@ class DiscreteGpu(Backend):
     @contextmanager
     def capped(self, limit: float | None = None) -> Iterator[None]:
         self.empty_cache()
-        (usable, total), previous, outer = self._usable_and_total(), self._fraction(), dict(_fractions)
+        (usable, total) = self._usable_and_total()
+        previous = self._fraction()
+        outer = dict(_fractions)
         fraction = min(usable / total, (self.allocated_memory() + (limit or total)) / total, previous)
         self._set_fraction(fraction := max(fraction, 1e-9))  # XPU refuses 0
         _fractions[self.device] = fraction

@@ -28,7 +28,8 @@ class PinnedPool:
     def __init__(self) -> None:
         self._backend: Backend | None = None
         self._limit: float | None = None
-        self._blocks, self._used = Counter[int](), Counter[int]()
+        self._blocks = Counter[int]()
+        self._used = Counter[int]()
 
     @property
     def held(self) -> int:
@@ -37,7 +38,8 @@ class PinnedPool:
     def limit(self, backend: Backend) -> float:
         """The most bytes to pin. It is read once for each job, since the available RAM shrinks by what we pin."""
         if self._limit is None or self._backend is None or self._backend.device != backend.device:
-            self._backend, self._limit = backend, backend.pinned_limit()
+            self._backend = backend
+            self._limit = backend.pinned_limit()
         return self._limit
 
     def empty_like(self, tensor: Tensor, backend: Backend) -> Tensor | None:
@@ -58,7 +60,9 @@ class PinnedPool:
 
     def release(self) -> None:
         """Give the idle blocks back to the system. Those that an exception still holds go at the next call."""
-        had_blocks, self._blocks, self._limit = bool(self._blocks), +self._used, None
+        had_blocks = bool(self._blocks)
+        self._blocks = +self._used
+        self._limit = None
         if self._backend and had_blocks:
             self._backend.empty_pinned_cache()
 

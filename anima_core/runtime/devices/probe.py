@@ -8,7 +8,9 @@ import torch
 
 from .backend import Backend
 
-_SIDE, _MIN_SECONDS, _MAX_REPEATS = 2048, 0.1, 256
+_SIDE = 2048
+_MIN_SECONDS = 0.1
+_MAX_REPEATS = 256
 
 
 @torch.no_grad()
@@ -16,7 +18,8 @@ def matmul_rate(backend: Backend, dtype: torch.dtype) -> float:
     """Return FLOP/s. The cache is emptied first, since its blocks may be the ones that have spilled into RAM."""
     backend.empty_cache()
     x = torch.arange(_SIDE * _SIDE, device=backend.device, dtype=torch.float32).sin().view(_SIDE, _SIDE).to(dtype)
-    result, repeats = x @ x.T, 1
+    result = x @ x.T
+    repeats = 1
     while True:
         backend.synchronize()
         started = time.perf_counter()

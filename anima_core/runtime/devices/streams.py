@@ -27,7 +27,9 @@ class CopyStream:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.device, self.is_on = backend, backend.device, backend.has_streams
+        self.backend = backend
+        self.device = backend.device
+        self.is_on = backend.has_streams
         self._stream: Any = None
         self._ring: deque[tuple[Any, list[Tensor]]] = deque()
         """Pinned copies of pageable sources, with the event after which they may be reused."""
@@ -66,7 +68,8 @@ class CopyStream:
         return source if buffer is None else buffer.copy_(source)
 
     def _queue(self, copies: list[tuple[Tensor, Tensor]]) -> Any:
-        streams, pageable = self.backend.streams, any(_is_pageable(source) for _, source in copies)
+        streams = self.backend.streams
+        pageable = any(_is_pageable(source) for _, source in copies)
         if pageable and len(self._ring) == _STAGED_TRANSFERS:
             self._ring[0][0].synchronize()
             self._ring.popleft()

@@ -13,7 +13,8 @@ from ...base.errors import cleaning_up
 
 def _switches() -> Iterator[tuple[bool, Callable[[bool], object]]]:
     """Yield the value and the setter of each flag that training needs off."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
+    cudnn = torch.backends.cudnn
     yield cuda.fp16_bf16_reduction_math_sdp_allowed(), cuda.allow_fp16_bf16_reduction_math_sdp
     yield cudnn.benchmark, partial(setattr, cudnn, "benchmark")  # autotuning asks for all the free VRAM
     if hasattr(cuda.matmul, "allow_fp16_accumulation"):

@@ -18,7 +18,8 @@ from ..distributed.context import SINGLE_PROCESS, DistributedContext
 from ..trainer import Diverged, Trainer
 from .base import SAVE, Callback
 
-_STATE_SECONDS, _TRAINING_PER_SAVING = 300, 20
+_STATE_SECONDS = 300
+_TRAINING_PER_SAVING = 20
 
 
 def _validation_metadata(trainer: Trainer) -> dict[str, str]:
@@ -28,10 +29,15 @@ def _validation_metadata(trainer: Trainer) -> dict[str, str]:
 
 class CheckpointCallback(Callback):
     def __init__(self, results: Results, draws_at_the_end: bool) -> None:
-        self.results, self.record, self.settings = results, results.record, results.schedule.settings.saving
-        self.draws_at_the_end, self.is_pruned = draws_at_the_end, False
-        self.saved_step, self.requested_step = 0, -1
-        self.saved_at, self.save_seconds = time.monotonic(), 0.0
+        self.results = results
+        self.record = results.record
+        self.settings = results.schedule.settings.saving
+        self.draws_at_the_end = draws_at_the_end
+        self.is_pruned = False
+        self.saved_step = 0
+        self.requested_step = -1
+        self.saved_at = time.monotonic()
+        self.save_seconds = 0.0
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self.saved_step = trainer.step
@@ -45,7 +51,8 @@ class CheckpointCallback(Callback):
     def on_request(self, trainer: Trainer, request: str) -> Path | None:
         if request != SAVE:
             return None
-        self.requested_step, path = trainer.step, None
+        self.requested_step = trainer.step
+        path = None
         with self.results.tolerating_failure(trainer, always_say=True):
             path = self._save_checkpoint(trainer, trainer.distributed)
             self._save_state(trainer, trainer.distributed)
@@ -62,7 +69,7 @@ class CheckpointCallback(Callback):
         with cleaning_up("Deleting old checkpoints"):
             self._prune(trainer, trainer.step)
         if trainer.stop_at:
-            further = f" {TO_GO_ON}" * self.settings.keep_state
+            further = f" {TO_GO_ON}" if self.settings.keep_state else ""
             trainer.observer.note(f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}")
 
     def discard_state(self) -> None:
@@ -74,7 +81,8 @@ class CheckpointCallback(Callback):
         """Save a stopped run. Only a cancel or a divergence reaches all processes at the same point."""
         release_frames(error)
         trainer.zero_grad()
-        is_collective, note = isinstance(error, Cancelled | Diverged), trainer.observer.note
+        is_collective = isinstance(error, Cancelled | Diverged)
+        note = trainer.observer.note
         if not (trainer.distributed.is_main_process or is_collective) or not (
             trainer.updater.updates or self.saved_step
         ):
@@ -124,7 +132,8 @@ class CheckpointCallback(Callback):
             save_state(self.record, trainer.state_dict(), self.results.marks, distributed)
             self.saved_step = trainer.step
         finally:
-            self.saved_at, self.save_seconds = time.monotonic(), time.monotonic() - started
+            self.saved_at = time.monotonic()
+            self.save_seconds = time.monotonic() - started
 
     def _prune(self, trainer: Trainer, up_to: int) -> None:
         if trainer.distributed.is_main_process and not self.is_pruned:

@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 MAX_POINTS = 512
-_SMOOTHED_SHARE, _MIN_SMOOTHED = 1 / 40, 3
+_SMOOTHED_SHARE = 1 / 40
+_MIN_SMOOTHED = 3
 
 
 class Point(NamedTuple):
@@ -18,11 +19,14 @@ class Point(NamedTuple):
 
 def _fading_sums(bins: list[tuple[int, float, int]], reach: float) -> list[tuple[float, float]]:
     """For each bin, the losses and the steps of those before it, which count for less the further away they are."""
-    sums, losses, steps = [], 0.0, 0.0
+    sums = []
+    losses = 0.0
+    steps = 0.0
     for _, total, count in bins:
         sums.append((losses, steps))
         kept = math.exp(-count / reach)
-        losses, steps = (losses + total) * kept, (steps + count) * kept
+        losses = (losses + total) * kept
+        steps = (steps + count) * kept
     return sums
 
 

@@ -42,7 +42,10 @@ class EvaluationCallback(Callback):
     """
 
     def __init__(self, kit: EvaluationKit, record: RunRecord, observer: Observer, is_main_process: bool) -> None:
-        self.kit, self.record, self.observer, self._failures = kit, record, observer, set[str]()
+        self.kit = kit
+        self.record = record
+        self.observer = observer
+        self._failures = set[str]()
         ancestors = RunFolder(record.result).ancestors if is_main_process else []
         self.board = Scoreboard.open(kit.scorer, record.result, record.id, ancestors)
 
@@ -82,7 +85,8 @@ class EvaluationCallback(Callback):
 
     def _should_finish(self, trainer: Trainer) -> bool:
         """Only routine checkpoints count, so that neither Save now nor a pause moves the end."""
-        store, patience = self.board.store, trainer.settings.evaluation.patience
+        store = self.board.store
+        patience = trainer.settings.evaluation.patience
         history = [one for one in store.history if self._is_due(trainer, one.step)]
         if not (patience and store.base and history and history[-1].step == trainer.step):
             return False
@@ -112,7 +116,8 @@ class EvaluationCallback(Callback):
         if not (trainer.distributed.is_main_process or trainer.engine.shards):
             return
         observer = BetweenSteps(DistributedObserver(self.observer, trainer.distributed).unsynced(), trainer)
-        digest, what = "", f"Step {trainer.step}"
+        digest = ""
+        what = f"Step {trainer.step}"
         with self._tolerating_failure(what):
             if trainer.distributed.is_main_process and self.record.owns(path):
                 digest = (
@@ -134,12 +139,14 @@ class EvaluationCallback(Callback):
 
     def _draw(self, trainer: Trainer, digest: str, observer: Observer) -> None:
         """Draw the images of the weights that the model has now, unless they are stored."""
-        distributed, is_sharded = trainer.distributed, trainer.engine.shards
+        distributed = trainer.distributed
+        is_sharded = trainer.engine.shards
         if not (distributed.is_main_process or is_sharded):
             return
         if (distributed if is_sharded else SINGLE_PROCESS).broadcast(lambda: bool(self.board.samples(digest))):
             return
-        prompts, drawn = self.kit.scorer.suite.prompts, list[Tensor]()
+        prompts = self.kit.scorer.suite.prompts
+        drawn = list[Tensor]()
         for done, prompt in enumerate(prompts):
             observer.progress("Scoring", done, len(prompts))
             try:

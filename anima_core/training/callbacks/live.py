@@ -26,7 +26,9 @@ from .curve import MAX_POINTS, Curve
 
 PAUSE = "pause"
 PREPARING = "preparing"
-_GAPS_FOR_SPEED, _GAPS_FOR_TIME_LEFT, _MAX_NOTES = 50, 1000, 50
+_GAPS_FOR_SPEED = 50
+_GAPS_FOR_TIME_LEFT = 1000
+_MAX_NOTES = 50
 
 
 def _short(value: float) -> float:
@@ -44,19 +46,27 @@ class LiveRun(Callback):
     """A callback that collects what a panel shows. `changed` is called from whichever thread made the change."""
 
     def __init__(self, changed: Callable[[], None] = lambda: None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._changed, self._clock, self._lock = changed, clock, threading.RLock()
-        self.state, self.outset = PREPARING, RunStart(Path(), 0, 0, 0, ())
-        self._curve, self._validation = Curve(), dict[int, float]()
+        self._changed = changed
+        self._clock = clock
+        self._lock = threading.RLock()
+        self.state = PREPARING
+        self.outset = RunStart(Path(), 0, 0, 0, ())
+        self._curve = Curve()
+        self._validation = dict[int, float]()
         self._previews: dict[int, dict[int, Path]] = {}
         self._prompts: dict[int, list[str]] = {}
-        self._drawn, self._step, self._plan, self._doing = 0, 0, "", ""
+        self._drawn = 0
+        self._step = 0
+        self._plan = ""
+        self._doing = ""
         self._rate: float | None = None
         self.report: Report | None = None
         """The checkpoints' latest scores."""
         self._notes: deque[str] = deque(maxlen=_MAX_NOTES)
         self._gaps: deque[float] = deque(maxlen=_GAPS_FOR_TIME_LEFT)
         self._last_step_at: float | None = None
-        self._asked, self._taken = set[str](), set[str]()
+        self._asked = set[str]()
+        self._taken = set[str]()
 
     @property
     def is_running(self) -> bool:
@@ -134,7 +144,8 @@ class LiveRun(Callback):
         with self._lock:
             self._add(step, values)
             if "learning_rate" in values:
-                before, self._last_step_at = self._last_step_at, self._clock()
+                before = self._last_step_at
+                self._last_step_at = self._clock()
                 if before is not None:
                     self._gaps.append(self._last_step_at - before)
         self._changed()
@@ -156,7 +167,9 @@ class LiveRun(Callback):
     def on_run_start(self, start: RunStart) -> None:
         self.recall(RunFolder(start.result))
         with self._lock:
-            self.state, self.outset, self._step = TRAINING, start, start.step
+            self.state = TRAINING
+            self.outset = start
+            self._step = start.step
         self._changed()
 
     def requests(self) -> Collection[str]:
@@ -185,7 +198,8 @@ class LiveRun(Callback):
 
     def end(self, state: str) -> None:
         with self._lock:
-            self.state, self._doing = state, ""
+            self.state = state
+            self._doing = ""
             self._asked.clear()
         self._changed()
 
@@ -217,8 +231,10 @@ class LiveRun(Callback):
     def snapshot(self) -> dict[str, Any]:
         """All that a panel shows, as JSON of a bounded size. `drawn` changes whenever `previews` does."""
         with self._lock:
-            outset, validation = self.outset, list(self._validation.items())
-            lowest, is_harmful = best_step(self._validation), is_worse(self._validation)
+            outset = self.outset
+            validation = list(self._validation.items())
+            lowest = best_step(self._validation)
+            is_harmful = is_worse(self._validation)
             best = (lowest, self._validation[lowest]) if lowest else None
             shown = {*validation[:: len(validation) // MAX_POINTS + 1], *validation[-1:], *filter(None, [best])}
             return {

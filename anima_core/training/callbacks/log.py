@@ -36,7 +36,8 @@ class _LogCallback(Callback):
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         kind = StepRecord if "learning_rate" in values else ValidationRecord
         entry = {**dict.fromkeys(kind._fields), "step": step, "epoch": self.epoch_of(step), **values}
-        entry, self.samples = entry | ({"samples": self.samples} if self.samples else {}), ()
+        entry = entry | ({"samples": self.samples} if self.samples else {})
+        self.samples = ()
         try:
             if not self.file.closed:
                 self.file.write(json.dumps(entry).encode() + b"\n")

@@ -96,7 +96,8 @@ class PreviewCallback(Callback):
             self.on_step_end(trainer)
 
     def on_step_end(self, trainer: Trainer) -> None:
-        step, settings = trainer.step, trainer.settings.previews
+        step = trainer.step
+        settings = trainer.settings.previews
         is_due = settings.is_due(step, trainer.schedule.per_epoch) or (step == 0 and settings.at_start)
         if is_due and not trainer.may_be_diverging and step not in (trainer.total_steps, trainer.stop_at):
             self._draw_all(trainer)
@@ -114,7 +115,8 @@ class PreviewCallback(Callback):
             trainer.observer.note(f"The last preview was left out: {first_line(error)}.")
 
     def _draw_all(self, trainer: Trainer) -> None:
-        step, distributed = trainer.step, trainer.distributed
+        step = trainer.step
+        distributed = trainer.distributed
         if self._drawn_step == step or not (distributed.is_main_process or trainer.engine.shards):
             return
         self._drawn_step = step
@@ -146,6 +148,8 @@ class PreviewCallback(Callback):
         except (AnimaError, RuntimeError, MemoryError) as error:
             if is_collective:
                 raise
-            size = f"{prompt.width}x{prompt.height}" + f" and {prompt.frame_count} frames" * (prompt.frame_count > 1)
+            size = f"{prompt.width}x{prompt.height}" + (
+                f" and {prompt.frame_count} frames" if prompt.frame_count > 1 else ""
+            )
             return f"At {size} it ran out of memory; make it smaller." if is_out_of_memory(error) else str(error)
         return ""

@@ -33,7 +33,9 @@ class BetweenSteps(Callback):
     """An observer that shows validation and previews on the training's own bar."""
 
     def __init__(self, observer: Observer, trainer: Trainer) -> None:
-        self.observer, self.step, self.total = observer, trainer.step, trainer.total_steps
+        self.observer = observer
+        self.step = trainer.step
+        self.total = trainer.total_steps
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         doing = Note(f"{stage.lower()} {done}/{total}", Kind.BETWEEN_STEPS)

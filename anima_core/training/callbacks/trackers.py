@@ -126,8 +126,10 @@ def tracking(
     settings: TrackerSettings, result: Path, identity: Identity, start: int, note: Callable[[str], None]
 ) -> Iterator[Callback]:
     """Open the trackers. A resumed run continues the same TensorBoard folder and W&B run."""
-    folder, name = settings.folder or result.parent / "logs", settings.prefix + result.stem
-    trackers, failed = Trackers(note), True
+    folder = settings.folder or result.parent / "logs"
+    name = settings.prefix + result.stem
+    trackers = Trackers(note)
+    failed = True
     try:
         for kind in TRACKERS[settings.trackers]:
             try:
@@ -136,7 +138,7 @@ def tracking(
                 else:
                     trackers.open[kind] = _WeightsAndBiases(folder, name, identity, settings)
             except Exception as error:
-                hint = " Run `wandb login`, or log offline." * (kind == "wandb")
+                hint = " Run `wandb login`, or log offline." if kind == "wandb" else ""
                 raise AnimaError(f"Logging to {kind} cannot start: {str(error).rstrip('.')}.{hint}") from error
         yield trackers
         failed = False

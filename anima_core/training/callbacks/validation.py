@@ -38,8 +38,10 @@ class ValidationCallback(Callback):
     """Validates at the start, when due, at each checkpoint and at the end, and saves the best checkpoint."""
 
     def __init__(self, data: CachedDataset, results: Results) -> None:
-        self.data, self.results = data, results
-        settings, world_size = results.schedule.settings, results.schedule.world_size
+        self.data = data
+        self.results = results
+        settings = results.schedule.settings
+        world_size = results.schedule.world_size
         held = sorted((c for c in data.items if c.item.held_out), key=lambda cached: cached.item.digest)
         if settings.validation.most_batches:
             held = held[: settings.validation.most_batches * settings.batch_size * world_size]
@@ -55,7 +57,8 @@ class ValidationCallback(Callback):
         self.on_step_end(trainer)
 
     def on_step_end(self, trainer: Trainer) -> None:
-        step, settings = trainer.step, trainer.settings
+        step = trainer.step
+        settings = trainer.settings
         is_due = any(every.is_due(step, trainer.schedule.per_epoch) for every in (settings.saving, settings.validation))
         if (is_due or step in (0, trainer.total_steps)) and not trainer.may_be_diverging:
             self._validate(trainer)
@@ -72,28 +75,34 @@ class ValidationCallback(Callback):
             trainer.observer.note(verdict({state.best_step: state.best_loss}, state.best_file))
 
     def _validate(self, trainer: Trainer) -> None:
-        step, state = trainer.step, trainer.state
+        step = trainer.step
+        state = trainer.state
         if not self.batches or state.last_step >= step:
             return
         with trainer.evaluating(), upcast(trainer.denoiser.device, trainer.denoiser.dtype):
             loss = self._loss(trainer, BetweenSteps(trainer.observer, trainer))
         if step and math.isfinite(loss) and (state.best_loss is None or loss < state.best_loss):
             with self.results.tolerating_failure(trainer):
-                path, metadata = best_path(self.results.record.result), {VALIDATION_KEY: repr(loss)}
+                path = best_path(self.results.record.result)
+                metadata = {VALIDATION_KEY: repr(loss)}
                 state.best_file = self.results.save(trainer, path, trainer.distributed, metadata).name
-                state.best_step, state.best_loss = step, loss
-        state.last_step, state.last_loss = step, loss if math.isfinite(loss) else None
+                state.best_step = step
+                state.best_loss = loss
+        state.last_step = step
+        state.last_loss = loss if math.isfinite(loss) else None
         trainer.callbacks.on_log(step, {"validation_loss": loss} if math.isfinite(loss) else {})
 
     def _load(self, items: list[CachedItem]) -> Batch:
         latents = torch.stack([read_entry(cached.latents)[LATENTS] for cached in items])
         everywhere = torch.ones(1, 1, *latents.shape[-2:])
         masks = torch.stack([read_entry(c.masks[0])[MASK] if c.masks else everywhere for c in items])
-        texts, controls = [self.data.read_text(c.text) for c in items], [c.controls[0] for c in items if c.controls]
+        texts = [self.data.read_text(c.text) for c in items]
+        controls = [c.controls[0] for c in items if c.controls]
         return Batch(latents, texts, latents, torch.zeros(len(items)), masks, controls=list(map(read_entry, controls)))
 
     def _loss(self, trainer: Trainer, observer: Observer) -> float:
-        total, distributed = 0.0, trainer.distributed
+        total = 0.0
+        distributed = trainer.distributed
         for done, items in enumerate(self.batches, 1):
             own = items[distributed.rank :: distributed.world_size]
             batch = self._load(own or items[:1])

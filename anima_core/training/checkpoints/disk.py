@@ -32,7 +32,9 @@ def free_room(folder: Path) -> float:
 def check_room(
     schedule: Schedule, first_step: int, result_bytes: int, parameters: int, note: Callable[[str], None]
 ) -> None:
-    saving, total, folder = schedule.settings.saving, schedule.total_steps(), schedule.settings.output.folder
+    saving = schedule.settings.saving
+    total = schedule.total_steps()
+    folder = schedule.settings.output.folder
     free = free_room(folder)
     require(
         free >= result_bytes,

@@ -125,13 +125,16 @@ def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None
 
 def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPaths:
     """Resume `run`. A finished run keeps its files as they are, so its extension is a new run."""
-    step, total, ended = _state_step(run), new.planned_steps, _ended(run)
+    step = _state_step(run)
+    total = new.planned_steps
+    ended = _ended(run)
     ends_at = step if step < total and ended == (step, total) else None
     is_done = step == total or bool(ends_at)
     if _has_its_place(run) and not run.owns(run.saved) and (is_done or not ended):
         parent = run.parent or next((ancestor.id for ancestor in ancestors_of(run)), "")
         record = replace(run, parent=parent, recipe=new.recipe, planned_steps=total, status=TRAINING, saved_as="")
-        record.identity, record.portable = new.identity, run.portable and (new.portable or run.portable)
+        record.identity = new.identity
+        record.portable = run.portable and (new.portable or run.portable)
         return OutputPaths(
             record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at
         )
@@ -157,7 +160,8 @@ def _with_changed_data(run: RunRecord, new: RunRecord, runs: list[RunRecord], id
 
 
 def _from_elsewhere(paths: OutputPaths, run: RunRecord, identity: Identity, portable: Portable) -> OutputPaths:
-    before, now = run.recipe.get("precision"), identity.recipe["precision"]
+    before = run.recipe.get("precision")
+    now = identity.recipe["precision"]
     change = "" if before in (None, now) else f" It was trained in {before} so far, and continues in {now}."
     is_alike = run.portable.get(HELD_OUT) == portable[HELD_OUT]
     return paths._replace(message=paths.message + change, validates_alike=is_alike)
@@ -190,12 +194,14 @@ def find_output_paths(
     resume: str = "",
 ) -> OutputPaths:
     """Choose the paths without writing anything. `form` is from `form_of`, and `resume` is that of `train`."""
-    runs, portable = records_named(folder, name), portable or {}
+    runs = records_named(folder, name)
+    portable = portable or {}
     own = [run for run in runs if _is_own(run, identity, portable)]
     if finished := _finished(own, form, total):
         return finished
     new = RunRecord(folder / f"{name}{SUFFIX}", uuid.uuid4().hex, name, identity.key, dict(identity.recipe))
-    new.planned_steps, new.is_exported = total, any(run.is_exported for run in runs)
+    new.planned_steps = total
+    new.is_exported = any(run.is_exported for run in runs)
     new.revision = REVISION
     new.images = identity.images
     new.portable = dict(portable) if new.is_exported else {}
@@ -230,7 +236,8 @@ def claim_output_paths(
     resume: str = "",
 ) -> Iterator[OutputPaths]:
     """Find the run's paths, keep its name locked, and record how it ends."""
-    folder, name = schedule.settings.output.folder, schedule.settings.output.name
+    folder = schedule.settings.output.folder
+    name = schedule.settings.output.name
     with locked(folder / f".{name}.lock", observer, f"training under the name {name}") as is_locked:
         if not is_locked:
             observer.note(
@@ -244,7 +251,8 @@ def claim_output_paths(
             paths = find_output_paths(folder, name, identity, form, schedule.total_steps(), portable, resume)
             record = paths.record
             if not paths.is_finished:
-                record.steps_per_epoch, record.origin = schedule.per_epoch, origin
+                record.steps_per_epoch = schedule.per_epoch
+                record.origin = origin
                 record.save()
             else:
                 RunFolder(record.result).mark_latest()

@@ -110,7 +110,8 @@ class Results:
     _failures: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        settings, self.result = self.schedule.settings, self.record.result
+        settings = self.schedule.settings
+        self.result = self.record.result
         words = caption_metadata(self.dataset, settings.output.about)
         self._metadata = settings_metadata(settings, self.schedule) | words | settings.output.about.metadata()
 
@@ -131,7 +132,8 @@ class Results:
 
     def save(self, trainer: Trainer, path: Path, distributed: DistributedContext, more: Mapping[str, str]) -> Path:
         """Save the weights as they are now. Only this run's own checkpoints are ever replaced."""
-        output, step = self.schedule.settings.output, trainer.step
+        output = self.schedule.settings.output
+        step = trainer.step
         weights, own = trainer.trainable.export(output.key_style, DTYPES[output.precision], trainer.updater.result)
         metadata = run_metadata(
             name=path.stem,
@@ -164,7 +166,8 @@ class Results:
 
     def save_result(self, trainer: Trainer, more: Mapping[str, str]) -> None:
         """Save the result, unless the run was stopped after that, during its last previews."""
-        record, distributed = self.record, trainer.distributed
+        record = self.record
+        distributed = trainer.distributed
         if distributed.broadcast(lambda: steps_in(record.own_metadata(record.saved))) != trainer.step:
             save = partial(self.save, trainer, distributed=distributed, more=more)
             saved = save_somewhere(save, self.result, self.size(trainer), trainer.observer, distributed)

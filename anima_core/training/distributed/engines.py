@@ -68,7 +68,8 @@ class FSDPEngine(Engine):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh, policy = init_device_mesh(device.type, (world_size,)), MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        mesh = init_device_mesh(device.type, (world_size,))
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
         if any(parameter.requires_grad and parameter.dtype == torch.float32 for parameter in model.parameters()):
             model.float()  # older versions want one type, also for frozen parameters
         self.root: Any = _Root(model)

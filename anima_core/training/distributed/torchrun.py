@@ -64,7 +64,9 @@ def joined_processes(device: torch.device, patience_minutes: float | None = None
     try:
         if is_ours:
             backend = backend_of(device)
-            collectives, gpus, processes = backend.collectives(), backend.device_count(), local_share().processes
+            collectives = backend.collectives()
+            gpus = backend.device_count()
+            processes = local_share().processes
             require(not collectives or processes <= gpus, f"This machine has {processes} processes for {gpus} GPUs.")
             backend.make_current()
             patience = timedelta(minutes=patience_minutes or _PATIENCE_MINUTES)

@@ -20,7 +20,8 @@ class Fallback:
 
     def __init__(self, next_path: Callable[[], FastPath | None]) -> None:
         """`next_path` gives the enabled fast path to try turning off next."""
-        self._next_path, self._off = next_path, list[FastPath]()
+        self._next_path = next_path
+        self._off = list[FastPath]()
         self._reason = ""
         self.first_error: Exception | None = None
 

@@ -15,7 +15,10 @@ from ...runtime.counting import bytes_of
 from ...runtime.plans import MemoryPlan
 from ...runtime.streaming import streamable
 
-_SLOWER, _STEPS_IN_A_ROW, _USUAL_STEPS, _MIN_STEPS = 2.5, 3, 20, 3
+_SLOWER = 2.5
+_STEPS_IN_A_ROW = 3
+_USUAL_STEPS = 20
+_MIN_STEPS = 3
 _TIMES_THE_MATMULS = 4
 """A healthy step takes about twice the time of its matmuls."""
 _CHUNKED_COST = 8
@@ -42,12 +45,16 @@ def workload(
     blocks: Sequence[nn.Module], plan: MemoryPlan, batches: Sequence[Sequence[Shape]], is_chunked: bool
 ) -> Workload:
     """Estimate a step's work. Each batch is given by the shapes of one block's attention."""
-    depth, parameters = len(blocks), list(blocks[0].parameters())
+    depth = len(blocks)
+    parameters = list(blocks[0].parameters())
     weights, trained = (sum(p.numel() for p in parameters if p.requires_grad or not only) for only in (False, True))
-    forwards, flops, copied = depth + plan.checkpointed, 0.0, 2.0 * plan.streamed * bytes_of(streamable(blocks[0]))
+    forwards = depth + plan.checkpointed
+    flops = 0.0
+    copied = 2.0 * plan.streamed * bytes_of(streamable(blocks[0]))
     other = depth * trained / _UPDATED_PER_SECOND
     for shapes in filter(None, batches):
-        tokens, width = shapes[0].batch * shapes[0].queries, shapes[0].heads * shapes[0].width
+        tokens = shapes[0].batch * shapes[0].queries
+        width = shapes[0].heads * shapes[0].width
         attention = sum(4 * s.batch * s.queries * s.keys * s.heads * s.width for s in shapes)
         flops += 2 * tokens * (weights * (forwards + depth) + trained * depth)
         flops += attention * (forwards + 2.5 * depth) * (_CHUNKED_COST if is_chunked else 1)
@@ -61,7 +68,9 @@ class Pace:
 
     def __init__(self, note: Callable[[str], None], matmul_rate: Callable[[], float] | None = None) -> None:
         """The rate is measured at most once, and only if a step takes long enough to be in doubt."""
-        self._note, self._slow, self.has_warned = note, 0, False
+        self._note = note
+        self._slow = 0
+        self.has_warned = False
         self._matmul_rate = matmul_rate and cache(matmul_rate)
         self._usual: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=_USUAL_STEPS))
 

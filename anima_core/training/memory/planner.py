@@ -53,7 +53,8 @@ def retries(settings: MemorySettings, distributed: DistributedContext) -> bool:
 def out_of_memory_error(
     settings: TrainSettings, device: torch.device, distributed: DistributedContext, has_clips: bool
 ) -> AnimaError:
-    asked, remedy = settings.memory, "Free some"
+    asked = settings.memory
+    remedy = "Free some"
     if asked.gradient_checkpointing is False or asked.checkpointed_blocks is not None:
         remedy = "Leave gradient checkpointing to the planner"
     elif asked.streamed_blocks is not None and settings.method.freezes_model and memory.has_own_memory(device):
@@ -63,7 +64,7 @@ def out_of_memory_error(
     lighter = "" if settings.method.freezes_model else ", or choose bf16 weights, Adafactor and the fused backward pass"
     return AnimaError(
         f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
-        f"batch size{', the number of frames' * has_clips} or the resolution{lighter}."
+        f"batch size{(', the number of frames' if has_clips else '')} or the resolution{lighter}."
     )
 
 
@@ -78,13 +79,25 @@ class Planner:
         note: Callable[[str], None],
         on_plan: Callable[[str], None] = lambda description: None,
     ) -> None:
-        family, model, device, dtype = denoiser.family, denoiser.model, denoiser.device, denoiser.dtype
+        family = denoiser.family
+        model = denoiser.model
+        device = denoiser.device
+        dtype = denoiser.dtype
         device = torch.empty(0, device=device).device  # with its index
-        self.family, self.model, self.settings, self.device, self.dtype = family, model, settings, device, dtype
-        self.distributed, self.note, self.on_plan, self.backend = distributed, note, on_plan, backend_of(device)
+        self.family = family
+        self.model = model
+        self.settings = settings
+        self.device = device
+        self.dtype = dtype
+        self.distributed = distributed
+        self.note = note
+        self.on_plan = on_plan
+        self.backend = backend_of(device)
         self.pace = Pace(note, partial(matmul_rate, self.backend, dtype))
         self.shards = 1 if settings.method.freezes_model else distributed.world_size
-        blocks, parts, asked = family.blocks(model), family.text_parts(model), settings.memory
+        blocks = family.blocks(model)
+        parts = family.text_parts(model)
+        asked = settings.memory
         is_frozen = self.shards == 1 and not any(p.requires_grad for part in parts for p in part.parameters())
         is_frozen &= not settings.text_encoder.is_in_use  # it runs in each step, even at a rate of 0
         self.texts = (
@@ -109,7 +122,8 @@ class Planner:
 
     def _free(self) -> float | None:
         """The bytes that the whole run may use, including those of the weights that are on the device already."""
-        free, limit = memory.free_memory(self.device), self.settings.memory.limit
+        free = memory.free_memory(self.device)
+        limit = self.settings.memory.limit
         if free is None:
             return limit
         free //= 1 if self.backend.has_own_memory else self.distributed.world_size
@@ -137,10 +151,11 @@ class Planner:
         return plan.describe(len(self.arrangement.blocks)) + about
 
     def _announce(self, plan: MemoryPlan, free: float | None) -> None:
-        asked, depth = self.settings.memory, len(self.arrangement.blocks)
+        asked = self.settings.memory
+        depth = len(self.arrangement.blocks)
         of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
-        speed = f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + ", and blocks are compiled" * bool(
-            asked.compile
+        speed = f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + (
+            ", and blocks are compiled" if asked.compile else ""
         )
         description = f"{self._described(plan)}{of_free}. {speed}."
         self.on_plan(description)
@@ -209,7 +224,9 @@ class Planner:
 
     def _fast_path(self) -> FastPath | None:
         """The enabled fast path that is most likely to have caused a failure."""
-        arrangement, attention, name = self.arrangement, self.attention, self.attention.name
+        arrangement = self.arrangement
+        attention = self.attention
+        name = self.attention.name
         if arrangement.compiler and arrangement.compiler.is_on:
             return FastPath(arrangement.compiler.turn, arrangement.compiler.give_up)
         if arrangement.overlaps_copies:
@@ -224,8 +241,11 @@ class Planner:
 
     def step(self, trainer: Trainer, batches: Sequence[Batch], rate: float) -> StepResult:
         """Call `trainer.train_step`. If it fails, repeat it under a smaller plan, or without a fast path."""
-        plan, fallback = self.plan, Fallback(self._fast_path)
-        step, updates, scaling = trainer.step, trainer.updater.updates, trainer.scaler.state_dict()
+        plan = self.plan
+        fallback = Fallback(self._fast_path)
+        step = trainer.step
+        updates = trainer.updater.updates
+        scaling = trainer.scaler.state_dict()
         while True:
             try:
                 if plan != self.plan:

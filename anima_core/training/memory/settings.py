@@ -90,7 +90,8 @@ class MemorySettings(Settings):
     def plans(self, depth: int, can_offload: bool = True, can_stream: bool = True) -> list[MemoryPlan]:
         """List the plans that the planner may choose from. The flags say whether offloading and swapping free VRAM."""
         self.require_depth(depth)
-        checkpointed, wanted = self.checkpointed_blocks, self.offload_activations or self.gradient_checkpointing
+        checkpointed = self.checkpointed_blocks
+        wanted = self.offload_activations or self.gradient_checkpointing
         if checkpointed is None and wanted is not None:
             checkpointed = depth if wanted else 0
         return ladder(

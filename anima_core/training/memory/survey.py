@@ -34,12 +34,15 @@ from ..optim.trial import state_bytes, tried_kind
 from ..optim.updater import VALUES_AT_ONCE
 from ..settings import TrainSettings
 
-_META, _CPU = torch.device("meta"), torch.device("cpu")
+_META = torch.device("meta")
+_CPU = torch.device("cpu")
 
 
 def largest_batch(data: CachedDataset, settings: TrainSettings, token_side: int) -> Batch:
     """The batch with the most tokens, made of copies of one item."""
-    items, counts, first = data.dataset.items, Counter[tuple[object, int]](), dict[Any, int]()
+    items = data.dataset.items
+    counts = Counter[tuple[object, int]]()
+    first = dict[Any, int]()
     for index, item in enumerate(items):
         kind = item.shape, item.source.batch_size or settings.batch_size
         counts[kind] += item.repeats
@@ -104,7 +107,8 @@ def attention_shapes(
     family: Family[Any], twin: nn.Module, batch: Batch, settings: TrainSettings, dtype: torch.dtype
 ) -> list[Shape]:
     """The shapes of one block's attention, in a `meta_twin`."""
-    blocks, shapes = family.blocks(twin), list[Shape]()
+    blocks = family.blocks(twin)
+    shapes = list[Shape]()
 
     def record(index: int, forward: Work, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Tensor:
         shapes.extend([Shape.of(q[:1], k)] * len(q) if settings.memory.split_attention else [Shape.of(q, k)])
@@ -119,8 +123,10 @@ def optimizer_bytes(
     parameters: Sequence[nn.Parameter], settings: TrainSettings, device: torch.device = _CPU
 ) -> tuple[int, int]:
     """The bytes of the optimizer's state, and of its step's temporary tensors."""
-    kind, given = tried_kind(settings, device), dict(settings.optimizer.arguments)
-    values, is_bf16 = sum(map(Tensor.numel, parameters)), settings.fine_tune.bf16_weights
+    kind = tried_kind(settings, device)
+    given = dict(settings.optimizer.arguments)
+    values = sum(map(Tensor.numel, parameters))
+    is_bf16 = settings.fine_tune.bf16_weights
     each = 4 * bool(settings.optimizer.ema_decay) + 2 * (is_bf16 and not settings.fine_tune.stochastic_rounding)
     is_chunked = not kind.all_at_once and (is_bf16 or settings.memory.fused_backward)
     at_once = min(values, VALUES_AT_ONCE) if is_chunked else values
@@ -142,8 +148,10 @@ def survey(
     device: torch.device = _CPU,
 ) -> Costs:
     """Measure a step of `model`, whose trainable parameters are set. `text_parts` may be streamed."""
-    twin, calls = meta_twin(model), defaultdict[int, list[_Call]](list)
-    blocks, parameters = family.blocks(twin), _trained(twin)
+    twin = meta_twin(model)
+    calls = defaultdict[int, list[_Call]](list)
+    blocks = family.blocks(twin)
+    parameters = _trained(twin)
     if not (settings.text_encoder.is_in_use or any(map(_trained, family.text_parts(twin)))):
         batch = replace(batch, texts=[family.prepare_text(twin, batch.texts[0], _META, dtype)] * len(batch.texts))
 
@@ -170,7 +178,8 @@ def survey(
     def counted(index: int, number: int, how: str) -> Passes:
         args, has_grad = calls[index][number]
         if has_grad and how == OFFLOADED:
-            size, (held, peak) = bytes_of(args[:1]), counted(index, number, CHECKPOINTED)
+            size = bytes_of(args[:1])
+            (held, peak) = counted(index, number, CHECKPOINTED)
             return Passes(max(held - size, 0), peak + size)
         with torch.set_grad_enabled(has_grad):
             return _passes_of_block(blocks[index], args, how if has_grad else WHOLE, bool(settings.memory.compile))
@@ -181,15 +190,20 @@ def survey(
         kept = sum(one.kept for one in passes)
         return Passes(kept, kept + max(one.peak - one.kept for one in passes))
 
-    gradients, (state, stepping) = bytes_of(parameters) // shards, optimizer_bytes(parameters, settings, device)
+    gradients = bytes_of(parameters) // shards
+    (state, stepping) = optimizer_bytes(parameters, settings, device)
     resident = (bytes_of(twin.parameters()) + state) // shards
     resident += 2 * max(bytes_of(one.parameters()) for one in blocks) * (shards > 1)
     left = [bytes_of(_trained(one)) // shards for one in blocks]
     if settings.memory.fused_backward:  # its steps come in the middle of the backward pass
         resident += stepping + min(gradients, VALUES_AT_ONCE * parameters[0].element_size())
-        left, gradients, stepping = [], 0, 0
+        left = []
+        gradients = 0
+        stepping = 0
     elif settings.accumulation > 1 or settings.slider.pairs or objective_for(settings).auxiliary:
-        resident, left, gradients = resident + gradients, [], 0
+        resident = resident + gradients
+        left = []
+        gradients = 0
     return Costs(
         resident,
         [bytes_of(streamable(one)) for one in blocks],

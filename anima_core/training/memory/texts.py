@@ -25,7 +25,8 @@ def _key(text: EncodedText) -> bytes:
 
 class TextMemo:
     def __init__(self, prepare: Callable[[EncodedText], EncodedText]) -> None:
-        self._prepare, self._size = prepare, 0
+        self._prepare = prepare
+        self._size = 0
         self._in_ram: dict[bytes, EncodedText] = {}
         self._on_device: dict[bytes, EncodedText] = {}
 
@@ -45,4 +46,5 @@ class TextMemo:
         while self._on_device:
             key, text = self._on_device.popitem()
             if self._size + (size := bytes_of(text.values())) <= MAX_BYTES:
-                self._in_ram[key], self._size = {name: t.cpu() for name, t in text.items()}, self._size + size
+                self._in_ram[key] = {name: t.cpu() for name, t in text.items()}
+                self._size = self._size + size

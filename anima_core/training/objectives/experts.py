@@ -41,10 +41,8 @@ class OneExpertLoss(FlowLoss):
         is_high = batch.sigma >= self.boundary
         if (is_astray := is_high != is_high[0]).any():
             side: dict[str, Any] = {"min_timestep" if is_high[0] else "max_timestep": self.boundary * TIMESTEPS}
-            generator, tokens = (
-                torch.Generator().manual_seed(seed_of("expert", *batch.seeds)),
-                batch.noise[0, 0, 0].numel() // 4,
-            )
+            generator = torch.Generator().manual_seed(seed_of("expert", *batch.seeds))
+            tokens = batch.noise[0, 0, 0].numel() // 4
             redrawn = replace(self.settings, **side).draw_sigmas(len(is_high), tokens, generator)
             batch = replace(batch, sigma=torch.where(is_astray, redrawn, batch.sigma))
         return [batch]

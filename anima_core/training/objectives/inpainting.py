@@ -18,11 +18,14 @@ from .flow import FlowLoss
 
 def random_mask(height: int, width: int, seed: int) -> Tensor:
     """Draw one to three boxes, ellipses or brush strokes. A fifth are inverted, which teaches outpainting."""
-    rng, image = random.Random(f"mask {seed}"), Image.new("1", (width, height))
+    rng = random.Random(f"mask {seed}")
+    image = Image.new("1", (width, height))
     draw = ImageDraw.Draw(image)
     for _ in range(rng.randint(1, 3)):
         points = [(rng.uniform(0, width), rng.uniform(0, height)) for _ in range(4)]
-        (x, y), across, down = points[0], width * rng.uniform(0.1, 0.35), height * rng.uniform(0.1, 0.35)
+        (x, y) = points[0]
+        across = width * rng.uniform(0.1, 0.35)
+        down = height * rng.uniform(0.1, 0.35)
         if shape := rng.choice((draw.rectangle, draw.ellipse, None)):
             shape((x - across, y - down, x + across, y + down), fill=1)
         else:

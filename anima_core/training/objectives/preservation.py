@@ -59,7 +59,8 @@ class Preservation(Settings, AuxiliaryObjective):
         if not (count and data.preserved):
             return None
         seed = seed_of(self.name, *like.seeds)
-        generator, rng = torch.Generator().manual_seed(seed), random.Random(seed)
+        generator = torch.Generator().manual_seed(seed)
+        rng = random.Random(seed)
         return Batch(
             like.latents[:count],
             [data.read_text(rng.choice(data.preserved)) for _ in range(count)],

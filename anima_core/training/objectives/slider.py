@@ -80,7 +80,8 @@ class PromptSliderLoss(Objective):
     slider: Slider
 
     def batches_from(self, data: CachedDataset, batch: Batch) -> list[Batch]:
-        entries, triples = dict(data.extra_texts), self.slider.triples()
+        entries = dict(data.extra_texts)
+        triples = self.slider.triples()
         require(triples[0][1] in entries, "The slider's prompts are not cached. Call cache_for_run on the dataset.")
         chosen = [random.Random(f"subject {seed}").choice(triples) for seed in batch.seeds]
         texts = [data.read_text(entries[triple[part]]) for part in range(3) for triple in chosen]
@@ -88,10 +89,13 @@ class PromptSliderLoss(Objective):
 
     def losses(self, denoiser: Denoiser, batch: Batch) -> Tensor:
         x, sigma = (send(part, denoiser.device, torch.float32) for part in (batch.noise, batch.sigma))
-        count, strength, steps = len(x), batch.strength, self.slider.sampling_steps
+        count = len(x)
+        strength = batch.strength
+        steps = self.slider.sampling_steps
         texts = [batch.texts[start : start + count] for start in range(0, 3 * count, count)]
         with torch.no_grad():
-            condition, stride = denoiser.condition(texts[0], strength=strength), (1 - sigma) / steps
+            condition = denoiser.condition(texts[0], strength=strength)
+            stride = (1 - sigma) / steps
             for step in range(steps):  # with the LoRA on, so that it sees what it draws itself
                 x = x - stride.view(-1, 1, 1, 1, 1) * denoiser.velocity(x, 1 - step * stride, condition, strength)
             neutral, positive, negative = (
@@ -107,5 +111,6 @@ class PairSliderLoss(FlowLoss):
     """The flow loss of each image at strength 1, and with the same noise, of its partner at -1."""
 
     def batches_from(self, data: CachedDataset, batch: Batch) -> list[Batch]:
-        partners, own = torch.stack([control[LATENTS] for control in batch.controls]), replace(batch, controls=())
+        partners = torch.stack([control[LATENTS] for control in batch.controls])
+        own = replace(batch, controls=())
         return [own, replace(own, latents=partners, strength=-1, images=())]

@@ -18,7 +18,8 @@ def _stepped(device: torch.device | str, fused: bool) -> Tensor:
     for step in (1, 2, 3) if fused else (1, 3):
         parameter.grad = (values * step).cos().to(device)
         if fused:
-            optimizer.grad_scale, optimizer.found_inf = None, torch.full((), float(step == 2), device=device)
+            optimizer.grad_scale = None
+            optimizer.found_inf = torch.full((), float(step == 2), device=device)
         optimizer.step()
     return parameter.detach().cpu()
 

@@ -13,7 +13,8 @@ from .updater import StepResult, Updater
 
 def _backward(updater: Updater, loss: Tensor) -> Tensor:
     """Step each chunk of parameters as soon as it has its gradients. Returns the norm of the whole gradient."""
-    waiting, norms = {number: len(chunk) for number, (_, chunk) in enumerate(updater.chunks)}, list[Tensor]()
+    waiting = {number: len(chunk) for number, (_, chunk) in enumerate(updater.chunks)}
+    norms = list[Tensor]()
 
     def update(number: int) -> None:
         parameters = [master.parameter for master in updater.chunks[number][1]]

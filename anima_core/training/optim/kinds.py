@@ -142,7 +142,8 @@ def _unlisted(path: str, title: str = "", **more: Any) -> Kind:
 
 def _easy(path: str, **more: Any) -> Kind:
     """LoRA Easy Training Scripts has its own copies of these, with the same defaults."""
-    ours, title = f"pytorch_optimizer.{path.partition('.')[2]}", f"LoraEasyCustomOptimizer.{path}"
+    ours = f"pytorch_optimizer.{path.partition('.')[2]}"
+    title = f"LoraEasyCustomOptimizer.{path}"
     return _unlisted(ours, title, stands_in_for="LoRA Easy Training Scripts", **more)
 
 

@@ -28,7 +28,8 @@ class _InstalledOnly:
     """An import finder that hides the working directory from one thread. Others in a host keep their `sys.path`."""
 
     def __init__(self) -> None:
-        self.thread, self.here = threading.get_ident(), Path.cwd().resolve()
+        self.thread = threading.get_ident()
+        self.here = Path.cwd().resolve()
         own = [*site.getsitepackages(), *sysconfig.get_paths().values(), sys.prefix]
         self.is_pythons_own = self.here in {Path(folder).resolve() for folder in own}
 
@@ -63,7 +64,7 @@ def load_class(title: str, module: str, name: str, requirement: str) -> Any:
     except Exception as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]
         state = "is not installed" if is_absent else f"cannot be imported ({first_line(error)})"
-        command = install_command(requirement, *["--upgrade"] * (not is_absent))
+        command = install_command(requirement, *(["--upgrade"] if not is_absent else []))
         raise MissingPackage(
             f"The optimizer {title} needs the package {requirement}, which {state}. Install it with: {command}"
         ) from error

@@ -10,14 +10,17 @@ from torch import nn
 
 from ...runtime.shards import local
 
-_INITIAL_SCALE, _GROWTH_INTERVAL = 2.0**16, 1000
+_INITIAL_SCALE = 2.0**16
+_GROWTH_INTERVAL = 1000
 
 
 class LossScaler:
     """Like `torch.amp.GradScaler`, but a step that overflows is repeated at half the scale, so no data is skipped."""
 
     def __init__(self, enabled: bool) -> None:
-        self.enabled, self.scale, self.steps_at_scale = enabled, _INITIAL_SCALE if enabled else 1.0, 0
+        self.enabled = enabled
+        self.scale = _INITIAL_SCALE if enabled else 1.0
+        self.steps_at_scale = 0
 
     def unscale(self, parameters: Iterable[nn.Parameter]) -> None:
         if self.scale != 1:
@@ -27,14 +30,16 @@ class LossScaler:
         """Halve the scale after an overflow. Returns False if it is 1 already."""
         if self.scale <= 1:
             return False
-        self.scale, self.steps_at_scale = self.scale / 2, 0
+        self.scale = self.scale / 2
+        self.steps_at_scale = 0
         return True
 
     def update(self) -> None:
         """Count a step without overflow."""
         self.steps_at_scale += 1
         if self.enabled and self.steps_at_scale == _GROWTH_INTERVAL:
-            self.scale, self.steps_at_scale = self.scale * 2, 0
+            self.scale = self.scale * 2
+            self.steps_at_scale = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss_scale": [self.scale, self.steps_at_scale]}

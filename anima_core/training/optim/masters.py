@@ -19,7 +19,8 @@ class Master:
 
     def __init__(self, parameter: nn.Parameter, whole: bool, stochastic: bool) -> None:
         """`whole` gives the optimizer all rows of a sharded parameter, in every process."""
-        self.parameter, self.whole = parameter, whole
+        self.parameter = parameter
+        self.whole = whole
         self.is_bf16 = parameter.dtype == torch.bfloat16
         self.is_direct = not (self.is_bf16 or is_sharded(parameter))
         self.remainder = None
@@ -46,18 +47,23 @@ class Master:
     def open(self) -> None:
         if self.is_direct or self.parameter.grad is None:
             return
-        value, grad = self.value(), local(self.parameter.grad).float()
+        value = self.value()
+        grad = local(self.parameter.grad).float()
         if self.whole:
-            value, grad = gathered(value, self.parameter), gathered(grad, self.parameter)
-        self.tensor.data, self.parameter.grad = value, None
+            value = gathered(value, self.parameter)
+            grad = gathered(grad, self.parameter)
+        self.tensor.data = value
+        self.parameter.grad = None
         self.tensor.grad = grad
 
     def close(self, seed: int) -> None:
         if self.is_direct or self.tensor.grad is None:
             return
         value = own_rows(self.tensor.data, self.parameter) if self.whole else self.tensor.data
-        self.tensor.grad, self.tensor.data = None, value.new_empty(0)
-        weight, bits = local(self.parameter), value.view(torch.int32)
+        self.tensor.grad = None
+        self.tensor.data = value.new_empty(0)
+        weight = local(self.parameter)
+        bits = value.view(torch.int32)
         if self.is_bf16 and self.remainder is None:
             generator = torch.Generator(value.device).manual_seed(seed)
             rounding_noise = torch.randint(

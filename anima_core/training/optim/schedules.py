@@ -46,9 +46,11 @@ def _wave(progress: float) -> float:
 
 def _annealed(s: OptimizerSettings, step: int, total: int) -> float:
     """Each cycle has its share of the warm-up. The last one takes the steps that are left over."""
-    length, warmup = max(total // s.cycles, 1), _steps(s.warmup, total) // s.cycles
+    length = max(total // s.cycles, 1)
+    warmup = _steps(s.warmup, total) // s.cycles
     cycle = min(step // length, s.cycles - 1)
-    done, peak = step - cycle * length, max(s.cycle_decay**cycle, s.min_rate)
+    done = step - cycle * length
+    peak = max(s.cycle_decay**cycle, s.min_rate)
     if done < warmup:
         height = (done + 1) / (warmup + 1)
     else:
@@ -59,15 +61,19 @@ def _annealed(s: OptimizerSettings, step: int, total: int) -> float:
 
 def scheduled_rate(s: OptimizerSettings, step: int, total: int) -> float:
     """Compute the learning rate for a step, counted from 0."""
-    schedule, rate, warmup = "constant" if s.is_schedule_free else s.schedule, s.learning_rate, _steps(s.warmup, total)
+    schedule = "constant" if s.is_schedule_free else s.schedule
+    rate = s.learning_rate
+    warmup = _steps(s.warmup, total)
     if schedule in _ANNEALING:
         return rate * _annealed(s, step, total)
     if step < warmup:
         return rate * (step + 1) / (warmup + 1)
-    done, length = step - warmup, max(total - warmup, 1)
+    done = step - warmup
+    length = max(total - warmup, 1)
     if schedule == "warmup_stable_decay":
         stable = max(length - _steps(s.decay_steps, total), 0)
-        done, length = max(done - stable, 0), max(length - stable, 1)
+        done = max(done - stable, 0)
+        length = max(length - stable, 1)
     if schedule.startswith("constant"):
         return rate
     if schedule == "inverse_sqrt":

@@ -120,7 +120,7 @@ class OptimizerSettings(Settings):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
             count = len(_numbers(default))
-            wanted = f"no {name}" if not count else f"{name} of {count} numbers" if count > 1 else f"one {name}"
+            wanted = {0: f"no {name}", 1: f"one {name}"}.get(count, f"{name} of {count} numbers")
             require(len(_numbers(getattr(self, name))) == count, f"{kind.title} takes {wanted}.")
         typed = {name: value for name, value in given.items() if name in kind.arguments}
         for name, value in typed.items():
@@ -146,7 +146,8 @@ class OptimizerSettings(Settings):
         require("lr" not in given, "The learning rate does not go among the optimizer's arguments. Set learning_rate.")
         if (kind.is_listed and not given) or not (cls := self._installed_class()):
             return
-        known, idle = arguments_of(cls), self._idle_arguments(cls)
+        known = arguments_of(cls)
+        idle = self._idle_arguments(cls)
         problems = [
             f"{kind.title}'s {name} must be {wanted}, not {value!r}."
             for name, value in given.items()
@@ -167,7 +168,8 @@ class OptimizerSettings(Settings):
 
     def notes(self) -> list[str]:
         """Say which class runs in place of another, which arguments it ignores, or that its package is missing."""
-        kind, notes = KINDS[self.kind], []
+        kind = KINDS[self.kind]
+        notes = []
         if kind.stands_in_for:
             notes.append(
                 f"{kind.title} is part of {kind.stands_in_for}. Another implementation, from {kind.package}, runs in "
@@ -207,8 +209,8 @@ class OptimizerSettings(Settings):
         """List the settings that differ from their defaults, but have no effect with the other settings."""
         unscheduled = self.is_schedule_free or self.sets_own_rate
         unread = [name for name, readers in READ_BY.items() if unscheduled or self.schedule not in readers]
-        unread += ["schedule"] * (unscheduled and self.schedule != "constant_with_warmup")
-        unread += ["learning_rate", "warmup"] * self.sets_own_rate
+        unread += ["schedule"] if unscheduled and self.schedule != "constant_with_warmup" else []
+        unread += ["learning_rate", "warmup"] if self.sets_own_rate else []
         return [name for name in unread if getattr(self, name) != getattr(OptimizerSettings, name)]
 
     def rate_at(self, step: int, total: int) -> float:
@@ -217,7 +219,8 @@ class OptimizerSettings(Settings):
 
     def build(self, parameters: Sequence[nn.Parameter] | Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
         """Create the optimizer for parameters or parameter groups."""
-        kind, first = KINDS[self.kind], parameters[0]
+        kind = KINDS[self.kind]
+        first = parameters[0]
         cls = kind.load()
         idle = self._idle_arguments(cls)
         given = {name: value for name, value in self.given_arguments.items() if name not in idle}

@@ -47,7 +47,8 @@ class _Writer:
     """A plain value stays as it is, and any other becomes a list that starts with its kind."""
 
     def __init__(self, package: str, device: torch.device) -> None:
-        self.package, self.device = package, device
+        self.package = package
+        self.device = device
         self.live: dict[int, str] = {}
         self.tensors: dict[str, Tensor] = {}
         self._keys: dict[int, str] = {}
@@ -104,7 +105,10 @@ class _Reader:
     def __init__(
         self, package: str, device: torch.device, live: Mapping[str, Any], tensor_at: Callable[[str], Tensor]
     ) -> None:
-        self.package, self.device, self.live, self.tensor_at = package, device, live, tensor_at
+        self.package = package
+        self.device = device
+        self.live = live
+        self.tensor_at = tensor_at
         self._tensors: dict[str, Tensor] = {}
 
     def read(self, written: Any) -> Any:

@@ -59,12 +59,11 @@ def optimizer_state(updater: Updater, names: Iterable[str]) -> tuple[Weights, di
             if _is_split(updater, parameter, value):
                 split[key] = value
             else:
-                entries[key], readers[key] = Entry(tuple(value.shape), value.dtype), value.detach
+                entries[key] = Entry(tuple(value.shape), value.dtype)
+                readers[key] = value.detach
         for key, rows in split.items():
-            entries[key], readers[key] = (
-                Entry(tuple(parameter.shape), rows.dtype),
-                partial(_whole, key, rows, parameter),
-            )
+            entries[key] = Entry(tuple(parameter.shape), rows.dtype)
+            readers[key] = partial(_whole, key, rows, parameter)
     counters: dict[str, Any] = {"updates": updater.updates}
     if updater.kind.is_listed:
         counters["groups"] = updater.group_counters()
@@ -72,7 +71,8 @@ def optimizer_state(updater: Updater, names: Iterable[str]) -> tuple[Weights, di
     else:
         tensors, counters["snapshot"] = take_snapshot(updater, {p: name for name, p in named.items()})
         for key, tensor in tensors.items():
-            entries[key], readers[key] = Entry(tuple(tensor.shape), tensor.dtype), tensor.detach
+            entries[key] = Entry(tuple(tensor.shape), tensor.dtype)
+            readers[key] = tensor.detach
     return Weights("The training state", entries, lambda key: readers[key]()), counters
 
 
@@ -99,7 +99,8 @@ def _load_flat_state(
     for key in stored.entries:
         if key.startswith("optimizer/"):
             _, name, part = key.split("/")
-            parameter, tensor = named[name], stored.read(key)
+            parameter = named[name]
+            tensor = stored.read(key)
             tensor = own_rows(tensor, parameter).clone() if _is_split(updater, parameter, tensor) else tensor
             updater.state_of(parameter)[part] = (
                 tensor if counts_on_cpu and part == "step" else tensor.to(parameter.device)

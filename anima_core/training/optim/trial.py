@@ -141,7 +141,8 @@ def _measured(problem: _Problem, kind: Kind) -> Kind:
 
 @lru_cache(maxsize=32)
 def _tried(problem: _Problem) -> Kind:
-    kind, printed = KINDS[problem.settings.kind], io.StringIO()
+    kind = KINDS[problem.settings.kind]
+    printed = io.StringIO()
     try:
         with torch.inference_mode(False), torch.enable_grad(), installed_only(), redirect_stdout(printed):
             return _measured(problem, kind)
@@ -171,14 +172,17 @@ def _require_what_no_trial_shows(kind: Kind, lora: LoraSettings | None) -> None:
 
 def tried_kind(settings: TrainSettings, device: torch.device) -> Kind:
     """Return the run's kind of optimizer with its needs as measured on this device, or refuse it."""
-    optimizer, lora = settings.optimizer, settings.lora
+    optimizer = settings.optimizer
+    lora = settings.lora
     kind = KINDS[optimizer.kind]
     if kind.is_listed and all(name in kind.arguments for name, _ in optimizer.arguments):
         return kind
     _require_what_no_trial_shows(kind, lora)
     arguments: Any = {name: getattr(optimizer, name) for name in ("kind", "betas", "eps", "weight_decay", "arguments")}
     plain = OptimizerSettings(1.0 if optimizer.estimates_rate else 1e-3, max_grad_norm=_GRAD_NORM, **arguments)
-    shapes: _Shapes = ((36,), (1, 6, 36)) if not lora else ((36,),) if lora.dora else ()
+    shapes: _Shapes = ((36,), (1, 6, 36))
+    if lora:
+        shapes = ((36,),) if lora.dora else ()
     matrix = _QUANTIZED_MATRIX if kind.package == "bitsandbytes" else _MATRIX
     return _tried(_Problem(plain, device, bool(lora), matrix, shapes))
 
@@ -187,7 +191,8 @@ def state_bytes(settings: OptimizerSettings, kind: Kind, parameters: Sequence[Te
     """Count an unlisted kind's state. It may grow with the square of a side, so each shape is stepped on `meta`."""
     total = 0
     for shape, count in Counter(parameter.shape for parameter in parameters).items():
-        parameter, held = nn.Parameter(torch.empty(shape, device="meta")), []
+        parameter = nn.Parameter(torch.empty(shape, device="meta"))
+        held = []
         parameter.grad = torch.empty_like(parameter)
         with suppress(Exception), redirect_stdout(io.StringIO()):  # most make their state before they read a value
             updater = Updater([parameter], replace(settings, learning_rate=1, ema_decay=0), kind=kind)

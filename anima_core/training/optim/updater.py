@@ -43,15 +43,17 @@ class StepResult(NamedTuple):
 
 def group_name(group: dict[str, Any]) -> str:
     """Tell the groups of an optimizer apart. Each chunk has those of them that its parameters are in."""
-    return f"{float(group[LR_MULTIPLIER])!r}{' muon' * bool(group.get(_USE_MUON))}"
+    return f"{float(group[LR_MULTIPLIER])!r}{(' muon' if group.get(_USE_MUON) else '')}"
 
 
 def _chunked(masters: Sequence[Master], most: int) -> Iterator[list[Master]]:
-    chunk, size = list[Master](), 0
+    chunk = list[Master]()
+    size = 0
     for master in masters:
         if chunk and size + master.parameter.numel() > most:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(master)
         size += master.parameter.numel()
     yield chunk
@@ -74,14 +76,19 @@ class Updater:
         chunk_size: int | None = None,
     ) -> None:
         """`chunked` makes chunks of any parameters, for a caller of `step_chunk`. `kind` is as a trial measured it."""
-        kind, multipliers = kind or KINDS[settings.kind], multipliers or [1.0] * len(parameters)
+        kind = kind or KINDS[settings.kind]
+        multipliers = multipliers or [1.0] * len(parameters)
         require(
             len(set(multipliers)) == 1 or not (kind.one_rate or settings.sets_own_rate),
             f"{kind.title} finds one learning rate for all layers, so it cannot take LoRA+ or several rates.",
         )
         if kind.ignores_rate:
             note(f"In a short trial, the learning rate had no effect on {kind.title}. It seems to set its own.")
-        self.settings, self.kind, self.seed, self.device, self.updates = settings, kind, seed, parameters[0].device, 0
+        self.settings = settings
+        self.kind = kind
+        self.seed = seed
+        self.device = parameters[0].device
+        self.updates = 0
         self.is_mid_update = False
         """The weights are those of no step. The trainer resets it when its step is complete."""
         self.masters = {parameter: Master(parameter, not kind.elementwise, stochastic) for parameter in parameters}
@@ -145,7 +152,8 @@ class Updater:
         self._unfuse(reason)
         for state in filter(None, map(optimizer.state.get, groups[0]["params"])):
             state["step"].fill_(self.updates - 1)
-        is_bad, optimizer.found_inf = getattr(optimizer, "found_inf", None), None
+        is_bad = getattr(optimizer, "found_inf", None)
+        optimizer.found_inf = None
         if is_bad is None or not is_bad:
             optimizer.param_groups = groups
             optimizer.step()
@@ -216,7 +224,8 @@ class Updater:
 
     @torch.no_grad()
     def step_chunk(self, number: int) -> None:
-        (optimizer, chunk), self.is_mid_update = self.chunks[number], True
+        (optimizer, chunk) = self.chunks[number]
+        self.is_mid_update = True
         for master in chunk:
             master.open()
         if self.is_fused:
@@ -242,7 +251,8 @@ class Updater:
     def step_unless(self, rate: float, is_bad: Tensor) -> None:
         """Queue a step. If `is_bad` turns out true, nothing but `updates` has changed."""
         optimizer: Any = self.chunks[0][0]
-        optimizer.grad_scale, optimizer.found_inf = None, is_bad.float()
+        optimizer.grad_scale = None
+        optimizer.found_inf = is_bad.float()
         try:
             self.step(rate)
         finally:
@@ -295,7 +305,8 @@ class Updater:
         if master.whole:
             whole = {key: t for key, t in state.items() if isinstance(t, Tensor) and t.shape == parameter.shape}
             state = state | {key: own_rows(tensor, parameter) for key, tensor in whole.items()}
-        optimizer, value = self._optimizer_of[parameter], master.value().clone()
+        optimizer = self._optimizer_of[parameter]
+        value = master.value().clone()
         copy: Any = object.__new__(type(optimizer))
         vars(copy).update(vars(optimizer), state=defaultdict(dict, {value: dict(state)}))
         copy.param_groups = [self._group_of[master.tensor] | {"params": [value]}]

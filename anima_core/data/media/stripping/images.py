@@ -20,7 +20,12 @@ from ..images import Layers, decode_layers, png_bytes
 _EXIF_START = b"Exif\0\0"
 
 _JPEG_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")
-_APP0, _APP1, _APP2, _APP14, _START_OF_SCAN, _END_OF_IMAGE = 0xE0, 0xE1, 0xE2, 0xEE, 0xDA, 0xD9
+_APP0 = 0xE0
+_APP1 = 0xE1
+_APP2 = 0xE2
+_APP14 = 0xEE
+_START_OF_SCAN = 0xDA
+_END_OF_IMAGE = 0xD9
 _JPEG_CODING = {*range(0xC0, 0xD0), *range(0xDA, 0xE0)}
 """Frame and scan headers, and their tables."""
 _PLAIN_JFIF = b"JFIF\0\1\1\0\0\1\0\1\0\0"

@@ -49,7 +49,8 @@ class CaptionFiles:
     """One folder's caption files. `images` names all of its images and videos, trained or not."""
 
     def __init__(self, listing: Collection[str], images: Iterable[str], endings: Endings) -> None:
-        self._listing, self._endings = listing, endings
+        self._listing = listing
+        self._endings = endings
         self._images = set(images)
 
     @cached_property
@@ -93,7 +94,8 @@ class CaptionFiles:
             for start in (match.start() for match in _SEPARATOR.finditer(key)):
                 if key[:start] in self._bases:
                     split[name] = key[:start], key[start:]
-        uses, enough = Counter(ending for _, ending in split.values()), max(2, len(self._images) / 2)
+        uses = Counter(ending for _, ending in split.values())
+        enough = max(2, len(self._images) / 2)
         return {
             name: (base, ending)
             for name, (base, ending) in split.items()

@@ -171,7 +171,8 @@ def _text_of(field: _Field) -> str:
     text = field.text.encode(errors="replace").decode().replace("\r\n", "\n")
     if _ADDRESS.search(text):
         text = re.sub(r" {2,}", " ", _ADDRESS.sub("", text)).strip(" ,")
-    bare, is_plain = text.strip(), field.role is Role.CAPTION and _TEXT.intersection(_words_in(field.keys[-1]))
+    bare = text.strip()
+    is_plain = field.role is Role.CAPTION and _TEXT.intersection(_words_in(field.keys[-1]))
     if _NOT_TEXT.fullmatch(bare) or (not is_plain and _NO_CONTENT.fullmatch(bare)):
         return ""
     return "" if field.role is Role.BOOKKEEPING and len(bare.split()) < 4 else text
@@ -205,7 +206,8 @@ def read_fields(record: Any, joiner: str, plain_first: bool = False) -> Caption:
     def parts(text: str) -> list[str]:
         return list(filter(None, map(str.strip, re.split(f"\n|{re.escape(joiner.strip() or joiner)}", text))))
 
-    seen, tags = {part for line in lines for part in parts(line)}, []
+    seen = {part for line in lines for part in parts(line)}
+    tags = []
     for field in sorted((field for field in trained if field.keys != first), key=_rank):
         if (_is_named(field, "tags") and len(trained) == len(plain)) or not seen.issuperset(parts(field.text)):
             tags.append(field.text)

@@ -19,7 +19,9 @@ _FUNCTION_WORDS = frozenset(
     "a an the of in on at by to for from with and or is are was has her his their as wearing holding".split()
 )
 _BOORU_TAG = re.compile(r"\d\+?(girl|boy|other)s?|solo|\S*[^\W_]_[\w(]\S*")
-_MAX_WORDS, _MAX_CJK_LETTERS, _MOST = 4, 6, 0.75
+_MAX_WORDS = 4
+_MAX_CJK_LETTERS = 6
+_MOST = 0.75
 
 
 def _is_tag(part: str) -> bool:

@@ -49,7 +49,7 @@ def _process(t: Translation, config: Table) -> Table:
     process.name = ""
     if (kind := process.need("type", lower_text, _TRAINERS[0])) not in _TRAINERS:
         what = "training a slider" if "slider" in kind else "another kind of job"
-        instead = " For a slider, start from the template train_slider." * ("slider" in kind)
+        instead = " For a slider, start from the template train_slider." if "slider" in kind else ""
         raise AnimaError(
             f"its process is {kind}, which is {what}. Anima Nodes imports {', '.join(_TRAINERS)}.{instead}"
         )
@@ -57,7 +57,8 @@ def _process(t: Translation, config: Table) -> Table:
 
 
 def _set_files(t: Translation, model: Table, options: Table) -> None:
-    arch, label = model.get("arch", lower_text, "").partition(":")[0], model.label("name_or_path")
+    arch = model.get("arch", lower_text, "").partition(":")[0]
+    label = model.label("name_or_path")
     named = model.need("name_or_path", path, Path())
     if arch in ("wan21", "wan21_i2v"):
         models.use_repackaged_wan(t, label, named, models.start_wan(t, label, named.name, arch.endswith("i2v")))
@@ -85,7 +86,8 @@ def _layer_filter(t: Translation, table: Table, only_blocks: bool) -> Chooser:
 
 
 def _set_layers(t: Translation, network: Table, options: Table) -> None:
-    given, only_blocks = network.table("network_kwargs"), network.get("transformer_only", loose_flag, True)
+    given = network.table("network_kwargs")
+    only_blocks = network.get("transformer_only", loose_flag, True)
     set_layers(t, given, _FILTER_KEYS, _layer_filter(t, given, only_blocks))
     if t.is_wan and not only_blocks:
         network.lacks("transformer_only", "only the layers in Wan's blocks are trained")
@@ -97,10 +99,8 @@ def _set_layers(t: Translation, network: Table, options: Table) -> None:
 
 
 def _set_adapter(t: Translation, network: Table, options: Table) -> None:
-    kind, rank = (
-        network.get("type", lower_text, "lora"),
-        network.get("rank", positive_integer, network.get("linear", positive_integer, 4)),
-    )
+    kind = network.get("type", lower_text, "lora")
+    rank = network.get("rank", positive_integer, network.get("linear", positive_integer, 4))
     if kind not in ("lora", "lokr", "dora", "locon", "lycoris"):
         t.refuse(network.label("type"), f"an adapter of the kind {kind}")
     alpha = network.get("linear_alpha", non_negative, network.get("alpha", non_negative, 1.0))
@@ -108,10 +108,11 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
         t.start_adapter(network, "type rank linear linear_alpha alpha", rank, alpha or rank)
     else:
         t.start_adapter(network, "type rank linear", rank, rank)
-        unread = f" It ignores linear_alpha = {alpha:g}." * (alpha != rank and network.has("linear_alpha"))
+        unread = f" It ignores linear_alpha = {alpha:g}." if alpha != rank and network.has("linear_alpha") else ""
         t.differs.append(f"ai-toolkit sets alpha to the rank for this model, so the scale is 1.{unread}")
     if kind == "lokr":
-        factor, is_full = network.get("lokr_factor", integer), network.get("lokr_full_rank", loose_flag, True) or None
+        factor = network.get("lokr_factor", integer)
+        is_full = network.get("lokr_full_rank", loose_flag, True) or None
         t.set_network_args(network, "type lokr_factor lokr_full_rank", algo="lokr", factor=factor, full_matrix=is_full)
     else:
         network.ignore(["lokr_factor", "lokr_full_rank"], "it is for another kind of adapter")
@@ -141,7 +142,7 @@ def _set_memory(t: Translation, model: Table, train: Table) -> None:
         stored = model.get(key, lower_text, "qfloat8").partition("|")[0]
         if model.get(flag, loose_flag, is_quantized) and applies:
             t.set(model, f"{flag} {key}", **{ours: "fp8" if "float8" in stored else "int8"})
-            t.differs += [f"{model.label(key)} = {stored} became 8 bits, the fewest here."] * ("8" not in stored)
+            t.differs += [f"{model.label(key)} = {stored} became 8 bits, the fewest here."] if "8" not in stored else []
         else:
             model.ignore([flag, key], "only Wan's text encoder and a frozen model are quantized, when that is on")
 
@@ -149,7 +150,8 @@ def _set_memory(t: Translation, model: Table, train: Table) -> None:
 def _set_output(t: Translation, process: Table, name: str, per_step: int) -> None:
     folder = process.get("training_folder", path, Path("output"))
     t.set(process, "name training_folder", output_dir=folder / name, output_name=name)
-    save, logging = process.table("save"), process.table("logging")
+    save = process.table("save")
+    logging = process.table("logging")
     t.carry(save, "dtype", "save_precision", precision, "fp16")
     every = save.get("save_every", natural, 1000)
     t.set(save, "save_every", save_every_n_steps=max(every // per_step, 1) if every else None)
@@ -192,7 +194,8 @@ def translate(top: Table, t: Translation) -> None:
         _set_adapter(t, network, options)
     else:
         _set_fine_tune(t, model, options)
-    per_step, trigger = set_length(t, train), process.get("trigger_word", loose_text, "")
+    per_step = set_length(t, train)
+    trigger = process.get("trigger_word", loose_text, "")
     t.carry(process, "training_seed", "seed", integer)
     add_datasets(t, process, train, trigger)
     set_training(t, train, per_step)

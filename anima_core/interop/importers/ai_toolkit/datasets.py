@@ -39,11 +39,10 @@ _PREVIEW_SHIFT = 3.0
 
 
 def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
-    frames, rate = dataset.get("num_frames", positive_integer, 1), dataset.get("fps", non_negative, 24)
-    is_whole, shrinks = (
-        dataset.get("auto_frame_count", loose_flag),
-        dataset.get("shrink_video_to_frames", loose_flag, True),
-    )
+    frames = dataset.get("num_frames", positive_integer, 1)
+    rate = dataset.get("fps", non_negative, 24)
+    is_whole = dataset.get("auto_frame_count", loose_flag)
+    shrinks = dataset.get("shrink_video_to_frames", loose_flag, True)
     if frames == 1 and not is_whole:
         return {}
     if not t.is_wan:
@@ -99,7 +98,8 @@ def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> 
             t.refuse(dataset.label("type"), f"a dataset of the kind {kind}")
         folder = dataset.get("folder_path", path)
         place = dataset.get("dataset_path", path) or folder or dataset.need("folder_path", path, NO_FOLDER)
-        flips, is_reg = dataset.get("flip_x", loose_flag), dataset.get("is_reg", loose_flag)
+        flips = dataset.get("flip_x", loose_flag)
+        is_reg = dataset.get("is_reg", loose_flag)
         values = {
             "metadata_file" if place.suffix.lower() == ".json" else "image_dir": place,
             "is_reg": is_reg or None,
@@ -115,7 +115,9 @@ def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> 
         values |= _captions(t, dataset, trigger, bool(train.values.get("cache_text_embeddings")))
         sizes = [(side, side) for side in dataset.get("resolution", each(positive_integer)) or [512]]
         repeats = max(dataset.get("num_repeats", natural, 1), 1) * (2 if flips else 1)
-        t.differs += ["flip_x adds a mirrored copy of each image, so its folder's repeats are doubled."] * bool(flips)
+        t.differs += (
+            ["flip_x adds a mirrored copy of each image, so its folder's repeats are doubled."] if flips else []
+        )
         t.subsets.append(Subset(dataset.name, values | _masks(dataset) | _clips(t, dataset), sizes, repeats))
 
 
@@ -143,10 +145,8 @@ def add_samples(t: Translation, sample: Table, trigger: str) -> None:
     for index, item in enumerate(items):
         text, options = _with_options(t, item)
         has_own_seed = any(table.values.get("seed") is not None for table in (item, options))
-        frames, image = (
-            options.get("num_frames", positive_integer, 1),
-            options.get("ctrl_img", path) or options.get("ctrl_img_1", path),
-        )
+        frames = options.get("num_frames", positive_integer, 1)
+        image = options.get("ctrl_img", path) or options.get("ctrl_img_1", path)
         prompt = {
             "prompt": text.replace(TRIGGER_MARK, trigger).strip(),
             "negative_prompt": options.get("neg", _negative, ""),

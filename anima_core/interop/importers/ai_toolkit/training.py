@@ -41,8 +41,11 @@ def set_length(t: Translation, train: Table) -> int:
 
 
 def _set_schedule(t: Translation, train: Table, per_step: int) -> None:
-    name, given = train.get("lr_scheduler", _SCHEDULES, "constant"), train.table("lr_scheduler_params")
-    rate, factor, schedule = t.values["learning_rate"], 1.0, "constant"
+    name = train.get("lr_scheduler", _SCHEDULES, "constant")
+    given = train.table("lr_scheduler_params")
+    rate = t.values["learning_rate"]
+    factor = 1.0
+    schedule = "constant"
     given.ignore(["total_iters", "t_max", "t_0"], "ai-toolkit replaces it with its steps")
     if name.startswith("cosine"):  # its first restart would come after the last step
         floor = given.get("eta_min", non_negative, 0) / rate if rate else 0
@@ -65,7 +68,8 @@ def _set_schedule(t: Translation, train: Table, per_step: int) -> None:
 
 
 def set_training(t: Translation, train: Table, per_step: int) -> None:
-    name, given = train.get("optimizer", lower_text, "adamw"), train.table("optimizer_params")
+    name = train.get("optimizer", lower_text, "adamw")
+    given = train.table("optimizer_params")
     rate = train.get("unet_lr", non_negative, train.get("lr", non_negative, 1e-6))
     if name.startswith(("prodigy", "dadapt")) and rate < 0.1:
         t.to_do.append(f"{name} needs a learning_rate near 1. ai-toolkit prints that, but gives its layers {rate:g}.")
@@ -117,7 +121,8 @@ def _timestep_type(t: Translation, train: Table) -> str:
 
 def set_timesteps(t: Translation, train: Table) -> None:
     """ai-toolkit draws an index into 1000 timesteps, which it has sorted from pure noise down."""
-    kind, focus = _timestep_type(t, train), train.get("content_or_style", choice("balanced content style"), "balanced")
+    kind = _timestep_type(t, train)
+    focus = train.get("content_or_style", choice("balanced content style"), "balanced")
     first, last = train.get("min_denoising_steps", natural, 0), train.get("max_denoising_steps", natural, TIMESTEPS - 1)
     if first >= min(last, TIMESTEPS - 1):
         return t.problems.add("train.min_denoising_steps must be below train.max_denoising_steps, and below 999.")

@@ -104,7 +104,8 @@ def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
         t.carry(optimizer, "lr", "learning_rate", non_negative, 1.0 if "prodigy" in name or "dadapt" in name else 1e-3)
         if name == "automagic" and not optimizer.has("lr"):
             t.values["learning_rate"] = 0
-    releases, half_life = optimizer.get("gradient_release", loose_flag), optimizer.get("beta2_half_life", positive)
+    releases = optimizer.get("gradient_release", loose_flag)
+    half_life = optimizer.get("beta2_half_life", positive)
     optimizer.ignore(["kahan_sum", "foreach", "fused"], "updates are always exact, and the kernel is chosen for you")
     arguments = {key: optimizer.get(key, argument) for key in optimizer.rest()}
     if half_life and isinstance(betas := arguments.get("betas"), tuple):
@@ -112,7 +113,8 @@ def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
     is_class = any(package.module == "pytorch_optimizer" and package.spelling(name) for package in PACKAGES)
     ours = _OPTIMIZERS.get(name, f"pytorch_optimizer.{name}" if is_class else name)
     if name == "adamw_optimi" and arguments.keys() <= _OPTIMI_DEFAULTS.keys():
-        ours, arguments = "AdamW", _OPTIMI_DEFAULTS | arguments
+        ours = "AdamW"
+        arguments = _OPTIMI_DEFAULTS | arguments
     if name in ("adamw_optimi", "adamw8bitkahan"):
         t.differs.append(
             f"{name} sums bf16 updates by Kahan's method. {ours} needs none here, where no update is lost."
@@ -127,7 +129,8 @@ def _set_optimizer(t: Translation, config: Table, optimizer: Table) -> None:
 def _set_schedule(t: Translation, config: Table) -> None:
     if config.has("force_constant_lr"):
         return config.ignore(["lr_scheduler", "warmup_steps"], "force_constant_lr replaces it")
-    schedule, rate = config.get("lr_scheduler", choice("constant linear cosine"), "constant"), t.values["learning_rate"]
+    schedule = config.get("lr_scheduler", choice("constant linear cosine"), "constant")
+    rate = t.values["learning_rate"]
     if schedule == "cosine" and rate > _COSINE_FLOOR:
         t.set(config, "lr_scheduler", lr_scheduler="cosine_with_min_lr", lr_scheduler_min_lr_ratio=_COSINE_FLOOR / rate)
     else:

@@ -50,10 +50,8 @@ def _shapes(t: Translation, folder: Table) -> tuple[list[Size], list[float], lis
     sizes = folder.get("resolutions", each(_resolution), [])
     ends = [folder.get(key, positive, default) for key, default in (("min_ar", 0.5), ("max_ar", 2.0))]
     aspects = folder.get("ar_buckets", each(_aspect)) or ends
-    frames, has_buckets = (
-        folder.get("frame_buckets", each(positive_integer), []),
-        folder.get("enable_ar_bucket", loose_flag),
-    )
+    frames = folder.get("frame_buckets", each(positive_integer), [])
+    has_buckets = folder.get("enable_ar_bucket", loose_flag)
     folder.get("num_ar_buckets", positive_integer)
     if listed := folder.get("size_buckets", each(_size_bucket)):
         width, height, _ = max(listed, key=lambda bucket: bucket[0] * bucket[1])
@@ -72,7 +70,8 @@ def _shapes(t: Translation, folder: Table) -> tuple[list[Size], list[float], lis
 def _buckets(resolution: Size, aspects: list[float]) -> dict[str, Any]:
     if not aspects:
         return {"enable_bucket": False}
-    side, stretch = square_of(resolution)[0], math.sqrt(max(max(aspects), 1 / min(aspects)))
+    side = square_of(resolution)[0]
+    stretch = math.sqrt(max(max(aspects), 1 / min(aspects)))
     return {
         "bucket_reso_steps": _BUCKET_STEP,
         "min_bucket_reso": max(math.floor(side / stretch / _BUCKET_STEP), 1) * _BUCKET_STEP,
@@ -100,10 +99,8 @@ def _clips(t: Translation, frames: list[int], clip_mode: str) -> dict[str, Any]:
 def _captions(t: Translation, folder: Table) -> tuple[dict[str, Any], int]:
     """Return the caption settings, and the number of copies of each image that shuffling puts into an epoch."""
     copies = max(folder.get("cache_shuffle_num", natural, 0), folder.get("shuffle_tags", loose_flag, False))
-    prefix, separator = (
-        folder.get("caption_prefix", loose_text, ""),
-        folder.get("cache_shuffle_delimiter", loose_text, ","),
-    )
+    prefix = folder.get("caption_prefix", loose_text, "")
+    separator = folder.get("cache_shuffle_delimiter", loose_text, ",")
     values: dict[str, Any] = {"caption_prefix": prefix.strip() or None}
     if prefix and not prefix.endswith(" "):
         t.differs.append("caption_prefix is followed by a space here.")
@@ -129,9 +126,11 @@ def _add_folder(
         return folder.leave_out("that folder is trained, and validation needs images that are not")
     if folder.get("online_captions", loose_flag) or t.existing(place / "captions.json"):
         t.to_do.append(f"If captions.json has the captions of {place.name}, name it as that subset's metadata_file.")
-    (sizes, aspects, frames), (captions, copies) = _shapes(t, folder), _captions(t, folder)
+    (sizes, aspects, frames) = _shapes(t, folder)
+    (captions, copies) = _captions(t, folder)
     values = {"image_dir": place, "subfolders": False, "conditioning_data_dir": folder.get("mask_path", path)}
-    repeats, clips = folder.get("num_repeats", positive, 1) * copies, _clips(t, frames, clip_mode)
+    repeats = folder.get("num_repeats", positive, 1) * copies
+    clips = _clips(t, frames, clip_mode)
     for resolution in dict.fromkeys(sizes):
         for_images, for_clips = (_nearest(one, resolution) for one in batches)
         parts = [(for_images, clips)]

@@ -75,7 +75,8 @@ def set_files(t: Translation, model: Table) -> None:
 
 def set_timesteps(t: Translation, model: Table) -> None:
     method = model.get("timestep_sample_method", choice("logit_normal uniform"), "logit_normal")
-    scale, shift = model.get("sigmoid_scale", positive, 1.0), model.get("shift", non_negative)
+    scale = model.get("sigmoid_scale", positive, 1.0)
+    shift = model.get("shift", non_negative)
     follows_size = model.get("flux_shift", loose_flag) and not shift
     if method == "uniform":
         values = timesteps.uniform(
@@ -111,7 +112,8 @@ def _anima_layers(t: Translation, model: Table) -> None:
 
 
 def set_adapter(t: Translation, model: Table, adapter: Table) -> None:
-    kind, rank = adapter.need("type", lower_text, "lora"), adapter.need("rank", positive_integer, 1)
+    kind = adapter.need("type", lower_text, "lora")
+    rank = adapter.need("rank", positive_integer, 1)
     if kind not in ("lora", "lokr"):
         t.refuse(adapter.label("type"), f"an adapter of the kind {kind}")
     t.start_adapter(adapter, "type rank", rank, adapter.get("alpha", positive, rank))

@@ -50,7 +50,8 @@ def recognises(document: Mapping[str, Any]) -> bool:
 def _set_files(t: Translation, config: Table, transformer: Table) -> None:
     if (kind := config.get("model_type", lower_text, "stable_diffusion_15")) != "anima":
         models.refuse_model("model_type" if config.has("model_type") else "the lack of model_type", kind.upper())
-    text_encoder, vae = config.table("text_encoder"), config.table("vae")
+    text_encoder = config.table("text_encoder")
+    vae = config.table("vae")
     base = config.get("base_model_name", path, Path("the base model"))
     t.set(config, "base_model_name", **{models.MODEL: base if models.is_single_file(base) else None})
     for part, ours in ((transformer, models.MODEL), (text_encoder, models.TEXT_ENCODER), (vae, "vae")):
@@ -87,27 +88,28 @@ def _set_adapter(t: Translation, config: Table, transformer: Table) -> None:
         t.refuse("peft_type", f"an adapter of the kind {kind.upper()}")
     is_lokr = kind == "lokr"
     rank_key, dora_key = ("lokr_dim", "lokr_weight_decompose") if is_lokr else ("lora_rank", "lora_decompose")
-    rank, alpha = config.get(rank_key, positive_integer, 16), config.get("lora_alpha", positive, 1.0)
+    rank = config.get(rank_key, positive_integer, 16)
+    alpha = config.get("lora_alpha", positive, 1.0)
     t.start_adapter(config, f"{rank_key} lora_alpha", rank, alpha)
     t.set_network_args(config, "peft_type", algo=kind if kind in ("loha", "lokr") else None)
     config.ignore(_LORA_KEYS if is_lokr else _LOKR_KEYS, "it is for another kind of adapter")
     if is_lokr:
-        factor, is_full = (
-            config.get("lokr_decompose_factor", integer),
-            config.get("lokr_full_matrix", loose_flag) or None,
-        )
+        factor = config.get("lokr_decompose_factor", integer)
+        is_full = config.get("lokr_full_matrix", loose_flag) or None
         t.set_network_args(config, "lokr_decompose_factor lokr_full_matrix", factor=factor, full_matrix=is_full)
     on_output = config.get("lokr_dora_on_output" if is_lokr else "lora_decompose_output_axis", loose_flag, is_lokr)
     if config.get(dora_key, loose_flag) and kind != "loha":
         t.set_network_args(config, dora_key, dora_wd=True)
-        t.differs += ["DoRA's magnitudes are along the input axis, the form that ComfyUI applies."] * on_output
+        t.differs += ["DoRA's magnitudes are along the input axis, the form that ComfyUI applies."] if on_output else []
     t.carry_if_on(config, "dropout_probability", "network_dropout", fraction)
     t.carry(config, "lora_model_name", "network_weights", path)
     set_layers(t, config, _FILTER_KEYS, _layer_filter(t, config))
     stored = transformer.get("weight_dtype", lower_text, "")
     if re.search("_8|w8|_4|gguf", stored):
         t.set(transformer, "weight_dtype", quantize="fp8" if stored.startswith("float") else "int8")
-        t.differs += [f"{stored.upper()} became 8-bit weights with 16-bit matmuls."] * (not stored.endswith("_8"))
+        t.differs += (
+            [f"{stored.upper()} became 8-bit weights with 16-bit matmuls."] if not stored.endswith("_8") else []
+        )
 
 
 def _set_fine_tune(t: Translation, config: Table, transformer: Table) -> None:
@@ -124,13 +126,11 @@ def _set_length(t: Translation, config: Table, transformer: Table) -> None:
     accumulation = t.carry(config, "gradient_accumulation_steps", "gradient_accumulation_steps", positive_integer, 1)
     epochs = t.carry(config, "epochs", "max_train_epochs", positive_integer, 100)
     t.problems.require(transformer.get("train", loose_flag, True), "transformer.train is off, so nothing is trained.")
-    stop, unit = (
-        transformer.get("stop_training_after", non_negative),
-        transformer.get("stop_training_after_unit", _UNITS),
-    )
+    stop = transformer.get("stop_training_after", non_negative)
+    unit = transformer.get("stop_training_after_unit", _UNITS)
     if unit not in (None, "never") and not (unit == "epoch" and (stop or 0) >= epochs):
         transformer.lacks("stop_training_after", f"the run trains for all its epochs, not for that many {unit}s")
-    spans = " A step never spans two epochs here." * (accumulation > 1)
+    spans = " A step never spans two epochs here." if accumulation > 1 else ""
     t.differs.append(
         "OneTrainer drops the images of each bucket that do not fill a batch. We train them, and have more buckets, "
         f"so an epoch can have a few more steps.{spans}"
@@ -138,11 +138,13 @@ def _set_length(t: Translation, config: Table, transformer: Table) -> None:
 
 
 def _set_interval(t: Translation, config: Table, key: str, ours: str, default: tuple[int, str]) -> None:
-    every, unit = config.get(key, non_negative, default[0]), config.get(f"{key}_unit", _UNITS, default[1])
+    every = config.get(key, non_negative, default[0])
+    unit = config.get(f"{key}_unit", _UNITS, default[1])
     if unit == "never" or not (every or unit == "always"):
         return
     if unit in _MINUTES:
-        every, unit = t.values["max_train_epochs"] // 10, "epoch"
+        every = t.values["max_train_epochs"] // 10
+        unit = "epoch"
         t.differs.append(f"{key} is a time, and we count steps or epochs. It became a tenth of the run.")
     steps = 1 if unit == "always" else every / t.values["gradient_accumulation_steps"]
     name, number = ("epochs", every) if unit == "epoch" else ("steps", steps)
@@ -155,7 +157,8 @@ def _set_output(t: Translation, config: Table) -> None:
     t.set(config, "output_model_destination", output_dir=file.parent, output_name=name)
     t.carry(config, "output_dtype", "save_precision", precision, "fp32")
     is_kohya = config.get("output_model_format", lower_text, "").startswith(("kohya", "legacy", "safetensors"))
-    t.set(config, "output_model_format", lora_key_style=("kohya" if is_kohya else "comfyui") if t.is_adapter else None)
+    key_style = "kohya" if is_kohya else "comfyui"
+    t.set(config, "output_model_format", lora_key_style=key_style if t.is_adapter else None)
     _set_interval(t, config, "save_every", "save", (0, "never"))
     for key, ours, default, is_on in (
         ("sample_after", "sample", (10, "minute"), bool(t.prompts)),

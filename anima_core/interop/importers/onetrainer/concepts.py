@@ -61,7 +61,8 @@ def _resolutions(value: Any) -> tuple[list[Size], bool]:
 
 
 def _shared_caption(t: Translation, text: Table) -> str | None:
-    source, file = text.get("prompt_source", choice("sample concept filename"), "sample"), text.get("prompt_path", path)
+    source = text.get("prompt_source", choice("sample concept filename"), "sample")
+    file = text.get("prompt_path", path)
     if source == "sample":
         return None
     if source == "concept" and file and (found := t.find_file(file)):
@@ -76,8 +77,10 @@ def _shared_caption(t: Translation, text: Table) -> str | None:
 
 
 def _captions(t: Translation, text: Table, variations: int | None) -> dict[str, Any]:
-    shuffle, drops = text.get("enable_tag_shuffling", loose_flag), text.get("tag_dropout_enable", loose_flag)
-    kept, separator = text.get("keep_tags_count", natural, 1), text.get("tag_delimiter", loose_text, ",")
+    shuffle = text.get("enable_tag_shuffling", loose_flag)
+    drops = text.get("tag_dropout_enable", loose_flag)
+    kept = text.get("keep_tags_count", natural, 1)
+    separator = text.get("tag_delimiter", loose_text, ",")
     dropout = text.get("tag_dropout_probability", fraction, 0) * bool(drops)
     for key, default, plain in (
         ("tag_dropout_mode", "full", "random"),
@@ -118,10 +121,8 @@ def add_concepts(t: Translation, config: Table) -> None:
 
     for concept in _entries(t, config, "concepts", "concept_file_name", "training_concepts/concepts.json"):
         old_kind = "validation" if concept.get("validation_concept", loose_flag) else "standard"
-        kind, repeats = (
-            concept.get("type", choice("standard validation prior_prediction"), old_kind),
-            _repeats(t, concept),
-        )
+        kind = concept.get("type", choice("standard validation prior_prediction"), old_kind)
+        repeats = _repeats(t, concept)
         if kind == "prior_prediction":
             t.refuse(concept.label("type"), "prior prediction")
         if not repeats or (kind == "validation" and not validates):

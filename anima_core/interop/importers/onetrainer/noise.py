@@ -44,7 +44,8 @@ def set_timesteps(t: Translation, config: Table) -> None:
     low, high = config.get("min_noising_strength", fraction, 0), config.get("max_noising_strength", fraction, 1)
     if low >= high:
         return t.problems.add("min_noising_strength must be below max_noising_strength.")
-    shift, is_whole = config.get("timestep_shift", positive, 1.0), (low, high) == (0, 1)
+    shift = config.get("timestep_shift", positive, 1.0)
+    is_whole = (low, high) == (0, 1)
     if config.get("dynamic_timestep_shifting", loose_flag):
         if name == "logit_normal" and is_whole and not bias:
             return t.set(config, _KEYS, **timesteps.logit_normal(weight + 1) | {"timestep_sampling": "flux_shift"})
@@ -61,14 +62,16 @@ def set_timesteps(t: Translation, config: Table) -> None:
     if name in ("logit_normal", "heavy_tail", "beta"):
         sigmas = shifted(low + (high - low) * points, shift)
     else:
-        sigmas, limits = low + (high - low) * shifted(points, shift), (low, high)
+        sigmas = low + (high - low) * shifted(points, shift)
+        limits = (low, high)
     timesteps.set_nearest(t, config, _KEYS, sigmas, weights, limits)
 
 
 def set_loss(t: Translation, config: Table, scale: float) -> None:
     """`scale` is the factor of `loss_scaler`."""
     strengths = {key: config.get(key, non_negative, default) for key, default in _LOSSES.items()}
-    strongest, delta = max(strengths, key=strengths.__getitem__), config.get("huber_delta", positive, 1.0)
+    strongest = max(strengths, key=strengths.__getitem__)
+    delta = config.get("huber_delta", positive, 1.0)
     t.problems.require(strengths[strongest], f"one of {', '.join(_LOSSES)} must be above 0.")
     if strongest in ("mse_strength", "mae_strength"):
         t.set(config, strongest, loss_type="l2" if strongest == "mse_strength" else "l1")

@@ -30,7 +30,8 @@ def scaler(t: Translation, config: Table, key: str) -> int:
 
 
 def _set_rate(t: Translation, config: Table, transformer: Table) -> None:
-    rate, scale = config.get("learning_rate", non_negative, 3e-6), scaler(t, config, "learning_rate_scaler")
+    rate = config.get("learning_rate", non_negative, 3e-6)
+    scale = scaler(t, config, "learning_rate_scaler")
     rate = transformer.get("learning_rate", non_negative, rate)
     origin = transformer if transformer.has("learning_rate") else config
     t.set(origin, "learning_rate", learning_rate=rate * math.sqrt(scale))
@@ -42,7 +43,8 @@ def _set_rate(t: Translation, config: Table, transformer: Table) -> None:
 
 def _set_schedule(t: Translation, config: Table) -> None:
     name = config.get("learning_rate_scheduler", choice(_SCHEDULES), "constant")
-    floor, cycles = config.get("learning_rate_min_factor", fraction, 0), config.get("learning_rate_cycles", positive, 1)
+    floor = config.get("learning_rate_min_factor", fraction, 0)
+    cycles = config.get("learning_rate_cycles", positive, 1)
     values: dict[str, Any] = {"lr_scheduler": name if name in ("linear", "cosine") else "constant"}
     if name == "cosine_with_restarts" or (name == "cosine" and floor):
         values = {"lr_scheduler": "cosine_with_min_lr", "lr_scheduler_min_lr_ratio": floor or None}
@@ -52,7 +54,7 @@ def _set_schedule(t: Translation, config: Table) -> None:
         falls = cycles if "hard" in name else 2 * cycles  # a soft cycle falls and rises again
         values |= {"lr_scheduler_num_cycles": max(round(falls), 1)}
         values |= {"lr_scheduler": "cosine_with_restarts"} if "hard" in name else {}
-        t.differs += ["learning_rate_cycles is rounded."] * (falls != values["lr_scheduler_num_cycles"])
+        t.differs += ["learning_rate_cycles is rounded."] if falls != values["lr_scheduler_num_cycles"] else []
     elif name == "rex":
         values = {"lr_scheduler": "rex", "lr_scheduler_min_lr_ratio": floor or None}
     elif name == "custom":
@@ -62,10 +64,8 @@ def _set_schedule(t: Translation, config: Table) -> None:
 
 def _warmup(t: Translation, config: Table) -> float:
     """OneTrainer reads a number up to 1 as a fraction of the run, and we one below 1."""
-    written, accumulation = (
-        config.get("learning_rate_warmup_steps", non_negative, 200),
-        t.values["gradient_accumulation_steps"],
-    )
+    written = config.get("learning_rate_warmup_steps", non_negative, 200)
+    accumulation = t.values["gradient_accumulation_steps"]
     if written > 1 and accumulation > 1:
         t.differs.append(
             f"OneTrainer counts its warm-up and intervals in batches, so they are divided by {accumulation}."
@@ -91,7 +91,8 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
     optimizer.values = remembered | optimizer.values  # a preset has its arguments only there
     config.ignore(["optimizer_defaults"], "it only fills in what the chosen optimizer's own table leaves out")
     ours, defaults = OPTIMIZERS.get(name, ("", {"weight_decay": None}))
-    arguments, warmup = _arguments(optimizer, defaults), _warmup(t, config)
+    arguments = _arguments(optimizer, defaults)
+    warmup = _warmup(t, config)
     if name.startswith("prodigy_plus") and optimizer.values.get("eps", 0) is None:
         arguments["eps"] = "None"  # which selects Adam-atan2
     _set_rate(t, config, transformer)
@@ -110,12 +111,10 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
     optimizer.ignore(optimizer.rest(), f"it is no argument of {t.values['optimizer_type']} here")
     default_clip = 0 if "clip_grad_norm" in config.values else 1.0  # null turns it off
     t.set(config, "clip_grad_norm", max_grad_norm=config.get("clip_grad_norm", non_negative, default_clip))
-    decay, interval = (
-        config.get("ema_decay", fraction, 0.999),
-        config.get("ema_update_step_interval", positive_integer, 5),
-    )
+    decay = config.get("ema_decay", fraction, 0.999)
+    interval = config.get("ema_update_step_interval", positive_integer, 5)
     if config.get("ema", choice("off gpu cpu"), "off") != "off":
         t.set(config, "ema ema_decay ema_update_step_interval", ema_decay=decay ** (1 / interval))
-        t.differs += [f"The EMA is updated at every step, not every {interval}, with a decay to match."] * (
-            interval > 1
+        t.differs += (
+            [f"The EMA is updated at every step, not every {interval}, with a decay to match."] if interval > 1 else []
         )
