@@ -63,23 +63,30 @@ def resize(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def merge(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..families import open_model
-    from ..jobs.lora import merge_files
+    from ..jobs import lora as jobs
+    from ..methods.lora.files import open_adapter
     from ..methods.lora.strengths import Strengths
+    from ..weights.pretrained import open_file
 
-    encoder = args.text_encoder, args.text_encoder_out
-    require(all(encoder) == any(encoder), "--text-encoder and --text-encoder-out go together.")
+    encoder = args.text_encoder
+    require(bool(encoder) == bool(args.text_encoder_out), "--text-encoder and --text-encoder-out go together.")
     require(args.out != args.text_encoder_out, "--out and --text-encoder-out name the same file.")
-    (family, base) = open_model(args.model, args.llm_adapter)
+    family, base = open_model(args.model, args.llm_adapter)
     strengths = Strengths(args.strength, args.blocks)
-    print(merge_files(family, base, args.lora, strengths, args.out, args.precision, terminal, args.made_for, *encoder))
+    target = jobs.Target(args.out, precision=args.precision)
+    file = open_adapter(args.lora, family, family.skeleton(base))
+    if encoder:
+        print(jobs.merge_text(open_file(encoder), file, strengths, args.text_encoder_out, terminal))
+    if file.layers or not encoder:
+        print(jobs.merge(family, base, file, strengths, target, terminal, args.made_for))
 
 
 def extract(args: argparse.Namespace, terminal: Terminal) -> None:
     from ..families import open_model
     from ..jobs import lora as lora_jobs
 
-    (family, base) = open_model(args.model, args.llm_adapter)
-    (_, tuned) = open_model(args.tuned)
+    family, base = open_model(args.model, args.llm_adapter)
+    _, tuned = open_model(args.tuned)
     budget = lora_jobs.Budget(args.rank, args.keep)
     print(lora_jobs.extract(family, base, tuned, _target(args), budget, args.device, terminal))
 

@@ -109,7 +109,7 @@ def load_batch(
         cached = data.items[sample.item]
         generator = torch.Generator().manual_seed(sample.seed)
         source = cached.item.source
-        (width, height) = cached.item.bucket
+        width, height = cached.item.bucket
         variants = random.Random(sample.seed)  # a stream of its own, so that variants do not change the noise
         view = int(variants.random() * len(cached.all_latents))
         text = variants.choice(cached.all_texts)

@@ -119,7 +119,7 @@ class _Plans:
 
     def check(self, memory: MemorySettings) -> Finding:
         target = self.target
-        (want, wanted_drop) = self.reference
+        want, wanted_drop = self.reference
         with _training(
             _stored(self.weights, target), self.batch, memory, target.device, target.dtype, target.observer
         ) as training:
@@ -160,7 +160,7 @@ class _FullStep:
         depth = sizes.config.depth
         figures = {"step_s": seconds, "peak_gb": peak / 1e9, "estimate_gb": estimate / 1e9, "tflops": rate / 1e12}
         target.report.figures |= {name: round(value, 4) for name, value in figures.items()}
-        (fits, memory) = against_estimate(peak, estimate)
+        fits, memory = against_estimate(peak, estimate)
         work = planner.workload([batch])
         is_fast = not backend.is_gpu or seconds <= work.slowest_sound(rate)
         speed = f"{seconds:.2f} s a step at {sizes.side} px, {depth} blocks; matmuls run at {rate / 1e12:.3g} TFLOP/s"

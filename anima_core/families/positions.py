@@ -49,13 +49,13 @@ def rotation_matrices(by: Rotation, dtype: torch.dtype) -> Tensor:
 
 def _rotate_halves(x: Tensor, matrices: Tensor, sign: int) -> Tensor:
     """Two kernels, each of which reads one half of `x`."""
-    (a, b) = x.unflatten(-1, (2, -1)).chunk(2, dim=-2)
-    (for_a, for_b) = matrices.unbind(-3 if sign > 0 else -2)
+    a, b = x.unflatten(-1, (2, -1)).chunk(2, dim=-2)
+    for_a, for_b = matrices.unbind(-3 if sign > 0 else -2)
     return (a * for_a).addcmul_(b, for_b).flatten(-2)
 
 
 def _rotate_interleaved(x: Tensor, by: Rotation, sign: int) -> Tensor:
-    (cos, sin) = by
+    cos, sin = by
     pairs = torch.view_as_complex(x.float().contiguous().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.complex(cos, sin * sign)).flatten(-2).to(x.dtype)
 
@@ -88,6 +88,6 @@ def rotate(x: Tensor, by: Rotation | Tensor | None, neighbours: bool = False) ->
         return _Rotate.apply(_rotate_halves, x, matrices)
     if not torch.compiler.is_compiling() and backend_of(x.device).writes_strided_out:
         return _Rotate.apply(_rotate_interleaved, x, by)
-    (cos, sin) = by
-    (a, b) = x.unflatten(-1, (-1, 2)).chunk(2, dim=-1)  # torch.compile would save a `cat` for backward
+    cos, sin = by
+    a, b = x.unflatten(-1, (-1, 2)).chunk(2, dim=-1)  # torch.compile would save a `cat` for backward
     return (a * torch.stack([cos, sin], dim=-1) + b * torch.stack([-sin, cos], dim=-1)).flatten(-2).to(x.dtype)

@@ -21,7 +21,6 @@ from ..methods.lora.editing import Budget, Reduced, extracted, reduced
 from ..methods.lora.files import (
     adapter_weights,
     low_rank_part,
-    open_adapter,
     open_any_adapter,
     remapped,
     save_adapter,
@@ -36,7 +35,6 @@ from ..runtime.precision import DTYPES
 from ..weights.all_in_one import QWEN3, on_its_own
 from ..weights.lazy import Weights
 from ..weights.metadata import DEPTH_KEY, OWN_RUN_KEYS, SOURCE_KEY, USAGE_KEYS
-from ..weights.pretrained import open_file
 from ..weights.scaled import unpacked
 from ..weights.tensor_file import SUFFIX, write_weights
 
@@ -64,7 +62,7 @@ class Target:
     path: Path
     key_style: str = "comfyui"
     precision: str | None = None
-    """None is the source's for a resized or extracted LoRA, and otherwise fp32."""
+    """None is the source's for a resized or extracted LoRA, bf16 for a merged model, and otherwise fp32."""
     choose_path: ChoosePath | None = None
 
     def __post_init__(self) -> None:
@@ -190,18 +188,16 @@ def merge(
     base: Weights,
     file: AdapterFile,
     strengths: Strengths,
-    path: Path,
-    precision: str = "bf16",
+    target: Target,
     observer: Observer = QUIET,
     made_for: int = 0,
-    choose_path: ChoosePath | None = None,
 ) -> str:
-    require_new(path)
     require(bool(file.layers), f"{file.name} changes only the text encoder, which is no part of a checkpoint.")
-    weights = with_adapter(family, base, file, strengths, observer.note, DTYPES[precision], made_for)
-    weights = checkpoint_weights(family, weights, DTYPES[precision])
-    path = choose_path(weights, 0) if choose_path else path
-    if not (choose_path and path.exists()):
+    dtype = DTYPES[target.precision or "bf16"]
+    weights = with_adapter(family, base, file, strengths, observer.note, dtype, made_for)
+    weights = checkpoint_weights(family, weights, dtype)
+    path = target.choose_path(weights, 0) if target.choose_path else target.path
+    if not (target.choose_path and path.exists()):
         metadata = checkpoint_metadata(family, path.stem) | {"modelspec.merged_from": f"{base.name}, {file.name}"}
         write_weights(path, weights, metadata, observer, overwrite=False)
     left = f" Its {len(file.text_layers)} text encoder layers are no part of it." if file.text_layers else ""
@@ -217,26 +213,3 @@ def merge_text(
     weights = finite(text_with_adapter(encoder, file, strengths, None))
     write_weights(path, weights, dict(encoder.metadata), observer, overwrite=False)
     return f"{path.name} is {encoder.name} with the text encoder layers of {file.name} merged in."
-
-
-def merge_files(
-    family: Family[Any],
-    base: Weights,
-    lora: Path,
-    strengths: Strengths,
-    path: Path,
-    precision: str,
-    observer: Observer,
-    made_for: int,
-    encoder: Path | None,
-    encoder_out: Path | None,
-) -> str:
-    """Merge a LoRA file into the model, and its text encoder layers into `encoder` if that is given."""
-    require_new(path)
-    file = open_adapter(lora, family, family.skeleton(base))
-    reports = []
-    if encoder and encoder_out:
-        reports.append(merge_text(open_file(encoder), file, strengths, encoder_out, observer))
-    if file.layers or not encoder:
-        reports.append(merge(family, base, file, strengths, path, precision, observer, made_for))
-    return "\n".join(reports)

@@ -37,7 +37,7 @@ def relative_losses(entries: Iterable[dict[str, Any]]) -> dict[str, float]:
     if len(samples) < _MIN_SAMPLES:
         return {}
     images, steps, sigmas, losses = map(np.array, zip(*samples, strict=True))
-    (names, owners) = np.unique(images, return_inverse=True)
+    names, owners = np.unique(images, return_inverse=True)
     basis = np.hstack([_hats(sigmas), _hats(steps)])
     logs = np.log(losses)
     effects = np.zeros(len(names))

@@ -19,7 +19,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padd
     if not backend_of(x.device).unfolds_convolution(2, x.dtype):
         return F.conv2d(x, weight, bias, stride, padding)
     side = weight.shape[-1]
-    (count, _, height, width) = x.shape
+    count, _, height, width = x.shape
     rows, columns = ((length + 2 * padding - side) // stride + 1 for length in (height, width))
     result = x.new_empty(count, len(weight), rows, columns)
     step = max(_UNFOLDED_VALUES // (count * weight[0].numel() * columns), 1)

@@ -71,7 +71,7 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, rstd) = ctx.saved_tensors
+        x, rstd = ctx.saved_tensors
         weight = ctx.weight.float()
         normed = x.to(torch.float32, copy=True).mul_(rstd)
         wide = grad.to(torch.float32, copy=True)

@@ -39,7 +39,7 @@ def _parts(x: Tensor, count: int, dim: int = 0) -> tuple[Tensor, ...]:
 def _cast(layers: Sequence[LoraOperands], like: Tensor) -> tuple[Tensor, Tensor]:
     """Cast the LoRA weights, and join the layers' rows: `[layers * rank, inputs]` and `[layers * outputs, rank]`."""
     count = len(layers)
-    (rank, inputs) = layers[0].down.shape
+    rank, inputs = layers[0].down.shape
     outputs = layers[0].up.shape[0]
     downs = like.new_empty(count * rank, inputs)
     ups = like.new_empty(count * outputs, rank)
@@ -72,7 +72,7 @@ class _LoraMatmuls(torch.autograd.Function):
         grads = [grad.flatten(0, -2) for grad in outer]
         count = len(layers)
         scale = layers[0].scale
-        (downs, ups) = saved[2:] or _cast(layers, grads[0])
+        downs, ups = saved[2:] or _cast(layers, grads[0])
         grad_hidden = downs.new_empty(grads[0].shape[0], downs.shape[0])
         for grad, up, part in zip(grads, _parts(ups, count), _parts(grad_hidden, count, 1), strict=True):
             part.addmm_(grad, up, beta=0, alpha=scale)

@@ -35,7 +35,7 @@ class _CastMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        (weight, scale) = ctx.stored
+        weight, scale = ctx.stored
         grad_x = grad @ dense(weight, scale, grad.dtype) if ctx.needs_input_grad[0] else None
         return grad_x, None if x is None else _rows(grad).T @ _rows(x), None
 

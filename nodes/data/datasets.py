@@ -168,7 +168,7 @@ def sources_to_edit(node: Queued) -> list[Source]:
 
 def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
     chain = add_sources(earlier, sources, observer, paths.cache_folder(), paths.approved)
-    (sheet, file) = sheet_of(chain, observer)
+    sheet, file = sheet_of(chain, observer)
     report = chain.report()
     return io.NodeOutput(chain, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 

@@ -157,7 +157,7 @@ class AnimaSaveCheckpoint(io.ComfyNode):
     def execute(cls, model: Any, name: str, precision: str) -> io.NodeOutput:
         require_file_name("The name", name)
         observer = NodeObserver()
-        (family, weights) = opened_model(model, DTYPES[precision])
+        family, weights = opened_model(model, DTYPES[precision])
         family.skeleton(weights)
         path = ResultName("diffusion_models", name, "").path
         metadata = checkpoint_metadata(family, path.stem)

@@ -184,11 +184,10 @@ class AnimaMergeLoRA(_MakesFiles):
     ) -> io.NodeOutput:
         observer = NodeObserver()
         result = ResultName("diffusion_models", name, f"{_stem(lora_name)}_merged")
-        (family, base) = opened_model(model, DTYPES["fp32"])
+        family, base = opened_model(model, DTYPES["fp32"])
         strengths = Strengths(strength, block_strengths)
         file = opened(lora_name)[0]
-        report = lora_jobs.merge(
-            family, base, file, strengths, result.path, precision, observer, made_for, result.choose
-        )
+        target = lora_jobs.Target(result.path, precision=precision, choose_path=result.choose)
+        report = lora_jobs.merge(family, base, file, strengths, target, observer, made_for)
         _made.record([result.path], name)
         return io.NodeOutput(result.path.name, result.path.name, ui=observer.report(report))

@@ -99,8 +99,8 @@ class EvaAttention(nn.Module):
 
     def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
         def rotated(heads: Tensor) -> Tensor:
-            (even, odd) = heads.unflatten(-1, (-1, 2)).unbind(-1)
-            (cos, sin) = rotation
+            even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
+            cos, sin = rotation
             return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(heads.dtype)
 
         q, k, v = (layer(x).unflatten(-1, (self.heads, -1)) for layer in (self.q_proj, self.k_proj, self.v_proj))

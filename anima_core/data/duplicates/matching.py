@@ -142,8 +142,8 @@ def _detail(images: Array) -> Array:
 
 
 def _verified(signatures: Array, pairs: Array) -> Array:
-    (first, first_colour) = planes(signatures[pairs[:, 0]])
-    (second, second_colour) = planes(signatures[pairs[:, 1]])
+    first, first_colour = planes(signatures[pairs[:, 0]])
+    second, second_colour = planes(signatures[pairs[:, 1]])
     warps = _aligned(first, second, np.tile(np.array([1, 0, 1, 0], np.float32), (len(pairs), 1)), 8, 0.07, 4)
     overlap = _Overlap(warps, 8, 0.07)
     close = _correlation(overlap.first(first), overlap.second(second)[0]) > _MIN_COARSE

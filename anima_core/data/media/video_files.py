@@ -145,7 +145,7 @@ def examine_video(path: Path, observer: Observer) -> Video:
     """Measure a video by decoding every frame, since headers miscount them and hide damage. Raises if unusable."""
     with video_stream(path) as stream:
         frames = _timed(stream)
-        (first, seconds) = next(frames)
+        first, seconds = next(frames)
         count = 1
         size = _FrameConverter(stream, first).show(first).size
         is_hdr = getattr(first, "color_trc", 0) in _HDR_CURVES

@@ -47,7 +47,7 @@ class Attention(nn.Module):
             q, k, v = linears(x, self.q_proj, self.k_proj, self.v_proj)
         else:
             q = self.q_proj(x)
-            (k, v) = memo or linears(source, self.k_proj, self.v_proj)
+            k, v = memo or linears(source, self.k_proj, self.v_proj)
         heads = (-1, self.head_width)
         q = recompute(_norm_and_rotate, q.unflatten(-1, heads), self.q_norm, x_rotation)
         if not memo:

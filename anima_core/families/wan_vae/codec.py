@@ -168,7 +168,7 @@ class WanCodec(Codec):
 
     def _encode(self, pieces: Pieces, shape: Sequence[int], chunk_size: int) -> Tensor:
         """Encode a clip a few frames at a time. Strips are joined at the latents' size, before the coarse layers."""
-        (fine, coarse) = self.network.encoding_layers()
+        fine, coarse = self.network.encoding_layers()
         frames = shape[2]
         strips = list(self._strips(shape[3] // self._factor, 1, chunk_size))
         if len(strips) == 1 and frames > 1:
@@ -183,8 +183,8 @@ class WanCodec(Codec):
         return self._whole(coarse, _cut(features), features.shape[2], 1)[:, : self.network.CHANNELS].float()
 
     def _decode(self, raw: Tensor, chunk_size: int) -> Tensor:
-        (coarse, fine) = self.network.decoding_layers()
-        (count, _, frames, height, width) = raw.shape
+        coarse, fine = self.network.decoding_layers()
+        count, _, frames, height, width = raw.shape
         strips = list(self._strips(height, self._factor, chunk_size))
         if len(strips) == 1 and frames > 1:
             layers = [*coarse, *fine]

@@ -134,13 +134,13 @@ class Wan22VAE(nn.Module):
 
     def encoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
         e = self.encoder
-        (*fine, last) = self.encoder.downsamples
+        *fine, last = self.encoder.downsamples
         fold = _Step(lambda x, history: _folded(x.mT, 1, 2).mT)
         return [fold, e.conv1, *fine], [last, *e.middle, *e.head, self.conv1]
 
     def decoding_layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
         d = self.decoder
-        (first, *rest) = self.decoder.upsamples
+        first, *rest = self.decoder.upsamples
         assert isinstance(first, UpStage)
         unfold = _Step(lambda x, history: _unfolded(x.mT, 1, 2).mT)
         return [self.conv2, d.conv1, *d.middle, _Step(first.before)], [_Step(first.after), *rest, *d.head, unfold]

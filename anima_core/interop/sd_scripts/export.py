@@ -74,7 +74,7 @@ def _as_sd_scripts_items(dataset: Dataset, model: str, share: Share, observer: O
 def _latent_arrays(cached: CachedItem, model: str) -> dict[str, Any]:
     item = cached.item
     size = files.stored_size(item)
-    (width, height) = item.bucket
+    width, height = item.bucket
     # SDXL's conditioning: where the whole image would lie if it were fitted inside the bucket.
     aspect = size[0] / size[1]
     inner = (height * aspect, height) if width / height > aspect else (width, width / aspect)

@@ -30,7 +30,7 @@ class LLLiteControls:
 
     def encode(self, pixels: Tensor, frames: int) -> Control:
         image = (pixels + 1) / 2
-        (height, width) = pixels.shape[1:]
+        height, width = pixels.shape[1:]
         if self.settings.source == EDGES:
             image = canny(image, self.settings.edge_low, self.settings.edge_high).expand_as(image).float()
         middle = torch.zeros(1, height, width, dtype=torch.bool)

@@ -71,15 +71,15 @@ def _top_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
 def _truncated(change: LowRank | Tensor, budget: Budget) -> tuple[LoRAWeights, float, float]:
     """Return the nearest LoRA within the budget, its squared norm, and that of the whole change."""
     if isinstance(change, LoRAWeights):
-        (left, a) = torch.linalg.qr(change.up)
-        (right, b) = torch.linalg.qr(change.down.T)
+        left, a = torch.linalg.qr(change.up)
+        right, b = torch.linalg.qr(change.down.T)
         u, s, vh = torch.linalg.svd(a @ b.T * change.scale, full_matrices=False)
         u = left @ u
         vh = vh @ right.T
         whole = float(s.square().sum())
     else:
         dense = change if isinstance(change, Tensor) else change.delta()
-        (u, s, vh) = _top_svd(dense, budget.rank)
+        u, s, vh = _top_svd(dense, budget.rank)
         whole = float(dense.square().sum())
     energy = s[: budget.rank].square().cumsum(0)
     rank = min(len(energy), int((energy < budget.keep * whole).sum()) + 1) if budget.keep < 1 else len(energy)

@@ -225,7 +225,7 @@ def read_adapter(
     styles = dict[str, None]()
     names = dict[_Place, str]()
     for key, (name, suffix, is_bias) in parsed.items():
-        (place, style, _) = known[name]
+        place, style, _ = known[name]
         part = PARTS[suffix]
         place = place._replace(path=f"{place.path}.bias") if is_bias else place
         parts = keys[place]

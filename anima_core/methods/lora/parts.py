@@ -74,8 +74,8 @@ def _low_rank(tensors: dict[str, Tensor], alpha: float | None, what: str) -> Low
             rank = len(down)
         return LoKrWeights(outer, inner, down, alpha / rank if rank and alpha is not None else 1.0)
     if tensors.keys() & set(_LOHA):
-        (down, up) = pair(*_LOHA[:2])
-        (other_down, other_up) = pair(*_LOHA[2:])
+        down, up = pair(*_LOHA[:2])
+        other_down, other_up = pair(*_LOHA[2:])
         alike = (len(up), down.shape[1]) == (len(other_up), other_down.shape[1])
         require(alike, f"{what} has LoHa matrices of different sizes.")
         return LoHaWeights(down, up, other_down, other_up, len(down) if alpha is None else alpha)

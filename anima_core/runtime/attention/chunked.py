@@ -14,7 +14,7 @@ SCORES_AT_ONCE = 1 << 25
 
 def _chunks(q: Tensor, k: Tensor) -> Iterator[tuple[int, slice, list[slice]]]:
     """Yield a batch index, some heads, and slices of queries. On meta, two of each are enough to find the peak."""
-    (count, queries, heads, _) = q.shape
+    count, queries, heads, _ = q.shape
     limit = 2 if q.is_meta else None
     rows = min(max(SCORES_AT_ONCE // k.shape[1], 1), queries)
     group = max(SCORES_AT_ONCE // (rows * k.shape[1]), 1)
@@ -44,7 +44,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    (grad_q, grad_k, grad_v) = (x.new_empty(x.shape) for x in (q, k, v))
+    grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
     scale = q.shape[-1] ** -0.5
     for item, heads, parts in _chunks(q, k):
         keys = _heads_first(k[item, :, heads])

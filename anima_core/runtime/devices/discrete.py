@@ -81,7 +81,7 @@ class DiscreteGpu(Backend):
     @contextmanager
     def capped(self, limit: float | None = None) -> Iterator[None]:
         self.empty_cache()
-        (usable, total) = self._usable_and_total()
+        usable, total = self._usable_and_total()
         previous = self._fraction()
         outer = dict(_fractions)
         fraction = min(usable / total, (self.allocated_memory() + (limit or total)) / total, previous)

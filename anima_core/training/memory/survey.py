@@ -179,7 +179,7 @@ def survey(
         args, has_grad = calls[index][number]
         if has_grad and how == OFFLOADED:
             size = bytes_of(args[:1])
-            (held, peak) = counted(index, number, CHECKPOINTED)
+            held, peak = counted(index, number, CHECKPOINTED)
             return Passes(max(held - size, 0), peak + size)
         with torch.set_grad_enabled(has_grad):
             return _passes_of_block(blocks[index], args, how if has_grad else WHOLE, bool(settings.memory.compile))
@@ -191,7 +191,7 @@ def survey(
         return Passes(kept, kept + max(one.peak - one.kept for one in passes))
 
     gradients = bytes_of(parameters) // shards
-    (state, stepping) = optimizer_bytes(parameters, settings, device)
+    state, stepping = optimizer_bytes(parameters, settings, device)
     resident = (bytes_of(twin.parameters()) + state) // shards
     resident += 2 * max(bytes_of(one.parameters()) for one in blocks) * (shards > 1)
     left = [bytes_of(_trained(one)) // shards for one in blocks]

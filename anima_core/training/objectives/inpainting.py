@@ -23,7 +23,7 @@ def random_mask(height: int, width: int, seed: int) -> Tensor:
     draw = ImageDraw.Draw(image)
     for _ in range(rng.randint(1, 3)):
         points = [(rng.uniform(0, width), rng.uniform(0, height)) for _ in range(4)]
-        (x, y) = points[0]
+        x, y = points[0]
         across = width * rng.uniform(0.1, 0.35)
         down = height * rng.uniform(0.1, 0.35)
         if shape := rng.choice((draw.rectangle, draw.ellipse, None)):

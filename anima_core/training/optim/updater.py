@@ -224,7 +224,7 @@ class Updater:
 
     @torch.no_grad()
     def step_chunk(self, number: int) -> None:
-        (optimizer, chunk) = self.chunks[number]
+        optimizer, chunk = self.chunks[number]
         self.is_mid_update = True
         for master in chunk:
             master.open()

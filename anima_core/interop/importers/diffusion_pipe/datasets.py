@@ -126,8 +126,8 @@ def _add_folder(
         return folder.leave_out("that folder is trained, and validation needs images that are not")
     if folder.get("online_captions", loose_flag) or t.existing(place / "captions.json"):
         t.to_do.append(f"If captions.json has the captions of {place.name}, name it as that subset's metadata_file.")
-    (sizes, aspects, frames) = _shapes(t, folder)
-    (captions, copies) = _captions(t, folder)
+    sizes, aspects, frames = _shapes(t, folder)
+    captions, copies = _captions(t, folder)
     values = {"image_dir": place, "subfolders": False, "conditioning_data_dir": folder.get("mask_path", path)}
     repeats = folder.get("num_repeats", positive, 1) * copies
     clips = _clips(t, frames, clip_mode)
