@@ -304,6 +304,22 @@ def test_the_template_runs_on_small_models(host, wan, video_folder, start, name,
     assert len(list(host.base.glob(f"output/loras/sample/{name}-*.mp4"))) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["train_wan_22_experts", "train_wan_22_5b"])
+def test_the_wan_22_template_runs_on_small_models(host, wan, wan_files, video_folder, name, template):
+    def added(kind):
+        return host.add_model("diffusion_models", wan_files.model_22(kind))
+
+    files = {"t2v": added("t2v_low")}
+    if "5b" in template:
+        files = {"t2v": added("5b"), "toy_vae": host.add_model("vae", wan_files.vae_22(160, 256))}
+    prompt = on_small_models(template, wan | files, name)
+    for node in (node for node in prompt.values() if node["_meta"]["title"] == "High-noise expert"):
+        node["inputs"]["unet_name"] = added("t2v_high")
+    assert "no effect" not in host.run(prompt).log.lower()
+    assert len(list(host.base.glob(f"output/loras/sample/{name}-*.mp4"))) == 2
+
+
 @pytest.mark.browser
 @pytest.mark.parametrize("vue", [False, True])
 @pytest.mark.slow

@@ -78,6 +78,9 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
     for result in results:
         assert open_weights(result).metadata["modelspec.trigger_phrase"] == "zork"
         assert ", zork, " in result.with_suffix(".prompts.json").read_text()
+    if template == "train_lora":
+        changes = {"AnimaLoader": files, "Name": {"value": name}, "AnimaCompareCheckpoints": small | {"steps": 1}}
+        assert len(pictures(host, host.run(shipped("compare_checkpoints", **changes)))) == 1
 
 
 @pytest.mark.parametrize("template", ["train_auto", "train_two_characters", "train_style_lora"])
