@@ -67,7 +67,8 @@ def test_what_a_job_is_using_stays_and_a_pruned_handle_says_so(cache_of, picture
 def test_another_process_holds_its_entries_until_it_dies(cache_of, pictures):
     data = cache_of(pictures)
     program = (
-        "import sys, pathlib; from anima_core.data.usage import holding; from anima_core.protocols import QUIET\n"
+        "import sys, pathlib; from anima_core.data.cache.usage import holding\n"
+            "from anima_core.base.callbacks import QUIET\n"
         "with holding(pathlib.Path(sys.argv[1]), [pathlib.Path(sys.argv[2])], QUIET): print(flush=True); input()"
     )
     command = [sys.executable, "-c", program, data.folder, data.empty_text]

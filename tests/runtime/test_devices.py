@@ -77,7 +77,7 @@ def test_every_trainee_and_its_update_stay_on_the_device(small, stand_in, kind):
         with OneDevice():
             trainer.losses(replace(batch, seeds=(1, 2), input_noise=batch.noise)).sum().backward()
             trainer.updater.step(1e-3)
-            trainable.constrain(trainer.updater)
+            trainable.constrain(trainer.updater.companions)
             trainer.updater.update_ema()
     assert all(trainer.updater.result(p).is_meta and trainer.updater.state_of(p) for p in trainer.parameters)
 

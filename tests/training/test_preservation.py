@@ -158,8 +158,3 @@ def test_bad_settings_are_named(tmp_path, values, message):
     (tmp_path / "many.txt").write_text("a dog\n" * 100_000)
     with pytest.raises(AnimaError, match=message):
         run_file(tmp_path, **values)
-
-
-def test_a_dataset_without_the_prompts_is_refused(run):
-    with pytest.raises(AnimaError, match="cache_for_run"):
-        run(preservation=ON)

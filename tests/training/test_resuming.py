@@ -132,7 +132,7 @@ def test_changes_start_a_new_run_and_say_why(run, pictures, cache_of, observer):
     assert "the repeats" in reason(data=cache_of(pictures, repeats=2))
     caption = (pictures / "0.txt").read_text()
     (pictures / "0.txt").write_text("another caption")
-    assert "the captions" in reason()
+    assert "a caption" in reason()
     (pictures / "0.txt").write_text(caption)
     assert run().path.stem == "a" and "Resuming a from step 2" in observer.text
 

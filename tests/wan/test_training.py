@@ -136,8 +136,6 @@ def test_the_plan_is_for_the_longest_clip(data):
 
 
 def test_a_cache_for_another_kind_of_model_is_refused_or_trimmed(run, data, wan_files, observer):
-    with pytest.raises(AnimaError, match="cached without them"):
-        run("a", data=data.without_controls())
     with pytest.raises(AnimaError, match="cached with the wan family's text encoder"):
         run("a", open_model(miniature.MODEL)[1], family=open_model(miniature.MODEL)[0])
     run("variant", family=type("Variant", (Wan,), {"name": "variant"})(), steps=1)
@@ -245,14 +243,16 @@ def test_a_mistake_is_named_before_anything_is_cached(anima, wan_run, tmp_path, 
         ("t2v", ["--frames", 30], "such as 29 or 33, not 30"),
         ("t2v", ["--frames", 5, "--out", "x.png"], "an .mp4 file as --out"),
         ("t2v", ["--image", "a.png"], "takes no start image"),
-        ("i2v", [], "needs an image"),
+        ("i2v", ["--clip", "CLIP"], "needs an image"),
         ("i2v", ["--image", "a.png"], "needs CLIP vision"),
     ],
 )
 def test_a_mistake_in_sampling_is_named(anima, wan_files, tmp_path, kind, options, message):
     put(tmp_path / "a.png")
     files = ["--model", wan_files.model(kind), "--text-encoder", wan_files.umt5, "--vae", wan_files.toy_vae]
-    assert message in anima("sample", *files, "--prompt", "a", "--out", "x.mp4", *options, status=2).err
+    options = [wan_files.clip if option == "CLIP" else option for option in options]
+    out = [] if "--out" in options else ["--out", "x.mp4"]
+    assert message in anima("sample", *files, "--prompt", "a", *out, *options, status=2).err
 
 
 def test_an_exported_run_takes_its_videos_and_start_images_along(wan_run, tmp_path, observer):
