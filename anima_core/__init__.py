@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from .families.contract import Family
     from .families.latent_space import LatentSpace
     from .interop.run_file import read_run_file
+    from .jobs.auto.job import auto_lora
+    from .jobs.auto.request import Places, Request
     from .jobs.caching import cache_run
-    from .jobs.evaluating import evaluate_run
+    from .jobs.evaluating import evaluate_run, likeness
     from .jobs.sampling import sample_files
     from .jobs.sweeps.comparing_runs import compare_runs
     from .jobs.sweeps.running import sweep_run_file
@@ -56,7 +58,9 @@ _MODULES = {
     "families.latent_space": "LatentSpace",
     "interop.run_file": "read_run_file",
     "jobs.caching": "cache_run",
-    "jobs.evaluating": "evaluate_run",
+    "jobs.auto.job": "auto_lora",
+    "jobs.auto.request": "Places Request",
+    "jobs.evaluating": "evaluate_run likeness",
     "jobs.sampling": "sample_files",
     "jobs.sweeps.comparing_runs": "compare_runs",
     "jobs.sweeps.running": "sweep_run_file",

@@ -31,6 +31,7 @@ from .settings.adapter import AnimaAdapterSettings, AnimaLayerSettings
 from .settings.export import AnimaExportRun
 from .settings.registry import GROUP_NODES
 from .settings.sweep import AnimaSweepSettings
+from .train.auto import AnimaAutoLoRA
 from .train.lllite import AnimaRemapLLLite, AnimaTrainLLLite
 from .train.training import AnimaFineTune, AnimaTrainLoRA
 
@@ -49,6 +50,7 @@ class AnimaExtension(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
+            AnimaAutoLoRA,
             AnimaLoader,
             AnimaSaveCheckpoint,
             Qwen3T5Encode,

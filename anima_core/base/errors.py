@@ -105,6 +105,13 @@ def amount_of(size: float) -> str:
     return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
 
 
+def duration_of(seconds: float) -> str:
+    """Format an estimated time, such as "25 minutes"."""
+    if seconds < 90:
+        return f"{max(round(seconds, -1), 10):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
 def first_line(error: BaseException) -> str:
     """Shorten another library's exception for use in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")

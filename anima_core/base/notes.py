@@ -20,6 +20,8 @@ class Kind(Enum):
     """An import has made up a value, which the user must replace."""
     SKIPPED_VIDEO = auto()
     MEMORY_PLAN = auto()
+    RUN_ENDING = auto()
+    """How one run has ended. A job of several runs says that itself."""
     BETWEEN_STEPS = auto()
     """A progress detail that says what a run does while it takes no step."""
 

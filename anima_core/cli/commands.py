@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
+from . import auto as auto_cli
 from . import captioning, importing, publishing, sampling, tables
 from . import lora as lora_cli
 from .parser import Parser
@@ -55,6 +56,11 @@ def doctor(args: argparse.Namespace, terminal: Terminal) -> int:
     report = diagnose_with_files(files, Path(), args.device, terminal)
     print(json.dumps(report.as_json(), indent=1) if args.json else report.as_text())
     return 0 if report.ok else CHECK_FAILED
+
+
+def auto(args: argparse.Namespace, terminal: Terminal) -> int:
+    folder, keys = _file_and_flags(args, "a folder of images")
+    return 0 if auto_cli.make_lora(args, folder, keys, terminal) else CHECK_FAILED
 
 
 def check(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -162,6 +168,8 @@ def _parser() -> argparse.ArgumentParser:
             subparser.usage = f"%(prog)s [{file}] [options] [--KEY VALUE ...]"
             subparser.epilog = _KEYS_AS_FLAGS
         return subparser.add_argument
+
+    auto_cli.add_options(command(auto, "make a LoRA of a folder of images: caption, train, choose and pack", "FOLDER"))
 
     option = command(demo, "train a LoRA on a toy model, with no download or GPU")
     option("--out", type=Path, default=Path("anima_demo"), metavar="DIR", help="default: %(default)s")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..base.settings import Settings, Widget, setting
-from ..base.values import lines
+from ..base.subjects import SUBJECT_KINDS
+from ..base.values import AUTO, lines
 from ..pipeline.prompts import LONGEST_SIDE, MAX_STEPS, Prompt
 
 
@@ -29,8 +30,7 @@ class EvaluationSettings(Settings):
     cfg: float | None = setting(
         None, key="evaluation_cfg", gt=0, widget=Widget(max=100, step=0.1), affects_result=False
     )
-    """The guidance scale. Set the one that you generate with. 0 is 4 for Anima, 5 for Wan, and 2 for images as small as
-    the toy model's."""
+    """The guidance scale. Set the one that you generate with. 0 is 4 for Anima, 5 for Wan, and 2 for the toy model."""
     seed: int = setting(0, key="evaluation_seed", ge=0, le=2**32 - 1, widget=Widget("noise_seed"), affects_result=False)
     """Fixes the images' noise, which is the same for every checkpoint."""
     encoder: Path | None = setting(
@@ -54,6 +54,20 @@ class EvaluationSettings(Settings):
     patience: int | None = setting(None, key="evaluation_patience", gt=0, widget=Widget(max=100), affects_result=False)
     """Finish the run once likeness has not risen for this many checkpoints in a row. It turns scoring during training
     on. 0 trains to the end."""
+    kind: str = setting(AUTO, key="evaluation_kind", choices=(AUTO, *SUBJECT_KINDS), affects_result=False)
+    """What the LoRA is of, which decides what likeness looks at. A concept is a pose, a layout or a thing that many
+    subjects can have. `auto` is a character if the dataset has a trigger word, and otherwise a style."""
+    screening_images: int | None = setting(None, key="evaluation_screening_images", gt=0, le=64, affects_result=False)
+    """Give each checkpoint only this many at first. Evaluating the run then gives the rest to those that may be the
+    best. 0 gives every checkpoint all."""
+    choose_strength: bool = setting(False, key="evaluation_choose_strength", affects_result=False)
+    """After training, try the best checkpoint weaker or stronger. If that is better, it is saved so and recommended."""
+    use_tagger: bool = setting(True, key="evaluation_use_tagger", affects_result=False)
+    """For Anima, check with the tagger that poses and outfits follow the prompts. It is downloaded once (0.4 GB)."""
+    cfg_share: float = setting(1.0, key="evaluation_cfg_share", gt=0, le=1, affects_result=False)
+    """Apply CFG on this share of the steps, from the first. The others take half the time."""
+    second_order: bool = setting(False, key="evaluation_second_order", affects_result=False)
+    """Sample with UniPC, which needs fewer steps than Euler's method."""
 
     @property
     def in_training(self) -> bool:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import pydantic
 
-from .scoring.report import CURVES, LIMITS
+from .scoring.report import LIMITS
+from .scoring.scores import CURVES
 
 WAITING, TRAINING, FINISHED, DIVERGED, FAILED = "waiting", "training", "finished", "diverged", "failed"
 _NUMBERS = dict.fromkeys(CURVES, ".3f") | {

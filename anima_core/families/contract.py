@@ -20,6 +20,7 @@ from ..sampling.euler import Sampler
 from ..weights.lazy import Weights
 from .latent_space import LatentSpace
 from .model_card import ModelCard
+from .profile import Profile
 from .prompt_style import PromptStyle
 from .token_limit import TokenLimit
 from .wan_vae.loading import WAN_VAE
@@ -104,13 +105,9 @@ class Family(ABC, Generic[Model]):
     def default_targets(self, model: Model) -> list[str]:
         """The paths of the linear layers that an adapter trains."""
 
-    def prompt_style(self, encoder: TextEncoder) -> PromptStyle:
-        """`prompts`, if this text encoder knows their words."""
-        return self.prompts
-
-    def learning_rates(self, model: Model) -> tuple[float, float] | None:
-        """The lowest and highest rate that suit a LoRA of rank and alpha 32. An automatic rate stays between them."""
-        return None
+    def profile(self, model: Model | None = None) -> Profile:
+        """The model's prompts, range of learning rates and recipes. Without a model, those of the published one."""
+        return Profile(self.prompts)
 
     def takes_control(self, model: Model) -> bool:
         """Whether each item comes with an image that conditions it: a start image, or a control image."""

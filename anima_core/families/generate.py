@@ -16,8 +16,9 @@ from ..base.sizes import MAX_AREA
 from ..runtime.experts import Experts
 from ..runtime.memory import free_memory, is_out_of_memory, release_frames
 from ..runtime.upcasting import upcast
-from ..sampling.euler import SampleSettings, Velocity, guided, guided_together
+from ..sampling.euler import Sampler, SampleSettings, Velocity, guided, guided_together, in_turn
 from ..sampling.flow import noised
+from ..sampling.unipc import unipc, unipc_sigmas
 from .contract import Family
 
 _MARGIN = 1.5
@@ -74,7 +75,8 @@ def generate(
     """
     device = next(model.parameters()).device
     count = len(latents)
-    sigmas = family.sampler.sigmas(settings)
+    sampler = Sampler(unipc_sigmas, unipc) if settings.second_order else family.sampler
+    sigmas = sampler.sigmas(settings)
     require(
         family.may_take_start_image or bool(controls) == family.takes_control(model), _CONTROL_ERRORS[bool(controls)]
     )
@@ -102,13 +104,13 @@ def generate(
         return velocity
 
     def solve(together: bool) -> Tensor:
+        plain = velocity_for(wanted)
+        if together:
+            both = guided_together(velocity_for(wanted + unwanted), settings.cfg)
+        else:
+            both = guided(plain, velocity_for(unwanted), settings.cfg)
         with upcast(device, dtype):
-            if together and settings.cfg != 1:
-                velocity = guided_together(velocity_for(wanted + unwanted), settings.cfg)
-            else:
-                velocity = velocity_for(wanted)
-                velocity = velocity if settings.cfg == 1 else guided(velocity, velocity_for(unwanted), settings.cfg)
-            return family.sampler.solve(velocity, start, sigmas, observer).cpu()
+            return sampler.solve(in_turn(both, settings.guided_steps, plain), start, sigmas, observer).cpu()
 
     wanted = for_each(positive)
     unwanted = for_each(negative)

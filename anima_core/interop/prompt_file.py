@@ -18,7 +18,7 @@ from ..base.values import path as as_path
 from ..pipeline.prompts import MAX_PROMPTS, Prompt, located
 from .dataset_file import beside_or_here
 
-_FIELDS = list(asdict(Prompt("")))
+_FIELDS = [name for name in asdict(Prompt("")) if name not in ("cfg_share", "second_order")]
 _PARSERS = {"prompt": text, "negative_prompt": text, "scale": number, "flow_shift": number, "image_path": as_path}
 _MUSUBI_NAMES = {"cfg_scale": "scale", "discrete_flow_shift": "flow_shift", "control_image_path": "image_path"}
 _KEYS = Keys(

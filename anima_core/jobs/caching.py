@@ -27,7 +27,7 @@ from ..pipeline.model_files import ModelFiles
 from ..pipeline.models import Models
 from ..training.checks import require_cached_for, require_trainable, uses_start_images
 from ..training.objectives.preservation import Preservation
-from ..training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
+from ..training.objectives.preserved_prompts import preserved_prompts, usual_prompts
 from ..training.run import Run
 from ..training.settings import TrainSettings
 from . import upgrade
@@ -71,7 +71,7 @@ def cache_dataset(
 
 
 def cache_preserved(
-    data: CachedDataset, settings: Preservation, encoder: TextEncoder, observer: Observer = QUIET
+    data: CachedDataset, settings: Preservation, models: Models, observer: Observer = QUIET
 ) -> CachedDataset:
     """Add the prompts that a run preserves to its cached dataset."""
     triggers = triggers_of(data.dataset)
@@ -81,10 +81,8 @@ def cache_preserved(
             "a trigger, set it as trigger_word. To hold certain prompts still, list them as preservation_prompts."
         )
         return replace(data, preserved=())
-    style = likely_family(None, data.family).prompt_style(encoder)
-    built_in = [style.rated(prompt) for prompt in BUILT_IN]
-    prompts = preserved_prompts(triggers, settings.prompts, built_in, observer.note)
-    return _with_preserved(data, prompts, encoder, observer)
+    prompts = preserved_prompts(triggers, settings.prompts, usual_prompts(triggers, models.profile), observer.note)
+    return _with_preserved(data, prompts, models.text_encoder(), observer)
 
 
 def _with_preserved(
@@ -133,9 +131,9 @@ def cache_for_run(
     earlier = upgrade.data_of_earlier_run(data, settings, observer.note)
     if not settings.preservation.is_in_use:
         return earlier or data
-    encoder = models.text_encoder()
     if not earlier:
-        return cache_preserved(data, settings.preservation, encoder, observer)
+        return cache_preserved(data, settings.preservation, models, observer)
+    encoder = models.text_encoder()
     prompts = upgrade.earlier_preserved_prompts(earlier.dataset, settings.preservation.prompts)
     return upgrade.with_retired_prompts(_with_preserved(earlier, prompts, encoder, observer), observer.note)
 
@@ -163,6 +161,7 @@ class _EncodersOnly(FileModels):
     def __init__(self, run: Run, observer: Observer) -> None:
         self._family = likely_family(None, run.family)
         super().__init__(run.files, run.device, observer, run.vae_options)
+        self.profile = self.family.profile()
 
     def _open(self, files: ModelFiles) -> Family[Any]:
         return self._family

@@ -18,6 +18,7 @@ from ..base.values import clean_path
 from ..data.captioning import tagger
 from ..data.captioning.sentences import load_vision_language_model
 from ..data.captioning.settings import SENTENCES_ONLY, TAGGER_ONLY, Captioner, CaptionerSettings
+from ..pipeline.models import Models
 from ..weights.tensor_file import SUFFIX, open_weights
 from .hub import CONFIG, download_repository
 
@@ -31,6 +32,7 @@ LISTED = {
 }
 """The only models that a workflow can have downloaded."""
 DEFAULT_MODEL = next(iter(LISTED))
+SENTENCES_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _DATA = (".json", ".txt", ".jinja", ".model", SUFFIX)
 _INDEX = f"model{SUFFIX}.index.json"
 _TOKENIZERS = (["tokenizer.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"])
@@ -79,8 +81,23 @@ def is_complete(folder: Path) -> bool:
     return tagger.TAGS in names or (has_processor and has_tokenizer and _has_chat_template(folder))
 
 
-def model_folder(model: str, observer: Observer) -> Path:
-    """`model` is a folder, a name on the hub, or a listed model's name without its owner."""
+def tagger_for(models: Models, observer: Observer) -> tagger.Tagger | None:
+    """Load the tagger that knows what these models draw, on the CPU. Without a copy or a network there is none."""
+    if not models.profile.tagger:
+        return None
+    try:
+        folder = model_folder(models.profile.tagger, observer, models.captioner_folders)
+    except AnimaError as error:
+        observer.note(f"Without the tagger, the scores cannot see an ignored pose or outfit. {error}")
+        return None
+    return tagger.load_tagger(folder, CaptionerSettings(), torch.device("cpu"), observer)
+
+
+def model_folder(model: str, observer: Observer, folders: Sequence[Path] = ()) -> Path:
+    """`model` is a folder, a name on the hub, or a listed model's name without its owner.
+
+    One of `folders` may have it already under its name. Whatever that lacks is fetched.
+    """
     if os.path.isdir(folder := clean_path(model)):
         return folder
     name = next((name for name in LISTED if name.lower().endswith(f"/{model.lower()}")), model)
@@ -88,15 +105,12 @@ def model_folder(model: str, observer: Observer) -> Path:
         bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not os.path.lexists(folder),
         f"{model} is neither a model's folder nor a name on the Hugging Face hub, such as {DEFAULT_MODEL}.",
     )
-    return downloaded(name, observer, "Or download its files into a folder, and name that as --model.")
-
-
-def downloaded(repository: str, observer: Observer, advice: str, copies: Sequence[Path] = ()) -> Path:
-    """`copies` are folders that may hold the repository, or a part of it."""
+    places = [folder / name.rpartition("/")[2] for folder in folders]
+    advice = f"Or put its files into {places[0] if places else 'a folder, and name that instead'}."
     try:
-        return download_repository(repository, needed_files, is_complete, observer, copies)
+        return download_repository(name, needed_files, is_complete, observer, list(filter(Path.is_dir, places)))
     except (AnimaError, OSError, ValueError) as error:
-        raise AnimaError(f"This machine has no complete copy of {repository}. {error} {advice}") from error
+        raise AnimaError(f"This machine has no complete copy of {name}. {error} {advice}") from error
 
 
 def note_idle(settings: CaptionerSettings, is_tagger: bool, observer: Observer) -> None:

@@ -2,36 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from PIL import Image
+
 from ..base.callbacks import QUIET, Observer, StepCounter
-from ..base.errors import AnimaError, require
+from ..base.errors import AnimaError, require, require_choice
 from ..base.hashing import key_of
+from ..base.subjects import SUBJECT_KINDS
 from ..data.media.images import to_image, to_pixels
 from ..data.sources.dataset import Dataset
-from ..evaluation.scoring.embedding import Embedder, is_small, load_embedder
+from ..evaluation.scoring.embedding import Embedder, Features, is_small, load_embedder
+from ..evaluation.scoring.likeness import likeness_of
 from ..evaluation.scoring.probes import suite_for
-from ..evaluation.scoring.report import Report
+from ..evaluation.scoring.report import Report, Scored
 from ..evaluation.scoring.scorer import Scoreboard, Scorer, reference_images
+from ..evaluation.scoring.scores import Round, lead
 from ..evaluation.scoring.store import BASE
 from ..evaluation.settings import EvaluationSettings, FastSampling
-from ..methods.lora.files import adapter_digest
+from ..methods.lora.files import adapter_digest, is_scalable, save_rescaled
 from ..pipeline.models import Models
 from ..pipeline.pipeline import Pipeline
-from ..runs.files import metadata_of
+from ..runs.files import metadata_of, rescaled_path
 from ..runs.folder import Checkpoint, RunFolder, spread
 from ..runs.lora_file import LoraFile
 from ..training.run import Run
 from ..weights.tensor_file import open_weights
 from .caching import open_models, scan_run
+from .captioners import tagger_for
 from .download import download_embedder
+
+_WEAKER = 0.8
+_STRONGER = 1.2
+_FEW_FAULTS = 0.75
 
 
 def embedder_for(settings: EvaluationSettings, observer: Observer = QUIET) -> Embedder:
     """Load the image encoder, which is downloaded on first use."""
     return load_embedder(settings.encoder or download_embedder(observer))
+
+
+def likeness(
+    kind: str,
+    dataset: Sequence[Image.Image],
+    base: Sequence[Image.Image],
+    candidates: Sequence[Image.Image],
+    encoder: Path | None = None,
+) -> list[float]:
+    """Score how much each candidate is of the dataset's character, style or concept: about 0 for no, and 1 for yes.
+
+    `base` is what the base model drew for the dataset's captions. `encoder` is that of `EvaluationSettings`.
+    """
+    require_choice("The kind", kind, SUBJECT_KINDS)
+    require(bool(dataset), "The dataset has no image to compare with.")
+    embedder = embedder_for(EvaluationSettings(encoder=encoder))
+    side = max(max(image.size) for image in dataset)
+    features = Features.joined(embedder.embed(image, side) for image in (*dataset, *base, *candidates))
+    rows = iter(range(len(features.content)))
+    parts = (features.at(list(islice(rows, len(images)))) for images in (dataset, base, candidates))
+    return likeness_of(kind, *parts).tolist()
 
 
 def require_scorable(models: Models) -> None:
@@ -55,7 +88,7 @@ def scorer_for(
     embedder = embedder_for(settings, observer)
     family = models.family
     encoder = models.text_encoder()
-    suite = suite_for(family, family.prompt_style(encoder), dataset, fast.scoring(settings), observer.note)
+    suite = suite_for(family, models.profile, dataset, fast.scoring(settings), observer.note)
     if family.frame_rate:
         observer.note("Scoring compares still images with the first frames of the dataset's clips.")
     side = suite.prompts[0].width
@@ -64,7 +97,7 @@ def scorer_for(
     key = key_of(models.digest(observer), quantize, encoder.identity, models.decoder.codec.identity)
     if fast.lora:
         key = key_of(key, adapter_digest(fast.lora), float(fast.strength))
-    return Scorer(suite, embedder, key, decoded)
+    return Scorer(suite, embedder, key, decoded, tagger_for(models, observer) if settings.use_tagger else None)
 
 
 def _chosen(found: list[Checkpoint], board: Scoreboard, most: int, observer: Observer) -> list[Checkpoint]:
@@ -77,6 +110,47 @@ def _chosen(found: list[Checkpoint], board: Scoreboard, most: int, observer: Obs
             f"Scoring {len(chosen)} of the {len(found)} checkpoints. Raise evaluation_max_checkpoints for more."
         )
     return chosen
+
+
+@dataclass
+class _Drawing:
+    """Draws what a scoreboard lacks."""
+
+    board: Scoreboard
+    pipeline: Pipeline
+    observer: Observer
+
+    def begin(self, stage: str, wanted: Iterable[tuple[str, int | None]]) -> None:
+        """Start a progress bar, for the digests of some weights with their rounds."""
+        probes = [probe for digest, rounds in wanted for probe in self.board.missing(digest, rounds)]
+        self.counter = StepCounter(self.observer, stage, sum(probe.prompt.sample_steps for probe in probes))
+
+    def draw(self, digest: str, path: Path | None = None, rounds: int | None = None, strength: float = 1.0) -> None:
+        if prompts := [probe.prompt for probe in self.board.missing(digest, rounds)]:
+            self.counter.detail = path.name if path else "the base model"
+            pipeline = self.pipeline.with_result(path, strength) if path else self.pipeline
+            self.board.add_images(digest, map(to_image, pipeline.draw(prompts, self.counter)), self.observer)
+
+    def finish(self, contenders: Sequence[Scored]) -> None:
+        self.begin("Scoring the closest checkpoints", [(one.digest, None) for one in contenders])
+        for one in contenders:
+            self.draw(one.digest, one.path)
+            self.board.score(one.step, one.path, one.digest, self.observer)
+
+    def try_strength(self, best: Scored) -> None:
+        """Draw the best checkpoint weaker if it has faults, and otherwise stronger. Save it so if that is better."""
+        if not (best.step and is_scalable(best.path)):
+            return
+        strength = _WEAKER if Round.mean(best.scores.rounds).kept < _FEW_FAULTS else _STRONGER
+        key = key_of(best.digest, strength)
+        self.begin(f"Trying a strength of {strength:g}", [(key, None)])
+        self.draw(key, best.path, strength=strength)
+        if lead(self.board.measured(key, self.observer), best.scores) > 1:
+            wanted = rescaled_path(self.board.store.result, best.step, strength)
+            path = save_rescaled(best.path, strength, wanted)
+            digest = open_weights(path).digest()
+            self.board.copy_samples(key, digest, self.observer)
+            self.board.score(best.step, path, digest, self.observer, strength)
 
 
 def evaluate(
@@ -116,23 +190,21 @@ def evaluate(
     for checkpoint in checkpoints:
         with leaving_out(checkpoint):
             digests[checkpoint] = open_weights(checkpoint.path).digest(observer)
-    missing = [digest for digest in {BASE, *digests.values()} if not board.samples(digest)]
-    prompts = scorer.suite.prompts
-    counter = StepCounter(observer, "Scoring", len(missing) * sum(prompt.sample_steps for prompt in prompts))
     if fast.lora:
         pipeline = pipeline.with_result(fast.lora, fast.strength, "text_encoder=0")
-
-    def draw(own: Pipeline, digest: str, name: str) -> None:
-        if not board.samples(digest):
-            counter.detail = name
-            board.add_images(digest, map(to_image, own.draw(prompts, counter)), observer)
-
-    draw(pipeline, BASE, "the base model")
+    drawing = _Drawing(board, pipeline, observer)
+    screening = settings.screening_images
+    drawing.begin("Scoring", [(BASE, None), *((digest, screening) for digest in set(digests.values()))])
+    drawing.draw(BASE)
     for checkpoint, digest in digests.items():
         with leaving_out(checkpoint):
-            draw(pipeline.with_result(checkpoint.path), digest, checkpoint.path.name)
+            drawing.draw(digest, checkpoint.path, screening)
         if checkpoint not in left_out:
             board.score(checkpoint.step, checkpoint.path, digest, observer)
+    if screening and (report := board.store.report()):
+        drawing.finish(report.contenders(screening))
+    if settings.choose_strength and (report := board.store.report()) and report.has_learned and not report.rescaled:
+        drawing.try_strength(report.best)
     report = board.publish(observer)
     if report is None:
         raise AnimaError(f"The checkpoints of {run.name} were deleted while they were scored.")

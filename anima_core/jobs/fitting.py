@@ -22,6 +22,7 @@ from ..runs.log import LOG_SUFFIX, losses_in, read_log, read_losses
 from ..training.callbacks.base import Callback, CallbackList, RunStart
 from ..training.callbacks.checkpoints import CheckpointCallback
 from ..training.callbacks.evaluation import EvaluationCallback, EvaluationKit
+from ..training.callbacks.forecast import ForecastCallback, Meter
 from ..training.callbacks.log import step_log
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
@@ -108,10 +109,13 @@ class Fit:
         record = paths.record
         note = self.callers.note
         is_main_process = self.distributed.is_main_process
-        previews = PreviewCallback(self.previews, record) if self.previews else None
+        meter = Meter()
+        previews = PreviewCallback(self.previews, record, meter) if self.previews else None
+        shown = previews
         scoring = None
         if self.scoring:
-            scoring = EvaluationCallback(self.scoring, record, self.callers, is_main_process)
+            scoring = EvaluationCallback(self.scoring, record, self.callers, is_main_process, meter)
+            shown = previews or scoring.as_previews()
             scoring.before_resuming(trainer)
         earlier = []
         if paths.state:
@@ -128,11 +132,11 @@ class Fit:
         results = Results(record, self.data.dataset, schedule, self.models.name, marks)
         loggers: list[Callback] = []
         if is_main_process:
-            self._prepare_folder(trainer, results, previews)
+            self._prepare_folder(trainer, results, shown)
             loggers.append(stack.enter_context(step_log(record.log, schedule.epoch_of, earlier, note)))
             trackers = tracking(self.settings.tracking, record.result, identity, trainer.step, note)
             loggers.append(stack.enter_context(trackers))
-        prompts = self.previews.prompts if self.previews else []
+        prompts = shown.kit.prompts if shown else []
         start = RunStart(record.result, trainer.step, schedule.total_steps(), schedule.per_epoch, prompts)
         self.callers.on_run_start(start)
         drawing = [callback for callback in (scoring, previews) if callback]
@@ -141,7 +145,8 @@ class Fit:
         validation = ValidationCallback(self.data, results)
         if paths.validates_alike:
             trainer.state.dataset_hash = validation.key
-        trainer.fit(self.data, [*loggers, progress, validation, checkpoints, *drawing, self.callers])
+        forecast = ForecastCallback(self.data, meter, drawing, self.callers.work_after())
+        trainer.fit(self.data, [*loggers, progress, validation, checkpoints, *drawing, forecast, self.callers])
         if is_main_process:
             checkpoints.discard_state()
         return Trained(record.saved, progress.losses, reused=False)

@@ -55,7 +55,7 @@ def train(
     models: Models,
     observer: Observer = QUIET,
     *,
-    data: CachedDataset | None = None,
+    data: CachedDataset | Dataset | None = None,
     distributed: DistributedContext = SINGLE_PROCESS,
     callbacks: Sequence[Callback] = (),
     origin: Mapping[str, Any] | None = None,
@@ -64,8 +64,8 @@ def train(
     """Train a working copy of the diffusion model, and write the result. No other run's file is ever overwritten.
 
     It resumes from the run's state, if there is one, and saves that before any exception leaves. `data` is the run's
-    dataset, if that is cached already. `origin` is JSON that the run's record keeps for the caller. `resume` names a
-    stopped run to go on from even if the dataset has changed since.
+    dataset, if that is scanned or cached already. `origin` is JSON that the run's record keeps for the caller.
+    `resume` names a stopped run to go on from even if the dataset has changed since.
     """
     callers = CallbackList(with_observer(observer, callbacks), distributed.is_main_process)
     settings = with_boundary(run.settings, models, callers.note)
@@ -79,7 +79,7 @@ def train(
             return fit.run(dict(origin or {}), resume)
     except BaseException as error:
         failure = error
-        if data and is_out_of_memory(error):
+        if isinstance(data, CachedDataset) and is_out_of_memory(error):
             failure = out_of_memory_error(settings, models.device, distributed, data.dataset.has_clips)
         if isinstance(failure, Exception) and not isinstance(failure, AnimaError | Cancelled):
             release_frames(error)
@@ -94,12 +94,17 @@ def train(
 
 
 def _prepare(
-    run: Run, models: Models, data: CachedDataset | None, callers: CallbackList, distributed: DistributedContext
+    run: Run,
+    models: Models,
+    data: CachedDataset | Dataset | None,
+    callers: CallbackList,
+    distributed: DistributedContext,
 ) -> Fit:
     """Do all that needs the encoders. What may fail at once comes before the slow caching."""
     settings = run.settings
     local = DistributedObserver(callers, distributed).unsynced()
-    dataset = data.dataset if data else scan_run(run, models.family, local)
+    data = data or scan_run(run, models.family, local)
+    dataset = data if isinstance(data, Dataset) else data.dataset
     network, tokenize = models.trainable_text_encoder() if settings.text_encoder.is_in_use else (None, None)
     fast_lora = open_preview_lora(settings.fast_sampling, models.family, models.skeleton, local.note)
 
@@ -118,7 +123,7 @@ def _prepare(
     if prompts := shaped(settings.previews.prompts, models.family, dataset, local.note):
         prompts = [settings.fast_sampling.prompt(prompt) for prompt in prompts]
         previews = kit_for(prompts, _preview_controls(prompts, dataset, settings, models, local.note))
-    if data is None:
+    if isinstance(data, Dataset):
         _cache_shares(run, models, dataset, DistributedObserver(callers, distributed))
         data = cache(run, models, dataset, local)
     data = cache_for_run(data, settings, models, local)

@@ -1,7 +1,7 @@
 """Resuming a run of revision 1 as it was started.
 
 Such a run split its validation set without regard to near-duplicates, and guessed a missing trigger word from the
-captions. It preserved the built-in prompts without a safety tag, and five of those have been replaced since.
+captions. It preserved one list for all models, without a safety tag, and five of its prompts have been replaced since.
 """
 
 from __future__ import annotations
@@ -20,12 +20,24 @@ from ..data.sources.dataset import Dataset, Item
 from ..data.sources.held_out import with_held_out
 from ..data.sources.regularisation import balanced
 from ..data.sources.triggers import Trigger, is_generic, plain_caption, trained_items, triggers_of
+from ..families.supplied_prompts import PRESERVED
 from ..runs.record import records_named
 from ..training.identity import identify
-from ..training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
+from ..training.objectives.preserved_prompts import preserved_prompts, without_triggers
 from ..training.settings import TrainSettings
 
-_REPLACED = {BUILT_IN[line] for line in (0, 10, 14, 32, 34)}
+_LISTED = [
+    *PRESERVED,
+    "a red circle on a black background",
+    "a green triangle on a white background",
+    "a yellow star on a grey background",
+    "a blue square on a white background",
+    "a purple cross on a grey background",
+    "an orange star on a black background",
+    "a blue circle on a white background",
+    "a red cross on a white background",
+]
+_REPLACED = {_LISTED[line] for line in (0, 10, 14, 32, 34)}
 _UNKNOWN_YET = ("base", "precision", "batch size", "setting experts boundary")
 """The parts of a recipe that depend on the loaded model and the number of processes."""
 
@@ -86,7 +98,9 @@ def earlier_preserved_prompts(dataset: Dataset, given: Sequence[str]) -> list[st
         if not item.source.wording.trigger:
             by_folder[item.path.parent].append(item)
     guessed = [Trigger(word, tuple(items)) for items in by_folder.values() if (word := _shared_word(items))]
-    return preserved_prompts([*triggers_of(dataset), *guessed], given, BUILT_IN, lambda message: None)
+    triggers = [*triggers_of(dataset), *guessed]
+    captions = without_triggers(triggers, [trigger.word for trigger in triggers], len(_LISTED))
+    return preserved_prompts(triggers, given, [*_LISTED, *captions], lambda message: None)
 
 
 def with_retired_prompts(data: CachedDataset, note: Callable[[str], None]) -> CachedDataset:

@@ -17,7 +17,6 @@ from ..families.contract import Family
 from ..families.generate import empty_latents, generate
 from ..methods.lora.layers import LoraLinear
 from ..runtime.experts import Experts
-from ..sampling.euler import SampleSettings
 from .controls import ControlKey, control_key
 from .prompts import Prompt
 
@@ -38,6 +37,7 @@ class Denoiser:
 
     def set_strength(self, strength: float) -> None:
         layers = self._adapter_layers
+        strength = float(strength)  # compiled blocks guard on its type
         require(bool(layers) or strength == 1, "This objective needs an adapter, and the run is a full fine-tune.")
         if layers and layers[0].strength != strength:
             for layer in layers:
@@ -79,7 +79,7 @@ class EncodedPrompts:
             [self.texts[prompt.prompt] for prompt in batch],
             [self.texts[first.negative_prompt]],
             latents_for(denoiser.family, batch),
-            SampleSettings(first.sample_steps, first.scale, first.flow_shift, seed=first.seed),
+            first.sampling,
             denoiser.dtype,
             observer,
             together,

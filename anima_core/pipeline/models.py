@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..base.errors import cleaning_up
 from ..base.hashing import key_of
 from ..families.contract import Family
 from ..families.latent_space import Codec
+from ..families.profile import Profile
 from ..methods.contract import Adapters
 from ..runtime.memory import claimed
 from ..weights.lazy import Weights
@@ -52,6 +54,9 @@ class Decoder:
 
 
 class Models(ABC):
+    captioner_folders: Sequence[Path] = ()
+    """Where a listed tagger or captioner may lie already, in a folder of its name."""
+
     def __init__(self, family: Family[Any], files: ModelFiles, device: torch.device) -> None:
         self.family = family
         self.files = files
@@ -82,6 +87,10 @@ class Models(ABC):
     def skeleton(self) -> nn.Module:
         """The diffusion model on the meta device."""
         return self.family.skeleton(self.denoisers()[0])
+
+    @cached_property
+    def profile(self) -> Profile:
+        return self.family.profile(self.skeleton)
 
     @cached_property
     def name(self) -> str:

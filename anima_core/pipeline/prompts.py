@@ -12,7 +12,7 @@ from ..base.errors import require
 from ..data.media.clips import MAX_FRAMES
 from ..data.sources.captions import TRIGGER_MARK
 from ..data.sources.triggers import tidy_commas
-from ..sampling.euler import Sampler
+from ..sampling.euler import Sampler, SampleSettings
 
 MAX_PROMPTS = 200
 LONGEST_SIDE = 8192
@@ -34,6 +34,19 @@ class Prompt:
     """0 uses the dataset's clip length."""
     image_path: str = ""
     """The start image or control image, for a model that takes one. Empty uses one from the dataset."""
+    cfg_share: float = 1.0
+    second_order: bool = False
+    """These two are `SampleSettings`', and make scoring's images cheaper."""
+
+    @property
+    def sampling(self) -> SampleSettings:
+        cheaper = self.cfg_share, self.second_order
+        return SampleSettings(self.sample_steps, self.scale, self.flow_shift, 1, self.seed, *cheaper)
+
+    @property
+    def work(self) -> int:
+        """The model's passes times the pixels of each, to estimate times."""
+        return (self.sample_steps + self.sampling.guided_steps) * self.width * self.height * max(self.frame_count, 1)
 
     def __post_init__(self) -> None:
         for side in (self.width, self.height):

@@ -31,6 +31,11 @@ def checkpoint_path(result: Path, step: int) -> Path:
     return result.with_name(f"{result.stem}-step{step:06}{SUFFIX}")
 
 
+def rescaled_path(result: Path, step: int, strength: float) -> Path:
+    """For a checkpoint that is multiplied by a strength."""
+    return result.with_name(f"{checkpoint_path(result, step).stem}-x{strength:g}{SUFFIX}")
+
+
 def best_path(result: Path) -> Path:
     return result.with_name(f"{result.stem}-best{SUFFIX}")
 

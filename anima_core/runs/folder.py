@@ -26,7 +26,9 @@ from .log import LOG_SUFFIX, read_log
 from .record import FINISHED, STOPPED, TRAINING, RunRecord, ancestors_of, number_of, record_of, records_named
 from .validation import is_worse, validation_losses
 
-_PART = re.compile(r"(?P<run>.+)-(?:step(?P<step>[0-9]{6,12})|(?P<epoch>[0-9]{6})|(?P<best>best))")
+_PART = re.compile(
+    r"(?P<run>.+)-(?:step(?P<step>[0-9]{6,12})(?P<strength>-x[0-9.]+)?|(?P<epoch>[0-9]{6})|(?P<best>best))"
+)
 
 
 class Checkpoint(NamedTuple):
@@ -179,6 +181,8 @@ class RunFolder:
         """In the order of their steps, with those of its ancestors. The result is last, if it exists."""
         files = defaultdict[Path, list[Path]](list)
         for path in sorted(self.result.parent.glob(f"*{SUFFIX}")):
+            if (part := _PART.fullmatch(path.stem)) and part["strength"]:
+                continue
             files[path if path == self.result else result_of(path)].append(path)
         found: list[Checkpoint] = []
         for result, last in self.lineage:

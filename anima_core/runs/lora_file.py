@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base.errors import AnimaError, require
-from ..evaluation.scoring.report import Report, Scored, unlearned
+from ..evaluation.scoring.report import Report, Scored
+from ..evaluation.scoring.scores import unlearned
 from ..methods.contract import Method, method_of
 from ..weights.metadata import RESOLUTION_KEY, SOURCE_KEY
 from ..weights.tensor_file import SUFFIX, open_weights
@@ -91,7 +92,7 @@ class LoraFile:
         for folder in dict.fromkeys([self.path.parent, *folders]):
             runs += reversed(RunFolder.all_in(folder))
         for other in filter(None, (run.report() for run in dict.fromkeys(runs))):
-            for scored in other.history:
+            for scored in (*other.history, *other.rescaled):
                 if scored.digest in digests:
                     return _verdict_on(scored, other)
         report = self.run.report()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,6 +24,10 @@ class SampleSettings:
     shift: float = 3.0
     denoise: float = 1.0
     seed: int = 0
+    cfg_share: float = 1.0
+    """CFG is applied on this share of the steps, from the first. The others take half the time."""
+    second_order: bool = False
+    """Use UniPC, whatever the family's own solver is."""
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, f"steps must be at least 1, not {self.steps}.")
@@ -30,6 +35,10 @@ class SampleSettings:
         require(0 < self.shift < float("inf"), f"shift must be above 0, not {self.shift}.")
         require(0 <= self.denoise <= 1, f"denoise must be between 0 and 1, not {self.denoise}.")
         require(0 <= self.seed < 2**64, f"seed must be between 0 and 2**64 - 1, not {self.seed}.")
+
+    @property
+    def guided_steps(self) -> int:
+        return 0 if self.cfg == 1 else round(self.steps * self.cfg_share)
 
     def sigmas(self) -> Tensor:
         """Return the sigmas, down to 0. A denoise below 1 keeps the end of a longer schedule, and 0 keeps no step."""
@@ -54,6 +63,12 @@ def guided_together(both: Velocity, cfg: float) -> Velocity:
         return torch.lerp(negative, positive, cfg)
 
     return velocity
+
+
+def in_turn(first: Velocity, steps: int, then: Velocity) -> Velocity:
+    """Use `first` for so many steps. A solver runs the model once a step."""
+    calls = itertools.count()
+    return lambda x, sigma: (first if next(calls) < steps else then)(x, sigma)
 
 
 def euler(velocity: Velocity, x: Tensor, sigmas: Tensor, observer: Observer = QUIET) -> Tensor:

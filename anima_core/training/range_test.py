@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -22,10 +24,13 @@ from ..base.callbacks import stop_if_asked
 from ..base.errors import AnimaError, cleaning_up, require
 from ..data.batches import Batch, epoch_batches, load_batch
 from ..data.cache.building import CachedDataset
+from ..data.sources.dataset import Item
+from ..families.profile import Profile
 from ..methods.lora.settings import LoraSettings
 from ..runtime.upcasting import upcast
 from .optim.loss_scaler import LossScaler
 from .schedule import Schedule
+from .settings import TrainSettings
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -34,6 +39,7 @@ STAGE = "Measuring the learning rate"
 STEPS = 20
 _SCORED_SAMPLES = 10
 _USUAL_TRIALS = 5
+_TIMED_STEPS = 6
 _SEARCH_LIMITS = 1e-3 / 2**14, 1e-3 * 2**14
 """For a model that states no range."""
 _REFERENCE_ALPHA = 32
@@ -94,11 +100,31 @@ def scaled_range(rates: tuple[float, float], lora: LoraSettings) -> tuple[float,
     return _rounded(rates[0] * factor), _rounded(rates[1] * factor)
 
 
+def rate_range(settings: TrainSettings, profile: Profile) -> tuple[float, float] | None:
+    """The rates that a run may choose for itself, if its model or its settings limit them."""
+    most = settings.optimizer.max_auto_rate
+    if not (settings.lora and (profile.rates or most)):
+        return None
+    low, high = profile.rates or _SEARCH_LIMITS
+    high = most or high
+    return scaled_range((min(low, high), high), settings.lora)
+
+
+def _at_least_resolution(items: Sequence[Item]) -> list[Item]:
+    """Keep each image's smallest size, where a dataset has several. The others keep their places, and no repeats."""
+    least: dict[object, int] = {}
+    for item in items:
+        least[item.path, item.clip] = min(item.volume, least.get((item.path, item.clip), item.volume))
+    return [item if item.volume == least[item.path, item.clip] else replace(item, repeats=0) for item in items]
+
+
 def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
     """The run's first samples, one at a time, each with its own noise. All processes get the same."""
     settings = trainer.settings
     side = trainer.denoiser.family.size_multiple
-    epochs = (epoch_batches(data.dataset.items, 1, settings.seed, epoch) for epoch in itertools.count(1))
+    epochs = (
+        epoch_batches(_at_least_resolution(data.dataset.items), 1, settings.seed, epoch) for epoch in itertools.count(1)
+    )
     samples = itertools.islice(
         (sample for epoch in epochs for batch in epoch for sample in batch), STEPS + _SCORED_SAMPLES
     )
@@ -115,31 +141,54 @@ def _loss(trainer: Trainer, batches: Sequence[Batch]) -> float:
     return trainer.distributed.broadcast(lambda: loss)
 
 
+@contextmanager
+def _trial(trainer: Trainer, rate: float) -> Iterator[Trainer]:
+    """A trainer with a fresh optimizer at a constant rate. The weights are put back afterwards."""
+    start = [parameter.detach().to("cpu", copy=True) for parameter in trainer.parameters]
+    constant = replace(trainer.settings.optimizer, auto_rate=False, schedule="constant", ema_decay=0)
+    trial = copy(trainer)
+    trial.updater = trainer.updater_for(replace(constant, learning_rate=rate), lambda message: None)
+    trial.scaler = LossScaler(enabled=trainer.scaler.enabled)
+    try:
+        yield trial
+    finally:
+        with cleaning_up("Restoring the adapter"), torch.no_grad():
+            trainer.zero_grad()
+            for parameter, values in zip(trainer.parameters, start, strict=True):
+                parameter.copy_(values)
+
+
+def seconds_per_volume(trainer: Trainer, data: CachedDataset) -> float:
+    """Time the run's first steps, for each unit of `Item.volume`. The very first may compile, and does not count."""
+    family = trainer.denoiser.family
+    rate = trainer.updater.settings.learning_rate
+    steps = trainer.schedule.load(data, family.size_multiple, trainer.distributed.rank, 0)
+    timed = []
+    with closing(steps), _trial(trainer, rate) as trial:
+        for batches in itertools.islice(steps, _TIMED_STEPS + 1):
+            start = time.monotonic()
+            trial.planned_step(batches, rate)
+            cells = sum(batch.latents[:, 0].numel() for batch in batches if not batch.term)
+            timed.append((time.monotonic() - start, cells * family.latent_space.space_factor**2))
+    seconds, volumes = zip(*timed[-_TIMED_STEPS:], strict=True)
+    return sum(seconds) / sum(volumes)
+
+
 def _test(trainer: Trainer, data: CachedDataset, low: float, high: float) -> float:
     """Find the test's best rate. The trainer and its weights are left as they were."""
     batches = _batches(trainer, data)
     trained = batches[:STEPS]
     unseen = batches[STEPS:]
-    start = [parameter.detach().to("cpu", copy=True) for parameter in trainer.parameters]
-    constant = replace(trainer.settings.optimizer, auto_rate=False, schedule="constant", ema_decay=0)
     counter = itertools.count()
 
     def loss_at(rate: float) -> float:
-        trial = copy(trainer)
         number = next(counter)
-        trial.updater = trainer.updater_for(replace(constant, learning_rate=rate), lambda message: None)
-        trial.scaler = LossScaler(enabled=trainer.scaler.enabled)
-        try:
+        with _trial(trainer, rate) as trial:
             for done, batch in enumerate(trained, number * STEPS):
                 trainer.observer.progress(STAGE, done, max(number + 2, _USUAL_TRIALS) * STEPS, f"trying {rate:.2g}")
                 if trial.planned_step([batch], rate).skipped:
                     return math.inf
             return _loss(trial, unseen)
-        finally:
-            with cleaning_up("Restoring the adapter"), torch.no_grad():
-                trainer.zero_grad()
-                for parameter, values in zip(trainer.parameters, start, strict=True):
-                    parameter.copy_(values)
 
     if not math.isfinite(untrained := _loss(trainer, unseen)):
         raise AnimaError(
@@ -153,7 +202,7 @@ def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
     settings = trainer.settings
     assert settings.lora
     share = share_for_run(trainer.schedule, settings.preservation.weight if data.preserved else 0)
-    if not (stated := trainer.denoiser.family.learning_rates(trainer.denoiser.model)):
+    if not (allowed := rate_range(settings, trainer.denoiser.family.profile(trainer.denoiser.model))):
         low, high = _SEARCH_LIMITS
         best = _test(trainer, data, low, high)
         require(
@@ -162,7 +211,7 @@ def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
             "give a number.",
         )
         return _rounded(best * share)
-    low, high = scaled_range(stated, settings.lora)
+    low, high = allowed
     wanted = _test(trainer, data, low / share, high / share) * share
     if not low <= wanted <= high:
         direction = "lower" if wanted < low else "higher"

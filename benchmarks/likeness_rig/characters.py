@@ -32,7 +32,11 @@ class _Artist:
         return self.rng.choice([name for name in self.style["components"][part]["variants"] if name != but])
 
     def character(self) -> dict[str, Any]:
-        return {"seed": str(self.rng.random()), "hairVariant": self.variant("hair"), "hairColor": self.rng.choice(_HAIR)}
+        return {
+            "seed": str(self.rng.random()),
+            "hairVariant": self.variant("hair"),
+            "hairColor": self.rng.choice(_HAIR),
+        }
 
     def draw(self, character: dict[str, Any], background: str) -> Image.Image:
         from dicebear import Avatar

@@ -12,7 +12,7 @@ from ...anima_core.data.captioning.settings import Captioner, CaptionerSettings
 from ...anima_core.data.editing.history import History
 from ...anima_core.data.sources.dataset import Dataset
 from ...anima_core.data.sources.scan import scan
-from ...anima_core.jobs.captioners import load_captioner, note_idle
+from ...anima_core.jobs.captioners import load_captioner, model_folder, note_idle
 from ...anima_core.jobs.captioning import plan_captions, write_captions
 from ...anima_core.runtime.memory import claimed
 from .. import sockets
@@ -78,7 +78,8 @@ class AnimaCaptionDataset(io.ComfyNode):
             if clip is not None:
                 note_idle(settings, False, observer)
                 return captioners.HostCaptioner(clip, settings)
-            return load_captioner(captioners.folder_of(captioner, observer), settings, host_device(), observer)
+            folder = model_folder(captioners.model_of(captioner), observer, captioners.roots())
+            return load_captioner(folder, settings, host_device(), observer)
 
         with _whole_gpu() if plan.tasks and clip is None else nullcontext():
             write_captions(plan, load, observer)

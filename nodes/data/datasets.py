@@ -145,7 +145,7 @@ def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) ->
     return sources
 
 
-def _check_path(node: Queued) -> None:
+def check_path(node: Queued) -> None:
     sources = _sources(node.value("path"), lambda note: None, {})
     require(
         any(has_images(source, paths.approved) for source in sources),
@@ -211,7 +211,7 @@ class AnimaDataset(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, path: str | None = None) -> bool | str:
-        fault = refusal(_check_path)
+        fault = refusal(check_path)
         return validate_or_raise(_check_options) if fault is True else fault
 
     @classmethod

@@ -10,12 +10,11 @@ from typing import Any
 import folder_paths
 from PIL import Image
 
-from ...anima_core.base.callbacks import Observer
-from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.errors import require
 from ...anima_core.data.captioning.sentences import SIDE, tidied
 from ...anima_core.data.captioning.settings import CaptionerSettings
 from ...anima_core.data.media.images import to_bytes
-from ...anima_core.jobs.captioners import LISTED, downloaded
+from ...anima_core.jobs.captioners import LISTED
 from ...anima_core.jobs.hub import CONFIG
 
 KIND = "captioners"
@@ -26,25 +25,25 @@ def add_folder() -> None:
     folder_paths.add_model_folder_path(KIND, str(Path(folder_paths.models_dir) / KIND))
 
 
+def roots() -> list[Path]:
+    return list(map(Path, folder_paths.get_folder_paths(KIND)))
+
+
 def _folders() -> dict[str, Path]:
-    roots = reversed(folder_paths.get_folder_paths(KIND))
-    return {file.parent.name: file.parent for root in roots for file in sorted(Path(root).glob(f"*/{CONFIG}"))}
+    return {file.parent.name: file.parent for root in reversed(roots()) for file in sorted(root.glob(f"*/{CONFIG}"))}
 
 
 def choices() -> list[str]:
     return [*_DOWNLOADS, *_folders()]
 
 
-def folder_of(choice: str, observer: Observer) -> Path:
-    """A listed model is taken from a folder of its own name. What that lacks is fetched."""
+def model_of(choice: str) -> str:
+    """A listed model's repository, or else the path of a folder."""
     name = _DOWNLOADS.get(choice, choice).rpartition("/")[2]
-    folder = _folders().get(name)
     if repository := next((one for one in LISTED if one.endswith(f"/{name}")), None):
-        advice = f"Or put its files into ComfyUI's models/{KIND}/{name}."
-        return downloaded(repository, observer, advice, [folder] if folder else [])
-    if not folder:
-        raise AnimaError(f"There is no model in models/{KIND}/{choice}. Put it there, and press R.")
-    return folder
+        return repository
+    require(name in _folders(), f"There is no model in models/{KIND}/{choice}. Put it there, and press R.")
+    return str(_folders()[name])
 
 
 @dataclass(frozen=True)

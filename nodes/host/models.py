@@ -20,6 +20,7 @@ from ...anima_core.pipeline.model_files import ModelFiles, VaeOptions
 from ...anima_core.pipeline.models import Decoder, Models
 from ...anima_core.pipeline.prompts import Prompt, texts_of
 from ...anima_core.weights.lazy import Weights
+from . import captioners
 from .device import empty_gpu, host_device, training_device
 from .encoders import OwnTextEncoder, StockImageEncoder, StockTextEncoder, codec_of, text_encoder_of, vae_of
 from .loras import text_encoder_with_adapter
@@ -86,6 +87,7 @@ class HostModels(Models):
         else:
             family = opened_model(sockets.model)[0]
         super().__init__(family, _files(sockets, encoders), host_device())
+        self.captioner_folders = captioners.roots()
         self.sockets = sockets
         self.observer = observer
         self.vae = vae

@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from ...anima_core.interop.comfyui.schemas import WIDGET_TYPES, inputs_of
+
 
 class Schemas(dict[str, Any]):
     """What a layout needs of `/object_info`. A node is asked on first use, so its lists of files are current."""
@@ -19,6 +21,13 @@ class Schemas(dict[str, Any]):
             "output_name": getattr(node, "RETURN_NAMES", node.RETURN_TYPES),
         }
         return self[kind]
+
+
+def default_output(kind: str) -> Any:
+    """What a settings node gives while none of its widgets is changed."""
+    node = node_class(kind)
+    widgets = {one.name: one.default for one in inputs_of(Schemas()[kind]) if one.kind in WIDGET_TYPES}
+    return node.execute(**widgets, **dict.fromkeys(node.HANDED_ON)).args[0]
 
 
 def node_class(kind: str) -> Any:

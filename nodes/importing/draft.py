@@ -37,6 +37,8 @@ class Draft:
     notes: Notes
     graph: Graph = field(default_factory=Graph)
     schemas: Schemas = field(default_factory=Schemas)
+    publishes: bool = False
+    """Whether the recommended checkpoint is packed too."""
 
     def widgets(self, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give each of a node's widgets the value of its name, or else its default."""

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ...anima_core import AnimaError
-from ...anima_core.base.errors import some_of
+from ...anima_core.base.errors import require, some_of
 from ...anima_core.base.notes import Kind, as_note
 from ...anima_core.interop.importers import Imported, import_config, other_tool
+from ...anima_core.runs.folder import RunFolder
 from .draft import Draft
 from .files import DroppedFiles, store
 from .notes import Notes
@@ -78,3 +79,14 @@ def open_drop(dropped: Sequence[tuple[str, bytes]]) -> dict[str, Any]:
             "problems": [config.files.clean(config.problem) for config in configs if config.problem],
             "missing": sorted({p.name for config in configs for p in config.files.named if config.files.is_absent(p)}),
         }
+
+
+def workflow_of_run(run: RunFolder) -> dict[str, Any]:
+    """The nodes that cache, train, evaluate and publish one of the host's runs, from its own files."""
+    require(run.run_file.is_file() and run.dataset_file.is_file(), f"{run.run_file.name} or its dataset file is gone.")
+    with tempfile.TemporaryDirectory(prefix="anima-") as temporary:
+        stored = store(Path(temporary), [(file.name, file.read_bytes()) for file in (run.run_file, run.dataset_file)])
+        files = DroppedFiles(Path(temporary), stored[1:])
+        imported = import_config(stored[0], files.locate, fill_in=True)
+        draft = Draft(files, Notes([], [], [], []), publishes=True)
+        return {"name": run.name, "workflow": workflow_of(imported.run, draft, f"The run {run.name}")}

@@ -171,4 +171,7 @@ def add_training(
         inputs = {"run": file_name, "dataset": cache.node.inputs["dataset"], "evaluation": links["evaluation"]}
         inputs |= {name: links[name] for name in ("fast_previews", "high_noise_model") if name in links}
         widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
-        draft.graph.group("Evaluate", 860).add(_EVALUATE, model=models.model, **models.encoders, **widgets | inputs)
+        base = {"model": models.model, **models.encoders}
+        best = draft.graph.group("Evaluate", 860).add(_EVALUATE, **base, **widgets | inputs)
+        if draft.publishes:
+            draft.graph.group("Publish", 460).add("AnimaPublishLoRA", **base, lora_name=best[1])

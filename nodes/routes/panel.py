@@ -19,6 +19,7 @@ from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.values import AUTO
 from ...anima_core.evaluation.table_files import latest_table
+from ...anima_core.jobs.auto.request import name_for
 from ...anima_core.runs.files import metadata_of
 from ...anima_core.runs.folder import Checkpoint, RunFolder, source_name, spread
 from ...anima_core.runs.record import FINISHED, PAUSED, STOPPED, TRAINING, number_of, record_of
@@ -27,6 +28,7 @@ from ..host import fingerprints, paths
 from ..host.origins import pruned, queued_as
 from ..host.panel import RUNS, Shown, files_of
 from ..host.results import EXPORTS, PUBLISHED
+from ..importing.drop import workflow_of_run
 from .common import add_route
 
 _MAX_LISTED = 50
@@ -79,6 +81,8 @@ def _find(query: Any) -> Shown | None:
     """The run that was chosen. Else what the node is training, even under another name. Else its name's latest."""
     kind = query.get("kind")
     name = query.get("name")
+    if name == "" and "trigger" in query:  # the automatic node's
+        name = name_for(query.get("subject", ""), query["trigger"].strip())
     place = (query.get("workflow", ""), query.get("node", ""))
     if kind not in paths.TRAINED_KINDS:
         return None
@@ -196,6 +200,13 @@ def _origin(query: Any) -> dict[str, Any] | None:
     return {"output": origin["prompt"], "workflow": origin["workflow"], "node": origin["node"], "name": record.name}
 
 
+def _full_workflow(query: Any) -> dict[str, Any]:
+    result = _chosen("loras", query.get("run", ""))
+    require(bool(result), "Press Run first. The workflow is made from the run's own files.")
+    assert result
+    return workflow_of_run(RunFolder(result))
+
+
 async def _steer(request: Any) -> None:
     for shown in list(RUNS):
         if shown.id == request.match_info["id"]:
@@ -207,4 +218,5 @@ def add_routes() -> None:
     add_route("GET", "run", lambda request: asyncio.to_thread(_view, request.query))
     add_route("GET", "runs", lambda request: asyncio.to_thread(_list, request.query))
     add_route("GET", "run/workflow", lambda request: asyncio.to_thread(_origin, request.query))
+    add_route("GET", "run/nodes", lambda request: asyncio.to_thread(_full_workflow, request.query))
     add_route("POST", "run/{id}/{request}", _steer)

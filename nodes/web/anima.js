@@ -1,5 +1,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { AUTO, putDropZoneFirst } from "./auto.js";
 import { after, el } from "./dom.js";
 import { addReviewButton } from "./editor/opening.js";
 import { addExportLink, restoreLinks } from "./exported.js";
@@ -99,7 +100,8 @@ app.registerExtension({
     if (!/^Anima(\/|$)/.test(node.constructor.nodeData?.category ?? "")) return;
     const kind = node.comfyClass;
     tidyStatus(node);
-    if (kind === "AnimaDataset") addUpload(node);
+    if (kind === "AnimaDataset" || kind === AUTO) addUpload(node);
+    if (kind === AUTO) putDropZoneFirst(node);
     if (kind === "AnimaCaptionDataset") addReviewButton(node);
     if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
     if (kind === "AnimaPublishLoRA") after(node, "onConfigure", () => upgradeStripTags(node));

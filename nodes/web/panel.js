@@ -1,5 +1,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { AUTO, AutoParts } from "./auto.js";
 import { Chart } from "./chart.js";
 import { Checkpoints } from "./checkpoints.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
@@ -18,9 +19,10 @@ export const TRAINERS = {
   AnimaTrainLoRA: "loras",
   AnimaFineTune: "diffusion_models",
   AnimaTrainLLLite: "model_patches",
+  [AUTO]: "loras",
 };
 
-const [WIDTH, HEIGHT] = [620, 380];
+const [WIDTH, HEIGHT, AUTO_HEIGHT] = [620, 380, 440];
 const DOUBLE_CLICK_MS = 600;
 
 /** For each request: its button's label, the label until it is met, and its tooltip. */
@@ -34,13 +36,15 @@ const IDLE = { state: "idle", step: 0, total: 0, asked: [], notes: [], prompts: 
 
 const panels = new Set();
 
-/** The run's name, also from a primitive node. It is undefined if only running the workflow tells. */
-export function nameOf(node) {
-  const slot = node.findInputSlot("name");
+/** An input's value, also from a primitive node. It is undefined if only running the workflow tells. */
+function valueOf(node, input) {
+  const slot = node.findInputSlot(input);
   const source = slot >= 0 && node.isInputConnected(slot) ? node.getInputNode(slot) : node;
-  if (source === node) return node.widgets.find((widget) => widget.name === "name")?.value;
+  if (source === node) return node.widgets.find((widget) => widget.name === input)?.value;
   return source?.type?.startsWith("Primitive") ? source.widgets?.[0]?.value : undefined;
 }
+
+export const nameOf = (node) => valueOf(node, "name");
 
 /** The node that shows the grid of this trainer's checkpoints, or else the sheet of their scores. */
 function gridOf(node) {
@@ -49,6 +53,12 @@ function gridOf(node) {
     next(node).filter((one) => one.comfyClass === kind),
   );
   return [...compare.flatMap((one) => one.getOutputNodes(0) ?? []), ...evaluate][0];
+}
+
+function stateOf(run) {
+  if (run.is_worse) return "made the model worse";
+  if (run.state === "preparing" && run.stage) return "working";
+  return run.state === "idle" ? "not started" : run.state;
 }
 
 function facts(run) {
@@ -111,6 +121,11 @@ class Panel {
       this.plan,
       this.notes,
     );
+    if (node.comfyClass === AUTO) {
+      this.auto = new AutoParts(node);
+      content.prepend(this.auto.stages);
+      content.append(this.recommendation.element, this.auto.foot);
+    }
     this.element = div("panel", content);
     this.show(IDLE);
   }
@@ -119,7 +134,8 @@ class Panel {
     const name = nameOf(this.node);
     const place = { kind: this.kind, workflow: (app.rootGraph ?? app.graph).id, node: this.node.id };
     const chosen = this.chosen && this.chosen.under === name && this.chosen.query;
-    return String(new URLSearchParams({ ...place, ...(name !== undefined && { name }), ...chosen }));
+    const unnamed = this.auto && { trigger: valueOf(this.node, "trigger_word"), subject: valueOf(this.node, "kind") };
+    return String(new URLSearchParams({ ...place, ...(name !== undefined && { name }), ...unnamed, ...chosen }));
   }
 
   /** Only one request is under way at a time, and a change during it brings another. */
@@ -236,14 +252,15 @@ class Panel {
     const canResume = run.state === "paused" || run.state === "stopped";
     this.element.dataset.state = run.state;
     this.element.dataset.worse = Boolean(run.is_worse);
-    setText(this.state, run.state === "idle" ? "not started" : run.is_worse ? "made the model worse" : run.state);
+    setText(this.state, stateOf(run));
     setText(this.title, run.name ?? "");
     setText(this.doing, run.doing ?? "");
     setText(this.facts, facts(run).join("  ·  ") || (run.state === "idle" ? "Press Run to start." : ""));
     this.done.style.width = `${run.total ? (100 * run.step) / run.total : run.state === "finished" ? 100 : 0}%`;
     setText(this.plan, run.plan ? `Memory plan: ${run.plan}` : "");
     this.plan.title = this.plan.textContent;
-    this.download.hidden = !run.result;
+    this.auto?.show(run);
+    this.download.hidden = !run.result || Boolean(this.auto);
     setText(this.download, run.scores?.has_learned ? "Download the last step" : "Download");
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
     this.exported.show(exportNodeOf(this.node) && run.export);
@@ -271,7 +288,7 @@ class Panel {
 
 export function addPanel(node, kind) {
   const panel = new Panel(node, kind);
-  addToNode(node, "panel", panel.element, HEIGHT);
+  addToNode(node, "panel", panel.element, panel.auto ? AUTO_HEIGHT : HEIGHT);
   node.setSize([WIDTH, node.computeSize()[1]]);
   // The host would show the last previews again below the panel, in either of its renderers.
   node.hideOutputImages = true;

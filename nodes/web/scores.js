@@ -19,7 +19,6 @@ const historyOf = ({ base, checkpoints, pruned }) =>
 export class ScoreChart extends Plot {
   constructor() {
     super("Scores by step", ["step", ...Object.keys(CURVES)]);
-    for (const [name, title] of Object.entries(CURVES)) this.legend[name].title = title;
     this.element.classList.add("anima-scores");
     this.triggers = div("triggers");
     this.plot.before(this.triggers);
@@ -56,6 +55,7 @@ export class ScoreChart extends Plot {
     for (const name of Object.keys(CURVES)) {
       parts.push(svg("circle", { class: `anima-score anima-${name}`, cx: x(shown.step), cy: y(shown[name]), r: 2 }));
       setText(this.legend[name], `${name} ${shown[name].toFixed(2)}`);
+      this.legend[name].title = [shown.words?.[name], CURVES[name]].filter(Boolean).join(". ");
     }
     const each = triggers.map((word) => `${word} ${shown.likeness_by_trigger[word].toFixed(2)}`);
     setText(this.triggers, each.length ? `likeness of ${each.join(", ")}` : "");
@@ -82,11 +82,12 @@ export class Recommendation {
     this.element.hidden = !scores;
     if (!scores) return;
     this.file = recommended;
-    const step = `step ${format.count(scores.recommended_step)}`;
+    const strength = scores.recommended_strength === 1 ? "" : ` × ${scores.recommended_strength}`;
+    const step = `step ${format.count(scores.recommended_step)}${strength}`;
     const title = state === "finished" ? `Recommended: ${step}` : `Best so far: ${step}`;
     this.element.dataset.learned = scores.has_learned;
     setText(this.title, scores.has_learned ? title : "No checkpoint to recommend");
-    setText(this.reason, (this.reason.title = `${scores.reason}\n${scores.limits}`));
+    setText(this.reason, (this.reason.title = `${scores.verdict}\n${scores.reason}\n${scores.limits}`));
     this.load.hidden = this.download.hidden = !(recommended && scores.has_learned);
     if (recommended) {
       const saving = { href: address(recommended), download: recommended.filename };

@@ -68,7 +68,7 @@ def test_another_process_holds_its_entries_until_it_dies(cache_of, pictures):
     data = cache_of(pictures)
     program = (
         "import sys, pathlib; from anima_core.data.cache.usage import holding\n"
-            "from anima_core.base.callbacks import QUIET\n"
+        "from anima_core.base.callbacks import QUIET\n"
         "with holding(pathlib.Path(sys.argv[1]), [pathlib.Path(sys.argv[2])], QUIET): print(flush=True); input()"
     )
     command = [sys.executable, "-c", program, data.folder, data.empty_text]

@@ -8,8 +8,9 @@ import torch
 
 from anima_core import AnimaError, Callback, LiveRun, evaluate_run, train_run
 from anima_core.cli import rented
-from anima_core.evaluation.scoring.report import Scored, Scores
+from anima_core.evaluation.scoring.report import Scored
 from anima_core.evaluation.scoring.scorer import Scoreboard
+from anima_core.evaluation.scoring.scores import Scores
 from anima_core.jobs.export.returning import take_back_zip
 from anima_core.runs.files import checkpoints_of
 from anima_core.runs.folder import RunFolder

@@ -1,6 +1,7 @@
 """Made-up scores for a run, which would take far longer to measure."""
 
-from anima_core.evaluation.scoring.report import Scored, Scores
+from anima_core.evaluation.scoring.report import Scored
+from anima_core.evaluation.scoring.scores import Scores
 from anima_core.evaluation.scoring.store import Store
 from anima_core.runs.folder import RunFolder
 from anima_core.training.checkpoints.saved import checkpoints_of_run

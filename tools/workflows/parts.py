@@ -26,8 +26,8 @@ AUTO_RECIPE: dict[str, dict[str, Any]] = {
     "AnimaSaveSettings": {"every": 150},
     "AnimaEvaluationSettings": {"patience": 0},
 }
-"""The widgets of `train_auto` and `train_two_characters`, by node. Any that is left out has its node's default."""
-_MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n\n" + "\n".join(
+"""The widgets of `train_two_characters`, by node. Any that is left out has its node's default."""
+MODELS = "**Models**, for ComfyUI's `models` folder (non-commercial licence):\n\n" + "\n".join(
     f"- [{file['directory']}/{name}]({file['url']})" for name, file in DOWNLOADS.items()
 )
 _STEPS = (
@@ -59,7 +59,7 @@ def add_models(graph: Graph, stock: bool = False) -> Models:
     else:
         loader = group.add("AnimaLoader", model=MODEL, text_encoder=TEXT_ENCODER, vae=VAE)
         models = Models(loader[0], loader[1], loader[2])
-    group.note(_MODELS)
+    group.note(MODELS)
     return models
 
 

@@ -10,9 +10,13 @@ from . import naming
 from .extension_templates import train_control, train_slider, train_text_encoder_lora
 from .parts import (
     CHARACTER_PROMPTS,
+    MODEL,
+    MODELS,
     NEGATIVE,
     PROMPT,
     QUALITY,
+    TEXT_ENCODER,
+    VAE,
     Models,
     Training,
     add_comparison,
@@ -67,25 +71,23 @@ def check_dataset() -> Graph:
 
 
 def train_auto() -> Graph:
-    t = Training(
-        "**Nothing to tune.** This run writes missing captions, measures its learning rate, keeps other prompts as "
-        "they were, recommends a checkpoint, and packs that for sharing. It downloads an image encoder (88 MB), "
-        "and a tagger (0.4 GB) if captions are missing.",
-        "my_subject",
-        [_AUTO_PROMPT],
-        steps="1. Type a **trigger word** for your prompts: one that means nothing else. Clear it for a style that is "
-        "always on. The **name** is the file's.\n"
-        "2. Drop your folder of images on **Anima Dataset**, or set its **path**. It needs no captions.\n"
-        f"{_REVIEW}",
-        captions=True,
+    graph, start = start_with(
+        "1. Drop your folder of images on **Make Anima LoRA**. It needs no captions.\n"
+        "2. Choose its **kind**, and type a **trigger_word** that means nothing else. A style may have none.\n"
+        "3. Press **Run**. After Pause, Cancel or a crash, Run resumes.\n\n"
+        "It captions, trains, chooses the best checkpoint, and ends in a zip to download. On first use it fetches "
+        f"models that caption and score (up to 1 GB).\n\n{MODELS}"
     )
-    return t.automatic()
+    loader = start.add("AnimaLoader", model=MODEL, text_encoder=TEXT_ENCODER, vae=VAE)
+    graph.group("Your LoRA", 900).add("AnimaAutoLoRA", model=loader[0], text_encoder=loader[1], vae=loader[2])
+    return graph
 
 
 def train_two_characters() -> Graph:
     t = Training(
         "**Two characters in one LoRA.** Each needs a folder of its own, with about as many images as the other, and "
-        "only that character in them. The rest is as in **train_auto**, with a likeness score for each.",
+        "only that character in them. It writes missing captions, measures its learning rate, scores the likeness of "
+        "each, and packs the recommended checkpoint.",
         "my_characters",
         (),
         characters=("first", "second"),

@@ -47,12 +47,20 @@ class Tagger:
         return self.settings.batch_size
 
     @torch.no_grad()
+    def _probabilities(self, images: Sequence[Image.Image]) -> list[list[float]]:
+        pixels = torch.stack([tagger_input(image, self.network.arguments.side) for image in images])
+        return self.network(pixels.to(self.network.pos_embed.device)).sigmoid().tolist()
+
+    def sees(self, image: Image.Image, names: Sequence[str]) -> list[float]:
+        """The probability of each of these tags. One that it does not know has 0."""
+        known = dict(zip((tag.name for tag in self.tags), self._probabilities([image])[0], strict=True))
+        return [known.get(name, 0) for name in names]
+
     def caption(self, images: Sequence[Image.Image]) -> list[str]:
         settings = self.settings
         captions = []
-        pixels = torch.stack([tagger_input(image, self.network.arguments.side) for image in images])
         least = min(settings.general_threshold, settings.character_threshold)
-        for row in self.network(pixels.to(self.network.pos_embed.device)).sigmoid().tolist():
+        for row in self._probabilities(images):
             pairs = zip(self.tags, row, strict=True)
             captions.append(caption_of(((t, p) for t, p in pairs if p > least or t.category == RATING), settings))
         return captions

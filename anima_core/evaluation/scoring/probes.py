@@ -4,57 +4,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import cycle, islice
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, cycle, islice, zip_longest
 from typing import Any, NamedTuple
 
 from ...base.errors import require
 from ...base.hashing import key_of, seed_of
+from ...base.subjects import CHARACTER, STYLE
+from ...base.values import AUTO
+from ...data.captioning.tags import spelled
 from ...data.sources.captions import TRIGGER_MARK
 from ...data.sources.dataset import Dataset, Item
-from ...data.sources.triggers import Trigger, has_trigger, plain_caption, trained_items, triggers_of
+from ...data.sources.triggers import Trigger, has_trigger, plain_caption, tidy_commas, trained_items, triggers_of
 from ...families.contract import Family
+from ...families.profile import Profile
 from ...families.prompt_style import PromptStyle
 from ...pipeline.prompts import MAX_PROMPTS, Prompt, as_prompt, with_trigger
 from ..settings import EvaluationSettings
-from .embedding import is_small
-from .subjects import new_settings, subjects_of
+from .embedding import MAX_TAGS
+from .subjects import rare_in, subjects_of
 
 SETTING, CAPTION, UNRELATED = "setting", "caption", "unrelated"
 MAX_REFERENCES = 256
 MAX_TRIGGERS = 8
 _USUAL_SIDE = 512
 
-_SMALL_CFG = 2.0
-"""Only the toy model draws small images, and its own examples sample at this. Anima's 4 breaks them up."""
-
-_UNRELATED = (
-    "1girl, solo, adult, short silver hair, lab coat, laboratory, smile",
-    "1boy, solo, adult, dark skin, chef, apron, upper body",
-    "no humans, scenery, lighthouse, cliff, storm",
-    "A woman with a red bob cut plays a cello on a small stage.",
-    "2girls, adult, pirate, ship deck, full body",
-    "a brown owl on a fence post",
-    "1boy, adult, blonde hair, stubble, astronaut, space station",
-    "a red motorcycle in an alley, rain",
-    "1girl, solo, adult, portrait, wavy brown hair, green eyes, beret",
-    "no humans, still life, teapot, strawberries",
-    "An elderly postman pushes a handcart up a hill.",
-    "1girl, solo, adult, aqua hair, track jacket, tennis court, jumping",
-)
-"""None is among the prompts that preservation holds still, which would flatter it."""
-_SMALL_UNRELATED = (
-    "a green triangle on a black background",
-    "a purple circle on a white background",
-    "a yellow cross on a grey background",
-    "a blue square on a black background",
-    "an orange star on a grey background",
-    "a red square on a white background",
-    "a blue star on a black background",
-    "a yellow triangle on a white background",
-    "a green circle on a grey background",
-)
-"""What a small image can show, and the toy model knows."""
+_MAX_ASKED_SHARE = 0.5
 _MINOR = re.compile(
     r"\b(child|children|kids?|baby|toddler|teen(age|ager)?s?|loli|shota|aged down|school(girl|boy| uniform))\b",
     re.IGNORECASE,
@@ -66,6 +41,10 @@ class Probe(NamedTuple):
     """`SETTING`: a trigger in a setting. `CAPTION`: a training caption. `UNRELATED`: no trigger."""
     trigger: str
     prompt: Prompt
+    turn: int = 0
+    """Its round."""
+    asked: tuple[str, ...] = ()
+    """The tags that it asks for beyond the trigger's own, for the tagger to check."""
 
 
 class Reference(NamedTuple):
@@ -77,9 +56,18 @@ class Reference(NamedTuple):
 @dataclass(frozen=True)
 class Suite:
     probes: tuple[Probe, ...]
+    """In the order of their rounds."""
     references: tuple[Reference, ...]
     triggers: tuple[str, ...]
     """A dataset without any has the empty one."""
+    kind: str = CHARACTER
+
+    def rows(self, kind: str, trigger: str) -> list[int]:
+        return [row for row, probe in enumerate(self.probes) if (probe.kind, probe.trigger) == (kind, trigger)]
+
+    def size(self, rounds: int | None) -> int:
+        """Count the probes of the first rounds, or with None of all."""
+        return sum(not rounds or probe.turn < rounds for probe in self.probes)
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -88,7 +76,7 @@ class Suite:
     @property
     def key(self) -> str:
         images = [(r.item.digest, r.item.bucket, r.item.clip and r.item.clip.start, r.trigger) for r in self.references]
-        return key_of([(p.kind, p.trigger, asdict(p.prompt)) for p in self.probes], images)
+        return key_of([(p.kind, p.trigger, asdict(p.prompt), p.asked) for p in self.probes], images, self.kind)
 
 
 def _distinct(items: Iterable[Item]) -> list[Item]:
@@ -121,12 +109,26 @@ def _captions(items: Iterable[Item], word: str, style: PromptStyle) -> list[str]
     return list(filter(may_be_drawn, captions)) or [word]
 
 
-def _in_new_settings(trigger: Trigger, style: PromptStyle, count: int) -> list[str]:
-    """Put the captions' subjects into settings that the dataset lacks. Each keeps its caption's rating."""
+def _in_new_settings(trigger: Trigger, kind: str, profile: Profile, count: int) -> list[str]:
+    """Ask for what the dataset lacks: other subjects for a style, and otherwise other places, poses and outfits."""
+    style = profile.style
+    if kind == STYLE:
+        return [tidy_commas(f"{as_prompt(trigger.word)}, {subject}") for subject in reversed(profile.unrelated)][:count]
     captions = _captions(_distinct(trigger.items), trigger.word, style)
-    subjects = subjects_of(captions, trigger.items[0].source.wording, trigger.word)
-    rated = cycle(map(style.rated, subjects, captions))
-    return [as_prompt(f"{next(rated)}, {setting}".strip(", ")) for setting in islice(new_settings(captions), count)]
+    subjects = cycle(map(style.rated, subjects_of(captions, trigger.items[0].source.wording, trigger.word), captions))
+    poses = profile.poses if kind == CHARACTER else ()
+    outfits = () if "," in trigger.word else profile.outfits  # a second word is an outfit's own
+    mixed = filter(None, chain.from_iterable(zip_longest(poses, outfits)))
+    requests = rare_in(captions, {request: re.escape(request) for request in mixed})
+    places = rare_in(captions, profile.places)
+    return [as_prompt(tidy_commas(f"{next(subjects)}, {next(requests, '')}, {next(places)}")) for _ in range(count)]
+
+
+def _asked(text: str, captions: Sequence[str]) -> tuple[str, ...]:
+    """The last of a prompt's tags that most captions lack."""
+    tags = (spelled(tag) for tag in text.split(","))
+    rare = [tag for tag in tags if sum(tag in spelled(one) for one in captions) <= _MAX_ASKED_SHARE * len(captions)]
+    return tuple(rare[-MAX_TAGS:])
 
 
 def _given_for(word: str, lines: Sequence[str]) -> list[str]:
@@ -150,7 +152,7 @@ def _references(dataset: Dataset, triggers: Sequence[Trigger], note: Callable[[s
 
 def suite_for(
     family: Family[Any],
-    style: PromptStyle,
+    profile: Profile,
     dataset: Dataset,
     settings: EvaluationSettings,
     note: Callable[[str], None],
@@ -164,25 +166,30 @@ def suite_for(
     width, height = dataset.sources[0].buckets.resolution
     asked = settings.size or min(round((width * height) ** 0.5), _USUAL_SIDE)
     side = max(asked // family.size_multiple, 1) * family.size_multiple
-    cfg = settings.cfg or (_SMALL_CFG if is_small(side) else usual.cfg)
+    style = profile.style
+    words = [trigger.word for trigger in triggers]
+    subject_kind = settings.kind
+    if subject_kind == AUTO:
+        subject_kind = CHARACTER if any(words) else STYLE
+    shared = Prompt("", "", side, side, 0, settings.steps, settings.cfg or profile.cfg or usual.cfg, usual.shift, 1)
+    shared = replace(shared, cfg_share=settings.cfg_share, second_order=settings.second_order)
 
-    def probe(kind: str, word: str, text: str, turn: int) -> Probe:
-        seed = seed_of("evaluation", settings.seed, kind, turn) % 2**32
-        negative = style.negative_for(text)
-        prompt = Prompt(style.rated(text), negative, side, side, seed, settings.steps, cfg, usual.shift, 1)
-        return Probe(kind, word, prompt)
-
-    def drawn(kind: str, word: str, texts: Sequence[str], least: int = 0) -> list[Probe]:
-        return [probe(kind, word, text, n) for n, text in enumerate(islice(cycle(texts), max(count, least)))]
+    def drawn(kind: str, word: str, texts: Sequence[str], least: int = 0, captions: Sequence[str] = ()) -> list[Probe]:
+        probes = []
+        for number, text in enumerate(islice(cycle(texts), max(count, least))):
+            seed = seed_of("evaluation", settings.seed, kind, number) % 2**32
+            prompt = replace(shared, prompt=style.rated(text), negative_prompt=style.negative_for(text), seed=seed)
+            probes.append(Probe(kind, word, prompt, number % count, _asked(text, captions) if captions else ()))
+        return probes
 
     probes = []
-    words = [trigger.word for trigger in triggers]
     for trigger in triggers:
         given = _given_for(trigger.word, settings.prompts)
         if settings.prompts and not given:
             note(f"No line of evaluation_prompts has {trigger.word!r} or {TRIGGER_MARK}, so it gets built-in prompts.")
         captions = _captions((r.item for r in references if r.trigger == trigger.word), trigger.word, style)
-        probes += drawn(SETTING, trigger.word, given or _in_new_settings(trigger, style, count), len(given))
+        texts = given or _in_new_settings(trigger, subject_kind, profile, count)
+        probes += drawn(SETTING, trigger.word, texts, len(given), captions)
         probes += drawn(CAPTION, trigger.word, list(map(as_prompt, captions)))
 
     def without_triggers(lines: Sequence[str]) -> list[str]:
@@ -191,6 +198,5 @@ def suite_for(
     given = without_triggers(settings.prompts) if any(words) else []
     if settings.prompts and not given and any(words):
         note("Every line of evaluation_prompts has a trigger, so drift is measured on built-in prompts.")
-    built_in = without_triggers(_SMALL_UNRELATED if is_small(side) else _UNRELATED) or [""]
-    probes += drawn(UNRELATED, "", given or built_in, len(given))
-    return Suite(tuple(probes), references, tuple(words))
+    probes += drawn(UNRELATED, "", given or without_triggers(profile.unrelated) or [""], len(given))
+    return Suite(tuple(sorted(probes, key=lambda probe: probe.turn)), references, tuple(words), subject_kind)

@@ -3,47 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import some_of
+from .scores import CURVES, Scores, gain, lead, overall_of, unlearned
 
 LIMITS = (
-    "The scores compare a few small images by DINOv2 and by coarse colour. They cannot see hands, text, fine detail or "
+    "The scores compare a few small images by DINOv2 and by colour. They cannot see hands, text, fine detail or "
     "motion, they tell similar faces and subtle styles apart poorly, and they do not know what you like. Look at the "
     "images before you delete a checkpoint."
 )
-CURVES = ("likeness", "obedience", "drift", "copying", "overall")
 _FAULTS = {"drift": "changes other prompts more", "copying": "copies more", "obedience": "follows prompts less"}
 _SPOILED = 0.3
 """A drift at which a run has changed too much, and not too little."""
-_LEARNED, _RISE = 0.03, 0.005
-"""The least `gain` that counts over the base model, and over an earlier checkpoint."""
-
-
-def gain(likeness: float, before: float) -> float:
-    """The share of the way from an earlier likeness to 1."""
-    return (likeness - before) / max(1 - before, 1e-6)
-
-
-@dataclass(frozen=True)
-class Scores:
-    likeness: float
-    """How much the images with a trigger resemble its training images, up to 1."""
-    drift: float
-    """How far the images without a trigger have moved from the base model's, from 0 to 1."""
-    copying: float
-    """How closely the training captions reproduce single training images, from 0 to 1."""
-    obedience: float
-    """How well a trigger's images follow the prompt's setting, from 0 to the base model's 1."""
-    overall: float
-    """The gain in likeness, less a share for what the other three have lost. The base model has 0."""
-    likeness_by_trigger: dict[str, float] = field(default_factory=dict)
-
-    def as_json(self) -> dict[str, Any]:
-        values = asdict(self)
-        return values if len(self.likeness_by_trigger) > 1 else {name: values[name] for name in CURVES}
+_RISE = 0.01
+"""The least `gain` that counts over an earlier checkpoint."""
+_CLEAR_LEAD = 2
+"""In standard errors."""
+CONTENDERS = 3
 
 
 class Scored(NamedTuple):
@@ -52,19 +31,16 @@ class Scored(NamedTuple):
     scores: Scores
     digest: str = ""
     """A hash of its weights, which names its stored images."""
+    strength: float = 1.0
+    """Other than 1, the file is its step's checkpoint, multiplied by this."""
 
     @property
     def label(self) -> str:
-        return f"step {self.step}" if self.step else self.path.stem
+        label = f"step {self.step}" if self.step else self.path.stem
+        return label if self.strength == 1 else f"{label} × {self.strength:g}"
 
     def as_json(self) -> dict[str, Any]:
         return {"step": self.step, "path": str(self.path), **self.scores.as_json()}
-
-
-def unlearned(scores: Scores, base: Scores) -> list[str]:
-    """List the triggers whose likeness is not clearly above the base model's."""
-    before = base.likeness_by_trigger
-    return [word for word, value in scores.likeness_by_trigger.items() if gain(value, before.get(word, 1)) < _LEARNED]
 
 
 def has_stalled(base: Scores, history: Sequence[Scores], patience: int) -> bool:
@@ -84,17 +60,44 @@ class Report:
     """Those that were scored, and have been deleted since."""
     sheet: Path | None = None
     """The PNG with the images beside the curves."""
+    rescaled: Sequence[Scored] = ()
+    """Checkpoints that were better at another strength, and are saved so."""
 
     @property
     def history(self) -> list[Scored]:
         return sorted([*self.pruned, *self.checkpoints], key=lambda one: one.step)
 
     @property
+    def _finalists(self) -> list[Scored]:
+        """Those with the most rounds. A few images can flatter a checkpoint."""
+        most = max(len(one.scores.rounds) for one in self.checkpoints)
+        return [one for one in (*self.checkpoints, *self.rescaled) if len(one.scores.rounds) >= most]
+
+    def contenders(self, rounds: int) -> list[Scored]:
+        """The checkpoints that may be the best, by their first rounds."""
+        ranked = sorted(self.checkpoints, key=lambda one: (overall_of(one.scores.rounds[:rounds]), one.step))
+        return ranked[-CONTENDERS:]
+
+    @property
+    def as_good(self) -> list[Scored]:
+        """The other checkpoints that cannot be told apart from the best."""
+        best = self.best
+        others = (one for one in self._learners if one.step != best.step and one.scores.rounds)
+        return [one for one in others if lead(best.scores, one.scores) < _CLEAR_LEAD]
+
+    @property
+    def verdict(self) -> str:
+        """The best checkpoint's scores, in words."""
+        scores = self.best.scores
+        words = scores.in_words(self.base)
+        return " ".join(f"{name.capitalize()} {getattr(scores, name):.2f} ({text})." for name, text in words.items())
+
+    @property
     def _learners(self) -> list[Scored]:
         """The checkpoints that have learned the most triggers, if any has learned one."""
-        missed = [len(unlearned(one.scores, self.base)) for one in self.checkpoints]
+        missed = [len(unlearned(one.scores, self.base)) for one in self._finalists]
         least = min(*missed, len(self.base.likeness_by_trigger) - 1)
-        return [one for one, count in zip(self.checkpoints, missed, strict=True) if count == least]
+        return [one for one, count in zip(self._finalists, missed, strict=True) if count == least]
 
     @property
     def has_learned(self) -> bool:
@@ -111,7 +114,6 @@ class Report:
 
     @property
     def reason(self) -> str:
-        """One sentence."""
         best = self.best
         base = self.base.likeness
         if not self.has_learned:
@@ -124,11 +126,17 @@ class Report:
         rise = f"{best.label} raises likeness from {base:.2f} to {best.scores.likeness:.2f}"
         missed = some_of(map(repr, unlearned(best.scores, self.base)))
         caveat = f", though it has not learned {missed}" if missed else ""
-        return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}."
+        return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}.{self._tie()}"
+
+    def _tie(self) -> str:
+        if not (close := self.as_good):
+            return ""
+        seeds = len(self.best.scores.rounds)
+        return f" On the same {seeds} seeds, it cannot be told apart from {some_of(one.label for one in close)}."
 
     def _against_the_others(self) -> str:
         own = self.best.scores
-        rival = max(self.checkpoints, key=lambda one: one.scores.likeness)
+        rival = max(self._finalists, key=lambda one: one.scores.likeness)
         if len(self.checkpoints) == 1:
             return f" with a drift of {own.drift:.2f}, and no other checkpoint was scored"
         if rival.scores.likeness <= own.likeness:
@@ -141,11 +149,17 @@ class Report:
             fault = "neglects a trigger"
         return f", while {rival.label} reaches {rival.scores.likeness:.2f} but {fault}"
 
+    def _entry(self, one: Scored) -> dict[str, Any]:
+        return one.as_json() | {"words": one.scores.in_words(self.base)}
+
     def as_json(self) -> dict[str, Any]:
         return {
-            "checkpoints": [one.as_json() for one in self.checkpoints],
+            "checkpoints": [self._entry(one) for one in self.checkpoints],
             "recommended": str(self.recommended),
             "recommended_step": self.best.step,
+            "recommended_strength": self.best.strength,
+            "as_good": [one.step for one in self.as_good],
+            "verdict": self.verdict,
             "has_learned": self.has_learned,
             "reason": self.reason,
             "base": self.base.as_json(),
@@ -161,10 +175,10 @@ class Report:
 
         def row(label: str, scores: Scores, file: str) -> list[str]:
             values = [*(getattr(scores, name) for name in CURVES), *(scores.likeness_by_trigger[t] for t in triggers)]
-            return [label, *(f"{value:.3f}" for value in values), file]
+            return [label, *(f"{value:.3f}" for value in values), str(len(scores.rounds) or ""), file]
 
-        rows = [["step", *CURVES, *triggers, ""], row("base", self.base, "")]
-        for one in self.history:
+        rows = [["step", *CURVES, *triggers, "seeds", ""], row("base", self.base, "")]
+        for one in (*self.history, *self.rescaled):
             mark = (
                 " (deleted)"
                 if one in self.pruned
@@ -174,4 +188,4 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip() for cells in rows]
         sheet = [f"The images and curves are in {self.sheet}."] if self.sheet else []
-        return "\n".join([*table, "", self.reason, *sheet, LIMITS])
+        return "\n".join([*table, "", self.reason, self.verdict, *sheet, LIMITS])

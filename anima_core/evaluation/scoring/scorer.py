@@ -5,23 +5,28 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from pathlib import Path
 
+import torch
 from PIL import Image
 
-from ...base.callbacks import Observer
+from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
+from ...base.threads import in_threads
+from ...data.captioning.tagger import Tagger
 from ...data.media.rendering import render_images
 from ...data.media.views import View
-from .embedding import Embedder
+from .embedding import MAX_TAGS, Embedder, Features
 from .measuring import measure
-from .probes import Suite
+from .probes import Probe, Suite
 from .report import Report, Scored
+from .scores import Scores
 from .sheet import THUMBNAIL, score_sheet
 from .store import BASE, DATASET, Samples, Store, write_sheet
 
-_VERSION = 1
+_VERSION = 2
 """Raise it whenever the same images would get other scores."""
 
 
@@ -40,25 +45,33 @@ class Scorer:
     models: str
     """A hash of the base model, the text encoder and the VAE."""
     decoded: Sequence[Image.Image] = ()
-    """The references after a trip through the VAE, where they are small enough for its blur to matter."""
+    """The references after the VAE has encoded and decoded them, where they are small enough for its blur to matter."""
+    tagger: Tagger | None = None
 
     @property
     def key(self) -> str:
-        return key_of(_VERSION, self.suite.key, self.embedder.identity, self.models)
+        return key_of(_VERSION, self.suite.key, self.embedder.identity, self.models, bool(self.tagger))
 
-    def describe(self, images: Iterable[Image.Image], observer: Observer) -> Samples:
-        thumbnails = []
+    def _describe_one(self, job: tuple[Image.Image, Sequence[str]]) -> tuple[Features, bytes]:
+        image, asked = job
+        image = image.convert("RGB")
+        features = self.embedder.embed(image, self.suite.prompts[0].width)
+        if self.tagger and asked:
+            seen = self.tagger.sees(image, asked)
+            features = features._replace(tags=torch.tensor([[*seen, *[0.0] * (MAX_TAGS - len(seen))]]))
+        buffer = io.BytesIO()
+        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.save(buffer, "JPEG", quality=90, subsampling=0)
+        return features, buffer.getvalue()
 
-        def keeping() -> Iterator[Image.Image]:
-            for image in images:
-                small = image.convert("RGB")
-                buffer = io.BytesIO()
-                small.thumbnail((THUMBNAIL, THUMBNAIL))
-                small.save(buffer, "JPEG", quality=90, subsampling=0)
-                thumbnails.append(buffer.getvalue())
-                yield image
-
-        return Samples(self.embedder.embed(keeping(), self.suite.prompts[0].width, observer), thumbnails)
+    def describe(self, images: Iterable[Image.Image], probes: Sequence[Probe], observer: Observer) -> Samples:
+        """Each image is described on a thread, while the next is drawn. The dataset's images have no probes."""
+        asked = chain((probe.asked for probe in probes), repeat(()))
+        rows = []
+        for row in in_threads(self._describe_one, zip(images, asked, strict=False), ahead=1):
+            stop_if_asked(observer)
+            rows.append(row)
+        return Samples(Features.joined(features for features, _ in rows), [thumbnail for _, thumbnail in rows])
 
     def references(self, observer: Observer) -> Iterable[Image.Image]:
         return self.decoded or reference_images(self.suite, observer)
@@ -91,22 +104,40 @@ class Scoreboard:
                 observer.note(f"The scores cannot be kept for next time. {error}")
             self._has_failed = True
 
+    def missing(self, digest: str, rounds: int | None = None) -> Sequence[Probe]:
+        """The probes of the first rounds, or with None of all, that these weights have not drawn yet."""
+        samples = self.samples(digest)
+        suite = self.scorer.suite
+        return suite.probes[len(samples.thumbnails) if samples else 0 : suite.size(rounds)]
+
     def add_images(self, digest: str, images: Iterable[Image.Image], observer: Observer) -> Samples:
-        """Take the images that these weights drew for the suite's prompts."""
-        samples = self._samples[digest] = self.scorer.describe(images, observer)
-        self._writing(lambda: self.store.write_samples(digest, samples), observer)
+        """Take the images that these weights drew for their next probes."""
+        samples = self.scorer.describe(images, () if digest == DATASET else self.missing(digest), observer)
+        if earlier := self.samples(digest):
+            samples = earlier.followed_by(samples)
+        self._keep(digest, samples, observer)
         return samples
 
-    def score(self, step: int, path: Path, digest: str, observer: Observer) -> None:
-        """Score a checkpoint whose images are there, as the base model's must be."""
+    def copy_samples(self, source: str, digest: str, observer: Observer) -> None:
+        """For weights that draw the same images as others."""
+        self._keep(digest, self._samples[source], observer)
+
+    def _keep(self, digest: str, samples: Samples, observer: Observer) -> None:
+        self._samples[digest] = samples
+        self._writing(lambda: self.store.write_samples(digest, samples), observer)
+
+    def measured(self, digest: str, observer: Observer) -> Scores:
+        """Score weights whose images are there, as the base model's must be."""
         base = self.samples(BASE)
         drawn = self.samples(digest)
-        suite = self.scorer.suite
         assert base and drawn
         dataset = self.samples(DATASET) or self.add_images(DATASET, self.scorer.references(observer), observer)
-        self.store.base = measure(suite, dataset.features, base.features, base.features)
-        scores = measure(suite, dataset.features, base.features, drawn.features)
-        self.store.add(Scored(step, path, scores, digest))
+        return measure(self.scorer.suite, dataset.features, base.features, drawn.features)
+
+    def score(self, step: int, path: Path, digest: str, observer: Observer, strength: float = 1.0) -> None:
+        """Measure a checkpoint, and store its scores."""
+        self.store.base = self.store.base or self.measured(BASE, observer)
+        self.store.add(Scored(step, path, self.measured(digest, observer), digest, strength))
         self._writing(self.store.save, observer)
 
     def publish(self, observer: Observer) -> Report | None:

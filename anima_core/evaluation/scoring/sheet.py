@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from ...data.media.lettering import ALARM, BACKGROUND, DIM, FRAME, TEXT, font_for, wrapped
 from .probes import CAPTION, SETTING, UNRELATED, Probe, Suite
-from .report import CURVES, LIMITS, Report, Scored
+from .report import LIMITS, Report, Scored
+from .scores import CURVES
 from .store import BASE, DATASET, Samples
 
 THUMBNAIL = 192
@@ -76,7 +77,7 @@ def _plot(report: Report, name: str) -> Image.Image:
 def _columns(report: Report) -> list[Scored]:
     history = report.history
     chosen = {math.ceil((n + 1) * len(history) / _MAX_COLUMNS) - 1 for n in range(_MAX_COLUMNS)}
-    return [one for place, one in enumerate(history) if place in chosen or one == report.best]
+    return [one for place, one in enumerate(history) if place in chosen or one == report.best] + [*report.rescaled]
 
 
 def _rows(probes: Sequence[Probe]) -> list[int]:
@@ -99,7 +100,18 @@ def score_sheet(report: Report, suite: Suite, samples: Callable[[str], Samples |
     sheet = Image.new("RGB", (width, most), BACKGROUND)
     pen = ImageDraw.Draw(sheet)
     top = _write(pen, report.result.stem, _GAP, _GAP, width - 2 * _GAP, DIM)
-    top = _write(pen, report.reason, _GAP, top, width - 2 * _GAP, _GOOD if report.has_learned else ALARM, 6) + _GAP
+    top = (
+        _write(
+            pen,
+            f"{report.reason} {report.verdict}",
+            _GAP,
+            top,
+            width - 2 * _GAP,
+            _GOOD if report.has_learned else ALARM,
+            6,
+        )
+        + _GAP
+    )
 
     for place, name in enumerate(CURVES):
         sheet.paste(_plot(report, name), (_GAP, top + place * (_PLOT_HEIGHT + _GAP)))
@@ -120,8 +132,8 @@ def score_sheet(report: Report, suite: Suite, samples: Callable[[str], Samples |
     best = samples(report.best.digest)
     for row in rows:
         probe = suite.probes[row]
-        images = [one.image(row) if one else None for one in drawn]
-        if dataset and best and probe.kind != UNRELATED:
+        images = [one.image(row) if one and row < len(one.thumbnails) else None for one in drawn]
+        if dataset and best and row < len(best.thumbnails) and probe.kind != UNRELATED:
             images.append(dataset.image(int((dataset.features.content @ best.features.content[row]).argmax())))
         y = _write(pen, f"{_KINDS[probe.kind]}: {probe.prompt.prompt}", left, y, width - left - _GAP, DIM)
         for x, image in zip(lefts, images, strict=False):

@@ -26,7 +26,8 @@ from ...weights.lazy import Weights
 from ...weights.metadata import STEPS_KEY
 from ...weights.tensor_file import open_weights, write_weights
 from .embedding import Features
-from .report import Report, Scored, Scores
+from .report import Report, Scored
+from .scores import Scores
 
 SCORES_SUFFIX = ".scores.json"
 BASE, DATASET = "base", "dataset"
@@ -41,6 +42,9 @@ class Samples(NamedTuple):
     thumbnails: list[bytes]
     """JPEG files."""
 
+    def followed_by(self, later: Samples) -> Samples:
+        return Samples(Features.joined([self.features, later.features]), self.thumbnails + later.thumbnails)
+
     def image(self, row: int) -> Image.Image:
         return Image.open(io.BytesIO(self.thumbnails[row]))
 
@@ -50,6 +54,7 @@ class _Entry(pydantic.BaseModel, allow_inf_nan=False):
     file: str
     digest: str
     scores: Scores
+    strength: float = 1.0
 
 
 class _Evaluation(pydantic.BaseModel, allow_inf_nan=False):
@@ -96,7 +101,8 @@ def _evaluations(result: Path) -> list[_Evaluation]:
 
 
 def _scored(evaluation: _Evaluation, result: Path) -> list[Scored]:
-    return [Scored(e.step, result.parent / Path(e.file).name, e.scores, e.digest) for e in evaluation.checkpoints]
+    entries = evaluation.checkpoints
+    return [Scored(e.step, result.parent / Path(e.file).name, e.scores, e.digest, e.strength) for e in entries]
 
 
 def _is_present(scored: Scored) -> bool:
@@ -110,9 +116,13 @@ def _is_present(scored: Scored) -> bool:
 
 def _report(result: Path, base: Scores, scored: Sequence[Scored]) -> Report | None:
     present = list(filter(_is_present, scored))
+    checkpoints = [one for one in present if one.strength == 1]
+    rescaled = [one for one in present if one.strength != 1]
+    pruned = [one for one in scored if one not in present and one.strength == 1]
     sheet = sheet_path(result)
-    pruned = [one for one in scored if one not in present]
-    return Report(result, base, present, pruned, sheet if sheet.exists() else None) if present else None
+    return (
+        Report(result, base, checkpoints, pruned, sheet if sheet.exists() else None, rescaled) if checkpoints else None
+    )
 
 
 def stored_report(result: Path, run: str | None = None) -> Report | None:
@@ -175,7 +185,8 @@ class Store:
 
     def add(self, scored: Scored) -> None:
         """It replaces its step's earlier scores. Files that do not say their step go by their names."""
-        others = (one for one in self.history if (one.step or one.path) != (scored.step or scored.path))
+        place = scored.step or scored.path, scored.strength
+        others = (one for one in self.history if (one.step or one.path, one.strength) != place)
         self.history = sorted([*others, scored], key=lambda one: (one.path == self.result, one.step, one.path.name))
 
     def forget_after(self, step: int) -> None:
@@ -187,7 +198,7 @@ class Store:
     def save(self) -> None:
         if self.base is None:
             return
-        entries = [_Entry(step=s.step, file=s.path.name, digest=s.digest, scores=s.scores) for s in self.history]
+        entries = [_Entry(file=one.path.name, **one._asdict()) for one in self.history]
         others = [one for one in _evaluations(self.result) if one.key != self.key]
         evaluations = [*others, _Evaluation(key=self.key, run=self.run, base=self.base, checkpoints=entries)]
         _write(self.result, evaluations[-_KEPT_EVALUATIONS:])

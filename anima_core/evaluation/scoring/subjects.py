@@ -4,34 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import chain, cycle
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle
 
 from ...data.sources.captions import CaptionSettings
 from ...data.sources.triggers import has_trigger, is_generic, tidy_commas
+from ...weights.metadata import trigger_words
 
 _COMMON_SHARE = 0.6
 _LEADING_TAGS = 2
 _MAX_COMMON_TAGS = 12
 _MAX_TAG_WORDS = 4
 
-_BACKGROUNDS = {
-    "on a black background": "black background",
-    "on a white background": "white background",
-    "on a grey background": "gr[ae]y background",
-}
-_SCENES = {
-    "on a sunny beach": "beach|ocean",
-    "in a green forest": "forest",
-    "in a city street at night": "city|street",
-    "in a snowy field": "snow",
-    "in a library": "library|bookshel",
-    "in a desert at sunset": "desert|sunset",
-    "in a field of flowers": "flower field|field of flowers",
-    "in a kitchen": "kitchen",
-    "under the sea": "underwater|under the sea",
-}
-"""Each with the words that show that a caption has it."""
 _PLACE = (
     r"\b(?:background|backdrop|indoor|outdoor|sky|day|night|sunset|beach|ocean|sea|underwater|forest|park|garden|field"
     r"|grass|snow|desert|city|street|\w*room|library|bookshelf|kitchen)s?"
@@ -46,7 +30,7 @@ _BACKGROUND_SENTENCE = re.compile(r"(?<=\.) The background (?:is|has)\b[^.]*", r
 _ARTICLE = re.compile(r"\b(?:an?|the)\b", re.IGNORECASE)
 
 
-def _is_sentence(parts: Sequence[str]) -> bool:
+def is_sentence(parts: Sequence[str]) -> bool:
     """Whether a caption's commas are punctuation, and not only the gaps between tags."""
     return any(len(part.split()) > _MAX_TAG_WORDS or _ARTICLE.match(part) for part in parts)
 
@@ -59,7 +43,7 @@ def _without_places(sentences: str) -> str:
 
 def _subject_tags(tags: Sequence[str], common: set[str], trigger: str) -> list[str]:
     """Keep the trigger, generic tags, the first tags that show something, and the common ones. Places go."""
-    own = [tag for tag in tags if trigger and has_trigger(tag, trigger)]
+    own = [tag for tag in tags if any(has_trigger(tag, word) for word in trigger_words([trigger]))]
     shown = [tag for tag in tags if tag not in own and not _PLACE_TAG.search(tag)]
     particular = [tag for tag in shown if not is_generic(tag)]
     shared = [tag for tag in particular[_LEADING_TAGS:] if tag in common]
@@ -74,7 +58,7 @@ def subjects_of(captions: Sequence[str], wording: CaptionSettings, trigger: str)
     common = {tag for tag, count in counts.items() if count >= _COMMON_SHARE * len(captions)}
     subjects = []
     for tags in tag_lists:
-        if _is_sentence(tags):
+        if is_sentence(tags):
             subject = _without_places(", ".join(tags))
         else:
             subject = ", ".join(_subject_tags(tags, common, trigger))
@@ -84,13 +68,10 @@ def subjects_of(captions: Sequence[str], wording: CaptionSettings, trigger: str)
     return subjects
 
 
-def new_settings(captions: Sequence[str]) -> Iterator[str]:
-    """Alternate plain backgrounds and scenes, without end. Those that most captions have are left out."""
+def rare_in(captions: Sequence[str], requests: Mapping[str, str]) -> Iterator[str]:
+    """Repeat the requests without end. Those whose pattern most captions match are left out."""
 
     def is_rare(pattern: str) -> bool:
         return sum(bool(re.search(pattern, caption, re.IGNORECASE)) for caption in captions) <= len(captions) / 2
 
-    def rare(settings: dict[str, str]) -> Iterator[str]:
-        return cycle([setting for setting, pattern in settings.items() if is_rare(pattern)] or settings)
-
-    return chain.from_iterable(zip(rare(_BACKGROUNDS), rare(_SCENES), strict=True))
+    return cycle([request for request, pattern in requests.items() if is_rare(pattern)] or requests)

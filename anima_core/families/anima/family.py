@@ -21,7 +21,7 @@ from ..contract import CONTROL_NET, TEXT_ENCODER, Family
 from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, Context
-from ..prompt_style import PromptStyle
+from ..profile import Profile
 from ..token_limit import TokenLimit
 from . import names
 from .config import T5_VOCABULARY, AnimaConfig
@@ -40,13 +40,14 @@ from .context import (
 )
 from .dit import AnimaDiT
 from .names import PUBLISHED_DEPTHS
+from .profile import PROFILE, WORDING
 from .text_encoder import Qwen3Encoder, encoded_again
+from .toy_profile import TOY_PROFILE
 
 _ANCHOR = "x_embedder.proj.1.weight"
 _ADAPTER = "llm_adapter."
 _LICENSE = "https://huggingface.co/circlestone-labs/Anima/blob/main/LICENSE.md"
 _COSMOS_LICENSE = "https://www.nvidia.com/en-us/agreements/enterprise-software/nvidia-open-model-license/"
-_RATING = r"(rating[:_ ] ?)?"  # as boorus and other taggers write it
 _TARGET = re.compile(r"blocks\.\d+\.(self_attn|cross_attn|mlp)\.")
 
 
@@ -97,16 +98,7 @@ class Anima(Family[AnimaDiT]):
         "are granted to you directly by CircleStone Labs LLC, under its licence in LICENSE.md, whose disclaimers and "
         "limits of liability apply to this LoRA too. CircleStone Labs LLC has neither made nor endorsed it.",
     )
-    prompts = PromptStyle(
-        quality="masterpiece, best quality",
-        faults="worst quality, low quality, blurry, jpeg artifacts",
-        ratings={
-            "safe": f"{_RATING}(safe|general)",
-            "sensitive": f"{_RATING}sensitive",
-            "nsfw": f"{_RATING}(nsfw|questionable)",
-            "explicit": f"{_RATING}explicit",
-        },
-    )
+    prompts = WORDING
 
     def recognises(self, stored: Weights) -> bool:
         return any(stored.prefix_of(key) is not None for key in ANIMA_DIT.anchors)
@@ -196,16 +188,10 @@ class Anima(Family[AnimaDiT]):
     def default_targets(self, model: AnimaDiT) -> list[str]:
         return [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear) and _TARGET.match(path)]
 
-    def prompt_style(self, encoder: TextEncoder) -> PromptStyle:
-        """The toy model's small vocabulary spells Anima's tags as letters, which act like a trigger."""
-        tokenizers = getattr(encoder, "tokenizers", None)
-        if tokenizers and tokenizers.t5.get_vocab_size() < T5_VOCABULARY // 2:
-            return PromptStyle()
-        return self.prompts
-
-    def learning_rates(self, model: AnimaDiT) -> tuple[float, float] | None:
-        """From the author's advice to the highest in common use. A model with its own vocabulary is no Anima."""
-        return (2e-5, 1e-4) if model.config.adapter.vocabulary == T5_VOCABULARY else None
+    def profile(self, model: AnimaDiT | None = None) -> Profile:
+        """Only the toy model has a vocabulary of its own. That spells Anima's tags as letters, like a trigger."""
+        is_toy = model is not None and model.config.adapter.vocabulary != T5_VOCABULARY
+        return TOY_PROFILE if is_toy else PROFILE
 
     def group_of(self, path: str) -> str:
         return names.group_of(path)

@@ -25,6 +25,7 @@ from ..contract import Family
 from ..layer_paths import layer_paths
 from ..model_card import ModelCard
 from ..padding import CONTEXT_ROWS, batch_context
+from ..profile import Profile
 from ..prompt_style import PromptStyle
 from ..token_limit import TokenLimit
 from ..tokens import PATCH, stream_dtype
@@ -106,9 +107,9 @@ class Wan(Family[WanDiT]):
     def build(self, weights: Weights) -> WanDiT:
         return WanDiT(WanConfig.of(weights))
 
-    def learning_rates(self, model: WanDiT) -> tuple[float, float]:
+    def profile(self, model: WanDiT | None = None) -> Profile:
         """Other trainers' examples go up to 1e-4."""
-        return 2e-5, 1e-4
+        return Profile(self.prompts, rates=(2e-5, 1e-4))
 
     def recognises_run(self, values: Mapping[str, Any]) -> bool:
         return is_musubi_run(values) and (str(values.get("task")).lower() == TASK_5B.lower()) == (TASK_5B in self.tasks)

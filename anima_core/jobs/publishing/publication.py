@@ -19,6 +19,7 @@ from ...base.files import write_bytes
 from ...base.hashing import key_of
 from ...data.media.images import to_image
 from ...data.sources.captions import TRIGGER_MARK
+from ...families.profile import Profile
 from ...interop.comfyui.stock import StockFiles
 from ...interop.prompt_file import parse_prompts
 from ...methods.lora.files import adapter_weights, open_any_adapter
@@ -48,12 +49,18 @@ from .samples import MAX_PROMPTS, Sample, filled_in, sample_png, usual_prompts, 
 from .settings import PublishSettings
 
 
+def can_draw_samples(models: Models) -> bool:
+    """Whether the models are plain files, so that anyone can draw the samples again."""
+    files = models.files
+    return bool(files.model and files.text_encoder and files.vae and not files.remark)
+
+
 def stock_paths(models: Models) -> list[Path]:
     """The files of the model, the text encoder and the VAE, which the samples' workflow loads."""
     files = models.files
     paths = [path for path in (files.model, files.text_encoder, files.vae) if path]
     require(
-        len(paths) == 3 and not files.remark,
+        can_draw_samples(models),
         "The samples could not be drawn again from a model with LoRAs or other changes. Connect the loader's own "
         "model, text encoder and VAE. The LoRA comes from lora_name.",
     )
@@ -137,22 +144,23 @@ class Publication:
         licensing = [data.hex() for data in self.licensing.files.values()]
         return key_of(__version__, self.weights.digest(), self.metadata, repr(self.prompts), licensing)
 
-    def choose_prompts(self, typed: str, sampling: Mapping[str, Any]) -> None:
+    def choose_prompts(self, typed: str, sampling: Mapping[str, Any], profile: Profile | None = None) -> None:
         """Without `typed` lines it makes its own. `sampling` has fields of `Prompt`, for all lines.
 
-        A size of 0 is the one that the LoRA was trained at.
+        A size of 0 is the one that the LoRA was trained at. `profile` is by default the published model's.
         """
         if not self.base.clip_type:
             return self.observer.note(f"No samples are drawn for {self.base.title}. Add your own to the model card.")
         triggers = self.usage.triggers
         require(bool(triggers) or TRIGGER_MARK not in typed, f"A prompt has {TRIGGER_MARK}. Give a trigger word.")
-        usual = sampler_defaults(self.family.sampler) | {"negative_prompt": self.family.prompts.negative, **sampling}
-        lines = typed if typed.strip() else usual_prompts(self.family.prompts, self.usage)
+        profile = profile or self.family.profile()
+        usual = sampler_defaults(self.family.sampler) | {"negative_prompt": profile.style.negative, **sampling}
+        lines = typed if typed.strip() else usual_prompts(profile, self.usage)
         prompts = list(parse_prompts(lines, self.observer.note, usual))
         require(len(prompts) <= MAX_PROMPTS, f"There are {len(prompts)} prompts, and the limit is {MAX_PROMPTS}.")
         if not typed.strip():
             prompts = [replace(prompt, seed=(prompt.seed + n) % 2**64) for n, prompt in enumerate(prompts)]
-        prompts = [with_negative(prompt, self.family.prompts, is_ours=not typed.strip()) for prompt in prompts]
+        prompts = [with_negative(prompt, profile.style, is_ours=not typed.strip()) for prompt in prompts]
         prompts = sized(prompts, self.size, self.family.size_multiple, self.observer.note)
         self.prompts = [replace(prompt, frame_count=1) for prompt in filled_in(prompts, triggers)]
 

@@ -14,6 +14,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ...data.sources.captions import TRIGGER_MARK
+from ...families.profile import Profile
 from ...families.prompt_style import PromptStyle
 from ...interop.comfyui.layout import for_canvas
 from ...interop.comfyui.stock import SCHEMAS, StockFiles, sampling_graph
@@ -22,7 +23,6 @@ from ...runs.usage import Usage
 from ..model_offers import DOWNLOADS
 
 MAX_PROMPTS = 20
-_SCENES = ("", "outdoors, day", "indoors, warm lighting", "simple background")
 _SLIDER_SCENE = "upper body portrait of an adult in a coat, outdoors"
 
 
@@ -32,12 +32,12 @@ class Sample(NamedTuple):
     image: Image.Image
 
 
-def usual_prompts(style: PromptStyle, usage: Usage) -> str:
-    """Make four lines, or one for each trigger if there are more, or one for a slider. None holds a caption."""
-    count = min(max(len(_SCENES), len(usage.triggers)), MAX_PROMPTS)
-    scenes = [_SLIDER_SCENE] if usage.slider else islice(cycle(_SCENES), count)
+def usual_prompts(profile: Profile, usage: Usage) -> str:
+    """Make a line for each scene, or one for each trigger, or one for a slider. None holds a caption."""
+    count = min(max(len(profile.samples), len(usage.triggers)), MAX_PROMPTS)
+    scenes = [_SLIDER_SCENE] if usage.slider else islice(cycle(profile.samples), count)
     trigger = TRIGGER_MARK if usage.triggers else ""
-    return "\n".join(", ".join(filter(None, (style.prefix, trigger, scene))) for scene in scenes)
+    return "\n".join(", ".join(filter(None, (profile.style.prefix, trigger, scene))) for scene in scenes)
 
 
 def with_negative(prompt: Prompt, style: PromptStyle, is_ours: bool) -> Prompt:

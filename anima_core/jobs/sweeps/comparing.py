@@ -19,7 +19,8 @@ from ...data.sources.dataset import Dataset
 from ...data.sources.triggers import replace_trigger, triggers_of
 from ...evaluation.runs_grid import RunsGrid
 from ...evaluation.scoring.probes import CAPTION, SETTING, UNRELATED, suite_for
-from ...evaluation.scoring.report import CURVES, Report
+from ...evaluation.scoring.report import Report
+from ...evaluation.scoring.scores import CURVES
 from ...evaluation.settings import EvaluationSettings, FastSampling
 from ...evaluation.table import FINISHED, RunRow, Table
 from ...evaluation.table_files import write_grid, write_json, write_text
@@ -133,7 +134,7 @@ class RunComparison:
     def _score(self) -> None:
         if not (dataset := self._dataset):
             raise AnimaError("They need the dataset that the runs were trained on.")
-        size = suite_for(self.family, self.family.prompts, dataset, self.evaluation, ignore).prompts[0].width
+        size = suite_for(self.family, self.models.profile, dataset, self.evaluation, ignore).prompts[0].width
         settings = replace(self.evaluation, size=size)
         for compared in self._finished:
             stop_if_asked(self.observer)
@@ -156,11 +157,9 @@ class RunComparison:
         if not prompts:
             if not dataset:
                 raise AnimaError("It needs prompts, or the dataset that the runs were trained on.")
-            with self.models.encoding():
-                style = self.family.prompt_style(self.models.text_encoder())
             rows: dict[tuple[str, str], list[Prompt]] = {}
-            for kind, trigger, prompt in suite_for(self.family, style, dataset, self.evaluation, ignore).probes:
-                rows.setdefault((kind, trigger), []).append(prompt)
+            for probe in suite_for(self.family, self.models.profile, dataset, self.evaluation, ignore).probes:
+                rows.setdefault((probe.kind, probe.trigger), []).append(probe.prompt)
             prompts = [prompt for (kind, _), own in rows.items() for prompt in own[: _BUILT_IN_ROWS.get(kind, 1)]]
             if dataset.has_clips:  # scoring draws square stills
                 prompts = [replace(prompt, width=0, height=0, frame_count=0) for prompt in prompts]

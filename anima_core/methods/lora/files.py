@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ...base.errors import AnimaError, require
+from ...base.files import unused
 from ...base.hashing import key_of
 from ...families import known_families
 from ...families.checkpoint import finite
@@ -20,9 +21,9 @@ from ...families.contract import Family
 from ...weights.lazy import Weights
 from ...weights.metadata import DEPTH_KEY, HASH_KEY, OWN_RUN_KEYS
 from ...weights.tensor_file import open_weights, payload_hash, write_weights
-from .keys import AdapterFile, lora_tensors, read_adapter, require_shapes, text_lora_tensors, unmatched_keys
+from .keys import KEY_STYLES, AdapterFile, lora_tensors, read_adapter, require_shapes, text_lora_tensors, unmatched_keys
 from .peft_config import METADATA_KEY, config_file
-from .updates import Dense, DoRAWeights, LowRank, Update
+from .updates import Dense, DoRAWeights, LowRank, Update, with_scale
 
 _STALE = (*OWN_RUN_KEYS, "sshs_legacy_hash", "modelspec.hash_sha256", METADATA_KEY)
 
@@ -106,3 +107,36 @@ def save_adapter(path: Path, file: AdapterFile, family: Family[Any], style: str,
         alpha = largest.rank * (1 if style == "comfyui" else largest.scale)
         metadata |= {"ss_network_dim": str(largest.rank), "ss_network_alpha": f"{alpha:g}"}
     write_weights(path, weights, metadata | {HASH_KEY: payload_hash(weights)}, overwrite=False)
+
+
+def is_scalable(path: Path) -> bool:
+    """Whether a file is an adapter that a strength only multiplies. A DoRA's magnitudes are not linear in it."""
+    try:
+        file = open_any_adapter(path)[0]
+    except AnimaError:
+        return False
+    return not any(isinstance(one, Dense | DoRAWeights) for one in (*file.layers.values(), *file.text_layers.values()))
+
+
+def save_rescaled(source: Path, strength: float, wanted: Path) -> Path:
+    """Save a scalable adapter so that it does at 1 what the source does at `strength`. It stays its run's file."""
+    file, family = open_any_adapter(source)
+    stored = open_weights(source)
+
+    def scaled(layers: Mapping[str, Any]) -> dict[str, Update]:
+        return {path: with_scale(update, update.scale * strength) for path, update in layers.items()}
+
+    file = replace(file, layers=scaled(file.layers), text_layers=scaled(file.text_layers))
+    style = next((style for style in file.styles if style in KEY_STYLES), KEY_STYLES[0])
+    dtype = max(stored.entries.values(), key=lambda entry: len(entry.shape)).dtype
+    weights = adapter_weights(file, family, style, dtype)
+    metadata = {**stored.metadata, HASH_KEY: payload_hash(weights)}
+
+    def is_same(there: Path) -> bool:
+        with suppress(AnimaError):
+            return open_weights(there).metadata.get(HASH_KEY) == metadata[HASH_KEY]
+        return False
+
+    path = unused(wanted.parent, wanted.stem, wanted.suffix, is_same)
+    write_weights(path, weights, metadata, overwrite=is_same)
+    return path

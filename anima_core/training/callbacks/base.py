@@ -45,7 +45,17 @@ class Callback:
     def on_plan(self, description: str) -> None:
         """The memory plan, and again whenever it changes."""
 
+    def on_stage(self, stage: str) -> None:
+        """A job of several runs has reached one of its stages."""
+
     def on_run_start(self, start: RunStart) -> None: ...
+
+    def work_after(self) -> int:
+        """The `Prompt.work` of the images that the caller draws after the run, which the time left then includes."""
+        return 0
+
+    def on_time_left(self, seconds: float) -> None:
+        """An estimate of the steps and of all drawing that are still to come."""
 
     def on_sample_losses(self, step: int, losses: Sequence[SampleLoss]) -> None:
         """The main process's samples, just before the step's `on_log`. A skipped step has none."""
@@ -126,8 +136,17 @@ class CallbackList(Callback):
     def on_plan(self, description: str) -> None:
         self._report("on_plan", description)
 
+    def on_stage(self, stage: str) -> None:
+        self._report("on_stage", stage)
+
     def on_run_start(self, start: RunStart) -> None:
         self._report("on_run_start", start)
+
+    def work_after(self) -> int:
+        return sum(self._report("work_after"))
+
+    def on_time_left(self, seconds: float) -> None:
+        self._report("on_time_left", seconds)
 
     def on_sample_losses(self, step: int, losses: Sequence[SampleLoss]) -> None:
         self._report("on_sample_losses", step, losses)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...base.errors import AnimaError, Cancelled, cleaning_up
 from ...base.files import delete
+from ...base.notes import Kind, Note
 from ...evaluation.scoring.store import stored_report
 from ...runs.files import checkpoint_path
 from ...runtime.memory import release_frames
@@ -70,7 +71,8 @@ class CheckpointCallback(Callback):
             self._prune(trainer, trainer.step)
         if trainer.stop_at:
             further = f" {TO_GO_ON}" if self.settings.keep_state else ""
-            trainer.observer.note(f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}")
+            message = f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}"
+            trainer.observer.note(Note(message, Kind.RUN_ENDING))
 
     def discard_state(self) -> None:
         """For the main process, once the last images are drawn."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 
 from ...base.callbacks import Observer
 from ...base.errors import AnimaError, Cancelled, first_line
+from ...base.notes import Kind, Note
 from ...data.media.images import to_image
 from ...evaluation.scoring.report import has_stalled
 from ...evaluation.scoring.scorer import Scoreboard, Scorer
 from ...evaluation.scoring.store import BASE
+from ...pipeline.prompts import Prompt
 from ...runs.files import checkpoint_path
 from ...runs.folder import RunFolder
 from ...runs.record import RunRecord
@@ -22,8 +25,9 @@ from ...runtime.memory import free_device_memory, is_out_of_memory, release_fram
 from ...weights.tensor_file import open_weights
 from ..distributed.context import SINGLE_PROCESS, DistributedObserver
 from ..trainer import Trainer
-from .base import SAVE, Callback
-from .previews import PreviewKit
+from .base import PREVIEW, SAVE, Callback
+from .forecast import Meter, times_due
+from .previews import PreviewCallback, PreviewKit
 from .progress import BetweenSteps
 
 
@@ -41,13 +45,29 @@ class EvaluationCallback(Callback):
     The main process does all the work, unless the model is sharded: then all processes sample together.
     """
 
-    def __init__(self, kit: EvaluationKit, record: RunRecord, observer: Observer, is_main_process: bool) -> None:
+    def __init__(
+        self, kit: EvaluationKit, record: RunRecord, observer: Observer, is_main_process: bool, meter: Meter
+    ) -> None:
         self.kit = kit
         self.record = record
         self.observer = observer
-        self._failures = set[str]()
+        self.meter = meter
+        self.previews: PreviewCallback | None = None
+        """Saves the first round's images, in a run without previews of its own."""
+        self._failures: set[str] = set()
         ancestors = RunFolder(record.result).ancestors if is_main_process else []
         self.board = Scoreboard.open(kit.scorer, record.result, record.id, ancestors)
+
+    def as_previews(self) -> PreviewCallback:
+        suite = self.kit.scorer.suite
+        kit = replace(self.kit.drawing, prompts=suite.prompts[: suite.size(1)])
+        self.previews = PreviewCallback(kit, self.record, self.meter)
+        return self.previews
+
+    def work_left(self, trainer: Trainer) -> int:
+        suite = self.kit.scorer.suite
+        images = suite.size(trainer.settings.evaluation.screening_images)
+        return times_due(trainer.settings.saving, trainer) * images * suite.prompts[0].work
 
     def before_resuming(self, trainer: Trainer) -> None:
         """Draw a full fine-tune's base images now, as its weights are gone once it has trained or loaded a state."""
@@ -57,6 +77,9 @@ class EvaluationCallback(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self.board.store.forget_after(trainer.step)  # a run that was killed may go on with other settings
+        if trainer.settings.method.has_strength:
+            with self._tolerating_failure("The base model"), trainer.evaluating(), _without_adapter(trainer):
+                self._draw(trainer, BASE, self._between_steps(trainer))
         self.on_step_end(trainer)
 
     def on_step_end(self, trainer: Trainer) -> None:
@@ -73,12 +96,17 @@ class EvaluationCallback(Callback):
     def on_request(self, trainer: Trainer, request: str) -> None:
         if request == SAVE:
             self._score(trainer, checkpoint_path(self.record.result, trainer.step))
+        elif request == PREVIEW and self.previews:
+            self.previews.on_request(trainer, request)
 
     def on_result_saved(self, trainer: Trainer) -> None:
         with self._tolerating_failure("The result"):
             self._score(trainer, self.record.saved)
         if report := self.board.store.report():
-            self.observer.note(report.reason)
+            self.observer.note(Note(report.reason, Kind.RUN_ENDING))
+
+    def _between_steps(self, trainer: Trainer) -> Observer:
+        return BetweenSteps(DistributedObserver(self.observer, trainer.distributed).unsynced(), trainer)
 
     def _is_due(self, trainer: Trainer, step: int) -> bool:
         return trainer.settings.saving.is_due(step, trainer.schedule.per_epoch)
@@ -115,16 +143,13 @@ class EvaluationCallback(Callback):
     def _score(self, trainer: Trainer, path: Path) -> None:
         if not (trainer.distributed.is_main_process or trainer.engine.shards):
             return
-        observer = BetweenSteps(DistributedObserver(self.observer, trainer.distributed).unsynced(), trainer)
+        observer = self._between_steps(trainer)
         digest = ""
         what = f"Step {trainer.step}"
         with self._tolerating_failure(what):
-            if trainer.distributed.is_main_process and self.record.owns(path):
-                digest = (
-                    open_weights(path).digest(observer)
-                    if trainer.settings.method.has_strength or self.board.samples(BASE)
-                    else ""
-                )
+            has_base = trainer.settings.method.has_strength or not self.board.missing(BASE)
+            if trainer.distributed.is_main_process and self.record.owns(path) and has_base:
+                digest = open_weights(path).digest(observer)
         if not (digest := (trainer.distributed if trainer.engine.shards else SINGLE_PROCESS).broadcast(lambda: digest)):
             return
         with self._tolerating_failure(what), trainer.evaluating():
@@ -139,27 +164,41 @@ class EvaluationCallback(Callback):
 
     def _draw(self, trainer: Trainer, digest: str, observer: Observer) -> None:
         """Draw the images of the weights that the model has now, unless they are stored."""
-        distributed = trainer.distributed
         is_sharded = trainer.engine.shards
-        if not (distributed.is_main_process or is_sharded):
+        if not (trainer.distributed.is_main_process or is_sharded):
             return
-        if (distributed if is_sharded else SINGLE_PROCESS).broadcast(lambda: bool(self.board.samples(digest))):
-            return
-        prompts = self.kit.scorer.suite.prompts
-        drawn = list[Tensor]()
+        rounds = None if digest == BASE else trainer.settings.evaluation.screening_images
+        drawing = trainer.distributed if is_sharded else SINGLE_PROCESS
+        prompts = drawing.broadcast(lambda: [probe.prompt for probe in self.board.missing(digest, rounds)])
+        with self.meter.timing(sum(prompt.work for prompt in prompts)):
+            latents = self._sampled(trainer, prompts, observer)
+            if is_sharded:  # the other processes must not wait for a decoding that may fail
+                latents = iter(list(latents))
+            if prompts and trainer.distributed.is_main_process:
+                step = 0 if digest == BASE else trainer.step
+                self.board.add_images(digest, self._decoded(trainer, step, prompts, latents), observer)
+
+    def _sampled(self, trainer: Trainer, prompts: Sequence[Prompt], observer: Observer) -> Iterator[Tensor]:
         for done, prompt in enumerate(prompts):
             observer.progress("Scoring", done, len(prompts))
             try:
                 latents = self.kit.drawing.sample(trainer, prompt, _Muted(observer))
             except (RuntimeError, MemoryError) as error:
-                if is_sharded:
+                if trainer.engine.shards:
                     raise _ShardsOutOfStep(f"Scoring failed in a sharded model: {first_line(error)}.") from error
                 raise
             if isinstance(latents, AnimaError):
                 raise latents
-            drawn.append(latents)
-        if distributed.is_main_process:
-            self.board.add_images(digest, (to_image(self.kit.drawing.decoder(one)) for one in drawn), observer)
+            yield latents
+
+    def _decoded(
+        self, trainer: Trainer, step: int, prompts: Sequence[Prompt], latents: Iterator[Tensor]
+    ) -> Iterator[Image.Image]:
+        for prompt, one in zip(prompts, latents, strict=True):
+            pixels = self.kit.drawing.decoder(one)
+            if self.previews and prompt in self.previews.kit.prompts:
+                self.previews.keep(trainer, step, self.previews.kit.prompts.index(prompt), pixels)
+            yield to_image(pixels)
 
 
 class _ShardsOutOfStep(AnimaError):

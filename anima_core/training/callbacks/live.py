@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ from .curve import MAX_POINTS, Curve
 PAUSE = "pause"
 PREPARING = "preparing"
 _GAPS_FOR_SPEED = 50
-_GAPS_FOR_TIME_LEFT = 1000
 _MAX_NOTES = 50
 
 
@@ -63,7 +61,9 @@ class LiveRun(Callback):
         self.report: Report | None = None
         """The checkpoints' latest scores."""
         self._notes: deque[str] = deque(maxlen=_MAX_NOTES)
-        self._gaps: deque[float] = deque(maxlen=_GAPS_FOR_TIME_LEFT)
+        self._gaps: deque[float] = deque(maxlen=_GAPS_FOR_SPEED)
+        self._seconds_left: float | None = None
+        self._stage = ""
         self._last_step_at: float | None = None
         self._asked = set[str]()
         self._taken = set[str]()
@@ -73,13 +73,18 @@ class LiveRun(Callback):
         return self.state in (PREPARING, TRAINING)
 
     def recall(self, run: RunFolder, last_step: float = math.inf) -> None:
-        """Load the run's progress from its record, its log and its previews on disk."""
+        """Show this run alone, with its progress from its record, its log and its previews on disk."""
         entries = [entry for entry in read_log(run.log) if entry["step"] <= last_step]
         previews = list(run.previews())
         records = {result.stem: record_of(result) for result, _ in run.lineage}
         report = run.report()
         with self._lock:
             self.report = report
+            self._curve = Curve()
+            self._validation = {}
+            self._previews = {}
+            self._step = 0
+            self._last_step_at = None
             for entry in entries:
                 self._add(entry["step"], entry)
             for step, index, path in previews:
@@ -164,6 +169,19 @@ class LiveRun(Callback):
     def on_plan(self, description: str) -> None:
         self._plan = description
 
+    def on_stage(self, stage: str) -> None:
+        """Between its runs, a job can only be paused."""
+        with self._lock:
+            self._stage = stage
+            self._doing = ""
+            self.state = PREPARING
+            self._asked &= {PAUSE}
+            self._taken.clear()
+        self._changed()
+
+    def on_time_left(self, seconds: float) -> None:
+        self._seconds_left = seconds
+
     def on_run_start(self, start: RunStart) -> None:
         self.recall(RunFolder(start.result))
         with self._lock:
@@ -220,12 +238,11 @@ class LiveRun(Callback):
         return {key: view[key] for key in ("name", "state", "step", "total", "is_worse")} | scores
 
     def _pace(self) -> dict[str, float | None]:
-        """The speed leaves out what happens between steps, and the time left includes it."""
-        if self.state != TRAINING or not self._gaps:
-            return {"seconds_per_step": None, "seconds_left": None}
+        """The speed leaves out what happens between steps."""
+        is_training = self.state == TRAINING
         return {
-            "seconds_per_step": statistics.median(islice(reversed(self._gaps), _GAPS_FOR_SPEED)),
-            "seconds_left": statistics.fmean(self._gaps) * (self.outset.total - self._step),
+            "seconds_per_step": statistics.median(self._gaps) if is_training and self._gaps else None,
+            "seconds_left": self._seconds_left if is_training else None,
         }
 
     def snapshot(self) -> dict[str, Any]:
@@ -245,6 +262,7 @@ class LiveRun(Callback):
                 "steps_per_epoch": outset.steps_per_epoch,
                 "learning_rate": self._rate,
                 **self._pace(),
+                "stage": self._stage,
                 "doing": self._doing,
                 "plan": self._plan,
                 "loss": [[step, _short(loss), _short(smoothed)] for step, loss, smoothed in self._curve.points()],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from ...runtime.memory import free_device_memory, is_out_of_memory
 from ..distributed.context import DistributedObserver
 from ..trainer import Trainer
 from .base import PREVIEW, Callback
+from .forecast import Meter, times_due
 from .preview_lora import applied
 from .progress import BetweenSteps
 
@@ -71,10 +73,15 @@ class PreviewKit:
         return torch.cat([shown[:, None], pixels], dim=-1)
 
 
+def _strengths(trainer: Trainer) -> Sequence[float]:
+    return PREVIEW_STRENGTHS if trainer.settings.slider.is_in_use else (1,)
+
+
 @dataclass
 class PreviewCallback(Callback):
     kit: PreviewKit
     record: RunRecord
+    meter: Meter
     _drawn_step: int = -1
     _failures: set[str] = field(default_factory=set)
 
@@ -90,6 +97,19 @@ class PreviewCallback(Callback):
     def record_prompts(self, step: int) -> None:
         """Note in the run's record from which step on previews have these prompts."""
         self.record.set_prompts([prompt.prompt for prompt in self.kit.prompts], step + self._are_drawn(step))
+
+    def work_left(self, trainer: Trainer) -> int:
+        return times_due(trainer.settings.previews, trainer) * self._work(trainer)
+
+    def _work(self, trainer: Trainer) -> int:
+        return sum(prompt.work for prompt in self.kit.prompts) * len(_strengths(trainer))
+
+    def keep(self, trainer: Trainer, step: int, index: int, pixels: Tensor) -> None:
+        """Save the image of one of its prompts, which was drawn for another purpose."""
+        path = self.paths(step)[index]
+        with suppress(AnimaError):  # it is on the sheet too
+            write_sample(path, pixels, 0, mark=preview_mark(self.record.id))
+            trainer.callbacks.on_preview(step, index, path)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if not trainer.distributed.broadcast(lambda: self._are_drawn(trainer.step)):
@@ -121,7 +141,7 @@ class PreviewCallback(Callback):
             return
         self._drawn_step = step
         observer = BetweenSteps(DistributedObserver(trainer.callbacks, distributed).unsynced(), trainer)
-        with trainer.evaluating():
+        with self.meter.timing(self._work(trainer)), trainer.evaluating():
             for index, (prompt, path) in enumerate(zip(self.kit.prompts, self.paths(step), strict=True)):
                 failure = self._draw(trainer, prompt, path, observer)
                 free_device_memory()
@@ -136,7 +156,7 @@ class PreviewCallback(Callback):
         is_collective = trainer.engine.shards
         try:
             row = []
-            for strength in PREVIEW_STRENGTHS if trainer.settings.slider.is_in_use else (1,):
+            for strength in _strengths(trainer):
                 trainer.denoiser.set_strength(strength)
                 if isinstance(latents := self.kit.sample(trainer, prompt, observer), AnimaError):
                     return str(latents)

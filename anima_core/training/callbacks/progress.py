@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ...base.callbacks import TRAINING_STAGE, Observer
+from ...base.errors import duration_of
 from ...base.notes import Kind, Note
 from ..trainer import Trainer
 from .base import Callback
@@ -17,6 +18,10 @@ _SMOOTHED_STEPS = 50
 class ProgressCallback(Callback):
     losses: list[float]
     """Those of the whole run so far."""
+    time_left: str = ""
+
+    def on_time_left(self, seconds: float) -> None:
+        self.time_left = f", {duration_of(seconds)} left in all"
 
     def on_train_begin(self, trainer: Trainer) -> None:
         trainer.observer.progress(TRAINING_STAGE, trainer.step, trainer.total_steps)
@@ -25,7 +30,7 @@ class ProgressCallback(Callback):
         status: str = Note("skipped: NaN", Kind.BETWEEN_STEPS)
         if not trainer.last_result.skipped:
             self.losses.append(trainer.last_result.loss)
-            status = f"loss {fmean(self.losses[-_SMOOTHED_STEPS:]):.4f}"
+            status = f"loss {fmean(self.losses[-_SMOOTHED_STEPS:]):.4f}{self.time_left}"
         trainer.observer.progress(TRAINING_STAGE, trainer.step, trainer.total_steps, status)
 
 

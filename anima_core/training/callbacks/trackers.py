@@ -17,7 +17,8 @@ from ...base.hashing import key_of
 from ...base.installing import install_command
 from ...data.media.clips import Timing
 from ...data.media.video_files import examine_video, is_video, read_frames
-from ...evaluation.scoring.report import CURVES, Report
+from ...evaluation.scoring.report import Report
+from ...evaluation.scoring.scores import CURVES
 from ..identity import Identity
 from ..settings import TRACKERS, TrackerSettings
 from .base import Callback

@@ -13,6 +13,7 @@ from ...base.callbacks import Observer
 from ...base.errors import AnimaError, require
 from ...base.files import may_write, numbered, sweep
 from ...base.locks import locked
+from ...base.notes import Kind, Note
 from ...data.sources.outputs import PREVIEW_FOLDER
 from ...runs.files import metadata_of, preview_files, steps_in, weight_files
 from ...runs.folder import RunFolder
@@ -119,7 +120,8 @@ def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None
             message = f"{run.saved.name} is saved. Making up for what its stop cut short."
             return OutputPaths(replace(run, status=TRAINING), False, run.state, message, step if step < total else None)
         early = f"This run was finished early, at step {step} of {total}: {run.saved}. {TO_GO_ON}"
-        return OutputPaths(run, True, None, early if step < total else f"This run is already finished: {run.saved}")
+        message = early if step < total else f"This run is already finished: {run.saved}"
+        return OutputPaths(run, True, None, Note(message, Kind.RUN_ENDING))
     return None
 
 

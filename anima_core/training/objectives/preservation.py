@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...base.errors import require
 from ...base.hashing import seed_of
@@ -16,12 +17,25 @@ from ...base.settings import Settings, Widget, setting
 from ...base.values import lines
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
+from ...families import likely_family
 from ...pipeline.denoiser import Denoiser
+from ...pipeline.prompts import LONGEST_SIDE
 from ...runtime.transfer import send
 from ...sampling import flow
 from .base import AuxiliaryObjective, require_few
 
 LOWEST_SIGMA = 0.5
+
+
+def _shrunk(latents: Tensor, data: CachedDataset, size: int) -> Tensor:
+    """Pick rows and columns, down to the area of a square of this size. Averaging would weaken the latents."""
+    family = likely_family(None, data.family)
+    factor = family.latent_space.space_factor
+    multiple = family.size_multiple // factor
+    frames, height, width = latents.shape[2:]
+    scale = min(size / factor / math.sqrt(height * width), 1)
+    sides = (max(round(side * scale / multiple), 1) * multiple for side in (height, width))
+    return functional.interpolate(latents, (frames, *sides), mode="nearest-exact")
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class Preservation(Settings, AuxiliaryObjective):
     they are the captions without the trigger word, and a built-in list. Without a trigger word, only these count."""
     ratio: float = setting(0.15, key="preservation_ratio", gt=0, le=1)
     """Preserved samples for each training sample. Each takes about 1.5 times as long as a training sample."""
+    size: int | None = setting(None, key="preservation_size", gt=0, le=LONGEST_SIDE, widget=Widget(step=16))
+    """Preserve at about this resolution, where the training images are larger. 512 takes a fifth of 1024's time."""
 
     def __post_init__(self) -> None:
         self._check()
@@ -47,7 +63,7 @@ class Preservation(Settings, AuxiliaryObjective):
         return self.weight > 0
 
     def idle_settings(self) -> list[str]:
-        unread = () if self.is_in_use else ("prompts", "ratio")
+        unread = () if self.is_in_use else ("prompts", "ratio", "size")
         return [name for name in unread if getattr(self, name) != getattr(Preservation, name)]
 
     def batch_for(self, data: CachedDataset, step: int, like: Batch, samples_per_step: int) -> Batch | None:
@@ -61,10 +77,13 @@ class Preservation(Settings, AuxiliaryObjective):
         seed = seed_of(self.name, *like.seeds)
         generator = torch.Generator().manual_seed(seed)
         rng = random.Random(seed)
+        latents = like.latents[:count]
+        if self.size and not like.controls:
+            latents = _shrunk(latents, data, self.size)
         return Batch(
-            like.latents[:count],
+            latents,
             [data.read_text(rng.choice(data.preserved)) for _ in range(count)],
-            torch.randn(like.latents[:count].shape, generator=generator),
+            torch.randn(latents.shape, generator=generator),
             LOWEST_SIGMA + (1 - LOWEST_SIGMA) * torch.rand(count, generator=generator),
             torch.full((count,), self.weight / (count if usual >= 1 else usual)),
             seeds=tuple(rng.getrandbits(63) for _ in range(count)),

@@ -89,6 +89,8 @@ class OptimizerSettings(Settings):
     auto_rate: bool = setting(False, key="learning_rate", custom_key=True, widget=_AUTO_WIDGET)
     """Measure a learning rate for this model, adapter, batch size and number of steps, in place of the given one. A
     run file says `learning_rate = "auto"`."""
+    max_auto_rate: float | None = setting(None, key="auto_learning_rate_max", gt=0, widget=Widget(max=1, step=0.00001))
+    """The highest automatic learning rate, at an alpha of 32. 0 is the model's own, which is 1e-4 for Anima."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", parsed("optimizer_type", self.kind, lambda name: kind_key(text(name))))
@@ -211,6 +213,7 @@ class OptimizerSettings(Settings):
         unread = [name for name, readers in READ_BY.items() if unscheduled or self.schedule not in readers]
         unread += ["schedule"] if unscheduled and self.schedule != "constant_with_warmup" else []
         unread += ["learning_rate", "warmup"] if self.sets_own_rate else []
+        unread += [] if self.auto_rate else ["max_auto_rate"]
         return [name for name in unread if getattr(self, name) != getattr(OptimizerSettings, name)]
 
     def rate_at(self, step: int, total: int) -> float:

@@ -5,7 +5,7 @@ import { addToNode, after, div, el } from "../dom.js";
 import { Editor } from "./editor.js";
 import { Store } from "./store.js";
 
-const DATASET = "AnimaDataset";
+const DATASETS = ["AnimaDataset", "AnimaAutoLoRA"];
 const THEME = ["--comfy-menu-bg", "--comfy-input-bg", "--input-text", "--border-color"];
 
 /** The node's id in the queued workflow, where one inside a subgraph has those of its holders before it. */
@@ -18,9 +18,9 @@ function queuedId(prompt, node) {
 
 /** The dataset nodes that lead to this node, in the order of their chain. A dataset node opens only its own folder. */
 function datasetsOf(prompt, id) {
-  if (!prompt[id] || prompt[id].class_type === DATASET) return [id];
+  if (!prompt[id] || DATASETS.includes(prompt[id].class_type)) return [id];
   const found = [];
-  while ((id = prompt[id]?.inputs.dataset?.[0])) if (prompt[id]?.class_type === DATASET) found.unshift(id);
+  while ((id = prompt[id]?.inputs.dataset?.[0])) if (DATASETS.includes(prompt[id]?.class_type)) found.unshift(id);
   return found;
 }
 
