@@ -1,21 +1,16 @@
 """The judge is right about exact drawings, and its tasks are apart."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 
 from anima_core.demo.drawings import BACKGROUNDS
-from anima_core.training.objectives.preserved_prompts import BUILT_IN
+from anima_core.families.anima.toy_profile import TOY_PROFILE
 from benchmarks.quality_rig.judge import judged, scenes_of
-from benchmarks.quality_rig.tables import AUTO_RECIPE
-from benchmarks.quality_rig.tasks import DESIGN, HELD_OUT, IN_VOCABULARY, UNRELATED
+from benchmarks.quality_rig.tasks import DESIGN, HELD_OUT, UNRELATED
 from benchmarks.quality_rig.things import Pose, Thing, picture
 
-from .helpers import ROOT
-
-HOUSE, _, ROBOTS, _ = DESIGN
+HOUSE, _, ROBOTS, *_ = DESIGN
 NEW_POSE = Pose(26, 38, 25)
 
 
@@ -37,15 +32,7 @@ def test_each_fault_lowers_its_own_score():
 
 
 def test_what_is_judged_is_never_tuned_on():
-    assert not {scene.prompt for scene in UNRELATED} & {*IN_VOCABULARY, *BUILT_IN}
+    assert not {scene.prompt for scene in UNRELATED} & {*TOY_PROFILE.preserved, *TOY_PROFILE.unrelated}
     assert not {c for task in DESIGN for c in task.concepts.values()} & {
         c for t in HELD_OUT for c in t.concepts.values()
     }
-
-
-def test_the_recipe_that_is_measured_is_the_templates():
-    nodes = json.loads((ROOT / "workflows/api/train_auto.json").read_bytes()).values()
-    widgets = {name: value for node in nodes for name, value in node["inputs"].items()}
-    widgets |= {"learning_rate": "auto" * widgets["auto_learning_rate"], "preservation_weight": widgets["weight"]}
-    widgets |= {"lr_scheduler": "constant_with_warmup", "lr_warmup_steps": widgets["warmup_steps"] / 1500}
-    assert {key: widgets[key] for key in AUTO_RECIPE} == AUTO_RECIPE

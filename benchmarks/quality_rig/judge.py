@@ -16,7 +16,7 @@ from torch import Tensor
 
 from anima_core.demo.drawings import BACKGROUNDS, SIZE
 
-from .tasks import UNRELATED, Scene, Task
+from .tasks import Scene, Task
 from .things import Pose, Thing, layer
 
 _REACH, _RADII = 6, range(17, 26)
@@ -94,14 +94,15 @@ def _obeys(scene: Scene, found: Fit) -> bool:
 
 
 def scenes_of(task: Task) -> list[Scene]:
-    return [*task.asked(), *UNRELATED]
+    return [*task.asked(), *task.unrelated()]
 
 
 def judged(task: Task, images: Sequence[Tensor] | Tensor) -> Scores:
     """Score one image for each of `scenes_of(task)`."""
     things, examples = tuple(task.things()), task.examples()
     pairs = [(scene, fit(image, things)) for scene, image in zip(scenes_of(task), images, strict=True)]
-    triggered = [(scene, found) for scene, found in pairs if scene.trigger]
+    triggered = pairs[: len(task.asked())]
+    unrelated = [float(scene[:2] == (found.thing, found.background)) for scene, found in pairs[len(triggered) :]]
 
     def is_copy(found: Fit) -> bool:
         alike = (pose for scene, pose in examples if scene[:2] == (found.thing, found.background))
@@ -110,6 +111,6 @@ def judged(task: Task, images: Sequence[Tensor] | Tensor) -> Scores:
     return Scores(
         mean(itertools.starmap(_concept, triggered)),
         mean(map(float, itertools.starmap(_obeys, triggered))),
-        mean(float(scene[:2] == (found.thing, found.background)) for scene, found in pairs if not scene.trigger),
+        mean(unrelated or [1.0]),
         mean(float(is_copy(found)) for _, found in triggered),
     )

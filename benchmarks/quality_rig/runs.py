@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anima_core import FileModels, Places, Request, auto_lora
 from anima_core.base.files import write_if_missing
 from anima_core.base.hashing import key_of
 from anima_core.base.toml_file import toml_lines
@@ -38,18 +39,24 @@ PLAIN: dict[str, object] = {
 SAMPLING = SampleSettings(steps=10, cfg=2.0, seed=977)
 
 
-def run_of(task: Task, work: Path, name: str, values: Mapping[str, object], validated: int = 0) -> Run:
-    """Write a task's dataset and run file, and read that. `validated` further images are held out for each trigger."""
-    folder = work / f"{task.name} {validated}"
+def dataset_of(task: Task, work: Path) -> Path:
+    """Write a task's images and their dataset file."""
+    folder = work / task.name
+    task.write(folder)
     lines = ["[general]", f"resolution = {SIZE}"]
-    task.write(folder, validated)
-    for trigger in task.concepts:
-        for place, split in ((folder / trigger, 0), (folder / f"{trigger} held out", 1))[: 1 + bool(validated)]:
-            subset = toml_lines({"image_dir": place, "trigger_word": trigger, "validation_group_duplicates": False})
-            lines += ["[[datasets]]", f"validation_split = {split}", "[[datasets.subsets]]", *subset]
-    write_if_missing(dataset := folder / "dataset.toml", "\n".join(lines).encode())
-    own = {"dataset_config": dataset, "output_dir": folder / "runs", "cache_dir": work / "cache", "output_name": name}
-    (file := folder / f"{name}.toml").write_text("\n".join(toml_lines(PLAIN | own | dict(values))), encoding="utf-8")
+    for trigger, concept in task.concepts.items():
+        subset = toml_lines({"image_dir": folder / concept, "trigger_word": trigger})
+        lines += ["[[datasets]]", "[[datasets.subsets]]", *subset]
+    write_if_missing(folder / "dataset.toml", "\n".join(lines).encode())
+    return folder / "dataset.toml"
+
+
+def run_of(task: Task, work: Path, name: str, values: Mapping[str, object]) -> Run:
+    """Write a task's run file, and read that."""
+    dataset = dataset_of(task, work)
+    file = dataset.with_name(f"{name}.toml")
+    own = {"dataset_config": dataset, "output_dir": file.with_name("runs"), "cache_dir": work / "cache"}
+    file.write_text("\n".join(toml_lines(PLAIN | own | {"output_name": name, **values})), encoding="utf-8")
     return read_run_file(file, lambda note: None)
 
 
@@ -67,6 +74,25 @@ def result_scores(task: Task, work: Path, name: str, values: Mapping[str, object
     result = train_run(run_of(task, work, name, values)).path
     rate = max(entry.get("learning_rate", 0) for entry in read_log(result.with_suffix(LOG_SUFFIX)))
     return {"scores": scores_of(task, result), "rate": rate}
+
+
+def automatic_scores(task: Task, work: Path, name: str, values: Mapping[str, object]) -> dict[str, Any]:
+    """Run the automatic job, and judge its LoRA. Unless it is given a rate, judge its run's checkpoints too."""
+    dataset = dataset_of(task, work)
+    keys = {"dataset_config": str(dataset), "mixed_precision": "no", **values}
+    request = Request(dataset.parent, task.kind, next(iter(task.concepts)), name, force=True, keys=keys)
+    places = Places(work / "automatic" / name, work / "cache", work / "automatic" / name)
+    result = auto_lora(request, FileModels(miniature.FILES), places)
+    assert result
+    report = result.report
+    judged_too = [] if "learning_rate" in values else report.checkpoints
+    return {
+        "scores": scores_of(task, report.recommended),
+        "step": report.best.step,
+        "steps": report.checkpoints[-1].step,
+        "rate": float(result.lora.metadata["ss_learning_rate"]),
+        "checkpoints": [(one.step, scores_of(task, one.path).overall) for one in judged_too],
+    }
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,17 @@
-"""The quality benchmark's four comparisons, each as the rows of a table."""
+"""The quality benchmark's comparisons, each as the rows of a table."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from statistics import mean, stdev
-from typing import Any
-
-from anima_core.jobs.evaluating import evaluate_run
-from anima_core.jobs.training import train_run
-from anima_core.training.checkpoints.saved import checkpoints_of_run
 
 from .judge import Scores
 from .rates import SETUPS, USUAL, best_of, by_rate
-from .runs import Bench, run_of, scores_of
-from .tasks import IN_VOCABULARY, UNRELATED, Task
+from .runs import Bench, automatic_scores
+from .tasks import UNRELATED, Task
 
 Rows = Iterator[Sequence[object]]
-
-PRESERVED = USUAL.values("auto") | {"preservation_weight": 1}
-AUTO_RECIPE: dict[str, object] = {
-    "learning_rate": "auto",
-    "preservation_weight": 0.5,
-    "lr_scheduler": "constant_with_warmup",
-    "lr_warmup_steps": 0.05,
-    "ema_decay": 0.99,
-}
-"""What the `train_auto` template sets, apart from the run's size."""
-_CHECKPOINTS = {"save_every_n_steps": 50, "validate_every_n_steps": 50}
-_OVERTRAINING_RATE, _VALIDATED_IMAGES = 2e-3, 3
 
 
 def _spread(values: Sequence[float]) -> str:
@@ -61,18 +44,18 @@ def _beside_the_best_rate(bench: Bench, task: Task, others: Mapping[str, Sequenc
 
 
 def preservation(bench: Bench, tasks: Sequence[Task]) -> Rows:
-    """Preservation at the automatic rate, against the best of five plain rates."""
+    """A plain run at its best rate, without and with preservation."""
     yield _HEADS
-    kinds = {"Preserved": PRESERVED, "Preserved, given prompts": PRESERVED | {"preservation_prompts": IN_VOCABULARY}}
-    for task in tasks:
-        yield from _beside_the_best_rate(bench, task, {name: bench.scores(task, one) for name, one in kinds.items()})
+    for task in (task for task in tasks if task.unrelated()):
+        values = USUAL.values(best_of(by_rate(bench, task))) | {"preservation_weight": 0.25}
+        yield from _beside_the_best_rate(bench, task, {"Preserved": bench.scores(task, values)})
 
 
 def rate(bench: Bench, tasks: Sequence[Task]) -> Rows:
-    """The automatic rate and Prodigy, against the best of five rates. The setups take the tasks in turn."""
+    """The automatic rate and Prodigy, against the best of five rates. The setups take the first four tasks in turn."""
     yield ["Rank/alpha", "Batch", "Task", "Best rate", "Overall", "Chosen rates", "Overall", "Prodigy's overall"]
     for number, setup in enumerate(SETUPS):
-        task = tasks[number % len(tasks)]
+        task = tasks[number % 4]
         plain, auto = by_rate(bench, task, setup), setup.values("auto")
         chosen = ", ".join(f"{one['rate']:g}" for one in bench.measured(task, auto))
         prodigy = bench.scores(task, setup.values(1) | {"optimizer_type": "Prodigy"})
@@ -81,44 +64,40 @@ def rate(bench: Bench, tasks: Sequence[Task]) -> Rows:
         yield [*place, f"{best_of(plain):g}", best, chosen, automatic, _spread(_overall(prodigy))]
 
 
-def all_checkpoints(task: Task, work: Path, name: str, values: Mapping[str, object]) -> dict[str, Any]:
-    """Train with a validation set, and judge every checkpoint."""
-    run = run_of(task, work, name, values, _VALIDATED_IMAGES)
-    result = train_run(run).path
-    found, recommended = checkpoints_of_run(result), evaluate_run(run, result=result).best.step
-    return {
-        "overall": [scores_of(task, one.path).overall for one in found],
-        "recommended": [one.step for one in found].index(recommended),
-        "lowest loss": min(range(len(found)), key=lambda index: found[index].validation_loss or 0),
-    }
-
-
-def checkpoint(bench: Bench, tasks: Sequence[Task]) -> Rows:
-    """The recommended one of six checkpoints of a plain run, against the last and the lowest validation loss."""
-    yield ["Task", "Among the best two", "Recommended", "Last", "Lowest validation loss", "Best"]
-    values = USUAL.values(_OVERTRAINING_RATE) | _CHECKPOINTS
-    by_task = {task.name: bench.measured(task, values, all_checkpoints) for task in tasks}
-    for name, runs in {**by_task, "All": [run for own in by_task.values() for run in own]}.items():
-        picked = [
-            (*(run["overall"][at] for at in (run["recommended"], -1, run["lowest loss"])), max(run["overall"]))
-            for run in runs
-        ]
-        hits = sum(sum(other > own[0] for other in run["overall"]) < 2 for run, own in zip(runs, picked, strict=True))
-        yield [name, f"{hits} of {len(runs)}", *map(_spread, zip(*picked, strict=True))]
-
-
-def recommended_scores(task: Task, work: Path, name: str, values: Mapping[str, object]) -> dict[str, Any]:
-    """Train, and judge the recommended checkpoint."""
-    run = run_of(task, work, name, values)
-    return {"scores": scores_of(task, evaluate_run(run, result=train_run(run).path).recommended)}
-
-
-def recipe(bench: Bench, tasks: Sequence[Task]) -> Rows:
-    """The `train_auto` recipe, against sd-scripts' method at the best of five rates."""
+def automatic(bench: Bench, tasks: Sequence[Task]) -> Rows:
+    """The automatic job, against sd-scripts' method at the best of five rates."""
     yield _HEADS
-    values = USUAL.values("auto") | AUTO_RECIPE | {"save_every_n_steps": 75}
     for task in tasks:
-        yield from _beside_the_best_rate(bench, task, {"`train_auto`": bench.scores(task, values, recommended_scores)})
+        yield from _beside_the_best_rate(bench, task, {"Automatic": bench.scores(task, {}, automatic_scores)})
 
 
-TABLES = {table.__name__: table for table in (preservation, rate, checkpoint, recipe)}
+def choice(bench: Bench, tasks: Sequence[Task]) -> Rows:
+    """The automatic job's checkpoint, against the last one and the judge's best."""
+    yield ["Task", "Among the best two", "Chosen", "At its chosen strength", "Last", "Best"]
+    by_task = {task.name: bench.measured(task, {}, automatic_scores) for task in tasks}
+    for name, runs in {**by_task, "All": [run for own in by_task.values() for run in own]}.items():
+        hits = 0
+        picked = []
+        for run in runs:
+            overall = dict(run["checkpoints"])
+            chosen = overall[run["step"]]
+            hits += sum(other > chosen for other in overall.values()) < 2
+            picked.append((chosen, Scores(*run["scores"]).overall, overall[run["steps"]], max(overall.values())))
+        yield [name, f"{hits} of {len(runs)}", *(f"{mean(column):.3f}" for column in zip(*picked, strict=True))]
+
+
+def correction(bench: Bench, tasks: Sequence[Task]) -> Rows:
+    """The automatic job with its first seed, when its first rate is ten times its measured one, or a tenth."""
+    yield ["Task", "Measured rate", "Overall", "Too high: last rate", "Overall", "Too low: last rate", "Overall"]
+    once = replace(bench, seeds=1)
+    for task in tasks:
+        (usual,) = once.measured(task, {}, automatic_scores)
+        wrong = ({"learning_rate": float(f"{usual['rate'] * factor:.2g}")} for factor in (10, 0.1))
+        runs = [usual, *(once.measured(task, values, automatic_scores)[0] for values in wrong)]
+        yield [
+            task.name,
+            *(text for run in runs for text in (f"{run['rate']:g}", f"{Scores(*run['scores']).overall:.3f}")),
+        ]
+
+
+TABLES = {table.__name__: table for table in (automatic, choice, correction, preservation, rate)}

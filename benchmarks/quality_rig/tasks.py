@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anima_core.base.files import write_if_missing
+from anima_core.base.subjects import CHARACTER, CONCEPT, STYLE
 from anima_core.data.media.images import png_bytes
 from anima_core.demo.drawings import BACKGROUNDS, COLOURS, SHAPES, SIZE
 
@@ -34,36 +35,33 @@ class Scene(NamedTuple):
         return f"{self.trigger}, {described}" if self.trigger else described
 
 
-def _known_scenes(turn: int) -> list[Scene]:
-    """Each shape in each colour, on one of the backgrounds. Each turn has other backgrounds."""
-    names = list(BACKGROUNDS)
-    return [Scene(thing, names[(n + n // len(COLOURS) + turn) % len(names)]) for n, thing in enumerate(_KNOWN)]
-
-
-UNRELATED = _known_scenes(0)
-"""The judge's prompts without a trigger."""
-IN_VOCABULARY = [scene.prompt for scene in _known_scenes(1)]
-"""Other prompts that the toy model understands. They are to it what the built-in lists are to Anima."""
+UNRELATED = [Scene(thing, _ALL[(n + n // len(COLOURS)) % len(_ALL)]) for n, thing in enumerate(_KNOWN)]
+"""The judge's prompts without a trigger: each shape in each colour. None is preserved, or drawn by scoring."""
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     concepts: Mapping[str, str]
-    """Each trigger word's character, or its style."""
+    """Each trigger word's character, style or pose. The empty trigger makes a style that is always on."""
     images: int
     """For each trigger word."""
     backgrounds: Sequence[str]
     """Those in the dataset. The judge asks for all three."""
-    is_style: bool = False
+    kind: str = CHARACTER
 
-    def examples(self, extra: int = 0) -> list[tuple[Scene, Pose]]:
+    @property
+    def is_style(self) -> bool:
+        """Whether its images show the shapes that the model knows, as those of a pose do too."""
+        return self.kind != CHARACTER
+
+    def examples(self) -> list[tuple[Scene, Pose]]:
         """The dataset's scenes. A style is shown on three of the five shapes, in four of the six colours."""
         found = []
         for trigger, concept in self.concepts.items():
             rng = random.Random(f"{self.name} {trigger}")
             shapes, colours = rng.sample(list(SHAPES), 3), rng.sample(list(COLOURS), 4)
-            for n in range(self.images + extra):
+            for n in range(self.images):
                 thing = Thing(shapes[n % 3], colours[n % 4], concept) if self.is_style else Thing(concept)
                 pose = Pose(SIZE / 2 + rng.uniform(-5, 5), SIZE / 2 + rng.uniform(-5, 5), rng.uniform(18, 24))
                 found.append(
@@ -84,16 +82,19 @@ class Task:
             )
         return scenes
 
+    def unrelated(self) -> list[Scene]:
+        return UNRELATED if any(self.concepts) else []
+
     def things(self) -> list[Thing]:
         """All that the judge tells apart."""
         if self.is_style:
             return _KNOWN + [known._replace(style=style) for style in self.concepts.values() for known in _KNOWN]
         return _KNOWN + [Thing(name) for name in self.concepts.values()]
 
-    def write(self, folder: Path, extra: int = 0) -> None:
-        """Draw the dataset in a folder for each trigger word, and `extra` further images in `<trigger> held out`."""
-        for number, (scene, pose) in enumerate(self.examples(extra)):
-            place = folder / (scene.trigger + " held out" * (number % (self.images + extra) >= self.images))
+    def write(self, folder: Path) -> None:
+        """Draw the dataset, in a folder for each concept."""
+        for number, (scene, pose) in enumerate(self.examples()):
+            place = folder / self.concepts[scene.trigger]
             image = picture(scene.thing, pose, BACKGROUNDS[scene.background])
             write_if_missing(place / f"{number:02}.png", png_bytes(image))
             write_if_missing(place / f"{number:02}.txt", scene.prompt.encode())
@@ -101,13 +102,17 @@ class Task:
 
 DESIGN = [
     Task("house", {"hovik": "house"}, 6, ("white", "grey")),
-    Task("badge style", {"kelmar": "badge"}, 12, _ALL, is_style=True),
+    Task("badge style", {"kelmar": "badge"}, 12, _ALL, STYLE),
     Task("two robots", {"zuno": "teal robot", "brix": "blue robot"}, 9, _ALL),
     Task("tree on black", {"ferwen": "tree"}, 12, ("black",)),
+    Task("core, no trigger", {"": "core"}, 12, _ALL, STYLE),
+    Task("lying pose", {"dravo": "lying"}, 12, _ALL, CONCEPT),
 ]
 HELD_OUT = [
     Task("boat", {"maldo": "boat"}, 6, ("grey", "black")),
-    Task("card style", {"vesk": "card"}, 12, _ALL, is_style=True),
+    Task("card style", {"vesk": "card"}, 12, _ALL, STYLE),
     Task("two cones", {"pimu": "pink cone", "joxa": "mint cone"}, 9, _ALL),
     Task("flower on white", {"lunib": "flower"}, 12, ("white",)),
+    Task("shadow, no trigger", {"": "shadow"}, 12, _ALL, STYLE),
+    Task("leaning pose", {"quilo": "leaning"}, 12, _ALL, CONCEPT),
 ]

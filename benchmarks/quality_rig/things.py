@@ -1,4 +1,4 @@
-"""What the quality benchmark draws: the toy model's shapes, characters that it has never seen, and two styles."""
+"""What the quality benchmark draws: the toy model's shapes, characters that it has never seen, styles and poses."""
 
 from __future__ import annotations
 
@@ -72,6 +72,10 @@ STYLES: dict[str, Style] = {
     "plain": lambda outline, colour: [(outline, colour)],
     "badge": lambda outline, colour: [(oval(0, 0, 1.3), TEAL), (outline, colour)],
     "card": lambda outline, colour: [(box(-1.15, -1.15, 1.15, 1.15), PINK), (outline, colour)],
+    "core": lambda outline, colour: [(outline, colour), (oval(0, 0.1, 0.4), CREAM)],
+    "shadow": lambda outline, colour: [([(x + 0.3, y + 0.3) for x, y in outline], TEAL), (outline, colour)],
+    "lying": lambda outline, colour: [([(1.15 * x, 0.55 * y + 0.4) for x, y in outline], colour)],
+    "leaning": lambda outline, colour: [([(0.7 * x - 0.5 * y, y) for x, y in outline], colour)],
 }
 
 

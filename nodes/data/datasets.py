@@ -160,7 +160,10 @@ def _check_options(node: Queued) -> None:
 def sources_to_edit(node: Queued) -> list[Source]:
     """Read a dataset node's sources without running the workflow. A setting that is not known then has its default."""
     usual = {one.id: one.default for one in _shared_inputs() if not one.optional}
-    values = usual | node.known_values()
+    known = node.known_values()
+    if "kind" in known:  # Make Anima LoRA, whose other inputs are not a dataset's
+        known = {name: known[name] for name in ("path", "trigger_word", "captions", "pictures") if name in known}
+    values = usual | known
     require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
     values["trigger_word"] = values.get("trigger_word", "").replace(TRIGGER_PLACEHOLDER, "")
     return _sources(values.pop("path"), lambda note: None, dataset_options(**values))

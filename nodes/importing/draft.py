@@ -37,8 +37,8 @@ class Draft:
     notes: Notes
     graph: Graph = field(default_factory=Graph)
     schemas: Schemas = field(default_factory=Schemas)
-    publishes: bool = False
-    """Whether the recommended checkpoint is packed too."""
+    is_own_run: bool = False
+    """It is of a run that the automatic node has made here, so it ends in a zip too."""
 
     def widgets(self, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give each of a node's widgets the value of its name, or else its default."""

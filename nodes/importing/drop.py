@@ -88,5 +88,5 @@ def workflow_of_run(run: RunFolder) -> dict[str, Any]:
         stored = store(Path(temporary), [(file.name, file.read_bytes()) for file in (run.run_file, run.dataset_file)])
         files = DroppedFiles(Path(temporary), stored[1:])
         imported = import_config(stored[0], files.locate, fill_in=True)
-        draft = Draft(files, Notes([], [], [], []), publishes=True)
+        draft = Draft(files, Notes([], [], [], []), is_own_run=True)
         return {"name": run.name, "workflow": workflow_of(imported.run, draft, f"The run {run.name}")}

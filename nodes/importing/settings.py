@@ -173,5 +173,5 @@ def add_training(
         widgets = draft.widgets(_EVALUATE, widget_values(settings.evaluation))
         base = {"model": models.model, **models.encoders}
         best = draft.graph.group("Evaluate", 860).add(_EVALUATE, **base, **widgets | inputs)
-        if draft.publishes:
+        if draft.is_own_run:
             draft.graph.group("Publish", 460).add("AnimaPublishLoRA", **base, lora_name=best[1])

@@ -95,6 +95,7 @@ def workflow_of(run: Run, draft: Draft, title: str) -> dict[str, Any]:
     groups = Groups(settings, graph.group("Cache, previews and checkpoints"), graph.group("Train", 640))
     cache = _add_cache(draft, groups.cache, run, dataset, models)
     add_training(draft, groups, run.settings, family.sampler, models, cache)
-    _note_the_rest(run, draft.notes)
+    if not draft.is_own_run:
+        _note_the_rest(run, draft.notes)
     draft.notes.add_to(start, draft.files.clean)
     return for_canvas(graph, draft.schemas, DOWNLOADS | WAN_DOWNLOADS | WAN_22_DOWNLOADS)

@@ -48,14 +48,20 @@ def _request(inputs: Mapping[str, Any]) -> Request:
         folder,
         inputs["kind"],
         inputs["trigger_word"],
-        name=inputs["name"].removesuffix(SUFFIX),
-        steps=inputs.get("steps", 0),
+        name=inputs.get("name", "").removesuffix(SUFFIX),
+        steps=inputs["steps"],
         captioner="" if captioner == _SUITABLE else captioners.model_of(captioner),
         review=inputs.get("review", False),
         force=inputs.get("force", False),
         keys=keys | changed_keys(inputs),
         adjust=partial(overridden, inputs=inputs),
     )
+
+
+def _advanced(*inputs: Any) -> list[Any]:
+    for one in inputs:
+        one.advanced = True
+    return added(*inputs)
 
 
 def _check(node: Queued) -> None:
@@ -79,14 +85,16 @@ class AnimaAutoLoRA(io.ComfyNode):
                 text_input("path", "The folder of images. A drop fills it in. A character's subfolders are outfits."),
                 combo_input("kind", SUBJECT_KINDS, _KIND),
                 text_input("trigger_word", _TRIGGER),
-                text_input("name", "The file's name in output/loras. Empty is the trigger word."),
-                *added(
-                    int_input("steps", 0, 0, 10_000_000, "0 is the recipe's, for this many images."),
+                int_input("steps", 0, 0, 10_000_000, "0 is the recipe's, for this many images."),
+                *_advanced(
+                    text_input("name", "The file's name in output/loras. Empty is the trigger word."),
                     io.Int.Input("resolution", default=0, min=0, max=LONGEST_SIDE, step=SIZE_MULTIPLE, tooltip=size),
                     rate_input("learning_rate", 0, 0, "The first rate that it tries. 0 measures one."),
                     combo_input("captioner", [_SUITABLE, *captioners.choices()], "It writes the missing captions."),
                     bool_input("review", False, "Stop after writing captions, so that you can check them."),
                     bool_input("force", False, "Pack it even if its scores say that it has learned nothing."),
+                ),
+                *added(
                     sockets.settings("Adapter").Input("adapter", tooltip=_OVERRIDES),
                     *(GROUP_NODES[name].socket_input(_OVERRIDES) for name in GROUPS),
                     sockets.settings("Caption").Input("captions", tooltip=_OVERRIDES),
@@ -132,8 +140,7 @@ class AnimaAutoLoRA(io.ComfyNode):
             return io.NodeOutput(*nothing_further(2), ui=observer.ending())
         TRAINED.record([result.lora.path, result.zip], inputs["path"])
         lora = open_weights(result.lora.path)
-        lines = f"The LoRA is output/loras/{name}.", f"To share it: output/{PUBLISHED}/{result.zip.name}."
-        shown = observer.ending(*lines) | {
+        shown = observer.ending(f"The LoRA is output/loras/{name}.") | {
             "zip": [{"file": paths.view_of(result.zip), "bytes": result.zip.stat().st_size}]
         }
         return io.NodeOutput(with_lora(inputs["model"], lora, lora.tensors()), name, ui=shown)

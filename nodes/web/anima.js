@@ -1,6 +1,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { AUTO, putDropZoneFirst } from "./auto.js";
+import { AUTO, arrangeWidgets } from "./auto.js";
 import { after, el } from "./dom.js";
 import { addReviewButton } from "./editor/opening.js";
 import { addExportLink, restoreLinks } from "./exported.js";
@@ -101,7 +101,7 @@ app.registerExtension({
     const kind = node.comfyClass;
     tidyStatus(node);
     if (kind === "AnimaDataset" || kind === AUTO) addUpload(node);
-    if (kind === AUTO) putDropZoneFirst(node);
+    if (kind === AUTO) arrangeWidgets(node);
     if (kind === "AnimaCaptionDataset") addReviewButton(node);
     if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
     if (kind === "AnimaPublishLoRA") after(node, "onConfigure", () => upgradeStripTags(node));

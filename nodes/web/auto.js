@@ -17,7 +17,8 @@ export class AutoParts {
     const title = "Open this run in a new tab, as the nodes that cache, train, evaluate and publish.";
     this.expand = el("button", { title }, "Open as full workflow");
     this.expand.onclick = () => this.open().catch((error) => warn(node.title, error.message));
-    this.foot = div("foot", this.zip.element, this.unpacked, this.expand);
+    const more = el("button", { className: "anima-more", onclick: () => node.toggleAdvanced() }, "More settings");
+    this.foot = div("foot", this.zip.element, this.unpacked, more, this.expand);
   }
 
   async open() {
@@ -41,9 +42,12 @@ export class AutoParts {
   }
 }
 
-/** The host saves values by their widgets' places, and would leave a hole for the drop zone. */
-export function putDropZoneFirst(node) {
+/** Puts the drop zone first, and hides what most users never change, as the Vue renderer does by itself. */
+export function arrangeWidgets(node) {
+  for (const widget of node.widgets) widget.advanced = widget.options?.advanced;
+  node.getLayoutWidgets = () => node.widgets.filter((widget) => node.isWidgetVisible(widget));
   const place = node.widgets.findIndex(({ name }) => name === "upload");
   node.widgets.unshift(...node.widgets.splice(place, 1));
+  // The host saves values by their widgets' places, and would leave a hole for the drop zone.
   after(node, "onSerialize", (saved) => (saved.widgets_values = saved.widgets_values?.filter(() => true)));
 }

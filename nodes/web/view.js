@@ -2,7 +2,7 @@ import { app } from "../../scripts/app.js";
 
 const [LEAST_SCALE, MOST_SCALE] = [0.62, 0.9];
 const [LEFT, TOP, RIGHT, BOTTOM] = [76, 100, 16, 70];
-const TRAINER_HEIGHT = 950;
+const TRAINER_HEIGHT = 1040;
 
 /**
  * The host opens a template zoomed out to show all of it, where the classic canvas draws no text. Ours say how much of

@@ -27,7 +27,7 @@ _SHARED = {
     "network_alpha": Choice(32, "The author's alpha."),
     "learning_rate": Choice("auto", "Measured on your images, from the author's 2e-5 up."),
     "auto_learning_rate_max": Choice(1e-4, "Fizgig's rate for a character, and the highest in common use."),
-    "lr_scheduler": Choice("constant_with_warmup", "Every checkpoint can be the last, and the run can go on."),
+    "lr_scheduler": Choice("constant", "Every checkpoint can be the last, and the run can go on."),
     "lr_warmup_steps": Choice(0.05, "anima_lora's warm-up."),
     "ema_decay": Choice(0.98, "Fizgig's. It steadies the checkpoints of single images."),
     "timestep_sampling": Choice("sigmoid", "The author's. A shift of 3 nearly never trains low noise."),

@@ -10,7 +10,7 @@ from ..prompt_style import PromptStyle
 
 _SHAPES = ("circle", "square", "triangle", "star", "cross")
 _COLOURS = ("red", "orange", "yellow", "green", "blue", "purple")
-_BACKGROUNDS = ("white", "black", "grey")
+_BACKGROUNDS = ("white", "grey", "black")
 
 
 def _drawings(turn: int) -> list[str]:
@@ -29,12 +29,12 @@ _SHARED = {
     "network_alpha": Choice(16, "As the rank."),
     "train_batch_size": Choice(4, "Its images are small."),
     "learning_rate": Choice("auto", "It states no range."),
-    "lr_scheduler": Choice("constant_with_warmup", "Every checkpoint can be the last, and the run can go on."),
+    "lr_scheduler": Choice("constant", "Every checkpoint can be the last, and the run can go on."),
     "lr_warmup_steps": Choice(0.05, "As for Anima."),
     "ema_decay": Choice(0.98, "As for Anima."),
     "timestep_sampling": Choice("shift", _TUNED),
     "discrete_flow_shift": Choice(3, _TUNED),
-    "preservation_weight": Choice(0.5, _TUNED),
+    "preservation_weight": Choice(0.25, _TUNED),
     "evaluation_images": Choice(9, "Its images vary much, and cost little."),
     "evaluation_screening_images": Choice(3, "Enough to drop the worst."),
     "evaluation_steps": Choice(10, "Flat shapes need no more."),

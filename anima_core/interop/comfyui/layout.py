@@ -21,7 +21,7 @@ _MUTED = 2
 _FIRST_WIDTH = 2200
 """The groups that end within this are shown when a template is opened."""
 _EXTRA = {
-    "AnimaAutoLoRA": 540,
+    "AnimaAutoLoRA": 390,
     "AnimaDataset": 572,
     "AnimaCaptionDataset": 190,
     "AnimaPublishLoRA": 560,
