@@ -5,17 +5,18 @@ import json
 import re
 
 import pytest
+import torch
 
-from anima_core import Buckets, EvaluationSettings, Source, scan
+from anima_core import Buckets, EvaluationSettings, FileModels, Source, scan
 from anima_core.data.sources.captions import CaptionSettings
+from anima_core.demo import miniature
 from anima_core.doctor import file_checks
 from anima_core.evaluation.scoring import probes
+from anima_core.families.anima.config import AnimaConfig
+from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
-from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.families.prompt_style import PromptStyle
-from anima_core.jobs.caching import cache_preserved
-from anima_core.training.objectives.preservation import Preservation
-from anima_core.training.objectives.preserved_prompts import BUILT_IN
+from anima_core.training.objectives.preserved_prompts import usual_prompts
 
 from .helpers import ROOT, put
 
@@ -52,26 +53,25 @@ def test_no_text_of_the_project_asks_for_a_minor():
     assert {path: found[0] for path in files if (found := MINOR.search(text_of(path)))} == {}
 
 
-@pytest.mark.parametrize("size", [64, 512])
+@pytest.mark.parametrize("kind", ["character", "style", "concept"])
 @pytest.mark.parametrize("given", [(), ("[trigger], reading", "a dog")])
-def test_scoring_draws_safely(tmp_path, size, given):
+def test_scoring_draws_safely(tmp_path, kind, given):
     source = Source(put(tmp_path / "a.png", caption="hat").parent, Buckets((64, 64)), captions=CaptionSettings("zuno"))
-    prompts = probes.suite_for(ANIMA, ANIMA.prompts, scan([source]), EvaluationSettings(given, 24, size), print).prompts
+    settings = EvaluationSettings(given, 24, kind=kind)
+    prompts = probes.suite_for(ANIMA, ANIMA.profile(), scan([source]), settings, print).prompts
     assert len(prompts) == 72 and all(
         is_safe(p.prompt) and is_against_adult_content(p.negative_prompt) for p in prompts
     )
 
 
-def test_only_the_toy_model_goes_without_the_tags(encoder, stand_in, tokenizer_folders):
-    published = Qwen3Encoder.load(stand_in("qwen3_small"), tokenizers=tokenizer_folders)
-    assert ANIMA.prompt_style(published) == ANIMA.prompts
-    assert ANIMA.prompt_style(encoder) == PromptStyle()
+def test_only_the_toy_model_goes_without_the_tags():
+    with torch.device("meta"):
+        assert ANIMA.profile(AnimaDiT(AnimaConfig(depth=1))).style == ANIMA.prompts
+    assert FileModels(miniature.FILES).profile.style == PromptStyle()
 
 
-def test_preservation_and_the_doctor_have_the_safety_tag(cache_of, pictures, encoder, stand_in, tokenizer_folders):
-    encoder = Qwen3Encoder.load(stand_in("qwen3_small"), tokenizers=tokenizer_folders)
-    data = cache_preserved(cache_of(pictures, captions=CaptionSettings("zuno")), Preservation(1), encoder)
-    assert all(is_safe(text) for text, _ in data.extra_texts[: len(BUILT_IN)])
+def test_preservation_and_the_doctor_have_the_safety_tag():
+    assert all(map(is_safe, filter(None, usual_prompts([], ANIMA.profile()))))
     assert is_safe(file_checks.PROMPT) and is_against_adult_content(file_checks.NEGATIVE)
 
 

@@ -116,16 +116,22 @@ def test_only_the_automatic_templates_leave_the_authors_recipe():
         return node.kind == "AnimaPreservationSettings" or node.inputs.get("auto_learning_rate")
 
     automatic = {name: make().nodes for name, make in TEMPLATES.items() if any(map(is_automatic, make().nodes))}
-    assert automatic.keys() == {"train_auto", "train_two_characters"}
+    assert automatic.keys() == {"train_two_characters"}
     for kind, widgets in AUTO_RECIPE.items():
         assert widgets.keys() <= {one["name"] for one in RECORD[kind]["inputs"]}, kind
-        (node,) = (node for node in automatic["train_auto"] if node.kind == kind)
+        (node,) = (node for node in automatic["train_two_characters"] if node.kind == kind)
         assert widgets.items() <= node.inputs.items()
 
 
 def test_the_automatic_recipe_has_the_authors_timesteps_and_a_warm_up():
-    nodes = {node["class_type"]: node["inputs"] for node in read("api/train_auto").values()}
+    nodes = {node["class_type"]: node["inputs"] for node in read("api/train_two_characters").values()}
     assert "noise" not in nodes["AnimaTrainLoRA"] and nodes["AnimaOptimizerSettings"]["warmup_steps"] > 0
+
+
+def test_train_auto_is_a_note_the_loader_and_one_node():
+    _, *nodes = read("train_auto")["nodes"]
+    assert [node["type"] for node in nodes] == ["AnimaLoader", "AnimaAutoLoRA"]
+    assert sum(len(node["widgets_values"]) for node in nodes) <= 20
 
 
 @each_template

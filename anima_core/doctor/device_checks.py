@@ -17,8 +17,10 @@ from ..runtime.attention.trial import Shape, trial
 from ..runtime.counting import ByteCounter, bytes_of
 from ..runtime.devices import Backend
 from ..runtime.devices.pinned import POOL
+from ..runtime.int8_trial import TOLERANCE, try_int8
 from ..runtime.memory import is_out_of_memory
 from ..runtime.precision import name_of
+from ..runtime.quantizing import quantized
 from ..runtime.transfer import TransferStream
 from . import synthetic
 from .target import TOLERANCES, Checks, Finding, Target, relative_error, with_notes
@@ -94,6 +96,15 @@ def _attention(target: Target) -> Finding:
     return is_sound, "; ".join([*others, f"{choice.name} matches fp32, forward and backward, at {tokens} tokens"])
 
 
+def _int8_matmuls(target: Target) -> Finding:
+    """A run needs none, so only a wrong result fails."""
+    config = target.sizes.config
+    weight, scale = quantized(synthetic.noise(config.mlp_width, config.width), "int8")
+    trial = try_int8(weight, scale, (target.sizes.side // 16) ** 2, target.device, target.dtype)
+    use = "would use them" if trial.is_usable else "would not use them"
+    return trial.error < TOLERANCE, f"{trial}; without compiling, a run with int8_matmul {use}"
+
+
 def _round_trips(codec: WanCodec, latents: Tensor) -> list[Tensor]:
     """An image and a clip, each decoded and encoded."""
     pixels = synthetic.noise(1, 3, 5, 32, 48).clamp(-1, 1)
@@ -124,6 +135,5 @@ def _vae(target: Target) -> Finding:
 
 def device_checks(target: Target) -> Checks:
     own_memory = {"memory cap": _memory_cap, "copies": _copies} if target.backend.has_own_memory else {}
-    return {
-        name: partial(check, target) for name, check in {**own_memory, "attention": _attention, "VAE": _vae}.items()
-    }
+    checks = {**own_memory, "attention": _attention, "int8 matmuls": _int8_matmuls, "VAE": _vae}
+    return {name: partial(check, target) for name, check in checks.items()}

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +25,18 @@ _LEAN = {f"ban_recompute_{ban}": False for ban in ("used_far_apart", "long_fusib
 """Recompute all pointwise operations and norms. `aggressive_recomputation` would repeat some attention kernels too."""
 _NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
 """Another node may have turned them on. cudaMallocAsync refuses them, and streamed weights change their address."""
+
+
+def missing_on_windows() -> list[str]:
+    """List what compiling lacks there besides Triton. Finding that out by trying takes minutes."""
+    if sys.platform != "win32":
+        return []
+    missing = []
+    if not shutil.which(os.environ.get("CXX", "cl")):
+        missing.append("Visual Studio's cl.exe on the PATH, for buckets of several sizes")
+    if not (Path(sysconfig.get_paths()["include"]) / "Python.h").exists():
+        missing.append("Python's include and libs folders, which the portable ComfyUI lacks")
+    return missing
 
 
 def _mark_dynamic(value: object) -> None:

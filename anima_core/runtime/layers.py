@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .devices import backend_of
+from .int8_matmul import MIN_ROWS, int8_linear
 from .matmul import dense, matmul
 
 
@@ -24,6 +25,7 @@ class Linear(nn.Linear):
     frozen_down: Tensor | None
     frozen_up: Tensor | None
     """A frozen LoRA that is left unmerged, so that the base weight can be shared with ComfyUI's model."""
+    uses_int8_matmul = False
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -34,7 +36,11 @@ class Linear(nn.Linear):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == self.weight.dtype:
             return with_frozen_lora(self, x, F.linear(x, self.weight, bias))
-        y = with_frozen_lora(self, x, matmul(x, self.weight, self.weight_scale))
+        if self.uses_int8_matmul and self.weight_scale is not None and x.numel() >= MIN_ROWS * x.shape[-1]:
+            y = int8_linear(x, self.weight, self.weight_scale)
+        else:
+            y = matmul(x, self.weight, self.weight_scale)
+        y = with_frozen_lora(self, x, y)
         return y if bias is None else y + bias
 
 

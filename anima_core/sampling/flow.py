@@ -68,6 +68,9 @@ class NoiseSettings(Settings):
     """The Huber threshold: the error above which `huber` and `smooth_l1` act like `l1`."""
     huber_scale: float = setting(1.0, gt=0, widget=Widget(max=100))
     """Multiplies the Huber threshold, except with the `snr` schedule."""
+    smaller_at_high_noise: bool = False
+    """At high noise, train an image's smaller copy from `extra_resolutions`: down to 7/8 of its side above a sigma of
+    0.5, and to 3/4 from 0.65 to 0.95. For 1024, add 896 and 768."""
 
     def __post_init__(self) -> None:
         self._check(unbounded=() if self._is_huber else ("huber_c", "huber_scale"))
@@ -91,6 +94,12 @@ class NoiseSettings(Settings):
         tries = self._draw(count * _TRIES_IN_RANGE, tokens, generator)
         uniform = low + (high - low) * torch.rand(count, generator=generator)
         return torch.cat([tries[(tries >= low) & (tries <= high)], uniform])[:count]
+
+    def least_scale(self, sigma: float) -> float:
+        """The share of an image's side that this noise level needs."""
+        if not self.smaller_at_high_noise or sigma <= 0.5:
+            return 1
+        return 0.75 if 0.65 <= sigma <= 0.95 else 0.875
 
     def perturbed(self, noise: Tensor, generator: torch.Generator) -> Tensor:
         fraction = torch.rand((), generator=generator) if self.ip_noise_gamma_random_strength else 1

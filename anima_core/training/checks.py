@@ -175,5 +175,7 @@ def note_settings(settings: TrainSettings, data: CachedDataset, note: Callable[[
         )
     if settings.validation != ValidationSettings() and not any(item.held_out for item in dataset.items):
         note("No image is held out, so there is no validation loss. Set the dataset's validation_split.")
+    if settings.noise.smaller_at_high_noise and len({source.buckets.resolution for source in dataset.sources}) == 1:
+        note("smaller_at_high_noise has no effect, because the dataset has no extra_resolutions.")
     if (previews.every_steps or previews.every_epochs) and not previews.prompts:
         note("There are no previews, because there are no prompts for them (sample_prompts).")

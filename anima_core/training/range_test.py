@@ -40,6 +40,7 @@ STEPS = 20
 _SCORED_SAMPLES = 10
 _USUAL_TRIALS = 5
 _TIMED_STEPS = 6
+_MAX_SIDE = 512
 _SEARCH_LIMITS = 1e-3 / 2**14, 1e-3 * 2**14
 """For a model that states no range."""
 _REFERENCE_ALPHA = 32
@@ -118,6 +119,19 @@ def _at_least_resolution(items: Sequence[Item]) -> list[Item]:
     return [item if item.volume == least[item.path, item.clip] else replace(item, repeats=0) for item in items]
 
 
+def _cropped(batch: Batch, side: int) -> Batch:
+    """Keep the middle of latents that are much larger than a square of this side. A control image needs them whole."""
+    height, width = batch.latents.shape[-2:]
+    if batch.controls or height * width <= 1.5 * side**2:
+        return batch
+    top, left = (max(length - side, 0) // 2 for length in (height, width))
+    parts = {name: getattr(batch, name) for name in ("latents", "noise", "input_noise", "loss_weights")}
+    cropped = {
+        name: part[..., top : top + side, left : left + side] for name, part in parts.items() if part is not None
+    }
+    return replace(batch, **cropped)
+
+
 def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
     """The run's first samples, one at a time, each with its own noise. All processes get the same."""
     settings = trainer.settings
@@ -128,7 +142,9 @@ def _batches(trainer: Trainer, data: CachedDataset) -> list[Batch]:
     samples = itertools.islice(
         (sample for epoch in epochs for batch in epoch for sample in batch), STEPS + _SCORED_SAMPLES
     )
-    return [trainer.objective.batches_from(data, load_batch(data, [one], settings.noise, side))[0] for one in samples]
+    most = _MAX_SIDE // trainer.denoiser.family.latent_space.space_factor
+    batches = (_cropped(load_batch(data, [one], settings.noise, side), most) for one in samples)
+    return [trainer.objective.batches_from(data, batch)[0] for batch in batches]
 
 
 def _loss(trainer: Trainer, batches: Sequence[Batch]) -> float:

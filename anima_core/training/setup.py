@@ -13,8 +13,9 @@ from ..data.batches import Batch
 from ..families.contract import Family
 from ..methods.contract import Attachment, TrainableParameters
 from ..pipeline.denoiser import Denoiser
+from ..runtime.int8_trial import use_int8_matmuls
 from .distributed.context import SINGLE_PROCESS, DistributedContext
-from .memory.auto_compile import with_compile_decided
+from .memory.auto_compile import tokens_in, with_compile_decided
 from .memory.planner import Planner
 from .settings import TrainSettings
 from .trainer import Trainer
@@ -42,7 +43,11 @@ def planned_trainer(
 ) -> Iterator[Trainer]:
     """The model is on its device meanwhile, under a plan that fits the `largest` batch. `steps` is the run's length."""
     if distributed.world_size == 1:  # with several processes, a failed step cannot be repeated without the compiler
-        settings = with_compile_decided(settings, denoiser, largest, steps)
+        settings = with_compile_decided(settings, denoiser, largest, steps, observer.note)
+    if settings.memory.int8_matmul:
+        tokens = tokens_in(largest, denoiser.family)
+        is_compiled = bool(settings.memory.compile)
+        observer.note(use_int8_matmuls(denoiser.model, tokens, denoiser.device, denoiser.dtype, is_compiled))
     with trainable_for(denoiser.family, denoiser.model, settings, observer) as trainable:
         planner = Planner(denoiser, settings, distributed, observer.note, on_plan)
         trainable.seed_dropout(largest.seeds)

@@ -113,7 +113,7 @@ def test_patience_needs_checkpoints(run_with):
 
 def test_a_new_run_does_not_inherit_the_scores_of_a_deleted_one(run_with, tmp_path):
     result = train_run(run_with(evaluate_during_training=True, max_train_steps=1)).path
-    for path in (path for path in result.parent.glob("mine*") if ".scores." not in path.name):
+    for path in (path for path in result.parent.rglob("mine*") if ".scores." not in path.name):
         path.unlink()
     assert train_run(run_with(seed=1, max_train_steps=1)).path == result and not RunFolder(result).report()
 

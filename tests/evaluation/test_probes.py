@@ -7,7 +7,7 @@ from anima_core.data.sources.captions import CaptionSettings
 from anima_core.evaluation.scoring import probes
 from anima_core.evaluation.scoring.probes import CAPTION, SETTING, UNRELATED, suite_for
 from anima_core.families.anima.family import ANIMA
-from anima_core.training.objectives.preserved_prompts import BUILT_IN
+from anima_core.families.anima.toy_profile import TOY_PROFILE
 
 from ..helpers import put
 
@@ -25,7 +25,7 @@ def source(tmp_path):
 @pytest.fixture
 def suite_of(observer):
     def suite_of(*sources, **settings):
-        return suite_for(ANIMA, ANIMA.prompts, scan(sources), EvaluationSettings(**settings), observer.note)
+        return suite_for(ANIMA, ANIMA.profile(), scan(sources), EvaluationSettings(**settings), observer.note)
 
     return suite_of
 
@@ -37,13 +37,14 @@ def texts(suite, kind, trigger=None):
 
 def test_the_subject_goes_into_settings_that_the_captions_lack(source, suite_of):
     suite = suite_of(source("a", ["a toadstool on a black background"] * 3, "toadstool"))
-    assert texts(suite, SETTING)[:2] == ["a toadstool, on a white background", "a toadstool, on a sunny beach"]
+    assert texts(suite, SETTING)[:2] == [
+        "a toadstool, sitting, on a sunny beach",
+        "a toadstool, raincoat, on a white background",
+    ]
+    assert "sitting" in suite.probes[0].asked and "a toadstool" not in suite.probes[0].asked
     assert not any("black" in text for text in texts(suite, SETTING))
     assert set(texts(suite, CAPTION)) == {"a toadstool on a black background"}
-    assert len({p.prompt.seed for p in suite.probes}) == len(suite.probes) and (
-        suite.prompts[0].width,
-        suite.prompts[0].scale,
-    ) == (64, 2)
+    assert len({p.prompt.seed for p in suite.probes}) == len(suite.probes) and suite.prompts[0].width == 64
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,10 @@ def test_the_subject_goes_into_settings_that_the_captions_lack(source, suite_of)
     ],
 )
 def test_a_prompt_keeps_its_captions_subject(source, suite_of, caption, subject):
-    assert texts(suite_of(source("a", [caption], "zorbo")), SETTING)[0] == f"zorbo, {subject}, on a black background"
+    assert (
+        texts(suite_of(source("a", [caption], "zorbo")), SETTING)[0]
+        == f"zorbo, {subject}, sitting, on a black background"
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_a_caption_that_names_a_minor_is_drawn_only_if_it_is_safe(source, suite_
 def test_tags_keep_the_characters_looks_and_lose_the_place(source, suite_of):
     captions = [f"1girl, hat, smile, {pose}, red eyes, indoors, white background" for pose in ("sit", "run", "lie")]
     suite = suite_of(source("a", captions, "rin (fate)", size=1024))
-    assert texts(suite, SETTING)[0] == r"rin \(fate\), 1girl, hat, smile, red eyes, on a black background"
+    assert texts(suite, SETTING)[0] == r"rin \(fate\), 1girl, hat, smile, red eyes, sitting, on a black background"
     assert (suite.prompts[0].width, suite.prompts[0].scale) == (512, 4)
 
 
@@ -103,19 +107,30 @@ def test_own_prompts_are_sorted_by_their_triggers(source, suite_of, observer):
     suite = suite_of(*sources, prompts=("[trigger] in rain", "Zuno asleep", "zunology", "a dog", "a cat"), images=2)
     assert texts(suite, SETTING, "zuno") == ["zuno in rain", "Zuno asleep"]
     assert texts(suite, SETTING, "brix") == ["brix in rain"] * 2
-    assert texts(suite, UNRELATED)[:3] == ["zunology", "a dog", "a cat"] and not observer.notes
+    assert set(texts(suite, UNRELATED)) == {"zunology", "a dog", "a cat"} and not observer.notes
     suite = suite_of(*sources, prompts=("zuno asleep",))
     assert "gets built-in prompts" in observer.text and "drift is measured on built-in" in observer.text
     assert texts(suite, SETTING, "brix")[0].startswith("brix, frown") and texts(suite, UNRELATED)
 
 
 def test_a_built_in_prompt_that_has_the_trigger_measures_no_drift(source, suite_of):
-    assert not any("triangle" in text for text in texts(suite_of(source("a", ["big"], "triangle")), UNRELATED))
+    assert not any("owl" in text for text in texts(suite_of(source("a", ["big"], "owl")), UNRELATED))
 
 
-def test_drift_is_not_measured_on_prompts_that_preservation_holds_still(source, suite_of):
-    small, large = (texts(suite_of(source("a", ["x"], "zuno"), size=size, images=12), UNRELATED) for size in (64, 512))
-    assert not set(small) & set(large) and not any(prompt in BUILT_IN for prompt in small + large)
+@pytest.mark.parametrize("profile", [ANIMA.profile(), TOY_PROFILE])
+def test_drift_is_not_measured_on_prompts_that_preservation_holds_still(profile):
+    assert len(set(profile.unrelated)) >= 12 and not set(profile.unrelated) & set(profile.preserved)
+
+
+def test_each_kind_is_asked_for_what_it_should_leave_open(source, suite_of):
+    def asked(kind, trigger="zuno"):
+        return " ".join(texts(suite_of(source("a", ["1girl, hat"] * 2, trigger), kind=kind), SETTING))
+
+    assert "sitting" in asked("character") and "raincoat" in asked("character")
+    assert "sitting" not in asked("concept") and "raincoat" in asked("concept")
+    assert "zuno, maid, 1girl, hat, sitting" in asked("character", "zuno, maid")
+    assert "raincoat" not in asked("character", "zuno, maid")
+    assert "hat" not in asked("style") and "zuno, no humans" in asked("style")
 
 
 def test_without_any_trigger_all_images_count(source, suite_of, observer):

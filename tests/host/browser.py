@@ -1,7 +1,10 @@
 """ComfyUI's own page in a real Chromium, which can reach nothing but the host."""
 
+import json
 import os
 import shutil
+
+from .graphs import SAVED, SEPARATE_NODES
 
 CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 FLAGS = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
@@ -47,6 +50,8 @@ class Canvas:
 
     def open(self, template):
         """As the Templates dialog does."""
+        if template == SEPARATE_NODES:
+            return self.load(json.loads((SAVED / f"{template}.json").read_bytes()), template)
         self.load(self.host.call(f"/api/workflow_templates/anima-nodes/{template}.json"), template)
 
     def load(self, workflow, name="workflow"):

@@ -1,6 +1,7 @@
 """Pieces that the host tests build their graphs from."""
 
 import json
+from pathlib import Path
 
 from anima_core.data.sources.captions import TRIGGER_PLACEHOLDER
 from anima_core.demo import miniature
@@ -17,9 +18,15 @@ MINIATURE = {"model": miniature.MODEL.name, "text_encoder": miniature.TEXT_ENCOD
 PROMPT, NEGATIVE = "a (blue:1.2) star on a white background", "red"
 
 
+SAVED = Path(__file__).with_name("saved")
+SEPARATE_NODES = "separate_nodes"
+"""A saved workflow that captions, trains, evaluates and publishes with a node for each."""
+
+
 def shipped(name, trigger="zork", **changes):
     """A workflow's API copy, with a trigger word, and some inputs replaced in the nodes of some kinds or titles."""
-    prompt = json.loads((FOLDER / f"api/{name}.json").read_text(encoding="utf-8"))
+    folder = SAVED if name == SEPARATE_NODES else FOLDER
+    prompt = json.loads((folder / f"api/{name}.json").read_text(encoding="utf-8"))
     for node in prompt.values():
         if node["inputs"].get("value") == TRIGGER_PLACEHOLDER:
             node["inputs"]["value"] = trigger

@@ -67,13 +67,13 @@ def panel(host, name):
 
 @pytest.fixture(scope="module")
 def auto(host, encoder):
-    """A run of the template train_auto."""
+    """A run of the separate nodes."""
     draw_pictures(host.base / "input/auto", 3)
-    prompt = small("train_auto", "auto", **{"Trigger word": {"value": "zork"}})
+    prompt = small(g.SEPARATE_NODES, "auto", **{"Trigger word": {"value": "zork"}})
     return host.run(prompt).history["outputs"][id_of(prompt, EVALUATE)]
 
 
-def test_train_auto_ends_in_a_recommendation(host, auto):
+def test_the_separate_nodes_end_in_a_recommendation(host, auto):
     settings = read_run_file(result_of(host, "auto").with_suffix(".run.toml"), lambda note: None).settings
     assert settings.optimizer.auto_rate and settings.preservation.weight and settings.evaluation.in_training
     report, (text,) = stored_report(result_of(host, "auto")), auto["text"]
@@ -83,22 +83,24 @@ def test_train_auto_ends_in_a_recommendation(host, auto):
     assert len(json.loads(scores_path(report.result).read_text())["evaluations"]) == 1
 
 
-def test_train_auto_without_a_trigger_is_always_on(host, folder, name):
+def test_without_a_trigger_they_are_always_on(host, folder, name):
     for caption in folder.glob("*.txt"):
         caption.write_text(f"1girl, solo, long hair, hat {caption.stem}")
-    prompt = small("train_auto", name, trigger="", AnimaTrainLoRA={"steps": 2, "rank": 2, "auto_learning_rate": False})
+    prompt = small(
+        g.SEPARATE_NODES, name, trigger="", AnimaTrainLoRA={"steps": 2, "rank": 2, "auto_learning_rate": False}
+    )
     outcome = host.run({key: node for key, node in prompt.items() if node["class_type"] != "AnimaPublishLoRA"})
     assert list(stored_report(result_of(host, name)).base.likeness_by_trigger) == [""]
     (preview,) = json.loads(result_of(host, name).with_suffix(".prompts.json").read_text())
     assert preview["prompt"] == "masterpiece, best quality, safe, outdoors" and "nothing is preserved" in outcome.log
 
 
-def test_train_auto_packs_what_it_trained_and_only_if_that_has_learned(host, folder, name, tmp_path):
+def test_they_pack_what_they_trained_and_only_if_that_has_learned(host, folder, name, tmp_path):
     other = host.base / f"models/loras/{name}.safetensors"
     save_file(random_lora(miniature.MODEL), other)
     os.utime(other, (2**32, 2**32))  # it has the run's name, and is the newer file
     idle = {"steps": 1, "rank": 2, "auto_learning_rate": False, "learning_rate": 1e-8}
-    prompt = small("train_auto", name, AnimaTrainLoRA=idle, AnimaPublishLoRA={"steps": 1, "prompts": "a"})
+    prompt = small(g.SEPARATE_NODES, name, AnimaTrainLoRA=idle, AnimaPublishLoRA={"steps": 1, "prompts": "a"})
     assert "learned nothing. No checkpoint looks more like" in host.run(prompt, fails=True).error
     assert not list(host.base.glob(f"output/anima_published/{name}*"))
     node_id = id_of(prompt, PUBLISH)
@@ -129,7 +131,7 @@ def test_the_panel_has_the_measured_rate(host, auto):
 
 
 def test_the_panel_has_scores_while_it_trains_and_cancel_keeps_them(host, folder, name):
-    prompt = small("train_auto", name, AnimaTrainLoRA={"steps": 10**6, "rank": 2, "auto_learning_rate": False})
+    prompt = small(g.SEPARATE_NODES, name, AnimaTrainLoRA={"steps": 10**6, "rank": 2, "auto_learning_rate": False})
 
     def cancel():
         shown = host.wait_for(lambda: (shown := panel(host, name)) and shown["scores"] and shown, 60)
@@ -204,7 +206,9 @@ def test_a_runs_dataset_is_read_only_where_a_workflow_may(host, auto, name, tmp_
     ],
 )
 def test_mistakes_are_refused_when_they_are_queued(host, folder, name, changes, message):
-    assert any(message in text for _, _, text in host.run(small("train_auto", name, **changes), fails=True).refusals)
+    assert any(
+        message in text for _, _, text in host.run(small(g.SEPARATE_NODES, name, **changes), fails=True).refusals
+    )
 
 
 def test_a_broken_image_encoder_stops_the_run_before_its_first_step(host, folder, name):
@@ -242,7 +246,7 @@ def test_the_panel_marks_the_recommended_checkpoint(host, auto, canvas, vue):
     file.write_text(json.dumps(stored))
     try:
         page = canvas(vue)
-        page.open("train_auto")
+        page.open(g.SEPARATE_NODES)
         assert page.with_node(TRAINER, "node.widgets.find((w) => w.name === 'learning_rate').disabled")
         page.set("Name", value="auto")
         page.look_at(TRAINER, 0.8)

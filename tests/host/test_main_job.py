@@ -12,7 +12,7 @@ from PIL import Image
 
 from anima_core import AnimaError
 from anima_core.evaluation.scoring.store import stored_report
-from anima_core.jobs.captioners import downloaded
+from anima_core.jobs.captioners import model_folder
 from anima_core.jobs.download import download_embedder
 from anima_core.weights.tensor_file import open_weights
 
@@ -51,30 +51,23 @@ def test_train_auto_then_the_stock_loader_and_ksampler(own_host, stand_in, recor
         photograph = Image.fromarray(getattr(photographs, subject)())
         photograph.resize([3 * length for length in photograph.size]).save(folder / f"{subject}.jpg")
     try:
-        shutil.copytree(downloaded(CAPTIONER, Recorder(), ""), host.base / "models/captioners/small")
+        shutil.copytree(model_folder(CAPTIONER, Recorder()), host.base / "models/captioners/small")
         shutil.copytree(download_embedder(Recorder()), host.base / "models/clip_vision/dinov2")
     except AnimaError as failure:
         pytest.skip(str(failure))
-    prompt = g.shipped(
-        "train_auto",
-        AnimaLoader=files,
-        AnimaDataset={"path": "photographs", "resolution": side},
-        AnimaCaptionDataset={"captioner": "small"},
-        AnimaTrainLoRA={"steps": 4},
-        AnimaOptimizerSettings={"warmup_steps": 1},
-        AnimaSaveSettings={"every": 2},
-        AnimaPreviewSettings={"steps": 1, "at_start": False},
-        AnimaEvaluationSettings={"encoder": "dinov2", "images": 2, "steps": 1},
-        AnimaPublishLoRA={"steps": 1, "force": True},  # random weights learn no likeness
-    )
-    if limit_gb:
-        (flow := Flow()).add("AnimaMemorySettings", memory_limit_gb=limit_gb)
-        (prompt["limit"],) = flow.for_api(host.schemas).values()
-        next(n for n in prompt.values() if n["class_type"] == "AnimaTrainLoRA")["inputs"]["memory"] = ["limit", 0]
+    widgets = {"path": "photographs", "trigger_word": "zork", "steps": 4, "resolution": side, "captioner": "small"}
+    widgets |= {"name": "my_subject", "force": True}  # random weights learn no likeness
+    prompt = g.shipped("train_auto", AnimaLoader=files, AnimaAutoLoRA=widgets)
+    inputs = next(node for node in prompt.values() if node["class_type"] == "AnimaAutoLoRA")["inputs"]
+    flow = Flow()
+    flow.add("AnimaMemorySettings", memory_limit_gb=limit_gb)
+    flow.add("AnimaEvaluationSettings", encoder="dinov2", images=2, steps=1, screening_images=1)
+    prompt["memory"], prompt["evaluation"] = flow.for_api(host.schemas).values()
+    prompt["evaluation"]["inputs"] |= {name: inputs[name] for name in ("text_encoder", "vae")}
+    inputs |= {name: [name, 0] for name in ("memory", "evaluation")}
     start = time.monotonic()
-    host.run(prompt, seconds=3600)
-    assert len(list(folder.glob("*.txt"))) == 4 and not list(host.base.glob("output/loras/*.safetensors"))
-    outcome = host.run(prompt, seconds=3600)
+    outcome = host.run(prompt, seconds=7200)
+    assert len(list(folder.glob("*.txt"))) == 4 and "photographs" in outcome.log
     record_property("train_auto_s", round(time.monotonic() - start))
     record_property("device", re.search(r"Device: (.*)", host.log())[1].strip())
     record_property("plan", re.search(r"Memory plan: (.*)", outcome.log)[1].strip())

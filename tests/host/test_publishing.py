@@ -60,7 +60,7 @@ def test_the_node_gives_a_zip_reuses_an_identical_one_and_replaces_none(host, na
 
 @pytest.mark.browser
 def test_a_saved_switch_becomes_the_private_choice_on_the_canvas(host, canvas):
-    workflow = host.call("/api/workflow_templates/anima-nodes/train_auto.json")
+    workflow = host.call("/api/workflow_templates/anima-nodes/train_two_characters.json")
     (node,) = (node for node in workflow["nodes"] if node["type"] == PUBLISH)
     node["widgets_values"] = ["a.safetensors", "", "", "", "", False, "mine", "", "", 0, 0, 12, 4.0, 0, "fixed"]
     (page := canvas()).load(workflow)

@@ -59,9 +59,9 @@ def test_resume_goes_on_with_a_corrected_caption_and_from_another_workflow(canva
 @pytest.mark.parametrize("vue", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["canvas", "vue"])
 def test_a_new_tab_shows_the_sheet_and_the_zip_of_its_run_and_of_no_other(canvas, host, folder, name, vue):
     tiny_dinov2(host.base / "models/clip_vision" / QUICK["encoder"])
-    host.run(small("train_auto", name, AnimaTrainLoRA={"steps": 2, "rank": 2, "auto_learning_rate": False}))
+    host.run(small(g.SEPARATE_NODES, name, AnimaTrainLoRA={"steps": 2, "rank": 2, "auto_learning_rate": False}))
     page = canvas(vue)
-    page.open("train_auto")
+    page.open(g.SEPARATE_NODES)
     page.set("Name", value=name)
     page.look_at("AnimaPublishLoRA", 0.7)
     link = page.page.locator(".anima-exported a")

@@ -83,7 +83,7 @@ def test_it_runs_on_small_models(host, folder, name, template, request):
         assert len(pictures(host, host.run(shipped("compare_checkpoints", **changes)))) == 1
 
 
-@pytest.mark.parametrize("template", ["train_auto", "train_two_characters", "train_style_lora"])
+@pytest.mark.parametrize("template", ["train_two_characters", "train_style_lora"])
 def test_it_asks_for_a_trigger_word_and_runs_nothing(host, folder, name, template):
     prompt = shipped(template, TRIGGER_PLACEHOLDER, AnimaLoader=MINIATURE, AnimaDataset={"path": name})
     start = host.log_file.stat().st_size

@@ -12,7 +12,7 @@ from filelock import FileLock
 from safetensors.torch import save
 
 from anima_core.base.errors import AnimaError, Cancelled
-from anima_core.jobs.captioners import downloaded
+from anima_core.jobs.captioners import model_folder
 from anima_core.jobs.download import Published, download_embedder, download_models
 
 from ..helpers import Recorder
@@ -165,7 +165,7 @@ def test_a_captioner_that_another_program_left_unfinished_is_completed(tmp_path,
     monkeypatch.setattr("anima_core.jobs.hub._fetch", fetch)
     for listing in (listed, None):  # the second time needs no hub
         monkeypatch.setattr("anima_core.jobs.hub._listed", lambda *names, listing=listing: listing)
-        folder = downloaded("some/captioner", Recorder(), "", [] if in_hub_cache else [theirs])
+        folder = model_folder("some/captioner", Recorder(), [] if in_hub_cache else [theirs.parent])
         assert folder == (ours if lacking else theirs)
     assert {name: (folder / name).read_bytes() for name in CAPTIONER} == CAPTIONER
     assert set(fetched) & set(SHARDS) == {lacking} & set(SHARDS) and sorted(theirs.iterdir()) == before

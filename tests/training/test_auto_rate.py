@@ -11,6 +11,7 @@ from anima_core.families import open_model
 from anima_core.families.anima.config import AnimaConfig
 from anima_core.families.anima.dit import AnimaDiT
 from anima_core.families.anima.family import ANIMA
+from anima_core.families.profile import Profile
 from anima_core.interop.run_file import read_run_file
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.runs.files import metadata_of
@@ -62,11 +63,11 @@ def test_a_loss_that_no_rate_lowers_is_an_error_if_the_model_states_no_range(run
 
 def test_the_published_models_state_a_range_and_the_toy_model_none():
     with torch.device("meta"):
-        published = ANIMA.learning_rates(AnimaDiT(AnimaConfig(depth=1)))
+        published = ANIMA.profile(AnimaDiT(AnimaConfig(depth=1))).rates
     assert published == scaled_range(published, LoraSettings(32, 32)) == (2e-5, 1e-4)
     assert scaled_range(published, LoraSettings(8, 8)) == (4e-5, 2e-4)
     assert scaled_range(published, LoraSettings(32, 128)) == scaled_range(published, LoraSettings(8, 8, plus_ratio=16))
-    assert ANIMA.learning_rates(ANIMA.skeleton(open_model(miniature.MODEL)[1])) is None
+    assert ANIMA.profile(ANIMA.skeleton(open_model(miniature.MODEL)[1])).rates is None
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_the_published_models_state_a_range_and_the_toy_model_none():
 def test_the_rate_stays_in_the_models_range_and_the_run_says_when_that_decided(
     run, observer, monkeypatch, stated, rate, said
 ):
-    monkeypatch.setattr(type(ANIMA), "learning_rates", lambda family, model: stated)
+    monkeypatch.setattr(type(ANIMA), "profile", lambda *given: Profile(ANIMA.prompts, stated))
     chosen = rate_of(run(optimizer=AUTO, steps=1, lora=replace(SMALL, alpha=32)))
     if said:
         assert chosen == rate and f"the test preferred a {said} rate" in observer.text

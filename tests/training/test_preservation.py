@@ -10,7 +10,11 @@ from anima_core.data.batches import Sample, load_batch
 from anima_core.data.sources.triggers import triggers_of
 from anima_core.demo import miniature
 from anima_core.families import open_model
+from anima_core.families.profile import Profile
+from anima_core.families.prompt_style import PromptStyle
+from anima_core.families.supplied_prompts import PRESERVED
 from anima_core.interop.run_file import read_run_file
+from anima_core.jobs import upgrade
 from anima_core.jobs.caching import cache_preserved
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.runs.files import metadata_of
@@ -19,13 +23,14 @@ from anima_core.training import range_test
 from anima_core.training.callbacks.base import Callback
 from anima_core.training.memory.survey import survey
 from anima_core.training.objectives.preservation import Preservation
-from anima_core.training.objectives.preserved_prompts import BUILT_IN, preserved_prompts
+from anima_core.training.objectives.preserved_prompts import preserved_prompts, usual_prompts
 from anima_core.training.optim.settings import OptimizerSettings
 from anima_core.training.settings import TrainSettings
 from anima_core.training.setup import trainable_for
 
 from ..conformance.kit import PLANS, plan
 from ..data.test_triggers import dataset_of
+from ..helpers import HeldModels
 from .kit import DROPOUTS, Failing, logged, same
 
 ON = Preservation(1, ("a blue star on a grey background", "a red circle"), ratio=1)
@@ -34,7 +39,7 @@ STRONG, SMALL = replace(ON, weight=20), LoraSettings(4, 4, targets=Targets(block
 
 @pytest.fixture
 def data(pictures, cache_of, encoder):
-    return cache_preserved(cache_of(pictures), ON, encoder)
+    return cache_preserved(cache_of(pictures), ON, HeldModels(encoder=encoder))
 
 
 class Drift(Callback):
@@ -102,26 +107,28 @@ def test_a_step_is_skipped_if_only_its_preservation_is_not_finite(run, data):
 def test_the_usual_prompts_are_the_captions_without_any_trigger_and_the_built_in_list():
     dataset = dataset_of({"a": ["[trigger], 1girl, hat", "1girl, with Bob"]}, "ann")
     dataset += dataset_of({"b": ["1boy"]}, "bob")
-    prompts = preserved_prompts(triggers_of(dataset), (), BUILT_IN, pytest.fail)
-    assert set(prompts) == {"1girl, hat", "1girl, with", "1boy", "", *BUILT_IN}
-    assert sum(prompt in BUILT_IN for prompt in prompts) == len(BUILT_IN) == 3 * prompts.count("1boy")
-    assert key_of(BUILT_IN) == "2f4c0833038d468a9868806628d97a42"
+    dataset += dataset_of({"c": ["apron"]}, "ann, maid")
+    triggers = triggers_of(dataset)
+    prompts = preserved_prompts(triggers, (), usual_prompts(triggers, Profile(PromptStyle())), pytest.fail)
+    assert set(prompts) == {"1girl, hat", "1girl, with", "1boy", "apron", "", *PRESERVED}
+    assert sum(prompt in PRESERVED for prompt in prompts) == len(PRESERVED) == 4 * prompts.count("1boy")
+    assert key_of(upgrade._LISTED) == "2f4c0833038d468a9868806628d97a42"
 
 
 def test_prompts_with_a_trigger_are_never_preserved():
     notes = []
     triggers = triggers_of(dataset_of({"a": ["hat", "coat"]}, "ann"))
-    assert preserved_prompts(triggers, ("a dog", "Ann at home", "[trigger]"), BUILT_IN, notes.append) == ["a dog"]
+    assert preserved_prompts(triggers, ("a dog", "Ann at home", "[trigger]"), PRESERVED, notes.append) == ["a dog"]
     assert notes[0].startswith("2 of preservation_prompts")
     with pytest.raises(AnimaError, match="Every one of"):
-        preserved_prompts(triggers, ("ann",), BUILT_IN, notes.append)
+        preserved_prompts(triggers, ("ann",), PRESERVED, notes.append)
 
 
 def test_without_a_trigger_only_listed_prompts_are_preserved(run, data, encoder, observer, monkeypatch):
     assert [text for text, _ in data.extra_texts] == list(ON.prompts)
     monkeypatch.setattr(range_test, "STEPS", 2)
     unlisted = replace(ON, prompts=())
-    data = cache_preserved(data, unlisted, encoder, observer)
+    data = cache_preserved(data, unlisted, HeldModels(encoder=encoder), observer)
     assert "always on, and nothing is preserved" in observer.text
     changes = {"data": data, "lora": SMALL, "optimizer": OptimizerSettings(auto_rate=True)}
     assert same(run("a", preservation=unlisted, **changes), run("b", **changes))

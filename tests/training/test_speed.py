@@ -3,25 +3,34 @@
 import os
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from anima_core import Callback, NoiseSettings, OptimizerSettings, Prompt, Source, scan
 from anima_core.base.paths import user_cache_folder
+from anima_core.data.cache.building import build_cache
 from anima_core.data.media.buckets import Buckets
+from anima_core.data.sources.captions import CaptionSettings
 from anima_core.families.anima.family import ANIMA, Anima
+from anima_core.jobs import fitting
 from anima_core.methods.lora.settings import LoraSettings, Targets
 from anima_core.pipeline.denoiser import Denoiser
+from anima_core.runtime import compiling
 from anima_core.runtime.compiling import lasting_cache
 from anima_core.runtime.counting import ByteCounter
 from anima_core.runtime.devices import Backend
 from anima_core.training.memory import auto_compile, texts
 from anima_core.training.memory.auto_compile import with_compile_decided
 from anima_core.training.memory.settings import MemorySettings
-from anima_core.training.settings import TrainSettings
+from anima_core.training.objectives.preservation import Preservation
+from anima_core.training.schedule import Schedule
+from anima_core.training.settings import PreviewSettings, TrainSettings
 from benchmarks.rig import ours
 from benchmarks.rig.setup import Setup
 
@@ -130,6 +139,72 @@ def test_one_graph_serves_all_blocks_buckets_and_captions(run, cache_of, tmp_pat
     compiled = run(data=data, steps=4, memory=replace(memory, compile=True))
     assert graphs.frame_count == 1 and "failed" not in observer.text
     assert error(flat(compiled), flat(run("b", data=data, steps=4))) < 1e-3
+
+
+@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_preservation_at_another_size_and_previews_make_no_further_graph(
+    run, cache_of, pictures, graphs, observer, int8
+):
+    data = cache_of(pictures, buckets=Buckets((128, 128)), captions=CaptionSettings("zuno"))
+    previews = PreviewSettings(2, prompts=(Prompt("a", width=32, height=32, sample_steps=1),))
+    memory = MemorySettings(compile=True, quantize="int8" if int8 else "off", int8_matmul=int8)
+    run(data=data, steps=4, preservation=Preservation(1, ratio=0.5, size=96), previews=previews, memory=memory)
+    kinds_of_block = 1 + int8  # the first and the last stay as they are
+    assert graphs.frame_count == kinds_of_block and "failed" not in observer.text and "not used" not in observer.text
+
+
+@pytest.mark.parametrize("name", ["lean", "checkpointed"])
+def test_int8_matmuls_give_nearly_the_plain_gradients(run, name, observer):
+    plain = replace(plan(name, 6), quantize="int8")
+    sgd = OptimizerSettings(0.1, kind="torch.optim.SGD")
+    results = [run(str(on), steps=1, optimizer=sgd, memory=replace(plain, int8_matmul=on)) for on in (True, False)]
+    ups = ([t for key, t in load_file(one.path).items() if "lora_B" in key] for one in results)
+    assert 0 < error(*(torch.cat([t.flatten() for t in own]) for own in ups)) < 0.05 and ": used" in observer.text
+
+
+def test_on_windows_a_run_says_what_compiling_lacks_before_it_tries(run, graphs, observer, monkeypatch):
+    monkeypatch.setattr(compiling, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.delenv("CXX", raising=False)
+    run(memory=MemorySettings(compile=True), steps=1)
+    assert graphs.frame_count == 0 and "needs Visual Studio's cl.exe" in observer.text
+
+
+def test_high_noise_takes_the_smallest_copy_that_it_may(pictures, encoder, codec, tmp_path):
+    sources = [Source(pictures, Buckets((side, side))) for side in (128, 112, 96, 64)]
+    data = build_cache(scan(sources), encoder, codec, tmp_path / "cache")
+
+    def trained(is_on):
+        settings = TrainSettings(steps=150, noise=NoiseSettings(smaller_at_high_noise=is_on))
+        steps = Schedule(data.dataset.items, settings).load(data, 16, 0, 0)
+        return [(float(batch.sigma), batch.images, 8 * batch.latents.shape[-1]) for (batch,) in steps]
+
+    changes = set()
+    for (sigma, image, side), (*same_sample, smaller) in zip(trained(False), trained(True), strict=True):
+        assert same_sample == [sigma, image]
+        changes.add((side, smaller, (sigma > 0.5) + (0.65 <= sigma <= 0.95)))
+    assert {one for one in changes if one[0] != one[1]} == {(128, 112, 1), (128, 96, 2), (112, 96, 2)}
+
+
+def test_the_time_left_counts_all_drawing_from_the_start(run, monkeypatch):
+    """A step takes 2 s, and a preview 20 s, which is what its passes would take."""
+    now = [0.0]
+    prompt = Prompt("a", width=64, height=64, sample_steps=23, scale=1)
+
+    class Clock(Callback):
+        said = ()
+
+        def on_log(self, step, values):
+            now[0] += 500 if step == 1 else 2
+
+        def on_preview(self, *given):
+            now[0] += 20
+
+        def on_time_left(self, seconds):
+            self.said = (*self.said, now[0] + seconds)
+
+    monkeypatch.setattr(fitting, "Meter", partial(fitting.Meter, lambda: now[0]))
+    run(steps=6, previews=PreviewSettings(4, prompts=(prompt,), at_start=False), callbacks=[clock := Clock()])
+    assert clock.said == pytest.approx([now[0]] * 5)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ _MAX_BASE_LIKENESS = 0.7
 
 def _mean(values: Tensor) -> float:
     """NaN marks the probes that a score does not look at. Rounding leaves equal images with a drift of 0."""
-    return round(float(values.nanmean()), 6)
+    return round(float(values.nanmean()), 9)
 
 
 def _between(distances: Tensor) -> float:

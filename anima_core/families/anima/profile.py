@@ -39,7 +39,7 @@ _SHARED = {
     "save_precision": Choice("bf16", "The model's own precision, at half the size."),
     "evaluation_images": Choice(6, "For the checkpoints that are close to the best."),
     "evaluation_screening_images": Choice(2, "Enough to drop the others."),
-    "evaluation_steps": Choice(12, "With a second-order sampler, these are as near the exact image as Euler's 20."),
+    "evaluation_steps": Choice(12, "With a second-order sampler, nearly as exact as Euler's 20."),
     "evaluation_second_order": Choice(True, "That sampler."),
     "evaluation_cfg_share": Choice(0.67, "The first steps decide what an image shows."),
 }

@@ -64,13 +64,17 @@ class LoraLinear(nn.Module):
         self.inner = with_tensors(inner, dict(self.named_parameters(recurse=False)))
         self.magnitude = as_parameter(factors.magnitude) if isinstance(factors, DoRAWeights) else None
 
+    @property
+    def _has_int8_matmul(self) -> bool:
+        return getattr(self.base, "uses_int8_matmul", False)
+
     def operands(self) -> LoraOperands | None:
         """The layer's tensors for the fused matmuls, if it is a plain LoRA with no dropout at the moment."""
         inner = self.inner
         base = self.base
         if not isinstance(inner, LoRAWeights) or self.magnitude is not None or self.dropout.is_active:
             return None
-        if not self.strength or getattr(base, "frozen_up", None) is not None:
+        if not self.strength or getattr(base, "frozen_up", None) is not None or self._has_int8_matmul:
             return None
         weight, weight_scale = stored(base)
         return LoraOperands(weight, weight_scale, base.bias, inner.down, inner.up, self.scale * self.strength)
@@ -98,6 +102,8 @@ class LoraLinear(nn.Module):
             update = matmul(scaled(self.dropout.thinned(self.salts, hidden)), inner.up)
         else:
             update = scaled(inner.apply(x, partial(self.dropout.thinned, self.salts)))
+        if self._has_int8_matmul:
+            return self.base(x) + update
         result = with_frozen_lora(self.base, x, add_frozen(update, x, *stored(self.base)))
         return result if self.base.bias is None else result + self.base.bias.to(x.dtype)
 

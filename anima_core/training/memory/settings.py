@@ -16,7 +16,7 @@ _TRAINING_KERNELS = [kernel for kernel in KERNELS if kernel != "sage"]
 
 @dataclass(frozen=True)
 class MemorySettings(Settings):
-    """VRAM use and speed. Only the precision and quantization change the result by more than rounding."""
+    """VRAM use and speed. Only the precision and the 8-bit settings change the result by more than rounding."""
 
     precision: str = setting("auto", key="mixed_precision", choices=PRECISIONS, aliases={"no": "fp32"})
     """The dtype that the model computes in. `auto` is the first of bf16, fp16 and fp32 that suits this GPU. An
@@ -64,9 +64,13 @@ class MemorySettings(Settings):
     quantize: str = setting(OFF, choices=QUANTIZATIONS)
     """Keep the frozen model under an adapter in 8 bits. It saves 1.6 GB, and changes the result a little. `int8` is
     the more accurate."""
+    int8_matmul: bool = False
+    """With `quantize` at int8, also multiply in int8, for the layers where a trial on this GPU finds that right and
+    faster. It adds an error of about 1% to each, and seldom pays without compiling."""
 
     def __post_init__(self) -> None:
         self._check()
+        require(not self.int8_matmul or self.quantize == "int8", "int8_matmul needs the weights in int8. Set quantize.")
         require(
             self.gradient_checkpointing is not False or not self.checkpointed_blocks,
             "blocks_to_checkpoint needs gradient_checkpointing, which is turned off.",
