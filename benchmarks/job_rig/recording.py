@@ -112,7 +112,11 @@ def _watch(stack: ExitStack, log: Log, is_timed: bool) -> None:
         return around
 
     def noted(kind: str) -> Callable[..., Any]:
-        return lambda usual, *args, **more: (log.add(kind), usual(*args, **more))[1]
+        def around(usual: Any, *args: Any, **more: Any) -> Any:
+            log.add(kind)
+            return usual(*args, **more)
+
+        return around
 
     def velocity(usual: Any, family: Anima, model: AnimaDiT, noisy: Tensor, sigma: Tensor, condition: Any) -> Tensor:
         if not noisy.is_meta:

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -37,7 +38,7 @@ _HELD_OUT_LAYOUTS = [
 _IMAGES = 8
 _NEW = 4
 
-Draw = Callable[[int, Sequence], Image.Image]
+Draw = Callable[[int, Sequence[Any]], Image.Image]
 
 
 def _figure(subject: int, pose: Sequence[float], rng: random.Random) -> Image.Image:
@@ -52,7 +53,7 @@ def _figure(subject: int, pose: Sequence[float], rng: random.Random) -> Image.Im
     hips = SIDE + 30 + rng.uniform(-20, 20)
     shoulders = hips - 1.3 * unit
 
-    def dot(at: tuple[float, float], radius: float, colour: object) -> None:
+    def dot(at: tuple[float, float], radius: float, colour: str | tuple[int, ...]) -> None:
         pen.ellipse((at[0] - radius, at[1] - radius, at[0] + radius, at[1] + radius), colour)
 
     limbs = [(1, shoulders, shirt), (-1, shoulders, shirt), (1, hips, trousers), (-1, hips, trousers)]
@@ -73,7 +74,7 @@ def _figure(subject: int, pose: Sequence[float], rng: random.Random) -> Image.Im
     return image.reduce(2)
 
 
-def _laid_out(layer: Image.Image, background: str, layout: Sequence, rng: random.Random) -> Image.Image:
+def _laid_out(layer: Image.Image, background: str, layout: Sequence[Any], rng: random.Random) -> Image.Image:
     image = Image.new("RGB", (SIDE, SIDE), background)
     for *centre, size in layout:
         side = round(SIDE * size * rng.uniform(0.9, 1.1))
@@ -82,7 +83,7 @@ def _laid_out(layer: Image.Image, background: str, layout: Sequence, rng: random
     return image
 
 
-def _trials(title: str, concepts: Sequence[Sequence], draw: Draw, rng: random.Random) -> Iterator[Trial]:
+def _trials(title: str, concepts: Sequence[Sequence[Any]], draw: Draw, rng: random.Random) -> Iterator[Trial]:
     """The base model draws each of the dataset's subjects in one of the other ways."""
     drawn = [[draw(subject, concept) for subject in range(_IMAGES + _NEW)] for concept in concepts]
     for own in drawn:
@@ -108,7 +109,7 @@ def layouts(folder: Path, is_design: bool) -> Iterator[Trial]:
     rng = random.Random(is_design)
     (layers,) = styles.emoji(folder, (styles.DESIGN if is_design else styles.HELD_OUT)[:1], _IMAGES + _NEW)
 
-    def draw(subject: int, layout: Sequence) -> Image.Image:
+    def draw(subject: int, layout: Sequence[Any]) -> Image.Image:
         return _laid_out(layers[subject], BACKGROUNDS[subject % len(BACKGROUNDS)], layout, rng)
 
     return _trials("Layouts", _DESIGN_LAYOUTS if is_design else _HELD_OUT_LAYOUTS, draw, rng)

@@ -7,6 +7,7 @@ import json
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -24,7 +25,7 @@ def emoji(folder: Path, sets: Sequence[str], count: int) -> list[list[Image.Imag
     shared = set.intersection(*(set(document["icons"]) for document in documents))
     names = random.Random(sets[0]).sample(sorted(name for name in shared if "flag" not in name), count)
 
-    def drawn(document: dict, name: str) -> Image.Image:
+    def drawn(document: dict[str, Any], name: str) -> Image.Image:
         icon = {"width": document.get("width", 16), "height": document.get("height", 16)} | document["icons"][name]
         spaces = 'xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink"'
         return rendered(f'<svg {spaces} viewBox="0 0 {icon["width"]} {icon["height"]}">{icon["body"]}</svg>')

@@ -17,7 +17,7 @@ _OF_THE_DATASET = {"captions": "AnimaCaptionSettings", "pictures": "AnimaPicture
 def _changed(recipe: Any, default: Any, given: Any) -> Any:
     if given == default:
         return recipe
-    if not (is_dataclass(given) and type(recipe) is type(given)):
+    if type(recipe) is not type(given) or not is_dataclass(given):
         return given
     names = (field.name for field in fields(given))
     return replace(
@@ -27,7 +27,7 @@ def _changed(recipe: Any, default: Any, given: Any) -> Any:
 
 def changed_keys(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The run-file keys from the dataset's settings nodes."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name in _OF_THE_DATASET.keys() & inputs.keys():
         default = dict(default_output(_OF_THE_DATASET[name]))
         keys |= {key: value for key, value in inputs[name] if value != default[key]}

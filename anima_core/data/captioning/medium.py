@@ -12,7 +12,7 @@ from .tagger import Tagger
 SIDE = 384
 _PHOTO_TAGS = ("realistic", "photorealistic", "photo (medium)")
 _SEEN = 0.35
-_LEAST_SHADING = 0.3
+_LEAST_SHADING = 0.45
 
 
 def _is_shaded_throughout(image: Image.Image) -> bool:

@@ -23,7 +23,8 @@ EXTENSION = 0.5
 """The share of its steps by which a run may go on."""
 _LEAST_STEPS = 60
 """A shorter run is a trial, whose scores say nothing about its rate."""
-_RUINED = 0.15
+_FIRST_CHECKPOINTS = 2
+_RUINED = 0.25
 _OVERTRAINED = 0.45
 _UNTOUCHED = 0.8
 """Shares that a checkpoint's faults leave of its gain."""
@@ -67,8 +68,9 @@ class _Watch(Callback):
         history = _routine(report, self.settings) if report else []
         half = next((n for n, one in enumerate(history, 1) if 2 * one.step >= self.settings.steps), None)
         early = [Round.mean(_screened(one, self.settings)) for one in history[:half]]
-        if self.may_lower and early and early[0].kept < _OVERTRAINED:
-            return self.rate * (_MUCH_LOWER if early[0].kept < _RUINED else _LOWER)
+        kept = min((one.kept for one in early[:_FIRST_CHECKPOINTS]), default=1)
+        if self.may_lower and kept < _OVERTRAINED:
+            return self.rate * (_MUCH_LOWER if kept < _RUINED else _LOWER)
         is_slow = bool(half) and all(one.gain < _SLOW and one.kept > _UNTOUCHED for one in early)
         if self.may_raise and is_slow and 1.5 * self.rate <= self.highest:
             return min(self.rate * _HIGHER, self.highest)

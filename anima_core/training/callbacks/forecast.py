@@ -56,14 +56,15 @@ class ForecastCallback(Callback):
         self.data = data
         self.meter = meter
         self.drawers = drawers
-        self.work_after = work_after
+        self._work_after = work_after
         self._first: tuple[int, float] | None = None
         self._drawn_for = -1.0
         self._work_left = 0
+        self._volume = 1.0
 
     def on_train_begin(self, trainer: Trainer) -> None:
         """A whole job says its time before the first step, from a few steps that are taken back."""
-        if self.work_after and trainer.step < trainer.total_steps:
+        if self._work_after and trainer.step < trainer.total_steps:
             self._report(trainer, seconds_per_volume(trainer, self.data) * self._step_volume(trainer))
 
     def on_step_end(self, trainer: Trainer) -> None:
@@ -81,7 +82,7 @@ class ForecastCallback(Callback):
     def _report(self, trainer: Trainer, step_seconds: float) -> None:
         if self._drawn_for != self.meter.seconds:
             self._drawn_for = self.meter.seconds
-            self._work_left = self.work_after + sum(drawer.work_left(trainer) for drawer in self.drawers)
+            self._work_left = self._work_after + sum(drawer.work_left(trainer) for drawer in self.drawers)
             self._volume = self._step_volume(trainer)
         per_work = self.meter.seconds_per_work or step_seconds / self._volume / _PASSES_PER_STEP
         trainer.callbacks.on_time_left(step_seconds * (trainer.total_steps - trainer.step) + per_work * self._work_left)
