@@ -8,6 +8,7 @@ from pathlib import Path
 from .files import Proof
 
 SAMPLE, LATENTS, SHEET = (f"Anima Nodes: {kind}" for kind in ("sample", "latents", "sheet"))
+MASK = "Anima Nodes: painted mask"
 _END_BYTES = 4096
 """PNG's text and a safetensors header are at the start, and MP4's comment is at the end."""
 

@@ -19,6 +19,9 @@ class Kind(Enum):
     STAND_IN = auto()
     """An import has made up a value, which the user must replace."""
     SKIPPED_VIDEO = auto()
+    ANIMATION = auto()
+    """It is trained as a still."""
+    EMPTY_CAPTION = auto()
     MEMORY_PLAN = auto()
     RUN_ENDING = auto()
     """How one run has ended. A job of several runs says that itself."""

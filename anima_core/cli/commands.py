@@ -13,8 +13,9 @@ from typing import Any
 
 from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
+from ..base.subjects import SUBJECT_KINDS
 from . import auto as auto_cli
-from . import captioning, importing, publishing, sampling, tables
+from . import captioning, importing, publishing, sampling, stills, tables
 from . import lora as lora_cli
 from .parser import Parser
 from .signals import stopping_on_signals
@@ -70,7 +71,9 @@ def check(args: argparse.Namespace, terminal: Terminal) -> None:
     _add_flag(flags, "resolution", "--resolution", args.resolution)
     _add_flag(flags, "target_frames", "--frames", args.frames)
     sheet = args.sheet
-    for text in check_dataset(named, flags, args.batch_size, sheet, args.sheet_pictures, args.json, terminal):
+    for text in check_dataset(
+        named, flags, args.batch_size, sheet, args.sheet_pictures, args.json, terminal, args.kind
+    ):
         print(text)
     if not args.json:
         print(f"The contact sheet is {sheet}." if sheet else "To see the crops, add --sheet sheet.png.")
@@ -185,9 +188,11 @@ def _parser() -> argparse.ArgumentParser:
     option = command(download, "fetch the three published model files (5.6 GB, non-commercial licence)")
     option("models_dir", type=Path, metavar="MODELS_DIR", help="such as ComfyUI/models")
 
+    stills.add_command(commands)
     captioning.add_command(commands)
 
-    option = command(check, "show what a folder, dataset TOML, metadata file or run file would train", "DATASET")
+    option = command(check, "show what a folder, dataset file or run file would train, and what to fix", "DATASET")
+    option("--kind", default="", choices=SUBJECT_KINDS, help="also name the images that do not show the subject")
     option("--resolution", metavar="N", help="unless a dataset TOML has one; default: 1024")
     option("--frames", metavar="N,N", help="take videos too, as clips of these lengths, unless a dataset TOML has them")
     option("--json", action="store_true", help="print every item and problem")

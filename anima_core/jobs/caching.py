@@ -139,7 +139,7 @@ def cache_for_run(
 
 
 def scan_run(run: Run, family: Family[Any], observer: Observer, permit: Permit | None = None) -> Dataset:
-    dataset = scan(run.sources, observer, run.cache_folder, permit, family.latent_space.time_factor)
+    dataset = scan(upgrade.sources_of(run), observer, run.cache_folder, permit, family.latent_space.time_factor)
     dataset.require_items()
     require_trainable(family, dataset)
     return dataset

@@ -18,6 +18,7 @@ from ..base.values import clean_path
 from ..data.captioning import tagger
 from ..data.captioning.sentences import load_vision_language_model
 from ..data.captioning.settings import SENTENCES_ONLY, TAGGER_ONLY, Captioner, CaptionerSettings
+from ..data.captioning.tags import read_tags
 from ..pipeline.models import Models
 from ..weights.tensor_file import SUFFIX, open_weights
 from .hub import CONFIG, download_repository
@@ -93,6 +94,20 @@ def tagger_for(models: Models, observer: Observer) -> tagger.Tagger | None:
     return tagger.load_tagger(folder, CaptionerSettings(), torch.device("cpu"), observer)
 
 
+def known_tags(folders: Sequence[Path]) -> list[str]:
+    """List the tags of a tagger that is on this machine, the commonest first. Nothing is downloaded."""
+    from huggingface_hub import cached_assets_path, try_to_load_from_cache
+
+    tables = [table for folder in folders for table in folder.glob(f"*/{tagger.TAGS}")]
+    for name in LISTED:
+        if isinstance(cached := try_to_load_from_cache(name, tagger.TAGS), str):
+            tables.append(Path(cached))
+    with suppress(AnimaError, OSError):
+        tables += cached_assets_path("anima_nodes").parent.glob(f"*/*/{tagger.TAGS}")
+        return [tag.name for table in tables[:1] for tag in read_tags(table)]
+    return []
+
+
 def model_folder(model: str, observer: Observer, folders: Sequence[Path] = ()) -> Path:
     """`model` is a folder, a name on the hub, or a listed model's name without its owner.
 
@@ -106,7 +121,11 @@ def model_folder(model: str, observer: Observer, folders: Sequence[Path] = ()) -
         f"{model} is neither a model's folder nor a name on the Hugging Face hub, such as {DEFAULT_MODEL}.",
     )
     places = [folder / name.rpartition("/")[2] for folder in folders]
-    advice = f"Or put its files into {places[0] if places else 'a folder, and name that instead'}."
+    other = DEFAULT_MODEL if name == SENTENCES_MODEL else SENTENCES_MODEL
+    advice = (
+        f"Check the connection, or put its files into {places[0] if places else 'a folder, and name that instead'}. "
+        f"You can also choose another captioner, such as {other.partition('/')[2]}."
+    )
     try:
         return download_repository(name, needed_files, is_complete, observer, list(filter(Path.is_dir, places)))
     except (AnimaError, OSError, ValueError) as error:

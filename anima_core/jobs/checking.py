@@ -16,14 +16,13 @@ from ..base.marks import SHEET, marked
 from ..base.notes import Kind, as_note
 from ..base.paths import user_cache_folder
 from ..base.values import integer, parsed
-from ..data.duplicates.groups import with_near_duplicates
 from ..data.media.clips import USUAL_FRAMES, ClipSettings
 from ..data.media.images import png_bytes
 from ..data.sources.dataset_keys import DATASET_KEYS
-from ..data.sources.report import as_json
 from ..data.sources.scan import scan
 from ..data.sources.sheet import MAX_IMAGES, contact_sheet
 from ..interop.dataset_file import is_run_file, read_dataset
+from .curating import review
 from .datasets import path_as_typed
 
 
@@ -47,6 +46,7 @@ def check_dataset(
     sheet_images: int,
     in_json: bool,
     observer: Observer = QUIET,
+    kind: str = "",
 ) -> Iterator[str]:
     """Yield the report on a folder, dataset file or run file, and then draw the contact sheet.
 
@@ -57,6 +57,7 @@ def check_dataset(
     require(0 < sheet_images <= MAX_IMAGES, f"--sheet-pictures must be from 1 to {MAX_IMAGES}.")
     require(not sheet or sheet.suffix.lower() == ".png", f"--sheet must name a .png file, not {sheet}.")
     path = typed_path and path_as_typed(typed_path)
+    encoder = None
     if not path or is_run_file(path):
         from .launching import read_run
 
@@ -64,10 +65,14 @@ def check_dataset(
         for message in run.settings.optimizer.notes():
             observer.note(message)
         sources = run.sources
+        encoder = run.settings.evaluation.encoder
         cache_folder = run.cache_folder
         batch_size = batch_size or run.settings.batch_size
         accumulation = run.settings.accumulation
     else:
+        flags = dict(flags)
+        if kind and (named := flags.pop("evaluation_encoder", None)):
+            encoder = Path(str(named))
         defaults = _dataset_defaults(flags, observer)
         batch_size = batch_size or parsed("train_batch_size", flags.get("train_batch_size", 0), integer) or None
         sources = tuple(read_dataset(path, observer.note, defaults))
@@ -82,11 +87,11 @@ def check_dataset(
     if not dataset.items and path and os.path.isdir(path) and has_videos:
         observer.note(f"The folder has only videos, which are shown as clips of {USUAL_FRAMES} frames. See --frames.")
         dataset = scan([replace(one, clips=ClipSettings((USUAL_FRAMES,))) for one in sources], observer, cache_folder)
-    dataset = with_near_duplicates(dataset, cache_folder, observer)
+    reviewed = review(dataset, kind, cache_folder, observer, encoder)
     if in_json:
-        yield json.dumps(as_json(dataset), indent=1)
+        yield json.dumps(reviewed.as_json(), indent=1)
     elif dataset.items:
-        yield dataset.report(batch_size, accumulation)
+        yield reviewed.report(batch_size, accumulation)
     dataset.require_items()
     if sheet:
         write_bytes(sheet, png_bytes(contact_sheet(dataset, sheet_images, observer), SHEET), overwrite=marked(SHEET))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import re
 from collections import Counter, defaultdict
@@ -13,20 +14,27 @@ from typing import Any
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, amount_of, require
 from ..base.paths import readable
+from ..data.curation.fixes import VIDEOS, Tagged, fixes_for, flagged_tags, respellings, videos_in
 from ..data.duplicates.groups import near_duplicates
+from ..data.editing import pixels
 from ..data.editing import tags as tag_edits
 from ..data.editing.entries import Entry, entries_of
 from ..data.editing.history import Conflict, History, Label, Write, content_of
 from ..data.editing.places import own_caption
 from ..data.editing.sidecars import sidecars
 from ..data.media.digests import digest_of
-from ..data.media.rendering import render_small
+from ..data.media.images import png_bytes
+from ..data.media.looks import scaled_down
+from ..data.media.rendering import mask_of, render_small
 from ..data.sources.captions import tidy
-from ..data.sources.dataset import Source
+from ..data.sources.dataset import Item, Source
 from ..data.sources.finding import Permit
 from ..data.sources.scan import MAX_CAPTION_BYTES, scan
+from ..data.sources.weights import without_weights
 from ..families.padding import CONTEXT_ROWS
 from ..runs.image_losses import RunLosses, latest_losses
+from .stills import add_stills
+from .subjects import find_outliers, suggest_crop
 
 Json = dict[str, Any]
 Seen = Mapping[str, str]
@@ -51,6 +59,9 @@ class DatasetEditor:
     _largest: dict[str, str] = field(default_factory=dict)
     _compared: set[str] = field(default_factory=set)
     _losses: RunLosses | None = None
+    _videos: Sequence[Path] = ()
+    _kind: str = ""
+    _outliers: Sequence[Path] = ()
     _sent: dict[str, Json] = field(default_factory=dict)
 
     @property
@@ -60,6 +71,7 @@ class DatasetEditor:
     def load(self, observer: Observer = QUIET) -> None:
         dataset = scan(self.sources, observer, self.cache, self.may_read)
         self.entries = entries_of(dataset, self.cache, self.may_read)
+        self._videos = videos_in(dataset)
         digests = {i.digest for i in dataset.items}
         if not digests <= self._compared:
             self._largest = near_duplicates(dataset.items, self.cache, observer)
@@ -80,10 +92,12 @@ class DatasetEditor:
         warnings += [f"its caption is over {CONTEXT_ROWS} tokens"] if tokens > CONTEXT_ROWS else []
         row = {name: getattr(entry, name) for name in "id name version caption trained tags crops read_only".split()}
         row |= {"tokens": tokens, "warnings": list(map(readable, warnings)), "has_file": entry.content is not None}
+        row |= {"tag_groups": entry.tag_groups}
         row |= {"group": self._group(entry)[:16] if group_size > 1 else ""}
         if item:
             row |= {"digest": item.digest[:16], "size": item.size, "bucket": item.bucket, "held_out": item.held_out}
-            row |= {"is_video": bool(item.clip), "loss": self._losses and self._losses.by_digest.get(item.digest)}
+            row |= {"is_video": bool(item.clip), "is_masked": bool(item.mask)}
+            row |= {"loss": self._losses and self._losses.by_digest.get(item.digest)}
         return row
 
     def _shared(self) -> list[str]:
@@ -91,6 +105,19 @@ class DatasetEditor:
         for entry in (entry for entry in self.entries.values() if not entry.source.is_reg):
             by_trigger[entry.source.wording.trigger].append(entry.tags)
         return list(dict.fromkeys(t for word, own in by_trigger.items() for t in tag_edits.shared_tags(own, word)))
+
+    @property
+    def _items(self) -> list[Item]:
+        return [entry.item for entry in self.entries.values() if entry.item]
+
+    def _fixes(self) -> Iterator[Json]:
+        images = [Tagged(entry.item, entry.caption, entry.tags) for entry in self.entries.values() if entry.item]
+        ids = {entry.found.path: id for id, entry in self.entries.items()}
+        videos = list(filter(Path.exists, self._videos))
+        for fix in fixes_for(images, self._largest, videos, self._outliers, self._kind):
+            shown = {"ids": [ids[path] for path in fix.paths if path in ids], "kept": [ids[path] for path in fix.kept]}
+            names = [readable(path.name) for path in fix.paths] if fix.kind == VIDEOS else []
+            yield {"kind": fix.kind, "title": fix.title, "action": fix.action, "names": names, **shown}
 
     def news(self) -> Json:
         """Describe the dataset, with the rows that have changed since the last call."""
@@ -101,6 +128,7 @@ class DatasetEditor:
             "rows": [row for id, row in self._sent.items() if earlier.get(id) != row],
             "order": None if list(earlier) == list(self._sent) else list(self._sent),
             "shared": self._shared(),
+            "fixes": list(self._fixes()),
             "loss_run": self._losses.run if self._losses else "",
             "undo": self.history.label(undo=True),
             "redo": self.history.label(undo=False),
@@ -184,23 +212,89 @@ class DatasetEditor:
             lambda entry: tag_edits.renamed(entry.caption, old, tidy(new), entry.source.wording),
         )
 
-    def remove(self, seen: Seen) -> str:
-        """Move images to the trash, with all of their files in the dataset's folder that no other image uses."""
-        gone = self._as_seen(seen)
-        if changed := [e.found.path for e in gone if e.item and not _has_digest(e.found.path, e.item.digest)]:
+    def strip_weights(self, seen: Seen) -> str:
+        return self._rewrite(seen, Label("stripping weights from", "caption"), lambda e: without_weights(e.caption))
+
+    def unify_spellings(self, seen: Seen) -> str:
+        usual = respellings(entry.tags for entry in self.entries.values())
+
+        def change(entry: Entry) -> str:
+            caption = entry.caption
+            for tag in filter(usual.__contains__, entry.tags):
+                caption = tag_edits.renamed(caption, tag, usual[tag], entry.source.wording)
+            return caption
+
+        return self._rewrite(seen, Label("unifying spellings in", "caption"), change)
+
+    def _unchanged(self, seen: Seen) -> list[Entry]:
+        """Check the images too, and not only their captions."""
+        entries = self._as_seen(seen)
+        if changed := [e.found.path for e in entries if e.item and not _has_digest(e.found.path, e.item.digest)]:
             self.load()
             raise Conflict(changed)
-        staying = {id: entry for id, entry in self.entries.items() if id not in seen}
-        needed = {file for e in staying.values() for file in (e.found.path, e.file, e.found.mask, e.found.control)}
+        return entries
+
+    def _own_files(self, gone: Sequence[Entry]) -> list[Path]:
+        """List some images, with all of their files in the dataset's folder that no other image uses."""
+        ids = {entry.id for entry in gone}
+        staying = (entry for id, entry in self.entries.items() if id not in ids)
+        needed = {file for e in staying for file in (e.found.path, e.file, e.found.mask, e.found.control)}
+        images = (entry.found.path for entry in gone)
+        return list(dict.fromkeys([*images, *(file for file in _files_of(gone) if file not in needed)]))
+
+    def remove(self, seen: Seen) -> str:
+        """Move images to the trash."""
+        gone = self._unchanged(seen)
         images = [entry.found.path for entry in gone]
-        files = dict.fromkeys([*images, *(file for file in _files_of(gone) if file not in needed)])
         label = Label(f"removing {gone[0].name}") if len(gone) == 1 else Label("removing", "image", images)
         try:
-            return self.history.apply(label, removed=list(files))
+            return self.history.apply(label, removed=self._own_files(gone))
         finally:
-            self.entries = {id: e for id, e in self.entries.items() if id in staying or e.found.path.exists()}
+            self.entries = {id: e for id, e in self.entries.items() if id not in seen or e.found.path.exists()}
             if any(entry.found.shares_with for entry in gone):  # the other image has its caption to itself now
                 self.load()
+
+    def retouchable(self, id: str) -> Json:
+        """Give an image's mask as a PNG in base64, and the tags that a crop may make untrue."""
+        entry = self._entry(id)
+        mask = mask_of(pixels.image_of(entry))
+        encoded = base64.b64encode(png_bytes(scaled_down(mask, pixels.MASK_SIDE))).decode() if mask else ""
+        return {"mask": encoded, "flagged": flagged_tags(entry.tags)}
+
+    def retouch(self, seen: Seen, boxes: Sequence[pixels.Box], turns: int, mask: str, without: Sequence[str]) -> str:
+        """Mask an image, or replace it by its boxes. `mask` is a PNG in base64 whose alpha is what to hide."""
+        require(len(seen) == 1, "Crop one image at a time.")
+        (entry,) = self._unchanged(seen)
+        painted = pixels.decode_mask(mask) if mask else None
+        try:
+            if not (boxes or turns % 4):
+                writes = [pixels.masking(entry, painted)] if painted else []
+                return self.history.apply(Label(f"masking {entry.name}"), writes)
+            added, writes = pixels.cropping(entry, boxes, turns, painted, without)
+            verb = {0: "rotating", 1: "cropping"}.get(len(boxes), "splitting")
+            return self.history.apply(Label(f"{verb} {entry.name}"), writes, self._own_files([entry]), added=added)
+        finally:
+            self.load()
+
+    def take_stills(self) -> str:
+        try:
+            added, failures = add_stills(list(filter(Path.exists, self._videos)), self.history)
+        finally:
+            self.load()
+        require(not failures, " ".join(failures))
+        require(bool(added), "Each shot is blank, or repeats a still that is there already.")
+        return self.history.label(undo=True)
+
+    def suggest_crop(self, id: str) -> Json:
+        return {"box": suggest_crop(pixels.image_of(self._entry(id)), self._items)}
+
+    def look_for_outliers(self, kind: str, observer: Observer = QUIET) -> None:
+        """It may take minutes, and other calls may come meanwhile. The next news have the result."""
+        self._kind = kind
+        self._outliers = ()
+        found = find_outliers(self._items, self._largest, kind, self.cache, observer) if kind else []
+        if self._kind == kind:
+            self._outliers = found
 
     def step(self, undo: bool, force: bool) -> str:
         """Undo or redo."""

@@ -31,6 +31,12 @@ def matches(path: Path, file: Published, observer: Observer) -> bool:
     return path.stat().st_size == file.size and (not file.sha256 or sha256_of(path, observer) == file.sha256)
 
 
+def _reason(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"it answers with error {status}"
+    return first_line(error).rstrip(".")
+
+
 @contextmanager
 def _opened(source: str, endpoint: str | None) -> Iterator[Any]:
     from huggingface_hub import HfFileSystem
@@ -41,9 +47,7 @@ def _opened(source: str, endpoint: str | None) -> Iterator[Any]:
     except Cancelled:
         raise
     except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
-        raise AnimaError(
-            f"Cannot download {source} ({first_line(error)}). Run the command again to continue."
-        ) from error
+        raise AnimaError(f"Cannot download {source} ({_reason(error)}). Run the command again to continue.") from error
 
 
 def _fetch(
@@ -102,7 +106,7 @@ def _listed(repository: str, choose: Callable[[list[str]], Sequence[str]]) -> li
     except AnimaError:
         raise
     except Exception as error:  # as in `_opened`
-        raise AnimaError(f"Cannot reach {repository} on the Hugging Face hub ({first_line(error)}).") from error
+        raise AnimaError(f"Cannot reach {repository} on the Hugging Face hub ({_reason(error)}).") from error
     sums = {name: re.fullmatch("[0-9a-f]{64}", about.etag or "") for name, about in found.items()}
     return [
         Published(name, about.size or 0, match[0] if (match := sums[name]) else "") for name, about in found.items()

@@ -1,7 +1,8 @@
 """Resuming a run of revision 1 as it was started.
 
 Such a run split its validation set without regard to near-duplicates, and guessed a missing trigger word from the
-captions. It preserved one list for all models, without a safety tag, and five of its prompts have been replaced since.
+captions. It cropped in the centre. It preserved one list for all models, without a safety tag, and five of its prompts
+have been replaced since.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 from ..data.cache.building import CachedDataset
 from ..data.cache.entries import is_whole
 from ..data.cache.usage import RECORDS, read_record
-from ..data.sources.dataset import Dataset, Item
+from ..data.sources.dataset import Dataset, Item, Source
 from ..data.sources.held_out import with_held_out
 from ..data.sources.regularisation import balanced
 from ..data.sources.triggers import Trigger, is_generic, plain_caption, trained_items, triggers_of
@@ -24,6 +25,7 @@ from ..families.supplied_prompts import PRESERVED
 from ..runs.record import records_named
 from ..training.identity import identify
 from ..training.objectives.preserved_prompts import preserved_prompts, without_triggers
+from ..training.run import Run
 from ..training.settings import TrainSettings
 
 _LISTED = [
@@ -48,6 +50,14 @@ def _known_part(recipe: Mapping[str, str]) -> dict[str, str]:
 
 def _place(item: Item) -> tuple[object, ...]:
     return id(item.source), item.path, item.clip
+
+
+def sources_of(run: Run) -> Sequence[Source]:
+    """Under the name of a run of revision 1, crops stay in the centre."""
+    output = run.settings.output
+    if all(record.revision > 1 for record in records_named(output.folder, output.name)):
+        return run.sources
+    return [replace(source, pictures=replace(source.pictures, crop_to_subject=False)) for source in run.sources]
 
 
 def _ungrouped(data: CachedDataset) -> CachedDataset:

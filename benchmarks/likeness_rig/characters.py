@@ -20,7 +20,7 @@ _IMAGES = 6
 _HAIR = ("0e0e0e", "6a4e35", "ac6511", "e5d7a3", "ab2a18", "afafaf", "3eac2c", "85c2c6", "dba3be", "592454")
 
 
-class _Artist:
+class Artist:
     def __init__(self, style: str) -> None:
         from dicebear import Style
 
@@ -50,7 +50,7 @@ class _Artist:
 def characters(is_design: bool) -> Iterator[Trial]:
     """Every other dataset's captions name its background, so that the base model draws it too."""
     for style, count in (DESIGN if is_design else HELD_OUT).items():
-        artist = _Artist(style)
+        artist = Artist(style)
         rng = artist.rng
         strangers = {one: [artist.draw(artist.character(), one) for _ in range(_IMAGES)] for one in BACKGROUNDS}
         for number in range(count):

@@ -10,12 +10,14 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ...anima_core.base.errors import AnimaError, require, some_of
+from ...anima_core.base.subjects import SUBJECT_KINDS
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.intake.given import match_captions, store_images
 from ...anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
 from ...anima_core.data.sources.captions import TRIGGER_PLACEHOLDER, require_typed
 from ...anima_core.data.sources.dataset import Dataset, Source
 from ...anima_core.interop.dataset_file import read_dataset
+from ...anima_core.jobs.curating import review
 from ...anima_core.jobs.datasets import add_sources, has_images, watched_files
 from .. import sockets
 from ..host import fingerprints, paths
@@ -23,12 +25,14 @@ from ..host.progress import NodeObserver
 from ..host.queueing import Queued, refusal, validate_or_raise
 from ..host.sheets import sheet_of
 from ..routes.uploads import require_uploaded
-from ..widgets import added, bool_input, float_input, int_input, text_input
+from ..widgets import added, bool_input, combo_input, float_input, int_input, text_input
 
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
 
 _HOW = "Drop images and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder."
+_ANY_SUBJECT = "not checked"
+_SUBJECT = "What the images show. The report then names those that do not, by DINOv2, which is downloaded once (88 MB)."
 _stored = fingerprints.Ledger()
 
 
@@ -154,7 +158,7 @@ def check_path(node: Queued) -> None:
 
 
 def _check_options(node: Queued) -> None:
-    _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset"))))
+    _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset", "subject"))))
 
 
 def sources_to_edit(node: Queued) -> list[Source]:
@@ -164,15 +168,16 @@ def sources_to_edit(node: Queued) -> list[Source]:
     if "kind" in known:  # Make Anima LoRA, whose other inputs are not a dataset's
         known = {name: known[name] for name in ("path", "trigger_word", "captions", "pictures") if name in known}
     values = usual | known
+    values.pop("subject", None)
     require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
     values["trigger_word"] = values.get("trigger_word", "").replace(TRIGGER_PLACEHOLDER, "")
     return _sources(values.pop("path"), lambda note: None, dataset_options(**values))
 
 
-def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver) -> io.NodeOutput:
+def _result(sources: list[Source], earlier: Dataset | None, observer: NodeObserver, kind: str = "") -> io.NodeOutput:
     chain = add_sources(earlier, sources, observer, paths.cache_folder(), paths.approved)
     sheet, file = sheet_of(chain, observer)
-    report = chain.report()
+    report = review(chain, kind, paths.cache_folder(), observer).report()
     return io.NodeOutput(chain, report, sheet, ui=observer.report(report).as_dict() | {"images": [file]})
 
 
@@ -196,6 +201,7 @@ class AnimaDataset(io.ComfyNode):
                 *_validation_inputs(),
                 sockets.settings("Video").Input("videos", optional=True, tooltip="Makes clips of the folder's videos."),
                 *_subset_inputs(),
+                *added(combo_input("subject", [_ANY_SUBJECT, *SUBJECT_KINDS], _SUBJECT)),
             ],
             outputs=_outputs(),
             is_output_node=True,
@@ -218,9 +224,10 @@ class AnimaDataset(io.ComfyNode):
         return validate_or_raise(_check_options) if fault is True else fault
 
     @classmethod
-    def execute(cls, path: str, dataset: Dataset | None = None, **widgets: Any) -> io.NodeOutput:
+    def execute(cls, path: str, dataset: Dataset | None = None, subject: str = "", **widgets: Any) -> io.NodeOutput:
         observer = NodeObserver()
-        return _result(_sources(path, observer.note, dataset_options(**widgets)), dataset, observer)
+        sources = _sources(path, observer.note, dataset_options(**widgets))
+        return _result(sources, dataset, observer, "" if subject == _ANY_SUBJECT else subject)
 
 
 class AnimaImageDataset(io.ComfyNode):

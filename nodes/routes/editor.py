@@ -20,11 +20,12 @@ from comfy_execution.graph_utils import is_link
 from server import PromptServer
 
 from ...anima_core.base.callbacks import LogObserver
-from ...anima_core.base.errors import AnimaError, first_line, require, some_of
+from ...anima_core.base.errors import AnimaError, Cancelled, first_line, require, some_of
 from ...anima_core.data.editing.history import Conflict
 from ...anima_core.data.sources.dataset import Source
+from ...anima_core.jobs.captioners import known_tags
 from ...anima_core.jobs.editing import DatasetEditor
-from ..host import paths
+from ..host import captioners, paths
 from ..host.anima import count_tokens
 from ..host.queueing import Queued, SettingsNode
 from .common import add_route, json_object
@@ -42,7 +43,14 @@ _ACTIONS = {
         DatasetEditor.add_tags,
         DatasetEditor.remove_tags,
         DatasetEditor.rename_tag,
+        DatasetEditor.strip_weights,
+        DatasetEditor.unify_spellings,
         DatasetEditor.remove,
+        DatasetEditor.retouch,
+        DatasetEditor.retouchable,
+        DatasetEditor.suggest_crop,
+        DatasetEditor.take_stills,
+        DatasetEditor.news,
         DatasetEditor.step,
         DatasetEditor.tokens_of,
     )
@@ -62,9 +70,14 @@ _sessions: dict[str, _Session] = {}
 @dataclass
 class _Progress(LogObserver):
     client: str
+    request: Any = None
+    """Work for it stops once the page has stopped waiting."""
+
+    def should_stop(self) -> bool:
+        return self.request is not None and self.request.transport is None
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        if self.client and done % 50 == 0:
+        if self.client and done % 20 == 0:
             PromptServer.instance.send_sync(EVENT, f"{stage}: {done} of {total}", self.client)
 
 
@@ -94,7 +107,7 @@ def _opened(sources: Sequence[Source], client: str) -> dict[str, Any]:
     _sessions[session := uuid.uuid4().hex] = _Session(editor)
     for old in list(_sessions)[:-_MAX_SESSIONS]:
         _sessions.pop(old, None)
-    return editor.news() | {"session": session, "locked": locked}
+    return editor.news() | {"session": session, "locked": locked, "known_tags": known_tags(captioners.roots())}
 
 
 def _require_links(prompt: dict[str, _Node]) -> None:
@@ -157,6 +170,17 @@ async def _edit(request: Any) -> dict[str, Any]:
     return await asyncio.to_thread(_act, session, request.match_info["action"], await json_object(request))
 
 
+async def _look_for_outliers(request: Any) -> dict[str, Any]:
+    """It takes no lock, so editing goes on meanwhile."""
+    if not (session := _sessions.get(request.match_info["session"])):
+        return {"is_stale": True}
+    asked = await json_object(request)
+    progress = _Progress(str(asked.get("client", "")), request)
+    with suppress(Cancelled):
+        await asyncio.to_thread(session.editor.look_for_outliers, str(asked.get("kind", "")), progress)
+    return {}
+
+
 async def _thumbnail(request: Any) -> Any:
     session = _sessions.get(request.match_info["session"])
     side = _SIDES["large" in request.query]
@@ -174,5 +198,6 @@ async def _thumbnail(request: Any) -> Any:
 
 def add_routes(sources_of: Callable[[Queued], Sequence[Source]]) -> None:
     add_route("POST", "editor", partial(_open, sources_of))
+    add_route("POST", "editor/{session}/look_for_outliers", _look_for_outliers)
     add_route("POST", "editor/{session}/{action}", _edit)
     PromptServer.instance.routes.get("/anima_nodes/editor/{session}/image/{id}")(_thumbnail)

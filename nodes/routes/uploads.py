@@ -20,9 +20,11 @@ from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.files import numbered
 from ...anima_core.base.hashing import key_of
 from ...anima_core.base.values import clean_path
+from ...anima_core.data.editing.history import History
 from ...anima_core.data.intake.archive import Incoming
 from ...anima_core.data.intake.image_sets import ImageSets
 from ...anima_core.data.intake.uploads import Drop, Receipt, require_inside, store_uploads
+from ...anima_core.jobs.stills import add_stills
 from ..host import paths
 from . import returns, unfinished
 from .common import add_route, form_files
@@ -41,6 +43,8 @@ class _Query(pydantic.BaseModel):
     content: str = ""
     choice: str = ""
     has_list: bool = False
+    stills: bool = False
+    """Whether to take stills from the videos and animations."""
 
 
 def _in_input(folder: Path) -> str:
@@ -103,17 +107,20 @@ async def _upload(request: Any) -> dict[str, Any]:
     try:
         query = _Query.model_validate(dict(request.query))
     except pydantic.ValidationError:
-        raise AnimaError("In an upload's query, left must be a count, and has_list true or false.") from None
+        raise AnimaError("In an upload's query, left must be a count, and has_list and stills true or false.") from None
     folder = _folder(query.path, query.suggested)
     upload = unfinished.Upload(folder=folder, id=query.id, title=query.suggested, content=query.content)
     unfinished.begin(upload)
     try:
         given = await _received(request)
         receipt = await asyncio.to_thread(_store, folder, given, query) if given else Receipt()
+        videos = [folder / name for name in receipt.moving if query.stills]
+        stills, failures = await asyncio.to_thread(add_stills, videos, History([folder])) if videos else (0, [])
     finally:
         if not query.left:
             unfinished.end(upload)
-    return vars(receipt) | {"choices": [asdict(choice) for choice in receipt.choices], "path": _in_input(folder)}
+    choices = [asdict(choice) for choice in receipt.choices]
+    return vars(receipt) | {"choices": choices, "path": _in_input(folder), "stills": stills, "failures": failures}
 
 
 async def _list_unfinished(request: Any) -> list[str]:

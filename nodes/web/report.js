@@ -1,3 +1,5 @@
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { addToNode, after, div, el } from "./dom.js";
 
 /** A read-only box at the foot of a node, for the text that it reports. A table leaves spare room to its sheet. */
@@ -15,6 +17,17 @@ export function addReport(node, height, isTable = false) {
     options.getMaxHeight = () => height;
   }
   after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
+}
+
+// A node that is cancelled or fails must not go on showing its earlier report.
+for (const event of ["execution_interrupted", "execution_error"]) {
+  api.addEventListener(event, ({ detail }) => {
+    const node = app.graph.getNodeById(detail.node_id);
+    const box = node?.comfyClass === detail.node_type && reportOf(node);
+    if (!box) return;
+    box.value = "";
+    delete app.nodeOutputs[node.id]?.text;
+  });
 }
 
 function reportOf(node) {

@@ -13,14 +13,16 @@ export const leftOutNotes = (leftOut) =>
   Object.entries(leftOut).map(([reason, names]) => `Left out ${someOf(names)}: ${reason}.`);
 
 /** Returns the text, and whether it needs the user's attention. */
-export function summary({ path, pictures, videos, others, known, leftOut, renamed, followed, copied, lone }) {
+export function summary(total) {
+  const { path, pictures, videos, others, known, stills, failures, leftOut, renamed, followed, copied, lone } = total;
   const media = several(pictures, "image") + (videos ? `, ${several(videos, "video")}` : "");
   const added = `${media} and ${several(others, "other file")} added to input/${path}.`;
-  const notes = leftOutNotes(leftOut);
-  if (renamed.length) notes.push(`Renamed with their captions, because the names were taken: ${someOf(renamed)}.`);
+  const notes = [...leftOutNotes(leftOut), ...failures];
+  if (renamed.length) notes.push(`Renamed with their captions, because the names were taken or cannot be stored: ${someOf(renamed)}.`);
   if (copied.length) notes.push(`Several images have the name of ${someOf(copied)}. Each got a copy, so check those.`);
   if (lone.length) notes.push(`No image or video goes with ${someOf(lone)}.`);
   const lines = [added];
+  if (stills) lines.push(`${several(stills, "still")} taken from videos and animations.`);
   if (known) lines.push(`${several(known, "file")} there already.`);
   if (followed.length) lines.push(`Named after their images: ${someOf(followed)}.`);
   return [[...lines, ...notes].join("\n"), notes.length > 0];
@@ -55,7 +57,7 @@ export async function sendFiles(files, upload, { onProgress, choose }) {
   const mostBytes = api.getServerFeature?.("max_upload_size") ?? Infinity;
   const tooLarge = `over this ComfyUI's ${Math.round(mostBytes / 2 ** 20)} MB (--max-upload-size). For a zip, drop its folder`;
   const query = { ...upload, content: `${files.length}-${sizeOf(files)}`, has_list: hasCaptionList(files), choice: "" };
-  const counts = { pictures: 0, videos: 0, others: 0, known: 0 };
+  const counts = { pictures: 0, videos: 0, others: 0, known: 0, stills: 0, failures: [] };
   const total = { path: upload.path, ...counts, leftOut: {}, renamed: [], followed: [], copied: [], lone: [] };
   const leaveOut = (reason, names) => (total.leftOut[reason] = [...(total.leftOut[reason] ?? []), ...names]);
 
@@ -64,6 +66,8 @@ export async function sendFiles(files, upload, { onProgress, choose }) {
     if (sizeOf(batch) > mostBytes) return leaveOut(tooLarge, names);
     const receipt = await post(batch, { ...query, left });
     for (const key of STORED) total[key] += receipt[key];
+    total.stills += receipt.stills;
+    total.failures.push(...receipt.failures);
     if (receipt.choices.length) {
       query.choice = await choose(receipt.choices);
       for (const key of STORED) total.known -= receipt[key]; // the second request finds these there

@@ -75,14 +75,29 @@ class Uploads {
   }
 
   async send({ upload, isNew }, { files }) {
-    const total = await sendFiles(files, upload, {
-      onProgress: (sent) => this.show(`Uploading: ${sent} of ${files.length}…`, false),
-      choose: (choices) => chooseImages(upload.path, choices),
-    });
+    const slot = this.node.findInputSlot("videos");
+    const stills = slot < 0 || !this.node.isInputConnected(slot);
+    let total = null;
+    let sent = 0;
+    try {
+      total = await sendFiles(files, { ...upload, stills }, {
+        onProgress: (count) => this.show(`Uploading: ${(sent = count)} of ${files.length}…`, false),
+        choose: (choices) => chooseImages(upload.path, choices),
+      });
+    } catch (error) {
+      if (files.length === 1 && !sent && isNew && this.pending === 1) await this.abandon(upload);
+      throw error;
+    }
     const isEmpty = !(total.pictures + total.videos + total.others);
     if (isNew && isEmpty && this.pending === 1) this.setPath("", total.path);
     if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or images and captions.");
     return total;
+  }
+
+  /** Nothing has arrived in a new folder. */
+  async abandon({ path }) {
+    await call(`unfinished?${new URLSearchParams({ path })}`, { method: "DELETE" }).catch(() => {});
+    this.setPath("", path);
   }
 
   async add(title, found) {

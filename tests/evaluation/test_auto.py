@@ -26,7 +26,9 @@ from anima_core.methods.lora.files import open_any_adapter
 from anima_core.training.callbacks.evaluation import EvaluationCallback
 from anima_core.training.range_test import rate_range
 
+from ..curation.kit import scrape
 from ..helpers import Recorder, draw_pictures, put
+from ..kills import visible
 from .kit import quick
 
 
@@ -252,3 +254,16 @@ def test_a_model_without_a_recipe_is_refused(files, places, tmp_path):
 )
 def test_any_trigger_gives_a_name(trigger, name):
     assert name_for("style", trigger) == name
+
+
+def test_it_acts_on_a_messy_folder_says_so_and_changes_no_file(auto, tmp_path):
+    folder = scrape(tmp_path / "scrape")
+    before = visible(folder)
+    result = auto(folder=folder, steps=1)
+    items = scan(read_run_file(result.run.run_file, pytest.fail).sources).items
+    assert {item.path.stem for item in items}.isdisjoint({"blank", "blurred", "copy"})
+    (marked,) = (item for item in items if item.path.stem == "marked")
+    assert marked.texts() == ("zuno, 1girl, solo, watermark, smile",) and visible(folder) == before
+    assert all(
+        word in "".join(result.notes) for word in ("blank.png", "copy.jpg", "blue eyes", "sheet.png", "clip.mp4")
+    )

@@ -68,6 +68,7 @@ def _view_key(item: Item, view: View, corrections: tuple[str, ...]) -> list[dict
         colour_under_alpha=(item.masked_by_alpha, False),
         clip=(item.clip and item.clip.made_by(), None),
         corrections=(corrections, ()),
+        later_frame=(item.still_frame > 0, False),
     )
 
 

@@ -72,7 +72,8 @@ def problems_of(items: Sequence[Item], largest: Mapping[str, str]) -> list[Probl
     return [Problem(path, NEAR_DUPLICATE, like=paths[digest]) for path, digest in copies.items()]
 
 
-def with_near_duplicates(dataset: Dataset, cache: Path | None, observer: Observer = QUIET) -> Dataset:
+def with_near_duplicates(dataset: Dataset, largest: Mapping[str, str]) -> Dataset:
     """Add the near-duplicates to a dataset's problems."""
-    found = problems_of(dataset.items, near_duplicates(dataset.items, cache, observer))
+    named = {problem.path for problem in dataset.problems if problem.like}
+    found = (one for one in problems_of(dataset.items, largest) if one.path not in named)
     return replace(dataset, problems=tuple(dict.fromkeys([*dataset.problems, *found])))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ _MAX_SHIFT = 0.15
 _MAX_ZOOM = 1.4
 _MIN_CONTRAST, _MIN_COARSE, _MIN_DETAIL, _MAX_COLOUR_ERROR = 2.0, 0.93, 0.95, 9.0
 """Contrast and the colour error are in 8-bit levels. The other two are correlations after alignment."""
+_MOST_ALIKE = 8
 _CHUNK = 2048
 _EPS = 1e-6
 
@@ -175,3 +176,10 @@ def matching_pairs(signatures: Array, observer: Observer = QUIET) -> list[tuple[
         found += [(int(first), int(second)) for first, second in _verified(signatures, pairs[start : start + _CHUNK])]
         observer.progress("Comparing images", min(start + _CHUNK, len(pairs)), len(pairs))
     return found
+
+
+def matches_any(signature: Array, others: Sequence[Array]) -> bool:
+    """Whether one image shows the same as any of the others."""
+    signatures = np.array([signature, *others])
+    nearest = np.argsort(np.abs(signatures[1:].astype(np.int16) - signature).sum(1))[:_MOST_ALIKE]
+    return any(0 in pair for pair in matching_pairs(signatures[[0, *(nearest + 1)]]))

@@ -12,11 +12,12 @@ from pathlib import Path
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
 from ...base.text_file import read_text
-from ..media.views import crop_loss, scale_of
+from ..curation.tag_groups import group_of
+from ..media.views import HEAVY_CROP, crop_loss, scale_of
 from ..sources.captions import tidy
 from ..sources.dataset import SKIPPED, Dataset, Item, Problem, Source
 from ..sources.finding import Found, Permit
-from ..sources.report import HEAVY_CROP, UPSCALED, short_name
+from ..sources.report import UPSCALED, short_name
 from ..sources.scan import MAX_CAPTION_BYTES, caption_of, found_in
 from .history import content_of
 from .places import caption_file, why_read_only
@@ -52,13 +53,17 @@ class Entry:
 
     @cached_property
     def version(self) -> str:
-        """Changes with the caption file and with the image."""
+        """Changes with the caption file, the image and its mask."""
         caption = None if self.content is None else hashlib.sha256(self.content).hexdigest()
-        return key_of(caption, self.item and self.item.digest)[:16]
+        return key_of(caption, self.item and (self.item.digest, self.item.mask and self.item.mask.digest))[:16]
 
     @cached_property
     def tags(self) -> list[str]:
         return tags_of(self.caption, self.source.wording)
+
+    @cached_property
+    def tag_groups(self) -> list[str]:
+        return list(map(group_of, self.tags))
 
     @cached_property
     def crops(self) -> list[list[float]]:

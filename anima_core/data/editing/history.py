@@ -13,7 +13,7 @@ import re
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ from ...base.errors import AnimaError, require, some_of
 from ...base.files import WriteError, atomic, delete, numbered, replace, write_bytes
 from ...base.locks import locked
 from ..intake.names import is_subject
-from ..sources.trash import TRASH, trash_path
+from ..sources.trash import ADDED, TRASH, trash_path
 
 HISTORY = ".anima-history"
 _PART = re.compile(r"(?P<edit>[0-9]+)-(?P<part>[0-9]{1,9})(?P<undone>\.undone)?\.json")
@@ -74,6 +74,8 @@ class _Part(pydantic.BaseModel):
     modes: dict[str, int] = {}
     """The permission bits of the captions that were there."""
     removed: list[str] = []
+    added: list[str] = []
+    """New images. They wait in the trash until the edit is done, and while it is undone."""
 
 
 class _Stored(NamedTuple):
@@ -247,7 +249,9 @@ class History:
                 stack.enter_context(locked(lock, QUIET, f"editing {folder}"))
             yield
 
-    def _shares(self, label: Label, writes: Sequence[Write], removed: Sequence[Path], job: str) -> dict[Path, _Part]:
+    def _shares(
+        self, label: Label, writes: Sequence[Write], removed: Sequence[Path], added: Sequence[Path], job: str
+    ) -> dict[Path, _Part]:
         shares: dict[Path, _Part] = defaultdict(lambda: _Part(label=label.text, unit=label.unit, job=job))
 
         def place_of(path: Path) -> tuple[_Part, str]:
@@ -263,28 +267,46 @@ class History:
         for path in removed:
             part, name = place_of(path)
             part.removed.append(name)
+        for path in added:
+            part, name = place_of(path)
+            part.added.append(name)
         for path in label.counted:
             shares[self._folder_of(path)].count += 1
         return shares
 
-    def apply(
-        self, label: Label, writes: Sequence[Write] = (), removed: Sequence[Path] = (), edit: int = 0, job: str = ""
-    ) -> str:
-        """Write captions, and move files to the trash. Calls with the same `edit` are undone together.
+    def _stage(self, edit: int, path: Path, data: bytes) -> None:
+        folder = self._folder_of(path)
+        staged = self._inside(folder, trash_path(folder, edit, ADDED), path.relative_to(folder).as_posix())
+        write_bytes(staged, data, overwrite=False)
 
-        Returns what was done, or nothing if there was nothing to do.
+    def apply(
+        self,
+        label: Label,
+        writes: Sequence[Write] = (),
+        removed: Sequence[Path] = (),
+        edit: int = 0,
+        job: str = "",
+        added: Mapping[Path, bytes] | None = None,
+    ) -> str:
+        """Write captions and masks, move files to the trash, and add images.
+
+        Calls with the same `edit` are undone together. Returns what was done, or nothing if there was nothing to do.
         """
-        if not (shares := self._shares(label, writes, removed, job)):
+        added = added or {}
+        if not (shares := self._shares(label, writes, removed, list(added), job)):
             return ""
         protected = [write.path.name for write in writes if is_protected(write.path)]
         require(not protected, f"Nothing was changed, because {some_of(protected)} is read-only or a link.")
         with self._locked(list(shares)):
-            if changed := [write.path for write in writes if content_of(write.path) != write.before]:
+            changed = [write.path for write in writes if content_of(write.path) != write.before]
+            if changed := [*changed, *filter(os.path.lexists, added)]:
                 raise Conflict(changed)
             edit = edit or self.new_edit()
             for folder, part in shares.items():
                 if part.removed:
                     self._check(folder, trash_path(folder, edit, ""))
+            for path, data in added.items():
+                self._stage(edit, path, data)
             for one in self._stored("*.undone.json"):
                 self._check(one.folder, one.file)
                 delete(one.file, lambda path: True)
@@ -296,10 +318,10 @@ class History:
         return _label_of(shares.values())
 
     def _moves(self, folder: Path, edit: int, part: _Part, undo: bool) -> Iterator[tuple[Path, Path]]:
-        for name in part.removed:
+        for name, is_added in [*((name, True) for name in part.added), *((name, False) for name in part.removed)]:
             place = self._inside(folder, folder, name)
-            trashed = self._inside(folder, trash_path(folder, edit, ""), name)
-            source, target = (trashed, place) if undo else (place, trashed)
+            trashed = self._inside(folder, trash_path(folder, edit, ADDED if is_added else ""), name)
+            source, target = (trashed, place) if undo != is_added else (place, trashed)
             if os.path.lexists(source):
                 yield source, target
 
@@ -354,7 +376,7 @@ class History:
                 with self._setting_aside(one):
                     self._go(one.folder, one.edit, part, undo)
                 _move(one.file, one.file.with_name(f"{one.edit}-{one.part}{ending}"))
-            removed = (one.folder / name for one, part in parts for name in part.removed if undo)
-            lost = [path.name for path in removed if not os.path.lexists(path)]
+            wanted = (one.folder / name for one, part in parts for name in (part.removed if undo else part.added))
+            lost = [path.name for path in wanted if not os.path.lexists(path)]
             require(not lost, f"{some_of(lost)} cannot be brought back, because the trash folder has been emptied.")
             return _label_of([part for _, part in parts])

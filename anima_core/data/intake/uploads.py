@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import atomic, require_file_name
 from ...base.paths import as_on_disk, folded
+from ..media.animations import is_animation
 from ..media.video_files import is_video
 from ..sources.caption_list import SUFFIXES as LIST_SUFFIXES
 from ..sources.caption_reading.endings import CAPTION_SUFFIXES
-from ..sources.finding import REPEATS
 from ..sources.folders import DEEPEST, is_clutter, walk
+from ..sources.repeats import REPEATS
+from ..sources.trash import TRASH
 from .archive import UNREADABLE, Incoming, unpacked
 from .image_sets import Candidate, ImageSets
 from .names import ending_of, image_suffix_in, is_media, is_subject, split_name, stem_of, stems_of, suffix_of
@@ -31,6 +35,7 @@ UNPACKED_TIMES = 10
 _SPARE_BYTES = 200_000_000
 _CHUNK = 1 << 20
 _BAD_NAME = "the name would leave the folder, or cannot be stored on every system"
+_REMOVED = f"it was removed or cropped in the editor. Undo there, or empty {TRASH}, to get it back"
 _LIST_CANNOT_FOLLOW = "a caption list cannot follow renamed images, so drop that set into a folder of its own"
 
 
@@ -70,13 +75,15 @@ class Receipt:
     """The names of the rejected files, by reason."""
     videos: int = 0
     renamed: dict[str, str] = field(default_factory=dict)
-    """The new name of each image or video whose own was taken. Its caption and mask are renamed with it."""
+    """The new name of each image or video whose own is taken or invalid. Its caption and mask follow it."""
     lone_captions: list[str] = field(default_factory=list)
     """Captions that were stored, but have no image or video in the folder."""
     followed: dict[str, str] = field(default_factory=dict)
     """The new name of each caption or mask whose image was renamed in an earlier upload."""
     copied: list[str] = field(default_factory=list)
     """Captions and masks that came for several images of one name. Each image has a copy."""
+    moving: list[str] = field(default_factory=list)
+    """The videos and animations that were stored."""
     choices: list[Choice] = field(default_factory=list)
     """If there are any, files without their image have not been stored. Send them again, with one of these."""
 
@@ -92,6 +99,11 @@ def require_inside(root: Path, name: str, what: str = "The name") -> Path:
     is_inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
     require(is_inside, f"{what} {name!r} would leave its folder through a link.")
     return path
+
+
+def _storable(name: str) -> str:
+    """Replace what Windows cannot store, as in `Screenshot 12:30:01`. A drive letter stays, and is refused."""
+    return name if PureWindowsPath(name).is_absolute() else re.sub(r'[<>:"|?*]', "_", name)
 
 
 def _without_top(files: Sequence[Incoming]) -> list[Incoming]:
@@ -187,12 +199,12 @@ class _Upload:
         if any(is_subject(path.name) for path in there):
             same = [_is_stored(file, path) for file, path in alike if is_subject(file.name)]
             return bool(same) and all(same)
-        if there and folded(stem) != stem_of(group[0].name):  # those are left from another image
+        if there and folded(stem) != _storable(stem_of(group[0].name)):  # those are left from another image
             return False
         return all(_is_stored(file, path) for file, path in alike)
 
     def _stem_for(self, group: list[Incoming]) -> str:
-        stem = split_name(group[0].name)[0]
+        stem = _storable(split_name(group[0].name)[0])
         return next(one for one in (f"{stem}_{n}" if n > 1 else stem for n in count(1)) if self._fits(group, one))
 
     def _store(self, file: Incoming, name: str) -> str:
@@ -214,6 +226,8 @@ class _Upload:
             return "damaged in the zip"
         there.append(target)
         self._new.add(name)
+        if is_video(target) or is_animation(target):
+            self.receipt.moving.append(name)
         if is_video(target):
             self.receipt.videos += 1
         elif is_media(name):
@@ -222,9 +236,28 @@ class _Upload:
             self.receipt.others += 1
         return ""
 
+    @cached_property
+    def _trashed(self) -> dict[int, list[Path]]:
+        """The images in the trash, by their files' sizes."""
+        by_size = defaultdict(list)
+        for path in (self.folder / TRASH).rglob("*"):
+            if is_subject(path.name) and path.is_file():
+                by_size[path.stat().st_size].append(path)
+        return by_size
+
+    def _was_removed(self, image: Incoming) -> bool:
+        if not any(_is_stored(image, path) for path in self._trashed.get(image.size, ())):
+            return False
+        with suppress(AnimaError):
+            return not _is_stored(image, require_inside(self.folder, image.name))  # a copy of it was removed
+        return True
+
     def _add_image(self, group: list[Incoming]) -> dict[str, str]:
         """Store an image and then its files. The stem gets a number if it is taken. Returns the image's stored name."""
         left_out = self.receipt.left_out
+        if self._was_removed(group[0]):
+            left_out[_REMOVED].append(group[0].name)
+            return {}
         try:
             stem = self._stem_for(group)
         except AnimaError:

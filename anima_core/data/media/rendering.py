@@ -14,6 +14,7 @@ from ...base.errors import AnimaError, require
 from ...base.threads import in_threads
 from ..sources.dataset import Item
 from ..sources.trash import even_if_removed
+from .animations import frame_at
 from .digests import digest_of, digest_of_bytes
 from .image_files import open_image
 from .images import Layers, decode_layers
@@ -32,6 +33,20 @@ def _opened(item: Item, path: Path, digest: str) -> Image.Image:
 
 def _layers(item: Item, path: Path, digest: str, is_mask: bool = False) -> Layers:
     return decode_layers(_opened(item, path, digest), is_mask)
+
+
+def layers_of(item: Item) -> Layers:
+    return decode_layers(frame_at(_opened(item, item.path, item.digest), item.still_frame))
+
+
+def mask_of(item: Item) -> Image.Image | None:
+    """The whole loss mask. White is trained."""
+    if item.mask is None:
+        return None
+    if item.masked_by_alpha and item.still_frame:
+        return layers_of(item).alpha
+    layers = _layers(item, item.mask.path, item.mask.digest, is_mask=True)
+    return layers.alpha if item.masked_by_alpha and layers.alpha else layers.as_mask()
 
 
 def render_frames(
@@ -64,7 +79,7 @@ def render_images(item: Item, views: list[View]) -> list[Image.Image]:
     """Render an image, or a clip's first frame, in each view."""
     if item.clip:
         return next(render_frames(item, views, [item.clip.start]))[1]
-    layers = _layers(item, item.path, item.digest)
+    layers = layers_of(item)
     image = layers.colour if item.masked_by_alpha else layers.on_white()
     return [show(image, item.bucket, view, item.source.pictures.interpolation) for view in views]
 
@@ -77,15 +92,13 @@ def render_small(item: Item, side: int) -> Image.Image:
         return next(render_frames(replace(item, bucket=size), [View()], [item.clip.start], checked=False))[1][0]
     opened = _opened(item, item.path, item.digest)
     opened.draft(None, (side, side))
-    image = decode_layers(opened).on_white()
+    image = decode_layers(frame_at(opened, item.still_frame)).on_white()
     image.thumbnail((side, side), Image.Resampling.BICUBIC)
     return image
 
 
 def render_masks(item: Item, views: list[View]) -> list[Image.Image]:
-    """Render the loss mask in each view. White is trained. Bilinear is used, as Lanczos would ring at the edges."""
-    if item.mask is None:
+    """Render the loss mask in each view. Bilinear is used, as Lanczos would ring at the edges."""
+    if (mask := mask_of(item)) is None:
         return [Image.new("L", item.bucket, 255) for _ in views]
-    layers = _layers(item, item.mask.path, item.mask.digest, is_mask=True)
-    mask = layers.alpha if item.masked_by_alpha and layers.alpha else layers.as_mask()
     return [show(mask, item.bucket, view, "bilinear") for view in views]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ from PIL import Image
 
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError, require
+from .animations import timed_frames
 from .clips import Timing
-from .image_files import MAX_PIXELS
+from .image_files import MAX_PIXELS, open_image
+from .images import Layers
+from .looks import scaled_down
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .wmv .flv .mpg .mpeg .mts .m2ts".split())
 _CONTAINERS = "mov,mp4,matroska,webm,avi,asf,flv,mpeg,mpegts"
@@ -41,6 +45,13 @@ class Video(NamedTuple):
     frames: int
     seconds: float
     is_hdr: bool
+
+
+class Frame(NamedTuple):
+    show: Callable[[int | None], Image.Image]
+    """Converts it, at most so many pixels long."""
+    until: float
+    """The time in seconds at which it ends."""
 
 
 def is_video(path: Path) -> bool:
@@ -126,15 +137,15 @@ class _FrameConverter:
         self._has_alpha = any(component.is_alpha for component in first.format.components)
         self._converter = pyav().video.reformatter.VideoReformatter()
 
-    def show(self, frame: Any) -> Image.Image:
-        """Convert one frame, with transparency on white."""
+    def show(self, frame: Any, side: int | None = None) -> Image.Image:
+        """Convert one frame, with transparency on white, and at most `side` pixels long."""
+        scale = min(side / max(self._size), 1) if side else 1
+        size = (max(round(length * scale), 1) for length in self._size)
         if self._matrix:
             frame.colorspace = self._matrix
         ways = pyav().video.reformatter.Interpolation
         exact = ways.BICUBIC | getattr(ways, "ACCURATE_RND", 0) | getattr(ways, "FULL_CHR_H_INT", 0)
-        shown = self._converter.reformat(
-            frame, *self._size, "rgba" if self._has_alpha else "rgb24", interpolation=exact
-        )
+        shown = self._converter.reformat(frame, *size, "rgba" if self._has_alpha else "rgb24", interpolation=exact)
         image = Image.fromarray(shown.to_ndarray())
         if self._has_alpha:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -155,21 +166,37 @@ def examine_video(path: Path, observer: Observer) -> Video:
         return Video(size, count, seconds, is_hdr or stream.codec_context.color_trc in _HDR_CURVES)
 
 
+def _shown(layers: Layers, side: int | None) -> Image.Image:
+    return scaled_down(layers.on_white(), side) if side else layers.on_white()
+
+
+def frames_of(path: Path, stated_rate: float = 0) -> Generator[Frame, None, None]:
+    """Yield the frames of a video, or of an animated image. `stated_rate` replaces their times."""
+    if is_video(path):
+        converter = None
+        with video_stream(path) as stream:
+            for frame, until in _timed(stream, stated_rate):
+                converter = converter or _FrameConverter(stream, frame)
+                yield Frame(partial(converter.show, frame), until)
+        return
+    with path.open("rb") as file:
+        for count, (layers, until) in enumerate(timed_frames(open_image(file)), 1):
+            yield Frame(partial(_shown, layers), count / stated_rate if stated_rate else until)
+
+
 def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: Observer) -> Iterator[Image.Image]:
     """Yield the resampled frames that have these numbers, in order."""
     waiting = sorted(wanted, reverse=True)
-    converter = None
     try:
-        with video_stream(path) as stream:
-            for count, (frame, until) in enumerate(_timed(stream, timing.stated_rate), 1):
+        with closing(frames_of(path, timing.stated_rate)) as frames:
+            for count, frame in enumerate(frames, 1):
                 stop_if_asked(observer)
-                converter = converter or _FrameConverter(stream, frame)
                 image = None
-                while waiting and waiting[-1] < (timing.frames_before(until) if timing.rate else count):
+                while waiting and waiting[-1] < (timing.frames_before(frame.until) if timing.rate else count):
                     waiting.pop()
-                    yield (image := image or converter.show(frame))
+                    yield (image := image or frame.show(None))
                 if not waiting:
                     return
-    except AnimaError as error:
+    except (AnimaError, OSError) as error:
         raise AnimaError(f"Cannot read {path}: {error}.") from None
     raise AnimaError(f"{path} has fewer frames than when it was checked. Run again.")

@@ -10,8 +10,13 @@ from PIL import Image, ImageOps
 
 from ...base.settings import Settings, Widget, setting
 from .buckets import Size
+from .looks import Look
 
 MAX_CROPS = 100
+HEAVY_CROP = 0.2
+_FILLS_THE_WIDTH = 0.7
+_HEADROOM = 0.05
+_LEAST_MOVE = 0.2
 FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
     "bicubic": Image.Resampling.BICUBIC,
@@ -47,10 +52,16 @@ class PictureSettings(Settings):
     """A folder of loss masks that are named like their images. Only their white areas are trained."""
     masks_beside: bool = setting(False, key="masked_loss", widget=Widget("masks", custom=True))
     """Use OneTrainer's `name-masklabel.png` beside each image as its loss mask."""
+    crop_to_subject: bool = True
+    """Where a bucket cuts off over a fifth of an image, move the crop from the centre to where its detail is."""
+    skip_unusable: bool = False
+    """Leave out images that are blank, or far more blurred or smaller than the others."""
+    duplicates_as_one: bool = False
+    """Leave out smaller copies, and train each group of near-duplicates as often as a single image."""
 
-    def views(self, digest: str, size: Size, bucket: Size) -> list[View]:
+    def views(self, digest: str, size: Size, bucket: Size, look: Look | None = None) -> list[View]:
         """List an image's views. Its hash places the first crop, and any number of further ones spread evenly."""
-        positions = [0.5]
+        positions = [_around_subject(size, bucket, look) if look and self.crop_to_subject else 0.5]
         if self.random_crop:
             scale = scale_of(size, bucket)
             if excess := round(max(size[0] * scale - bucket[0], size[1] * scale - bucket[1])):
@@ -67,6 +78,21 @@ def scale_of(size: Size, bucket: Size) -> float:
 def crop_loss(size: Size, bucket: Size) -> float:
     """Return the fraction of the image that is cropped away."""
     return max(0, 1 - bucket[0] * bucket[1] / (size[0] * size[1] * scale_of(size, bucket) ** 2))
+
+
+def _around_subject(size: Size, bucket: Size, look: Look) -> float:
+    """Choose a crop's position. Of a figure that is too tall for it, the head is kept."""
+    lost = crop_loss(size, bucket)
+    if lost <= HEAVY_CROP:
+        return 0.5
+    is_tall = size[1] / bucket[1] > size[0] / bucket[0]
+    start, end = (look.top, look.bottom) if is_tall else (look.left, look.right)
+    spare = 1 - lost - (end - start)
+    is_figure = is_tall and spare < 0 and look.right - look.left < _FILLS_THE_WIDTH
+    wanted = start - _HEADROOM if is_figure else start - spare / 2
+    position = min(max(wanted / lost, 0), 1)
+    is_cut = start < lost / 2 or end > 1 - lost / 2
+    return round(position, 2) if is_cut and abs(position - 0.5) > _LEAST_MOVE else 0.5
 
 
 def show(image: Image.Image, bucket: Size, view: View, interpolation: str = "lanczos") -> Image.Image:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from ...base.errors import require
 from ...base.settings import Settings, Widget, setting
+from .weights import bare, unescaped, without_weights
 
 TRIGGER_MARK = "[trigger]"
 TRIGGER_PLACEHOLDER = "(type your trigger word)"
@@ -52,6 +53,10 @@ def without_underscores(text: str, spare: str = "", space: str = " ") -> str:
 
     parts = re.split(f"({_SCORE_TAG}|{whole_word(spare)})" if spare else f"({_SCORE_TAG})", text)
     return "".join(part if index % 2 else _WORD.sub(spaced, part) for index, part in enumerate(parts))
+
+
+def _spelling(tag: str) -> str:
+    return unescaped(bare(tag.strip())).lower().replace("_", " ")
 
 
 def _resolve_wildcards(line: str, turn: int | None) -> str:
@@ -98,6 +103,10 @@ class CaptionSettings(Settings):
     variants: int = setting(8, key="caption_variants", ge=1, le=MAX_VARIANTS)
     """How many versions of each caption are cached for shuffling, tag dropout and wildcards. Each takes about 2 KB a
     token."""
+    strip_weights: bool = False
+    """`(solo:0.91)` and `((solo))` become `solo`. `name (series)` stays as it is."""
+    drop_tags: str = ""
+    """Tags that are left out of every caption, between commas, in any spelling."""
 
     def __post_init__(self) -> None:
         self._check()
@@ -117,12 +126,18 @@ class CaptionSettings(Settings):
 
     def _cleaned(self, caption: str) -> str:
         caption = caption.replace(TRIGGER_MARK, self.trigger or TRIGGER_MARK)
+        if self.strip_weights:
+            caption = without_weights(caption)
+        if self.drop_tags:
+            dropped = {_spelling(tag) for tag in self.drop_tags.split(",")} - {_spelling(self.trigger)}
+            lines = (self.tags(line) for line in caption.split("\n"))
+            caption = "\n".join(self.joiner.join(t for t in tags if _spelling(t) not in dropped) for tags in lines)
         space = _INNER_SPACE if self.separator == " " else " "
         return without_underscores(caption, self.trigger, space) if self.clean_underscores else caption
 
     def caption_tags(self, caption: str) -> list[str]:
         """List a caption's own tags, without separators, for tag statistics."""
-        caption = self._cleaned(caption)
+        caption = self._cleaned(without_weights(caption))
         for mark in filter(None, (self.keep_separator, self.group_separator)):
             caption = caption.replace(mark, "\n")
         return [tag.replace(_INNER_SPACE, " ") for tag in self.tags(caption)]

@@ -14,6 +14,7 @@ from ...base.sizes import FRAME_STEP
 from ...base.text_file import require_encoding
 from ..media.buckets import Buckets, Size
 from ..media.clips import Clip, ClipSettings
+from ..media.looks import Look
 from ..media.views import PictureSettings, View
 from .captions import CaptionSettings
 
@@ -108,6 +109,10 @@ class Item:
     """Its image in the source's control folder."""
     corrections: tuple[str, ...] = ()
     """The PNG chunks that make it differ from what Pillow alone decodes."""
+    look: Look | None = None
+    """None for a clip."""
+    still_frame: int = 0
+    """For an animation whose first frame is blank."""
 
     @property
     def frames(self) -> int:
@@ -133,7 +138,7 @@ class Item:
         return self.mask is not None and self.mask.path == self.path
 
     def views(self) -> list[View]:
-        return self.source.pictures.views(self.digest, self.size, self.bucket)
+        return self.source.pictures.views(self.digest, self.size, self.bucket, self.look)
 
     def texts(self) -> tuple[str, ...]:
         return self.source.wording.texts(self.caption)

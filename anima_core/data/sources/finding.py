@@ -9,29 +9,32 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from ...base.errors import require
+from ...base.marks import MASK, marked
 from ...base.paths import as_on_disk, folded, is_from_windows
 from ..media.image_files import image_suffixes
 from ..media.other_images import why_unread
 from ..media.video_files import VIDEO_SUFFIXES
 from .caption_list import Listed, read_caption_list
-from .caption_reading.endings import CAPTION_SUFFIXES, CaptionFiles, Endings
+from .caption_reading.endings import CaptionFiles, Endings
 from .dataset import SKIPPED, Problem, Source
 from .folders import Names, walk
 from .outputs import is_output
-from .repeats import REPEATS, read_folder_names
-
-__all__ = ["CAPTION_SUFFIXES", "LABEL_ENDINGS", "MASK_ENDING", "REPEATS", "Finder", "Found", "Permit", "guessed"]
+from .repeats import read_folder_names
 
 Permit = Callable[[Path], object]
 """Raises if a folder outside the source's own may not be read."""
 
 MASK_ENDING = "-masklabel"
 LABEL_ENDINGS = (MASK_ENDING, "-condlabel")  # OneTrainer's
+
+STILL = re.compile(r"(?P<video>.+)_still_\d{6,}(_\d+)*\.png")
+"""A still from a video, or a crop of one."""
 
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
@@ -54,6 +57,8 @@ class Found:
     """Whether another image or video has its name before the suffix, as with `1.jpg` and `1.png`."""
     shares_with: tuple[Path, ...] = ()
     """The other images and videos that read its caption file."""
+    has_stills: bool = False
+    """Whether stills that were taken from it lie beside it."""
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Finder:
             self._check_endings(found)
         if source.pictures.mask_folder:
             for one, mask in zip(found, self._matching_files("mask", source.pictures.mask_folder, found), strict=True):
-                one.mask = mask
+                one.mask = one.mask if is_painted(one.mask) else mask
         if source.control_folder:
             for one, control in zip(found, self._matching_files("control", source.control_folder, found), strict=True):
                 one.control = control
@@ -132,6 +137,7 @@ class Finder:
             files = CaptionFiles(listing, media, endings)
             captions = {name: files.caption_of(name) for name in media if self._is_subject(name)}
             stems = Counter(folded(os.path.splitext(name)[0]) for name in captions)
+            with_stills = {still["video"] for name in captions if (still := STILL.fullmatch(name))}
             readers = defaultdict[str | None, list[str]](list)
             for name, (caption, _) in captions.items():
                 readers[caption].append(name)
@@ -141,7 +147,9 @@ class Finder:
                 hint = "" if caption else self._other_ending(files, stem) or hint_of_root
                 paths = folder / name, folder / caption if caption else None, folder / mask if mask else None
                 sharers = tuple(folder / other for other in readers[caption] if other != name) if caption else ()
-                yield Found(*paths, hint, ending=ending, has_namesake=stems[folded(stem)] > 1, shares_with=sharers)
+                found = Found(*paths, hint, ending=ending, has_namesake=stems[folded(stem)] > 1, shares_with=sharers)
+                found.has_stills = stem in with_stills
+                yield found
             others = [name for name in listing if name not in readers]
             unread = self._unread_images(folder, others, media)
             lone = CaptionFiles(others, [*media, *unread], endings).without_image()
@@ -232,6 +240,17 @@ class Finder:
             self._unread_images(folder, [name for name in listing if name not in names], names)
             unlisted = (name for name in listing if name not in names and self._is_subject(name))
             self.problems += [Problem(folder / name, f"{SKIPPED}: {file.name} does not list it") for name in unlisted]
+
+
+def still_name(video: Path, frame: int) -> str:
+    return f"{video.stem}_still_{frame:06}.png"
+
+
+def is_painted(mask: Path | None) -> bool:
+    """Whether it is a mask from the editor, which needs no setting."""
+    with suppress(OSError):
+        return bool(mask and mask.is_file() and marked(MASK)(mask))
+    return False
 
 
 def guessed(file: Path, encoding: str) -> Problem:

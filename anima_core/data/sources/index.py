@@ -11,7 +11,7 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -23,9 +23,11 @@ from ...base.errors import AnimaError, amount_of, require
 from ...base.files import write_bytes
 from ...base.hashing import key_of
 from ...base.locks import locked
+from ..media.animations import examine_animation, frame_at, is_animated
 from ..media.digests import digest_of, digest_of_bytes
 from ..media.image_files import MAX_BYTES, open_image
 from ..media.images import decode_layers
+from ..media.looks import look_of
 from ..media.png import corrected, png_header
 from ..media.video_files import examine_video
 
@@ -45,11 +47,15 @@ class Facts(NamedTuple):
     invisible: bool
     empty_as_mask: bool
     frames: int = 0
-    """0 for an image."""
+    """0 for a still image."""
     seconds: float = 0.0
     is_hdr: bool = False
     corrections: str | None = None
-    """The PNG chunks that change its pixels, between spaces. An image's entry without this is completed when read."""
+    """The PNG chunks that change its pixels, between spaces."""
+    look: Sequence[float] = ()
+    """An image's `Look`. An entry without it is made again."""
+    still_frame: int = 0
+    """The frame that stands for an animation."""
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -59,6 +65,10 @@ def _stamp(status: os.stat_result) -> str:
 def _examine(data: bytes, digest: str, corrections: str) -> Facts:
     image = open_image(io.BytesIO(data))
     animated = image.format != "MPO" and bool(getattr(image, "is_animated", False))  # phones add a depth map
+    frames, seconds, still_frame = 0, 0.0, 0
+    if is_animated(image):
+        frames, seconds, still_frame = examine_animation(open_image(io.BytesIO(data)))
+    image = frame_at(image, still_frame)
     image = corrected(image, to_srgb=False)  # first, since reading a PNG's EXIF loads it
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     layers = decode_layers(image)
@@ -70,7 +80,11 @@ def _examine(data: bytes, digest: str, corrections: str) -> Facts:
         transparent=layers.alpha is not None,
         invisible=layers.alpha is not None and layers.alpha.getbbox() is None,
         empty_as_mask=layers.as_mask().getbbox() is None,
+        frames=frames,
+        seconds=seconds,
         corrections=corrections,
+        look=look_of(layers.on_white()),
+        still_frame=still_frame,
     )
 
 
@@ -81,13 +95,9 @@ class Index:
         self._by_digest = {facts.digest: facts for _, facts in self.files.values()}
 
     def recall(self, path: Path) -> Facts | None:
-        facts = self._unchanged(path)
-        return facts if facts and (facts.frames or facts.corrections is not None) else None
-
-    def _unchanged(self, path: Path) -> Facts | None:
         stamp, facts = self.files.get(os.path.abspath(path), ("", None))
         with suppress(OSError):
-            if stamp and stamp == _stamp(os.stat(path)):
+            if facts and (facts.look or facts.frames) and stamp == _stamp(os.stat(path)):
                 return facts
         return None
 
@@ -100,19 +110,17 @@ class Index:
             require(status.st_size <= MAX_BYTES, f"the file is over {amount_of(MAX_BYTES)}")
             with open(path, "rb") as file:
                 corrections = " ".join(png_header(open_image(file, path.suffix.lower())).corrections)
-                if not corrections and (facts := self._unchanged(path)):
-                    return self._remember(path, now, status, facts._replace(corrections=""))
                 file.seek(0)
                 data = file.read()
             digest = digest_of_bytes(data)
-            if not (facts := self._by_digest.get(digest)) or (facts.corrections or "") != corrections:
+            if not (facts := self._by_digest.get(digest)) or not facts.look or facts.corrections != corrections:
                 facts = _examine(data, digest, corrections)
         except AnimaError as error:
             return str(error)
         except Exception as error:  # decoders raise many exception types
             cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
             return f"unreadable or cut off: {cause}"
-        return self._remember(path, now, status, facts._replace(corrections=corrections))
+        return self._remember(path, now, status, facts)
 
     def learn_video(self, path: Path, observer: Observer) -> Facts | str:
         """Examine a video in the same way. Its decoder has its own threads, and the observer can cancel it."""

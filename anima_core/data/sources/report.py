@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...base.errors import amount_of, some_of
+from ...base.notes import Kind, as_note
 from ...base.paths import readable
-from ..media.views import crop_loss, scale_of
+from ..media.views import HEAVY_CROP, crop_loss, scale_of
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Problem, steps_per_epoch
 
 _MAX_WARNINGS = 20
@@ -18,7 +19,6 @@ _MAX_BUCKETS = 16
 _MAX_TAGS = 20
 _MAX_FOLDERS = 12
 _EXAMPLES = 3
-HEAVY_CROP = 0.2
 UPSCALED = 1.05
 _LITTLE_USED = 0.5
 _IMAGE_MODEL_TOKEN_BYTES = 2056
@@ -171,15 +171,21 @@ def _caption_lines(dataset: Dataset) -> Iterator[str]:
             yield f"  {short_name(dataset, item.path)}{which}: " + shown.replace("\n", "\n    ")
 
 
-def dataset_report(dataset: Dataset, batch_size: int | None = None, accumulation: int = 1) -> str:
+def dataset_report(
+    dataset: Dataset, batch_size: int | None = None, accumulation: int = 1, fixes: Sequence[str] = ()
+) -> str:
     """Write the report. Without a `batch_size`, it counts the steps for a few common ones."""
     items = dataset.items
     warnings = [f"Warning: {line}" for line in warning_lines(dataset)]
     images, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
     count = (f"{videos} videos and " if videos else "") + f"{images} images"
     count += f" as {len(items)} items" if len(items) != images + videos else ""
-    head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats.", *warnings]
-    if any(problem.message.startswith(NO_CAPTION) for problem in dataset.problems):
+    head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats."]
+    if fixes:
+        head += ["To fix, the most harmful first. Edit dataset does each with one press:"]
+    head += [*(f"  {line}" for line in fixes), *warnings]
+    uncaptioned = (as_note(one.message) for one in dataset.problems if one.message.startswith(NO_CAPTION))
+    if any(message.kind is not Kind.EMPTY_CAPTION for message in uncaptioned):
         head.append(_HOW_TO_CAPTION)
     if not items:
         return "\n".join(head)

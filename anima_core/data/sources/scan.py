@@ -16,9 +16,12 @@ from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
 from ...base.text_file import MAX_BYTES, read_text
 from ...base.threads import in_threads
+from ..curation.choosing import with_duplicates_as_one, without_unusable
 from ..duplicates.groups import near_duplicates, problems_of
+from ..media.animations import is_animation
 from ..media.clips import clips_of
 from ..media.image_files import strict_decoding
+from ..media.looks import Look
 from ..media.png import GAMMA
 from ..media.video_files import is_video
 from .caption_list import SUFFIXES as JSON_SUFFIXES
@@ -26,11 +29,12 @@ from .caption_list import Listed, caption_in_json
 from .caption_reading.separators import other_separator
 from .captions import TRIGGER_MARK, tidy
 from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
-from .finding import Finder, Found, Permit, guessed
+from .finding import Finder, Found, Permit, guessed, is_painted
 from .held_out import with_held_out
 from .index import Facts, index_of
 from .outputs import GIVEN_FOLDER
 from .regularisation import balanced
+from .weights import without_weights
 
 SHORTEST_SIDE = 32
 LONGEST_ASPECT = 8
@@ -40,8 +44,13 @@ _MANY_SAMPLES = 1_000_000
 _MANY_PIXELS = 100_000_000
 _MAX_FIELDS = 40
 _NO_CLIPS = Note(
-    f"{SKIPPED}: a video. For a video model, set target_frames, or connect Anima Video Settings", Kind.SKIPPED_VIDEO
+    f"{SKIPPED}: a video. Take stills in the editor or with `anima stills`. For a video model, set target_frames, or "
+    "connect Anima Video Settings",
+    Kind.SKIPPED_VIDEO,
 )
+_ONE_FRAME = Note("it has several frames, and only one is trained", Kind.ANIMATION)
+_ONE_PAGE = "it has several pages, and only the first is trained"
+_WEIGHTS = "its caption has weights, which are trained as text. Strip them in the editor, or set strip_weights"
 _NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
 _SHARED_CAPTION = (
     "it shares its caption file with another image of its name. Edit either caption in the editor, or rename one image"
@@ -84,9 +93,13 @@ def caption_of(source: Source, found: Found, problems: list[Problem]) -> str:
         caption = source.default_caption or (readable(found.named[2]) if found.named else "")
         text = source.wording.plain_text(caption)
         message = f"{NO_CAPTION}, so it is trained with {repr(text) if text else 'no text'}"
+        if isinstance(found.caption, Path):
+            message = Note(f"{message}. Its caption file is empty: fill it in, or delete it", Kind.EMPTY_CAPTION)
         problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))
     elif TRIGGER_MARK in caption and not source.wording.trigger:
         problems.append(Problem(found.path, f"its caption holds {TRIGGER_MARK}, but it gets no trigger word"))
+    if not source.wording.strip_weights and without_weights(caption) != caption:
+        problems.append(Problem(found.path, _WEIGHTS))
     if mark := other_separator(caption, source.wording):
         quoted = json.dumps(mark, ensure_ascii=False)
         between = "spaces" if mark == " " else quoted
@@ -100,7 +113,8 @@ def _corrections(facts: Facts, is_mask: bool = False) -> tuple[str, ...]:
 
 
 def _mask_file(source: Source, found: Found) -> Path | None:
-    return found.mask if source.pictures.mask_folder or source.pictures.masks_beside else None
+    pictures = source.pictures
+    return found.mask if pictures.mask_folder or pictures.masks_beside or is_painted(found.mask) else None
 
 
 def _companion(what: str, file: Path, facts: Facts, known: Known) -> Facts:
@@ -138,6 +152,14 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
     return Mask(found.control, control.digest, _corrections(control))
 
 
+def _is_clip(source: Source, facts: Facts) -> bool:
+    """An animation is a video where clips are trained. One that is too short for any is an image, if it may be."""
+    settings = source.clips
+    if not (facts.frames and settings.takes_videos):
+        return False
+    return not settings.stills or bool(settings.clips(*settings.timed(facts.frames, facts.seconds)))
+
+
 def _items(source: Source, found: Found, known: Known, problems: list[Problem], frame_step: int) -> list[Item]:
     """Make a file's items, or raise the reason to skip it."""
     facts = known[found.path]
@@ -152,16 +174,16 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
         raise AnimaError(f"its folder's name, {readable(found.named[0])}, asks for 0 repeats. To train it, rename that")
     caption = caption_of(source, found, problems)
     mask = _mask(source, found, facts, known, problems)
-    if facts.animated:
-        problems.append(Problem(found.path, "it has several frames, and only the first is trained"))
     if math.prod(size) > _MANY_PIXELS:
         problems.append(Problem(found.path, "over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
     bucket = source.buckets.choose(size)
     item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
     if (control := _control(source, found, facts, known)) or facts.corrections:
         item = replace(item, control=control, corrections=_corrections(facts))
-    if not is_video(found.path):
-        return [item]
+    if not is_video(found.path) and not _is_clip(source, facts):
+        if facts.animated:
+            problems.append(Problem(found.path, _ONE_FRAME if facts.frames else _ONE_PAGE))
+        return [replace(item, look=Look(*facts.look), still_frame=facts.still_frame)]
     clips, remarks = clips_of(source.clips, facts.frames, facts.seconds, frame_step)
     remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] if facts.is_hdr else []
     problems += [Problem(found.path, remark) for remark in remarks]
@@ -188,8 +210,14 @@ def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path |
                 observer.progress(stage, done, len(new))
 
 
-def _is_taken(source: Source, path: Path) -> bool:
-    return source.clips.takes_videos if is_video(path) else source.clips.stills
+def _is_taken(source: Source, found: Found) -> bool:
+    """Without clips, the stills of a video or an animation stand for it."""
+    clips = source.clips
+    if is_video(found.path):
+        return clips.takes_videos
+    if clips.takes_videos:
+        return clips.stills or is_animation(found.path)
+    return not (found.has_stills and is_animation(found.path))
 
 
 def _left_out(source: Source, sources: Sequence[Source], cache: Path | None) -> list[Path]:
@@ -205,7 +233,7 @@ def found_in(
     """List the images and videos that `scan` would look at, also those that it then skips."""
     for source in sources:
         every = Finder(source, _left_out(source, sources, cache), permit).pictures()
-        yield from ((source, one) for one in every if _is_taken(source, one.path))
+        yield from ((source, one) for one in every if _is_taken(source, one))
 
 
 def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator[Path]:
@@ -263,8 +291,8 @@ def scan(
     passed_over = list[Path]()
     for source in sources:
         every = Finder(source, _left_out(source, sources, cache), permit, problems).pictures()
-        found = [one for one in every if _is_taken(source, one.path)]
-        passed_over += (one.path for one in every if not _is_taken(source, one.path))
+        found = [one for one in every if _is_taken(source, one)]
+        passed_over += (one.path for one in every if not (_is_taken(source, one) or one.has_stills))
         problems += [Problem(source.folder, remark) for remark in source.clips.remarks(frame_step)]
         problems += _shared_captions(found)
         _examine(source, found, known, cache, observer)
@@ -287,8 +315,14 @@ def scan(
     problems += [
         Problem(path, _NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known
     ]
+    items, left_out = without_unusable(items)
+    problems += left_out
     groups = {}
-    if any(source.group_duplicates and source.validation_split for source in sources):
+    if any(source.pictures.duplicates_as_one for source in sources):
+        groups = near_duplicates(items, cache, observer)
+        items, copies = with_duplicates_as_one(items, groups)
+        problems += copies
+    elif any(source.group_duplicates and source.validation_split for source in sources):
         groups = near_duplicates(items, cache, observer)
         problems += problems_of(items, groups)
     unsplit = tuple(items) if groups else ()

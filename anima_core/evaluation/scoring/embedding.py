@@ -22,7 +22,7 @@ from ...weights.tensor_file import open_weights
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _MEAN, _STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 MAX_TAGS = 8
-_LARGE = 224
+LARGE = 224
 _SMALL = 112
 _LAYOUT_SIDE = 16
 _GRID_SIDE = 4
@@ -69,7 +69,11 @@ def _unit(values: Tensor) -> Tensor:
     return functional.normalize(values.reshape(1, -1), dim=1)
 
 
-def _subject_weights(patches: Tensor) -> Tensor:
+def _on_grid(tokens: Tensor) -> Tensor:
+    return tokens[0, 1:].unflatten(0, (math.isqrt(tokens.shape[1] - 1), -1))
+
+
+def subject_weights(patches: Tensor) -> Tensor:
     """Weigh `[side, side, width]` patch tokens by how unlike those along the top and the sides they are."""
     patches = functional.normalize(patches, dim=-1)
     border = torch.cat([patches[0], patches[:, 0], patches[:, -1]])
@@ -84,7 +88,7 @@ def _deviations(patches: Tensor, weights: Tensor) -> Tensor:
     return _unit((weights[..., None] * (patches - mean).square()).sum((0, 1)).sqrt())
 
 
-def _colours(pixels: Tensor, weights: Tensor) -> Tensor:
+def colour_histogram(pixels: Tensor, weights: Tensor) -> Tensor:
     """A pixel is shared among the nearest bins."""
     levels = functional.adaptive_avg_pool2d(pixels, _COLOURS_SIDE).flatten(1) * (_COARSE_LEVELS - 1)
     shares = (1 - (levels[..., None] - torch.arange(_COARSE_LEVELS)).abs()).clamp(min=0)
@@ -106,26 +110,30 @@ class Embedder:
     identity: str
 
     @torch.no_grad()
-    def embed(self, image: Image.Image, side: int) -> Features:
-        """`side` is that of the sampled images. The image is squeezed into a square, as a crop would cut heads off."""
-        size = _SMALL if is_small(side) else _LARGE
+    def _run(self, image: Image.Image, size: int) -> tuple[Tensor, Any]:
+        """The image is squeezed into a square, as a crop would cut heads off."""
         pixels = to_bytes(image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC)) / 255
         normalised = (pixels - _MEAN[:, None, None]) / _STD[:, None, None]
-        output = self.model(pixel_values=normalised[None], output_hidden_states=True)
+        return pixels, self.model(pixel_values=normalised[None], output_hidden_states=True)
 
-        def patches(tokens: Tensor) -> Tensor:
-            return tokens[0, 1:].unflatten(0, (math.isqrt(tokens.shape[1] - 1), -1))
+    def patches(self, image: Image.Image) -> tuple[Tensor, Tensor]:
+        """Return the pixels, and the last layer's patch tokens as `[side, side, width]`."""
+        pixels, output = self._run(image, LARGE)
+        return pixels, _on_grid(output.last_hidden_state)
 
+    def embed(self, image: Image.Image, side: int) -> Features:
+        """`side` is that of the sampled images."""
+        pixels, output = self._run(image, _SMALL if is_small(side) else LARGE)
         depth = len(output.hidden_states) - 1
-        middle = [patches(output.hidden_states[math.ceil(depth * sixths / 6)]) for sixths in (2, 3, 4)]
+        middle = [_on_grid(output.hidden_states[math.ceil(depth * sixths / 6)]) for sixths in (2, 3, 4)]
         middle = [functional.layer_norm(layer, layer.shape[-1:]) for layer in middle]
-        weights = _subject_weights(patches(output.last_hidden_state))
+        weights = subject_weights(_on_grid(output.last_hidden_state))
         grid = functional.adaptive_avg_pool2d(middle[-1].permute(2, 0, 1), _GRID_SIDE)
         return Features(
             content=_unit(output.pooler_output),
             texture=_unit(torch.cat([_deviations(layer, weights) for layer in middle])),
             arrangement=_unit(grid - grid.mean((1, 2), keepdim=True)),
-            colours=_colours(pixels, weights),
+            colours=colour_histogram(pixels, weights),
             palette=_palette(pixels),
             layout=functional.adaptive_avg_pool2d(pixels, _LAYOUT_SIDE)[None],
             tags=torch.zeros(1, MAX_TAGS),

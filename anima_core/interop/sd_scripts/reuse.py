@@ -84,6 +84,7 @@ class SdScriptsLender:
             "share their file with an image of the same name": item.path in self._namesakes,
             "were cached without their EXIF rotation": item.orientation != 1,
             "were cached without their PNG gamma or transparency": bool(item.corrections),
+            "were cached by their blank first frame": item.still_frame > 0,
             "need random crops": item.source.pictures.random_crop,
             "were cached at another resolution": bucket is None,
         }

@@ -21,6 +21,7 @@ from ...training.callbacks.base import Callback, CallbackList, with_observer
 from ...training.run import Run
 from ...training.settings import TrainSettings
 from ..caching import scan_run
+from ..curating import review
 from ..evaluating import embedder_for, evaluate
 from ..publishing.archive import write_archive
 from ..publishing.publication import Publication, can_draw_samples
@@ -28,6 +29,7 @@ from ..publishing.settings import PublishSettings
 from ..training import train
 from .captioning import caption_missing
 from .correcting import EXTENSION, MAX_RESTARTS, may_correct, train_and_correct
+from .curating import left_to_the_user
 from .planning import plan_run
 from .request import Places, Request
 
@@ -129,12 +131,13 @@ def auto_lora(
         if request.review:
             return None
         found = scan_run(run, models.family, narrator, places.may_read)
-    for warning in found.warnings():
-        narrator.note(warning)
 
     run = plan_run(request, models, places, found, narrator.note)
     dataset = scan_run(run, models.family, narrator, places.may_read)
     settings = run.settings
+    reviewed = review(dataset, request.kind, places.cache, narrator, settings.evaluation.encoder)
+    for line in (*dataset.warnings(), *left_to_the_user(reviewed)):
+        narrator.note(line)
     narrator.later_work = work_after_training(run, models, dataset)
     if may_correct(settings):
         narrator.budget = (

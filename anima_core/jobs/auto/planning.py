@@ -20,6 +20,7 @@ from ...families.profile import Recipe
 from ...interop.run_reading import run_from_document
 from ...pipeline.models import Models
 from ...training.run import Run
+from .curating import IMAGE_KEYS, caption_keys
 from .request import Places, Request
 
 CHECKPOINTS = 6
@@ -44,7 +45,10 @@ def _has_sentences(dataset: Dataset) -> bool:
 
 
 def _values(request: Request, recipe: Recipe, places: Places, dataset: Dataset | None) -> dict[str, Any]:
-    images = len({item.path for item in trained_items(dataset)}) if dataset else 0
+    images = 0
+    if dataset:
+        copies = {problem.path for problem in dataset.problems if problem.like}
+        images = len({item.path for item in trained_items(dataset)} - copies)
     values: dict[str, Any] = recipe.values | {
         "qwen3": "given",  # the models' own files take the place of these two
         "vae": "given",
@@ -58,6 +62,7 @@ def _values(request: Request, recipe: Recipe, places: Places, dataset: Dataset |
         "evaluate_during_training": True,
         "evaluation_kind": request.kind,
         "evaluation_choose_strength": True,
+        **IMAGE_KEYS,
     }
     unwanted = []
     if not request.trigger:
@@ -95,6 +100,8 @@ def plan_run(
 ) -> Run:
     """`dataset` is the folder's captioned images. Without it, the run is good only for finding those."""
     values = _values(request, recipe_for(request.kind, models), places, dataset)
+    if dataset:
+        values |= caption_keys(dataset, request.kind, note)
     run = run_from_document(values, Path("the command line"), note, flags=request.keys)
     settings = request.adjust(run.settings)
     saving = settings.saving

@@ -1,6 +1,7 @@
 /** The controls that change many captions at once: those of the selection, and the tags that nearly all images share. */
 
 import { el, setText } from "../dom.js";
+import { withCompletion } from "./completion.js";
 
 const several = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
 const typedTags = (text) =>
@@ -10,7 +11,7 @@ const typedTags = (text) =>
     .filter(Boolean);
 
 /** A click handler that takes a double click for one. */
-const once = (work) => (event) => void (event.detail > 1 || work());
+export const once = (work) => (event) => void (event.detail > 1 || work());
 
 export class SelectionTools {
   tag = el("input", { placeholder: "Tag", ariaLabel: "Tag" });
@@ -19,7 +20,7 @@ export class SelectionTools {
   #selectAll;
 
   /** `change` takes an action of the server, and its values, for the selected images. */
-  constructor(change, selectAll, removeImages) {
+  constructor(change, selectAll, removeImages, knownTags) {
     const button = (label, work, title = "") => el("button", { type: "button", onclick: once(work), title }, label);
     const withTag = (work) => () => (this.tag.value.trim() ? work(this.tag.value.trim()) : this.tag.focus());
     const add = (first) => withTag((typed) => change("add_tags", { typed, first }));
@@ -34,12 +35,12 @@ export class SelectionTools {
     this.#selectAll = button("Select all", selectAll, "Ctrl+A");
     const lines = [
       [
-        this.tag,
+        withCompletion(this.tag, knownTags),
         button("Add", add(false), "As the last tag"),
         button("Add first", add(true)),
         button("Remove tag", remove),
       ],
-      [this.#newName, button("Rename tag", rename)],
+      [withCompletion(this.#newName, knownTags), button("Rename tag", rename)],
       [
         this.#selectAll,
         button("Delete captions", () => change("delete_captions"), "Caption Anima Dataset then writes them anew."),
@@ -59,7 +60,14 @@ export class SelectionTools {
 export class SharedTags {
   #boxes = el("span");
 
-  constructor(removeEverywhere) {
+  /** What the user has unticked stays so, also when the dataset is opened again. */
+  constructor(dataset, removeEverywhere) {
+    const key = `AnimaNodes.KeptTags.${dataset}`;
+    this.kept = new Set(JSON.parse(localStorage.getItem(key)) ?? []);
+    this.#boxes.onchange = ({ target }) => {
+      this.kept[target.checked ? "delete" : "add"](target.value);
+      localStorage.setItem(key, JSON.stringify([...this.kept]));
+    };
     const checked = () => [...this.#boxes.querySelectorAll(":checked")].map(({ value }) => value);
     const advice = "For a character, remove those that are its own features, so that the trigger word learns them.";
     this.button = el("button", { onclick: once(() => removeEverywhere(checked())) }, "Remove from all captions");
@@ -77,8 +85,7 @@ export class SharedTags {
     this.button.disabled = isLocked;
     if (tags.join("\n") === this.shown) return;
     this.shown = tags.join("\n");
-    const kept = [...this.#boxes.querySelectorAll("input:not(:checked)")].map(({ value }) => value);
-    const box = (value) => el("input", { type: "checkbox", checked: !kept.includes(value), value });
+    const box = (value) => el("input", { type: "checkbox", checked: !this.kept.has(value), value });
     this.#boxes.replaceChildren(...tags.map((value) => el("label", {}, box(value), value)));
   }
 }

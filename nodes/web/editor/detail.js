@@ -1,6 +1,7 @@
 /** The current image, with the crop that will train, and its caption to edit. */
 
 import { el, setText } from "../dom.js";
+import { withCompletion } from "./completion.js";
 
 const COUNT_MS = 200;
 const percent = (share) => `${share * 100}%`;
@@ -20,12 +21,15 @@ export class Detail {
   #trained = el("p", { className: "dim trained" });
   box = el("textarea", { id: "caption", placeholder: "No caption. Type one, or let Caption Anima Dataset write it." });
 
-  constructor(store, { attempt, onCopies, onNext }) {
-    Object.assign(this, { store, attempt });
+  constructor(store, { attempt, knownTags, onCopies, onNext, onRetouch, onSaved }) {
+    Object.assign(this, { store, attempt, onSaved });
+    this.retouch = el("button", { onclick: () => onRetouch(this.row.id), title: "Key: C" }, "Crop, rotate or mask");
     this.copies = el("button", { onclick: () => onCopies(this.row.group) }, "Show its copies");
     const label = el("div", { className: "line" }, el("label", { htmlFor: "caption" }, "Caption"), this.#tokens);
     const picture = el("div", { className: "picture" }, this.#frame);
-    const parts = [picture, this.#name, this.#facts, this.#warnings, this.copies, label, this.box, this.#trained];
+    const buttons = el("div", { className: "line" }, this.retouch, this.copies);
+    const box = withCompletion(this.box, knownTags);
+    const parts = [picture, this.#name, this.#facts, this.#warnings, buttons, label, box, this.#trained];
     this.element = el("section", { className: "detail", ariaLabel: "The current image" }, ...parts);
     this.box.oninput = () => {
       this.#typing ??= this.row;
@@ -43,7 +47,7 @@ export class Detail {
 
   async #count() {
     const [{ id }, text] = [this.row, this.box.value];
-    const counted = await this.store.tokensOf(id, text).catch(() => ({})); // saving says what is wrong
+    const counted = await this.store.ask("tokens_of", { id, caption: text }).catch(() => ({})); // saving says why
     if (counted.tokens && this.row?.id === id && this.box.value === text) this.#showTokens(counted);
   }
 
@@ -56,8 +60,20 @@ export class Detail {
   save() {
     const [row, caption] = [this.#typing, this.box.value];
     this.#typing = null;
-    if (!row) return Promise.resolve();
-    const followsOwn = this.unsaved.has(row.id);
+    return row ? this.#send(row, caption) : Promise.resolve();
+  }
+
+  /** Tries again what could not be saved. */
+  async saveAll() {
+    const failed = [...this.unsaved.values()].filter(({ hasFailed }) => hasFailed);
+    await this.save();
+    for (const entry of failed) {
+      if (this.unsaved.get(entry.row.id) === entry) await this.#send(entry.row, entry.caption);
+    }
+  }
+
+  #send(row, caption) {
+    const followsOwn = this.unsaved.has(row.id) && !this.unsaved.get(row.id).hasFailed;
     const entry = { row, caption };
     this.unsaved.set(row.id, entry);
     return this.attempt(
@@ -66,6 +82,7 @@ export class Detail {
         if (this.unsaved.get(row.id) === entry) this.unsaved.delete(row.id);
         if (this.row?.id === row.id && this.#typing) this.#typing = this.store.rows.get(row.id);
         this.show(this.store.rows.get(this.row?.id));
+        if (!this.unsaved.size) this.onSaved(row);
       },
       () => (entry.hasFailed = true),
     );
@@ -107,10 +124,11 @@ export class Detail {
       row.size && `${row.size.join("×")}, ${row.held_out ? "held out" : "trained"} at ${row.bucket.join("×")}`;
     const crops = row.crops.length > 1 && `${row.crops.length} random crops`;
     const loss = row.loss && `loss ×${row.loss.toFixed(2)} in ${this.store.about.loss_run}`;
-    setText(this.#facts, [sizes, crops, loss].filter(Boolean).join(" · "));
+    setText(this.#facts, [sizes, crops, row.is_masked && "masked", loss].filter(Boolean).join(" · "));
     const fixed = row.read_only && `The captions of ${row.read_only} cannot be edited here.`;
     this.#warnings.replaceChildren(...[...row.warnings, fixed].filter(Boolean).map((text) => el("li", {}, text)));
     this.copies.hidden = !row.group;
+    this.retouch.disabled = !row.digest || row.is_video || Boolean(this.store.about.locked);
     this.box.readOnly = Boolean(row.read_only || this.store.about.locked);
     if (this.#typing) return;
     const own = this.unsaved.get(row.id);

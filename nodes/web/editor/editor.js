@@ -4,12 +4,16 @@ import { api } from "../../../scripts/api.js";
 import { el, setText } from "../dom.js";
 import { SelectionTools, SharedTags } from "./changes.js";
 import { Detail } from "./detail.js";
+import { FixList } from "./fixes.js";
 import { Grid } from "./grid.js";
+import { retouch } from "./retouching.js";
 import { TagList } from "./tags.js";
 
 const PROGRESS = "anima_nodes.editor";
 const KEYS =
-  "Arrows move, Shift and Space select, Enter edits and saves, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
+  "Arrows move, Shift and Space select, Enter edits and saves, C crops, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
+const FIRST_TOOLS = { sheet: "Crop", "several people": "Crop", watermark: "Mask box", text: "Mask box" };
+const CAPTION_FIXES = { weights: "strip_weights", spellings: "unify_spellings" };
 const ANY = "any warning";
 const area = ({ size }) => (size ? size[0] * size[1] : 0);
 const ORDERS = {
@@ -29,6 +33,8 @@ export class Editor {
   group = "";
   isLoaded = false;
   #isRemoving = false;
+  #looking = null;
+  #onLooking = ({ detail }) => this.fixes.say(`${detail}…`);
   #search = el("input", { type: "search", placeholder: "Search names and captions", ariaLabel: "Search" });
   #warning = el("select", { ariaLabel: "Warning" });
   #order = el("select", { ariaLabel: "Order" }, ...Object.keys(ORDERS).map((name) => el("option", {}, name)));
@@ -43,28 +49,40 @@ export class Editor {
   constructor(page, store, onClose) {
     Object.assign(this, { page, store, onClose });
     this.grid = new Grid(store, () => this.#showSelection());
-    this.tags = new TagList((tag) => ((this.tools.tag.value = tag), this.#refilter()));
+    const knownTags = () => [...this.tags.all, ...store.about.known_tags];
+    this.tags = new TagList(
+      (tag) => {
+        this.tools.tag.value = tag;
+        this.#refilter();
+      },
+      (tags) => this.#removeTags(tags, this.grid.rows),
+    );
     this.tools = new SelectionTools(
       (action, values) => this.#change(action, [...this.grid.selected], values),
       () => this.grid.selectAll(),
       () => this.#remove(),
+      knownTags,
     );
-    this.shared = new SharedTags((tags) => {
-      const rows = [...store.rows.values()].filter(
-        (row) => !row.read_only && tags.some((tag) => row.tags.includes(tag)),
-      );
-      this.#change(
-        "remove_tags",
-        rows.map(({ id }) => id),
-        { tags },
-      );
+    this.shared = new SharedTags(store.title, (tags) => this.#removeTags(tags, [...store.rows.values()]));
+    this.fixes = new FixList({
+      onChoose: (kind) => this.#clearFilters("", kind),
+      onFix: (fix) => this.#fix(fix),
+      onSubject: () => this.#lookForOutliers(),
     });
+    this.fixes.subject.value = store.kind;
+    this.fixes.subject.value ||= "";
     this.detail = new Detail(store, {
       attempt: (work, onFailure) => this.#attempt(work, onFailure),
       onCopies: (group) => this.#clearFilters(group),
+      knownTags,
       onNext: () => this.grid.moveBy(1),
+      onRetouch: (id) => this.#retouch([id]),
+      onSaved: ({ name }) => this.#status.className && this.#say(`The caption of ${name} is saved.`),
     });
-    store.onChange = () => this.#show();
+    store.onChange = () => {
+      this.tags.learn([...store.rows.values()]);
+      this.#show();
+    };
     store.confirm = (message, question) => this.#ask(message, question);
     this.#search.oninput = this.#warning.onchange = this.#order.onchange = () => this.#refilter();
     const reload = el("button", { onclick: () => this.#load(), title: "Read the folder again" }, "Reload");
@@ -83,6 +101,7 @@ export class Editor {
         close,
       ),
       this.#locked,
+      this.fixes.element,
       this.shared.element,
       el("main", {}, this.tags.element, this.grid.element, el("aside", {}, this.detail.element, this.tools.element)),
       el("footer", {}, this.#status, el("span", { className: "dim" }, KEYS)),
@@ -113,6 +132,45 @@ export class Editor {
       (error) => this.isLoaded || this.grid.show([], error.message),
     );
     api.removeEventListener(PROGRESS, this.#onProgress);
+    if (this.isLoaded && this.fixes.subject.value) this.#lookForOutliers();
+  }
+
+  async #lookForOutliers() {
+    this.#looking?.abort();
+    const { signal } = (this.#looking = new AbortController());
+    api.addEventListener(PROGRESS, this.#onLooking);
+    this.fixes.say("Looking for the subject…");
+    let ending = "";
+    await this.store.lookForOutliers(this.fixes.subject.value, signal).catch((error) => (ending = error.message));
+    if (signal.aborted) return;
+    api.removeEventListener(PROGRESS, this.#onLooking);
+    this.fixes.say(ending);
+  }
+
+  #removeTags(tags, rows) {
+    const wanted = new Set(tags);
+    const ids = rows.filter((row) => !row.read_only && row.tags.some((tag) => wanted.has(tag))).map(({ id }) => id);
+    this.#change("remove_tags", ids, { tags });
+  }
+
+  async #fix({ kind, ids }) {
+    if (kind in FIRST_TOOLS) return this.#retouch(ids, FIRST_TOOLS[kind]);
+    if (kind !== "videos") return this.#change(CAPTION_FIXES[kind] ?? "remove", ids);
+    this.#say("Taking stills…");
+    await this.#attempt(async () => this.#sayDone("Done", await this.store.takeStills()));
+  }
+
+  /** Opens each image in turn, until the user cancels. */
+  async #retouch(ids, tool) {
+    await this.detail.save();
+    await this.#attempt(async () => {
+      for (const [n, id] of ids.entries()) {
+        const save = async (values) => this.#sayDone("Done", await this.store.edit("retouch", [id], values));
+        const options = { tool, left: ids.length - n - 1, save };
+        if (!(await retouch(this.page, this.store, this.store.rows.get(id), options))) break;
+      }
+    });
+    this.grid.element.focus();
   }
 
   #say(text, isTrouble = false) {
@@ -166,12 +224,14 @@ export class Editor {
   }
 
   async close() {
-    await this.detail.save();
+    await this.detail.saveAll();
     await this.store.settled();
     const lost = [...this.detail.unsaved.values()].map(({ row }) => row.name).join(", ");
     const question = { text: this.#status.textContent, yes: "Close anyway", no: "Stay" };
-    if (!lost || (await this.#ask(`The caption of ${lost} is not saved.`, question))) return this.onClose();
-    this.#showSelection();
+    if (lost && !(await this.#ask(`The caption of ${lost} is not saved.`, question))) return this.#showSelection();
+    this.#looking?.abort();
+    api.removeEventListener(PROGRESS, this.#onLooking);
+    this.onClose();
   }
 
   #onKey({ key, target, ctrlKey, metaKey, shiftKey }) {
@@ -181,14 +241,17 @@ export class Editor {
     else if (shortcut === "z" || shortcut === "y") this.#step(shortcut === "z" && !shiftKey);
     else if (key === "/" && !isTyping) this.#search.focus();
     else if (key === "Enter" && target === this.#search) this.grid.element.focus();
+    else if (key === "c" && inGrid && !shortcut) this.detail.retouch.click();
     else if (key === "Enter" && inGrid) this.detail.box.focus();
     else if ((key === "Delete" || (key === "Backspace" && metaKey)) && inGrid) this.#remove();
     else return false;
     return true;
   }
 
-  #clearFilters(group = "") {
-    this.#search.value = this.#warning.value = "";
+  #clearFilters(group = "", fix = "") {
+    this.#search.value = this.#warning.value = this.tags.group.value = "";
+    this.fixes.chosen = fix;
+    if (fix === "duplicates") this.#order.value = "Duplicates together";
     this.tags.chosen.clear();
     this.group = group;
     this.#refilter();
@@ -217,8 +280,13 @@ export class Editor {
     if (all.every(({ group }) => group !== this.group)) this.group = "";
     this.tags.forgetAllBut(all);
     const [text, kind] = [this.#search.value.trim().toLowerCase(), this.#warning.value];
+    this.fixes.show(about.fixes, Boolean(about.locked));
+    this.fixes.element.hidden = !this.isLoaded;
+    this.grid.best = new Set(about.fixes.flatMap(({ kept }) => kept));
+    const toFix = this.fixes.ids;
     const rows = all.filter(
       (row) =>
+        (!toFix || toFix.has(row.id)) &&
         (!this.group || row.group === this.group) &&
         (!kind || row.warnings.some((warning) => kind === ANY || kindOf(warning) === kind)) &&
         (!text || `${row.name}\n${row.caption}`.toLowerCase().includes(text)) &&
@@ -227,7 +295,8 @@ export class Editor {
     const byLoss = this.#order.options[1];
     Object.assign(byLoss, {
       disabled: !about.loss_run,
-      title: about.loss_run ? `In ${about.loss_run}` : "After training",
+      title: about.loss_run ? `In ${about.loss_run}` : "",
+      label: about.loss_run ? "Highest loss" : "Highest loss (needs a run of 50 samples on these images)",
     });
     const whyEmpty = all.length
       ? "No image matches."
@@ -239,7 +308,7 @@ export class Editor {
     this.shared.show(about.shared, Boolean(about.locked));
     const total = `${all.length.toLocaleString("en")} image${all.length === 1 ? "" : "s"}`;
     setText(this.#count, rows.length < all.length ? `${rows.length.toLocaleString("en")} of ${total}` : total);
-    this.#clear.hidden = !(text || kind || this.group || this.tags.chosen.size);
+    this.#clear.hidden = !(text || kind || toFix || this.group || this.tags.group.value || this.tags.chosen.size);
     Object.assign(this.#locked, { hidden: !about.locked, textContent: `You can look, but not edit. ${about.locked}` });
     for (const [button, label] of [
       [this.#undo, about.undo],

@@ -7,6 +7,8 @@ const [LEAST_WIDTH, HEIGHT, SPARE_ROWS, SETTLE_MS] = [150, 206, 1, 60];
 export class Grid {
   rows = [];
   selected = new Set();
+  /** The best of each group of copies. */
+  best = new Set();
   /** The id that the keys move from, and that of the other end of a range. */
   current = null;
   anchor = null;
@@ -117,7 +119,8 @@ export class Grid {
     const loss = this.showsLoss && row.loss && `loss ×${row.loss.toFixed(2)}`;
     const marks = [
       !row.digest && "skipped",
-      row.group && "duplicate",
+      row.group && (this.best.has(row.id) ? "best copy" : "duplicate"),
+      row.is_masked && "masked",
       row.held_out && "held out",
       row.is_video && "video",
       loss,

@@ -3,12 +3,12 @@
 import { api } from "../../../scripts/api.js";
 import { call } from "../server.js";
 
-const post = (route, body) =>
-  call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
+const post = (route, body, signal) =>
+  call(route, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal });
 
 export class Store {
   rows = new Map();
-  about = { shared: [], locked: "" };
+  about = { shared: [], fixes: [], known_tags: [], locked: "" };
   #queue = Promise.resolve();
   onChange = () => {};
   /** Gets a conflict's message, and resolves to whether to go on. */
@@ -23,6 +23,12 @@ export class Store {
       .map((id) => this.prompt[id]?.inputs.path)
       .filter((path) => typeof path === "string")
       .join(", ");
+  }
+
+  /** What the first node says that its images show. */
+  get kind() {
+    const { kind, subject } = this.prompt[this.nodes[0]]?.inputs ?? {};
+    return kind ?? subject ?? "";
   }
 
   #take({ rows, order, ...about }) {
@@ -92,8 +98,21 @@ export class Store {
     return this.#change("step", (force) => ({ undo, force }), question);
   }
 
-  tokensOf(id, caption) {
-    return post(`editor/${this.about.session}/tokens_of`, { id, caption });
+  takeStills() {
+    return this.#change("take_stills", () => ({}), () => ({ text: "", yes: "Try again", no: "Cancel" }));
+  }
+
+  /** Calls an action that changes nothing. */
+  async ask(action, values, signal) {
+    const answer = await post(`editor/${this.about.session}/${action}`, values, signal);
+    if (answer.is_stale) throw new Error("ComfyUI has restarted. Press Reload.");
+    if (answer.error) throw new Error(answer.error);
+    return answer;
+  }
+
+  async lookForOutliers(kind, signal) {
+    await this.ask("look_for_outliers", { kind, client: api.clientId ?? "" }, signal);
+    await this.#change("news", () => ({}));
   }
 
   imageAddress(row, isLarge = false) {

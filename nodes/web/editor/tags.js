@@ -1,6 +1,7 @@
 /** The list of tags with their counts. Choosing one filters the grid by it. */
 
 import { el } from "../dom.js";
+import { once } from "./changes.js";
 
 const MOST_SHOWN = 300;
 /** A part of a sentence, between its commas. */
@@ -15,6 +16,7 @@ function countTags(rows) {
 export class TagList {
   /** Each tag of the filter, with whether images must have it, or lack it. */
   chosen = new Map();
+  all = [];
   #counts = [];
   #search = el("input", {
     type: "search",
@@ -23,9 +25,15 @@ export class TagList {
     oninput: () => this.#draw(),
   });
   #list = el("div", { className: "list" });
-  element = el("section", { className: "tags", ariaLabel: "Tags" }, this.#search, this.#list);
+  /** Each tag's group, such as hair or clothes. */
+  #groups = new Map();
+  group = el("select", { ariaLabel: "Group of tags" });
+  #remove = el("button", { hidden: true, title: "From the images that are shown" }, "Remove these tags");
+  element = el("section", { className: "tags", ariaLabel: "Tags" }, this.#search, this.group, this.#list, this.#remove);
 
-  constructor(onChoose) {
+  constructor(onChoose, onRemove) {
+    this.group.onchange = () => onChoose("");
+    this.#remove.onclick = once(() => onRemove(this.#listed()));
     this.#list.onclick = ({ target, shiftKey }) => {
       const tag = target.closest("button")?.value;
       if (tag === undefined) return;
@@ -33,6 +41,7 @@ export class TagList {
       onChoose(tag);
     };
     this.element.onkeydown = (event) => {
+      if (event.target === this.group) return;
       const stops = [this.#search, ...this.#list.querySelectorAll("button")];
       const next = stops[stops.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
       if (next) event.preventDefault();
@@ -45,7 +54,19 @@ export class TagList {
     for (const tag of this.chosen.keys()) if (!rows.some(({ tags }) => tags.includes(tag))) this.chosen.delete(tag);
   }
 
-  matches({ tags }) {
+  /** All of the dataset's tags, the commonest first, and their groups. */
+  learn(rows) {
+    this.all = countTags(rows).map(([tag]) => tag);
+    this.#groups = new Map();
+    for (const { tags, tag_groups } of rows) tags.forEach((tag, n) => this.#groups.set(tag, tag_groups[n]));
+    const chosen = this.group.value;
+    const groups = [...new Set(this.#groups.values())].filter(Boolean).sort();
+    this.group.replaceChildren(el("option", { value: "" }, "All tags"), ...groups.map((one) => el("option", {}, one)));
+    this.group.value = groups.includes(chosen) ? chosen : "";
+  }
+
+  matches({ tags, tag_groups }) {
+    if (this.group.value && !tag_groups.includes(this.group.value)) return false;
     return [...this.chosen].every(([tag, isWanted]) => tags.includes(tag) === isWanted);
   }
 
@@ -55,10 +76,18 @@ export class TagList {
     this.#draw();
   }
 
+  #listed() {
+    const text = this.#search.value.trim().toLowerCase();
+    const isListed = ([tag, count]) =>
+      (!this.group.value || this.#groups.get(tag) === this.group.value) &&
+      (text ? tag.toLowerCase().includes(text) : count > 1 || !PROSE.test(tag));
+    return this.#counts.filter(isListed).map(([tag]) => tag);
+  }
+
   #draw() {
-    const [text, counts] = [this.#search.value.trim().toLowerCase(), new Map(this.#counts)];
-    const isListed = (tag) => (text ? tag.toLowerCase().includes(text) : counts.get(tag) > 1 || !PROSE.test(tag));
-    const found = [...counts.keys()].filter((tag) => !this.chosen.has(tag) && isListed(tag));
+    const counts = new Map(this.#counts);
+    const found = this.#listed().filter((tag) => !this.chosen.has(tag));
+    this.#remove.hidden = !this.group.value;
     const focused = this.#list.querySelector(":focus")?.value;
     const buttons = [...this.chosen.keys(), ...found.slice(0, MOST_SHOWN)].map((tag, index) => {
       const lacks = this.chosen.get(tag) === false;

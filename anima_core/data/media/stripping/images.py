@@ -11,9 +11,12 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 from PIL import ExifTags, Image
 
+from ....base.marks import MASK
+from ..animations import is_animated, timed_frames
 from ..image_files import open_image
 from ..images import Layers, decode_layers, png_bytes
 
@@ -32,6 +35,7 @@ _PLAIN_JFIF = b"JFIF\0\1\1\0\0\1\0\1\0\0"
 _ADOBE_BYTES = 12
 
 _PNG_CHUNKS = {b"IHDR", b"PLTE", b"IDAT", b"tRNS", b"gAMA", b"cHRM", b"sRGB", b"cICP", b"iCCP"}
+_PAINTED_MASK = b"tEXt", f"Comment\0{MASK}".encode()
 _WEBP_CHUNKS = {b"VP8X", b"ICCP", b"ALPH", b"VP8 ", b"VP8L"}
 _WEBP_PROFILE_AND_ALPHA, _WEBP_EXIF = 0x30, 0x08
 """Flags in VP8X."""
@@ -81,7 +85,7 @@ def _stripped_png(data: bytes, exif: bytes) -> bytes:
         position += length + 12
         if kind == b"iCCP":
             body = b"ICC\0" + body.partition(b"\0")[2]  # its name is free text
-        if kind in _PNG_CHUNKS:
+        if kind in _PNG_CHUNKS or (kind, body) == _PAINTED_MASK:
             parts.append(_png_chunk(kind, body))
         if kind == b"IHDR" and exif:
             parts.append(_png_chunk(b"eXIf", exif))
@@ -130,9 +134,23 @@ def _decoded(data: bytes) -> Layers:
     return layers
 
 
+def _as_apng(image: Image.Image) -> bytes:
+    frames = []
+    ends = [0.0]
+    for (colour, alpha), until in timed_frames(image):
+        frames.append(Image.merge("RGBA", [*colour.split(), alpha or Image.new("L", colour.size, 255)]))
+        frames[-1].info = {}
+        ends.append(until * 1000)
+    durations = [round(end - start) for start, end in pairwise(ends)]
+    frames[0].save(buffer := io.BytesIO(), "PNG", save_all=True, append_images=frames[1:], duration=durations)
+    return buffer.getvalue()
+
+
 def stripped_image(data: bytes) -> bytes:
     """Any other format, and a file whose listed parts do not give its pixels, becomes a PNG of those."""
     image = open_image(io.BytesIO(data))
+    if is_animated(image):
+        return _as_apng(image)
     layers = _decoded(data)
     if strip := _STRIPPERS.get(image.format or ""):
         with suppress(Exception):  # decoders raise many exception types
