@@ -56,6 +56,18 @@ task = text
 """Any name is read here. The model's family checks it."""
 
 
+def note_timestep_range(values: Mapping[str, Any], note: Callable[[str], None]) -> None:
+    """Say so if musubi-tuner would squeeze a bell-shaped distribution into the range."""
+    is_musubi_file = values.keys() & {"task", "dit"} and "run_file_version" not in values
+    has_range = values.get("min_timestep") or values.get("max_timestep", 1000) != 1000
+    is_bell = values.get("timestep_sampling") in ("sigmoid", "shift", "flux_shift")
+    if is_musubi_file and has_range and is_bell and not values.get("preserve_distribution_shape"):
+        note(
+            "min_timestep and max_timestep truncate the timestep distribution. Without preserve_distribution_shape, "
+            "musubi-tuner rescales it to that range instead."
+        )
+
+
 def is_musubi_dataset(table: Mapping[str, Any]) -> bool:
     return bool(table.keys() & _SOURCE_KEYS.keys())
 

@@ -196,6 +196,7 @@ def _run(document: Mapping[str, Any], flags: Mapping[str, Any], locate: Locate, 
         values = {key: value for key, value in values.items() if key != "masked_loss" or value}
     if not (tables or values.get("dataset_config")):
         values = without_unused_masks(values, note)
+    musubi.note_timestep_range(values, note)
     groups = _grouped(values, note, problems)
     settings = read_settings(groups, context.locate, note, family.sampler, problems)
     files = _files(groups, values, family, context)

@@ -23,7 +23,7 @@ from ..sampling.euler import Sampler
 from ..training.optim.kinds import KINDS
 from ..training.settings import METHODS, TrainSettings
 from .arguments import spelled_literals
-from .guis.translation import own_network_args
+from .guis.translation import not_implemented, own_network_args
 from .literals import spelled
 from .prompt_file import listed_prompts, read_prompts
 from .run_keys import RUN_KEYS
@@ -77,6 +77,19 @@ def _network_args(given: Mapping[str, Any], note: Callable[[str], None], problem
     return fields
 
 
+def _without_lacking(given: Mapping[str, Any], trains_text: bool, note: Callable[[str], None]) -> dict[str, Any]:
+    """Take out the `network_args` that are usually idle, where they would change what is learned."""
+    lacking = {}
+    if given.get("dora_wd"):
+        lacking["wd_on_output"] = "DoRA's magnitudes along the output axis"
+    if trains_text:
+        lacking["loraplus_text_encoder_lr_ratio"] = "a LoRA+ ratio of the text encoder's own"
+    left_out = [key for key in lacking if given.get(key)]
+    for key in left_out:
+        note(not_implemented(lacking[key], key))
+    return {key: value for key, value in given.items() if key not in left_out}
+
+
 def _settle_text_encoder(groups: Groups, note: Callable[[str], None], problems: Problems) -> None:
     text = groups["text_encoder"]
     if groups["special"].get("unet_only"):
@@ -121,7 +134,8 @@ def _adapter(builder: _Builder, note: Callable[[str], None]) -> LoraSettings | N
     given_names = {name for name, value in groups.pop("fine_tune", {}).items() if value is not False}
     if idle := [key for key, f in RUN_KEYS.fields.items() if f.group == "fine_tune" and f.name in given_names]:
         note(no_effect(idle, "it is for full fine-tunes. An adapter's rates are network_reg_lrs"))
-    arguments = _network_args(special.get("network_args", {}), note, problems)
+    trains_text = any(map(groups["text_encoder"].get, ("beside", "only")))
+    arguments = _network_args(_without_lacking(special.get("network_args", {}), trains_text, note), note, problems)
     targets = replace(arguments.pop("targets"), **groups["targets"])
     groups["lora"] = given | {"kind": special.get("module", "lora")} | arguments
     lora: LoraSettings = builder.build(LoraSettings, "lora", targets=targets)

@@ -224,3 +224,17 @@ def test_the_forks_lokr_has_its_own_factor_and_shift(read_config):
         3,
     )
     assert read_config(lines + "network_args = ['lokr_factor=4', 'dropout=undefined']").settings.lora.factor == 4
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("num_processes = 2", "(num_processes), which is not implemented"),
+        ("prefer_json_caption = true", "(prefer_json_caption), which is not implemented"),
+        ("network_args = ['dora_wd=True', 'wd_on_output=True']", "(wd_on_output), which is not implemented"),
+        ("task = 't2v-A14B'\ntimestep_sampling = 'shift'\nmin_timestep = 875", "musubi-tuner rescales it"),
+    ],
+)
+def test_what_changes_the_result_is_not_called_idle(read_config, observer, lines, words):
+    read_config(LEAST + lines)
+    assert words in observer.text

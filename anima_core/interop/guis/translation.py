@@ -77,6 +77,10 @@ def _move_arguments(values: Values, before: Mapping[str, Any], tool: Tool, idle:
             add_arguments(values, rule["into"], given)
 
 
+def not_implemented(feature: str, key: str) -> Note:
+    return Note(f"This run trains without {feature} ({key}), which is not implemented.", Kind.NOT_IMPLEMENTED, [key])
+
+
 def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]], note: Callable[[str], None]) -> bool:
     """Note or refuse a key, if the tool lists it."""
     if reason := listed(key, tool.refused):
@@ -84,11 +88,7 @@ def _accounted_for(key: str, value: Any, tool: Tool, idle: dict[str, list[str]],
             raise unsupported(key, value, reason)
     elif feature := listed(key, tool.without):
         if tool.is_on(key, value):
-            note(
-                Note(
-                    f"This run trains without {feature} ({key}), which is not implemented.", Kind.NOT_IMPLEMENTED, [key]
-                )
-            )
+            note(not_implemented(feature, key))
     elif reason := listed(key, tool.idle) or (listed(key, tool.options) and FEATURE_IS_OFF):
         idle[reason].append(key)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ import yaml
 from ...base.errors import AnimaError, first_line
 from ...base.text_file import MAX_BYTES, read_text
 from ...base.toml_file import nested_too_deeply, read_toml, require_bounded
+from ..guis.tools import names_in
 
+_RUN_FILE_KEYS = ("pretrained_model_name_or_path", "dit", "network_module", "dataset_config", "train_data_dir")
 _FORMATS = {".toml": "TOML", ".json": "JSON", ".jsonc": "JSON", ".yaml": "YAML", ".yml": "YAML"}
 _HINTS = {
     r"\\": "Write Windows paths with forward slashes.",
@@ -40,6 +42,11 @@ def format_of(path: Path) -> str:
 def lower_keys(table: object) -> dict[str, Any]:
     """Return a table with its keys in lower case. Anything else gives an empty one."""
     return {str(key).lower(): value for key, value in table.items()} if isinstance(table, dict) else {}
+
+
+def has_run_file_keys(document: Mapping[str, Any]) -> bool:
+    """Whether it has a key that only run files have, so that another tool's keys in it are mistakes."""
+    return not names_in(document).isdisjoint(_RUN_FILE_KEYS)
 
 
 def _syntax_error(error: Exception, content: str) -> str:

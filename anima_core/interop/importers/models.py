@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from ...base.errors import AnimaError
 from ...base.notes import Kind, with_advice
-from ...families import likely_family
+from ...families.wan.family import WAN, WAN_5B
+from ...families.wan.run_file import TASK_5B
 from .table import Table
 from .translation import Translation
 
@@ -20,22 +22,21 @@ ANIMA_FILES = {
 }
 """Where `anima download models` puts them."""
 _MAX_TOKENS = 512
-_WAN_22 = r"wan.?2[._]?2|a14b|ti2v|(high|low)_noise"
+_WAN_22 = r"wan.?2[._]?2|a14b|(high|low)[_ -]?noise"
 _OTHER_WANS = {
-    _WAN_22: "Wan 2.2",
     r"flf2v": "Wan 2.1 FLF2V",
     r"vace": "Wan VACE",
     r"wan[\d._-]*fun": "Wan Fun",
+    r"s2v": "Wan 2.2 S2V",
+    r"wan[\d._-]*animate": "Wan 2.2 Animate",
 }
 
 
 def refuse_model(label: str, name: str) -> NoReturn:
     """Stop at once, since the other keys mean nothing for our models."""
-    instead = (
-        " For Wan 2.2, start from a template or a musubi-tuner run file." if re.search(_WAN_22, name.lower()) else ""
-    )
     raise AnimaError(
-        f"{label} says that this config trains {name}. This tool's configs are imported for Anima and Wan 2.1.{instead}"
+        f"{label} says that this config trains {name}. Anima Nodes trains Anima, and the text-to-video and "
+        "image-to-video models of Wan 2.1 and 2.2."
     )
 
 
@@ -47,17 +48,32 @@ def start_anima(t: Translation, table: Table, max_tokens: int = _MAX_TOKENS) -> 
     t.set(table, "", qwen3_max_token_length=max_tokens, t5_max_token_length=max_tokens)
 
 
-def start_wan(t: Translation, label: str, name: str, is_i2v: bool = False) -> str | None:
-    """Refuse other variants, and return the task if the model's name tells it."""
-    t.family = likely_family(None, "wan")
+def wan_task(name: str) -> str | None:
+    """Read a Wan model's task from its name, if that tells it."""
+    name = name.lower()
+    if re.search(r"ti2v|(?<!\d)5b", name):
+        return TASK_5B
+    if re.search(_WAN_22, name):
+        return next((f"{kind}-A14B" for kind in ("i2v", "t2v") if kind in name), None)
+    if "i2v" in name:
+        return "i2v-14B"
+    if re.search(r"1[._]3b", name):
+        return "t2v-1.3B"
+    return "t2v-14B" if "14b" in name else None
+
+
+def has_experts(task: str | None) -> bool:
+    return task in ("t2v-A14B", "i2v-A14B")
+
+
+def start_wan(t: Translation, label: str, name: str, task: str | None) -> None:
+    """Choose the family, and refuse a model whose name shows another variant."""
     for pattern, variant in _OTHER_WANS.items():
         if re.search(pattern, name.lower()):
             refuse_model(label, variant)
-    if is_i2v or "i2v" in name.lower():
-        return "i2v-14B"
-    if re.search(r"1[._]3b", name.lower()):
-        return "t2v-1.3B"
-    return "t2v-14B" if "14b" in name.lower() else None
+    t.family = WAN_5B if task == TASK_5B else WAN
+    if task == TASK_5B:
+        t.values["target_fps"] = WAN_5B.frame_rate
 
 
 def use_published_anima(t: Translation, label: str, named: Path) -> None:
@@ -70,16 +86,38 @@ def use_published_anima(t: Translation, label: str, named: Path) -> None:
         t.to_do.append(with_advice(cause, "`anima download models` fetches them.", Kind.MISSING_MODEL))
 
 
-def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None) -> None:
-    """Name ComfyUI's repackaged files, for a config that names a model in diffusers' layout."""
-    is_i2v = task == "i2v-14B"
-    height = "720p" if "720p" in named.name.lower() else "480p"
-    variant = f"i2v_{height}_14B" if is_i2v else (task or "t2v-14B").replace("-", "_")
-    model = named if is_single_file(named) else Path(f"models/diffusion_models/wan2.1_{variant}_bf16.safetensors")
-    files = {"dit": model, "t5": Path("models/text_encoders/umt5_xxl_fp16.safetensors")}
-    files |= {"vae": Path("models/vae/wan_2.1_vae.safetensors")}
-    files |= {"clip": Path("models/clip_vision/clip_vision_h.safetensors")} if is_i2v else {}
+def _repackaged_model(named: Path, task: str | None, expert: str) -> Path:
+    if task == TASK_5B:
+        name = "wan2.2_ti2v_5B_fp16"
+    elif task and has_experts(task):
+        name = f"wan2.2_{task[:3]}_{expert}_noise_14B_fp8_scaled"
+    elif task == "i2v-14B":
+        height = "720p" if "720p" in named.name.lower() else "480p"
+        name = f"wan2.1_i2v_{height}_14B_bf16"
+    else:
+        name = f"wan2.1_{(task or 't2v-14B').replace('-', '_')}_bf16"
+    return Path(f"models/diffusion_models/{name}.safetensors")
+
+
+def use_repackaged_wan(t: Translation, label: str, named: Path, task: str | None, experts: Sequence[str]) -> None:
+    """Name ComfyUI's repackaged files, for a config that names a model in diffusers' layout.
+
+    `experts` are those of A14B that are trained: "low", "high", or both in that order.
+    """
+    if len(experts) == 2:
+        denoisers = {
+            "dit": _repackaged_model(named, task, "low"),
+            "dit_high_noise": _repackaged_model(named, task, "high"),
+        }
+    else:
+        denoisers = {"dit": named if is_single_file(named) else _repackaged_model(named, task, "".join(experts))}
+    vae = "wan2.2_vae" if task == TASK_5B else "wan_2.1_vae"
+    files = denoisers | {"t5": Path("models/text_encoders/umt5_xxl_fp16.safetensors")}
+    files["vae"] = Path(f"models/vae/{vae}.safetensors")
+    if task == "i2v-14B":
+        files["clip"] = Path("models/clip_vision/clip_vision_h.safetensors")
     t.values |= files | ({"task": task} if task else {})
-    cause = f"{label} is {named.name}, and Wan in diffusers' layout is not read. The run expects {model.name}."
+    expected = " and ".join(file.name for file in denoisers.values())
+    cause = f"{label} is {named.name}, and Wan in diffusers' layout is not read. The run expects {expected}."
     advice = f"Point {', '.join(files)} at ComfyUI's repackaged files or at Wan's own."
     t.to_do.append(with_advice(cause, advice, Kind.MISSING_MODEL))

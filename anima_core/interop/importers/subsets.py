@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...data.media.buckets import SIZE_MULTIPLE, Size
+from ...data.media.buckets import Size
 
 _MOST_MERGED = 20
 _CLOSE_ENOUGH = 0.02
@@ -26,15 +26,15 @@ class Subset:
     def is_trained(self) -> bool:
         return not self.values.get("validation_split")
 
-    def as_table(self, merged: int, note: Callable[[str], None]) -> dict[str, Any]:
-        """Make its table, for epochs that are `merged` of the tool's."""
+    def as_table(self, merged: int, multiple: int, note: Callable[[str], None]) -> dict[str, Any]:
+        """Make its table, for epochs that are `merged` of the tool's, and sides in multiples of `multiple`."""
         wanted = self.repeats * merged if self.is_trained else 1
         if not math.isclose(wanted, _whole(wanted)):
             note(f"{self.name}: {wanted:.3g} repeats became {_whole(wanted)}.")
-        sizes = [[_whole(side / SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size] for size in self.sizes]
+        sizes = [[_whole(side / multiple) * multiple for side in size] for size in self.sizes]
         for asked, taken in zip(self.sizes, sizes, strict=True):
             if list(asked) != taken:
-                note("The resolution {}x{} became {}x{}, in multiples of {}.".format(*asked, *taken, SIZE_MULTIPLE))
+                note("The resolution {}x{} became {}x{}, in multiples of {}.".format(*asked, *taken, multiple))
         own = {"num_repeats": _whole(wanted), "resolution": sizes[0], "extra_resolutions": sizes[1:] or None}
         return {key: value for key, value in (self.values | own).items() if value is not None}
 

@@ -78,6 +78,6 @@ def set_nearest(
     values = logit_normal(round(float(scales[row - 1]), 2), shift) if row else uniform(shift)
     t.set(table, keys, **values, **between(*limits))
     t.differs.append(
-        f"{table.labels(keys)}: we lack that timestep distribution, so the run has the nearest one. The share "
-        f"of timesteps below any level differs by up to about {float(gaps.min()):.1%}."
+        f"{table.labels(keys) or 'The timesteps'}: we lack that timestep distribution, so the run has the nearest "
+        f"one. The share of timesteps below any level differs by up to about {float(gaps.min()):.1%}."
     )

@@ -13,6 +13,7 @@ from ...base.values import Parser
 from ...data.media.buckets import Size
 from ...families import likely_family
 from ...families.contract import Family
+from ...families.wan.family import Wan
 from ...training.run import Run
 from ..dataset_file import Locate
 from ..literals import spelled
@@ -53,7 +54,7 @@ class Translation(Ledger):
 
     @property
     def is_wan(self) -> bool:
-        return self.family.name == "wan"
+        return isinstance(self.family, Wan)
 
     @property
     def is_adapter(self) -> bool:
@@ -151,7 +152,9 @@ class Translation(Ledger):
                 f"Repeats are whole numbers here, and count for each resolution. So one epoch is {merged} of "
                 f"{self.tool}'s{(': ' if fewer else '')}{_shown(fewer)}."
             )
-        tables = [(one.name, one.as_table(merged, self.differs.append)) for one in self.subsets]
+        tables = [
+            (one.name, one.as_table(merged, self.family.size_multiple, self.differs.append)) for one in self.subsets
+        ]
         self.carried += [f"{name} -> {_shown(table)}" for name, table in tables]
         return [{"subsets": [self._plain(table)]} for _, table in tables]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -77,14 +78,47 @@ def remapped(file: AdapterFile, family: Family[Any], made_for: int, depth: int, 
     return replace(file, layers=layers, metadata={**file.metadata, DEPTH_KEY: str(depth)})
 
 
+def _for_other_variant(file: AdapterFile, family: Family[Any], model: nn.Module) -> list[str]:
+    """List the layers that only another variant of the model has, such as Wan 2.1's for an image's CLIP features.
+
+    That variant's first layer may also take more channels.
+    """
+    shapes = {key.removesuffix(".weight"): tuple(p.shape) for key, p in model.named_parameters()}
+    absent = [path for path in file.layers if path.removesuffix(".bias") not in shapes]
+    if not absent:
+        return []
+    possible = set(family.layer_paths(len(family.blocks(model))))
+    lacking = [path for path in absent if path.removesuffix(".bias") in possible]
+
+    def takes_more(path: str) -> bool:
+        theirs = file.layers[path].shape
+        ours = shapes[path]
+        return len(ours) > 2 and theirs[:1] == ours[:1] and math.prod(theirs) > math.prod(ours)
+
+    wider = [path for path in file.layers if path in shapes and family.block_of(path) is None and takes_more(path)]
+    return lacking + wider if lacking else []
+
+
 def fitted(
     file: AdapterFile, family: Family[Any], model: nn.Module, note: Callable[[str], None], made_for: int = 0
 ) -> AdapterFile:
-    """Check an adapter against a model, and remap it with a note if needed. `made_for` overrides its detected depth."""
+    """Check an adapter against a model. It is remapped, or loses another variant's layers, with a note if needed.
+
+    `made_for` overrides its detected depth.
+    """
     depth = len(family.blocks(model))
     made_for = made_for or family.adapter_depth(list(file.layers), file.metadata, depth)
     file = remapped(file, family, made_for, depth)
+    left_out = _for_other_variant(file, family, model)
+    if kept := {path: update for path, update in file.layers.items() if path not in left_out}:
+        file = replace(file, layers=kept)
     require_shapes(file.layers, {key: tuple(p.shape) for key, p in model.named_parameters()}, file.name)
+    if left_out:
+        kinds = dict.fromkeys(re.sub(r"^blocks\.\d+\.|(\.\d+)?(\.bias)?$", "", path) for path in left_out)
+        note(
+            f"{file.name} is for another variant of this model. The rest of it is used, without its changes to "
+            f"layers that this one lacks: {', '.join(kinds)}."
+        )
     for message in file.notes:
         note(message)
     if made_for != depth:

@@ -8,6 +8,8 @@ import yaml
 
 from anima_core import AnimaError
 from anima_core.interop.importers import import_config
+from anima_core.interop.run_file import read_run_file
+from anima_core.jobs.importing import import_to_file
 
 from .configs import (
     density_gap,
@@ -104,10 +106,77 @@ def test_wan(tmp_path):
     assert run.settings.previews.prompts[0].frame_count == 37 and not run.settings.lora.targets.modulation
 
 
+def wan_22(folder, arch, **parts):
+    """Import it, and check that the written run file says the same."""
+    imported = import_to_file(edited(toolkit(folder, **parts), ("arch: anima", f"arch: {arch}")), folder / "run.toml")
+    assert read_run_file(folder / "run.toml", print) == imported.run and not says(imported.no_counterpart, "Unknown")
+    return imported
+
+
+def test_both_experts_get_half_of_the_batches(tmp_path):
+    imported = wan_22(tmp_path, "wan22_14b:t2v", train="switch_boundary_every: 10, timestep_type: linear")
+    files = imported.run.files
+    assert files.task == "t2v-A14B" and "t2v_low" in files.model.name and "t2v_high" in files.high_noise_model.name
+    assert density_gap(imported.run, torch.cat([UNIFORM * 0.875, 0.875 + UNIFORM / 8])) < 0.08
+    assert says(imported.differs, "switch_boundary_every = 10") and says(imported.differs, "a LoRA for each expert")
+
+
+@pytest.mark.parametrize(("off", "expert", "limits"), [("low", "high", (875, 1000)), ("high", "low", (0, 875))])
+def test_one_expert_trains_its_own_timesteps(tmp_path, off, expert, limits):
+    parts = {"train": "timestep_type: shift, max_denoising_steps: 500", "sample": "ctrl_img: a.png"}
+    run = wan_22(tmp_path, "wan22_14b_i2v", model=f"model_kwargs: {{train_{off}_noise: false}}", **parts).run
+    noise = run.settings.noise
+    assert f"i2v_{expert}" in run.files.model.name and not (run.files.high_noise_model or run.files.image_encoder)
+    assert (noise.min_timestep, noise.max_timestep) == limits and noise.discrete_flow_shift == 5
+    assert run.settings.previews.prompts[0].image_path.endswith("a.png")
+
+
+@pytest.mark.parametrize("from_image", [False, True])
+def test_the_5b(tmp_path, from_image):
+    run = wan_22(tmp_path, "wan22_5b", data=f"num_frames: 41, do_i2v: {from_image}").run
+    assert (run.family, run.files.vae.stem, run.settings.start_frame.is_given) == ("wan5b", "wan2.2_vae", from_image)
+    assert (run.sources[0].clips.rate, run.sources[0].buckets.step) == (24, 32)
+
+
+@pytest.mark.parametrize(
+    ("trigger", "data", "train", "text"),
+    [
+        ("f0x", "trigger_word: other, caption_dropout_rate: 0.5", "", "f0x"),
+        ("", "", "", ""),
+        ("f0x", "is_reg: true", "", ""),
+        ("f0x", "cache_text_embeddings: true", "", "f0x, a fox, snow"),
+        ("f0x", "", "cache_text_embeddings: true", "f0x, a fox, snow"),
+    ],
+)
+def test_an_unloaded_text_encoder_trains_no_captions(tmp_path, trigger, data, train, text):
+    path = toolkit(tmp_path, data=data, train=f"unload_text_encoder: true, {train}")
+    imported = import_config(edited(path, ("trigger_word: f0x", f"trigger_word: '{trigger}'")))
+    source = imported.run.sources[0]
+    assert set(source.wording.texts("a fox, snow")) == {text} and not source.caption_dropout
+    assert says(imported.differs, "unload_text_encoder") == ("fox" not in text)
+
+
+def test_keys_that_change_the_result_are_not_called_idle(tmp_path):
+    train = "min_snr_gamma: 5, start_step: 100, single_item_batching: true, batch_size: 4, unet_lr: 1"
+    imported = import_config(toolkit(tmp_path, train=train, data="shuffle_tokens: true, cache_text_embeddings: true"))
+    assert all(says(imported.no_counterpart, key, "is left out") for key in ("min_snr_gamma", "start_step"))
+    assert says(imported.differs, "single_item_batching", "4 times")
+    assert (imported.run.settings.optimizer.learning_rate, imported.run.sources[0].captions.variants) == (2e-4, 1)
+
+
+@pytest.mark.parametrize(("is_old", "scale"), [(True, 0.25), (False, 1)])
+def test_wans_older_lokr_keeps_its_alpha(tmp_path, is_old, scale):
+    path = toolkit(tmp_path, network=f"lokr_full_rank: false, old_lokr_format: {is_old}")
+    assert scale_of(run_of(edited(path, ("arch: anima", "arch: wan21"), ("type: lora", "type: lokr")))) == scale
+
+
 @pytest.mark.parametrize(
     ("edit", "name"),
     [
-        (("arch: anima", "arch: wan22_14b"), "trains wan22_14b"),
+        (("arch: anima", "arch: ltx2"), "trains ltx2"),
+        (("arch: anima", "low_vram: true"), "needs model.arch"),
+        (("anima-diffusers, arch: anima", "Wan2.2-TI2V-5B, arch: wan21"), "names Wan 2.2"),
+        (("arch: anima", "arch: wan22_14b, model_kwargs: {train_high_noise: no, train_low_noise: no}"), "both off"),
         (("arch: anima", "is_flux: true"), "trains FLUX"),
         (("sd_trainer", "concept_slider"), "training a slider"),
         (("folder_path: foxes", "folder_path: foxes, network_weight: -1"), "training a slider"),

@@ -108,6 +108,28 @@ def test_wan(tmp_path):
     assert density_gap(run, sigmas[(sigmas > 0.2) & (sigmas < 0.9)]) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("folder", "keys", "task", "model"),
+    [
+        ("Wan2.2-T2V-A14B", "transformer_path = '/m/low_noise_model'", "t2v-A14B", "low_noise_model/diffusion_"),
+        ("Wan2.2-I2V-A14B", "min_t = 0.9", "i2v-A14B", "high_noise_model/diffusion_"),
+        ("wan", "transformer_path = 'wan2.2_i2v_low_noise_14B_fp16.safetensors'", "i2v-A14B", "i2v_low_noise_14B"),
+        ("Wan2.2-TI2V-5B", "", "ti2v-5B", "5B/diffusion_pytorch_model-00001-of-00003"),
+    ],
+)
+def test_wan_22(tmp_path, folder, keys, task, model):
+    files = run_of(edited(pipe(tmp_path, model=keys), *WAN, ("Wan2.1-I2V-14B-480P", folder))).files
+    assert files.task == task and model in files.model.as_posix() and not files.image_encoder
+    assert files.vae.name == ("Wan2.2_VAE.pth" if "5B" in task else "Wan2.1_VAE.pth")
+
+
+def test_the_5b_is_told_by_its_folder_and_gets_its_own_rate_and_sizes(tmp_path):
+    written(tmp_path / "wan/Wan2.2_VAE.pth", "")
+    path = pipe(tmp_path, folder="resolutions = [720]\nframe_buckets = [33]")
+    run = run_of(edited(path, *WAN, ("/m/Wan2.1-I2V-14B-480P", "wan")))
+    assert (run.family, run.sources[0].clips.rate, run.sources[0].buckets.resolution) == ("wan5b", 24, (704, 704))
+
+
 def test_the_fork_with_caption_options(tmp_path):
     keys = "cache_text_embeddings = false\nshuffle_tags = true\ncaption_dropout_percent = 0.2\ncaption_mode = 'mixed'"
     imported = import_config(edited(pipe(tmp_path, model=keys), ("llm_path", "qwen_path")))
@@ -131,7 +153,7 @@ def test_optimizers(tmp_path, name, kind, rate):
     [
         ([("'anima'", "'flux'")], "trains flux"),
         ([("'anima'", "'cosmos_predict2'"), ("llm_path", "t5_path")], "Cosmos-Predict2"),
-        ([*WAN, ("Wan2.1-I2V-14B-480P", "Wan2.2-T2V-A14B")], "Wan 2.2"),
+        ([*WAN, ("Wan2.1-I2V-14B-480P", "Wan2.2-S2V-14B")], "Wan 2.2 S2V"),
     ],
 )
 def test_other_models_are_refused_by_name(tmp_path, edits, name):

@@ -82,6 +82,25 @@ def test_other_files_get_their_cause(tmp_path, name, text, cause):
     assert re.search(cause, problems_of(written(tmp_path / name, text)))
 
 
+@pytest.mark.parametrize(
+    ("make", "edit", "key"),
+    [
+        (pipe, ("type = 'anima'", ""), "model.type"),
+        (pipe, ("[model]", "[modle]"), "model.type"),
+        (onetrainer, ('"model_type": "ANIMA",', ""), "model_type"),
+        (toolkit, ("  process:", "  processes:"), "config.process"),
+    ],
+)
+def test_a_config_without_its_main_key_is_told_so(anima, tmp_path, make, edit, key):
+    path = edited(make(tmp_path), edit)
+    for command in (["import", path, "--out", "run.toml"], ["check", path], ["train", path]):
+        assert f"It needs {key}." in anima(*command, status=2).err
+
+
+def test_a_run_file_with_some_keys_of_another_tool_stays_one(run_file):
+    assert not other_tool(run_file("gradient_clipping = 1\npipeline_stages = 1\ntrain_dtype = 1\npeft_type = 1"))
+
+
 def test_all_problems_come_at_once_under_the_configs_own_keys(tmp_path):
     parts = {"train": "batch_size: 0, timestep_type: bell", "data": "control_path: x", "network": "dropout: 1"}
     message = problems_of(edited(toolkit(tmp_path, **parts), ("2e-4", "fast"), ("steps: 900", "steps: 9, STEPS: 9")))

@@ -174,3 +174,9 @@ def test_what_changes_the_result_and_is_left_out_comes_first(tmp_path):
 def test_refusals(tmp_path, keys, name):
     with pytest.raises(AnimaError, match=name):
         run_of(onetrainer(tmp_path, **keys))
+
+
+def test_keys_that_change_the_result_are_not_called_idle(tmp_path):
+    optimizer = {"optimizer": "ADAMW_8BIT", "percentile_clipping": 5}
+    lines = import_config(onetrainer(tmp_path, multi_gpu=True, optimizer=optimizer)).no_counterpart
+    assert says(lines, "multi_gpu", "is left out") and says(lines, "percentile_clipping", "is left out")

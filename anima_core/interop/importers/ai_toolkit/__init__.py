@@ -21,24 +21,28 @@ from ....base.values import (
     precision,
 )
 from .. import models
-from ..documents import lower_keys
+from ..documents import has_run_file_keys, lower_keys
 from ..layers import Chooser, freeze_layers, set_layers
 from ..table import Table
 from ..translation import Translation
+from . import wan
 from .datasets import add_datasets, add_samples
 from .keys import LEFTOVERS
 from .training import set_length, set_loss, set_timesteps, set_training
 
-__all__ = ["LEFTOVERS", "NAME", "recognises", "translate"]
+__all__ = ["LEFTOVERS", "NAME", "NEEDED_KEY", "recognises", "translate"]
 
 NAME = "ai-toolkit"
+NEEDED_KEY = "config.process"
 _TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
 _FILTER_KEYS = "only_if_contains ignore_if_contains"
 _OLDER_FLAGS = {"is_flux": "FLUX", "is_xl": "SDXL", "is_v3": "SD 3", "is_v2": "SD 2", "is_lumina2": "Lumina 2"}
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
-    return "process" in lower_keys(document.get("config"))
+    if "process" in lower_keys(document.get("config")):
+        return True
+    return len(document.keys() & {"job", "config", "process", "meta"}) >= 2 and not has_run_file_keys(document)
 
 
 def _process(t: Translation, config: Table) -> Table:
@@ -56,33 +60,37 @@ def _process(t: Translation, config: Table) -> Table:
     return process
 
 
-def _set_files(t: Translation, model: Table, options: Table) -> None:
+def _set_files(t: Translation, model: Table, options: Table) -> list[str]:
+    """Return the experts of Wan 2.2 that are trained."""
     arch = model.get("arch", lower_text, "").partition(":")[0]
     label = model.label("name_or_path")
     named = model.need("name_or_path", path, Path())
-    if arch in ("wan21", "wan21_i2v"):
-        models.use_repackaged_wan(t, label, named, models.start_wan(t, label, named.name, arch.endswith("i2v")))
-    elif arch == "anima":
-        t.set(model, "name_or_path", **{models.MODEL: named if models.is_single_file(named) else None})
-        for key, ours in (("te_name_or_path", models.TEXT_ENCODER), ("vae_path", "vae")):
-            t.set(model, key, **{ours: file if models.is_single_file(file := model.get(key, path)) else None})
-        models.use_published_anima(t, label, named)
-        models.start_anima(t, options, options.get("max_sequence_length", positive_integer, 512))
-    else:
-        flagged = (name for key, name in _OLDER_FLAGS.items() if model.values.get(key))
-        models.refuse_model("model.arch" if arch else "model", arch or next(flagged, named.name or "SD 1"))
     model.table("model_paths")
+    if arch in wan.TASKS:
+        return wan.set_files(t, model, options, arch, named)
+    if arch != "anima":
+        flagged = next((name for key, name in _OLDER_FLAGS.items() if model.values.get(key)), "")
+        require(bool(arch or flagged), f"it needs model.arch, such as anima, {', '.join(wan.TASKS)}.")
+        models.refuse_model("model.arch" if arch else "model", arch or flagged)
+    t.set(model, "name_or_path", **{models.MODEL: named if models.is_single_file(named) else None})
+    for key, ours in (("te_name_or_path", models.TEXT_ENCODER), ("vae_path", "vae")):
+        t.set(model, key, **{ours: file if models.is_single_file(file := model.get(key, path)) else None})
+    models.use_published_anima(t, label, named)
+    models.start_anima(t, options, options.get("max_sequence_length", positive_integer, 512))
+    return []
 
 
 def _layer_filter(t: Translation, table: Table, only_blocks: bool) -> Chooser:
     only, ignored = (table.get(key, each(loose_text)) for key in _FILTER_KEYS.split())
-    prefix = "transformer." if t.is_wan else "transformer.transformer."
+    prefixes = ["transformer." if t.is_wan else "transformer.transformer."]
+    if "dit_high_noise" in t.values:
+        prefixes = ["transformer.transformer_1.", "transformer.transformer_2."]
 
     def is_chosen(name: str) -> bool:
         is_wanted = only is None or any(word in name for word in only)
         return is_wanted and ("blocks" in name or not only_blocks) and not any(word in name for word in ignored or ())
 
-    return lambda names: [name for name in names if is_chosen(prefix + name)]
+    return lambda names: [name for name in names if any(is_chosen(prefix + name) for prefix in prefixes)]
 
 
 def _set_layers(t: Translation, network: Table, options: Table) -> None:
@@ -104,7 +112,9 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
     if kind not in ("lora", "lokr", "dora", "locon", "lycoris"):
         t.refuse(network.label("type"), f"an adapter of the kind {kind}")
     alpha = network.get("linear_alpha", non_negative, network.get("alpha", non_negative, 1.0))
-    if kind in ("locon", "lycoris"):
+    is_full = network.get("lokr_full_rank", loose_flag, True) if kind == "lokr" else False
+    is_old_lokr = kind == "lokr" and t.is_wan and network.get("old_lokr_format", loose_flag) and not is_full
+    if kind in ("locon", "lycoris") or is_old_lokr:
         t.start_adapter(network, "type rank linear linear_alpha alpha", rank, alpha or rank)
     else:
         t.start_adapter(network, "type rank linear", rank, rank)
@@ -112,8 +122,9 @@ def _set_adapter(t: Translation, network: Table, options: Table) -> None:
         t.differs.append(f"ai-toolkit sets alpha to the rank for this model, so the scale is 1.{unread}")
     if kind == "lokr":
         factor = network.get("lokr_factor", integer)
-        is_full = network.get("lokr_full_rank", loose_flag, True) or None
-        t.set_network_args(network, "type lokr_factor lokr_full_rank", algo="lokr", factor=factor, full_matrix=is_full)
+        t.set_network_args(
+            network, "type lokr_factor lokr_full_rank", algo="lokr", factor=factor, full_matrix=is_full or None
+        )
     else:
         network.ignore(["lokr_factor", "lokr_full_rank"], "it is for another kind of adapter")
     if kind == "dora":
@@ -185,7 +196,9 @@ def translate(top: Table, t: Translation) -> None:
     process.parent = config
     model, train, network = (process.table(key) for key in ("model", "train", "network"))
     options = model.table("model_kwargs")
-    _set_files(t, model, options)
+    experts = _set_files(t, model, options)
+    if len(experts) == 2:
+        wan.set_both_experts(t, options, train, network)
     t.carry(train, "dtype", "mixed_precision", precision, "fp32")
     t.problems.require(
         train.get("train_unet", loose_flag, True), "train.train_unet is off, and nothing else is trained here."
@@ -199,7 +212,7 @@ def translate(top: Table, t: Translation) -> None:
     t.carry(process, "training_seed", "seed", integer)
     add_datasets(t, process, train, trigger)
     set_training(t, train, per_step)
-    set_timesteps(t, train)
+    set_timesteps(t, train, experts)
     set_loss(t, train)
     _set_memory(t, model, train)
     _set_output(t, process, process.get("name", loose_text, "") or "last", per_step)

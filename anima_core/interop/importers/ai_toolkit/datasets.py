@@ -22,6 +22,7 @@ from ....data.sources.captions import TRIGGER_MARK
 from ..subsets import Subset
 from ..table import Table
 from ..translation import NO_FOLDER, Translation
+from .wan import scheduler_shift
 
 _PROMPT_OPTIONS = {
     "n": "neg",
@@ -35,7 +36,7 @@ _PROMPT_OPTIONS = {
     "frames": "num_frames",
     "m": "network_multiplier",
 }
-_PREVIEW_SHIFT = 3.0
+_CAPTION_KEYS = "default_caption trigger_word caption_dropout_rate shuffle_tokens token_dropout_rate keep_tokens"
 
 
 def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
@@ -59,13 +60,36 @@ def _clips(t: Translation, dataset: Table) -> dict[str, Any]:
     return {"target_frames": [frames], "target_fps": None if shrinks else rate}
 
 
-def _captions(t: Translation, dataset: Table, trigger: str, is_cached: bool) -> dict[str, Any]:
+def _caches_text(dataset: Table, train: Table) -> bool:
+    for_all = train.get("cache_text_embeddings", loose_flag)
+    return bool(dataset.get("cache_text_embeddings", loose_flag) or for_all)
+
+
+def _without_captions(t: Translation, dataset: Table, trigger: str) -> dict[str, Any]:
+    """Dropping every tag leaves the trigger word, or the empty text."""
+    text = f"the trigger word {trigger}" if trigger else "the empty text"
+    t.differs.append(
+        f"With unload_text_encoder and no cache_text_embeddings, ai-toolkit ignores the captions and trains {text} "
+        "alone. So does the run. To train the captions, set caption_tag_dropout_rate to 0."
+    )
+    dataset.ignore(_CAPTION_KEYS.split(), "unload_text_encoder leaves no captions")
+    return {"trigger_word": trigger or None, "caption_tag_dropout_rate": 1}
+
+
+def _caption_extension(t: Translation, dataset: Table) -> str:
     extension = dataset.get("caption_type", loose_text) or dataset.get("caption_ext", loose_text) or "txt"
     dataset.get("caption_ext", loose_text)
-    if extension.lower().endswith("json"):
-        t.to_do.append(f"{dataset.name} has a JSON file for each caption. Put each caption into a .txt file.")
+    if not extension.lower().endswith("json"):
+        return f".{extension.lstrip('.')}"
+    t.to_do.append(f"{dataset.name} has a JSON file for each caption. Put each caption into a .txt file.")
+    return ".txt"
+
+
+def _captions(t: Translation, dataset: Table, train: Table, trigger: str) -> dict[str, Any]:
+    is_cached = _caches_text(dataset, train)
+    if train.get("unload_text_encoder", loose_flag) and not is_cached:
+        return _without_captions(t, dataset, trigger)
     values = {
-        "caption_extension": ".txt" if extension.lower().endswith("json") else f".{extension.lstrip('.')}",
         "class_tokens": dataset.get("default_caption", loose_text) or None,
         "trigger_word": dataset.get("trigger_word", loose_text) or trigger or None,
         "caption_dropout_rate": dataset.get("caption_dropout_rate", fraction) or None,
@@ -73,11 +97,16 @@ def _captions(t: Translation, dataset: Table, trigger: str, is_cached: bool) -> 
         "caption_tag_dropout_rate": dataset.get("token_dropout_rate", fraction) or None,
         "keep_tokens": dataset.get("keep_tokens", natural) or None,
     }
-    if (is_cached or dataset.values.get("cache_text_embeddings")) and values["caption_tag_dropout_rate"]:
+    if is_cached and values["caption_tag_dropout_rate"]:
         values["caption_tag_dropout_rate"] = None
         dataset.ignore(["token_dropout_rate"], "ai-toolkit drops no tags when it caches text embeddings")
+    if is_cached and values["shuffle_caption"]:
+        values["caption_variants"] = 1
+        t.differs.append("With cache_text_embeddings, each caption is shuffled once. More caption_variants vary it.")
     if values["shuffle_caption"] and (values["keep_tokens"] or values["trigger_word"]):
         t.differs.append("shuffle_tokens moves every tag. Here keep_tokens and an added trigger word stay in front.")
+    if values["caption_dropout_rate"] and values["trigger_word"]:
+        t.differs.append("A dropped caption keeps its trigger word in ai-toolkit. Here it is the empty text.")
     return values
 
 
@@ -91,9 +120,20 @@ def _masks(dataset: Table) -> dict[str, Any]:
     return values
 
 
+def _set_start_frames(t: Translation, datasets: list[Table]) -> None:
+    given = [dataset for dataset in datasets if dataset.get("do_i2v", loose_flag)]
+    if given:
+        t.set(given[0], "do_i2v", image_to_video=True)
+    if 0 < len(given) < len(datasets):
+        t.differs.append("do_i2v is on for some datasets only. Here every clip is trained from its first frame.")
+
+
 def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> None:
     reg_weight = train.get("reg_weight", non_negative, 1.0)
-    for dataset in process.tables("datasets"):
+    datasets = process.tables("datasets")
+    if t.family.may_take_start_image:
+        _set_start_frames(t, datasets)
+    for dataset in datasets:
         if (kind := dataset.get("type", lower_text, "image")) != "image":
             t.refuse(dataset.label("type"), f"a dataset of the kind {kind}")
         folder = dataset.get("folder_path", path)
@@ -109,10 +149,10 @@ def add_datasets(t: Translation, process: Table, train: Table, trigger: str) -> 
             "random_crop": dataset.get("random_crop", loose_flag) or None,
         }
         if dataset.get("buckets", loose_flag, True):
-            values |= {"bucket_reso_steps": 16 if t.is_wan else 32, "bucket_no_upscale": True}
+            values |= {"bucket_reso_steps": t.family.size_multiple if t.is_wan else 32, "bucket_no_upscale": True}
         else:
             values |= {"enable_bucket": False}
-        values |= _captions(t, dataset, trigger, bool(train.values.get("cache_text_embeddings")))
+        values |= {"caption_extension": _caption_extension(t, dataset)} | _captions(t, dataset, train, trigger)
         sizes = [(side, side) for side in dataset.get("resolution", each(positive_integer)) or [512]]
         repeats = max(dataset.get("num_repeats", natural, 1), 1) * (2 if flips else 1)
         t.differs += (
@@ -142,6 +182,7 @@ def add_samples(t: Translation, sample: Table, trigger: str) -> None:
     elif lines:
         sample.ignore(["prompts"], "sample.samples replaces it")
     walks = sample.get("walk_seed", loose_flag)
+    takes_image = t.values.get("task", "").startswith("i2v") or "image_to_video" in t.values
     for index, item in enumerate(items):
         text, options = _with_options(t, item)
         has_own_seed = any(table.values.get("seed") is not None for table in (item, options))
@@ -155,9 +196,9 @@ def add_samples(t: Translation, sample: Table, trigger: str) -> None:
             "seed": max(options.get("seed", integer, 0), 0) + (index if walks and not has_own_seed else 0),
             "sample_steps": options.get("sample_steps", positive_integer, 20),
             "scale": options.get("guidance_scale", non_negative, 7),
-            "flow_shift": _PREVIEW_SHIFT,
+            "flow_shift": scheduler_shift(t),
         }
         prompt |= {"frame_count": whole_clip(frames, FRAME_STEP)} if t.is_wan else {}
-        t.prompts.append(prompt | ({"image_path": image.as_posix()} if image and "clip" in t.values else {}))
+        t.prompts.append(prompt | ({"image_path": image.as_posix()} if image and takes_image else {}))
     if not items:
         sample.ignore(sample.rest(), "there is nothing to sample")

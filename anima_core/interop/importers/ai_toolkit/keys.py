@@ -11,16 +11,18 @@ LEFTOVERS = Leftovers(
         "push_to_hub hf_repo_id hf_private hf_token": "nothing is uploaded, and secrets are never copied",
         "save_format": "files are always safetensors",
         "device low_vram layer_offloading auto_memory layer_offloading_transformer_percent "
-        "layer_offloading_text_encoder_percent xformers sdp attention_backend unload_text_encoder vae_device te_device "
-        "vae_dtype te_dtype dtype quantize_kwargs single_item_batching compile_mode compile_fullgraph compile_dynamic "
-        "block_compile cache_size_limit": "the memory planner chooses devices, kernels and offloading",
-        "cache_latents cache_latents_to_disk cache_tensors_to_disk cache_text_embeddings cache_clip_vision_to_disk "
+        "layer_offloading_text_encoder_percent xformers sdp attention_backend vae_device te_device vae_dtype te_dtype "
+        "dtype quantize_kwargs compile_mode compile_fullgraph compile_dynamic block_compile "
+        "cache_size_limit": "the memory planner chooses devices, kernels and offloading",
+        "cache_latents cache_latents_to_disk cache_tensors_to_disk cache_clip_vision_to_disk "
         "load_image_when_caching_latents num_workers prefetch_factor cache_latents_num_workers "
         "fast_image_size": "training always reads from a cache that is always checked",
-        "conv conv_alpha bypass_guidance_embedding switch_boundary_every split_multistage_loras train_refiner "
-        "refiner_lr refiner_start_at embedding_lr adapter_lr text_encoder_lr do_i2v do_audio audio_normalize "
-        "audio_preserve_pitch audio_loss_multiplier min_snr_gamma snr_gamma learnable_snr_gos is_flux is_xl is_v2 "
-        "is_v_pred old_lokr_format bucket_tolerance extras_name_or_path": "it is for other models",
+        "conv conv_alpha bypass_guidance_embedding train_refiner refiner_lr refiner_start_at embedding_lr adapter_lr "
+        "do_i2v do_audio audio_normalize audio_preserve_pitch audio_loss_multiplier is_flux is_xl is_v2 is_v_pred "
+        "old_lokr_format bucket_tolerance extras_name_or_path train_high_noise "
+        "train_low_noise": "it is for other models",
+        "switch_boundary_every split_multistage_loras": "it is for training two experts at once",
+        "unet_lr text_encoder_lr": "ai-toolkit gives every layer lr",
         "diff_output_preservation_multiplier diff_output_preservation_class blank_prompt_preservation_multiplier "
         "inverted_mask_prior_multiplier differential_guidance_scale guidance_loss_target guidance_loss_schedule "
         "do_guidance_loss_cfg_zero unconditional_prompt batch_noise_correction_scale signal_amplification_strength "
@@ -33,7 +35,6 @@ LEFTOVERS = Leftovers(
         "sampler format fps guidance_rescale do_cfg_norm adapter_conditioning_scale extra_values sample_start_step "
         "force_first_sample first_sample network_multiplier ctrl_idx ctrl_img_2 ctrl_img_3 "
         "inference_lora_path": "previews use the model's own sampler and frame rate, and the adapter at full strength",
-        "start_step": "a run resumes by itself",
     },
     lacking={
         "train_text_encoder": "the text encoder stays frozen; for Anima, the run file's train_text_encoder trains it",
@@ -48,6 +49,8 @@ LEFTOVERS = Leftovers(
         "adaptive_scaling_factor pred_scaler=1 correct_pred_norm target_norm_std": "nothing is rescaled so",
         "t0_loss_target t0_velocity_equiv_weight do_fft_loss do_fft_velocity_equiv_weight max_loss loss_target=noise "
         "diffusion_feature_extractor_path latent_feature_extractor_path": "the loss is on the velocity alone",
+        "min_snr_gamma snr_gamma learnable_snr_gos": "the loss is not weighted by the signal-to-noise ratio",
+        "start_step": "the run trains all of its steps, so lower max_train_steps by that many",
         "loss_multiplier=1": "all folders have the same weight, so change num_repeats instead",
         "flip_y random_scale scale=1 augments augmentations square_crop invert_mask": "images are only resized, "
         "cropped and flipped horizontally, and masks are used as they are",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,19 +15,27 @@ from ..optimizers import note_loss_scale, set_huber, set_optimizer
 from ..table import Table
 from ..translation import Translation
 from .keys import OPTIMIZERS
+from .wan import BOUNDARY, scheduler_shift
 
-_SHIFT = 3.0
-"""Its scheduler's, for both Anima and Wan."""
 _SHIFTED = ("shift", "flux_shift", "lumina2_shift")
 _FEW_STEPS = ("next_sample", "one_step", "two_step", "four_step", "eight_step")
 _TIMESTEP_TYPES = choice(" ".join(("sigmoid", "linear", "weighted", "lognorm_blend", *_SHIFTED, *_FEW_STEPS)))
-_TIMESTEP_KEYS = "timestep_type content_or_style min_denoising_steps max_denoising_steps"
+_TIMESTEP_KEYS = "timestep_type content_or_style"
 _SCHEDULES = choice("constant constant_with_warmup cosine cosine_with_restarts linear step")
+
+
+class _Range(NamedTuple):
+    """A part of a timestep distribution, by its quantiles and by its sigmas."""
+
+    bottom: float
+    top: float
+    low: float
+    high: float
 
 
 def set_length(t: Translation, train: Table) -> int:
     """Set the steps and the batch. Returns how many of ai-toolkit's steps make one of ours."""
-    t.carry(train, "batch_size", "train_batch_size", positive_integer, 1)
+    batch = t.carry(train, "batch_size", "train_batch_size", positive_integer, 1)
     within, across = (
         train.get(key, positive_integer, 1) for key in ("gradient_accumulation", "gradient_accumulation_steps")
     )
@@ -32,6 +43,8 @@ def set_length(t: Translation, train: Table) -> int:
     t.set(train, "gradient_accumulation gradient_accumulation_steps", gradient_accumulation_steps=within * across)
     t.set(train, "steps", max_train_steps=max(train.get("steps", positive_integer, 1000) // across, 1))
     note_loss_scale(t, "Summing over gradient_accumulation, where we average,", within)
+    if train.get("single_item_batching", loose_flag):
+        note_loss_scale(t, "Summing over a batch with single_item_batching, where we average,", batch)
     if across > 1:
         t.differs.append(
             f"With gradient_accumulation_steps, ai-toolkit's steps are batches, so steps and intervals are divided by "
@@ -70,10 +83,10 @@ def _set_schedule(t: Translation, train: Table, per_step: int) -> None:
 def set_training(t: Translation, train: Table, per_step: int) -> None:
     name = train.get("optimizer", lower_text, "adamw")
     given = train.table("optimizer_params")
-    rate = train.get("unet_lr", non_negative, train.get("lr", non_negative, 1e-6))
+    rate = train.get("lr", non_negative, 1e-6)
     if name.startswith(("prodigy", "dadapt")) and rate < 0.1:
         t.to_do.append(f"{name} needs a learning_rate near 1. ai-toolkit prints that, but gives its layers {rate:g}.")
-    t.set(train, "unet_lr" if train.has("unet_lr") else "lr", learning_rate=rate)
+    t.set(train, "lr", learning_rate=rate)
     defaults: dict[str, object] = {"eps": 1e-6} if name.startswith(("adam", "adem", "prodigy", "dadapt")) else {}
     defaults |= {"weight_decay": 0} if name in ("adam", "adam8", "adam8bit") else {}
     defaults |= {"relative_step": False, "scale_parameter": False} if name == "adafactor" else {}
@@ -90,11 +103,11 @@ def set_training(t: Translation, train: Table, per_step: int) -> None:
         ema.ignore(ema.rest(), "the EMA is off")
 
 
-def _sigmas(kind: str, quantiles: Tensor) -> Tensor:
+def _sigmas(kind: str, quantiles: Tensor, shift: float) -> Tensor:
     if kind == "sigmoid":
         return torch.sigmoid(torch.special.ndtri(quantiles))
     if kind != "lognorm_blend":
-        return shifted(quantiles, _SHIFT if kind in _SHIFTED else 1)
+        return shifted(quantiles, shift)
     even = timesteps.evenly()
     log_normal = torch.exp(0.333 * (torch.special.ndtri(even[2::4]) - 3.15))  # over the usual largest of 750 draws
     return torch.cat([(1 - log_normal).clamp(min=0).repeat(3), even[2::4]]).quantile(quantiles)
@@ -114,31 +127,58 @@ def _timestep_type(t: Translation, train: Table) -> str:
     for key in bells:
         train.lacks(key, "its timesteps are uniform here too, but their loss has no bell-shaped weight")
     if train.get("noise_scheduler", lower_text, "ddpm") != "flowmatch":
-        t.differs.append("noise_scheduler is not flowmatch, so ai-toolkit ignores timestep_type and uses a shift of 3.")
+        t.differs.append(
+            "noise_scheduler is not flowmatch, so ai-toolkit ignores timestep_type and uses a shift of "
+            f"{scheduler_shift(t):g}."
+        )
         return "shift"
     return "linear" if bells else str(kind)
 
 
-def set_timesteps(t: Translation, train: Table) -> None:
-    """ai-toolkit draws an index into 1000 timesteps, which it has sorted from pure noise down."""
-    kind = _timestep_type(t, train)
-    focus = train.get("content_or_style", choice("balanced content style"), "balanced")
-    first, last = train.get("min_denoising_steps", natural, 0), train.get("max_denoising_steps", natural, TIMESTEPS - 1)
+def _asked_range(t: Translation, train: Table, kind: str, shift: float) -> _Range:
+    first = train.get("min_denoising_steps", natural, 0)
+    last = train.get("max_denoising_steps", natural, TIMESTEPS - 1)
     if first >= min(last, TIMESTEPS - 1):
-        return t.problems.add("train.min_denoising_steps must be below train.max_denoising_steps, and below 999.")
-    bottom, top = 1 - last / TIMESTEPS if last < TIMESTEPS - 1 else 0, 1 - first / TIMESTEPS
-    low, high = _sigmas(kind, torch.tensor([bottom, top], dtype=torch.float64)).tolist()
-    limits = low if bottom else 0, high if top < 1 else 1
-    if limits != (0, 1):
+        t.problems.add("train.min_denoising_steps must be below train.max_denoising_steps, and below 999.")
+        return _Range(0, 1, 0, 1)
+    bottom = 1 - last / TIMESTEPS if last < TIMESTEPS - 1 else 0
+    top = 1 - first / TIMESTEPS
+    if (bottom, top) != (0, 1):
         t.differs.append(
             "min_denoising_steps and max_denoising_steps count from pure noise, and our timesteps from none."
         )
-    if focus == "balanced" and kind != "lognorm_blend":
-        values = timesteps.logit_normal() if kind == "sigmoid" else timesteps.uniform(_SHIFT if kind in _SHIFTED else 1)
-        return t.set(train, _TIMESTEP_KEYS, **values, **timesteps.between(*limits))
+    low, high = _sigmas(kind, torch.tensor([bottom, top], dtype=torch.float64), shift).tolist()
+    return _Range(bottom, top, low if bottom else 0, high if top < 1 else 1)
+
+
+def _expert_ranges(t: Translation, train: Table, kind: str, shift: float, experts: Sequence[str]) -> list[_Range]:
+    train.ignore(["min_denoising_steps", "max_denoising_steps"], "ai-toolkit replaces it with each expert's range")
+    if len(experts) == 2:
+        t.differs.append(
+            "ai-toolkit gives each expert half of the batches, and the run's timesteps are fitted to that."
+        )
+    else:
+        t.carried.append(f"train_{experts[0]}_noise alone -> that expert's side of timestep {BOUNDARY * TIMESTEPS:g}")
+    below = min(float((_sigmas(kind, timesteps.evenly(), shift) < BOUNDARY).double().mean()), 1 - 1 / TIMESTEPS)
+    ranges = {"low": _Range(0, below, 0, BOUNDARY), "high": _Range(below, 1, BOUNDARY, 1)}
+    return [ranges[expert] for expert in experts]
+
+
+def set_timesteps(t: Translation, train: Table, experts: Sequence[str]) -> None:
+    """ai-toolkit draws an index into 1000 timesteps, which it has sorted from pure noise down."""
+    kind = _timestep_type(t, train)
+    shift = scheduler_shift(t) if kind in _SHIFTED else 1
+    focus = train.get("content_or_style", choice("balanced content style"), "balanced")
+    ranges = _expert_ranges(t, train, kind, shift, experts) if experts else [_asked_range(t, train, kind, shift)]
+    limits = ranges[0].low, ranges[-1].high
+    keys = _TIMESTEP_KEYS if experts else f"{_TIMESTEP_KEYS} min_denoising_steps max_denoising_steps"
+    if focus == "balanced" and kind != "lognorm_blend" and len(ranges) == 1:
+        values = timesteps.logit_normal() if kind == "sigmoid" else timesteps.uniform(shift)
+        return t.set(train, keys, **values, **timesteps.between(*limits))
     even = timesteps.evenly()
     drawn = {"balanced": even, "content": 1 - even**3, "style": even**3}[focus]
-    timesteps.set_nearest(t, train, _TIMESTEP_KEYS, _sigmas(kind, bottom + (top - bottom) * drawn), limits=limits)
+    sigmas = torch.cat([_sigmas(kind, one.bottom + (one.top - one.bottom) * drawn, shift) for one in ranges])
+    timesteps.set_nearest(t, train, keys, sigmas, limits=limits)
 
 
 def set_loss(t: Translation, train: Table) -> None:

@@ -22,7 +22,7 @@ from ....base.values import (
     precision,
 )
 from ....training.optim.packages import PACKAGES
-from ..documents import lower_keys
+from ..documents import has_run_file_keys, lower_keys
 from ..optimizers import set_huber, set_optimizer
 from ..table import Table
 from ..translation import Translation
@@ -31,9 +31,10 @@ from .fork import caption_values
 from .keys import LEFTOVERS
 from .model import set_adapter, set_files, set_fine_tune, set_timesteps
 
-__all__ = ["LEFTOVERS", "NAME", "recognises", "translate"]
+__all__ = ["LEFTOVERS", "NAME", "NEEDED_KEY", "recognises", "translate"]
 
 NAME = "diffusion-pipe"
+NEEDED_KEY = "model.type"
 _OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw8bit": "AdamW8bit",
@@ -48,10 +49,23 @@ _OPTIMIZERS = {
 """Any other name is a class of pytorch_optimizer."""
 _OPTIMI_DEFAULTS = {"betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.01}
 _COSINE_FLOOR = 1e-6
+_OWN_KEYS = {
+    "": "micro_batch_size_per_gpu pipeline_stages gradient_clipping activation_checkpointing partition_method",
+    "model": "transformer_path ckpt_path diffusers_path checkpoint_path llm_path",
+    "adapter": "type rank",
+    "optimizer": "type",
+}
+"""By their tables. A run file has none of them."""
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
-    return "type" in lower_keys(document.get("model")) and bool(document.keys() & {"dataset", "optimizer", "adapter"})
+    if "type" in lower_keys(document.get("model")) and document.keys() & {"dataset", "optimizer", "adapter"}:
+        return True
+    marks = int(isinstance(document.get("dataset"), str))
+    for name, keys in _OWN_KEYS.items():
+        table = lower_keys(document.get(name)) if name else document
+        marks += len(table.keys() & keys.split())
+    return marks >= 2 and not has_run_file_keys(document)
 
 
 def _set_length(t: Translation, config: Table) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ....base.values import (
     positive_integer,
     precision,
 )
+from ....families.wan.run_file import TASK_5B
 from .. import models, timesteps
 from ..table import Table
 from ..translation import Translation
@@ -32,7 +34,8 @@ _RATES = {
     "mod_lr": r"blocks\.\d+\.adaln_modulation.*",
     "llm_adapter_lr": r"llm_adapter\..*",
 }
-_WAN_SHARDS = {"t2v-14B": "-00001-of-00006", "i2v-14B": "-00001-of-00007"}
+_WAN_SHARDS = {"t2v-14B": 6, "i2v-14B": 7, "t2v-A14B": 6, "i2v-A14B": 6, TASK_5B: 3}
+_VAE_5B = "Wan2.2_VAE.pth"
 
 
 def _weights_in(t: Translation, place: Path, usual: str) -> Path:
@@ -43,20 +46,39 @@ def _weights_in(t: Translation, place: Path, usual: str) -> Path:
     return place / min((file.name for file in found.glob("*.safetensors")) if found else (), default=usual)
 
 
+def _wan_task(t: Translation, folder: Path, names: str) -> str | None:
+    """diffusion-pipe looks into the folder, which may not be on this machine."""
+    found = t.existing(folder)
+    return TASK_5B if found and os.path.exists(found / _VAE_5B) else models.wan_task(names)
+
+
+def _expert_folder(t: Translation, model: Table, folder: Path) -> Path:
+    """A14B's folder has a subfolder for each expert."""
+    expert = folder / ("high_noise_model" if model.get("min_t", fraction, 0) >= 0.5 else "low_noise_model")
+    t.to_do.append(f"model.transformer_path names no expert. Check that {expert.name}, which fits min_t, is meant.")
+    return expert
+
+
 def _wan_files(t: Translation, model: Table) -> None:
     folder = model.need("ckpt_path", path, Path())
     weights = model.get("transformer_path", path, folder)
-    task = models.start_wan(t, model.label("ckpt_path"), f"{folder.name} {weights.name}")
-    usual = f"diffusion_pytorch_model{_WAN_SHARDS.get(task or '', '')}.safetensors"
+    is_expert_folder = weights.name.lower().endswith("noise_model")
+    names = " ".join([folder.name, *weights.parts[-2 if is_expert_folder else -1 :]])
+    task = _wan_task(t, folder, names)
+    models.start_wan(t, model.label("ckpt_path"), names, task)
+    if models.has_experts(task) and weights == folder and not is_expert_folder:
+        weights = _expert_folder(t, model, folder)
+    shards = _WAN_SHARDS.get(task or "", 6 if is_expert_folder else 0)
+    usual = f"diffusion_pytorch_model-00001-of-{shards:05}" if shards else "diffusion_pytorch_model"
     clip = folder / "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth" if task == "i2v-14B" else None
-    t.set(model, "ckpt_path transformer_path", task=task, dit=_weights_in(t, weights, usual))
-    t.set(model, "ckpt_path", vae=folder / "Wan2.1_VAE.pth", clip=clip)
+    t.set(model, "ckpt_path transformer_path", task=task, dit=_weights_in(t, weights, f"{usual}.safetensors"))
+    t.set(model, "ckpt_path", vae=folder / (_VAE_5B if task == TASK_5B else "Wan2.1_VAE.pth"), clip=clip)
     t.set(model, "ckpt_path llm_path", t5=model.get("llm_path", path, folder / "models_t5_umt5-xxl-enc-bf16.pth"))
     t.carry_if_on(model, "text_encoder_fp8", "fp8_t5", loose_flag)
 
 
 def set_files(t: Translation, model: Table) -> None:
-    kind = model.need("type", lower_text, "anima")
+    kind = model.get("type", lower_text, "anima")
     if kind == "wan":
         _wan_files(t, model)
     elif kind in ("anima", "cosmos_predict2") and not model.has("t5_path"):

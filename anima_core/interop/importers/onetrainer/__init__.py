@@ -22,6 +22,7 @@ from ....base.values import (
 )
 from ....methods.lora.patterns import matching, require_pattern
 from .. import models
+from ..documents import has_run_file_keys
 from ..layers import Chooser, freeze_layers, set_layers
 from ..table import Table
 from ..translation import Translation
@@ -30,9 +31,10 @@ from .keys import LEFTOVERS
 from .noise import set_loss, set_timesteps
 from .optimizer import scaler, set_training
 
-__all__ = ["LEFTOVERS", "NAME", "recognises", "translate"]
+__all__ = ["LEFTOVERS", "NAME", "NEEDED_KEY", "recognises", "translate"]
 
 NAME = "OneTrainer"
+NEEDED_KEY = "model_type"
 _OTHER_METHODS = {"embedding": "training an embedding", "fine_tune_vae": "fine-tuning the VAE"}
 _UNITS = choice("epoch step second minute hour never always")
 _MINUTES = {"second": 1 / 60, "minute": 1, "hour": 60}
@@ -40,16 +42,17 @@ _FILTER_KEYS = "layer_filter layer_filter_regex"
 _LORA_KEYS = "lora_rank lora_decompose lora_decompose_output_axis".split()
 _LOKR_KEYS = """lokr_dim lokr_decompose_both lokr_decompose_factor lokr_weight_decompose lokr_dora_on_output
 lokr_full_matrix""".split()
+_OWN_KEYS = """model_type training_method base_model_name concept_file_name concepts __version workspace_dir peft_type
+output_model_destination output_model_format train_dtype layer_filter timestep_distribution""".split()
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
-    own = {"training_method", "base_model_name", "concept_file_name", "concepts", "__version"}
-    return len(document.keys() & (own | {"model_type"})) >= 2
+    return len(document.keys() & _OWN_KEYS) >= 2 and not has_run_file_keys(document)
 
 
 def _set_files(t: Translation, config: Table, transformer: Table) -> None:
-    if (kind := config.get("model_type", lower_text, "stable_diffusion_15")) != "anima":
-        models.refuse_model("model_type" if config.has("model_type") else "the lack of model_type", kind.upper())
+    if (kind := config.get("model_type", lower_text, "anima")) != "anima":
+        models.refuse_model("model_type", kind.upper())
     text_encoder = config.table("text_encoder")
     vae = config.table("vae")
     base = config.get("base_model_name", path, Path("the base model"))

@@ -34,7 +34,7 @@ LEFTOVERS = Leftovers(
         "enable_activation_offloading temp_device train_device attention_mechanism enable_autocast_cache "
         "fallback_train_dtype quantization lokr_vec_trick": "the memory planner decides",
         "weight_dtype lora_weight_dtype": "an adapter's weights are fp32, and the encoders run once, for the cache",
-        "multi_gpu device_indexes gradient_reduce_precision fused_gradient_reduce async_gradient_reduce "
+        "device_indexes gradient_reduce_precision fused_gradient_reduce async_gradient_reduce "
         "async_gradient_reduce_buffer": "start the run with torchrun to use several GPUs",
         "tensorboard tensorboard_expose tensorboard_always_on tensorboard_port samples_to_tensorboard": "the run "
         'keeps its own log, and log_with = "tensorboard" adds that',
@@ -46,6 +46,7 @@ LEFTOVERS = Leftovers(
         "lora_decompose_norm_epsilon": "DoRA's norm has an epsilon of its own",
     },
     lacking={
+        "multi_gpu": "each GPU adds a batch to a step, so start the run with torchrun on as many",
         "offset_noise_weight": "the noise has no offset",
         "perturbation_noise_weight": "it changes the target too; ip_noise_gamma perturbs only the input",
         "loss_weight_fn=constant": "the loss is not weighted so; discrete_flow_shift can favour high noise",
@@ -76,7 +77,7 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "adamw_8bit": ("AdamW8bit", _ADAM | {"min_8bit_size": None}),
     "adamw_adv": ("adv_optm.AdamW_adv", _ADVANCED_ADAM),
     "adopt_adv": ("adv_optm.Adopt_adv", _ADVANCED_ADAM | {"betas": (0.9, 0.9999), "eps": 1e-6}),
-    "adam": ("torch.optim.Adam", _ADAM | {"weight_decay": 0}),
+    "adam": ("torch.optim.Adam", _ADAM | {"weight_decay": 0, "amsgrad": None}),
     "adam_8bit": ("bitsandbytes.optim.Adam8bit", _ADAM | {"weight_decay": 0}),
     "adafactor": (
         "Adafactor",
@@ -87,7 +88,7 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "came_8bit": ("~CAME", _CAME),
     "lion": ("Lion", _LION),
     "lion_8bit": ("bitsandbytes.optim.Lion8bit", _LION),
-    "lion_adv": ("adv_optm.Lion_adv", _LION | _ADVANCED | {"auto_kappa_p": None}),
+    "lion_adv": ("adv_optm.Lion_adv", _LION | _ADVANCED | {"auto_kappa_p": None, "clip_threshold": None}),
     "prodigy": (
         "Prodigy",
         _PRODIGY
@@ -103,10 +104,16 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
         _PRODIGY | {"betas": (0.9, 0.99)} | dict.fromkeys(_PRODIGY_PLUS.split()),
     ),
     "schedule_free_adamw": ("AdamWScheduleFree", _ADAM | {"r": None, "weight_lr_power": None}),
-    "schedule_free_sgd": ("schedulefree.SGDScheduleFree", dict.fromkeys(("momentum", "weight_decay", "r"))),
+    "schedule_free_sgd": (
+        "schedulefree.SGDScheduleFree",
+        dict.fromkeys(("momentum", "weight_decay", "r", "weight_lr_power")),
+    ),
     "sgd": ("torch.optim.SGD", _SGD),
     "sgd_8bit": ("bitsandbytes.optim.SGD8bit", _SGD),
-    "dadapt_adam": ("dadaptation.DAdaptAdam", _ADAM | {"weight_decay": 0, "decouple": None, "d0": None}),
+    "dadapt_adam": (
+        "dadaptation.DAdaptAdam",
+        _ADAM | {"weight_decay": 0} | dict.fromkeys(("decouple", "d0", "use_bias_correction", "growth_rate")),
+    ),
     "dadapt_lion": ("dadaptation.DAdaptLion", _LION | {"betas": (0.9, 0.999), "d0": None}),
 }
 """Our name for each, and the arguments that OneTrainer passes. Their defaults are its own, or None for the class's."""

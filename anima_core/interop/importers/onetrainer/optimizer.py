@@ -108,6 +108,10 @@ def set_training(t: Translation, config: Table, transformer: Table) -> None:
     for key, readers in _OWN_FEATURES.items():
         if optimizer.values.get(key) and name in readers.split():
             optimizer.lacks(key, "only OneTrainer's own version of this optimizer has it")
+    if optimizer.values.get("maximize") and name in ("adam", "adamw", "sgd"):
+        optimizer.lacks("maximize", "the loss is always minimised")
+    if name in ("adam_8bit", "adamw_8bit", "lion_8bit") and optimizer.get("percentile_clipping", positive, 100) < 100:
+        optimizer.lacks("percentile_clipping", "gradients are clipped by max_grad_norm alone")
     optimizer.ignore(optimizer.rest(), f"it is no argument of {t.values['optimizer_type']} here")
     default_clip = 0 if "clip_grad_norm" in config.values else 1.0  # null turns it off
     t.set(config, "clip_grad_norm", max_grad_norm=config.get("clip_grad_norm", non_negative, default_clip))
