@@ -18,13 +18,16 @@ from anima_core.families.anima.text_encoder import Qwen3Encoder
 from anima_core.jobs.caching import cache_dataset
 from anima_core.pipeline.file_models import load_codec
 from anima_core.runtime.memory import free_device_memory
+from anima_core.training.memory import planner
 
 from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, HeldModels, Recorder, draw_pictures
 from .simulated import MACHINES, Simulation
+from .surveys import remembering
 from .wan.kit import WanFiles
 
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # C++ without SIMD compiles much sooner, also in the host
+planner.survey = remembering(planner.survey)
 
 
 @pytest.hookimpl(tryfirst=True)

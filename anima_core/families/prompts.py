@@ -49,8 +49,8 @@ def parse_prompt(prompt: str) -> list[Piece]:
         before, _, number = inner.rpartition(":")
         if before:
             with suppress(ValueError):
-                inner = before
                 weight = float(number)
+                inner = before
         require(math.isfinite(weight), f"The weight of {text[:60]!r} in the prompt is not a finite number.")
         waiting += [Piece(part, weight) for part in reversed(_top_level(inner))]
     return pieces

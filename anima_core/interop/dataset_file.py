@@ -29,7 +29,7 @@ from ..data.sources import caption_list
 from ..data.sources.captions import CaptionSettings
 from ..data.sources.dataset import Source
 from ..data.sources.dataset_keys import DATASET_KEYS
-from ..data.sources.finding import REPEATS
+from ..data.sources.repeats import REPEATS
 from .guis.tools import names_in
 from .guis.translation import translated
 from .musubi import as_subset, is_musubi_dataset

@@ -117,6 +117,8 @@ def _with_run_controls(
     )
     if models.files.image_encoder:
         observer.note(f"No effect from {models.files.image_encoder.name}: this model takes no start image.")
+    elif data.has_controls:
+        observer.note("This model takes no start image, so the cached ones are not used.")
     return data.without_controls()
 
 

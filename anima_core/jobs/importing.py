@@ -87,7 +87,8 @@ class _Import:
 def _with_missing_paths(imported: Imported) -> Imported:
     files = imported.run.files
     sources = imported.run.sources
-    paths = (files.model, files.text_encoder, files.vae, files.image_encoder, *(source.folder for source in sources))
+    models = files.model, files.high_noise_model, files.text_encoder, files.vae, files.image_encoder
+    paths = (*models, *(source.folder for source in sources))
     missing = dict.fromkeys(path.as_posix() for path in paths if path and not os.path.exists(path))
     lines = [f"These paths do not exist on this machine: {some_of(missing, 8)}."] if missing else []
     return replace(imported, to_do=[*imported.to_do, *lines])

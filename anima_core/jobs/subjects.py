@@ -49,7 +49,7 @@ def _outlying(
     vectors = vectors_of(
         items,
         lambda item: subject().describe(render_small(item, _SIDE), kind).numpy(),
-        cache and (cache, name),
+        (cache, name) if cache else None,
         observer,
         "Looking for the subject",
         ahead=1,

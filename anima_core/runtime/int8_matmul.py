@@ -41,6 +41,10 @@ class _Int8Linear(torch.autograd.Function):
         return grad_x.to(grad.dtype).unflatten(0, grad.shape[:-1]), None, None
 
 
+def has_enough_rows(x: Tensor) -> bool:
+    return x.is_cpu or x.numel() >= MIN_ROWS * x.shape[-1]
+
+
 def int8_linear(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     """`x @ (weight * scale).T`, for an int8 weight with a scale for each row."""
     return _Int8Linear.apply(x, weight, scale)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .devices import backend_of
-from .int8_matmul import MIN_ROWS, int8_linear
+from .int8_matmul import has_enough_rows, int8_linear
 from .matmul import dense, matmul
 
 
@@ -36,7 +36,7 @@ class Linear(nn.Linear):
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if x.dtype == self.weight.dtype:
             return with_frozen_lora(self, x, F.linear(x, self.weight, bias))
-        if self.uses_int8_matmul and self.weight_scale is not None and x.numel() >= MIN_ROWS * x.shape[-1]:
+        if self.uses_int8_matmul and self.weight_scale is not None and has_enough_rows(x):
             y = int8_linear(x, self.weight, self.weight_scale)
         else:
             y = matmul(x, self.weight, self.weight_scale)

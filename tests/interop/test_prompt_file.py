@@ -29,7 +29,7 @@ prompt = '初音 #1'
 FORMS = {
     "txt": LINES,
     "toml": TOML,
-    "json": json.dumps([vars(WANT[0]), "初音 #1 --w 768"]),
+    "json": json.dumps([json.loads(prompts_text(WANT))[0], "初音 #1 --w 768"]),
     "JSON": prompts_text(WANT),
 }
 

@@ -219,10 +219,8 @@ def test_the_manuals_table_says_what_happens_to_every_key():
 def test_the_manuals_recipes_are_run_files(read, observer, tmp_path):
     (tmp_path / "prompts.txt").write_text("a prompt")
     page = (ROOT / "docs/training.md").read_text("utf-8")
-    automatic, shared, *recipes, preserving = re.findall(r"```toml\n(.*?)```", page, re.S)
+    shared, *recipes, preserving = re.findall(r"```toml\n(.*?)```", page, re.S)
     (tmp_path / "keep.txt").write_text("a prompt")
-    models = "".join(re.findall(r"^(?:pretrained_model_name_or_path|qwen3|vae) = .*\n", shared, re.M))
-    assert read(f"{models}train_data_dir = '.'\n{automatic}").settings.optimizer.auto_rate
     assert read(shared + preserving + recipes[0]).settings.preservation.prompts == ("a prompt",)
     assert [read(shared + recipe).settings.output.name for recipe in recipes] == ["my_character", "my_style"]
     assert not observer.notes

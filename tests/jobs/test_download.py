@@ -144,7 +144,7 @@ CAPTIONER = SHARDS | {
 @pytest.mark.parametrize("in_hub_cache", [True, False])
 @pytest.mark.parametrize("lacking", [None, *(name for name in CAPTIONER if name != "config.json")])
 def test_a_captioner_that_another_program_left_unfinished_is_completed(tmp_path, monkeypatch, lacking, in_hub_cache):
-    theirs, ours, fetched = tmp_path / "theirs", tmp_path / "ours", []
+    theirs, ours, fetched = tmp_path / "captioner", tmp_path / "ours", []
     theirs.mkdir()
     for name, data in CAPTIONER.items():
         if name != lacking:

@@ -40,7 +40,7 @@ def signatures_in(
     folder: Path, items: Sequence[Item], cache: Path | None, observer: Observer
 ) -> dict[str, NDArray[np.uint8]]:
     """Return the signatures of a source folder's images, by their hashes."""
-    place = cache and (cache, key_of(os.path.abspath(folder), "signatures", VERSION))
+    place = (cache, key_of(os.path.abspath(folder), "signatures", VERSION)) if cache else None
     return vectors_of(
         items,
         lambda item: signature_of(render_small(item, _DECODED_SIDE)),

@@ -215,7 +215,9 @@ class Store:
             return None
         tensors = open_weights(path).tensors()
         parts = tensors["thumbnails"].split(tensors["lengths"].tolist())
-        return Samples(Features(*map(tensors.__getitem__, Features._fields)), [p.numpy().tobytes() for p in parts])
+        lacking = torch.zeros(len(parts), 0)  # under the key of an earlier release's scores
+        features = Features(*(tensors.get(name, lacking) for name in Features._fields))
+        return Samples(features, [part.numpy().tobytes() for part in parts])
 
     def write_samples(self, digest: str, samples: Samples) -> None:
         tensors = samples.features._asdict() | {

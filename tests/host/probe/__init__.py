@@ -5,7 +5,9 @@ import gc
 import itertools
 import json
 import os
+import runpy
 import sys
+from pathlib import Path
 
 import comfy.clip_vision
 import comfy.sd
@@ -15,10 +17,20 @@ import comfy.text_encoders.wan
 import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
+from server import PromptServer
 
 import nodes
 
 gc.freeze()  # the host collects after each workflow, and would walk all that it has imported
+
+
+async def _remember_surveys(app):
+    remembering = runpy.run_path(Path(__file__).resolve().parents[2] / "surveys.py")["remembering"]
+    for planner in [module for name, module in sys.modules.items() if name.endswith("training.memory.planner")]:
+        planner.survey = remembering(planner.survey)
+
+
+PromptServer.instance.app.on_startup.append(_remember_surveys)
 
 
 def _tensors(value):
