@@ -82,6 +82,7 @@ class Host:
         for name in ("__init__.py", "pyproject.toml"):
             shutil.copy(ROOT / name, pack)
         shutil.copytree(Path(__file__).with_name("probe"), base / "custom_nodes/probe")
+        shutil.copy(Path(__file__).parents[1] / "surveys.py", base / "custom_nodes/probe")
         for name in ("models/loras", "input", "output", "user", "listed"):
             (base / name).mkdir(parents=True)
         (base / "paths.yaml").write_text(f"tests:\n  anima_datasets: {json.dumps(str(base / 'listed'))}\n")

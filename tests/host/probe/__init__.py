@@ -5,9 +5,7 @@ import gc
 import itertools
 import json
 import os
-import runpy
 import sys
-from pathlib import Path
 
 import comfy.clip_vision
 import comfy.sd
@@ -21,11 +19,12 @@ from server import PromptServer
 
 import nodes
 
+from .surveys import remembering
+
 gc.freeze()  # the host collects after each workflow, and would walk all that it has imported
 
 
 async def _remember_surveys(app):
-    remembering = runpy.run_path(Path(__file__).resolve().parents[2] / "surveys.py")["remembering"]
     for planner in [module for name, module in sys.modules.items() if name.endswith("training.memory.planner")]:
         planner.survey = remembering(planner.survey)
 
