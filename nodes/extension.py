@@ -14,10 +14,18 @@ from .evaluate.comparing_runs import AnimaCompareRuns
 from .evaluate.evaluating import AnimaEvaluateCheckpoints
 from .evaluate.publishing import AnimaPublishLoRA
 from .host import captioners, device, paths, queueing, tables
+from .models.blocks import AnimaProfileLoRA, AnimaTuneLoRA
 from .models.demo import AnimaToyModel
 from .models.doctor import AnimaDoctor
 from .models.loader import AnimaLoader, AnimaSaveCheckpoint
-from .models.lora_tools import AnimaConvertLoRA, AnimaExtractLoRA, AnimaMergeLoRA, AnimaRemapLoRA, AnimaResizeLoRA
+from .models.lora_tools import (
+    AnimaBlendLoRA,
+    AnimaConvertLoRA,
+    AnimaExtractLoRA,
+    AnimaMergeLoRA,
+    AnimaRemapLoRA,
+    AnimaResizeLoRA,
+)
 from .models.loras import AnimaApplyLoRA, AnimaInspectLoRA
 from .models.sampling import AnimaEulerSampler, WanUniPCSampler
 from .models.text import AnimaLLMAdapter, Qwen3T5Encode
@@ -25,8 +33,8 @@ from .models.vae import WanVAEDecode, WanVAEEncode
 from .models.video_prompt import WanVideoPrompt
 from .routes import config as config_route
 from .routes import editor as editor_routes
+from .routes import overview, uploads
 from .routes import panel as panel_routes
-from .routes import uploads
 from .settings.adapter import AnimaAdapterSettings, AnimaLayerSettings
 from .settings.export import AnimaExportRun
 from .settings.registry import GROUP_NODES
@@ -40,6 +48,7 @@ class AnimaExtension(ComfyExtension):
     async def on_load(self) -> None:
         device.share_knowledge()
         panel_routes.add_routes()
+        overview.add_routes()
         tables.add_routes()
         uploads.add_routes()
         config_route.add_routes()
@@ -87,6 +96,9 @@ class AnimaExtension(ComfyExtension):
             AnimaRemapLoRA,
             AnimaRemapLLLite,
             AnimaResizeLoRA,
+            AnimaBlendLoRA,
+            AnimaTuneLoRA,
+            AnimaProfileLoRA,
             AnimaMergeLoRA,
             AnimaExtractLoRA,
             AnimaToyModel,

@@ -22,6 +22,8 @@ class Kind(Enum):
     ANIMATION = auto()
     """It is trained as a still."""
     EMPTY_CAPTION = auto()
+    DATA_CHANGED = auto()
+    """A run starts anew, and could go on from the file that its key names."""
     MEMORY_PLAN = auto()
     RUN_ENDING = auto()
     """How one run has ended. A job of several runs says that itself."""

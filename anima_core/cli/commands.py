@@ -15,7 +15,7 @@ from .. import __version__
 from ..base.errors import AnimaError, Cancelled, ManyProblems, require
 from ..base.subjects import SUBJECT_KINDS
 from . import auto as auto_cli
-from . import captioning, importing, publishing, sampling, stills, tables
+from . import captioning, importing, publishing, runs, sampling, stills, tables
 from . import lora as lora_cli
 from .parser import Parser
 from .signals import stopping_on_signals
@@ -232,8 +232,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--json", action="store_true", help="print the table as JSON")
 
     publishing.add_command(commands)
+    runs.add_commands(commands)
 
-    summary = "inspect, convert, remap, resize, merge or extract a LoRA"
+    summary = "inspect, convert, remap, resize, merge, extract, blend or profile LoRAs"
     lora_cli.add_commands(commands.add_parser("lora", help=summary, description=summary))
 
     sampling.add_command(commands)

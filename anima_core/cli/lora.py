@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import require
+from ..base.errors import AnimaError, require
+from ..base.subjects import SUBJECT_KINDS
 from .terminal import Terminal
 
 if TYPE_CHECKING:
     from ..families.contract import Family
+    from ..jobs.blending import Ingredient
     from ..jobs.lora import Target
     from ..methods.lora.keys import AdapterFile
 
 _PRECISIONS = ("fp32", "bf16", "fp16")
+_INGREDIENT = re.compile(
+    r"(?P<file>(?:[A-Za-z]:(?=[\\/]))?[^:]*)(?::(?P<strength>[^:]*)(?::(?P<rules>.*))?)?", re.DOTALL
+)
 _BLOCKS_HELP = 'strengths for blocks and layer groups, such as "0-13=0.5, 20=0, mlp=0.8"'
 
 
@@ -91,6 +98,87 @@ def extract(args: argparse.Namespace, terminal: Terminal) -> None:
     print(lora_jobs.extract(family, base, tuned, _target(args), budget, args.device, terminal))
 
 
+def _ingredient(typed: str) -> Ingredient:
+    from ..jobs.blending import Ingredient
+    from ..methods.lora.strengths import Strengths
+
+    match = _INGREDIENT.fullmatch(typed)
+    assert match
+    try:
+        strength = float(match["strength"] or 1)
+    except ValueError:
+        raise AnimaError(f"{typed} has no number as its strength. Write it like a.safetensors:0.7.") from None
+    return Ingredient(Path(match["file"]), Strengths(strength, match["rules"] or ""))
+
+
+def blend(args: argparse.Namespace, terminal: Terminal) -> None:
+    from ..families import open_model
+    from ..jobs import blending
+    from ..jobs.lora import Target
+
+    require(args.rank is None or args.rank > 0, "--rank must be at least 1.")
+    ingredients = list(map(_ingredient, args.loras))
+    out = args.out if args.out.suffix else args.out.with_suffix(".safetensors")
+    base = open_model(args.model)[1] if args.model else None
+    print(blending.blend(ingredients, Target(out, args.style, args.precision), args.rank or 0, base, terminal))
+
+
+def profile(args: argparse.Namespace, terminal: Terminal) -> None:
+    from ..data.media.buckets import Buckets
+    from ..data.sources.captions import CaptionSettings
+    from ..data.sources.dataset import Source
+    from ..data.sources.scan import scan
+    from ..evaluation.settings import EvaluationSettings
+    from ..jobs import profiling
+    from ..pipeline.file_models import FileModels
+    from ..pipeline.model_files import ModelFiles
+    from ..pipeline.pipeline import Pipeline
+    from ..runs.lora_file import LoraFile
+
+    lora = LoraFile(args.lora)
+    trigger = next(iter(lora.usage.triggers), "") if args.trigger is None else args.trigger
+    dataset = scan([Source(args.images, Buckets(lora.size or (512, 512)), captions=CaptionSettings(trigger))], terminal)
+    files = ModelFiles(args.model, None, args.text_encoder, args.vae, args.qwen3_tokenizer, args.t5_tokenizer)
+    settings = EvaluationSettings(images=args.seeds, kind=args.kind, encoder=args.encoder)
+    found = profiling.profile(
+        args.lora, Pipeline(FileModels(files, args.device, terminal)), dataset, settings, terminal
+    )
+    print(json.dumps(found.as_json(), indent=1) if args.json else found.as_text())
+
+
+def _add_blend(commands: Any) -> None:
+    summary = "write one LoRA that equals several, each at its strength and with its block rules"
+    parser = commands.add_parser("blend", help=summary, description=summary)
+    parser.set_defaults(job=blend)
+    option = parser.add_argument
+    option("loras", nargs="+", metavar="LORA[:STRENGTH[:RULES]]", help="such as a.safetensors:0.7:0-13=0.5,mlp=0")
+    option("--out", type=Path, required=True, metavar="X.safetensors", help="a new file")
+    option("--rank", type=int, metavar="N", help="cut it to this rank; default: exact")
+    option("--precision", choices=_PRECISIONS, default="fp32", help="default: %(default)s")
+    option("--style", choices=("comfyui", "kohya"), default="comfyui", help="key format; default: %(default)s")
+    option("--model", type=Path, metavar="F", help="the base model, which a DoRA needs")
+
+
+def _add_profile(commands: Any) -> None:
+    from .sampling import add_tokenizer_options
+
+    summary = "score any LoRA, whole and with each group of blocks or layers switched off"
+    parser = commands.add_parser("profile", help=summary, description=summary)
+    parser.set_defaults(job=profile)
+    option = parser.add_argument
+    option("lora", type=Path, metavar="LORA")
+    option("--images", type=Path, required=True, metavar="FOLDER", help="a few of its subject")
+    option("--trigger", metavar="WORD", help="default: the one that the file names")
+    option("--kind", choices=SUBJECT_KINDS, default="auto", help="default: a character, or without a trigger a style")
+    for name in ("--model", "--text-encoder", "--vae"):
+        option(name, type=Path, required=True, metavar="F")
+    add_tokenizer_options(option)
+    option("--seeds", type=int, default=4, metavar="N", help="each gives three images; default: %(default)s")
+    option("--encoder", type=Path, metavar="DIR", help="a DINOv2 folder; default: facebook/dinov2-small")
+    option("--device", default="auto", help="such as cpu or cuda:1")
+    option("--json", action="store_true")
+
+
 def add_strength_options(option: Callable[..., object], prefix: str = "") -> None:
     option(f"--{prefix}strength", type=float, default=1.0, metavar="X", help="default: %(default)s")
     option(f"--{prefix}blocks", default="", metavar="RULES", help=_BLOCKS_HELP)
@@ -136,3 +224,5 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     option("--text-encoder-out", type=Path, metavar="X.safetensors", help="a new file")
     option = command(extract, "make a LoRA of the difference between a fine-tune and its base model", "tuned")
     option("--device", default="auto", help="such as cpu or cuda:1")
+    _add_blend(commands)
+    _add_profile(commands)

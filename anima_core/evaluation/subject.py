@@ -18,6 +18,7 @@ MIN_IMAGES = 4
 _FAR = 2.35
 """An outlier is this many times as far from its neighbours as the usual image is."""
 _LEAST_DISTANCE = 0.03
+_OTHER_SUBJECT = 0.2
 _OUTSIDE = 0.02
 _MARGIN = 0.08
 
@@ -68,3 +69,10 @@ def outlying(vectors: Tensor) -> list[int]:
     near = distances.topk(max((len(references) - 1) // 3, 2), largest=False).values.mean(1)
     limit = _FAR * max(float(near.median()), _LEAST_DISTANCE)
     return [row for row in near.argsort(descending=True).tolist() if near[row] > limit]
+
+
+def are_apart(one: Tensor, other: Tensor) -> bool:
+    """Whether two sets of unit vectors plainly show different subjects."""
+    within = [float((1 - own @ own.T).sum()) / (len(own) * (len(own) - 1)) for own in (one, other)]
+    between = float((1 - one @ other.T).mean())
+    return between > max(_FAR * sum(within) / 2, _OTHER_SUBJECT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from ..training.callbacks.log import step_log
 from ..training.callbacks.previews import PreviewCallback, PreviewKit
 from ..training.callbacks.progress import ProgressCallback
 from ..training.callbacks.trackers import tracking
+from ..training.callbacks.trial import TrialCallback
 from ..training.callbacks.validation import ValidationCallback
 from ..training.checkpoints.disk import check_room
 from ..training.checkpoints.output_paths import OutputPaths, claim_output_paths
@@ -66,6 +68,7 @@ class Fit:
     callers: CallbackList
     previews: PreviewKit | None
     scoring: EvaluationKit | None
+    kit_to_try: Callable[[str, int], PreviewKit]
     text_encoder: nn.Module | None
 
     def run(self, origin: dict[str, Any], resume: str) -> Trained:
@@ -146,7 +149,8 @@ class Fit:
         if paths.validates_alike:
             trainer.state.dataset_hash = validation.key
         forecast = ForecastCallback(self.data, meter, drawing, self.callers.work_after())
-        trainer.fit(self.data, [*loggers, progress, validation, checkpoints, *drawing, forecast, self.callers])
+        trials = [TrialCallback(self.kit_to_try, meter)] if self.distributed.world_size == 1 else []
+        trainer.fit(self.data, [*loggers, progress, validation, checkpoints, *drawing, *trials, forecast, self.callers])
         if is_main_process:
             checkpoints.discard_state()
         return Trained(record.saved, progress.losses, reused=False)

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache as cached
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..base.callbacks import Observer
 from ..base.errors import require_choice
 from ..base.hashing import key_of
-from ..base.subjects import SUBJECT_KINDS
+from ..base.subjects import CONCEPT, SUBJECT_KINDS
 from ..data.curation.choosing import unusable
 from ..data.media.rendering import render_small
 from ..data.sources.dataset import Item
 from ..data.sources.vectors import vectors_of
 from ..evaluation.scoring.embedding import Embedder
 from ..evaluation.settings import EvaluationSettings
-from ..evaluation.subject import EXAMPLES, MIN_IMAGES, Subject, outlying
+from ..evaluation.subject import EXAMPLES, MIN_IMAGES, Subject, are_apart, outlying
 from .evaluating import embedder_for
 
 _SIDE = 448
+_COMPARED = 5
 
 
 def _by_subject(items: Sequence[Item]) -> Iterable[list[Item]]:
@@ -78,6 +82,27 @@ def find_outliers(
             rows = _outlying([group[0] for group in copies], kind, embedder, cache, observer)
             found += [item.path for row in rows for item in copies[row]]
     return found
+
+
+def differing_folders(items: Sequence[Item], encoder: Path | None, observer: Observer) -> list[str]:
+    """Name two subfolders that plainly show different subjects, if all images are in subfolders."""
+    paths = {item.path: item for item in sorted(items, key=lambda item: item.digest) if not item.clip}
+    root = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
+    folders = defaultdict[str, list[Item]](list)
+    for path, item in paths.items():
+        folders[path.relative_to(root).parts[0] if path.parent != root else ""].append(item)
+    samples = {name: own[:_COMPARED] for name, own in sorted(folders.items()) if len(own) > 2}
+    if "" in folders or len(samples) < 2:
+        return []
+    embedder = embedder_for(EvaluationSettings(encoder=encoder), observer)
+    described: dict[str, Tensor] = {}
+    for name, own in islice(samples.items(), _COMPARED):
+        subject = _subject_of(own, embedder)
+        vectors = torch.stack([subject.describe(render_small(item, _SIDE), CONCEPT) for item in own])
+        for other in (other for other, theirs in described.items() if are_apart(vectors, theirs)):
+            return [other, name]
+        described[name] = vectors
+    return []
 
 
 def suggest_crop(item: Item, items: Sequence[Item]) -> tuple[float, float, float, float]:

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from ..base.callbacks import QUIET, Observer, stop_if_asked
+from ..base.callbacks import QUIET, Observer, ignore, stop_if_asked
 from ..base.encoders import Control
 from ..base.errors import AnimaError, Cancelled
 from ..data.cache.building import CachedDataset
 from ..data.cache.settings import Share
 from ..data.sources.dataset import Dataset
+from ..data.sources.triggers import triggers_of
 from ..pipeline.controls import ControlKey, encode_controls
 from ..pipeline.denoiser import EncodedPrompts
 from ..pipeline.models import Models
-from ..pipeline.prompts import Prompt
+from ..pipeline.prompts import Prompt, with_trigger
 from ..pipeline.shaping import shaped
 from ..runtime.memory import is_out_of_memory, release_frames
 from ..training.callbacks.base import Callback, CallbackList, with_observer
@@ -113,6 +114,11 @@ def _prepare(
         encoded = EncodedPrompts(prompts_with_tokens(texts, tokenize) if tokenize else texts, controls)
         return PreviewKit(prompts, encoded, models.decoder, fast_lora)
 
+    def kit_to_try(text: str, seed: int) -> PreviewKit:
+        prompts = [settings.fast_sampling.prompt(_to_try(text, seed, dataset, models))]
+        with models.encoding_between_steps():
+            return kit_for(prompts, _preview_controls(prompts, dataset, settings, models, ignore))
+
     scoring = None
     if settings.evaluation.in_training:
         scorer = scorer_for(
@@ -129,7 +135,17 @@ def _prepare(
     data = cache_for_run(data, settings, models, local)
     if tokenize:
         data = data_with_tokens(data, tokenize)
-    return Fit(settings, models, data, distributed, callers, previews, scoring, network)
+    return Fit(settings, models, data, distributed, callers, previews, scoring, kit_to_try, network)
+
+
+def _to_try(text: str, seed: int, dataset: Dataset, models: Models) -> Prompt:
+    """Give a typed prompt the model's usual settings, its safety tag and its negative."""
+    profile = models.profile
+    usual = models.family.sampler.usual
+    text = with_trigger(text, next((trigger.word for trigger in triggers_of(dataset)), ""))
+    prompt = Prompt(profile.style.rated(text), profile.style.negative_for(text), seed=seed, frame_count=1)
+    prompt = replace(prompt, sample_steps=usual.steps, scale=profile.cfg or usual.cfg, flow_shift=usual.shift)
+    return shaped([prompt], models.family, dataset, ignore)[0]
 
 
 def _preview_controls(

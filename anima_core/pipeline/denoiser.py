@@ -35,6 +35,10 @@ class Denoiser:
     def _adapter_layers(self) -> list[LoraLinear]:
         return [module for module in self.model.modules() if isinstance(module, LoraLinear)]
 
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._adapter_layers)
+
     def set_strength(self, strength: float) -> None:
         layers = self._adapter_layers
         strength = float(strength)  # compiled blocks guard on its type

@@ -26,6 +26,16 @@ from .model_files import ModelFiles
 from .prompts import Prompt, texts_of
 
 
+@contextmanager
+def _moved(vae: nn.Module, device: torch.device) -> Iterator[None]:
+    try:
+        vae.to(device)
+        yield
+    finally:
+        with cleaning_up("Moving the VAE back to RAM"):
+            vae.cpu()
+
+
 class Decoder:
     """Decodes latents with a VAE that is on the device only meanwhile."""
 
@@ -43,14 +53,8 @@ class Decoder:
         with self._on_device():
             return self.codec.decode(self.codec.encode(pixels[None]))[0]
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        try:
-            self.codec.network.to(self.device)
-            yield
-        finally:
-            with cleaning_up("Moving the VAE back to RAM"):
-                self.codec.network.cpu()
+    def _on_device(self) -> AbstractContextManager[None]:
+        return _moved(self.codec.network, self.device)
 
 
 class Models(ABC):
@@ -128,6 +132,10 @@ class Models(ABC):
     def encoding(self, limit: float | None = None) -> AbstractContextManager[None]:
         """Surrounds the use of the encoders, which may be freed afterwards. `limit` is in bytes of VRAM."""
         return nullcontext()
+
+    def encoding_between_steps(self) -> AbstractContextManager[None]:
+        """The same, while a run has the device."""
+        return self.encoding()
 
     def denoising(self, limit: float | None, note: Callable[[str], None]) -> AbstractContextManager[None]:
         """Surrounds the use of the diffusion model, which has the device to itself."""

@@ -162,6 +162,11 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def name_lock(folder: Path, name: str) -> Path:
+    """It is held while a run of this name trains."""
+    return folder / f".{name}.lock"
+
+
 def number_of(stem: str, name: str) -> int:
     """1 for `name`, 2 for `name_2` and so on. 0 if no run of that name could have it."""
     match = re.fullmatch(rf"{re.escape(name)}(?:_([1-9][0-9]{{0,5}}))?", stem)

@@ -24,6 +24,8 @@ RUN_ID_KEY = "anima_run_id"
 OWN_RUN_KEYS = RUN_ID_KEY, RUN_KEY, FORM_KEY, RECIPE_KEY, PLANNED_KEY, ASKED_KEY
 SOURCE_KEY = "anima_source_digest"
 """The digest of the trained weights that a tool has made this file from."""
+BLEND_KEY = "anima_blend"
+"""A JSON list with the name, digest and strengths of each file that a blend was made from."""
 DEPTH_KEY = "anima_blocks"
 VALIDATION_KEY = "anima_validation_loss"
 STEPS_KEY = "ss_steps"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import nn
 
 from ...anima_core.base.callbacks import QUIET, Observer
 from ...anima_core.base.encoders import EncodedText, ImageEncoder, Tokenize
+from ...anima_core.base.errors import AnimaError
 from ...anima_core.families import family_of_encoders
 from ...anima_core.families.latent_space import Codec
 from ...anima_core.methods.contract import Adapters
@@ -29,15 +30,19 @@ from .weights import opened_model, source_files
 _PATCHED = "The graph had applied LoRAs or merges to this model. Save it as a checkpoint to repeat the run."
 
 
+@contextmanager
+def _on_the_hosts_terms() -> Iterator[None]:
+    """Its models were made in inference mode, and ComfyUI loads each when it is used."""
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        empty_gpu(collect=False)  # scoring decodes many images in a row
+
+
 class _HostDecoder(Decoder):
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        """The VAE was made in inference mode, and ComfyUI loads it when it is used."""
-        try:
-            with torch.inference_mode():
-                yield
-        finally:
-            empty_gpu(collect=False)  # scoring decodes many images in a row
+    def _on_device(self) -> AbstractContextManager[None]:
+        return _on_the_hosts_terms()
 
 
 class Sockets(NamedTuple):
@@ -102,10 +107,16 @@ class HostModels(Models):
         return self.sockets.high_noise_model is not None
 
     def text_encoder(self, adapters: Adapters = ()) -> OwnTextEncoder | StockTextEncoder:
-        handle = self.sockets.text_encoder
+        handle = self.sockets.text_encoder or self._text_encoder_from_file()
         for file, strengths in adapters:
             handle = text_encoder_with_adapter(handle, file, strengths)
         return text_encoder_of(handle, self.family)
+
+    def _text_encoder_from_file(self) -> OwnTextEncoder:
+        """The cache node hands on no text encoder, which would then stay in RAM throughout every run."""
+        if not (self.files.text_encoder and self.family is OwnTextEncoder.family):
+            raise AnimaError("This needs the text encoder. Connect Anima Evaluation Settings, which hands it on.")
+        return OwnTextEncoder(self.files.text_encoder, self.observer)
 
     def trainable_text_encoder(self) -> tuple[nn.Module, Tokenize]:
         with torch.inference_mode(False):
@@ -131,6 +142,9 @@ class HostModels(Models):
         if self.sockets.model is not None:
             self.family.require_image_encoder(self.skeleton, clip_vision is not None)
         return None if clip_vision is None else StockImageEncoder(clip_vision)
+
+    def encoding_between_steps(self) -> AbstractContextManager[None]:
+        return _on_the_hosts_terms()
 
     @contextmanager
     def denoising(self, limit: float | None, note: Callable[[str], None]) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The nodes that convert, remap, resize, extract and merge LoRAs. They never overwrite a file."""
+"""The nodes that convert, remap, resize, blend, extract and merge LoRAs. They never overwrite a file."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...anima_core.jobs import lora as lora_jobs
+from ...anima_core.jobs.blending import Ingredient, blend
 from ...anima_core.methods.lora.editing import Budget
 from ...anima_core.methods.lora.keys import KEY_STYLES
 from ...anima_core.methods.lora.strengths import Strengths
@@ -15,7 +16,7 @@ from ...anima_core.runs.lora_file import LoraFile
 from ...anima_core.runtime.precision import DTYPES
 from ...anima_core.weights.tensor_file import open_weights
 from .. import sockets
-from ..host import fingerprints
+from ..host import fingerprints, paths
 from ..host.device import training_device
 from ..host.progress import NodeObserver
 from ..host.queueing import refusal, validate_or_raise
@@ -28,8 +29,11 @@ _ALIASES = {
     "Convert": ["lora keys", "kohya", "diffusers", "peft"],
     "Remap": ["40 blocks", "28 blocks", "52 blocks", "deeper model"],
     "Resize": ["reduce rank", "shrink lora", "svd"],
+    "Blend": ["merge loras", "combine loras", "subtract lora", "bake block weights"],
     "Extract": ["model difference", "checkpoint to lora", "svd"],
 }
+_NONE = "none"
+_FURTHER = (2, 3)
 _made = fingerprints.Ledger()
 
 
@@ -46,7 +50,7 @@ def _budget_inputs(rank: int) -> list[Any]:
     return [int_input("rank", rank, 1, 1024, "The highest rank."), float_input("keep", 1, 0.01, 1, keep, 0.001)]
 
 
-def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
+def _schema(verb: str, description: str, inputs: list[Any], precision: str = "bf16") -> io.Schema:
     return io.Schema(
         node_id=f"Anima{verb}LoRA",
         display_name=f"{verb} Anima LoRA",
@@ -57,7 +61,7 @@ def _schema(verb: str, description: str, inputs: list[Any]) -> io.Schema:
             *inputs,
             _name_input("loras"),
             combo_input("key_style", KEY_STYLES, "ComfyUI loads both. Some other programs need kohya."),
-            combo_input("precision", DTYPES, "fp32 doubles the file's size.", "bf16"),
+            combo_input("precision", DTYPES, "fp32 doubles the file's size.", precision),
         ],
         outputs=[
             io.LoraModel.Output(display_name="lora", tooltip="For the stock nodes that apply or save a LoRA."),
@@ -131,6 +135,44 @@ class AnimaResizeLoRA(_MakesFiles):
         result = ResultName("loras", name, _stem(lora_name), with_rank=True)
         report = lora_jobs.resize(*opened(lora_name), _target(result, **file), Budget(rank, keep), observer)
         return _output(result, name, report, observer)
+
+
+class AnimaBlendLoRA(_MakesFiles):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [lora_input(), *strength_inputs()[:2]]
+        for number in _FURTHER:
+            inputs += [
+                combo_input(f"lora_{number}", [_NONE, *paths.model_names("loras")], "A further LoRA."),
+                float_input(f"strength_{number}", 1, -100, 100, "Below 0, it is subtracted."),
+                text_input(f"block_strengths_{number}", "Its multipliers for blocks and groups of layers."),
+            ]
+        inputs += [
+            int_input("rank", 0, 0, 1024, "Cut the result to this rank. 0 keeps it exact."),
+            io.Model.Input("model", optional=True, tooltip="The base model, which a DoRA needs."),
+        ]
+        description = "Saves one LoRA that equals up to three, each at its strength and with its block strengths."
+        return _schema("Blend", description, inputs, "fp32")
+
+    @classmethod
+    def fingerprint_inputs(cls, lora_name: str | None = None, name: str | None = None, **inputs: Any) -> str:
+        others = (inputs.get(f"lora_{number}") for number in _FURTHER)
+        own = [lora_fingerprint(one) for one in (lora_name, *others) if one != _NONE]
+        return f"{own} {_made.fingerprint(name)}"
+
+    @classmethod
+    def execute(cls, lora_name: str, rank: int, name: str, model: Any = None, **inputs: Any) -> io.NodeOutput:
+        observer = NodeObserver()
+        chosen = {"": lora_name} | {f"_{number}": inputs[f"lora_{number}"] for number in _FURTHER}
+        ingredients = [
+            Ingredient(lora_file(one).path, Strengths(inputs[f"strength{end}"], inputs[f"block_strengths{end}"]))
+            for end, one in chosen.items()
+            if one != _NONE
+        ]
+        result = ResultName("loras", name, f"{_stem(lora_name)}_blend")
+        target = _target(result, inputs["key_style"], inputs["precision"])
+        base = None if model is None else opened_model(model, DTYPES["fp32"])[1]
+        return _output(result, name, blend(ingredients, target, rank, base, observer), observer)
 
 
 class AnimaExtractLoRA(_MakesFiles):

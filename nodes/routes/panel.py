@@ -15,13 +15,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import pydantic
+from aiohttp import web
+from server import PromptServer
+
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.values import AUTO
+from ...anima_core.data.media.images import png_bytes
 from ...anima_core.evaluation.table_files import latest_table
 from ...anima_core.jobs.auto.request import name_for
 from ...anima_core.runs.files import metadata_of
-from ...anima_core.runs.folder import Checkpoint, RunFolder, source_name, spread
+from ...anima_core.runs.folder import Checkpoint, RunFolder, spread
+from ...anima_core.runs.overview import latest_zip
 from ...anima_core.runs.record import FINISHED, PAUSED, STOPPED, TRAINING, number_of, record_of
 from ...anima_core.training.settings import run_name
 from ..host import fingerprints, paths
@@ -29,20 +35,20 @@ from ..host.origins import pruned, queued_as
 from ..host.panel import RUNS, Shown, files_of
 from ..host.results import EXPORTS, PUBLISHED
 from ..importing.drop import workflow_of_run
-from .common import add_route
+from .common import add_route, json_object
 
-_MAX_LISTED = 50
+MAX_LISTED = 50
 _MAX_CHECKPOINTS = 30
 
 
-@lru_cache(maxsize=2 * _MAX_LISTED)
+@lru_cache(maxsize=2 * MAX_LISTED)
 def _recalled(result: Path, files: str) -> Shown:
     shown = Shown(LiveRun(), (result.parent.name, result.stem), files=files)
     shown.live.recall_ended(RunFolder(result))
     return shown
 
 
-def _shown(result: Path) -> Shown:
+def shown_run(result: Path) -> Shown:
     """From memory while that is true, since it has the notes. Else from the disk."""
     files = files_of(result)
     known = (run for run in reversed(list(RUNS)) if run.live.outset.result == result)
@@ -60,7 +66,7 @@ def _swept(folder: Path, name: str, since: float) -> Shown | None:
         return None
     rows = [row for row in table.runs if row.status == TRAINING] or table.ranked or table.runs[::-1]
     runs = (RunFolder.latest(folder, row.name) for row in rows)
-    return next((_shown(run.result) for run in runs if run.log.exists()), None)
+    return next((shown_run(run.result) for run in runs if run.log.exists()), None)
 
 
 def _latest(kind: str, name: str) -> Shown | None:
@@ -74,7 +80,7 @@ def _latest(kind: str, name: str) -> Shown | None:
         return trial if trial and trial.live.is_running else last
     if last and not number_of(last.live.outset.result.stem, name) and last.started_at >= asked_at:
         return (_swept(folder, name, last.started_at) if last.live.state in (PAUSED, STOPPED) else None) or last
-    return _swept(folder, name, asked_at) or (_shown(runs[-1].result) if runs else None)
+    return _swept(folder, name, asked_at) or (shown_run(runs[-1].result) if runs else None)
 
 
 def _find(query: Any) -> Shown | None:
@@ -82,7 +88,7 @@ def _find(query: Any) -> Shown | None:
     kind = query.get("kind")
     name = query.get("name")
     if name == "" and "trigger" in query:  # the automatic node's
-        name = name_for(query.get("subject", ""), query["trigger"].strip())
+        name = None if query.get("each") == "true" else name_for(query.get("subject", ""), query["trigger"].strip())
     place = (query.get("workflow", ""), query.get("node", ""))
     if kind not in paths.TRAINED_KINDS:
         return None
@@ -91,7 +97,7 @@ def _find(query: Any) -> Shown | None:
         if resumed:
             return resumed[-1] if resumed[-1].live.is_running else _latest(*resumed[-1].name)
         if query.get("run") and (result := _chosen(kind, query["run"])):
-            return _shown(result)
+            return shown_run(result)
         here = next((run for run in reversed(list(RUNS)) if run.place == place and run.name[0] == kind), None)
         if name is None or (here and here.live.is_running):
             return here
@@ -99,7 +105,7 @@ def _find(query: Any) -> Shown | None:
     return None
 
 
-def _file(path: Path) -> dict[str, Any] | None:
+def file_view(path: Path) -> dict[str, Any] | None:
     try:
         return paths.view_of(path) | {"t": path.stat().st_mtime_ns // 10**6}
     except OSError:
@@ -115,7 +121,7 @@ def _checkpoints(result: Path) -> list[dict[str, Any]]:
     return [
         {"label": label, "validation": loss if loss is not None and math.isfinite(loss) else None, "file": file}
         for path, _, label, loss, _ in _checkpoints_of(result, fingerprints.of_files([result.parent]))
-        if (file := _file(path))
+        if (file := file_view(path))
     ]
 
 
@@ -131,7 +137,7 @@ def _measured_rate(result: Path) -> float | None:
 def _latest_zip(archives: Iterable[Path]) -> dict[str, Any] | None:
     with suppress(OSError, ValueError):
         archive = max(archives, key=lambda path: path.stat().st_mtime_ns)
-        return {"file": _file(archive), "bytes": archive.stat().st_size}
+        return {"file": file_view(archive), "bytes": archive.stat().st_size}
     return None
 
 
@@ -142,15 +148,11 @@ def _latest_export(name: str) -> dict[str, Any] | None:
 
 
 def _latest_publication(result: Path) -> dict[str, Any] | None:
-    """A zip that is older than its checkpoint is that of a deleted run."""
-    archives = list(paths.output_folder(PUBLISHED).glob("*.zip"))
-    return _latest_zip(
-        archive
-        for checkpoint in _checkpoints_of(result, fingerprints.of_files([result.parent]))
-        for archive in archives
-        if archive.name.startswith(f"{source_name(checkpoint.path, checkpoint.step)}-")
-        if archive.stat().st_mtime >= checkpoint.path.stat().st_mtime
-    )
+    checkpoints = _checkpoints_of(result, fingerprints.of_files([result.parent]))
+    weights = [(checkpoint.path, checkpoint.step) for checkpoint in checkpoints]
+    if report := RunFolder(result).report():
+        weights.append((report.recommended, report.best.step))
+    return _latest_zip(filter(None, [latest_zip(weights, [paths.output_folder(PUBLISHED)])]))
 
 
 def _view(query: Any) -> dict[str, Any] | None:
@@ -164,12 +166,12 @@ def _view(query: Any) -> dict[str, Any] | None:
     report = live.report
     view = live.snapshot()
     if report:
-        view["recommended"] = _file(report.recommended)
-        view["sheet"] = report.sheet and _file(report.sheet)
+        view["recommended"] = file_view(report.recommended)
+        view["sheet"] = report.sheet and file_view(report.sheet)
         view["report"] = replace(report, sheet=None).as_text()
     view |= {"id": shown.id, "drawn": f"{shown.id} {view['drawn']}"}
     if view["state"] == FINISHED and view["name"] and (record := record_of(result)):
-        view["result"] = _file(record.saved)
+        view["result"] = file_view(record.saved)
     if view["name"] and not live.is_running:
         view["checkpoints"] = _checkpoints(result)
         view["measured_rate"] = _measured_rate(result)
@@ -179,15 +181,9 @@ def _view(query: Any) -> dict[str, Any] | None:
         view["previews"] = [
             {"step": step, "pictures": pictures, "prompts": live.prompts_at(step)}
             for step, own in live.previews().items()
-            if (pictures := {index: found for index, path in own.items() if (found := _file(path))})
+            if (pictures := {index: found for index, path in own.items() if (found := file_view(path))})
         ]
     return view
-
-
-def _list(query: Any) -> list[dict[str, Any]]:
-    kind = query.get("kind")
-    runs = RunFolder.all_in(paths.output_folder(kind))[::-1][:_MAX_LISTED] if kind in paths.TRAINED_KINDS else []
-    return [_shown(run.result).live.summary() for run in runs]
 
 
 def _origin(query: Any) -> dict[str, Any] | None:
@@ -207,16 +203,42 @@ def _full_workflow(query: Any) -> dict[str, Any]:
     return workflow_of_run(RunFolder(result))
 
 
-async def _steer(request: Any) -> None:
+def _live(request: Any) -> LiveRun:
     for shown in list(RUNS):
         if shown.id == request.match_info["id"]:
-            return shown.live.ask(request.match_info["request"])
+            return shown.live
     raise AnimaError("This run is not training now. Press Run to start it.")
+
+
+async def _steer(request: Any) -> None:
+    _live(request).ask(request.match_info["request"])
+
+
+class _Trial(pydantic.BaseModel):
+    prompt: str = pydantic.Field(max_length=10_000)
+    seed: int = pydantic.Field(0, ge=0, lt=2**64)
+
+
+async def _try(request: Any) -> None:
+    try:
+        asked = _Trial.model_validate(await json_object(request))
+    except pydantic.ValidationError:
+        raise AnimaError("Give a prompt of up to 10,000 characters, and a whole seed of 0 or more.") from None
+    _live(request).ask_to_try(asked.prompt, asked.seed)
+
+
+async def _tried_image(request: Any) -> Any:
+    with suppress(AnimaError, IndexError, ValueError):
+        if tried := _live(request).tried:
+            data = await asyncio.to_thread(png_bytes, tried.images[int(request.match_info["number"])])
+            return web.Response(body=data, content_type="image/png")
+    raise web.HTTPNotFound
 
 
 def add_routes() -> None:
     add_route("GET", "run", lambda request: asyncio.to_thread(_view, request.query))
-    add_route("GET", "runs", lambda request: asyncio.to_thread(_list, request.query))
     add_route("GET", "run/workflow", lambda request: asyncio.to_thread(_origin, request.query))
     add_route("GET", "run/nodes", lambda request: asyncio.to_thread(_full_workflow, request.query))
+    PromptServer.instance.routes.get("/anima_nodes/run/{id}/tried/{number}")(_tried_image)
+    add_route("POST", "run/{id}/try", _try)
     add_route("POST", "run/{id}/{request}", _steer)

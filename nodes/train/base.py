@@ -10,8 +10,6 @@ from comfy_api.latest import io
 from ...anima_core.base.errors import amount_of
 from ...anima_core.base.files import require_file_name
 from ...anima_core.data.cache.building import CachedDataset
-from ...anima_core.demo import miniature
-from ...anima_core.jobs.export.exporting import export_run
 from ...anima_core.jobs.fitting import Trained
 from ...anima_core.jobs.training import train
 from ...anima_core.methods.contract import Method
@@ -30,9 +28,9 @@ from ..host.origins import note_request, origin_of, resumed_run
 from ..host.panel import PanelObserver, shown_in_panel
 from ..host.progress import NodeObserver, nothing_further
 from ..host.queueing import Queued, refusal, validate_or_raise
-from ..host.results import EXPORTS, TRAINED, name_for_loaders
+from ..host.results import TRAINED, name_for_loaders
 from ..host.weights import copied_bytes
-from ..routes.returns import remember_export
+from .exporting import export_here
 from .sweeping import check_sweep, run_sweep
 from .training_inputs import models_of
 
@@ -103,16 +101,6 @@ class TrainingNode(io.ComfyNode):
         return trained
 
     @classmethod
-    def _export(
-        cls, run: Run, models: HostModels, data: CachedDataset, with_data: bool, observer: PanelObserver
-    ) -> str:
-        folder = paths.output_folder(EXPORTS)
-        exported = export_run(run.settings, models, data, folder, observer, with_data=with_data, toys=miniature.WEIGHTS)
-        remember_export(exported, origin_of(cls.hidden.prompt, cls.hidden.extra_pnginfo))
-        TRAINED.record([exported.archive, *exported.folder.glob("*.toml")], run.settings.output.name)
-        return f"The run is exported to output/{EXPORTS}/{exported.archive.name}.\n{exported.advice}"
-
-    @classmethod
     def execute(cls, model: Any, cache: CacheHandle, **inputs: Any) -> io.NodeOutput:
         if "sweep" in inputs:
             return run_sweep(cls, model, cache, inputs)
@@ -122,7 +110,7 @@ class TrainingNode(io.ComfyNode):
         with shown_in_panel(output, cls.hidden) as observer:
             models = models_of(model, cache, inputs, observer)
             run = Run.on_cache(cache.data, models.files, settings)
-            lines = [cls._export(run, models, cache.data, export.with_dataset, observer)] if export else []
+            lines = [export_here(run, models, cache.data, export, cls.hidden, observer)] if export else []
             if export and not export.train_here_too:
                 return io.NodeOutput(*nothing_further(len(cls.RETURN_TYPES)), ui=observer.ending(*lines))
             trained = cls.train_here(run, models, cache.data, observer)

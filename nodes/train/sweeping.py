@@ -11,12 +11,12 @@ from typing import Any
 from comfy_api.latest import io
 
 from ...anima_core.base.callbacks import ignore
-from ...anima_core.base.errors import Cancelled, require
+from ...anima_core.base.errors import Cancelled
 from ...anima_core.evaluation.table import Table
 from ...anima_core.interop.tries import combinations
 from ...anima_core.jobs.fitting import Trained
 from ...anima_core.jobs.sweeps.planning import Choices, for_each, plan_sweep
-from ...anima_core.jobs.sweeps.running import Prepared, sweep
+from ...anima_core.jobs.sweeps.running import Prepared, prepare_sweep, sweep
 from ...anima_core.pipeline.model_files import ModelFiles
 from ...anima_core.runs.folder import RunFolder
 from ...anima_core.runs.log import read_losses
@@ -30,6 +30,7 @@ from ..host.models import HostModels
 from ..host.panel import PanelObserver, shown_in_panel
 from ..host.progress import nothing_further
 from ..host.results import TRAINED
+from .exporting import export_here
 from .training_inputs import models_of
 
 _NODE = "Anima Sweep Settings"
@@ -37,12 +38,13 @@ _NODE = "Anima Sweep Settings"
 
 def check_sweep(node: Any, inputs: Mapping[str, Any]) -> None:
     """Read every combination when the workflow is queued. The dataset is not known by then."""
-    require("export" not in inputs, f"A sweep cannot be exported. Disconnect {_NODE} or Export Anima Run.")
     options = inputs["sweep"]
     base = Run(ModelFiles(), (), TrainSettings(), Path())
 
     def check(choices: Choices) -> None:
-        require_runnable(options.run_of(node, inputs, base, choices, ignore).settings, host_device())
+        settings = options.run_of(node, inputs, base, choices, ignore).settings
+        if "export" not in inputs or inputs["export"].train_here_too:
+            require_runnable(settings, host_device())
 
     for_each(combinations(options.tries), check)
 
@@ -88,6 +90,12 @@ def run_sweep(node: Any, model: Any, cache: CacheHandle, inputs: Mapping[str, An
 
             base = Run.on_cache(cache.data, cache.encoders, settings)
             plan = plan_sweep(options.tries, partial(options.run_of, node, inputs, base), observer.note)
+            if export := inputs.get("export"):
+                for one in prepare_sweep(plan, models_for, observer, paths.approved, export.train_here_too):
+                    observer.note(export_here(one.trial.run, one.models, one.data, export, node.hidden, observer))
+                if not export.train_here_too:
+                    TRAINED.expire(settings.output.name)
+                    return io.NodeOutput(*nothing_further(len(node.RETURN_TYPES)), ui=observer.ending())
             return _outputs(node, model, inputs, sweep(plan, models_for, train_one, observer, paths.approved), observer)
     except BaseException:
         TRAINED.expire(settings.output.name)

@@ -8,6 +8,7 @@ import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { relistFiles, warn } from "./server.js";
 import { tidyStatus } from "./status.js";
+import { redrawOnSliders } from "./tuning.js";
 import { addUpload } from "./upload.js";
 import { showStart } from "./view.js";
 
@@ -28,12 +29,15 @@ const REPORT_HEIGHTS = {
   AnimaRemapLoRA: 64,
   AnimaRemapLLLite: 64,
   AnimaResizeLoRA: 64,
+  AnimaBlendLoRA: 64,
+  AnimaProfileLoRA: 220,
   AnimaMergeLoRA: 64,
   AnimaExtractLoRA: 64,
   AnimaDoctor: 420,
 };
 
-const FILE_MAKERS = /^Anima((Convert|Remap|Resize|Merge|Extract)LoRA|RemapLLLite|SaveCheckpoint)$/;
+const TABLES = ["AnimaEvaluateCheckpoints", "AnimaProfileLoRA"];
+const FILE_MAKERS = /^Anima((Convert|Remap|Resize|Blend|Merge|Extract)LoRA|RemapLLLite|SaveCheckpoint)$/;
 
 document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
@@ -105,7 +109,8 @@ app.registerExtension({
     if (kind === "AnimaCaptionDataset") addReviewButton(node);
     if (kind === "AnimaExportRun" || kind === "AnimaPublishLoRA") addExportLink(node);
     if (kind === "AnimaPublishLoRA") after(node, "onConfigure", () => upgradeStripTags(node));
-    if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], kind === "AnimaEvaluateCheckpoints");
+    if (kind in REPORT_HEIGHTS) addReport(node, REPORT_HEIGHTS[kind], TABLES.includes(kind));
+    if (kind === "AnimaTuneLoRA") redrawOnSliders(node);
     if (FILE_MAKERS.test(kind) || kind in TRAINERS) after(node, "onExecuted", () => relistFiles());
     if (kind === "AnimaDoctor") addCopyButton(node);
     if (kind in TRAINERS) {

@@ -3,6 +3,7 @@ import { app } from "../../scripts/app.js";
 import { AUTO, AutoParts } from "./auto.js";
 import { Chart } from "./chart.js";
 import { Checkpoints } from "./checkpoints.js";
+import { continueFrom } from "./continuing.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import { ExportLink, exportNodeOf } from "./exported.js";
 import { showOnFollowers } from "./followers.js";
@@ -12,6 +13,7 @@ import { resume } from "./resuming.js";
 import { RunList } from "./runs.js";
 import { Recommendation, ScoreChart } from "./scores.js";
 import { address, call } from "./server.js";
+import { Trial } from "./trying.js";
 import { showFoot, showNode } from "./view.js";
 
 /** The folder in `output` that each training node saves to. */
@@ -24,6 +26,7 @@ export const TRAINERS = {
 
 const [WIDTH, HEIGHT, AUTO_HEIGHT] = [620, 380, 440];
 const DOUBLE_CLICK_MS = 600;
+const LIST_MS = 3000;
 
 /** For each request: its button's label, the label until it is met, and its tooltip. */
 const REQUESTS = {
@@ -98,7 +101,20 @@ class Panel {
     this.download.onclick = (event) => this.save(event);
     this.exported = new ExportLink();
     this.checkpoints = new Checkpoints(node, kind, (error) => this.complain(error));
-    this.list = new RunList((name) => this.choose(name));
+    this.list = new RunList(
+      kind,
+      (name) => this.choose(name),
+      () => this.showList(true),
+    );
+    this.trial = new Trial(
+      () => this.showViews(),
+      (error) => this.complain(error),
+    );
+    this.continuer = el("button", { title: "Start from that file as a new run, in place of training anew." });
+    this.continuer.onclick = () => {
+      const pause = () => ["training", "preparing"].includes(this.run.state) && this.ask("pause");
+      continueFrom(node, this.run.continuable, pause).catch((error) => this.complain(error));
+    };
     this.lister = el("button", { title: "List the runs in the output folder." }, "Runs");
     this.lister.onclick = () => this.showList(this.list.element.hidden);
     this.recommendation = new Recommendation((name) => this.checkpoints.load(name));
@@ -116,6 +132,9 @@ class Panel {
       this.facts,
       this.views,
       this.list.element,
+      this.trial.images,
+      this.trial.form,
+      this.continuer,
       this.recommendation.element,
       this.checkpoints.element,
       this.plan,
@@ -134,7 +153,8 @@ class Panel {
     const name = nameOf(this.node);
     const place = { kind: this.kind, workflow: (app.rootGraph ?? app.graph).id, node: this.node.id };
     const chosen = this.chosen && this.chosen.under === name && this.chosen.query;
-    const unnamed = this.auto && { trigger: valueOf(this.node, "trigger_word"), subject: valueOf(this.node, "kind") };
+    const own = { trigger: "trigger_word", subject: "kind", each: "each" };
+    const unnamed = this.auto && Object.fromEntries(Object.keys(own).map((key) => [key, valueOf(this.node, own[key])]));
     return String(new URLSearchParams({ ...place, ...(name !== undefined && { name }), ...unnamed, ...chosen }));
   }
 
@@ -170,11 +190,21 @@ class Panel {
     try {
       if (isShown) this.list.show(await call(`runs?kind=${this.kind}`), this.run.name);
       this.list.element.hidden = !isShown;
-      this.views.hidden = isShown;
+      if (isShown) this.trial.reveal(false);
+      this.showViews();
       this.lister.ariaExpanded = String(isShown);
     } catch (error) {
       this.complain(error);
     }
+  }
+
+  async updateList() {
+    const runs = await call(`runs?kind=${this.kind}`).catch(() => null);
+    if (runs) this.list.show(runs, this.run.name);
+  }
+
+  showViews() {
+    this.views.hidden = !(this.list.element.hidden && this.trial.images.hidden);
   }
 
   /** It stays shown until the node's name changes, or the workflow is run. */
@@ -247,7 +277,15 @@ class Panel {
 
   show(run) {
     if (run.export && !run.name && run.state === "finished") run = { ...run, state: "exported" };
+    const hasBatchEnded = this.auto && run.state === "finished" && !run.name && run.id !== this.listed;
     this.run = run;
+    if (hasBatchEnded && valueOf(this.node, "each")) {
+      this.listed = run.id;
+      this.showList(true);
+    }
+    this.trial.show(run);
+    this.continuer.hidden = !run.continuable || this.node.findInputSlot("adapter") < 0;
+    setText(this.continuer, `Continue from ${run.continuable} instead`);
     const isTraining = run.state === "training";
     const canResume = run.state === "paused" || run.state === "stopped";
     this.element.dataset.state = run.state;
@@ -312,6 +350,8 @@ for (const event of ["anima_nodes.run", "reconnected"]) {
 
 api.addEventListener("reconnecting", () => panels.forEach((panel) => panel.disconnect()));
 api.addEventListener("promptQueued", () => panels.forEach((panel) => (panel.chosen = undefined)));
+
+setInterval(() => panels.forEach((panel) => panel.list.element.hidden || panel.updateList()), LIST_MS);
 
 // A name can change in many ways, of which the host announces only some.
 setInterval(() => panels.forEach((panel) => panel.query !== panel.lastQuery && panel.refresh()), 500);

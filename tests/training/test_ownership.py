@@ -21,6 +21,7 @@ from anima_core.data.sources.scan import scan
 from anima_core.demo import miniature
 from anima_core.families import open_model
 from anima_core.families.anima.family import ANIMA
+from anima_core.jobs.tidying import tidy
 from anima_core.pipeline.prompts import Prompt
 from anima_core.runs.files import metadata_of
 from anima_core.runs.folder import RunFolder
@@ -132,6 +133,20 @@ def test_a_run_that_starts_anew_shows_nothing_of_the_other(start, out):
     assert {path.name[:3] for _, _, path in RunFolder(shorter).previews()} == {"a_2"}
 
 
+def check_tidying(out):
+    """It deletes only states and checkpoints of finished runs that no unfinished one extends."""
+    (out / "a-step999999.safetensors").write_text("mine")
+    runs = RunFolder.all_in(out)
+    needed = {result for run in runs if not run.is_finished for result, _ in run.lineage}
+    spare = {run.name for run in runs if run.result not in needed}
+    before = contents(out)
+    tidy([out], for_real=True)
+    assert contents(out).items() <= before.items() and (out / "a-step999999.safetensors").exists()
+    for path in before.keys() - contents(out).keys():
+        assert re.fullmatch(r"(.+?)(\.state|-step\d+\.safetensors)", path.name)[1] in spare
+    (out / "a-step999999.safetensors").unlink()
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_no_sequence_of_starts_changes_an_earlier_file(start, out, tmp_path, seed):
     rng, settings = random.Random(seed), {"name": "a", "steps": 2, "optimizer": OptimizerSettings(1e-3)}
@@ -153,6 +168,8 @@ def test_no_sequence_of_starts_changes_an_earlier_file(start, out, tmp_path, see
             stem, _, ending = path.name.partition(".")
             is_its_bookkeeping = ending in ("state", "log.jsonl", "run.json", "run.toml") and stem in own
             assert path in after and is_its_bookkeeping, f"{action} changed {path.name}"
+        if rng.random() < 0.3:
+            check_tidying(out)
 
 
 def test_previews_inside_the_dataset_are_not_trained(run, pictures):

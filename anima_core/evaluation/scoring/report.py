@@ -70,7 +70,7 @@ class Report:
     @property
     def _finalists(self) -> list[Scored]:
         """Those with the most rounds. A few images can flatter a checkpoint."""
-        most = max(len(one.scores.rounds) for one in self.checkpoints)
+        most = max(len(one.scores.rounds) for one in (*self.checkpoints, *self.rescaled))
         return [one for one in (*self.checkpoints, *self.rescaled) if len(one.scores.rounds) >= most]
 
     def contenders(self, rounds: int) -> list[Scored]:
@@ -91,6 +91,14 @@ class Report:
         scores = self.best.scores
         words = scores.in_words(self.base)
         return " ".join(f"{name.capitalize()} {getattr(scores, name):.2f} ({text})." for name, text in words.items())
+
+    @property
+    def in_short(self) -> str:
+        """One word for the run, and why."""
+        scores = self.best.scores
+        if not self.has_learned:
+            return "Ruined: it changes everything else." if scores.drift > _SPOILED else "It has learned nothing."
+        return f"{scores.grade(self.base)}: {', '.join(scores.in_words(self.base).values())}."
 
     @property
     def _learners(self) -> list[Scored]:

@@ -14,21 +14,34 @@ _LEARNED = 0.1
 """The least `gain` that counts over the base model."""
 _LEARNED_BY_COSINE = 0.03
 """The same for stored scores without rounds, whose likeness is a plain cosine."""
+_RECOGNISABLE = 0.3
+_FAIR_OBEDIENCE = 0.7
+_BAD_DRIFT = 0.3
+_BAD_COPYING = 0.4
 _WORDS = {
-    "likeness": {0.6: "close to the dataset", 0.3: "recognisable", _LEARNED: "faint", -math.inf: "not learned"},
+    "likeness": {
+        0.6: "close to the dataset",
+        _RECOGNISABLE: "recognisable",
+        _LEARNED: "faint",
+        -math.inf: "not learned",
+    },
     "obedience": {
         0.9: "follows prompts",
-        0.7: "sometimes ignores prompts",
+        _FAIR_OBEDIENCE: "sometimes ignores prompts",
         0.5: "bad: often ignores prompts",
         -math.inf: "very bad: ignores prompts",
     },
     "drift": {
         0.55: "very bad: takes over other prompts",
-        0.3: "bad: clearly changes other prompts",
+        _BAD_DRIFT: "bad: clearly changes other prompts",
         0.1: "changes other prompts a little",
         -math.inf: "leaves other prompts alone",
     },
-    "copying": {0.4: "bad: copies training images", 0.15: "leans on training images", -math.inf: "does not copy"},
+    "copying": {
+        _BAD_COPYING: "bad: copies training images",
+        0.15: "leans on training images",
+        -math.inf: "does not copy",
+    },
 }
 """For each score, the words from each value up. Likeness goes by its gain."""
 
@@ -89,6 +102,12 @@ class Scores:
         if not any(self.likeness_by_trigger):
             words["drift"] = "is always on, as it has no trigger"
         return words
+
+    def grade(self, base: Scores) -> str:
+        has_drifted = any(self.likeness_by_trigger) and self.drift >= _BAD_DRIFT
+        if has_drifted or self.obedience < _FAIR_OBEDIENCE or self.copying >= _BAD_COPYING:
+            return "Flawed"
+        return "Good" if gain(self.likeness, base.likeness) >= _RECOGNISABLE else "Weak"
 
 
 def unlearned(scores: Scores, base: Scores) -> list[str]:

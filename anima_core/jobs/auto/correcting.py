@@ -100,7 +100,7 @@ def _is_rising(report: Report, settings: TrainSettings) -> bool:
 
 def _best_overall(run: RunFolder, settings: TrainSettings) -> float:
     report = run.report()
-    return max(overall_of(_screened(one, settings)) for one in report.checkpoints) if report else -1
+    return max(overall_of(_screened(one, settings)) for one in report.history) if report else -1
 
 
 def train_and_correct(

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...base.callbacks import QUIET, Observer, ignore
-from ...base.errors import duration_of
+from ...base.errors import AnimaError, duration_of, require
 from ...base.notes import Kind, as_note
+from ...base.subjects import CHARACTER
 from ...data.sources.dataset import Dataset
 from ...evaluation.scoring.probes import suite_for
 from ...evaluation.scoring.report import CONTENDERS, Report
@@ -26,6 +27,7 @@ from ..evaluating import embedder_for, evaluate
 from ..publishing.archive import write_archive
 from ..publishing.publication import Publication, can_draw_samples
 from ..publishing.settings import PublishSettings
+from ..subjects import differing_folders
 from ..training import train
 from .captioning import caption_missing
 from .correcting import EXTENSION, MAX_RESTARTS, may_correct, train_and_correct
@@ -109,6 +111,35 @@ def _pack(result: AutoResult, request: Request, models: Models, places: Places, 
     return archive
 
 
+def _require_one_subject(request: Request, found: Dataset, run: Run, observer: Observer) -> None:
+    is_asked = request.kind == CHARACTER and not request.one_subject and "dataset_config" not in request.keys
+    if is_asked and (names := differing_folders(found.items, run.settings.evaluation.encoder, observer)):
+        raise AnimaError(
+            f"The subfolders {' and '.join(names)} seem to show different subjects. Do you want one LoRA for each "
+            "subfolder? Then use the option each, and no trigger word. If they are one character's outfits, use the "
+            "option one_subject. On the command line those are --each and --one-subject."
+        )
+
+
+def prepare(request: Request, models: Models, places: Places, observer: Observer) -> tuple[Run, Dataset] | None:
+    """Caption the images, and plan the run. It returns None where it has stopped for the captions to be reviewed."""
+    require(not request.each, "One LoRA for each subfolder is made by for_each_subfolder.")
+    run = plan_run(request, models, places, None, ignore)
+    found = scan_run(run, models.family, observer, places.may_read)
+    embedder_for(run.settings.evaluation, observer)  # what cannot be had is refused before any slow work
+    _require_one_subject(request, found, run, observer)
+    if caption_missing(request, found, models, places, observer).written:
+        if request.review:
+            return None
+        found = scan_run(run, models.family, observer, places.may_read)
+    run = plan_run(request, models, places, found, observer.note)
+    dataset = scan_run(run, models.family, observer, places.may_read)
+    reviewed = review(dataset, request.kind, places.cache, observer, run.settings.evaluation.encoder)
+    for line in (*dataset.warnings(), *left_to_the_user(reviewed)):
+        observer.note(line)
+    return run, dataset
+
+
 def auto_lora(
     request: Request,
     models: Models,
@@ -124,20 +155,10 @@ def auto_lora(
     """
     narrator = _Narrator(observer)
     narrator.on_stage(CAPTION)
-    run = plan_run(request, models, places, None, ignore)
-    found = scan_run(run, models.family, narrator, places.may_read)
-    embedder_for(run.settings.evaluation, narrator)  # what cannot be had is refused before any slow work
-    if caption_missing(request, found, models, places, narrator).written:
-        if request.review:
-            return None
-        found = scan_run(run, models.family, narrator, places.may_read)
-
-    run = plan_run(request, models, places, found, narrator.note)
-    dataset = scan_run(run, models.family, narrator, places.may_read)
+    if not (prepared := prepare(request, models, places, narrator)):
+        return None
+    run, dataset = prepared
     settings = run.settings
-    reviewed = review(dataset, request.kind, places.cache, narrator, settings.evaluation.encoder)
-    for line in (*dataset.warnings(), *left_to_the_user(reviewed)):
-        narrator.note(line)
     narrator.later_work = work_after_training(run, models, dataset)
     if may_correct(settings):
         narrator.budget = (

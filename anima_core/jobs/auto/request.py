@@ -45,6 +45,10 @@ class Request:
     """Stop after writing captions."""
     force: bool = False
     """Pack the LoRA even if it has learned nothing."""
+    each: bool = False
+    """One LoRA for each subfolder, with `for_each_subfolder`."""
+    one_subject: bool = False
+    """Train the subfolders together, even if they look like different subjects."""
     keys: Mapping[str, Any] = field(default_factory=dict)
     """Run-file keys that override the recipe."""
     adjust: Callable[[TrainSettings], TrainSettings] = lambda settings: settings
@@ -54,14 +58,19 @@ class Request:
         require_choice("The kind", self.kind, SUBJECT_KINDS)
         require_typed(self.trigger)
         object.__setattr__(self, "trigger", self.trigger.strip())
+        if self.each:
+            require(
+                not (self.trigger or self.name), "Each subfolder's name is its trigger word and name. Give neither."
+            )
         require(
-            bool(self.trigger) or self.kind == STYLE,
+            bool(self.trigger) or self.each or self.kind == STYLE,
             f"A {self.kind} needs a trigger word, which calls it up in prompts. Choose one that means nothing else, "
             "such as zorbo. Only a style can be always on.",
         )
         require(self.steps >= 0, f"The steps must be 1 or more, not {self.steps}.")
-        object.__setattr__(self, "name", self.name.strip() or name_for(self.kind, self.trigger))
-        require_file_name("The name", self.name)
+        if not self.each:
+            object.__setattr__(self, "name", self.name.strip() or name_for(self.kind, self.trigger))
+            require_file_name("The name", self.name)
 
 
 class Places(NamedTuple):

@@ -41,8 +41,8 @@ TrainOne = Callable[[Prepared, str], Trained]
 """Trains or resumes a run. The text says which of the sweep's runs it is."""
 
 
-def _prepare(
-    plan: Sweep, models_of: Callable[[Run], Models], observer: Observer, permit: Permit | None
+def prepare_sweep(
+    plan: Sweep, models_of: Callable[[Run], Models], observer: Observer, permit: Permit | None, trains_here: bool = True
 ) -> list[Prepared]:
     """Check and cache all runs. A combination in which a key is idle repeats an earlier one, and is left out."""
     trials = {trial.choices: trial for trial in plan.trials}
@@ -55,7 +55,8 @@ def _prepare(
         if (models_key := (run.files, run.device, run.vae_options)) not in shared:
             shared[models_key] = models_of(run)
         models = shared[models_key]
-        require_runnable(run.settings, models.device)
+        if trains_here:
+            require_runnable(run.settings, models.device)
         require_fit(run.settings, models)
         with models.encoding(run.settings.memory.limit):
             if (key := (run.files, run.sources, run.caching, run.cache_folder)) not in cached:
@@ -81,7 +82,7 @@ def sweep(
     permit: Permit | None = None,
 ) -> Table:
     """Train what is unfinished. A run that fails is marked and passed over, unless the disk refuses its files."""
-    prepared = _prepare(plan, models_of, NotingOnce(observer), permit)
+    prepared = prepare_sweep(plan, models_of, NotingOnce(observer), permit)
     rows = [RunRow(name=one.trial.name, settings=plan.differing(one.trial.choices)) for one in prepared]
 
     def save_progress() -> None:

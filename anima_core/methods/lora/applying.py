@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .blending import summed
+
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,15 +53,6 @@ def text_with_adapter(weights: Weights, file: AdapterFile, strengths: Strengths,
     return merged(weights, layers, lambda path: strengths.for_text, dtype)
 
 
-def _summed(updates: Sequence[LoRAWeights]) -> LoRAWeights:
-    """One LoRA whose change is the sum of theirs."""
-    if len(updates) == 1:
-        return updates[0]
-    down = torch.cat([update.down for update in updates])
-    up = torch.cat([update.up * update.scale for update in updates], dim=1)
-    return LoRAWeights(down, up, alpha=len(down))
-
-
 def with_adapters(
     family: Family[Any], weights: Weights, skeleton: nn.Module, adapters: Adapters, dtype: torch.dtype
 ) -> tuple[Weights, Lora]:
@@ -80,4 +73,4 @@ def with_adapters(
             else:
                 rest[path] = update
         weights = merged(weights, rest, strength, dtype)
-    return weights, {path: _summed(updates) for path, updates in unmerged.items()}
+    return weights, {path: summed(updates) for path, updates in unmerged.items()}

@@ -55,6 +55,11 @@ class Reduced(NamedTuple):
     """The share of the change's squared Frobenius norm that is left."""
 
 
+def energy_of(update: Update) -> float:
+    """The squared Frobenius norm of a low-rank change, which is the part that `reduced` cuts."""
+    return float(update.norm()) ** 2 if isinstance(update, LowRank) else 0
+
+
 def _top_svd(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
     """Compute at least the top `rank` singular vectors, by randomized SVD where that is quicker."""
     width = 2 * rank + _OVERSAMPLING

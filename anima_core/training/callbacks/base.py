@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from PIL import Image
+
 from ...base.callbacks import Observer
 from ...evaluation.scoring.report import Report
 from ...pipeline.prompts import Prompt
@@ -25,6 +27,14 @@ class RunStart(NamedTuple):
     total: int
     steps_per_epoch: int
     prompts: Sequence[Prompt]
+
+
+class Tried(NamedTuple):
+    prompt: str
+    seed: int
+    step: int
+    images: Sequence[Image.Image]
+    """The base model's, which a fine-tune lacks, and then the run's. None if drawing has failed."""
 
 
 class Callback:
@@ -75,6 +85,12 @@ class Callback:
 
     def on_request_done(self, request: str, path: Path | None) -> None:
         """`path` is the checkpoint, if one was written."""
+
+    def prompt_to_try(self) -> tuple[str, int] | None:
+        """A prompt and a seed, to be drawn with the present weights before the next step. One process only."""
+        return None
+
+    def on_tried(self, tried: Tried) -> None: ...
 
     def on_train_begin(self, trainer: Trainer) -> None: ...
 
@@ -165,6 +181,12 @@ class CallbackList(Callback):
 
     def on_request_done(self, request: str, path: Path | None) -> None:
         self._report("on_request_done", request, path)
+
+    def prompt_to_try(self) -> tuple[str, int] | None:
+        return next(filter(None, self._report("prompt_to_try")), None)
+
+    def on_tried(self, tried: Tried) -> None:
+        self._report("on_tried", tried)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._run("on_train_begin", trainer)

@@ -20,10 +20,11 @@ from ...runs.folder import RunFolder
 from ...runs.log import read_log
 from ...runs.record import FINISHED, PAUSED, STOPPED, TRAINING, record_of
 from ...runs.validation import best_step, is_worse, verdict
-from .base import PREVIEW, REQUESTS, Callback, RunStart
+from .base import PREVIEW, REQUESTS, Callback, RunStart, Tried
 from .curve import MAX_POINTS, Curve
 
 PAUSE = "pause"
+TRY = "try"
 PREPARING = "preparing"
 _GAPS_FOR_SPEED = 50
 _MAX_NOTES = 50
@@ -67,6 +68,10 @@ class LiveRun(Callback):
         self._last_step_at: float | None = None
         self._asked = set[str]()
         self._taken = set[str]()
+        self._to_try = "", 0
+        self._tries = 0
+        self.tried: Tried | None = None
+        self._continuable = ""
 
     @property
     def is_running(self) -> bool:
@@ -138,7 +143,11 @@ class LiveRun(Callback):
 
     def note(self, message: str) -> None:
         with self._lock:
-            if as_note(message).kind is not Kind.MEMORY_PLAN:  # `on_plan` has that
+            note = as_note(message)
+            if note.kind is Kind.DATA_CHANGED:
+                (self._continuable,) = note.keys
+                self._notes.append(note.cause)
+            elif note.kind is not Kind.MEMORY_PLAN:  # `on_plan` has that
                 self._notes.append(message)
         self._changed()
 
@@ -214,6 +223,29 @@ class LiveRun(Callback):
             self._asked.add(request)
         self._changed()
 
+    def ask_to_try(self, prompt: str, seed: int) -> None:
+        require(bool(prompt.strip()), "Type a prompt to try.")
+        with self._lock:
+            require(self.state == TRAINING, "A prompt can be tried only while the run takes its steps.")
+            self._to_try = prompt.strip(), seed
+            self._asked.add(TRY)
+        self._changed()
+
+    def prompt_to_try(self) -> tuple[str, int] | None:
+        return self._to_try if TRY in self._asked else None
+
+    def on_tried(self, tried: Tried) -> None:
+        with self._lock:
+            self.tried = tried
+            self._tries += 1
+            if tried[:2] == self._to_try:
+                self._asked.discard(TRY)
+        self._changed()
+
+    def _tried_view(self) -> dict[str, Any] | None:
+        tried = self.tried
+        return tried._asdict() | {"images": len(tried.images), "number": self._tries} if tried else None
+
     def end(self, state: str) -> None:
         with self._lock:
             self.state = state
@@ -272,6 +304,8 @@ class LiveRun(Callback):
                 "scores": _shown(self.report) if self.report else None,
                 "prompts": [prompt.prompt for prompt in outset.prompts],
                 "drawn": self._drawn,
+                "tried": self._tried_view(),
+                "continuable": self._continuable,
                 "asked": sorted(self._asked),
                 "notes": list(self._notes),
             }

@@ -18,7 +18,7 @@ from ...data.sources.outputs import PREVIEW_FOLDER
 from ...runs.files import metadata_of, preview_files, steps_in, weight_files
 from ...runs.folder import RunFolder
 from ...runs.log import read_log
-from ...runs.record import FAILED, FINISHED, REVISION, TRAINING, RunRecord, ancestors_of, records_named
+from ...runs.record import FAILED, FINISHED, REVISION, TRAINING, RunRecord, ancestors_of, name_lock, records_named
 from ...weights.metadata import FORM_KEY, PLANNED_KEY
 from ...weights.tensor_file import SUFFIX
 from ..identity import Identity
@@ -109,6 +109,13 @@ def _why_anew(runs: list[RunRecord], identity: Identity, portable: Portable, tot
         if run.recipe:
             return f"since {since}, {identity.differences(run.recipe, run.images)}"
     return "other files have the name"
+
+
+def _to_continue(runs: list[RunRecord], identity: Identity) -> Path | None:
+    """The latest LoRA's last weights, if only the dataset has changed since."""
+    if runs and "rank" in runs[-1].recipe and identity.differs_only_in_data(runs[-1].recipe):
+        return next((path for path in weight_files(runs[-1].result) if path.suffix == SUFFIX), None)
+    return None
 
 
 def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None:
@@ -218,8 +225,13 @@ def find_output_paths(
     record = _placed(new, runs)
     if record.result.stem == name:
         return OutputPaths(record)
-    why = _why_anew([run for run in runs if run.id != record.id], identity, portable, total)
-    return OutputPaths(record, message=f"This starts as a new run, {record.result.stem}: {why}.", why_new=why)
+    earlier = [run for run in runs if run.id != record.id]
+    why = _why_anew(earlier, identity, portable, total)
+    message = f"This starts as a new run, {record.result.stem}: {why}."
+    if not own and (weights := _to_continue(earlier, identity)):
+        offer = f"To go on from its last weights instead, stop this, and add --network_weights {weights}"
+        message = Note(f"{message} {offer}", Kind.DATA_CHANGED, [weights.name], message)
+    return OutputPaths(record, message=message, why_new=why)
 
 
 def choosing_names(folder: Path, observer: Observer) -> AbstractContextManager[bool]:
@@ -240,7 +252,7 @@ def claim_output_paths(
     """Find the run's paths, keep its name locked, and record how it ends."""
     folder = schedule.settings.output.folder
     name = schedule.settings.output.name
-    with locked(folder / f".{name}.lock", observer, f"training under the name {name}") as is_locked:
+    with locked(name_lock(folder, name), observer, f"training under the name {name}") as is_locked:
         if not is_locked:
             observer.note(
                 f"{folder} cannot be locked. Start no second run under the name {name} while this one trains, or they "
