@@ -24,6 +24,7 @@ from .conformance.kit import Case, StandIns
 from .helpers import HOST_DIR, HeldModels, Recorder, draw_pictures
 from .simulated import MACHINES, Simulation
 from .surveys import remembering
+from .tiers import mark_tiers
 from .wan.kit import WanFiles
 
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # C++ without SIMD compiles much sooner, also in the host
@@ -32,6 +33,7 @@ planner.survey = remembering(planner.survey)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    mark_tiers(items)
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.xdist_group("gpu"))

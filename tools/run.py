@@ -55,7 +55,7 @@ def set_up(extras: str, cpu: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help="gpu" not in sys.argv[1:2])
-    parser.add_argument("job", choices=("demo", "test", "gpu"), help="further options go to that job")
+    parser.add_argument("job", choices=("demo", "test", "slow", "gpu"), help="further options go to that job")
     parser.add_argument("--cpu", action="store_true", help="if PyTorch has to be installed, take its small CPU build")
     args, rest = parser.parse_known_args()
     if sys.version_info < OLDEST_PYTHON:
@@ -65,12 +65,14 @@ def main() -> int:
         if not is_ready:
             set_up("[dev]", args.cpu)
         return subprocess.call([sys.executable if is_ready else PYTHON, ROOT / "tools/gpu_run.py", *rest])
-    set_up("[dev]" if args.job == "test" else "", args.cpu)
+    set_up("" if args.job == "demo" else "[dev]", args.cpu)
     if args.job == "demo":
         return run("anima_core", "demo", *rest, cwd=None)
     if not rest and (cores := os.cpu_count() or 1) > 1:  # the models are too small to keep several threads busy
         rest = ["--numprocesses", "2", "--dist", "loadgroup"]
         os.environ.setdefault("OMP_NUM_THREADS", str(min(cores // 2, 4)))
+    if args.job == "slow":
+        return run("pytest", "-m", "slow and not full_size and not exhaustive", *rest)
     checks = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("pytest", *rest))
     failed = [" ".join(check) for check in checks if run(*check)]
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")

@@ -119,8 +119,10 @@ def dataset_options(
     height: int = 0,
     batch_size: int = 0,
     control_directory: str = "",
+    subject: str = "",
     **named_as_keys: Any,
 ) -> dict[str, Any]:
+    """`subject` is for the report alone."""
     require_typed(trigger_word)
     return {
         "resolution": [resolution, height or resolution],
@@ -158,7 +160,7 @@ def check_path(node: Queued) -> None:
 
 
 def _check_options(node: Queued) -> None:
-    _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset", "subject"))))
+    _sources(node.value("path"), lambda note: None, dataset_options(**node.values(but=("path", "dataset"))))
 
 
 def sources_to_edit(node: Queued) -> list[Source]:
@@ -168,7 +170,6 @@ def sources_to_edit(node: Queued) -> list[Source]:
     if "kind" in known:  # Make Anima LoRA, whose other inputs are not a dataset's
         known = {name: known[name] for name in ("path", "trigger_word", "captions", "pictures") if name in known}
     values = usual | known
-    values.pop("subject", None)
     require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
     values["trigger_word"] = values.get("trigger_word", "").replace(TRIGGER_PLACEHOLDER, "")
     return _sources(values.pop("path"), lambda note: None, dataset_options(**values))

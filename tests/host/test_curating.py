@@ -46,11 +46,13 @@ def test_each_entry_is_fixed_with_its_button_and_undo_restores_every_byte(host, 
     page.set("AnimaDataset", path="", resolution=64, trigger_word="zork")
     page.look_at("AnimaDataset")
     zone = page.page.locator(".anima-drop")
+    box = zone.bounding_box()
+    middle = box["x"] + 40, box["y"] + 20
     (tmp_path / "broken.zip").write_text("no zip")
-    page.drop(page.point_in("AnimaDataset"), tmp_path / "broken.zip")
+    page.drop(middle, tmp_path / "broken.zip")
     expect(zone).to_contain_text("broken.zip")
     assert page.get("AnimaDataset", "path") == ""
-    page.drop(page.point_in("AnimaDataset"), scrape(tmp_path / name))
+    page.drop(middle, scrape(tmp_path / name))
     expect(zone).to_contain_text("2 stills taken", timeout=60_000)
     folder = host.base / "input" / name
     before = visible(folder)

@@ -175,7 +175,7 @@ def test_pruning_keeps_the_connected_cache(host, folder, name):
     host.run(flow)
     (folder / "0.txt").write_text(f"edited {name}")
     assert "Deleted 1 cache entries" in host.run(flow).text(pruning)
-    assert len(list((host.base / "user/__anima/cache").rglob("*.safetensors"))) == 7
+    assert sum(path.parent.name != "index" for path in (host.base / "user/__anima/cache").rglob("*.safetensors")) == 7
 
 
 def test_sd_scripts_files_are_written_on_request_and_reused(host, folder, name):

@@ -56,7 +56,7 @@ def test_every_widget_reaches_the_run_file(host, train):
     told, result = train("a", loader={"quantize_text_encoder": "fp8"}, **widgets)
     run = read_run_file(result.with_suffix(".run.toml"), pytest.fail)
     assert run.settings.memory == MemorySettings(
-        "bf16", True, 2, True, False, 3, 1.5, False, None, False, "math", True, "int8"
+        "bf16", True, 2, True, False, 3, 1.5, False, False, None, "math", True, "int8"
     )
     assert run.files.text_quantization == "fp8" and "held in int8" in told and "Attention is math" in told
     assert torch.equal(g.base_sample(host, 8), before)

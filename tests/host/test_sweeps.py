@@ -70,7 +70,7 @@ def test_each_run_is_the_one_that_its_widgets_would_give(host, swept):
 
 def test_a_cancelled_sweep_keeps_its_finished_runs_and_says_where_it_stopped(host, swept, name):
     def cancel():
-        host.wait_for(lambda: len(logged(host.base / f"output/loras/{name}-steps=100000.safetensors")) > 1)
+        host.wait_for(lambda: len(logged(host.base / f"output/loras/{name}-max_train_steps=100000.safetensors")) > 1)
         host.call("/interrupt", {})
 
     assert host.run(flow_of("swept", name, "steps = 1, 100000"), fails=True, meanwhile=cancel).interrupted

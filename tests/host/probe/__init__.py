@@ -32,6 +32,11 @@ async def _remember_surveys(app):
 PromptServer.instance.app.on_startup.append(_remember_surveys)
 
 
+def _is_meta(thing):
+    """Remembered surveys keep their twins, which hold no memory."""
+    return isinstance(thing, torch.nn.Module) and all(one.is_meta for one in thing.parameters())
+
+
 def _tensors(value):
     if torch.is_tensor(value):
         return {"value": value}
@@ -129,7 +134,7 @@ class TrainedTensors:
 
     def run(self, nonce):
         layers = (thing for thing in gc.get_objects() if type(thing).__name__ in ("LoraLinear", "Master", "AnimaDiT"))
-        return {"ui": {"text": [str(sum(1 for _ in layers))]}}
+        return {"ui": {"text": [str(sum(not _is_meta(layer) for layer in layers))]}}
 
 
 class RunsOutOfMemory:

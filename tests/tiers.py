@@ -1,0 +1,75 @@
+"""Which tests the usual command leaves out, so that it takes 10 minutes on two cores, and CI 25."""
+
+import pytest
+
+SLOW_FILES = """
+    cli/test_demo devices/test_doctor devices/test_fallbacks devices/test_machines devices/test_quirks test_packaging
+    training/test_planner training/test_processes training/test_speed wan/test_training wan/test_wan22
+    host/test_export host/test_extensions host/test_installing host/test_long_runs host/test_simulated_gpu
+    host/test_stock_loaders host/test_sweeps host/test_wan host/test_workflows
+""".split()
+
+FIRST_CASE_ONLY = """
+    test_a_fused_adamw_that_fails_gives_way_to_the_plain_one
+    test_a_kernel_that_fails_in_a_step_gives_way_to_the_next
+    test_a_paused_run_ends_elsewhere_and_comes_back_to_its_fol
+    test_a_small_gpu_gives_the_cpus_losses_and_previews
+    test_a_stock_image_vae_writes_its_models_files
+    test_a_stream_that_fails_gives_way_to_blocking_copies
+    test_a_training_shares_the_hosts_weights
+    test_compiled
+    test_each_pass_is_recomputed_at_its_own_strength
+    test_every_factor_moves_the_same_to_the_bit_under_every_plan
+    test_every_kind_compiles_to_one_graph_with_its_dropout
+    test_every_kind_lowers_the_validation_loss_and_resumes_exactly
+    test_every_optimizer_resumes_exactly
+    test_every_plan_gives_the_same_bits_and_so_does_resuming
+    test_five_stops_resume_to_the_uninterrupted_result
+    test_it_gives_the_usual_result_and_resumes_as_either
+    test_it_learns_the_same_in_half_precision_in_8_bits_and_compiled
+    test_it_passes_on_a_sound_machine_and_leaves_it_as_it_was
+    test_it_shares_them_under_loras_too
+    test_other_runs_are_the_same_under_small_plans
+    test_the_estimate_is_within_15_percent_of_the_counted_bytes
+    test_the_last_preview_is_ksamplers_picture_with_the_stock_loader
+    test_the_process_is_restored_after_success_cancel_and_out_of_memory
+    test_the_stock_loader_applies_our_lora_as_the_trainer_did
+    test_the_stock_nodes_apply_an_lllite
+    test_training_starts_from_an_existing_adapter
+""".split()
+"""The starts of tests' names. Their other cases are exhaustive."""
+
+EXHAUSTIVE = """
+    test_a_dropped_sample_is_drawn_again
+    test_a_failed_process_ends_the_run_with_its_error
+    test_a_newcomer_finds_templates_downloads_help_and_what_to_do
+    test_a_run_killed_at_20_seeded_points
+    test_a_sweep_that_only_the_disk_knows_shows_a_run_in_the_panel
+    test_compiling_works_inside_the_host
+    test_the_5b_with_its_vae_at_full_size
+    test_the_comparison
+    test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel
+    test_the_demo_runs_as_shipped_and_learns
+    test_the_step_benchmark
+    test_the_video_benchmark
+    test_torchrun_splits_the_work
+    test_two_machines_with_disks_of_their_own
+    test_two_processes_find_the_rate_that_one_does
+""".split()
+
+
+def _is_exhaustive(item, is_first_case):
+    is_vue = bool(getattr(item, "callspec", None) and item.callspec.params.get("vue"))
+    is_further = not is_first_case and item.originalname.startswith(tuple(FIRST_CASE_ONLY))
+    return is_vue or is_further or item.originalname.startswith(tuple(EXHAUSTIVE))
+
+
+def mark_tiers(items):
+    seen = set()
+    for item in items:
+        test = item.path, item.originalname
+        if _is_exhaustive(item, test not in seen):
+            item.add_marker(pytest.mark.exhaustive)
+        if item.get_closest_marker("browser") or item.path.with_suffix("").as_posix().endswith(tuple(SLOW_FILES)):
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
