@@ -2,7 +2,7 @@
 
     python benchmarks/quality.py [--design] [--seeds 3] [--work FOLDER] [TABLE ...]
 
-It prints Markdown tables, with the mean and standard deviation over the seeds. All take two hours on one core.
+It prints Markdown tables, with the mean and standard deviation over the seeds. All take some hours on one core.
 """
 
 from __future__ import annotations

@@ -152,12 +152,12 @@ def test_what_cannot_be_trained_is_named_and_the_rest_is_kept(pictures, monkeypa
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
-def test_an_animation_is_trained_by_its_first_frame_and_said_so(tmp_path):
+def test_an_animation_is_trained_by_one_frame_and_said_so(tmp_path):
     frames = [Image.new("RGB", (64, 64), colour) for colour in ("red", "blue")]
     frames[0].save(tmp_path / "a.gif", save_all=True, append_images=frames[1:])
     dataset = scan([Source(tmp_path, default_caption="x")])
     assert render_images(dataset.items[0], [View()])[0].getpixel((0, 0)) == (255, 0, 0)
-    assert "only the first" in dataset.report()
+    assert "only one is trained" in dataset.report()
 
 
 def half_mask(path, size=(64, 64), mode="L"):

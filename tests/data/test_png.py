@@ -152,7 +152,7 @@ def test_a_masks_weights_ignore_gamma_and_follow_transparency(source, tmp_path):
         assert (plan.add(item).masks == plan.add(released).masks) == is_same
 
 
-def test_an_index_without_corrections_is_completed_from_the_headers(source, tmp_path, monkeypatch):
+def test_an_index_without_corrections_is_completed_once(source, tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_CLOCK_GRAIN_NS", -1)
     want = scan([replace(source, pictures=PictureSettings(alpha_mask=True))], cache=tmp_path / "cache")
     (file,) = (tmp_path / "cache/index").glob("*.json")
@@ -163,4 +163,4 @@ def test_an_index_without_corrections_is_completed_from_the_headers(source, tmp_
     decoded, real = [], index.decode_layers
     monkeypatch.setattr(index, "decode_layers", lambda image: decoded.append(1) or real(image))
     for _ in range(2):
-        assert scan(want.sources, cache=tmp_path / "cache") == want and len(decoded) == 2
+        assert scan(want.sources, cache=tmp_path / "cache") == want and len(decoded) == len(stored["files"])

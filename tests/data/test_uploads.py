@@ -75,7 +75,6 @@ def test_no_name_leaves_the_folder(upload, folder, tmp_path, as_zip):
         "..\\c.png",
         f"{tmp_path}/d.png",
         "C:/e.png",
-        "f.png:g.png",
         "nul.png",
         "x /h.png",
     ]

@@ -49,7 +49,7 @@ def test_a_profile_switches_each_part_off(host, folder, name):
     inputs = {"lora_name": saved(host, name, "lora"), "dataset": dataset, "evaluation": evaluation}
     node = flow.add("AnimaProfileLoRA", **models._asdict(), **inputs)
     rows = [line.split() for line in host.run(flow).text(node).splitlines()[-11:-2]]
-    assert [row[0] for row in rows] == ["nothing", "0", "1-2", "3", "4-5", "self_attn", "cross_attn", "mlp", "all"]
+    assert [row[0] for row in rows] == ["nothing", "0", "1-2", "3", "4-5", "cross_attn", "mlp", "self_attn", "all"]
     assert len({row[1] for row in rows}) > 2
 
 

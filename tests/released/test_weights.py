@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from anima_core.weights.metadata import TAGS_KEY
+
 from . import recording
 from .expected import as_read, recorded
 from .recording import RECORDED
@@ -52,8 +54,9 @@ def test_a_run_gives_the_released_result(result_of, name):
     got, want = result_of(name), RUNS[name]
     assert (got["name"], got["layout"]) == (want["name"], want["layout"])
     assert as_read(got["written"]) == as_read(want["written"])
-    metadata = {key: text.replace('{"pictures": ', '{"dataset": ') for key, text in want["metadata"].items()}
-    assert {key: got["metadata"].get(key) for key in metadata} == metadata  # the tags no longer name their folder
+    tags = want["metadata"][TAGS_KEY].replace('"pictures"', '"dataset"').replace("(plain)", "plain")
+    metadata = want["metadata"] | {TAGS_KEY: tags}  # tags are counted without their folder's name and their weights
+    assert {key: got["metadata"].get(key) for key in metadata} == metadata
     assert got["losses"] == pytest.approx(want["losses"], rel=LOSS_TOLERANCE)
     for kind, values in want["projections"].items():
         assert got["projections"][kind] == pytest.approx(values, abs=WEIGHT_TOLERANCE * values[0]), kind

@@ -257,7 +257,5 @@ def test_the_lora_commands_tell_the_family_from_the_file(anima, wan_files, tmp_p
     assert "ComfyUI samples without the changes to blocks.1.modulation." in told
     anima("lora", "merge", "x.safetensors", "--model", model, "--out", "again.safetensors", "--precision", "fp32")
     assert max(error(tensor, tuned[key]) for key, tensor in load_file("again.safetensors").items()) < 1e-4
-    refusal = anima(
-        "lora", "merge", "x.safetensors", "--model", wan_files.model("t2v"), "--out", "no.safetensors", status=2
-    )
-    assert "match no layer" in refusal.err
+    told = anima("lora", "merge", "x.safetensors", "--model", wan_files.model("t2v"), "--out", "t2v.safetensors").err
+    assert "is for another variant" in told

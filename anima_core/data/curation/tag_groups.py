@@ -41,7 +41,7 @@ _RULES = (
     ("pose", _any_of("upper_body full_body cowboy_shot portrait close-up profile head_tilt dutch_angle all_fours")),
     ("pose", r"(crossed|outstretched|spread|raised) (arm|leg|hand)s?|.+ pose"),
     ("clothes", _ending_in("shirt skirt dress jacket coat sweater hoodie hood vest cape cloak robe kimono suit top")),
-    ("clothes", _ending_in("uniform serafuku apron armor swimsuit bikini leotard bodysuit pants shorts jeans clothes")),
+    ("clothes", _ending_in("uniform apron armor swimsuit bikini leotard bodysuit pants shorts jeans clothes")),
     ("clothes", _ending_in("sleeve sleeveless glove sock thighhigh pantyhose shoe boot sandal footwear heel warmer")),
     ("clothes", _ending_in("hat cap headwear headdress helmet crown scarf necktie bowtie neckerchief collar choker")),
     ("clothes", _ending_in("ribbon bow belt frill jewelry earring necklace bracelet glasses eyewear mask bag")),

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from .blending import summed
-
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch import nn
 from ...families.contract import Family
 from ...weights.lazy import Weights
 from ..contract import Adapters, Applied, Patches
+from .blending import summed
 from .editing import merged
 from .files import fitted, open_adapter
 from .keys import AdapterFile, require_shapes
