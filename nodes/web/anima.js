@@ -4,6 +4,7 @@ import { AUTO, arrangeWidgets } from "./auto.js";
 import { after, el } from "./dom.js";
 import { addReviewButton } from "./editor/opening.js";
 import { addExportLink, restoreLinks } from "./exported.js";
+import { spoken, translateTemplate } from "./language.js";
 import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { relistFiles, warn } from "./server.js";
@@ -11,6 +12,7 @@ import { tidyStatus } from "./status.js";
 import { redrawOnSliders } from "./tuning.js";
 import { addUpload } from "./upload.js";
 import { showStart } from "./view.js";
+import { labelChoices } from "./words.js";
 
 /** The least height of the report, for each node that has one. */
 const REPORT_HEIGHTS = {
@@ -41,7 +43,7 @@ const FILE_MAKERS = /^Anima((Convert|Remap|Resize|Blend|Merge|Extract)LoRA|Remap
 
 document.head.append(el("link", { rel: "stylesheet", href: new URL("anima.css", import.meta.url).href }));
 
-api.addEventListener("anima_nodes.refused", ({ detail }) => warn(detail.title, detail.message));
+api.addEventListener("anima_nodes.refused", ({ detail }) => warn(detail.title, spoken(detail.form)));
 
 // The host's own box shows only an error's first lines. A training panel shows all of it.
 api.addEventListener("execution_error", ({ detail }) => {
@@ -95,7 +97,10 @@ app.registerExtension({
       defaultValue: "",
     },
   ],
-  afterConfigureGraph: showStart,
+  afterConfigureGraph() {
+    if (app.graph.extra?.anima_first_width) translateTemplate(app.graph);
+    showStart();
+  },
   onNodeOutputsUpdated(outputs) {
     if (Object.keys(outputs).length) restoreReports(app.graph, outputs);
     restoreLinks(app.graph, outputs);
@@ -104,6 +109,7 @@ app.registerExtension({
     if (!/^Anima(\/|$)/.test(node.constructor.nodeData?.category ?? "")) return;
     const kind = node.comfyClass;
     tidyStatus(node);
+    labelChoices(node);
     if (kind === "AnimaDataset" || kind === AUTO) addUpload(node);
     if (kind === AUTO) arrangeWidgets(node);
     if (kind === "AnimaCaptionDataset") addReviewButton(node);

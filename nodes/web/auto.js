@@ -4,20 +4,21 @@ import { app } from "../../scripts/app.js";
 import { unusedName } from "./configs.js";
 import { after, div, el, setText } from "./dom.js";
 import { ExportLink } from "./exported.js";
+import { t } from "./language.js";
 import { call, warn } from "./server.js";
 
 export const AUTO = "AnimaAutoLoRA";
-const STAGES = { caption: "Caption", train: "Train", choose: "Choose", pack: "Pack" };
+const stages = () => ({ caption: t("Caption"), train: t("Train"), choose: t("Choose"), pack: t("Pack") });
 
 export class AutoParts {
   constructor(node) {
-    this.stages = div("stages", ...Object.values(STAGES).map((label, n) => el("span", {}, `${n + 1}  ${label}`)));
+    this.stages = div("stages", ...Object.values(stages()).map((label, n) => el("span", {}, `${n + 1}  ${label}`)));
     this.zip = new ExportLink();
     this.unpacked = el("span");
-    const title = "Open this run in a new tab, as the nodes that cache, train, evaluate and publish.";
-    this.expand = el("button", { title }, "Open as full workflow");
+    const title = t("Open this run in a new tab, as the nodes that cache, train, evaluate and publish.");
+    this.expand = el("button", { title }, t("Open as full workflow"));
     this.expand.onclick = () => this.open().catch((error) => warn(node.title, error.message));
-    const more = el("button", { className: "anima-more", onclick: () => node.toggleAdvanced() }, "More settings");
+    const more = el("button", { className: "anima-more", onclick: () => node.toggleAdvanced() }, t("More settings"));
     this.foot = div("foot", this.zip.element, this.unpacked, more, this.expand);
   }
 
@@ -29,7 +30,7 @@ export class AutoParts {
   /** A run that only the disk knows has no stage, and its files tell. */
   show(run) {
     this.run = run;
-    const names = Object.keys(STAGES);
+    const names = Object.keys(stages());
     const told = run.state === "finished" ? "choose" : run.name && "train";
     const reached = run.published ? names.length : names.indexOf(run.stage || told);
     [...this.stages.children].forEach((stage, n) => {
@@ -37,7 +38,7 @@ export class AutoParts {
     });
     this.zip.show(run.published);
     const isRefused = run.state === "finished" && run.scores && !run.scores.has_learned && !run.published;
-    setText(this.unpacked, isRefused ? "It is not packed. To pack it anyway, turn force on." : "");
+    setText(this.unpacked, isRefused ? t("It is not packed. To pack it anyway, turn force on.") : "");
     this.expand.disabled = !run.name;
   }
 }

@@ -1,5 +1,6 @@
 import { setText, svg } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { label, MARGIN, Plot, scale, ticks } from "./plot.js";
 
 function range(values) {
@@ -11,10 +12,15 @@ function range(values) {
 const nearest = (points, step) =>
   points.reduce((best, point) => (Math.abs(point[0] - step) < Math.abs(best[0] - step) ? point : best), points[0]);
 
+function validationLabel([step, value], bestStep) {
+  const loss = format.loss(value);
+  return step === bestStep ? t("validation {loss}, best", { loss }) : t("validation {loss}", { loss });
+}
+
 /** The loss, and the validation loss on an axis of its own: it moves far less, and its turn is what matters. */
 export class Chart extends Plot {
   constructor() {
-    super("Loss by step", ["step", "loss", "validation"]);
+    super(t("Loss by step"), ["step", "loss", "validation"]);
   }
 
   /** Draws a line at the step whose previews are shown. */
@@ -31,7 +37,7 @@ export class Chart extends Plot {
     if (right <= left || bottom <= top) return;
     if (!loss.length) {
       for (const part of Object.values(this.legend)) setText(part, "");
-      this.image.replaceChildren(label("The loss is drawn here.", width / 2, height / 2, "middle"));
+      this.image.replaceChildren(label(t("The loss is drawn here."), width / 2, height / 2, "middle"));
       return;
     }
 
@@ -72,12 +78,9 @@ export class Chart extends Plot {
     const point = isPointing ? nearest(loss, ((this.pointer - left) / (right - left)) * last) : loss.at(-1);
     const checked = isPointing ? nearest(validation, point[0]) : validation.at(-1);
     if (isPointing) parts.push(upright("anima-pointer", point[0]));
-    setText(this.legend.step, isPointing ? `step ${format.count(point[0])}` : "");
-    setText(this.legend.loss, `loss ${format.loss(point[2])}`);
-    setText(
-      this.legend.validation,
-      checked ? `validation ${format.loss(checked[1])}${checked[0] === bestStep ? ", best" : ""}` : "",
-    );
+    setText(this.legend.step, isPointing ? format.step(point[0]) : "");
+    setText(this.legend.loss, t("loss {loss}", { loss: format.loss(point[2]) }));
+    setText(this.legend.validation, checked ? validationLabel(checked, bestStep) : "");
     this.image.replaceChildren(...parts);
   }
 }

@@ -1,5 +1,6 @@
 import { div, el } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { address, relistFiles } from "./server.js";
 import { showNode } from "./view.js";
 
@@ -41,10 +42,11 @@ export class Checkpoints {
   }
 
   chip({ label, validation, file }, recommended) {
-    const loss = validation === null ? "" : ` Its validation loss is ${format.loss(validation)}.`;
-    const title = `Add a loader with ${file.filename}.${loss}`;
+    const name = file.filename;
+    let title = t("Add a loader with {name}.", { name });
+    if (validation !== null) title += ` ${t("Its validation loss is {loss}.", { loss: format.loss(validation) })}`;
     const onclick = () => this.load(file.filename);
-    const saving = { href: address(file), download: file.filename, title: `Save ${file.filename} on this computer.` };
+    const saving = { href: address(file), download: file.filename, title: t("Save {name} on this computer.", { name }) };
     const className = file.filename === recommended ? "anima-is-recommended" : "";
     return el(
       "span",
@@ -60,6 +62,6 @@ export class Checkpoints {
     if (key === this.key) return;
     this.key = key;
     this.element.hidden = !checkpoints.length;
-    this.element.replaceChildren("Checkpoints", ...checkpoints.map((one) => this.chip(one, recommended)).reverse());
+    this.element.replaceChildren(t("Checkpoints"), ...checkpoints.map((one) => this.chip(one, recommended)).reverse());
   }
 }

@@ -1,6 +1,7 @@
 /** Going on from an earlier run's weights, after its dataset has changed. */
 
 import { app } from "../../scripts/app.js";
+import { t } from "./language.js";
 import { relistFiles } from "./server.js";
 
 const GAP = 50;
@@ -19,7 +20,7 @@ function adapterSettingsOf(trainer) {
 export async function continueFrom(trainer, file, pause) {
   await relistFiles();
   const widget = adapterSettingsOf(trainer).widgets?.find(({ name }) => name === "start_from");
-  if (!widget) throw new Error(`Set start_from to ${file} in Anima Adapter Settings, and press Run.`);
+  if (!widget) throw new Error(t("Set start_from to {file} in Anima Adapter Settings, and press Run.", { file }));
   widget.value = file;
   await pause();
   await app.queuePrompt(0);

@@ -26,6 +26,9 @@ export function setText(element, text) {
   return isNew;
 }
 
+/** Whether a key belongs to an input method. Safari ends the word before it sends the Enter that ended it. */
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** Calls `callback` after whatever the node already does on that event. */
 export function after(node, event, callback) {
   const earlier = node[event];

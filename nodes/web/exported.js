@@ -2,6 +2,7 @@
 
 import { addToNode, after, div, el, setText } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { address } from "./server.js";
 
 const HEIGHT = 56;
@@ -12,15 +13,15 @@ export class ExportLink {
   show(zip) {
     this.element.hidden = !zip;
     if (!zip) return;
-    setText(this.element, `Download ${zip.file.filename} (${format.bytes(zip.bytes)})`);
-    this.element.title = `Made on ${format.moment(zip.file.t)}. Save it on this computer.`;
+    setText(this.element, t("Download {name} ({size})", { name: zip.file.filename, size: format.bytes(zip.bytes) }));
+    this.element.title = t("Made on {time}. Save it on this computer.", { time: format.moment(zip.file.t) });
     Object.assign(this.element, { href: address(zip.file), download: zip.file.filename });
   }
 }
 
 export function addExportLink(node) {
   node.exportLink = new ExportLink();
-  const box = div("exported", node.exportLink.element, el("span", {}, "Press Run, and download the zip here."));
+  const box = div("exported", node.exportLink.element, el("span", {}, t("Press Run, and download the zip here.")));
   box.classList.add("anima-box");
   addToNode(node, "exported", box, HEIGHT).options.getMaxHeight = () => HEIGHT;
   after(node, "onExecuted", (output) => output?.zip && node.exportLink.show(output.zip[0]));

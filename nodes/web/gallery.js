@@ -1,5 +1,6 @@
 import { div, el, setText } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { address } from "./server.js";
 
 const MOST_SIDE_BY_SIDE = 4;
@@ -22,14 +23,14 @@ export class Gallery {
     this.previews = [];
     this.page = 0;
     this.pictures = div("pictures");
-    this.slider = el("input", { type: "range", min: 0, max: 0, ariaLabel: "Step of the previews" });
+    this.slider = el("input", { type: "range", min: 0, max: 0, ariaLabel: t("Step of the previews") });
     this.slider.oninput = () => {
       const index = this.slider.valueAsNumber;
       this.chosenStep = index < this.previews.length - 1 ? this.previews[index].step : undefined;
       this.draw();
     };
     this.label = el("span");
-    this.pager = el("button", { title: "Show the next prompts" });
+    this.pager = el("button", { title: t("Show the next prompts") });
     this.pager.onclick = () => {
       this.page += 1;
       this.draw();
@@ -55,7 +56,7 @@ export class Gallery {
     const index = chosen < 0 ? previews.length - 1 : chosen;
     const { step, pictures, prompts } = previews[index];
     Object.assign(this.slider, { max: previews.length - 1, value: index, disabled: previews.length < 2 });
-    setText(this.label, `step ${format.count(step)}`);
+    setText(this.label, format.step(step));
 
     const all = Object.entries(pictures);
     const pages = Math.ceil(all.length / MOST_SIDE_BY_SIDE);

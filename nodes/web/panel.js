@@ -9,12 +9,14 @@ import { ExportLink, exportNodeOf } from "./exported.js";
 import { showOnFollowers } from "./followers.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
+import { t } from "./language.js";
 import { resume } from "./resuming.js";
 import { RunList } from "./runs.js";
 import { Recommendation, ScoreChart } from "./scores.js";
 import { address, call } from "./server.js";
 import { Trial } from "./trying.js";
 import { showFoot, showNode } from "./view.js";
+import { stateName } from "./words.js";
 
 /** The folder in `output` that each training node saves to. */
 export const TRAINERS = {
@@ -29,12 +31,12 @@ const DOUBLE_CLICK_MS = 600;
 const LIST_MS = 3000;
 
 /** For each request: its button's label, the label until it is met, and its tooltip. */
-const REQUESTS = {
-  save: ["Save now", "Saving…", "Save a checkpoint of this step, and go on."],
-  preview: ["Preview now", "Drawing…", "Draw the previews at this step, and go on. It needs Anima Preview Settings."],
-  finish: ["Finish early", "Finishing…", "Make this step the result, and run the rest of the workflow with it."],
-  pause: ["Pause", "Pausing…", "Save, and free the queue and the card. Resume goes on from here."],
-};
+const requests = () => ({
+  save: [t("Save now"), t("Saving…"), t("Save a checkpoint of this step, and go on.")],
+  preview: [t("Preview now"), t("Drawing…"), t("Draw the previews at this step, and go on. It needs Anima Preview Settings.")],
+  finish: [t("Finish early"), t("Finishing…"), t("Make this step the result, and run the rest of the workflow with it.")],
+  pause: [t("Pause"), t("Pausing…"), t("Save, and free the queue and the card. Resume goes on from here.")],
+});
 const IDLE = { state: "idle", step: 0, total: 0, asked: [], notes: [], prompts: [], previews: [] };
 
 const panels = new Set();
@@ -59,22 +61,22 @@ function gridOf(node) {
 }
 
 function stateOf(run) {
-  if (run.is_worse) return "made the model worse";
-  if (run.state === "preparing" && run.stage) return "working";
-  return run.state === "idle" ? "not started" : run.state;
+  if (run.is_worse) return t("made the model worse");
+  if (run.state === "preparing" && run.stage) return t("working");
+  return stateName(run.state);
 }
 
 function facts(run) {
   if (!run.step && !run.total) return [];
   const epoch = run.steps_per_epoch && Math.ceil(run.step / run.steps_per_epoch);
   return [
-    `step ${format.progress(run)}`,
-    epoch && `epoch ${format.count(epoch)}`,
+    format.progress(run),
+    epoch && t("epoch {epoch}", { epoch: format.count(epoch) }),
     run.measured_rate
-      ? `automatic rate ${run.measured_rate.toExponential(1)}`
-      : run.learning_rate && `rate ${run.learning_rate.toExponential(1)}`,
+      ? t("automatic rate {rate}", { rate: run.measured_rate.toExponential(1) })
+      : run.learning_rate && t("rate {rate}", { rate: run.learning_rate.toExponential(1) }),
     run.seconds_per_step && format.speed(run.seconds_per_step),
-    run.seconds_left && `${format.duration(run.seconds_left)} left`,
+    run.seconds_left && t("{time} left", { time: format.duration(run.seconds_left) }),
   ].filter(Boolean);
 }
 
@@ -88,16 +90,16 @@ class Panel {
     this.notes.tabIndex = 0;
     this.notes.dataset.captureWheel = "true";
     this.buttons = Object.fromEntries(
-      Object.entries(REQUESTS).map(([name, [, , title]]) => [
+      Object.entries(requests()).map(([name, [, , title]]) => [
         name,
         el("button", { title, onclick: () => this.ask(name) }),
       ]),
     );
-    this.resume = el("button", { title: "Queue the run that is shown, with its own settings." }, "Resume");
+    this.resume = el("button", { title: t("Queue the run that is shown, with its own settings.") }, t("Resume"));
     this.resume.onclick = () => this.goOn();
-    this.grid = el("button", { title: "Go to the grid that compares the checkpoints." }, "Show grid");
+    this.grid = el("button", { title: t("Go to the grid that compares the checkpoints.") }, t("Show grid"));
     this.grid.onclick = () => showNode(gridOf(node));
-    this.download = el("a", { title: "Save the result on this computer." }, "Download");
+    this.download = el("a", { title: t("Save the result on this computer.") }, t("Download"));
     this.download.onclick = (event) => this.save(event);
     this.exported = new ExportLink();
     this.checkpoints = new Checkpoints(node, kind, (error) => this.complain(error));
@@ -110,15 +112,15 @@ class Panel {
       () => this.showViews(),
       (error) => this.complain(error),
     );
-    this.continuer = el("button", { title: "Start from that file as a new run, in place of training anew." });
+    this.continuer = el("button", { title: t("Start from that file as a new run, in place of training anew.") });
     this.continuer.onclick = () => {
       const pause = () => ["training", "preparing"].includes(this.run.state) && this.ask("pause");
       continueFrom(node, this.run.continuable, pause).catch((error) => this.complain(error));
     };
-    this.lister = el("button", { title: "List the runs in the output folder." }, "Runs");
+    this.lister = el("button", { title: t("List the runs in the output folder.") }, t("Runs"));
     this.lister.onclick = () => this.showList(this.list.element.hidden);
     this.recommendation = new Recommendation((name) => this.checkpoints.load(name));
-    this.switcher = el("button", { title: "Switch between the checkpoints' scores and the loss." });
+    this.switcher = el("button", { title: t("Switch between the checkpoints' scores and the loss.") });
     this.switcher.onclick = () => {
       this.prefersLoss = !this.prefersLoss;
       this.showCharts();
@@ -254,7 +256,7 @@ class Panel {
   disconnect() {
     if (!["training", "preparing"].includes(this.run.state)) return;
     const unknown = { seconds_per_step: null, seconds_left: null, doing: "", asked: [] };
-    this.show({ ...this.run, ...unknown, state: "disconnected", notes: ["ComfyUI does not answer."] });
+    this.show({ ...this.run, ...unknown, state: "disconnected", notes: [t("ComfyUI does not answer.")] });
   }
 
   complain(error) {
@@ -269,7 +271,7 @@ class Panel {
     const { run } = this;
     const showsScores = Boolean(run.scores) && !this.prefersLoss;
     this.switcher.hidden = !run.scores;
-    setText(this.switcher, showsScores ? "Show loss" : "Show scores");
+    setText(this.switcher, showsScores ? t("Show loss") : t("Show scores"));
     const chart = showsScores ? this.scores : this.chart;
     if (this.views.firstChild !== chart.element) this.views.firstChild.replaceWith(chart.element);
     chart.show(run);
@@ -285,7 +287,7 @@ class Panel {
     }
     this.trial.show(run);
     this.continuer.hidden = !run.continuable || this.node.findInputSlot("adapter") < 0;
-    setText(this.continuer, `Continue from ${run.continuable} instead`);
+    setText(this.continuer, t("Continue from {file} instead", { file: run.continuable }));
     const isTraining = run.state === "training";
     const canResume = run.state === "paused" || run.state === "stopped";
     this.element.dataset.state = run.state;
@@ -293,13 +295,13 @@ class Panel {
     setText(this.state, stateOf(run));
     setText(this.title, run.name ?? "");
     setText(this.doing, run.doing ?? "");
-    setText(this.facts, facts(run).join("  ·  ") || (run.state === "idle" ? "Press Run to start." : ""));
+    setText(this.facts, facts(run).join("  ·  ") || (run.state === "idle" ? t("Press Run to start.") : ""));
     this.done.style.width = `${run.total ? (100 * run.step) / run.total : run.state === "finished" ? 100 : 0}%`;
-    setText(this.plan, run.plan ? `Memory plan: ${run.plan}` : "");
+    setText(this.plan, run.plan ? t("Memory plan: {plan}", { plan: run.plan }) : "");
     this.plan.title = this.plan.textContent;
     this.auto?.show(run);
     this.download.hidden = !run.result || Boolean(this.auto);
-    setText(this.download, run.scores?.has_learned ? "Download the last step" : "Download");
+    setText(this.download, run.scores?.has_learned ? t("Download the last step") : t("Download"));
     if (run.result) Object.assign(this.download, { href: address(run.result), download: run.result.filename });
     this.exported.show(exportNodeOf(this.node) && run.export);
     showOnFollowers(this.node, run);
@@ -314,7 +316,7 @@ class Panel {
     const isEnding = run.asked.includes("finish") || run.asked.includes("pause");
     for (const [name, button] of Object.entries(this.buttons)) {
       const isAsked = run.asked.includes(name);
-      setText(button, REQUESTS[name][isAsked ? 1 : 0]);
+      setText(button, requests()[name][isAsked ? 1 : 0]);
       button.disabled = isAsked || isEnding || !(allowed[name] ?? isTraining);
       button.hidden = run.state === "finished" || run.state === "exported";
     }

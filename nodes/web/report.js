@@ -1,13 +1,16 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addToNode, after, div, el } from "./dom.js";
+import { spoken, t } from "./language.js";
+
+const textOf = (output) => (output?.anima_forms ?? output?.text ?? []).map(spoken).join("\n");
 
 /** A read-only box at the foot of a node, for the text that it reports. A table leaves spare room to its sheet. */
 export function addReport(node, height, isTable = false) {
   const box = el("textarea", {
     className: "anima-box anima-report",
     readOnly: true,
-    placeholder: "The report appears here after a run.",
+    placeholder: t("The report appears here after a run."),
   });
   box.dataset.captureWheel = "true";
   const { options } = addToNode(node, "report", box, height);
@@ -16,7 +19,7 @@ export function addReport(node, height, isTable = false) {
     box.style.maxHeight = `${height}px`;
     options.getMaxHeight = () => height;
   }
-  after(node, "onExecuted", (output) => (box.value = (output?.text ?? []).join("\n")));
+  after(node, "onExecuted", (output) => (box.value = textOf(output)));
 }
 
 // A node that is cancelled or fails must not go on showing its earlier report.
@@ -36,12 +39,12 @@ function reportOf(node) {
 
 /** `navigator.clipboard` is missing where the page is not on HTTPS or localhost, as on a rented machine. */
 export function addCopyButton(node) {
-  const label = "Copy the report";
+  const label = t("Copy the report");
   const button = el("button", { type: "button" }, label);
   button.onclick = () => {
     const box = reportOf(node);
     box.select();
-    button.textContent = !box.value ? "Press Run first" : document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+    button.textContent = !box.value ? t("Press Run first") : document.execCommand("copy") ? t("Copied") : t("Press Ctrl+C");
     setTimeout(() => (button.textContent = label), 2000);
   };
   const row = div("copy", button);
@@ -53,6 +56,6 @@ export function addCopyButton(node) {
 export function restoreReports(graph, outputs) {
   for (const node of graph?.nodes ?? []) {
     const box = reportOf(node);
-    if (box && outputs[node.id]?.text) box.value = outputs[node.id].text.join("\n");
+    if (box && outputs[node.id]?.text) box.value = textOf(outputs[node.id]);
   }
 }

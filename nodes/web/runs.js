@@ -1,14 +1,15 @@
 import { div, el, setText } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { address, call } from "./server.js";
-
-const LINKS = { recommended: "LoRA", sheet: "sheet", zip: "zip" };
+import { stateName } from "./words.js";
 
 function links(run) {
-  const own = Object.keys(LINKS).filter((key) => run[key]);
+  const labels = { recommended: "LoRA", sheet: t("sheet"), zip: "zip" };
+  const own = Object.keys(labels).filter((key) => run[key]);
   return own.map((key) => {
     const opening = key === "sheet" ? { target: "_blank", rel: "noopener" } : { download: run[key].filename };
-    return el("a", { href: address(run[key]), onclick: (event) => event.stopPropagation(), ...opening }, LINKS[key]);
+    return el("a", { href: address(run[key]), onclick: (event) => event.stopPropagation(), ...opening }, labels[key]);
   });
 }
 
@@ -16,22 +17,23 @@ function thumbnail({ thumbnail: file }) {
   return file?.filename.endsWith(".png") ? [el("img", { alt: "", src: address(file, { preview: "webp;60" }) })] : [];
 }
 
-const COLUMNS = {
-  "": thumbnail,
-  Run: (run) => [el("button", { title: run.name }, run.name)],
-  State: (run) => [run.is_worse ? "made it worse" : run.state],
-  Verdict: (run) => [el("div", { className: "anima-verdict", title: run.verdict }, run.verdict)],
-  Score: (run) => [run.score?.toFixed(2) ?? ""],
-  Size: (run) => [run.size ? format.bytes(run.size) : ""],
-  Files: links,
-};
+/** Each column's heading, and what fills its cell. */
+const columns = () => [
+  ["", thumbnail],
+  [t("Run"), (run) => [el("button", { title: run.name }, run.name)]],
+  [t("State"), (run) => [run.is_worse ? t("made it worse") : stateName(run.state)]],
+  [t("Verdict"), (run) => [el("div", { className: "anima-verdict", title: run.verdict }, run.verdict)]],
+  [t("Score"), (run) => [run.score?.toFixed(2) ?? ""]],
+  [t("Size"), (run) => [run.size ? format.bytes(run.size) : ""]],
+  [t("Files"), links],
+];
 
 /** The runs in the node's output folder, the latest first. */
 export class RunList {
   #table = el("div");
   #said = el("span", { role: "status" });
-  #tidy = el("button", { title: "See what finished runs' states and unchosen checkpoints take." }, "Tidy");
-  #confirm = el("button", { hidden: true }, "Delete them");
+  #tidy = el("button", { title: t("See what finished runs' states and unchosen checkpoints take.") }, t("Tidy"));
+  #confirm = el("button", { hidden: true }, t("Delete them"));
 
   constructor(kind, onChoose, onTidied) {
     this.onChoose = onChoose;
@@ -49,7 +51,7 @@ export class RunList {
   }
 
   row(run, shownName) {
-    const cells = Object.values(COLUMNS).map((content) => el("td", {}, ...content(run)));
+    const cells = columns().map(([, content]) => el("td", {}, ...content(run)));
     const onclick = () => run.size && this.onChoose(run.name);
     return el("tr", { ariaCurrent: String(run.name === shownName), onclick }, ...cells);
   }
@@ -58,8 +60,8 @@ export class RunList {
     const key = JSON.stringify([runs, shownName]);
     if (key === this.key) return;
     this.key = key;
-    const head = el("tr", {}, ...Object.keys(COLUMNS).map((title) => el("th", {}, title)));
+    const head = el("tr", {}, ...columns().map(([title]) => el("th", {}, title)));
     const table = el("table", {}, head, ...runs.map((run) => this.row(run, shownName)));
-    this.#table.replaceChildren(runs.length ? table : "No run has been started yet.");
+    this.#table.replaceChildren(runs.length ? table : t("No run has been started yet."));
   }
 }

@@ -2,29 +2,46 @@
 
 import { api } from "../../scripts/api.js";
 import { batches, hasCaptionList, isZip } from "./dropped.js";
+import * as format from "./format.js";
+import { t } from "./language.js";
 import { call } from "./server.js";
 
 const STORED = ["pictures", "videos", "others"];
 
-export const several = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
-const someOf = (names) => names.slice(0, 3).join(", ") + (names.length > 3 ? ` and ${names.length - 3} more` : "");
+function someOf(all) {
+  const names = all.slice(0, 3).join(", ");
+  return all.length > 3 ? t("{names} and {count} more", { names, count: all.length - 3 }) : names;
+}
 
 export const leftOutNotes = (leftOut) =>
-  Object.entries(leftOut).map(([reason, names]) => `Left out ${someOf(names)}: ${reason}.`);
+  Object.entries(leftOut).map(([reason, names]) => t("Left out {names}: {reason}.", { names: someOf(names), reason }));
+
+function added({ path, pictures, videos, others }) {
+  const media = [format.images(pictures)];
+  if (videos) media.push(videos === 1 ? t("1 video") : t("{count} videos", { count: videos }));
+  const rest = others === 1 ? t("1 other file") : t("{count} other files", { count: others });
+  return t("{media} and {rest} added to input/{path}.", { media: media.join(", "), rest, path });
+}
 
 /** Returns the text, and whether it needs the user's attention. */
 export function summary(total) {
-  const { path, pictures, videos, others, known, stills, failures, leftOut, renamed, followed, copied, lone } = total;
-  const media = several(pictures, "image") + (videos ? `, ${several(videos, "video")}` : "");
-  const added = `${media} and ${several(others, "other file")} added to input/${path}.`;
+  const { known, stills, failures, leftOut, renamed, followed, copied, lone } = total;
   const notes = [...leftOutNotes(leftOut), ...failures];
-  if (renamed.length) notes.push(`Renamed with their captions, because the names were taken or cannot be stored: ${someOf(renamed)}.`);
-  if (copied.length) notes.push(`Several images have the name of ${someOf(copied)}. Each got a copy, so check those.`);
-  if (lone.length) notes.push(`No image or video goes with ${someOf(lone)}.`);
-  const lines = [added];
-  if (stills) lines.push(`${several(stills, "still")} taken from videos and animations.`);
-  if (known) lines.push(`${several(known, "file")} there already.`);
-  if (followed.length) lines.push(`Named after their images: ${someOf(followed)}.`);
+  if (renamed.length) {
+    const names = someOf(renamed);
+    notes.push(t("Renamed with their captions, because the names were taken or cannot be stored: {names}.", { names }));
+  }
+  if (copied.length) {
+    notes.push(t("Several images have the name of {names}. Each got a copy, so check those.", { names: someOf(copied) }));
+  }
+  if (lone.length) notes.push(t("No image or video goes with {names}.", { names: someOf(lone) }));
+  const lines = [added(total)];
+  if (stills) {
+    const count = stills === 1 ? t("1 still") : t("{count} stills", { count: stills });
+    lines.push(t("{count} taken from videos and animations.", { count }));
+  }
+  if (known) lines.push(known === 1 ? t("1 file there already.") : t("{count} files there already.", { count: known }));
+  if (followed.length) lines.push(t("Named after their images: {names}.", { names: someOf(followed) }));
   return [[...lines, ...notes].join("\n"), notes.length > 0];
 }
 
@@ -47,7 +64,7 @@ export async function beginUpload(path, suggested) {
 }
 
 const sizeOf = (files) => files.reduce((sum, { file }) => sum + file.size, 0);
-const pairs = (names) => Object.entries(names).map(([from, to]) => `${from} to ${to}`);
+const pairs = (names) => Object.entries(names).map(([from, to]) => t("{from} to {to}", { from, to }));
 
 /**
  * Sends the files of an upload that has begun, and ends it unless a request fails. `onProgress` hears how many have
@@ -55,7 +72,8 @@ const pairs = (names) => Object.entries(names).map(([from, to]) => `${from} to $
  */
 export async function sendFiles(files, upload, { onProgress, choose }) {
   const mostBytes = api.getServerFeature?.("max_upload_size") ?? Infinity;
-  const tooLarge = `over this ComfyUI's ${Math.round(mostBytes / 2 ** 20)} MB (--max-upload-size). For a zip, drop its folder`;
+  const size = Math.round(mostBytes / 2 ** 20);
+  const tooLarge = t("over this ComfyUI's {size} MB (--max-upload-size). For a zip, drop its folder", { size });
   const query = { ...upload, content: `${files.length}-${sizeOf(files)}`, has_list: hasCaptionList(files), choice: "" };
   const counts = { pictures: 0, videos: 0, others: 0, known: 0, stills: 0, failures: [] };
   const total = { path: upload.path, ...counts, leftOut: {}, renamed: [], followed: [], copied: [], lone: [] };
@@ -82,7 +100,7 @@ export async function sendFiles(files, upload, { onProgress, choose }) {
   }
 
   const isSkipped = (one) => one.isInFolder && isZip(one);
-  for (const { name } of files.filter(isSkipped)) leaveOut("a zip inside a folder is not unpacked", [name]);
+  for (const { name } of files.filter(isSkipped)) leaveOut(t("a zip inside a folder is not unpacked"), [name]);
   const wanted = files.filter((one) => !isSkipped(one));
   let sent = 0;
   onProgress(sent);

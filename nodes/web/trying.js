@@ -1,15 +1,16 @@
 /** Trying a prompt during training. */
 
 import { api } from "../../scripts/api.js";
-import { div, el, setText } from "./dom.js";
+import { div, el, isComposing, setText } from "./dom.js";
 import * as format from "./format.js";
+import { t } from "./language.js";
 import { call } from "./server.js";
 
 export class Trial {
-  #prompt = el("input", { placeholder: "Try a prompt with the present weights", ariaLabel: "Prompt to try" });
-  #seed = el("input", { type: "number", min: 0, value: 0, ariaLabel: "Seed", title: "Seed" });
-  #draw = el("button", {}, "Draw");
-  #back = el("button", { hidden: true }, "Back");
+  #prompt = el("input", { placeholder: t("Try a prompt with the present weights"), ariaLabel: t("Prompt to try") });
+  #seed = el("input", { type: "number", min: 0, value: 0, ariaLabel: t("Seed"), title: t("Seed") });
+  #draw = el("button", {}, t("Draw"));
+  #back = el("button", { hidden: true }, t("Back"));
   form = div("trial", this.#prompt, this.#seed, this.#draw, this.#back);
   /** The base model's image, and the run's. */
   images = div("tried");
@@ -21,7 +22,7 @@ export class Trial {
       call(`run/${this.id}/try`, { method: "POST", headers: { "Content-Type": "application/json" }, body }).catch(onError);
     };
     this.#draw.onclick = ask;
-    this.#prompt.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && ask());
+    this.#prompt.onkeydown = (event) => void (event.key === "Enter" && !isComposing(event) && ask());
     this.#back.onclick = () => this.reveal(false);
     this.images.hidden = true;
   }
@@ -36,11 +37,11 @@ export class Trial {
     this.id = id;
     this.form.hidden = state !== "training" && this.images.hidden;
     this.#draw.disabled = isDrawing || state !== "training";
-    setText(this.#draw, isDrawing ? "Drawing…" : "Draw");
+    setText(this.#draw, isDrawing ? t("Drawing…") : t("Draw"));
     const key = tried?.images ? `${id} ${tried.number}` : "";
     if (key === (this.key ?? "")) return;
     this.key = key;
-    const captions = key ? ["base model", `step ${format.count(tried.step)}`].slice(-tried.images) : [];
+    const captions = key ? [t("base model"), format.step(tried.step)].slice(-tried.images) : [];
     const figures = captions.map((caption, n) => {
       const src = api.apiURL(`/anima_nodes/run/${id}/tried/${n}?v=${tried.number}`);
       const link = el("a", { href: src, target: "_blank", rel: "noopener" }, el("img", { src, alt: tried.prompt }));

@@ -7,12 +7,13 @@ import { isConfigDrop, takeConfigs } from "./configs.js";
 import { addToNode, after, div, el, setText } from "./dom.js";
 import { chosenFiles, chosenTitle, droppedFiles, droppedTitle } from "./dropped.js";
 import { editorButton } from "./editor/opening.js";
+import { t } from "./language.js";
 import { takeRunZips } from "./returned.js";
 import { beginUpload, sendFiles, summary } from "./sending.js";
 import { call, warn } from "./server.js";
 
 const HEIGHT = 80;
-const HINT = "Drop a folder, a zip, or images, videos and captions here.";
+const hint = () => t("Drop a folder, a zip, or images, videos and captions here.");
 const PROPERTY = "anima_upload";
 
 /** By the id that a node keeps in its properties. */
@@ -35,7 +36,7 @@ class Uploads {
   begun = Promise.resolve();
   queue = Promise.resolve();
   pending = 0;
-  text = HINT;
+  text = hint();
   isTrouble = false;
   /** The folder that is being filled, as `{ path, typed }`, until a node in an open workflow has been told. */
   change = null;
@@ -66,7 +67,7 @@ class Uploads {
   async begin(title) {
     const slot = this.node.findInputSlot("path");
     if (slot >= 0 && this.node.isInputConnected(slot)) {
-      throw new Error("The path comes over a link. Remove it to upload.");
+      throw new Error(t("The path comes over a link. Remove it to upload."));
     }
     const typed = this.change?.path ?? pathWidget(this.node).value.trim();
     const upload = await beginUpload(typed, title);
@@ -81,7 +82,7 @@ class Uploads {
     let sent = 0;
     try {
       total = await sendFiles(files, { ...upload, stills }, {
-        onProgress: (count) => this.show(`Uploading: ${(sent = count)} of ${files.length}…`, false),
+        onProgress: (count) => this.show(t("Uploading: {sent} of {total}…", { sent: (sent = count), total: files.length }), false),
         choose: (choices) => chooseImages(upload.path, choices),
       });
     } catch (error) {
@@ -90,7 +91,7 @@ class Uploads {
     }
     const isEmpty = !(total.pictures + total.videos + total.others);
     if (isNew && isEmpty && this.pending === 1) this.setPath("", total.path);
-    if (!files.length) throw new Error("There are no files in that. Drop a folder, a zip, or images and captions.");
+    if (!files.length) throw new Error(t("There are no files in that. Drop a folder, a zip, or images and captions."));
     return total;
   }
 
@@ -105,7 +106,7 @@ class Uploads {
       this.show(text, isTrouble);
       if (isTrouble) warn(this.node.title, text);
     };
-    if (!this.pending++) this.show("Listing the files…", false);
+    if (!this.pending++) this.show(t("Listing the files…"), false);
     this.node.checkUpload();
     const begun = this.begun.then(() => this.begin(title));
     this.begun = begun.catch(() => {});
@@ -123,18 +124,19 @@ api.addEventListener("anima_nodes.refused", () => app.canvas.graph.nodes.forEach
 
 export function addUpload(node) {
   const picker = el("input", { type: "file", multiple: true, hidden: true });
-  const button = el("button", { onclick: () => picker.click() }, "Choose files");
-  const edit = editorButton(node, "Edit dataset");
-  const title = "Take the files that are in the folder now for the whole dataset.";
-  const accept = el("button", { title, hidden: true }, "Use what arrived");
-  const zone = div("drop", div("status", HINT), div("actions", button, edit, accept), picker);
+  const button = el("button", { onclick: () => picker.click() }, t("Choose files"));
+  const edit = editorButton(node, t("Edit dataset"));
+  const title = t("Take the files that are in the folder now for the whole dataset.");
+  const accept = el("button", { title, hidden: true }, t("Use what arrived"));
+  const zone = div("drop", div("status", hint()), div("actions", button, edit, accept), picker);
 
   /** Only the server knows of an upload that a reload has cut off. */
   node.checkUpload = async () => {
     const isSending = () => uploads.get(node.properties[PROPERTY])?.pending > 0;
     const folders = isSending() ? [] : await call(unfinishedRoute(node)).catch(() => []);
     const isCutOff = folders.length > 0 && !isSending();
-    if (isCutOff) showStatus(zone, `The upload to input/${folders[0]} is unfinished. Drop the same files again.`, true);
+    const trouble = t("The upload to input/{folder} is unfinished. Drop the same files again.", { folder: folders[0] });
+    if (isCutOff) showStatus(zone, trouble, true);
     else if (!accept.hidden && !isSending()) showStatus(zone, ...lastStatus());
     accept.hidden = !isCutOff;
     edit.hidden = isCutOff;
@@ -143,13 +145,13 @@ export function addUpload(node) {
 
   function lastStatus() {
     const own = uploads.get(node.properties[PROPERTY]);
-    return own ? [own.text, own.isTrouble] : [HINT, false];
+    return own ? [own.text, own.isTrouble] : [hint(), false];
   }
 
   accept.onclick = async () => {
     try {
       await call(unfinishedRoute(node), { method: "DELETE" });
-      uploads.get(node.properties[PROPERTY])?.show(HINT, false);
+      uploads.get(node.properties[PROPERTY])?.show(hint(), false);
     } catch (error) {
       warn(node.title, error.message);
     }

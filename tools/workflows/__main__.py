@@ -1,4 +1,4 @@
-"""Writes the templates, help pages, manual tables and schema.json. It needs a ComfyUI that runs the pack."""
+"""Writes the templates, help pages, manual tables, translations and schema.json. It needs a ComfyUI that runs the pack."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from .manual import manual_pages
 from .schema import RECORD, Json, breaks, read_record, record_of, record_text
 from .templates import TEMPLATES
 from .thumbnails import thumbnail
+from .translations import translated_node_defs
 
 FOLDER = Path(__file__).parents[2] / "workflows"
 
 
 def generated_files(schemas: Json) -> dict[Path, str]:
     files = {RECORD: record_text(record_of(schemas)), **help_pages(schemas), **manual_pages()}
+    files |= translated_node_defs(schemas)
     for name, make in TEMPLATES.items():
         files[FOLDER / f"{name}.json"] = json.dumps(for_canvas(make(), schemas), indent=1) + "\n"
         files[FOLDER / "api" / f"{name}.json"] = json.dumps(make().for_api(schemas), indent=1) + "\n"

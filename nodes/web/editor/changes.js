@@ -1,9 +1,10 @@
 /** The controls that change many captions at once: those of the selection, and the tags that nearly all images share. */
 
-import { el, setText } from "../dom.js";
+import { el, isComposing, setText } from "../dom.js";
+import * as format from "../format.js";
+import { t } from "../language.js";
 import { withCompletion } from "./completion.js";
 
-const several = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
 const typedTags = (text) =>
   text
     .split(",")
@@ -14,8 +15,8 @@ const typedTags = (text) =>
 export const once = (work) => (event) => void (event.detail > 1 || work());
 
 export class SelectionTools {
-  tag = el("input", { placeholder: "Tag", ariaLabel: "Tag" });
-  #newName = el("input", { placeholder: "New name", ariaLabel: "New name" });
+  tag = el("input", { placeholder: t("Tag"), ariaLabel: t("Tag") });
+  #newName = el("input", { placeholder: t("New name"), ariaLabel: t("New name") });
   #title = el("legend");
   #selectAll;
 
@@ -30,28 +31,28 @@ export class SelectionTools {
       [this.tag, add(false)],
       [this.#newName, rename],
     ]) {
-      input.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && work());
+      input.onkeydown = (event) => void (event.key === "Enter" && !isComposing(event) && work());
     }
-    this.#selectAll = button("Select all", selectAll, "Ctrl+A");
+    this.#selectAll = button(t("Select all"), selectAll, "Ctrl+A");
     const lines = [
       [
         withCompletion(this.tag, knownTags),
-        button("Add", add(false), "As the last tag"),
-        button("Add first", add(true)),
-        button("Remove tag", remove),
+        button(t("Add"), add(false), t("As the last tag")),
+        button(t("Add first"), add(true)),
+        button(t("Remove tag"), remove),
       ],
-      [withCompletion(this.#newName, knownTags), button("Rename tag", rename)],
+      [withCompletion(this.#newName, knownTags), button(t("Rename tag"), rename)],
       [
         this.#selectAll,
-        button("Delete captions", () => change("delete_captions"), "Caption Anima Dataset then writes them anew."),
-        button("Remove images", removeImages, "Moves them to .trash in the dataset's folder. Key: Delete"),
+        button(t("Delete captions"), () => change("delete_captions"), t("Caption Anima Dataset then writes them anew.")),
+        button(t("Remove images"), removeImages, t("Moves them to .trash in the dataset's folder. Key: Delete")),
       ],
     ];
     this.element = el("fieldset", {}, this.#title, ...lines.map((line) => el("div", { className: "line" }, ...line)));
   }
 
   show(count, isLocked) {
-    setText(this.#title, `${several(count, "image")} selected`);
+    setText(this.#title, t("{images} selected", { images: format.images(count) }));
     this.element.disabled = isLocked;
     for (const control of this.element.elements) control.disabled = !count && control !== this.#selectAll;
   }
@@ -69,10 +70,10 @@ export class SharedTags {
       localStorage.setItem(key, JSON.stringify([...this.kept]));
     };
     const checked = () => [...this.#boxes.querySelectorAll(":checked")].map(({ value }) => value);
-    const advice = "For a character, remove those that are its own features, so that the trigger word learns them.";
-    this.button = el("button", { onclick: once(() => removeEverywhere(checked())) }, "Remove from all captions");
+    const advice = t("For a character, remove those that are its own features, so that the trigger word learns them.");
+    this.button = el("button", { onclick: once(() => removeEverywhere(checked())) }, t("Remove from all captions"));
     const parts = [
-      el("span", {}, "Nearly all images have:"),
+      el("span", {}, t("Nearly all images have:")),
       this.#boxes,
       el("span", { className: "dim" }, advice),
       this.button,

@@ -1,10 +1,16 @@
 /** The current image, with the crop that will train, and its caption to edit. */
 
-import { el, setText } from "../dom.js";
+import { el, isComposing, setText } from "../dom.js";
+import { t } from "../language.js";
 import { withCompletion } from "./completion.js";
 
 const COUNT_MS = 200;
 const percent = (share) => `${share * 100}%`;
+
+function sizesOf(row) {
+  const sizes = { size: row.size.join("×"), bucket: row.bucket.join("×") };
+  return row.held_out ? t("{size}, held out at {bucket}", sizes) : t("{size}, trained at {bucket}", sizes);
+}
 
 export class Detail {
   row = null;
@@ -19,18 +25,18 @@ export class Detail {
   #warnings = el("ul", { className: "warnings" });
   #tokens = el("span", { className: "tokens" });
   #trained = el("p", { className: "dim trained" });
-  box = el("textarea", { id: "caption", placeholder: "No caption. Type one, or let Caption Anima Dataset write it." });
+  box = el("textarea", { id: "caption", placeholder: t("No caption. Type one, or let Caption Anima Dataset write it.") });
 
   constructor(store, { attempt, knownTags, onCopies, onNext, onRetouch, onSaved }) {
     Object.assign(this, { store, attempt, onSaved });
-    this.retouch = el("button", { onclick: () => onRetouch(this.row.id), title: "Key: C" }, "Crop, rotate or mask");
-    this.copies = el("button", { onclick: () => onCopies(this.row.group) }, "Show its copies");
-    const label = el("div", { className: "line" }, el("label", { htmlFor: "caption" }, "Caption"), this.#tokens);
+    this.retouch = el("button", { onclick: () => onRetouch(this.row.id), title: t("Key: C") }, t("Crop, rotate or mask"));
+    this.copies = el("button", { onclick: () => onCopies(this.row.group) }, t("Show its copies"));
+    const label = el("div", { className: "line" }, el("label", { htmlFor: "caption" }, t("Caption")), this.#tokens);
     const picture = el("div", { className: "picture" }, this.#frame);
     const buttons = el("div", { className: "line" }, this.retouch, this.copies);
     const box = withCompletion(this.box, knownTags);
     const parts = [picture, this.#name, this.#facts, this.#warnings, buttons, label, box, this.#trained];
-    this.element = el("section", { className: "detail", ariaLabel: "The current image" }, ...parts);
+    this.element = el("section", { className: "detail", ariaLabel: t("The current image") }, ...parts);
     this.box.oninput = () => {
       this.#typing ??= this.row;
       clearTimeout(this.counting);
@@ -38,7 +44,7 @@ export class Detail {
     };
     this.box.onblur = () => this.save();
     this.box.onkeydown = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
       event.preventDefault();
       this.save();
       onNext();
@@ -52,8 +58,9 @@ export class Detail {
   }
 
   #showTokens({ tokens, trained }) {
-    setText(this.#tokens, `${tokens} token${tokens === 1 ? "" : "s"}`);
-    setText(this.#trained, trained === this.box.value.trim() ? "" : `Trained as: ${trained || "no text"}`);
+    setText(this.#tokens, tokens === 1 ? t("1 token") : t("{tokens} tokens", { tokens }));
+    const told = t("Trained as: {text}", { text: trained || t("no text") });
+    setText(this.#trained, trained === this.box.value.trim() ? "" : told);
   }
 
   /** A text that could not be saved stays in `unsaved`, and comes back into the box with its image. */
@@ -98,7 +105,7 @@ export class Detail {
     }
     this.#frame.style.setProperty("--aspect", row.size[0] / row.size[1]);
     const crops = row.crops.map(([left, top, width, height]) => {
-      const crop = el("div", { className: "crop", title: "The part that is trained" });
+      const crop = el("div", { className: "crop", title: t("The part that is trained") });
       Object.assign(crop.style, {
         left: percent(left),
         top: percent(top),
@@ -120,12 +127,11 @@ export class Detail {
     if (!row) return;
     this.#showPicture(row);
     setText(this.#name, row.name);
-    const sizes =
-      row.size && `${row.size.join("×")}, ${row.held_out ? "held out" : "trained"} at ${row.bucket.join("×")}`;
-    const crops = row.crops.length > 1 && `${row.crops.length} random crops`;
-    const loss = row.loss && `loss ×${row.loss.toFixed(2)} in ${this.store.about.loss_run}`;
-    setText(this.#facts, [sizes, crops, row.is_masked && "masked", loss].filter(Boolean).join(" · "));
-    const fixed = row.read_only && `The captions of ${row.read_only} cannot be edited here.`;
+    const sizes = row.size && sizesOf(row);
+    const crops = row.crops.length > 1 && t("{count} random crops", { count: row.crops.length });
+    const loss = row.loss && t("loss ×{loss} in {run}", { loss: row.loss.toFixed(2), run: this.store.about.loss_run });
+    setText(this.#facts, [sizes, crops, row.is_masked && t("masked"), loss].filter(Boolean).join(" · "));
+    const fixed = row.read_only && t("The captions of {images} cannot be edited here.", { images: row.read_only });
     this.#warnings.replaceChildren(...[...row.warnings, fixed].filter(Boolean).map((text) => el("li", {}, text)));
     this.copies.hidden = !row.group;
     this.retouch.disabled = !row.digest || row.is_video || Boolean(this.store.about.locked);

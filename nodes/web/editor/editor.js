@@ -1,7 +1,9 @@
 /** The dataset editor's page: it joins the parts, filters and sorts, and has the keys and the questions. */
 
 import { api } from "../../../scripts/api.js";
-import { el, setText } from "../dom.js";
+import { el, isComposing, setText } from "../dom.js";
+import * as format from "../format.js";
+import { spoken, t } from "../language.js";
 import { SelectionTools, SharedTags } from "./changes.js";
 import { Detail } from "./detail.js";
 import { FixList } from "./fixes.js";
@@ -10,23 +12,24 @@ import { retouch } from "./retouching.js";
 import { TagList } from "./tags.js";
 
 const PROGRESS = "anima_nodes.editor";
-const KEYS =
-  "Arrows move, Shift and Space select, Enter edits and saves, C crops, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.";
-const FIRST_TOOLS = { sheet: "Crop", "several people": "Crop", watermark: "Mask box", text: "Mask box" };
+const keys = () =>
+  t("Arrows move, Shift and Space select, Enter edits and saves, C crops, Delete removes, Ctrl+Z undoes, / searches, Escape goes back.");
+const FIRST_TOOLS = { sheet: "crop", "several people": "crop", watermark: "box", text: "box" };
 const CAPTION_FIXES = { weights: "strip_weights", spellings: "unify_spellings" };
-const ANY = "any warning";
+const anyWarning = () => t("any warning");
 const area = ({ size }) => (size ? size[0] * size[1] : 0);
-const ORDERS = {
-  Name: () => 0,
-  "Highest loss": (a, b) => (b.loss ?? 0) - (a.loss ?? 0),
-  "Most tokens": (a, b) => b.tokens - a.tokens,
-  "Fewest tokens": (a, b) => a.tokens - b.tokens,
-  Smallest: (a, b) => area(a) - area(b),
-  "Duplicates together": (a, b) =>
-    !a.group - !b.group || a.group.localeCompare(b.group) || (a.group ? area(b) - area(a) : 0),
-};
+const byCopies = (a, b) => !a.group - !b.group || a.group.localeCompare(b.group) || (a.group ? area(b) - area(a) : 0);
+/** Each order's label, and how it compares two rows. */
+const orders = () => ({
+  name: [t("Name"), () => 0],
+  loss: [t("Highest loss"), (a, b) => (b.loss ?? 0) - (a.loss ?? 0)],
+  longest: [t("Most tokens"), (a, b) => b.tokens - a.tokens],
+  shortest: [t("Fewest tokens"), (a, b) => a.tokens - b.tokens],
+  smallest: [t("Smallest"), (a, b) => area(a) - area(b)],
+  copies: [t("Duplicates together"), byCopies],
+});
 /** A warning without what is particular to one image. */
-const kindOf = (warning) => warning.split(/[,:.] /)[0];
+const kindOf = (warning) => warning.split(/[,:.] |[，：。]/)[0];
 
 export class Editor {
   /** The group of near-duplicates that is shown alone. */
@@ -34,20 +37,21 @@ export class Editor {
   isLoaded = false;
   #isRemoving = false;
   #looking = null;
-  #onLooking = ({ detail }) => this.fixes.say(`${detail}…`);
-  #search = el("input", { type: "search", placeholder: "Search names and captions", ariaLabel: "Search" });
-  #warning = el("select", { ariaLabel: "Warning" });
-  #order = el("select", { ariaLabel: "Order" }, ...Object.keys(ORDERS).map((name) => el("option", {}, name)));
+  #onLooking = ({ detail }) => this.fixes.say(`${spoken(detail)}…`);
+  #search = el("input", { type: "search", placeholder: t("Search names and captions"), ariaLabel: t("Search") });
+  #warning = el("select", { ariaLabel: t("Warning") });
+  #order = el("select", { ariaLabel: t("Order") });
   #count = el("span", { className: "dim count" });
-  #clear = el("button", { onclick: () => this.#clearFilters() }, "Show all");
-  #undo = el("button", { onclick: () => this.#step(true) }, "Undo");
-  #redo = el("button", { onclick: () => this.#step(false) }, "Redo");
+  #clear = el("button", { onclick: () => this.#clearFilters() }, t("Show all"));
+  #undo = el("button", { onclick: () => this.#step(true) }, t("Undo"));
+  #redo = el("button", { onclick: () => this.#step(false) }, t("Redo"));
   #locked = el("div", { className: "banner trouble", hidden: true });
   #status = el("span", { role: "status" });
-  #onProgress = ({ detail }) => this.#say(`${detail}…`);
+  #onProgress = ({ detail }) => this.#say(`${spoken(detail)}…`);
 
   constructor(page, store, onClose) {
     Object.assign(this, { page, store, onClose });
+    this.#order.append(...Object.entries(orders()).map(([value, [label]]) => el("option", { value }, label)));
     this.grid = new Grid(store, () => this.#showSelection());
     const knownTags = () => [...this.tags.all, ...store.about.known_tags];
     this.tags = new TagList(
@@ -77,7 +81,7 @@ export class Editor {
       knownTags,
       onNext: () => this.grid.moveBy(1),
       onRetouch: (id) => this.#retouch([id]),
-      onSaved: ({ name }) => this.#status.className && this.#say(`The caption of ${name} is saved.`),
+      onSaved: ({ name }) => this.#status.className && this.#say(t("The caption of {name} is saved.", { name })),
     });
     store.onChange = () => {
       this.tags.learn([...store.rows.values()]);
@@ -85,8 +89,8 @@ export class Editor {
     };
     store.confirm = (message, question) => this.#ask(message, question);
     this.#search.oninput = this.#warning.onchange = this.#order.onchange = () => this.#refilter();
-    const reload = el("button", { onclick: () => this.#load(), title: "Read the folder again" }, "Reload");
-    const close = el("button", { onclick: () => this.close() }, "Close");
+    const reload = el("button", { onclick: () => this.#load(), title: t("Read the folder again") }, t("Reload"));
+    const close = el("button", { onclick: () => this.close() }, t("Close"));
     const filters = [this.#search, this.#warning, this.#order, this.#count, this.#clear];
     page.body.append(
       el(
@@ -104,10 +108,10 @@ export class Editor {
       this.fixes.element,
       this.shared.element,
       el("main", {}, this.tags.element, this.grid.element, el("aside", {}, this.detail.element, this.tools.element)),
-      el("footer", {}, this.#status, el("span", { className: "dim" }, KEYS)),
+      el("footer", {}, this.#status, el("span", { className: "dim" }, keys())),
     );
     page.addEventListener("keydown", (event) => {
-      if (!event.isComposing && !event.target.closest("dialog") && this.#onKey(event)) event.preventDefault();
+      if (!isComposing(event) && !event.target.closest("dialog") && this.#onKey(event)) event.preventDefault();
     });
     for (const kind of ["dragover", "drop"]) {
       page.addEventListener(kind, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
@@ -119,7 +123,7 @@ export class Editor {
 
   async #load() {
     this.detail.save();
-    this.#say("Reading the dataset…");
+    this.#say(t("Reading the dataset…"));
     api.addEventListener(PROGRESS, this.#onProgress);
     this.grid.element.focus();
     await this.#attempt(
@@ -127,7 +131,7 @@ export class Editor {
         await this.store.open();
         this.isLoaded = true;
         this.#show();
-        this.#say("Changes are saved at once. A run that is training keeps what it started with.");
+        this.#say(t("Changes are saved at once. A run that is training keeps what it started with."));
       },
       (error) => this.isLoaded || this.grid.show([], error.message),
     );
@@ -139,7 +143,7 @@ export class Editor {
     this.#looking?.abort();
     const { signal } = (this.#looking = new AbortController());
     api.addEventListener(PROGRESS, this.#onLooking);
-    this.fixes.say("Looking for the subject…");
+    this.fixes.say(t("Looking for the subject…"));
     let ending = "";
     await this.store.lookForOutliers(this.fixes.subject.value, signal).catch((error) => (ending = error.message));
     if (signal.aborted) return;
@@ -156,8 +160,8 @@ export class Editor {
   async #fix({ kind, ids }) {
     if (kind in FIRST_TOOLS) return this.#retouch(ids, FIRST_TOOLS[kind]);
     if (kind !== "videos") return this.#change(CAPTION_FIXES[kind] ?? "remove", ids);
-    this.#say("Taking stills…");
-    await this.#attempt(async () => this.#sayDone("Done", await this.store.takeStills()));
+    this.#say(t("Taking stills…"));
+    await this.#attempt(async () => this.#sayDone(await this.store.takeStills()));
   }
 
   /** Opens each image in turn, until the user cancels. */
@@ -165,7 +169,7 @@ export class Editor {
     await this.detail.save();
     await this.#attempt(async () => {
       for (const [n, id] of ids.entries()) {
-        const save = async (values) => this.#sayDone("Done", await this.store.edit("retouch", [id], values));
+        const save = async (values) => this.#sayDone(await this.store.edit("retouch", [id], values));
         const options = { tool, left: ids.length - n - 1, save };
         if (!(await retouch(this.page, this.store, this.store.rows.get(id), options))) break;
       }
@@ -201,8 +205,8 @@ export class Editor {
   async #change(action, ids, values) {
     this.detail.save();
     if (!ids.length) return;
-    this.#say("Saving…");
-    await this.#attempt(async () => this.#sayDone("Done", await this.store.edit(action, ids, values)));
+    this.#say(t("Saving…"));
+    await this.#attempt(async () => this.#sayDone(await this.store.edit(action, ids, values)));
   }
 
   /** Until the server has answered, the images are still selected, and a second press would name them again. */
@@ -216,19 +220,21 @@ export class Editor {
 
   async #step(undo) {
     await this.detail.save();
-    this.#attempt(async () => this.#sayDone(undo ? "Undone" : "Done", await this.store.step(undo)));
+    this.#attempt(async () => this.#sayDone(await this.store.step(undo), undo));
   }
 
-  #sayDone(verb, done) {
-    this.#say(done ? `${verb}: ${done}.` : "Nothing has changed.");
+  #sayDone(edit, isUndone = false) {
+    if (!edit) return this.#say(t("Nothing has changed."));
+    this.#say(isUndone ? t("Undone: {edit}.", { edit }) : t("Done: {edit}.", { edit }));
   }
 
   async close() {
     await this.detail.saveAll();
     await this.store.settled();
     const lost = [...this.detail.unsaved.values()].map(({ row }) => row.name).join(", ");
-    const question = { text: this.#status.textContent, yes: "Close anyway", no: "Stay" };
-    if (lost && !(await this.#ask(`The caption of ${lost} is not saved.`, question))) return this.#showSelection();
+    const question = { text: this.#status.textContent, yes: t("Close anyway"), no: t("Stay") };
+    const trouble = t("The caption of {name} is not saved.", { name: lost });
+    if (lost && !(await this.#ask(trouble, question))) return this.#showSelection();
     this.#looking?.abort();
     api.removeEventListener(PROGRESS, this.#onLooking);
     this.onClose();
@@ -251,7 +257,7 @@ export class Editor {
   #clearFilters(group = "", fix = "") {
     this.#search.value = this.#warning.value = this.tags.group.value = "";
     this.fixes.chosen = fix;
-    if (fix === "duplicates") this.#order.value = "Duplicates together";
+    if (fix === "duplicates") this.#order.value = "copies";
     this.tags.chosen.clear();
     this.group = group;
     this.#refilter();
@@ -264,13 +270,13 @@ export class Editor {
   }
 
   #showWarnings(rows) {
-    const [counts, chosen] = [new Map([[ANY, 0]]), this.#warning.value];
+    const [counts, chosen] = [new Map([[anyWarning(), 0]]), this.#warning.value];
     if (chosen) counts.set(chosen, 0);
     for (const { warnings } of rows.filter((row) => row.warnings.length)) {
-      for (const kind of new Set([ANY, ...warnings.map(kindOf)])) counts.set(kind, (counts.get(kind) ?? 0) + 1);
+      for (const kind of new Set([anyWarning(), ...warnings.map(kindOf)])) counts.set(kind, (counts.get(kind) ?? 0) + 1);
     }
     const options = [...counts].map(([value, count]) => el("option", { value }, `${value} (${count})`));
-    this.#warning.replaceChildren(el("option", { value: "" }, "All images"), ...options);
+    this.#warning.replaceChildren(el("option", { value: "" }, t("All images")), ...options);
     this.#warning.value = chosen;
   }
 
@@ -288,28 +294,28 @@ export class Editor {
       (row) =>
         (!toFix || toFix.has(row.id)) &&
         (!this.group || row.group === this.group) &&
-        (!kind || row.warnings.some((warning) => kind === ANY || kindOf(warning) === kind)) &&
+        (!kind || row.warnings.some((warning) => kind === anyWarning() || kindOf(warning) === kind)) &&
         (!text || `${row.name}\n${row.caption}`.toLowerCase().includes(text)) &&
         this.tags.matches(row),
     );
     const byLoss = this.#order.options[1];
     Object.assign(byLoss, {
       disabled: !about.loss_run,
-      title: about.loss_run ? `In ${about.loss_run}` : "",
-      label: about.loss_run ? "Highest loss" : "Highest loss (needs a run of 50 samples on these images)",
+      title: about.loss_run ? t("In {run}", { run: about.loss_run }) : "",
+      label: about.loss_run ? t("Highest loss") : t("Highest loss (needs a run of 50 samples on these images)"),
     });
     const whyEmpty = all.length
-      ? "No image matches."
+      ? t("No image matches.")
       : this.isLoaded
-        ? "This dataset has no images."
-        : "Reading the dataset…";
-    this.grid.show(rows.sort(ORDERS[this.#order.value]), whyEmpty, byLoss.selected);
+        ? t("This dataset has no images.")
+        : t("Reading the dataset…");
+    this.grid.show(rows.sort(orders()[this.#order.value][1]), whyEmpty, byLoss.selected);
     this.tags.show(rows);
     this.shared.show(about.shared, Boolean(about.locked));
-    const total = `${all.length.toLocaleString("en")} image${all.length === 1 ? "" : "s"}`;
-    setText(this.#count, rows.length < all.length ? `${rows.length.toLocaleString("en")} of ${total}` : total);
+    const total = format.images(all.length);
+    setText(this.#count, rows.length < all.length ? t("{shown} of {total}", { shown: format.count(rows.length), total }) : total);
     this.#clear.hidden = !(text || kind || toFix || this.group || this.tags.group.value || this.tags.chosen.size);
-    Object.assign(this.#locked, { hidden: !about.locked, textContent: `You can look, but not edit. ${about.locked}` });
+    Object.assign(this.#locked, { hidden: !about.locked, textContent: `${t("You can look, but not edit.")} ${about.locked}` });
     for (const [button, label] of [
       [this.#undo, about.undo],
       [this.#redo, about.redo],

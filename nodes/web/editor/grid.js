@@ -1,6 +1,7 @@
 /** The grid of thumbnails, with its selection. Only the cells in view exist, so its size does not matter. */
 
 import { el, setText } from "../dom.js";
+import { t } from "../language.js";
 
 const [LEAST_WIDTH, HEIGHT, SPARE_ROWS, SETTLE_MS] = [150, 206, 1, 60];
 
@@ -20,7 +21,7 @@ export class Grid {
 
   constructor(store, onSelect) {
     Object.assign(this, { store, onSelect });
-    Object.assign(this.element, { ariaLabel: "Images", ariaMultiSelectable: "true" });
+    Object.assign(this.element, { ariaLabel: t("Images"), ariaMultiSelectable: "true" });
     this.element.onscroll = () => this.#draw();
     this.element.addEventListener("keydown", (event) => this.#onKey(event) && event.preventDefault());
     this.element.onclick = ({ target, shiftKey, ctrlKey, metaKey }) => {
@@ -116,18 +117,18 @@ export class Grid {
       ariaSetSize: this.rows.length,
     });
     cell.classList.toggle("current", row.id === this.current);
-    const loss = this.showsLoss && row.loss && `loss ×${row.loss.toFixed(2)}`;
+    const loss = this.showsLoss && row.loss && t("loss ×{loss}", { loss: row.loss.toFixed(2) });
     const marks = [
-      !row.digest && "skipped",
-      row.group && (this.best.has(row.id) ? "best copy" : "duplicate"),
-      row.is_masked && "masked",
-      row.held_out && "held out",
-      row.is_video && "video",
+      !row.digest && t("skipped"),
+      row.group && (this.best.has(row.id) ? t("best copy") : t("duplicate")),
+      row.is_masked && t("masked"),
+      row.held_out && t("held out"),
+      row.is_video && t("video"),
       loss,
     ];
     setText(badges, marks.filter(Boolean).join(" · "));
     setText(name, (row.warnings.length ? "⚠ " : "") + row.name);
-    setText(caption, row.caption.slice(0, 160) || "No caption");
+    setText(caption, row.caption.slice(0, 160) || t("No caption"));
     caption.classList.toggle("missing", !row.caption);
     cell.wanted = row.digest ? this.store.imageAddress(row) : "";
   }

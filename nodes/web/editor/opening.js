@@ -2,6 +2,7 @@
 
 import { app } from "../../../scripts/app.js";
 import { addToNode, after, div, el } from "../dom.js";
+import { language, t } from "../language.js";
 import { Editor } from "./editor.js";
 import { Store } from "./store.js";
 
@@ -26,13 +27,14 @@ function datasetsOf(prompt, id) {
 
 async function open(node) {
   const { output: prompt } = await app.graphToPrompt();
-  const frame = el("iframe", { title: "Dataset editor", srcdoc: "<!doctype html><html lang=en>" });
+  const frame = el("iframe", { title: t("Dataset editor"), srcdoc: "<!doctype html>" });
   const dialog = el("dialog", { className: "anima-editor", onclose: () => dialog.remove() }, frame);
   const loaded = (element) => new Promise((resolve) => element.addEventListener("load", resolve, { once: true }));
   document.body.append(dialog);
   dialog.showModal();
   await loaded(frame);
   const page = frame.contentDocument;
+  page.documentElement.lang = language();
   const theme = getComputedStyle(document.body);
   for (const name of THEME) page.documentElement.style.setProperty(name, theme.getPropertyValue(name));
   page.documentElement.classList.toggle("dark", document.querySelector(".dark-theme") !== null);
@@ -45,17 +47,17 @@ async function open(node) {
 }
 
 export function editorButton(node, label) {
-  const title = "Look at the images, and edit their captions.";
+  const title = t("Look at the images, and edit their captions.");
   return el("button", { type: "button", title, onclick: () => open(node) }, label);
 }
 
 export function addReviewButton(node) {
-  const row = div("copy", editorButton(node, "Review captions"));
+  const row = div("copy", editorButton(node, t("Review captions")));
   row.classList.add("anima-box");
   addToNode(node, "review_captions", row, 52).options.getMaxHeight = () => 52;
   after(node, "onExecuted", (output) => {
-    const detail = "Check them with Review captions, and then press Run again.";
+    const detail = t("Check them with Review captions, and then press Run again.");
     if (output?.paused)
-      app.extensionManager.toast.add({ severity: "info", summary: "Captions written", detail, life: 5000 });
+      app.extensionManager.toast.add({ severity: "info", summary: t("Captions written"), detail, life: 5000 });
   });
 }

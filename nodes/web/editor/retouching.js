@@ -1,20 +1,22 @@
 /** The dialog that crops, splits, rotates and masks one image. Boxes and the mask are kept unrotated. */
 
 import { el, setText } from "../dom.js";
+import { t } from "../language.js";
 
-const TOOLS = {
-  Crop: "Drag a box around what to keep. Several boxes make several images. Click a box to delete it.",
-  "Mask box": "Drag a box over what must not be learned, such as a watermark.",
-  "Mask brush": "Paint over what must not be learned.",
-  Eraser: "Paint over the mask to train that part again.",
-};
+/** Each tool's label and hint. */
+const toolTexts = () => ({
+  crop: [t("Crop"), t("Drag a box around what to keep. Several boxes make several images. Click a box to delete it.")],
+  box: [t("Mask box"), t("Drag a box over what must not be learned, such as a watermark.")],
+  brush: [t("Mask brush"), t("Paint over what must not be learned.")],
+  eraser: [t("Eraser"), t("Paint over the mask to train that part again.")],
+});
 const SIDE = 1024;
 const LEAST_DRAG = 0.02;
 const MASK_COLOUR = [255, 40, 80];
 
 async function loaded(src) {
   const image = el("img", { src });
-  await image.decode().catch(() => Promise.reject(new Error("The image could not be read. Press Reload.")));
+  await image.decode().catch(() => Promise.reject(new Error(t("The image could not be read. Press Reload."))));
   return image;
 }
 
@@ -23,7 +25,7 @@ const boxOf = (a, b) => [Math.min(a.x, b.x), Math.min(a.y, b.y), Math.max(a.x, b
 const holds = ([left, top, right, bottom], { x, y }) => left <= x && x <= right && top <= y && y <= bottom;
 
 class Sketch {
-  tool = "Crop";
+  tool = "crop";
   boxes = [];
   turns = 0;
   brush = 0.04;
@@ -71,7 +73,7 @@ class Sketch {
   #pen() {
     this.hasPainted = true;
     return Object.assign(this.hidden, {
-      globalCompositeOperation: this.tool === "Eraser" ? "destination-out" : "source-over",
+      globalCompositeOperation: this.tool === "eraser" ? "destination-out" : "source-over",
       fillStyle: `rgb(${MASK_COLOUR})`,
       strokeStyle: `rgb(${MASK_COLOUR})`,
       lineWidth: this.brush * SIDE,
@@ -81,7 +83,7 @@ class Sketch {
 
   #move(event) {
     const place = this.#place(event);
-    if (this.tool === "Mask brush" || this.tool === "Eraser") {
+    if (this.tool === "brush" || this.tool === "eraser") {
       const pen = this.#pen();
       pen.beginPath();
       pen.moveTo(this.#drag.to.x * this.width, this.#drag.to.y * this.height);
@@ -98,8 +100,8 @@ class Sketch {
     const box = boxOf(from, to);
     const isClick = Math.min(box[2] - box[0], box[3] - box[1]) < LEAST_DRAG;
     this.#drag = null;
-    if (this.tool === "Mask box") this.#pen().fillRect(...this.#inPixels(box));
-    if (this.tool === "Crop") this.boxes = isClick ? this.boxes.filter((one) => !holds(one, to)) : [...this.boxes, box];
+    if (this.tool === "box") this.#pen().fillRect(...this.#inPixels(box));
+    if (this.tool === "crop") this.boxes = isClick ? this.boxes.filter((one) => !holds(one, to)) : [...this.boxes, box];
     this.draw();
   }
 
@@ -140,36 +142,38 @@ class Sketch {
 }
 
 /** Resolves to "saved", "skipped" or "". `save` gets the server's values, and throws if it refuses them. */
-export async function retouch(page, store, row, { tool = "Crop", left = 0, save }) {
+export async function retouch(page, store, row, { tool = "crop", left = 0, save }) {
   const { mask, flagged } = await store.ask("retouchable", { id: row.id });
   const image = await loaded(store.imageAddress(row, true));
   const sketch = new Sketch(image, mask && (await loaded(`data:image/png;base64,${mask}`)), show);
   const hint = el("span", { className: "dim gap", role: "status" });
   const button = (label, onclick, title = "") => el("button", { type: "button", onclick, title }, label);
-  const tools = Object.keys(TOOLS).map((name) => button(name, () => change({ tool: name })));
-  const brush = el("input", { type: "range", min: 0.01, max: 0.2, step: 0.01, ariaLabel: "Brush size" });
+  const tools = Object.entries(toolTexts()).map(([value, [label]]) =>
+    Object.assign(button(label, () => change({ tool: value })), { value }),
+  );
+  const brush = el("input", { type: "range", min: 0.01, max: 0.2, step: 0.01, ariaLabel: t("Brush size") });
   const dropsTags = el("input", { type: "checkbox", checked: true });
-  const tags = el("label", {}, dropsTags, `Remove the tags: ${flagged.join(", ")}`);
-  const saveButton = button("Save", () => attempt("Saving…", saveAndClose));
-  const rotate = button("Rotate", () => change({ turns: (sketch.turns + 1) % 4 }), "A quarter turn clockwise");
-  const suggest = button("Suggest a crop", () => attempt("Looking for the subject…", suggestCrop));
-  const skip = left ? [button(`Skip (${left} more)`, () => dialog.close("skipped"))] : [];
+  const tags = el("label", {}, dropsTags, t("Remove the tags: {tags}", { tags: flagged.join(", ") }));
+  const saveButton = button(t("Save"), () => attempt(t("Saving…"), saveAndClose));
+  const rotate = button(t("Rotate"), () => change({ turns: (sketch.turns + 1) % 4 }), t("A quarter turn clockwise"));
+  const suggest = button(t("Suggest a crop"), () => attempt(t("Looking for the subject…"), suggestCrop));
+  const skip = left ? [button(t("Skip ({left} more)", { left }), () => dialog.close("skipped"))] : [];
   const dialog = el(
     "dialog",
-    { className: "retouching", ariaLabel: `Crop and mask ${row.name}` },
+    { className: "retouching", ariaLabel: t("Crop and mask {name}", { name: row.name }) },
     el("div", { className: "line" }, el("h2", { className: "gap" }, row.name), ...tools, brush, rotate, suggest),
     el("div", { className: "picture" }, sketch.canvas),
-    el("div", { className: "line" }, hint, tags, button("Cancel", () => dialog.close("")), ...skip, saveButton),
+    el("div", { className: "line" }, hint, tags, button(t("Cancel"), () => dialog.close("")), ...skip, saveButton),
   );
 
   function show() {
     const count = sketch.boxes.length;
-    for (const one of tools) one.ariaPressed = `${one.textContent === sketch.tool}`;
-    brush.disabled = sketch.tool !== "Mask brush" && sketch.tool !== "Eraser";
+    for (const one of tools) one.ariaPressed = `${one.value === sketch.tool}`;
+    brush.disabled = sketch.tool !== "brush" && sketch.tool !== "eraser";
     tags.hidden = !(count && flagged.length);
     saveButton.disabled = !(count || sketch.turns || sketch.hasPainted);
-    setText(saveButton, count > 1 ? `Save as ${count} images` : "Save");
-    setText(hint, TOOLS[sketch.tool]);
+    setText(saveButton, count > 1 ? t("Save as {count} images", { count }) : t("Save"));
+    setText(hint, toolTexts()[sketch.tool][1]);
     hint.classList.remove("trouble");
   }
 
@@ -191,7 +195,7 @@ export async function retouch(page, store, row, { tool = "Crop", left = 0, save 
 
   async function suggestCrop() {
     const { box } = await store.ask("suggest_crop", { id: row.id });
-    change({ tool: "Crop", boxes: [box] });
+    change({ tool: "crop", boxes: [box] });
   }
 
   async function saveAndClose() {

@@ -1,6 +1,7 @@
 /** The editor's copy of the dataset. Changes go to the server one after another, and each answer has the rows that changed. */
 
 import { api } from "../../../scripts/api.js";
+import { t } from "../language.js";
 import { call } from "../server.js";
 
 const post = (route, body, signal) =>
@@ -82,10 +83,11 @@ export class Store {
   edit(action, ids, values = {}, version = null) {
     const seen = (isConfirmed) =>
       ids.map((id) => [id, (!isConfirmed && version?.()) || this.rows.get(id)?.version || ""]);
+    const caption = () => this.rows.get(ids[0]).caption || t("nothing");
     const question = () =>
       action === "set_caption"
-        ? { text: `It now says: ${this.rows.get(ids[0]).caption || "nothing"}`, yes: "Save mine", no: "Keep that" }
-        : { text: "The editor now shows what is on disk.", yes: "Go ahead", no: "Cancel" };
+        ? { text: t("It now says: {caption}", { caption: caption() }), yes: t("Save mine"), no: t("Keep that") }
+        : { text: t("The editor now shows what is on disk."), yes: t("Go ahead"), no: t("Cancel") };
     return this.#change(
       action,
       (isConfirmed) => ({ seen: Object.fromEntries(seen(isConfirmed)), ...values }),
@@ -94,18 +96,18 @@ export class Store {
   }
 
   step(undo) {
-    const question = () => ({ text: "What is there now goes to the trash folder.", yes: "Go ahead", no: "Cancel" });
+    const question = () => ({ text: t("What is there now goes to the trash folder."), yes: t("Go ahead"), no: t("Cancel") });
     return this.#change("step", (force) => ({ undo, force }), question);
   }
 
   takeStills() {
-    return this.#change("take_stills", () => ({}), () => ({ text: "", yes: "Try again", no: "Cancel" }));
+    return this.#change("take_stills", () => ({}), () => ({ text: "", yes: t("Try again"), no: t("Cancel") }));
   }
 
   /** Calls an action that changes nothing. */
   async ask(action, values, signal) {
     const answer = await post(`editor/${this.about.session}/${action}`, values, signal);
-    if (answer.is_stale) throw new Error("ComfyUI has restarted. Press Reload.");
+    if (answer.is_stale) throw new Error(t("ComfyUI has restarted. Press Reload."));
     if (answer.error) throw new Error(answer.error);
     return answer;
   }

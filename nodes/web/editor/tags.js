@@ -1,6 +1,8 @@
 /** The list of tags with their counts. Choosing one filters the grid by it. */
 
-import { el } from "../dom.js";
+import { el, isComposing } from "../dom.js";
+import { t } from "../language.js";
+import { tagGroupName } from "../words.js";
 import { once } from "./changes.js";
 
 const MOST_SHOWN = 300;
@@ -20,16 +22,16 @@ export class TagList {
   #counts = [];
   #search = el("input", {
     type: "search",
-    placeholder: "Find a tag",
-    ariaLabel: "Find a tag",
+    placeholder: t("Find a tag"),
+    ariaLabel: t("Find a tag"),
     oninput: () => this.#draw(),
   });
   #list = el("div", { className: "list" });
   /** Each tag's group, such as hair or clothes. */
   #groups = new Map();
-  group = el("select", { ariaLabel: "Group of tags" });
-  #remove = el("button", { hidden: true, title: "From the images that are shown" }, "Remove these tags");
-  element = el("section", { className: "tags", ariaLabel: "Tags" }, this.#search, this.group, this.#list, this.#remove);
+  group = el("select", { ariaLabel: t("Group of tags") });
+  #remove = el("button", { hidden: true, title: t("From the images that are shown") }, t("Remove these tags"));
+  element = el("section", { className: "tags", ariaLabel: t("Tags") }, this.#search, this.group, this.#list, this.#remove);
 
   constructor(onChoose, onRemove) {
     this.group.onchange = () => onChoose("");
@@ -41,7 +43,7 @@ export class TagList {
       onChoose(tag);
     };
     this.element.onkeydown = (event) => {
-      if (event.target === this.group) return;
+      if (event.target === this.group || isComposing(event)) return;
       const stops = [this.#search, ...this.#list.querySelectorAll("button")];
       const next = stops[stops.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
       if (next) event.preventDefault();
@@ -61,7 +63,8 @@ export class TagList {
     for (const { tags, tag_groups } of rows) tags.forEach((tag, n) => this.#groups.set(tag, tag_groups[n]));
     const chosen = this.group.value;
     const groups = [...new Set(this.#groups.values())].filter(Boolean).sort();
-    this.group.replaceChildren(el("option", { value: "" }, "All tags"), ...groups.map((one) => el("option", {}, one)));
+    const options = groups.map((value) => el("option", { value }, tagGroupName(value)));
+    this.group.replaceChildren(el("option", { value: "" }, t("All tags")), ...options);
     this.group.value = groups.includes(chosen) ? chosen : "";
   }
 
@@ -92,18 +95,18 @@ export class TagList {
     const buttons = [...this.chosen.keys(), ...found.slice(0, MOST_SHOWN)].map((tag, index) => {
       const lacks = this.chosen.get(tag) === false;
       const parts = [
-        el("span", {}, lacks ? `not ${tag}` : tag),
+        el("span", {}, lacks ? t("not {tag}", { tag }) : tag),
         el("span", { className: "dim" }, lacks ? "" : (counts.get(tag) ?? 0)),
       ];
-      const title = `${tag}\nShow the images that have it. With Shift, those that lack it.`;
+      const title = `${tag}\n${t("Show the images that have it. With Shift, those that lack it.")}`;
       return el(
         "button",
         { value: tag, title, ariaPressed: `${this.chosen.has(tag)}`, tabIndex: index ? -1 : 0 },
         ...parts,
       );
     });
-    const rest =
-      found.length > MOST_SHOWN ? [el("p", { className: "dim" }, `and ${found.length - MOST_SHOWN} more`)] : [];
+    const count = found.length - MOST_SHOWN;
+    const rest = count > 0 ? [el("p", { className: "dim" }, t("and {count} more", { count }))] : [];
     this.#list.replaceChildren(...buttons, ...rest);
     if (focused !== undefined) (buttons.find(({ value }) => value === focused) ?? this.#search).focus();
   }
