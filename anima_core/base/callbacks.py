@@ -6,9 +6,10 @@ import logging
 from typing import Protocol
 
 from .errors import Cancelled
+from .messages import say
 
 TRAINING_STAGE = "Training"
-SAMPLING = "Sampling"
+SAMPLING = say("Sampling")
 """The stage in which samplers report their steps."""
 
 

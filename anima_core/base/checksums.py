@@ -6,6 +6,7 @@ import hashlib
 from pathlib import Path
 
 from .callbacks import Observer, stop_if_asked
+from .messages import say
 
 _CHUNK_BYTES = 32 << 20
 
@@ -17,5 +18,5 @@ def sha256_of(path: Path, observer: Observer) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             stop_if_asked(observer)
             digest.update(chunk)
-            observer.progress("Checking", file.tell(), size, path.name)
+            observer.progress(say("Checking"), file.tell(), size, path.name)
     return digest.hexdigest()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from .messages import joined, say
 from .notes import Note, as_note
 
 Built = TypeVar("Built")
@@ -95,8 +96,8 @@ class Problems:
 def some_of(names: Iterable[object], limit: int = 4) -> str:
     """List the first few names for a message, and count the rest."""
     listed = [str(name) for name in names]
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    shown = joined(", ", listed[:limit])
+    return say("{names} and {count} more", names=shown, count=len(listed) - limit) if len(listed) > limit else shown
 
 
 def amount_of(size: float) -> str:
@@ -108,8 +109,10 @@ def amount_of(size: float) -> str:
 def duration_of(seconds: float) -> str:
     """Format an estimated time, such as "25 minutes"."""
     if seconds < 90:
-        return f"{max(round(seconds, -1), 10):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+        return say("{seconds:.0f} seconds", seconds=max(round(seconds, -1), 10))
+    if seconds < 5400:
+        return say("{minutes:.0f} minutes", minutes=seconds / 60)
+    return say("{hours:.1f} hours", hours=seconds / 3600)
 
 
 def first_line(error: BaseException) -> str:

@@ -20,6 +20,7 @@ import psutil
 
 from .errors import AnimaError, require
 from .hashing import key_of
+from .messages import say
 
 Proof = Callable[[Path], bool]
 """Checks that an existing file was written by this job."""
@@ -61,13 +62,15 @@ def _cannot_write(path: Path, error: OSError) -> WriteError:
     is_windows = platform.system() == "Windows"
     length = len(os.path.abspath(error.filename2 or error.filename or path))
     if is_windows and isinstance(error, PermissionError):
-        hint = " If another program has it open, close that."
+        hint = say(" If another program has it open, close that.")
     elif is_windows and length >= _MAX_PATH:
-        hint = (
-            f" The path has {length} characters, and Windows allows {_MAX_PATH - 1} unless long paths are enabled. "
-            "Use a shorter name or folder."
+        hint = say(
+            " The path has {length} characters, and Windows allows {max_path} unless long paths are "
+            "enabled. Use a shorter name or folder.",
+            length=length,
+            max_path=_MAX_PATH - 1,
         )
-    return WriteError(f"Cannot write {path}: {error.strerror or error}.{hint}")
+    return WriteError(say("Cannot write {path}: {cause}.{hint}", path=path, cause=error.strerror or error, hint=hint))
 
 
 def _machine() -> str:
@@ -90,7 +93,7 @@ def may_write(path: Path, overwrite: Overwrite) -> bool:
 def require_replaceable(path: Path, overwrite: Overwrite) -> None:
     require(
         may_write(path, overwrite),
-        f"{path} exists already, and this job did not write it. Choose another name, or delete it.",
+        say("{path} exists already, and this job did not write it. Choose another name, or delete it.", path=path),
     )
 
 
@@ -284,10 +287,17 @@ def unused(folder: Path, name: str, suffix: str, overwrite: Overwrite = False) -
 def require_file_name(what: str, name: str) -> None:
     """Refuse a name that would leave its folder, or that Windows cannot store."""
     is_device = name.split(".")[0].rstrip(" ").lower() in _WINDOWS_DEVICES
-    require(not is_device, f"{what} {name!r} cannot be a file name: Windows reserves it for a device.")
+    require(
+        not is_device,
+        say("{what} {name!r} cannot be a file name: Windows reserves it for a device.", what=what, name=name),
+    )
     plain = not any(c in '<>:"/\\|?*' or c < " " for c in name)
     require(
         plain and name.strip(" .") == name and 0 < len(name.encode(errors="replace")) <= 180,
-        f"{what} {name!r} cannot be a file name. Use a short one without folders, "
-        'any of < > : " | ? *, or a dot or space at either end.',
+        say(
+            '{what} {name!r} cannot be a file name. Use a short one without folders, any of < > : " | ? '
+            "*, or a dot or space at either end.",
+            what=what,
+            name=name,
+        ),
     )

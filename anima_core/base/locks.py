@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from .callbacks import Observer, stop_if_asked
 from .errors import cleaning_up
+from .messages import say
 
 
 def _acquire(lock: FileLock, observer: Observer, waiting_for: str) -> None:
@@ -20,7 +21,7 @@ def _acquire(lock: FileLock, observer: Observer, waiting_for: str) -> None:
         except Timeout:
             stop_if_asked(observer)
             if seconds == 5:
-                observer.note(f"Waiting for another process, which is {waiting_for}.")
+                observer.note(say("Waiting for another process, which is {waiting_for}.", waiting_for=waiting_for))
 
 
 @contextmanager

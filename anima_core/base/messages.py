@@ -46,7 +46,7 @@ def say(template: str, /, **values: object) -> str:
 def joined(separator: str, parts: Iterable[str]) -> str:
     """Like `str.join`, which would lose the forms."""
     parts = list(parts)
-    forms = [form for part in parts for form in (separator, form_of(part))][1:]
+    forms = [form for part in parts for form in (form_of(separator), form_of(part))][1:]
     return Message(separator.join(parts), forms)
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum, auto
+from typing import cast
+
+from .messages import Message
 
 
 class Kind(Enum):
@@ -31,7 +34,7 @@ class Kind(Enum):
     """A progress detail that says what a run does while it takes no step."""
 
 
-class Note(str):
+class Note(Message):
     """It is its own text, so an observer can show it like any other."""
 
     kind: Kind
@@ -40,10 +43,10 @@ class Note(str):
     """The part of the text that says why, without the keys and without advice."""
 
     def __new__(cls, text: str, kind: Kind = Kind.OTHER, keys: Iterable[str] = (), cause: str = "") -> Note:
-        note = super().__new__(cls, text)
+        note = cast(Note, super().__new__(cls, text))
         note.kind = kind
         note.keys = tuple(keys)
-        note.cause = cause or str(text)
+        note.cause = cause or text
         return note
 
     def prefixed(self, prefix: str) -> Note:
@@ -61,4 +64,4 @@ def no_effect(keys: Iterable[str], reason: str) -> Note:
 
 def with_advice(cause: str, advice: str, kind: Kind) -> Note:
     """`advice` is for the command line. The canvas shows the cause with its own."""
-    return Note(f"{cause} {advice}", kind, cause=cause)
+    return Note(cause + " " + advice, kind, cause=cause)

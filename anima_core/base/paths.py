@@ -13,9 +13,10 @@ from pathlib import Path
 def readable(name: Path | str) -> str:
     """Make a file name printable. Under a locale that is not UTF-8, Python gives names with escaped bytes."""
     try:
-        return str(name).encode(errors="surrogateescape").decode(errors="replace")
+        printable = str(name).encode(errors="surrogateescape").decode(errors="replace")
     except UnicodeError:
         return str(name).encode(errors="replace").decode()
+    return str(name) if printable == name else printable  # a message keeps its form
 
 
 def folded(name: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .errors import AnimaError, MissingPackage, amount_of
+from .messages import say
 
 MAX_BYTES = 10_000_000
 CHARDET = "chardet>=7.4.3"
@@ -40,8 +41,13 @@ def detect_encoding(data: bytes, name: object, candidates: tuple[str, ...] = _EN
         )["encoding"]
     except (ImportError, TypeError):  # TypeError is from an older chardet
         raise MissingPackage(
-            f"{name} is not UTF-8, and reading other encodings needs the package chardet. Install it with "
-            f'`"{sys.executable}" -m pip install "{CHARDET}"`, and restart.'
+            say(
+                "{name} is not UTF-8, and reading other encodings needs the package chardet. Install it with "
+                '`"{executable}" -m pip install "{chardet}"`, and restart.',
+                name=name,
+                executable=sys.executable,
+                chardet=CHARDET,
+            )
         ) from None
     return "gbk" if found == "gb18030" else found or candidates[0]
 
@@ -58,7 +64,9 @@ def require_encoding(name: str) -> None:
     try:
         b"a".decode(name, "ignore")
     except (LookupError, ValueError):
-        raise AnimaError(f"{name!r} is not a text encoding. Common ones are cp1252, cp932, gbk and cp949.") from None
+        raise AnimaError(
+            say("{name!r} is not a text encoding. Common ones are cp1252, cp932, gbk and cp949.", name=name)
+        ) from None
 
 
 def read_text(path: Path, fallback: str | None = None, limit: int = MAX_BYTES) -> Text:
@@ -68,15 +76,26 @@ def read_text(path: Path, fallback: str | None = None, limit: int = MAX_BYTES) -
             size = os.fstat(file.fileno()).st_size
             data = b"" if size > limit else file.read(size or limit + 1)  # a pipe has no size
     except OSError as error:
-        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+        raise AnimaError(say("Cannot read {path}: {cause}.", path=path, cause=error.strerror)) from error
     if max(size, len(data)) > limit:
-        raise AnimaError(f"{path} is too large: the limit for such a file is {amount_of(limit)}.")
+        raise AnimaError(
+            say("{path} is too large: the limit for such a file is {size}.", path=path, size=amount_of(limit))
+        )
     encoding, guessed = encoding_of(data, fallback, path)
     try:
         text = data.decode(encoding).rstrip("\0\x1a").replace("\ufeff", "")
     except UnicodeError as error:
-        raise AnimaError(f"{path} is not readable text (tried {encoding}). Save it as UTF-8.") from error
+        raise AnimaError(
+            say("{path} is not readable text (tried {encoding}). Save it as UTF-8.", path=path, encoding=encoding)
+        ) from error
     if control := re.search(r"[\0-\x08\x0e-\x1f]", text):
         line = text.count("\n", 0, control.start()) + 1
-        raise AnimaError(f"{path} holds binary data: line {line} has the control character {control[0]!r}.")
+        raise AnimaError(
+            say(
+                "{path} holds binary data: line {line} has the control character {control!r}.",
+                path=path,
+                line=line,
+                control=control[0],
+            )
+        )
     return Text(re.sub(r"\r+\n|\r", "\n", text), encoding if guessed else None)

@@ -11,6 +11,7 @@ from typing import Any
 from ..base.callbacks import QUIET, Observer
 from ..base.encoders import ControlEncoder, TextEncoder
 from ..base.errors import require
+from ..base.messages import say
 from ..data.cache.building import CachedDataset, build_cache, cache_texts, with_controls, with_limits
 from ..data.cache.controls import PairedImages
 from ..data.cache.settings import WHOLE, CacheSettings, Share
@@ -77,8 +78,11 @@ def cache_preserved(
     triggers = triggers_of(data.dataset)
     if not (triggers or settings.prompts):
         observer.note(
-            "The dataset has no trigger_word, so the LoRA is always on, and nothing is preserved. If the captions have "
-            "a trigger, set it as trigger_word. To hold certain prompts still, list them as preservation_prompts."
+            say(
+                "The dataset has no trigger_word, so the LoRA is always on, and nothing is preserved. If the "
+                "captions have a trigger, set it as trigger_word. To hold certain prompts still, list them as "
+                "preservation_prompts."
+            )
         )
         return replace(data, preserved=())
     prompts = preserved_prompts(triggers, settings.prompts, usual_prompts(triggers, models.profile), observer.note)

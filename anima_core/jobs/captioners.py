@@ -13,6 +13,7 @@ import torch
 
 from ..base.callbacks import Observer
 from ..base.errors import AnimaError, require
+from ..base.messages import say
 from ..base.toml_file import read_json
 from ..base.values import clean_path
 from ..data.captioning import tagger
@@ -89,7 +90,7 @@ def tagger_for(models: Models, observer: Observer) -> tagger.Tagger | None:
     try:
         folder = model_folder(models.profile.tagger, observer, models.captioner_folders)
     except AnimaError as error:
-        observer.note(f"Without the tagger, the scores cannot see an ignored pose or outfit. {error}")
+        observer.note(say("Without the tagger, the scores cannot see an ignored pose or outfit. {error}", error=error))
         return None
     return tagger.load_tagger(folder, CaptionerSettings(), torch.device("cpu"), observer)
 
@@ -122,14 +123,17 @@ def model_folder(model: str, observer: Observer, folders: Sequence[Path] = ()) -
     )
     places = [folder / name.rpartition("/")[2] for folder in folders]
     other = DEFAULT_MODEL if name == SENTENCES_MODEL else SENTENCES_MODEL
-    advice = (
-        f"Check the connection, or put its files into {places[0] if places else 'a folder, and name that instead'}. "
-        f"You can also choose another captioner, such as {other.partition('/')[2]}."
+    advice = say(
+        "Check the connection, or put its files into {folder}. You can also choose another captioner, such as {other}.",
+        folder=places[0] if places else "a folder, and name that instead",
+        other=other.partition("/")[2],
     )
     try:
         return download_repository(name, needed_files, is_complete, observer, list(filter(Path.is_dir, places)))
     except (AnimaError, OSError, ValueError) as error:
-        raise AnimaError(f"This machine has no complete copy of {name}. {error} {advice}") from error
+        raise AnimaError(
+            say("This machine has no complete copy of {name}. {error} {advice}", name=name, error=error, advice=advice)
+        ) from error
 
 
 def note_idle(settings: CaptionerSettings, is_tagger: bool, observer: Observer) -> None:

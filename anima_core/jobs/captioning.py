@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..base.callbacks import Observer, stop_if_asked
 from ..base.errors import AnimaError, require, some_of
+from ..base.messages import joined, say
 from ..base.threads import in_threads
 from ..data.captioning.settings import Captioner
 from ..data.editing.history import Conflict, History, Label, Write, content_of
@@ -23,7 +24,7 @@ from ..data.sources.finding import Found, Permit
 from ..data.sources.scan import found_in
 from ..runtime.memory import is_out_of_memory, release_frames
 
-_LABEL = Label("captioning")
+_LABEL = Label(say("captioning"))
 
 
 class Task(NamedTuple):
@@ -45,18 +46,20 @@ class Captioning:
     written: list[Write] = field(default_factory=list)
 
     def report(self) -> str:
-        kept = f"{self.kept} {'was' if self.kept == 1 else 'were'} there already"
+        kept = say("1 was there already") if self.kept == 1 else say("{count} were there already", count=self.kept)
         if not self.written:
-            return f"No caption was written: {kept}."
+            return say("No caption was written: {kept}.", kept=kept)
         shown = [f"  {one.path.name}: {(one.after or b'').decode().strip()}" for one in self.written[:3]]
-        count = f"{len(self.written)} caption{' was' if len(self.written) == 1 else 's were'} written"
-        return "\n".join([f"{count}, and {kept}." if self.kept else f"{count}.", *shown])
+        count = len(self.written)
+        written = say("1 caption was written") if count == 1 else say("{count} captions were written", count=count)
+        head = say("{written}, and {kept}.", written=written, kept=kept) if self.kept else written + "."
+        return joined("\n", [head, *shown])
 
 
 def _why_left_out(item: Item, found: Found) -> str:
     if item.clip:
-        return "videos"
-    return "regularisation images" if item.source.is_reg else why_read_only(item.source, found)
+        return say("videos")
+    return say("regularisation images") if item.source.is_reg else why_read_only(item.source, found)
 
 
 def plan_captions(
@@ -81,7 +84,7 @@ def plan_captions(
         is_kept = bool(found.caption) and not overwrite
         if is_kept or (not why and file in done and done[file] == content_of(file)):
             plan.kept += 1
-            why = "" if overwrite or item.caption != source.default_caption else "images with an empty caption"
+            why = "" if overwrite or item.caption != source.default_caption else say("images with an empty caption")
         elif not why:
             plan.splits |= {write.path: write for write in split}
             before = plan.splits[file].after if file in plan.splits else content_of(file)
@@ -89,11 +92,12 @@ def plan_captions(
         if why:
             left_out.setdefault(why, []).append(found.path.name)
     for why, names in left_out.items():
-        observer.note(f"Not captioned are {why}: {some_of(names)}.")
+        observer.note(say("Not captioned are {why}: {names}.", why=why, names=some_of(names)))
     for task in plan.tasks:
         history.require_writable(task.file)
         require(
-            os.access(task.file.parent, os.W_OK), f"Cannot write captions into {task.file.parent}: it is read-only."
+            os.access(task.file.parent, os.W_OK),
+            say("Cannot write captions into {parent}: it is read-only.", parent=task.file.parent),
         )
     return plan
 
@@ -129,18 +133,18 @@ def write_captions(plan: Captioning, load: Callable[[], Captioner], observer: Ob
     try:
         captioner = load()
         plan.history.apply(_LABEL, list(plan.splits.values()), edit=edit)
-        observer.progress("Captioning", 0, len(plan.tasks))
+        observer.progress(say("Captioning"), 0, len(plan.tasks))
         for batch in _captioned(captioner, plan.tasks, observer):
             writes = [Write(task.file, task.before, f"{text}\n".encode()) for task, text in batch if text]
             empty += [task.item.path.name for task, text in batch if not text]
             plan.written += _saved(plan, writes, edit, observer)
-            observer.progress("Captioning", done := done + len(batch), len(plan.tasks), batch[-1][1][:60])
+            observer.progress(say("Captioning"), done := done + len(batch), len(plan.tasks), batch[-1][1][:60])
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise AnimaError("The captioning model does not fit in memory. Choose a smaller one.") from None
+        raise AnimaError(say("The captioning model does not fit in memory. Choose a smaller one.")) from None
     if empty:
-        observer.note(f"The model gave no caption for {some_of(empty)}.")
+        observer.note(say("The model gave no caption for {names}.", names=some_of(empty)))
 
 
 def _saved(plan: Captioning, writes: list[Write], edit: int, observer: Observer) -> list[Write]:
@@ -150,5 +154,5 @@ def _saved(plan: Captioning, writes: list[Write], edit: int, observer: Observer)
             plan.history.apply(_LABEL, writes, edit=edit, job=plan.job)
             return writes
         except Conflict as conflict:
-            observer.note(f"{conflict} That text is kept.")
+            observer.note(say("{conflict} That text is kept.", conflict=conflict))
             writes = [write for write in writes if write.path not in conflict.paths]

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, amount_of, require
 from ..base.locks import locked
+from ..base.messages import say
 from .hub import Published, download_file, is_cut_off, matches
 
 REPOSITORY = "circlestone-labs/Anima"
@@ -52,18 +53,34 @@ def download_embedder(
         return Path(str(cached[0])).parent
     try:
         folder = cached_assets_path("anima_nodes", *EMBEDDER_REPOSITORY.split("/"))
-        with locked(folder / ".lock", observer, f"downloading {EMBEDDER_REPOSITORY}"):
+        with locked(
+            folder / ".lock",
+            observer,
+            say("downloading {model}", model=EMBEDDER_REPOSITORY),
+        ):
             if missing := [file for file in files if not (folder / file.path).exists()]:
                 size = amount_of(sum(file.size for file in missing))
-                observer.note(f"Downloading {EMBEDDER_REPOSITORY} ({size}, Apache 2.0) for scoring, into {folder}.")
+                observer.note(
+                    say(
+                        "Downloading {model} ({size}, Apache 2.0) for scoring, into {folder}.",
+                        model=EMBEDDER_REPOSITORY,
+                        size=size,
+                        folder=folder,
+                    )
+                )
             for file in missing:
                 download_file(file, EMBEDDER_REPOSITORY, folder, endpoint, observer)
     except (AnimaError, OSError) as error:
         raise AnimaError(
-            f"Scoring needs {EMBEDDER_REPOSITORY}, and this machine has no copy. {str(error).rstrip('.')}. Or put its "
-            f"{' and '.join(file.path for file in files)} from https://huggingface.co/{EMBEDDER_REPOSITORY} into a "
-            "folder, and name that as evaluation_encoder. In ComfyUI, make that folder "
-            "models/clip_vision/dinov2-small, press R, and choose it as the encoder of Anima Evaluation Settings."
+            say(
+                "Scoring needs {model}, and this machine has no copy. {cause}. Or put its "
+                "{names} from https://huggingface.co/{model} into a folder, and name that as "
+                "evaluation_encoder. In ComfyUI, make that folder models/clip_vision/dinov2-small, press R, "
+                "and choose it as the encoder of Anima Evaluation Settings.",
+                model=EMBEDDER_REPOSITORY,
+                cause=str(error).rstrip("."),
+                names=" and ".join(file.path for file in files),
+            )
         ) from error
     return folder
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, amount_of, require
+from ..base.messages import joined, say
 from ..base.paths import readable
 from ..data.curation.fixes import VIDEOS, Tagged, fixes_for, flagged_tags, respellings, videos_in
 from ..data.duplicates.groups import near_duplicates
@@ -87,9 +88,10 @@ class DatasetEditor:
         warnings = [
             *entry.caption_warnings,
             *entry.image_warnings,
-            *(["a duplicate or near-duplicate"] if group_size > 1 else []),
+            *([say("a duplicate or near-duplicate")] if group_size > 1 else []),
         ]
-        warnings += [f"its caption is over {CONTEXT_ROWS} tokens"] if tokens > CONTEXT_ROWS else []
+        if tokens > CONTEXT_ROWS:
+            warnings.append(say("its caption is over {limit} tokens", limit=CONTEXT_ROWS))
         row = {name: getattr(entry, name) for name in "id name version caption trained tags crops read_only".split()}
         row |= {"tokens": tokens, "warnings": list(map(readable, warnings)), "has_file": entry.content is not None}
         row |= {"tag_groups": entry.tag_groups}
@@ -135,12 +137,12 @@ class DatasetEditor:
         }
 
     def _entry(self, id: str) -> Entry:
-        require(id in self.entries, "That image is no longer in the dataset.")
+        require(id in self.entries, say("That image is no longer in the dataset."))
         return self.entries[id]
 
     def thumbnail(self, id: str, side: int) -> bytes:
         if not (item := self._entry(id).item):
-            raise AnimaError("That image is skipped.")
+            raise AnimaError(say("That image is skipped."))
         render_small(item, side).save(buffer := io.BytesIO(), "JPEG", quality=88)
         return buffer.getvalue()
 
@@ -161,11 +163,23 @@ class DatasetEditor:
         own = dict[Path, Write]()
         changed = list[Entry]()
         for entry in self._as_seen(seen):
-            require(not entry.read_only, f"The captions of {entry.read_only} cannot be edited here: {entry.name}.")
+            require(
+                not entry.read_only,
+                say(
+                    "The captions of {read_only} cannot be edited here: {name}.",
+                    read_only=entry.read_only,
+                    name=entry.name,
+                ),
+            )
             caption = change(entry)
             data = None if caption is None else f"{caption}\n".encode(errors="replace")
-            require(not re.search(r"[\0-\x08\x0e-\x1f]", caption or ""), "A caption cannot hold control characters.")
-            require(len(data or b"") <= MAX_CAPTION_BYTES, f"A caption is at most {amount_of(MAX_CAPTION_BYTES)} long.")
+            require(
+                not re.search(r"[\0-\x08\x0e-\x1f]", caption or ""), say("A caption cannot hold control characters.")
+            )
+            require(
+                len(data or b"") <= MAX_CAPTION_BYTES,
+                say("A caption is at most {size} long.", size=amount_of(MAX_CAPTION_BYTES)),
+            )
             if caption != entry.caption and data != entry.content:
                 file, split = own_caption(entry.source, entry.found)
                 splits |= {write.path: write for write in split}
@@ -181,39 +195,41 @@ class DatasetEditor:
                 self.load()
 
     def set_caption(self, seen: Seen, caption: str) -> str:
-        label = Label("editing", "caption")
+        label = Label(say("editing"), "caption")
         if len(seen) == 1:
-            label = Label(f"editing the caption of {self._entry(*seen).name}")
+            label = Label(say("editing the caption of {name}", name=self._entry(*seen).name))
         return self._rewrite(seen, label, lambda entry: tidy(caption))
 
     def delete_captions(self, seen: Seen) -> str:
-        return self._rewrite(seen, Label("deleting", "caption"), lambda entry: None)
+        return self._rewrite(seen, Label(say("deleting"), "caption"), lambda entry: None)
 
     def add_tags(self, seen: Seen, typed: str, first: bool) -> str:
         def change(entry: Entry) -> str:
-            require(bool(entry.item), f"{entry.name} is skipped. Leave it out of the selection.")
+            require(bool(entry.item), say("{name} is skipped. Leave it out of the selection.", name=entry.name))
             wording = entry.source.wording
             return tag_edits.with_tags(entry.caption, wording.tags(tidy(typed)), wording, first)
 
-        return self._rewrite(seen, Label(f"adding {typed.strip()} to", "caption"), change)
+        return self._rewrite(seen, Label(say("adding {tags} to", tags=typed.strip()), "caption"), change)
 
     def remove_tags(self, seen: Seen, tags: Sequence[str]) -> str:
         return self._rewrite(
             seen,
-            Label(f"removing {', '.join(tags)} from", "caption"),
+            Label(say("removing {names} from", names=", ".join(tags)), "caption"),
             lambda entry: tag_edits.without_tags(entry.caption, tags, entry.source.wording),
         )
 
     def rename_tag(self, seen: Seen, old: str, new: str) -> str:
-        require(bool(old and tidy(new)), "Renaming needs both the old tag and the new one.")
+        require(bool(old and tidy(new)), say("Renaming needs both the old tag and the new one."))
         return self._rewrite(
             seen,
-            Label(f"renaming {old} in", "caption"),
+            Label(say("renaming {old} in", old=old), "caption"),
             lambda entry: tag_edits.renamed(entry.caption, old, tidy(new), entry.source.wording),
         )
 
     def strip_weights(self, seen: Seen) -> str:
-        return self._rewrite(seen, Label("stripping weights from", "caption"), lambda e: without_weights(e.caption))
+        return self._rewrite(
+            seen, Label(say("stripping weights from"), "caption"), lambda e: without_weights(e.caption)
+        )
 
     def unify_spellings(self, seen: Seen) -> str:
         usual = respellings(entry.tags for entry in self.entries.values())
@@ -224,7 +240,7 @@ class DatasetEditor:
                 caption = tag_edits.renamed(caption, tag, usual[tag], entry.source.wording)
             return caption
 
-        return self._rewrite(seen, Label("unifying spellings in", "caption"), change)
+        return self._rewrite(seen, Label(say("unifying spellings in"), "caption"), change)
 
     def _unchanged(self, seen: Seen) -> list[Entry]:
         """Check the images too, and not only their captions."""
@@ -246,7 +262,11 @@ class DatasetEditor:
         """Move images to the trash."""
         gone = self._unchanged(seen)
         images = [entry.found.path for entry in gone]
-        label = Label(f"removing {gone[0].name}") if len(gone) == 1 else Label("removing", "image", images)
+        label = (
+            Label(say("removing {name}", name=gone[0].name))
+            if len(gone) == 1
+            else Label(say("removing"), "image", images)
+        )
         try:
             return self.history.apply(label, removed=self._own_files(gone))
         finally:
@@ -263,16 +283,17 @@ class DatasetEditor:
 
     def retouch(self, seen: Seen, boxes: Sequence[pixels.Box], turns: int, mask: str, without: Sequence[str]) -> str:
         """Mask an image, or replace it by its boxes. `mask` is a PNG in base64 whose alpha is what to hide."""
-        require(len(seen) == 1, "Crop one image at a time.")
+        require(len(seen) == 1, say("Crop one image at a time."))
         (entry,) = self._unchanged(seen)
         painted = pixels.decode_mask(mask) if mask else None
         try:
             if not (boxes or turns % 4):
                 writes = [pixels.masking(entry, painted)] if painted else []
-                return self.history.apply(Label(f"masking {entry.name}"), writes)
+                return self.history.apply(Label(say("masking {name}", name=entry.name)), writes)
             added, writes = pixels.cropping(entry, boxes, turns, painted, without)
-            verb = {0: "rotating", 1: "cropping"}.get(len(boxes), "splitting")
-            return self.history.apply(Label(f"{verb} {entry.name}"), writes, self._own_files([entry]), added=added)
+            labels = {0: say("rotating {name}", name=entry.name), 1: say("cropping {name}", name=entry.name)}
+            label = Label(labels.get(len(boxes), say("splitting {name}", name=entry.name)))
+            return self.history.apply(label, writes, self._own_files([entry]), added=added)
         finally:
             self.load()
 
@@ -281,8 +302,8 @@ class DatasetEditor:
             added, failures = add_stills(list(filter(Path.exists, self._videos)), self.history)
         finally:
             self.load()
-        require(not failures, " ".join(failures))
-        require(bool(added), "Each shot is blank, or repeats a still that is there already.")
+        require(not failures, joined(" ", failures))
+        require(bool(added), say("Each shot is blank, or repeats a still that is there already."))
         return self.history.label(undo=True)
 
     def suggest_crop(self, id: str) -> Json:

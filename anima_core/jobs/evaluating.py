@@ -13,6 +13,7 @@ from PIL import Image
 from ..base.callbacks import QUIET, Observer, StepCounter
 from ..base.errors import AnimaError, require, require_choice
 from ..base.hashing import key_of
+from ..base.messages import say
 from ..base.subjects import SUBJECT_KINDS
 from ..data.media.images import to_image, to_pixels
 from ..data.sources.dataset import Dataset
@@ -107,7 +108,11 @@ def _chosen(found: list[Checkpoint], board: Scoreboard, most: int, observer: Obs
     chosen = [one for one in found if one in wanted or one.step in known]
     if len(chosen) < len(found):
         observer.note(
-            f"Scoring {len(chosen)} of the {len(found)} checkpoints. Raise evaluation_max_checkpoints for more."
+            say(
+                "Scoring {count} of the {found} checkpoints. Raise evaluation_max_checkpoints for more.",
+                count=len(chosen),
+                found=len(found),
+            )
         )
     return chosen
 
@@ -127,12 +132,12 @@ class _Drawing:
 
     def draw(self, digest: str, path: Path | None = None, rounds: int | None = None, strength: float = 1.0) -> None:
         if prompts := [probe.prompt for probe in self.board.missing(digest, rounds)]:
-            self.counter.detail = path.name if path else "the base model"
+            self.counter.detail = path.name if path else say("the base model")
             pipeline = self.pipeline.with_result(path, strength) if path else self.pipeline
             self.board.add_images(digest, map(to_image, pipeline.draw(prompts, self.counter)), self.observer)
 
     def finish(self, contenders: Sequence[Scored]) -> None:
-        self.begin("Scoring the closest checkpoints", [(one.digest, None) for one in contenders])
+        self.begin(say("Scoring the closest checkpoints"), [(one.digest, None) for one in contenders])
         for one in contenders:
             self.draw(one.digest, one.path)
             self.board.score(one.step, one.path, one.digest, self.observer)
@@ -143,7 +148,7 @@ class _Drawing:
             return
         strength = _WEAKER if Round.mean(best.scores.rounds).kept < _FEW_FAULTS else _STRONGER
         key = key_of(best.digest, strength)
-        self.begin(f"Trying a strength of {strength:g}", [(key, None)])
+        self.begin(say("Trying a strength of {strength:g}", strength=strength), [(key, None)])
         self.draw(key, best.path, strength=strength)
         if lead(self.board.measured(key, self.observer), best.scores) > 1:
             wanted = rescaled_path(self.board.store.result, best.step, strength)
@@ -185,7 +190,7 @@ def evaluate(
             board.store.history = [scored for scored in board.store.history if scored.path != checkpoint.path]
             if len(left_out) == len(checkpoints):
                 raise
-            observer.note(f"{checkpoint.path.name} is left out. {error}")
+            observer.note(say("{name} is left out. {error}", name=checkpoint.path.name, error=error))
 
     for checkpoint in checkpoints:
         with leaving_out(checkpoint):
@@ -194,7 +199,7 @@ def evaluate(
         pipeline = pipeline.with_result(fast.lora, fast.strength, "text_encoder=0")
     drawing = _Drawing(board, pipeline, observer)
     screening = settings.screening_images
-    drawing.begin("Scoring", [(BASE, None), *((digest, screening) for digest in set(digests.values()))])
+    drawing.begin(say("Scoring"), [(BASE, None), *((digest, screening) for digest in set(digests.values()))])
     drawing.draw(BASE)
     for checkpoint, digest in digests.items():
         with leaving_out(checkpoint):

@@ -14,6 +14,7 @@ from ..base.checksums import sha256_of
 from ..base.errors import AnimaError, Cancelled, amount_of, first_line, require
 from ..base.files import atomic, link_or_copy, replace, require_file_name, sweep
 from ..base.locks import locked
+from ..base.messages import say
 
 CONFIG = "config.json"
 _CHUNK_BYTES = 32 << 20
@@ -33,7 +34,7 @@ def matches(path: Path, file: Published, observer: Observer) -> bool:
 
 def _reason(error: Exception) -> str:
     if status := getattr(getattr(error, "response", None), "status_code", None):
-        return f"it answers with error {status}"
+        return say("it answers with error {status}", status=status)
     return first_line(error).rstrip(".")
 
 
@@ -47,7 +48,13 @@ def _opened(source: str, endpoint: str | None) -> Iterator[Any]:
     except Cancelled:
         raise
     except Exception as error:  # the hub's HTTP library, and so its exceptions, differ between versions
-        raise AnimaError(f"Cannot download {source} ({_reason(error)}). Run the command again to continue.") from error
+        raise AnimaError(
+            say(
+                "Cannot download {source} ({reason}). Run the command again to continue.",
+                source=source,
+                reason=_reason(error),
+            )
+        ) from error
 
 
 def _fetch(
@@ -58,14 +65,19 @@ def _fetch(
     if have >= file.size:
         return
     free = shutil.disk_usage(part.parent).free
-    require(free > file.size - have, f"{file.path} needs {file.size - have:,} more bytes, and {free:,} are free.")
+    require(
+        free > file.size - have,
+        say(
+            "{path} needs {size:,} more bytes, and {free:,} are free.", path=file.path, size=file.size - have, free=free
+        ),
+    )
     with _opened(source, endpoint) as remote, part.open("ab") as local:
         remote.seek(have)
         while have < file.size and (chunk := remote.read(chunk_bytes)):
             if len(chunk) == file.size:  # a mirror may ignore the range, and send the whole file
                 have = local.truncate(0)
             have += local.write(chunk)
-            observer.progress("Downloading", have, file.size, file.path)
+            observer.progress(say("Downloading"), have, file.size, file.path)
             stop_if_asked(observer)
 
 
@@ -93,7 +105,7 @@ def download_file(file: Published, place: str, folder: Path, endpoint: str | Non
     _fetch(file, f"{place}/{file.path}", part, endpoint, observer, chunk_bytes)
     if not matches(part, file, observer):
         part.unlink()
-        raise AnimaError(f"{file.path} arrived with the wrong checksum, and was deleted. Try again.")
+        raise AnimaError(say("{path} arrived with the wrong checksum, and was deleted. Try again.", path=file.path))
     replace(part, target)
 
 
@@ -106,7 +118,13 @@ def _listed(repository: str, choose: Callable[[list[str]], Sequence[str]]) -> li
     except AnimaError:
         raise
     except Exception as error:  # as in `_opened`
-        raise AnimaError(f"Cannot reach {repository} on the Hugging Face hub ({_reason(error)}).") from error
+        raise AnimaError(
+            say(
+                "Cannot reach {repository} on the Hugging Face hub ({reason}).",
+                repository=repository,
+                reason=_reason(error),
+            )
+        ) from error
     sums = {name: re.fullmatch("[0-9a-f]{64}", about.etag or "") for name, about in found.items()}
     return [
         Published(name, about.size or 0, match[0] if (match := sums[name]) else "") for name, about in found.items()
@@ -139,7 +157,7 @@ def download_repository(
     if complete := next(filter(is_complete, copies), None):
         return complete
     folder = cached_assets_path("anima_nodes", *repository.split("/"))
-    with locked(folder / ".lock", observer, f"downloading {repository}"):
+    with locked(folder / ".lock", observer, say("downloading {repository}", repository=repository)):
         if is_complete(folder):
             return folder
         sweep(folder)
@@ -148,7 +166,14 @@ def download_repository(
             require_file_name("The file", file.path)
             _reuse(file, copies, folder, observer)
         if missing := [file for file in files if file.size and not (folder / file.path).exists()]:
-            observer.note(f"Downloading {repository} ({amount_of(sum(file.size for file in missing))}) into {folder}.")
+            observer.note(
+                say(
+                    "Downloading {repository} ({size}) into {folder}.",
+                    repository=repository,
+                    size=amount_of(sum(file.size for file in missing)),
+                    folder=folder,
+                )
+            )
         for file in missing:
             download_file(file, repository, folder, None, observer)
     return folder

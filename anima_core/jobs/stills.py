@@ -13,12 +13,13 @@ from PIL import Image
 from ..base.callbacks import QUIET, Observer
 from ..base.errors import AnimaError, require
 from ..base.files import write_bytes
+from ..base.messages import say
 from ..data.curation.stills import Stills
 from ..data.editing.history import History, Label, Write, content_of
 from ..data.media.images import decode_image, png_bytes
 from ..data.sources.finding import STILL, still_name
 
-STAGE = "Taking stills"
+STAGE = say("Taking stills")
 
 
 def _stills_in(folder: Path) -> Iterator[Image.Image]:
@@ -42,13 +43,16 @@ def new_stills(
                 taken.add(path := next(path for path in paths if not (path in taken or os.path.lexists(path))))
                 yield video, path, png_bytes(image)
         except (AnimaError, OSError) as error:
-            failures.append(f"Cannot take stills from {video.name}: {error}.")
+            failures.append(say("Cannot take stills from {name}: {error}.", name=video.name, error=error))
     observer.progress(STAGE, len(videos), len(videos))
 
 
 def save_stills(videos: Sequence[Path], folder: Path, observer: Observer = QUIET) -> tuple[list[Path], list[str]]:
     """Save the sharpest frame of each shot, but none that is blank or a repeat. Returns those, and the failures."""
-    require(folder.is_dir() or not os.path.lexists(folder), f"{folder} is a file. Name a folder for the stills.")
+    require(
+        folder.is_dir() or not os.path.lexists(folder),
+        say("{folder} is a file. Name a folder for the stills.", folder=folder),
+    )
     saved = []
     failures = list[str]()
     for _, path, data in new_stills(videos, folder, observer, failures):
@@ -70,6 +74,6 @@ def add_stills(videos: Sequence[Path], history: History, observer: Observer = QU
             caption = content_of(video.with_suffix(".txt"))
             file = path.with_suffix(".txt")
             writes = [Write(file, None, caption)] if caption and not os.path.lexists(file) else []
-            history.apply(Label("taking", "still", [path]), writes, edit=edit, added={path: data})
+            history.apply(Label(say("taking"), "still", [path]), writes, edit=edit, added={path: data})
             added += 1
     return added, failures

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..base.callbacks import Observer
 from ..base.errors import require_choice
 from ..base.hashing import key_of
+from ..base.messages import say
 from ..base.subjects import CONCEPT, SUBJECT_KINDS
 from ..data.curation.choosing import unusable
 from ..data.media.rendering import render_small
@@ -55,7 +56,7 @@ def _outlying(
         lambda item: subject().describe(render_small(item, _SIDE), kind).numpy(),
         (cache, name) if cache else None,
         observer,
-        "Looking for the subject",
+        say("Looking for the subject"),
         ahead=1,
     )
     return outlying(torch.from_numpy(np.stack([vectors[item.digest] for item in items])))

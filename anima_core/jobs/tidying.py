@@ -10,6 +10,7 @@ from ..base.callbacks import QUIET
 from ..base.errors import amount_of
 from ..base.files import delete
 from ..base.locks import is_held
+from ..base.messages import say
 from ..runs.files import best_path
 from ..runs.folder import RunFolder
 from ..runs.overview import files_of, size_of
@@ -26,13 +27,15 @@ class Tidying(NamedTuple):
 
     def as_text(self) -> str:
         if not self.paths:
-            return "There is nothing to delete."
-        count = f"{len(self.paths)} file{'' if len(self.paths) == 1 else 's'}"
+            return say("There is nothing to delete.")
+        files = say("{count} file{s}", count=len(self.paths), s="" if len(self.paths) == 1 else "s")
         if self.is_done:
-            return f"Deleted {count}, which frees {amount_of(self.size)}."
-        return (
-            f"Deleting {count} would free {amount_of(self.size)}: finished runs' states and unchosen checkpoints. "
-            "Those runs could then no longer be extended."
+            return say("Deleted {files}, which frees {size}.", files=files, size=amount_of(self.size))
+        return say(
+            "Deleting {files} would free {size}: finished runs' states and unchosen checkpoints. Those "
+            "runs could then no longer be extended.",
+            files=files,
+            size=amount_of(self.size),
         )
 
 

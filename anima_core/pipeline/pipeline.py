@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..base.callbacks import QUIET, Observer, ignore, stop_if_asked
 from ..base.encoders import Control, ControlEncoder
+from ..base.messages import say
 from ..data.sources.dataset import Dataset
 from ..families.generate import sampling_memory
 from ..methods.contract import Applied, Method, Patches, method_of
@@ -131,5 +132,10 @@ class Pipeline:
             if experts:
                 experts.exchanging = arrangement.exchanging_weights
             if streamed := arrangement.plan.streamed:
-                observer.note(f"The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.")
+                observer.note(
+                    say(
+                        "The model does not fit in VRAM, so {streamed} of its blocks are streamed from RAM.",
+                        streamed=streamed,
+                    )
+                )
             yield Denoiser(family, model, device, dtype, experts)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from ..base.callbacks import ignore
 from ..base.errors import require
+from ..base.messages import say
 from ..evaluation.scoring.report import Report
 from ..evaluation.scoring.store import stored_report
 from ..weights.metadata import VALIDATION_KEY
@@ -44,11 +45,11 @@ def _checkpoint(path: Path, result: Path, is_last: bool) -> Checkpoint:
     metadata = metadata_of(path)
     part = None if path == result else _PART.fullmatch(path.stem)
     step = int(part["step"]) if part and part["step"] else steps_in(metadata)
-    label = f"step {step}" if step else path.stem
+    label = say("step {step}", step=step) if step else path.stem
     if part and part["epoch"]:
-        label = f"epoch {int(part['epoch'])}"
+        label = say("epoch {epoch}", epoch=int(part["epoch"]))
     elif is_last and not part:
-        label += ", final"
+        label = say("{label}, final", label=label)
     try:
         loss = float(metadata[VALIDATION_KEY])
     except (KeyError, ValueError):

@@ -13,6 +13,7 @@ from typing import Any
 from ..base.errors import amount_of, require
 from ..base.files import delete, write_bytes
 from ..base.locks import is_held
+from ..base.messages import say
 from ..weights.tensor_file import SUFFIX
 from .files import metadata_of, preview_files, steps_in
 from .folder import RunFolder, result_of, source_name
@@ -110,10 +111,12 @@ def is_training(run: RunFolder) -> bool:
 
 def _unscored_verdict(run: RunFolder) -> str:
     if not run.is_finished:
-        return f"It has reached step {run.record.last_step()} of {run.record.planned_steps}." if run.record else ""
+        if not (record := run.record):
+            return ""
+        return say("It has reached step {step} of {total}.", step=record.last_step(), total=record.planned_steps)
     if is_worse(validation_losses(read_log(run.log))):
-        return "Ruined: by its validation loss, it has made the model worse."
-    return "Not scored. Evaluate it, or compare its images."
+        return say("Ruined: by its validation loss, it has made the model worse.")
+    return say("Not scored. Evaluate it, or compare its images.")
 
 
 def summary_of(run: RunFolder, zip_folders: Sequence[Path]) -> RunSummary:

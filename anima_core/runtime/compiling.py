@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import first_line
+from ..base.messages import say
 from ..base.paths import user_cache_folder
 from .activations.recomputing import Work
 
@@ -33,9 +34,9 @@ def missing_on_windows() -> list[str]:
         return []
     missing = []
     if not shutil.which(os.environ.get("CXX", "cl")):
-        missing.append("Visual Studio's cl.exe on the PATH, for buckets of several sizes")
+        missing.append(say("Visual Studio's cl.exe on the PATH, for buckets of several sizes"))
     if not (Path(sysconfig.get_paths()["include"]) / "Python.h").exists():
-        missing.append("Python's include and libs folders, which the portable ComfyUI lacks")
+        missing.append(say("Python's include and libs folders, which the portable ComfyUI lacks"))
     return missing
 
 
@@ -79,8 +80,11 @@ class Compiler:
         self.is_on = False
         cause = error if isinstance(error, str) else first_line(getattr(error, "inner_exception", error))
         self._note(
-            f"Compiling failed, so the run goes on without it: {cause}. It needs Triton on a GPU (on Windows the "
-            "package triton-windows), and a C++ compiler on a CPU."
+            say(
+                "Compiling failed, so the run goes on without it: {cause}. It needs Triton on a GPU (on "
+                "Windows the package triton-windows), and a C++ compiler on a CPU.",
+                cause=cause,
+            )
         )
 
     def work_for(self, block: nn.Module, forward: Work) -> Work:

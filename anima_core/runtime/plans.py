@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..base.messages import joined, say
 from .streaming import WINDOW, spread
 
 WHOLE, LEAN, CHECKPOINTED, OFFLOADED = "whole", "lean", "checkpointed", "offloaded"
@@ -35,15 +36,17 @@ class MemoryPlan:
 
     def describe(self, depth: int) -> str:
         def blocks(count: int) -> str:
-            return f"all {depth} blocks" if count == depth else f"{count} of {depth} blocks"
+            if count == depth:
+                return say("all {depth} blocks", depth=depth)
+            return say("{count} of {depth} blocks", count=count, depth=depth)
 
         parts = {
-            "lean activations" if self.lean else "all activations kept": self.checkpointed < depth,
-            f"{blocks(self.checkpointed)} checkpointed": self.checkpointed,
-            "their inputs in RAM": self.offloaded,
-            f"{blocks(self.streamed)} streamed from RAM": self.streamed,
+            say("lean activations") if self.lean else say("all activations kept"): self.checkpointed < depth,
+            say("{blocks} checkpointed", blocks=blocks(self.checkpointed)): self.checkpointed,
+            say("their inputs in RAM"): self.offloaded,
+            say("{blocks} streamed from RAM", blocks=blocks(self.streamed)): self.streamed,
         }
-        return ", ".join(part for part, applies in parts.items() if applies)
+        return joined(", ", (part for part, applies in parts.items() if applies))
 
 
 def ladder(

@@ -16,6 +16,7 @@ import torch
 
 from ..base.errors import some_of
 from ..base.hashing import key_of
+from ..base.messages import say
 from ..base.settings import settings_of, walk
 from ..base.values import AUTO
 from ..data.cache.building import CachedDataset
@@ -35,14 +36,22 @@ _EVEN_AT_DEFAULT = frozenset(
     discrete_flow_shift weighting_scheme logit_mean logit_std mode_scale""".split()
 )
 _DIGESTS = {
-    "base": "the base model",
-    "pictures": "an image, its size or the VAE",
-    "captions": "a caption or the text encoder",
-    "showings": "the repeats, masks, caption dropout or batch sizes",
+    "base": say("the base model"),
+    "pictures": say("an image, its size or the VAE"),
+    "captions": say("a caption or the text encoder"),
+    "showings": say("the repeats, masks, caption dropout or batch sizes"),
     "adapter start": "the adapter to start from",
     "setting lllite start": "the LLLite to start from",
 }
 _OF_THE_DATASET = {"pictures", "captions", "showings"}
+
+
+def _images_changed(added: int) -> str:
+    if abs(added) == 1:
+        return say("1 image was added") if added > 0 else say("1 image was removed")
+    if added > 0:
+        return say("{count} images were added", count=added)
+    return say("{count} images were removed", count=-added)
 
 
 @dataclass(frozen=True)
@@ -63,17 +72,21 @@ class Identity:
         names = self._changed(earlier)
         changes = []
         if earlier_images and (added := self.images - earlier_images):
-            count = "1 image was" if abs(added) == 1 else f"{abs(added)} images were"
-            changes.append(f"{count} {'added' if added > 0 else 'removed'}")
+            changes.append(_images_changed(added))
             names = [name for name in names if name not in _OF_THE_DATASET]
         for name in names:
             if name in _DIGESTS:
-                changes.append(f"{_DIGESTS[name]} changed")
+                changes.append(say("{what} changed", what=_DIGESTS[name]))
             else:
                 changes.append(
-                    f"{name} was {earlier.get(name, 'not set')} and is now {self.recipe.get(name, 'not set')}"
+                    say(
+                        "{name} was {before} and is now {now}",
+                        name=name,
+                        before=earlier.get(name, "not set"),
+                        now=self.recipe.get(name, "not set"),
+                    )
                 )
-        return some_of(changes) or "the dataset changed"
+        return some_of(changes) or say("the dataset changed")
 
 
 def _item(cached: CachedItem, processes: int) -> list[object]:

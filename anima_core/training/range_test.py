@@ -22,6 +22,7 @@ import torch
 
 from ..base.callbacks import stop_if_asked
 from ..base.errors import AnimaError, cleaning_up, require
+from ..base.messages import say
 from ..data.batches import Batch, epoch_batches, load_batch
 from ..data.cache.building import CachedDataset
 from ..data.sources.dataset import Item
@@ -35,7 +36,7 @@ from .settings import TrainSettings
 if TYPE_CHECKING:
     from .trainer import Trainer
 
-STAGE = "Measuring the learning rate"
+STAGE = say("Measuring the learning rate")
 STEPS = 20
 _SCORED_SAMPLES = 10
 _USUAL_TRIALS = 5
@@ -208,7 +209,7 @@ def _test(trainer: Trainer, data: CachedDataset, low: float, high: float) -> flo
 
     if not math.isfinite(untrained := _loss(trainer, unseen)):
         raise AnimaError(
-            "The loss is NaN or infinite before any training. Prefer bf16 to fp16, and check the model's file."
+            say("The loss is NaN or infinite before any training. Prefer bf16 to fp16, and check the model's file.")
         )
     return best_rate(loss_at, untrained, low, high)
 
@@ -223,16 +224,26 @@ def measure_rate(trainer: Trainer, data: CachedDataset) -> float:
         best = _test(trainer, data, low, high)
         require(
             low <= best <= high,
-            f"No best learning rate was found from {low:.0e} to {high:.0f}. Check the images, masks and optimizer, or "
-            "give a number.",
+            say(
+                "No best learning rate was found from {low:.0e} to {high:.0f}. Check the images, masks and "
+                "optimizer, or give a number.",
+                low=low,
+                high=high,
+            ),
         )
         return _rounded(best * share)
     low, high = allowed
     wanted = _test(trainer, data, low / share, high / share) * share
     if not low <= wanted <= high:
-        direction = "lower" if wanted < low else "higher"
+        direction = say("lower") if wanted < low else say("higher")
         trainer.observer.note(
-            f"The model's range decided the learning rate. At an alpha of {settings.lora.alpha:g} it is {low:g} to "
-            f"{high:g}, and the test preferred a {direction} rate."
+            say(
+                "The model's range decided the learning rate. At an alpha of {alpha:g} it is {low:g} to "
+                "{high:g}, and the test preferred a {direction} rate.",
+                alpha=settings.lora.alpha,
+                low=low,
+                high=high,
+                direction=direction,
+            )
         )
     return min(max(_rounded(wanted), low), high)

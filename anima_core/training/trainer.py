@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, cleaning_up
+from ..base.messages import say
 from ..data.batches import Batch
 from ..data.cache.building import CachedDataset
 from ..methods.contract import TrainableParameters
@@ -113,7 +114,7 @@ class Trainer:
     def _use_measured_rate(self, rate: float) -> None:
         optimizer = replace(self.settings.optimizer, auto_rate=False, learning_rate=rate)
         self.updater = self.updater_for(optimizer, QUIET.note)
-        self.observer.note(f"The automatic learning rate is {rate:g}.")
+        self.observer.note(say("The automatic learning rate is {rate:g}.", rate=rate))
 
     def fit(self, data: CachedDataset, callbacks: Sequence[Callback] = ()) -> None:
         """Train from the present step to the last."""
@@ -137,7 +138,13 @@ class Trainer:
                 self.callbacks.on_exception(self, error)
             raise
         if skipped := self.step - self.updater.updates:
-            self.observer.note(f"{skipped} of {self.step} steps were skipped, because their loss was not finite.")
+            self.observer.note(
+                say(
+                    "{skipped} of {step} steps were skipped, because their loss was not finite.",
+                    skipped=skipped,
+                    step=self.step,
+                )
+            )
         self.callbacks.on_result_saved(self)
 
     def planned_step(self, batches: Sequence[Batch], rate: float) -> StepResult:
@@ -243,8 +250,12 @@ class Trainer:
             reached = self.step
             self.step = self.last_good_step  # a resumed run should not pass over their data
             raise Diverged(
-                f"The loss or its gradient was NaN or infinite for {skips} steps in a row, up to step {reached}. "
-                "Lower the learning rate, prefer bf16 to fp16, and check the model's file."
+                say(
+                    "The loss or its gradient was NaN or infinite for {skips} steps in a row, up to step "
+                    "{reached}. Lower the learning rate, prefer bf16 to fp16, and check the model's file.",
+                    skips=skips,
+                    reached=reached,
+                )
             )
 
     def state_dict(self) -> Weights:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, require, some_of
+from ..base.messages import say
 from .kinds import seems_to_be
 
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -143,7 +144,7 @@ class Weights:
             stop_if_asked(observer)
             owner, _, name = key.rpartition(".")
             setattr(module.get_submodule(owner), name, nn.Parameter(self.read(key).to(device), requires_grad=False))
-            observer.progress("Loading", done, len(self.entries), self.name)
+            observer.progress(say("Loading"), done, len(self.entries), self.name)
         module.eval()
 
     def _add_to(self, digest: Any, key: str, tensor: Tensor) -> None:

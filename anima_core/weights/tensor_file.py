@@ -25,6 +25,7 @@ from torch import Tensor
 from ..base.callbacks import QUIET, Observer, stop_if_asked
 from ..base.errors import AnimaError, first_line, require
 from ..base.files import Overwrite, atomic
+from ..base.messages import say
 from ..base.paths import readable
 from .kinds import seems_from_bytes
 from .lazy import Entry, Weights, raw_bytes
@@ -154,4 +155,4 @@ def write_weights(
         for done, key in enumerate(keys, 1):
             stop_if_asked(observer)
             file.write(raw_bytes(weights.read(key)))
-            observer.progress("Saving", done, len(keys), path.name)
+            observer.progress(say("Saving"), done, len(keys), path.name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ...anima_core.base.messages import say
 from ...anima_core.data.captioning.settings import Captioner, CaptionerSettings
 from ...anima_core.data.editing.history import History
 from ...anima_core.data.sources.dataset import Dataset
@@ -28,7 +29,7 @@ _MODEL = (
 )
 _CLIP = "Captions in place of the model: Qwen3-VL, Qwen3.5, Gemma 3 with vision or Gemma 4, from the stock Load CLIP."
 _REVIEW = "Stop the workflow after writing captions, so that you can check them. The next Run goes on."
-_STOPPED = "Check them with Review captions, and then press Run again."
+_STOPPED = say("Check them with Review captions, and then press Run again.")
 _written = fingerprints.Ledger()
 
 

@@ -10,6 +10,7 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ...anima_core.base.errors import AnimaError, require, some_of
+from ...anima_core.base.messages import say
 from ...anima_core.base.subjects import SUBJECT_KINDS
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.intake.given import match_captions, store_images
@@ -30,7 +31,7 @@ from ..widgets import added, bool_input, combo_input, float_input, int_input, te
 Options = tuple[tuple[str, Any], ...]
 """A settings node's output: pairs of a dataset file's key and its value."""
 
-_HOW = "Drop images and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder."
+_HOW = say("Drop images and their captions on the dataset node, or set its path to a folder in ComfyUI's input folder.")
 _ANY_SUBJECT = "not checked"
 _SUBJECT = "What the images show. The report then names those that do not, by DINOv2, which is downloaded once (88 MB)."
 _stored = fingerprints.Ledger()
@@ -141,10 +142,10 @@ def dataset_options(
 
 
 def _sources(path: str, note: Callable[[str], None], options: dict[str, Any]) -> list[Source]:
-    require(bool(path.strip()), f"The dataset has no path. {_HOW}")
+    require(bool(path.strip()), say("The dataset has no path. {how}", how=_HOW))
     found = paths.approved(clean_path(path))
     require_uploaded(found)
-    require(os.path.lexists(found), f"There is no dataset at {found}. {_HOW}")
+    require(os.path.lexists(found), say("There is no dataset at {found}. {how}", found=found, how=_HOW))
     sources = read_dataset(found, note, options, paths.approved)
     for source in sources:
         require_uploaded(source.folder)
@@ -155,7 +156,11 @@ def check_path(node: Queued) -> None:
     sources = _sources(node.value("path"), lambda note: None, {})
     require(
         any(has_images(source, paths.approved) for source in sources),
-        f"There is no image to train on in {some_of(source.folder for source in sources)}. {_HOW}",
+        say(
+            "There is no image to train on in {names}. {how}",
+            names=some_of(source.folder for source in sources),
+            how=_HOW,
+        ),
     )
 
 
@@ -170,7 +175,9 @@ def sources_to_edit(node: Queued) -> list[Source]:
     if "kind" in known:  # Make Anima LoRA, whose other inputs are not a dataset's
         known = {name: known[name] for name in ("path", "trigger_word", "captions", "pictures") if name in known}
     values = usual | known
-    require("path" in values, "The path comes from another node, so it is not known yet. Type it to edit the dataset.")
+    require(
+        "path" in values, say("The path comes from another node, so it is not known yet. Type it to edit the dataset.")
+    )
     values["trigger_word"] = values.get("trigger_word", "").replace(TRIGGER_PLACEHOLDER, "")
     return _sources(values.pop("path"), lambda note: None, dataset_options(**values))
 

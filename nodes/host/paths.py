@@ -18,6 +18,7 @@ import folder_paths
 
 from ...anima_core import AnimaError
 from ...anima_core.base.errors import require
+from ...anima_core.base.messages import say
 from ...anima_core.base.paths import as_on_disk
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.sources.outputs import GIVEN_FOLDER
@@ -39,7 +40,13 @@ def model_names(kind: str) -> list[str]:
 def model_path(kind: str, name: str) -> Path:
     path = folder_paths.get_full_path(kind, name)
     if path is None:
-        raise AnimaError(f"{name} is not in ComfyUI's models/{kind} folder. Put it there, and press R to list it.")
+        raise AnimaError(
+            say(
+                "{name} is not in ComfyUI's models/{kind} folder. Put it there, and press R to list it.",
+                name=name,
+                kind=kind,
+            )
+        )
     return Path(path)
 
 
@@ -106,8 +113,13 @@ def editing_check() -> Callable[[Path], None]:
         real = Path(os.path.realpath(path if os.path.isdir(path) else path.parent))
         require(
             any(real.is_relative_to(root) for root in roots),
-            f"{real} is not approved for editing. Add it under Settings > Anima Nodes > Editable dataset folders, or "
-            f"as {EDITING_KEY} in extra_model_paths.yaml. Or move it into ComfyUI's input folder.",
+            say(
+                "{real} is not approved for editing. Add it under Settings > Anima Nodes > Editable dataset "
+                "folders, or as {editing_key} in extra_model_paths.yaml. Or move it into ComfyUI's input "
+                "folder.",
+                real=real,
+                editing_key=EDITING_KEY,
+            ),
         )
 
     return check
@@ -128,9 +140,14 @@ def approved(path: Path, named_in: Path | None = None) -> Path:
     allowed = [(candidate, root) for candidate in candidates for root in roots if candidate.is_relative_to(root)]
     if not allowed:
         raise AnimaError(
-            f"{path} is outside the folders that workflows may read. Approve it by its full path under Settings > "
-            f"Anima Nodes > Dataset folders, or as {PATHS_KEY} in extra_model_paths.yaml. Or move it into ComfyUI's "
-            "input folder. If ComfyUI runs on another machine, drop the folder on the dataset node."
+            say(
+                "{path} is outside the folders that workflows may read. Approve it by its full path under "
+                "Settings > Anima Nodes > Dataset folders, or as {paths_key} in extra_model_paths.yaml. Or "
+                "move it into ComfyUI's input folder. If ComfyUI runs on another machine, drop the folder on "
+                "the dataset node.",
+                path=path,
+                paths_key=PATHS_KEY,
+            )
         )
     spellings = (*(candidate for candidate, _ in allowed), *(as_on_disk(*pair) for pair in allowed))
     return next(filter(os.path.exists, spellings), spellings[0])

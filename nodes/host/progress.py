@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import comfy.model_management
 import comfy.utils
@@ -13,6 +14,8 @@ from comfy_api.latest import ui
 from comfy_execution.graph_utils import ExecutionBlocker
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
+
+from ...anima_core.base.messages import form_of, joined
 
 _SECONDS_BETWEEN_LINES = 0.5
 
@@ -25,6 +28,11 @@ def nothing_further(outputs: int) -> list[object]:
 def refused_output(reason: str) -> object:
     """An output that fails any node which is connected to it."""
     return ExecutionBlocker(reason)
+
+
+class _Report(ui.PreviewText):
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | {"anima_forms": [form_of(self.value)]}
 
 
 class NodeObserver:
@@ -73,4 +81,4 @@ class NodeObserver:
         self.progress(stage, 1, 1)
 
     def report(self, *lines: str) -> ui.PreviewText:
-        return ui.PreviewText("\n".join([*lines, *dict.fromkeys(self.notes)]))
+        return _Report(joined("\n", [*lines, *dict.fromkeys(self.notes)]))

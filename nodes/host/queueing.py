@@ -20,6 +20,7 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ...anima_core import AnimaError
+from ...anima_core.base.messages import form_of
 from . import paths
 from .schemas import node_class
 
@@ -89,7 +90,7 @@ def refusal(check: Check) -> bool | str:
     except AnimaError as error:
         if client := request.get("client_id"):  # the host's page folds the message away, and ours shows it
             title = request["prompt"][context.node_id].get("_meta", {}).get("title", "")
-            PromptServer.instance.send_sync(EVENT, {"title": title, "message": str(error)}, client)
+            PromptServer.instance.send_sync(EVENT, {"title": title, "form": form_of(str(error))}, client)
         return str(error)
     except Exception:  # besides what is unknown: inputs that are missing or malformed, which the host itself reports
         logging.debug("Anima Nodes: a check was left to the run.", exc_info=True)

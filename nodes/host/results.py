@@ -11,6 +11,7 @@ import torch
 from ...anima_core import AnimaError
 from ...anima_core.base.callbacks import ignore
 from ...anima_core.base.files import numbered, require_file_name
+from ...anima_core.base.messages import say
 from ...anima_core.runs.lora_file import LoraFile
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
@@ -43,7 +44,9 @@ def name_for_loaders(file: LoraFile, note: Callable[[str], None] = ignore) -> Li
     name = ListedName(next((name for name in listed if path in paths.model_copies(kind, name)), path.name))
     name.file = file
     if (other := next(iter(paths.model_copies(kind, name)), path)).resolve() != path.resolve():
-        note(f"Loaders take {other} for the name {name}. Rename that file to load this one.")
+        note(
+            say("Loaders take {other} for the name {name}. Rename that file to load this one.", other=other, name=name)
+        )
     return name
 
 
@@ -70,7 +73,7 @@ class ResultName:
     def __init__(self, kind: str, given: str, derived: str, with_rank: bool = False) -> None:
         self.kind = kind
         self.name = given.removesuffix(SUFFIX) or derived
-        require_file_name("The name", self.name)
+        require_file_name(say("The name"), self.name)
         self.with_rank = with_rank and not given.removesuffix(SUFFIX)
         self.path = next(path for path in _candidates(kind, self.name) if not path.exists())
 

@@ -11,7 +11,10 @@ from aiohttp import web
 from server import PromptServer
 
 from ...anima_core import AnimaError
+from ...anima_core.base.messages import with_forms
 
+_TRANSLATES = "Anima-Messages"
+"""The header of a page that is not in English."""
 _OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _NAMES = pydantic.TypeAdapter(list[str])
 
@@ -38,9 +41,12 @@ def add_route(method: str, name: str, handler: Callable[[Any], Awaitable[object]
     """The handler returns JSON. A user's error is answered with status 400 and `{"error": message}`."""
 
     async def answer(request: Any) -> Any:
+        status = 200
         try:
-            return web.json_response(await handler(request))
+            result = await handler(request)
         except AnimaError as error:
-            return web.json_response({"error": str(error)}, status=400)
+            result = {"error": str(error)}
+            status = 400
+        return web.json_response(with_forms(result) if _TRANSLATES in request.headers else result, status=status)
 
     PromptServer.instance.routes.route(method, f"/anima_nodes/{name}")(answer)

@@ -21,6 +21,7 @@ from server import PromptServer
 
 from ...anima_core.base.callbacks import LogObserver
 from ...anima_core.base.errors import AnimaError, Cancelled, first_line, require, some_of
+from ...anima_core.base.messages import form_of, say
 from ...anima_core.data.editing.history import Conflict
 from ...anima_core.data.sources.dataset import Source
 from ...anima_core.jobs.captioners import known_tags
@@ -78,7 +79,9 @@ class _Progress(LogObserver):
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         if self.client and done % 20 == 0:
-            PromptServer.instance.send_sync(EVENT, f"{stage}: {done} of {total}", self.client)
+            PromptServer.instance.send_sync(
+                EVENT, form_of(say("{stage}: {done} of {total}", stage=stage, done=done, total=total)), self.client
+            )
 
 
 class _Node(pydantic.BaseModel):
@@ -146,7 +149,7 @@ async def _open(sources_of: Callable[[Queued], Sequence[Source]], request: Any) 
     except pydantic.ValidationError:
         raise AnimaError("The request needs a workflow as prompt, and the ids of its dataset nodes as nodes.") from None
     are_there = bool(asked.nodes) and all(id in asked.prompt for id in asked.nodes)
-    require(are_there, "This needs an Anima Dataset node that is connected, and neither muted nor bypassed.")
+    require(are_there, say("This needs an Anima Dataset node that is connected, and neither muted nor bypassed."))
     return await asyncio.to_thread(lambda: _opened(list(_sources(sources_of, asked)), asked.client))
 
 

@@ -21,6 +21,7 @@ from server import PromptServer
 
 from ...anima_core import LiveRun
 from ...anima_core.base.errors import AnimaError, require
+from ...anima_core.base.messages import say
 from ...anima_core.base.values import AUTO
 from ...anima_core.data.media.images import png_bytes
 from ...anima_core.evaluation.table_files import latest_table
@@ -192,13 +193,13 @@ def _origin(query: Any) -> dict[str, Any] | None:
     if not (result and (record := record_of(result)) and (origin := pruned(record.origin))):
         return None
     ending = {run.prompt_id for run in list(RUNS) if run.live.outset.result == result and not run.live.is_running}
-    require(not set(queued_as(origin)) - ending, f"{result.stem} is in the queue already.")
+    require(not set(queued_as(origin)) - ending, say("{stem} is in the queue already.", stem=result.stem))
     return {"output": origin["prompt"], "workflow": origin["workflow"], "node": origin["node"], "name": record.name}
 
 
 def _full_workflow(query: Any) -> dict[str, Any]:
     result = _chosen("loras", query.get("run", ""))
-    require(bool(result), "Press Run first. The workflow is made from the run's own files.")
+    require(bool(result), say("Press Run first. The workflow is made from the run's own files."))
     assert result
     return workflow_of_run(RunFolder(result))
 
@@ -207,7 +208,7 @@ def _live(request: Any) -> LiveRun:
     for shown in list(RUNS):
         if shown.id == request.match_info["id"]:
             return shown.live
-    raise AnimaError("This run is not training now. Press Run to start it.")
+    raise AnimaError(say("This run is not training now. Press Run to start it."))
 
 
 async def _steer(request: Any) -> None:

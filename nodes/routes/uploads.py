@@ -19,6 +19,7 @@ from comfy.cli_args import args
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.files import numbered
 from ...anima_core.base.hashing import key_of
+from ...anima_core.base.messages import say
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.editing.history import History
 from ...anima_core.data.intake.archive import Incoming
@@ -29,7 +30,9 @@ from ..host import paths
 from . import returns, unfinished
 from .common import add_route, form_files
 
-_ELSEWHERE = "Uploads go only into ComfyUI's input folder. Clear the dataset's path, or type a new folder's name there."
+_ELSEWHERE = say(
+    "Uploads go only into ComfyUI's input folder. Clear the dataset's path, or type a new folder's name there."
+)
 _storing = threading.Lock()
 
 
@@ -54,9 +57,12 @@ def _in_input(folder: Path) -> str:
 def require_uploaded(path: Path) -> None:
     for folder in unfinished.folders_at(path):
         raise AnimaError(
-            f"The upload to input/{_in_input(folder)} is not done. If it is still going, press Run when the dataset "
-            "node says so. If it was cut off, drop the same files again, or press Use what arrived on a dataset node "
-            "with that path."
+            say(
+                "The upload to input/{in_input} is not done. If it is still going, press Run when the dataset "
+                "node says so. If it was cut off, drop the same files again, or press Use what arrived on a "
+                "dataset node with that path.",
+                in_input=_in_input(folder),
+            )
         )
 
 
@@ -71,8 +77,11 @@ def _folder(path: str, suggested: str) -> Path:
     except (AnimaError, ValueError):
         raise AnimaError(_ELSEWHERE) from None
     require(bool(inside.parts), _ELSEWHERE)
-    folder = require_inside(root, inside.as_posix(), "The dataset's path")
-    require(not os.path.isfile(folder), f"{inside} is a file. Clear the dataset's path, or name a folder there.")
+    folder = require_inside(root, inside.as_posix(), say("The dataset's path"))
+    require(
+        not os.path.isfile(folder),
+        say("{inside} is a file. Clear the dataset's path, or name a folder there.", inside=inside),
+    )
     return folder
 
 
@@ -86,8 +95,11 @@ async def _received(request: Any) -> list[Incoming]:
         files = await form_files(request, "An upload")
     except web.HTTPRequestEntityTooLarge:
         raise AnimaError(
-            f"That is more than the {args.max_upload_size:g} MB that this ComfyUI takes at once. Drop the folder in "
-            "place of its zip, or start ComfyUI with a larger --max-upload-size."
+            say(
+                "That is more than the {max_upload_size:g} MB that this ComfyUI takes at once. Drop the "
+                "folder in place of its zip, or start ComfyUI with a larger --max-upload-size.",
+                max_upload_size=args.max_upload_size,
+            )
         ) from None
     return [Incoming(name, file.seek(0, os.SEEK_END), partial(_rewound, file)) for name, file in files]
 

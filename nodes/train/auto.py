@@ -11,6 +11,7 @@ from comfy_api.latest import io
 
 from ...anima_core import OutputSettings, Places, Request, auto_lora
 from ...anima_core.base.errors import Cancelled, require
+from ...anima_core.base.messages import say
 from ...anima_core.base.subjects import SUBJECT_KINDS
 from ...anima_core.base.values import clean_path
 from ...anima_core.data.media.buckets import LONGEST_SIDE, SIZE_MULTIPLE
@@ -48,7 +49,7 @@ _TRIGGER = "Calls it up in prompts. Choose a word that means nothing else. A sty
 def _request(inputs: Mapping[str, Any]) -> Request:
     folder = paths.approved(clean_path(inputs["path"]))
     require_uploaded(folder)
-    require(folder.is_dir(), f"{folder} is no folder. Drop a folder of images on this node.")
+    require(folder.is_dir(), say("{folder} is no folder. Drop a folder of images on this node.", folder=folder))
     keys = {name: inputs[name] for name in ("resolution", "learning_rate") if inputs.get(name)}
     captioner = inputs.get("captioner", _SUITABLE)
     return Request(
@@ -102,7 +103,7 @@ class _Job:
         if result:
             observer.live.recall(result.run)
         else:
-            observer.note("The captions are written. Check them with Edit dataset, and then press Run again.")
+            observer.note(say("The captions are written. Check them with Edit dataset, and then press Run again."))
         return result
 
     def make_each(self, request: Request, observer: PanelObserver) -> None:
@@ -116,7 +117,13 @@ class _Job:
 
         outcomes = for_each_subfolder(request, self.models, self.places, observer, make)
         made = sum(isinstance(outcome, AutoResult) for outcome in outcomes.values())
-        observer.note(f"{made} of {len(outcomes)} LoRAs are trained. Runs has each one's verdict and files.")
+        observer.note(
+            say(
+                "{made} of {count} LoRAs are trained. Runs has each one's verdict and files.",
+                made=made,
+                count=len(outcomes),
+            )
+        )
 
 
 def _outputs(result: AutoResult, inputs: Mapping[str, Any], observer: PanelObserver) -> io.NodeOutput:
@@ -125,7 +132,7 @@ def _outputs(result: AutoResult, inputs: Mapping[str, Any], observer: PanelObser
     TRAINED.record([result.lora.path, result.zip], inputs["path"])
     lora = open_weights(result.lora.path)
     archive = {"file": paths.view_of(result.zip), "bytes": result.zip.stat().st_size}
-    shown = observer.ending(f"The LoRA is output/loras/{name}.") | {"zip": [archive]}
+    shown = observer.ending(say("The LoRA is output/loras/{name}.", name=name)) | {"zip": [archive]}
     return io.NodeOutput(with_lora(inputs["model"], lora, lora.tensors()), name, ui=shown)
 
 

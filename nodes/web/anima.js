@@ -4,7 +4,7 @@ import { AUTO, arrangeWidgets } from "./auto.js";
 import { after, el } from "./dom.js";
 import { addReviewButton } from "./editor/opening.js";
 import { addExportLink, restoreLinks } from "./exported.js";
-import { spoken, translateTemplate } from "./language.js";
+import { spoken, t, translateTemplate } from "./language.js";
 import { addPanel, TRAINERS } from "./panel.js";
 import { addCopyButton, addReport, restoreReports } from "./report.js";
 import { relistFiles, warn } from "./server.js";
@@ -76,22 +76,22 @@ app.registerExtension({
   settings: [
     {
       id: "AnimaNodes.DatasetFolders",
-      category: ["Anima Nodes", "Datasets", "Dataset folders"],
-      name: "Dataset folders",
-      tooltip:
-        "Full paths on the machine that runs ComfyUI, separated by semicolons. " +
-        "Any workflow may read images and captions anywhere below them.",
+      category: ["Anima Nodes", t("Datasets"), "Dataset folders"],
+      name: t("Dataset folders"),
+      tooltip: t(
+        "Full paths on the machine that runs ComfyUI, separated by semicolons. Any workflow may read images and captions anywhere below them.",
+      ),
       type: "text",
       attrs: { placeholder: "D:\\datasets; E:\\art" },
       defaultValue: "",
     },
     {
       id: "AnimaNodes.EditableFolders",
-      category: ["Anima Nodes", "Datasets", "Editable dataset folders"],
-      name: "Editable dataset folders",
-      tooltip:
-        "Full paths, separated by semicolons. Below them, the dataset editor may change captions and move images to " +
-        "a trash folder, and any workflow may read images and add missing captions.",
+      category: ["Anima Nodes", t("Datasets"), "Editable dataset folders"],
+      name: t("Editable dataset folders"),
+      tooltip: t(
+        "Full paths, separated by semicolons. Below them, the dataset editor may change captions and move images to a trash folder, and any workflow may read images and add missing captions.",
+      ),
       type: "text",
       attrs: { placeholder: "D:\\datasets\\mine" },
       defaultValue: "",

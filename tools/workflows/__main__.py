@@ -1,4 +1,4 @@
-"""Writes the templates, help pages, manual tables, translations and schema.json. It needs a ComfyUI that runs the pack."""
+"""Writes the templates, help pages, manual tables, nodeDefs.json and schema.json, from a ComfyUI with the pack."""
 
 from __future__ import annotations
 

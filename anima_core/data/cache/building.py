@@ -12,6 +12,7 @@ from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.encoders import ControlEncoder, EncodedText, ImageCodec, TextEncoder
 from ...base.errors import amount_of, require, some_of
 from ...base.files import sweep
+from ...base.messages import say
 from ...families.contract import DEFAULT_SPACE
 from ...families.latent_space import LatentSpace
 from ...families.token_limit import TokenLimit
@@ -208,6 +209,12 @@ def with_limits(data: CachedDataset, limits: Sequence[TokenLimit], observer: Obs
         if paths:
             names = some_of(Path(path).name for path in paths)
             observer.note(
-                f"{len(paths)} captions are truncated at the limit of {limit.tokens} {limit.name} tokens: {names}."
+                say(
+                    "{count} captions are truncated at the limit of {tokens} {name} tokens: {names}.",
+                    count=len(paths),
+                    tokens=limit.tokens,
+                    name=limit.name,
+                    names=names,
+                )
             )
     return replace(data, limits=tuple(limit for limit in limits if cut[limit]))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.encoders import ImageCodec, TextEncoder
+from ...base.messages import say
 from ...base.threads import in_threads
 from ...families.contract import DEFAULT_SPACE
 from ...families.latent_space import LatentSpace
@@ -92,7 +93,7 @@ def encode_images(shots: Mapping[Path, Shot], codec: ImageCodec, batch_size: int
             for path, latent in zip(batch, latents, strict=True):
                 yield Made(path, {LATENTS: latent}, shots[path].item.path.name)
 
-    return store("Caching images", entries(), len(shots), observer)
+    return store(say("Caching images"), entries(), len(shots), observer)
 
 
 def encode_masks(shots: Mapping[Path, Shot], observer: Observer, space: LatentSpace = DEFAULT_SPACE) -> int:
@@ -103,7 +104,7 @@ def encode_masks(shots: Mapping[Path, Shot], observer: Observer, space: LatentSp
             weights = F.avg_pool2d(torch.from_numpy(np.array(mask))[None, None] / 255, space.space_factor)
             yield Made(path, {MASK: weights}, shots[path].item.path.name)
 
-    return store("Caching masks", entries(), len(shots), observer)
+    return store(say("Caching masks"), entries(), len(shots), observer)
 
 
 def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Observer) -> int:
@@ -119,7 +120,7 @@ def encode_texts(texts: Mapping[Path, str], encoder: TextEncoder, observer: Obse
             for path, text in zip(batch, encoded, strict=True):
                 yield Made(path, compact(text), repr(texts[path][:40]))
 
-    return store("Caching captions", entries(), len(texts), observer)
+    return store(say("Caching captions"), entries(), len(texts), observer)
 
 
 def copy_entries(loans: Mapping[Path, Callable[[], Mapping[str, Tensor]]], observer: Observer) -> int:

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..sources.dataset import SKIPPED, Item, Problem
+from ...base.messages import say
+from ..sources.dataset import Item, Problem, skipped
 
 BLANK = "blank"
 BLURRED = "blurred"
 TINY = "tiny"
+_WHY = {BLANK: say("it is blank"), BLURRED: say("it is blurred"), TINY: say("it is tiny")}
 _TINY_SIDE = 256
 _TINY_SHARE = 0.6
 _SOFT = 0.75
@@ -52,7 +54,7 @@ def without_unusable(items: list[Item]) -> tuple[list[Item], list[Problem]]:
     faults = unusable(item for item in items if item.source.pictures.skip_unusable)
     if not (kept := [item for item in items if item.path not in faults]):
         return items, []
-    return kept, [Problem(path, f"{SKIPPED}: it is {fault}") for path, fault in faults.items()]
+    return kept, [Problem(path, skipped(_WHY[fault])) for path, fault in faults.items()]
 
 
 def copies_among(items: Iterable[Item], largest: Mapping[str, str]) -> list[list[Item]]:
@@ -75,7 +77,7 @@ def with_duplicates_as_one(items: Sequence[Item], largest: Mapping[str, str]) ->
         groups.append(list(reversed(variants.values())))
         for item in copies[1:]:
             is_variant = variants.get(item.digest) == item.path
-            message = "a near-duplicate, whose group counts as one image" if is_variant else f"{SKIPPED}: a copy"
+            message = say("a near-duplicate, whose group counts as one image") if is_variant else skipped(say("a copy"))
             problems.append(Problem(item.path, message, like=best.path))
     whole = max(map(len, groups), default=1)
     shares = dict.fromkeys((problem.path for problem in problems), 0)

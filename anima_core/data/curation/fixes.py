@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...base.errors import some_of
+from ...base.messages import joined, say
 from ...base.notes import Kind, as_note
 from ...base.subjects import CHARACTER, STYLE
 from ..editing.tags import tags_of
@@ -26,18 +27,18 @@ WEIGHTS = "weights"
 SPELLINGS = "spellings"
 VIDEOS = "videos"
 _ENTRIES = {
-    BLANK: ("Blank", "Remove"),
-    OUTLIERS: ("May not show the subject", "Remove"),
-    SHEET: ("Sheets of several views", "Split"),
-    PEOPLE: ("Several people", "Crop"),
-    WATERMARK: ("Watermarks and signatures", "Mask or crop"),
-    BLURRED: ("Blurred", "Remove"),
-    TINY: ("Tiny", "Remove"),
-    DUPLICATES: ("Copies of another image", "Keep the best"),
-    TEXT: ("Text", "Mask or crop"),
-    WEIGHTS: ("Weights in the caption, which are trained as text", "Strip them"),
-    SPELLINGS: ("Tags that other captions spell differently", "Unify"),
-    VIDEOS: ("Videos and animations", "Take stills"),
+    BLANK: (say("Blank"), say("Remove")),
+    OUTLIERS: (say("May not show the subject"), say("Remove")),
+    SHEET: (say("Sheets of several views"), say("Split")),
+    PEOPLE: (say("Several people"), say("Crop")),
+    WATERMARK: (say("Watermarks and signatures"), say("Mask or crop")),
+    BLURRED: (say("Blurred"), say("Remove")),
+    TINY: (say("Tiny"), say("Remove")),
+    DUPLICATES: (say("Copies of another image"), say("Keep the best")),
+    TEXT: (say("Text"), say("Mask or crop")),
+    WEIGHTS: (say("Weights in the caption, which are trained as text"), say("Strip them")),
+    SPELLINGS: (say("Tags that other captions spell differently"), say("Unify")),
+    VIDEOS: (say("Videos and animations"), say("Take stills")),
 }
 """Each kind's title and action, in the order of harm."""
 _CONSTANT = 2 / 3
@@ -148,6 +149,7 @@ def fix_lines(dataset: Dataset, fixes: Iterable[Fix]) -> list[str]:
 
     lines = []
     for fix in fixes:
-        best = f", {names(fix.kept)}" if fix.kept else ""
-        lines.append(f"{fix.title}: {len(fix.paths)} ({names(fix.paths)}). {fix.action}{best}.")
+        action = joined(", ", [fix.action, names(fix.kept)]) if fix.kept else fix.action
+        found = {"title": fix.title, "count": len(fix.paths), "names": names(fix.paths)}
+        lines.append(say("{title}: {count} ({names}). {action}.", **found, action=action))
     return lines

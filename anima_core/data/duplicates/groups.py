@@ -17,12 +17,13 @@ from ...base.callbacks import QUIET, Observer
 from ...base.errors import AnimaError
 from ...base.files import write_bytes
 from ...base.hashing import key_of
+from ...base.messages import say
 from ..sources.dataset import Dataset, Item, Problem
 from ..sources.index import FOLDER
 from .matching import matching_pairs
 from .signatures import signatures_in
 
-NEAR_DUPLICATE = "a near-duplicate, which is trained too"
+NEAR_DUPLICATE = say("a near-duplicate, which is trained too")
 _VERSION = 1
 
 

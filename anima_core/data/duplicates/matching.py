@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
+from ...base.messages import say
 from .signatures import SIDE, planes
 
 Array = NDArray[Any]
@@ -174,7 +175,7 @@ def matching_pairs(signatures: Array, observer: Observer = QUIET) -> list[tuple[
     for start in range(0, len(pairs), _CHUNK):
         stop_if_asked(observer)
         found += [(int(first), int(second)) for first, second in _verified(signatures, pairs[start : start + _CHUNK])]
-        observer.progress("Comparing images", min(start + _CHUNK, len(pairs)), len(pairs))
+        observer.progress(say("Comparing images"), min(start + _CHUNK, len(pairs)), len(pairs))
     return found
 
 

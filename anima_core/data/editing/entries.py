@@ -11,11 +11,12 @@ from pathlib import Path
 
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
+from ...base.messages import say
 from ...base.text_file import read_text
 from ..curation.tag_groups import group_of
 from ..media.views import HEAVY_CROP, crop_loss, scale_of
 from ..sources.captions import tidy
-from ..sources.dataset import SKIPPED, Dataset, Item, Problem, Source
+from ..sources.dataset import Dataset, Item, Problem, Source, skipped
 from ..sources.finding import Found, Permit
 from ..sources.report import UPSCALED, short_name
 from ..sources.scan import MAX_CAPTION_BYTES, caption_of, found_in
@@ -93,16 +94,16 @@ class Entry:
             if content:
                 caption = tidy(read_text(self.file, source.caption_encoding or None, MAX_CAPTION_BYTES).text)
         except AnimaError as error:
-            problems = [Problem(found.path, f"{SKIPPED}: {error}")]
+            problems = [Problem(found.path, skipped(error))]
         warnings = tuple(problem.message for problem in problems)
         return replace(self, found=found, content=content, caption=caption, trained=trained, caption_warnings=warnings)
 
 
 def _size_warnings(item: Item) -> Iterator[str]:
     if crop_loss(item.size, item.bucket) > HEAVY_CROP:
-        yield f"cropped by over {HEAVY_CROP:.0%}"
+        yield say("cropped by over {heavy_crop:.0%}", heavy_crop=HEAVY_CROP)
     if scale_of(item.size, item.bucket) > UPSCALED:
-        yield "upscaled, being smaller than its bucket"
+        yield say("upscaled, being smaller than its bucket")
 
 
 def entries_of(dataset: Dataset, cache: Path | None, permit: Permit | None) -> dict[str, Entry]:

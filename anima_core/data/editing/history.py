@@ -25,6 +25,7 @@ from ...base.callbacks import QUIET
 from ...base.errors import AnimaError, require, some_of
 from ...base.files import WriteError, atomic, delete, numbered, replace, write_bytes
 from ...base.locks import locked
+from ...base.messages import Message, say
 from ..intake.names import is_subject
 from ..sources.trash import ADDED, TRASH, trash_path
 
@@ -37,7 +38,7 @@ class Conflict(AnimaError):
     """Files are not as the user last saw them. Nothing has been changed."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        super().__init__(f"{some_of(path.name for path in paths)} changed on disk meanwhile.")
+        super().__init__(say("{names} changed on disk meanwhile.", names=some_of(path.name for path in paths)))
         self.paths = paths
 
 
@@ -61,11 +62,18 @@ class Write(NamedTuple):
     after: bytes | None
 
 
+class _Form(pydantic.BaseModel):
+    template: str
+    values: dict[str, str]
+
+
 class _Part(pydantic.BaseModel):
     """Names are relative to the folder. Bytes are stored as Latin-1, which keeps every encoding as it was."""
 
     anima_edit: Literal[1, 2] = 2
     label: str
+    form: _Form | None = None
+    """The label's, to say it in another language."""
     unit: str = ""
     count: int = 0
     """This folder's share of what the label counts."""
@@ -90,7 +98,7 @@ def content_of(path: Path) -> bytes | None:
     try:
         return path.read_bytes() if path.is_file() else None
     except OSError as error:
-        raise AnimaError(f"Cannot read {path}: {error.strerror}.") from error
+        raise AnimaError(say("Cannot read {path}: {cause}.", path=path, cause=error.strerror)) from error
 
 
 def is_protected(path: Path) -> bool:
@@ -124,10 +132,15 @@ def _read(file: Path) -> _Part:
 
 def _label_of(parts: Collection[_Part]) -> str:
     first = next(iter(parts))
-    if not first.unit:
-        return first.label
+    edit = Message(first.label, first.form and first.form.model_dump())
     count = sum(part.count for part in parts)
-    return f"{first.label} {count} {first.unit}{'' if count == 1 else 's'}"
+    s = "" if count == 1 else "s"
+    counted = {
+        "caption": say("{edit} {count} caption{s}", edit=edit, count=count, s=s),
+        "image": say("{edit} {count} image{s}", edit=edit, count=count, s=s),
+        "still": say("{edit} {count} still{s}", edit=edit, count=count, s=s),
+    }
+    return counted.get(first.unit, edit)
 
 
 def _move(source: Path, target: Path) -> None:
@@ -135,7 +148,7 @@ def _move(source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         replace(source, target)
     except OSError as error:
-        raise WriteError(f"Cannot move {source}: {error.strerror}.") from error
+        raise WriteError(say("Cannot move {source}: {cause}.", source=source, cause=error.strerror)) from error
 
 
 def _put(path: Path, data: bytes | None, expected: bytes | None, old_mode: int | None) -> None:
@@ -146,7 +159,7 @@ def _put(path: Path, data: bytes | None, expected: bytes | None, old_mode: int |
 
     if data is None:
         delete(path, is_expected)
-        require(not path.exists(), f"Cannot delete {path}. If another program has it open, close that.")
+        require(not path.exists(), say("Cannot delete {path}. If another program has it open, close that.", path=path))
         return
     mode = old_mode if expected is None else path.stat().st_mode
     with atomic(path, overwrite=is_expected) as file:
@@ -170,7 +183,10 @@ class History:
             self.permit(path)
             return
         real = Path(os.path.realpath(path if os.path.isdir(path) else path.parent))
-        require(real.is_relative_to(os.path.realpath(folder)), f"{path} leads outside {folder} through a link.")
+        require(
+            real.is_relative_to(os.path.realpath(folder)),
+            say("{path} leads outside {folder} through a link.", path=path, folder=folder),
+        )
 
     def _names(self, pattern: str) -> Iterator[tuple[Path, str]]:
         for folder in set(self.folders):
@@ -219,7 +235,7 @@ class History:
 
     def _folder_of(self, path: Path) -> Path:
         holders = [folder for folder in self.folders if path.is_relative_to(folder)]
-        require(bool(holders), f"{path} is outside the dataset's folder, so it cannot be changed here.")
+        require(bool(holders), say("{path} is outside the dataset's folder, so it cannot be changed here.", path=path))
         return max(holders, key=lambda folder: len(folder.parts))
 
     def _inside(self, root: Path, folder: Path, name: str) -> Path:
@@ -245,14 +261,15 @@ class History:
             for folder in sorted(set(folders)):
                 self._check(folder, folder / HISTORY)
                 lock = folder / HISTORY / ".lock"
-                require(not lock.is_symlink(), f"{lock} is a link. Delete it to edit this dataset.")
+                require(not lock.is_symlink(), say("{lock} is a link. Delete it to edit this dataset.", lock=lock))
                 stack.enter_context(locked(lock, QUIET, f"editing {folder}"))
             yield
 
     def _shares(
         self, label: Label, writes: Sequence[Write], removed: Sequence[Path], added: Sequence[Path], job: str
     ) -> dict[Path, _Part]:
-        shares: dict[Path, _Part] = defaultdict(lambda: _Part(label=label.text, unit=label.unit, job=job))
+        form = label.text.form if isinstance(label.text, Message) else None
+        shares: dict[Path, _Part] = defaultdict(lambda: _Part(label=label.text, form=form, unit=label.unit, job=job))
 
         def place_of(path: Path) -> tuple[_Part, str]:
             folder = self._folder_of(path)
@@ -296,7 +313,9 @@ class History:
         if not (shares := self._shares(label, writes, removed, list(added), job)):
             return ""
         protected = [write.path.name for write in writes if is_protected(write.path)]
-        require(not protected, f"Nothing was changed, because {some_of(protected)} is read-only or a link.")
+        require(
+            not protected, say("Nothing was changed, because {names} is read-only or a link.", names=some_of(protected))
+        )
         with self._locked(list(shares)):
             changed = [write.path for write in writes if content_of(write.path) != write.before]
             if changed := [*changed, *filter(os.path.lexists, added)]:
@@ -378,5 +397,8 @@ class History:
                 _move(one.file, one.file.with_name(f"{one.edit}-{one.part}{ending}"))
             wanted = (one.folder / name for one, part in parts for name in (part.removed if undo else part.added))
             lost = [path.name for path in wanted if not os.path.lexists(path)]
-            require(not lost, f"{some_of(lost)} cannot be brought back, because the trash folder has been emptied.")
+            require(
+                not lost,
+                say("{names} cannot be brought back, because the trash folder has been emptied.", names=some_of(lost)),
+            )
             return _label_of([part for _, part in parts])

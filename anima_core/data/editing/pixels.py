@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from ...base.errors import AnimaError, require
 from ...base.marks import MASK
+from ...base.messages import say
 from ...base.paths import folded
 from ..media.image_files import open_image
 from ..media.images import png_bytes
@@ -32,9 +33,8 @@ MASK_SIDE = 1024
 
 def image_of(entry: Entry) -> Item:
     if not entry.item or entry.item.clip:
-        raise AnimaError(
-            f"{entry.name} is {'a video' if entry.item else 'skipped'}, so it cannot be cropped or masked."
-        )
+        what = say("a video") if entry.item else say("skipped")
+        raise AnimaError(say("{name} is {what}, so it cannot be cropped or masked.", name=entry.name, what=what))
     return entry.item
 
 
@@ -49,14 +49,17 @@ def decode_mask(encoded: str) -> Image.Image:
 
 def _mask_write(image: Path, mask: Image.Image) -> Write:
     """A painted mask is used whether loss masks are on or not."""
-    require(mask.getbbox() is not None, "The mask hides the whole image. Remove the image instead.")
+    require(mask.getbbox() is not None, say("The mask hides the whole image. Remove the image instead."))
     file = image.with_name(f"{image.stem}{MASK_ENDING}.png")
     return Write(file, content_of(file), png_bytes(scaled_down(mask, MASK_SIDE), MASK))
 
 
 def masking(entry: Entry, mask: Image.Image) -> Write:
     item = image_of(entry)
-    require(not entry.found.has_namesake, f"Another image has the name of {entry.name}, and would get its mask.")
+    require(
+        not entry.found.has_namesake,
+        say("Another image has the name of {name}, and would get its mask.", name=entry.name),
+    )
     write = _mask_write(item.path, mask.resize(item.size))
     needs_none = mask.getextrema() == (255, 255) and not (item.source.pictures.mask_folder or item.masked_by_alpha)
     return write._replace(after=None) if needs_none else write
@@ -81,8 +84,14 @@ def cropping(
 ) -> tuple[dict[Path, bytes], list[Write]]:
     """Make a PNG of each box, turned clockwise by quarters, with its part of the mask and a copy of the caption."""
     item = image_of(entry)
-    require(not entry.read_only, f"{entry.name} cannot be cropped here: it is one of the {entry.read_only}.")
-    require(not item.control, f"{entry.name} cannot be cropped here, since its control image would no longer fit.")
+    require(
+        not entry.read_only,
+        say("{name} cannot be cropped here: it is one of the {read_only}.", name=entry.name, read_only=entry.read_only),
+    )
+    require(
+        not item.control,
+        say("{name} cannot be cropped here, since its control image would no longer fit.", name=entry.name),
+    )
     image, alpha = layers_of(item)
     if alpha:
         image.putalpha(alpha)
@@ -96,8 +105,11 @@ def cropping(
         require(0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1, "A box lies outside the image.")
         piece = _cut(image, box, turns)
         size = "{}x{}".format(*piece.size)
-        require(min(piece.size) >= SHORTEST_SIDE, f"A box of {size} pixels is too small to train.")
-        require(max(piece.size) <= LONGEST_ASPECT * min(piece.size), f"A box of {size} pixels is too thin to train.")
+        require(min(piece.size) >= SHORTEST_SIDE, say("A box of {size} pixels is too small to train.", size=size))
+        require(
+            max(piece.size) <= LONGEST_ASPECT * min(piece.size),
+            say("A box of {size} pixels is too thin to train.", size=size),
+        )
         images[path] = png_bytes(piece)
         if caption:
             writes.append(Write(caption_file(item.source, Found(path)), None, content))

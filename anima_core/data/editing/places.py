@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ...base.messages import say
 from ..sources.caption_list import SUFFIXES as JSON_SUFFIXES
 from ..sources.caption_reading.endings import CAPTION_SUFFIXES, Endings
 from ..sources.dataset import Source
@@ -41,8 +42,8 @@ def _is_json(name: str) -> bool:
 def why_read_only(source: Source, found: Found) -> str:
     """Name the kind of image, if its caption is not a plain text file that may be replaced."""
     if source.metadata_file:
-        return f"images that {source.metadata_file.name} lists"
+        return say("images that {name} lists", name=source.metadata_file.name)
     file = caption_file(source, found)
     if _is_json(file.name):
-        return "images with a JSON caption"
-    return "images with a read-only or linked caption file" if is_protected(file) else ""
+        return say("images with a JSON caption")
+    return say("images with a read-only or linked caption file") if is_protected(file) else ""

@@ -18,6 +18,7 @@ from typing import IO, NamedTuple
 
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import atomic, require_file_name
+from ...base.messages import say
 from ...base.paths import as_on_disk, folded
 from ..media.animations import is_animation
 from ..media.video_files import is_video
@@ -34,9 +35,9 @@ MAX_FILES = 20_000
 UNPACKED_TIMES = 10
 _SPARE_BYTES = 200_000_000
 _CHUNK = 1 << 20
-_BAD_NAME = "the name would leave the folder, or cannot be stored on every system"
-_REMOVED = f"it was removed or cropped in the editor. Undo there, or empty {TRASH}, to get it back"
-_LIST_CANNOT_FOLLOW = "a caption list cannot follow renamed images, so drop that set into a folder of its own"
+_BAD_NAME = say("the name would leave the folder, or cannot be stored on every system")
+_REMOVED = say("it was removed or cropped in the editor. Undo there, or empty {trash}, to get it back", trash=TRASH)
+_LIST_CANNOT_FOLLOW = say("a caption list cannot follow renamed images, so drop that set into a folder of its own")
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,16 @@ class Receipt:
 def require_inside(root: Path, name: str, what: str = "The name") -> Path:
     """Join `name` to `root`, refusing a path that leads outside it, also through links."""
     parts = name.replace("\\", "/").split("/")
-    require(len(parts) <= DEEPEST, f"{what} {name!r} is more than {DEEPEST} folders deep.")
-    require(parts[0] != "" and ".." not in parts, f"{what} {name!r} would leave its folder.")
+    require(
+        len(parts) <= DEEPEST,
+        say("{what} {name!r} is more than {deepest} folders deep.", what=what, name=name, deepest=DEEPEST),
+    )
+    require(parts[0] != "" and ".." not in parts, say("{what} {name!r} would leave its folder.", what=what, name=name))
     for part in parts:
         require_file_name(what, part)
     path = as_on_disk(root.joinpath(*parts), root)
     is_inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root))
-    require(is_inside, f"{what} {name!r} would leave its folder through a link.")
+    require(is_inside, say("{what} {name!r} would leave its folder through a link.", what=what, name=name))
     return path
 
 
@@ -141,7 +145,11 @@ def require_room(folder: Path, files: Iterable[Incoming]) -> None:
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     require(
         needed + _SPARE_BYTES <= free,
-        f"These files take {amount_of(needed)}, and the disk has {amount_of(free)} free. Make room, and try again.",
+        say(
+            "These files take {size}, and the disk has {free} free. Make room, and try again.",
+            size=amount_of(needed),
+            free=amount_of(free),
+        ),
     )
 
 
@@ -214,16 +222,16 @@ class _Upload:
         except AnimaError:
             return _BAD_NAME
         if file.size > self.most_bytes:
-            return f"larger than {amount_of(self.most_bytes)}"
+            return say("larger than {size}", size=amount_of(self.most_bytes))
         if os.path.lexists(target):
             self.receipt.known += (is_known := _is_stored(file, target))
-            return "" if is_known else "another file has that name, and is never overwritten"
+            return "" if is_known else say("another file has that name, and is never overwritten")
         there = self._stored_as(split_name(name)[0])
         try:
             with atomic(target, overwrite=False) as stored, file.open() as source:
                 shutil.copyfileobj(source, stored, _CHUNK)
         except UNREADABLE:
-            return "damaged in the zip"
+            return say("damaged in the zip")
         there.append(target)
         self._new.add(name)
         if is_video(target) or is_animation(target):
@@ -268,7 +276,7 @@ class _Upload:
         for file in group:
             name = file.name if stem == own_stem else stem + ending_of(file.name, own_stem)
             if not is_subject(name) and not images:
-                left_out["its image was left out"].append(file.name)
+                left_out[say("its image was left out")].append(file.name)
             elif reason := self._store(file, name):
                 left_out[reason].append(file.name)
             elif is_subject(name):
@@ -338,9 +346,9 @@ class _Upload:
             if not images:
                 self._store_unmatched(file, origin, namesakes)
             elif not image:
-                self.receipt.left_out["no image was chosen for it"].append(file.name)
+                self.receipt.left_out[say("no image was chosen for it")].append(file.name)
             elif image not in there:
-                self.receipt.left_out["its image has been removed"].append(file.name)
+                self.receipt.left_out[say("its image has been removed")].append(file.name)
             else:
                 self._store_other(file, _name_beside(image, file.name, stem, namesakes[stem_of(image)] > 1))
 
@@ -395,13 +403,13 @@ def _groups(files: list[Incoming], receipt: Receipt) -> list[list[Incoming]]:
         elif suffix_of(file.name) in (*LIST_SUFFIXES, ".toml"):
             groups[f"/{file.name}"].append(file)
         elif suffix_of(file.name) == ".zip":
-            receipt.left_out["a zip inside a folder is not unpacked"].append(file.name)
+            receipt.left_out[say("a zip inside a folder is not unpacked")].append(file.name)
         else:
-            receipt.left_out["not an image, a video, a caption or a dataset file"].append(file.name)
+            receipt.left_out[say("not an image, a video, a caption or a dataset file")].append(file.name)
     for key, group in list(groups.items()):
         if len({folded(file.name) for file in group}) < len(group):
             names = [file.name for file in groups.pop(key)]
-            receipt.left_out["several files have one name, so drop each folder by itself"] += names
+            receipt.left_out[say("several files have one name, so drop each folder by itself")] += names
     return list(groups.values())
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageSequence
 
 from ...base.errors import AnimaError, first_line
+from ...base.messages import say
 from .image_files import open_image
 from .images import Layers, decode_layers
 from .looks import SIDE, detail_of, is_blank, scaled_down
@@ -39,7 +40,7 @@ def timed_frames(image: Image.Image) -> Iterator[tuple[Layers, float]]:
             until += stated if stated > _SHORTEST_MS else _USUAL_MS
             yield layers, until / 1000
     except Exception as error:  # decoders raise many exception types
-        raise AnimaError(f"unreadable or cut off: {first_line(error)}") from None
+        raise AnimaError(say("unreadable or cut off: {cause}", cause=first_line(error))) from None
 
 
 def examine_animation(image: Image.Image) -> tuple[int, float, int]:

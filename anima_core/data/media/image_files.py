@@ -12,6 +12,7 @@ from typing import BinaryIO
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ...base.errors import AnimaError, require
+from ...base.messages import say
 
 MAX_PIXELS = 175_000_000
 """Just under the size at which Pillow itself refuses."""
@@ -72,18 +73,22 @@ def image_suffixes() -> set[str]:
 def open_image(file: BinaryIO, suffix: str = "") -> Image.Image:
     """Read the header alone. The content decides the format, and the suffix only helps the message."""
     formats = _formats()
-    too_large = f"it has more than {MAX_PIXELS // 10**6} megapixels"
+    too_large = say("it has more than {max_pixels} megapixels", max_pixels=MAX_PIXELS // 10**6)
     try:
         image = Image.open(file, formats=list(dict.fromkeys(formats.values())))
     except Image.DecompressionBombError:
         raise AnimaError(too_large) from None
     except UnidentifiedImageError:
         if suffix in _PLUG_INS and suffix not in formats:
-            raise AnimaError(f"{suffix} files need the Python package {_PLUG_INS[suffix]}") from None
+            raise AnimaError(
+                say("{suffix} files need the Python package {package}", suffix=suffix, package=_PLUG_INS[suffix])
+            ) from None
         file.seek(0)
         if missing := missing_package(file.read(64)):
-            raise AnimaError("its content is {}, which needs the Python package {}".format(*missing)) from None
-        raise AnimaError("not an image that Pillow can open") from None
+            name, package = missing
+            message = say("its content is {name}, which needs the Python package {package}", name=name, package=package)
+            raise AnimaError(message) from None
+        raise AnimaError(say("not an image that Pillow can open")) from None
     require(image.width * image.height <= MAX_PIXELS, too_large)
     return image
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from ...base.messages import say
 from .image_files import missing_package, readable_formats
 
 _RAW = ".3fr .arw .cr2 .cr3 .crw .dcr .dng .erf .iiq .kdc .mef .mos .mrw .nef .nrw .orf .pef .raf .raw .rw2 .rwl .sr2"
@@ -37,7 +38,7 @@ _SIGNATURES = {
 """Formats that Pillow lacks, and common ones of which it would not recognise a damaged file."""
 _NOT_IMAGES = ("BUFR", "GRIB", "HDF5", "MPEG", "FPX", "MIC")
 _TENSOR_SUFFIXES = (".npz", ".npy", ".safetensors", ".pt")
-_CONVERT = "Save it as PNG or JPEG"
+_CONVERT = say("Save it as PNG or JPEG")
 
 
 def _format_of(path: Path) -> tuple[str, str]:
@@ -68,9 +69,17 @@ def why_unread(path: Path, has_namesake: bool = False) -> str:
     if not name and (has_namesake or suffix not in _RAW_SUFFIXES | _OTHER_SUFFIXES):
         return ""
     if suffix in _RAW_SUFFIXES:
-        return f"a camera's raw file, which is not read. {_CONVERT}"
+        return say("a camera's raw file, which is not read. {convert}", convert=_CONVERT)
     if package:
-        return f"a {name} image without its suffix. Rename it, and install the Python package {package}"
+        return say(
+            "a {name} image without its suffix. Rename it, and install the Python package {package}",
+            name=name,
+            package=package,
+        )
     if name in (readable := readable_formats()) and suffix != ".pfm":
-        return f"a {name} image without its suffix. To train it, rename it to end in {readable[name]}"
-    return f"an image format that is not read ({name or suffix}). {_CONVERT}"
+        return say(
+            "a {name} image without its suffix. To train it, rename it to end in {readable}",
+            name=name,
+            readable=readable[name],
+        )
+    return say("an image format that is not read ({name}). {convert}", name=name or suffix, convert=_CONVERT)

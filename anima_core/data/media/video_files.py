@@ -13,6 +13,7 @@ from PIL import Image
 
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError, require
+from ...base.messages import say
 from .animations import timed_frames
 from .clips import Timing
 from .image_files import MAX_PIXELS, open_image
@@ -62,7 +63,7 @@ def pyav() -> Any:
     try:
         import av
     except ImportError as error:
-        raise AnimaError(f"videos need the Python package av ({error})") from error
+        raise AnimaError(say("videos need the Python package av ({error})", error=error)) from error
     return av
 
 
@@ -75,13 +76,15 @@ def video_stream(path: Path) -> Iterator[Any]:
             av.open(file, container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as container,
         ):
             moving = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-            require(bool(moving), "it has no video track")
-            require(moving[0].codec_context is not None, "PyAV cannot decode its codec")
-            require(moving[0].width * moving[0].height <= MAX_PIXELS, "its frames are too large")
+            require(bool(moving), say("it has no video track"))
+            require(moving[0].codec_context is not None, say("PyAV cannot decode its codec"))
+            require(moving[0].width * moving[0].height <= MAX_PIXELS, say("its frames are too large"))
             moving[0].thread_type = "AUTO"
             yield moving[0]
     except (av.FFmpegError, OSError, EOFError) as error:
-        raise AnimaError(f"not a video that PyAV can read, or cut off: {getattr(error, 'strerror', error)}") from None
+        raise AnimaError(
+            say("not a video that PyAV can read, or cut off: {cause}", cause=getattr(error, "strerror", error))
+        ) from None
 
 
 def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
@@ -106,8 +109,8 @@ def _timed(stream: Any, stated_rate: float = 0) -> Iterator[tuple[Any, float]]:
                 yield held, since
             held = frame
     if held is None:
-        raise AnimaError("it has no frames")
-    require(not _is_cut_off(stream, packets), "it is cut off")
+        raise AnimaError(say("it has no frames"))
+    require(not _is_cut_off(stream, packets), say("it is cut off"))
     own = float(held.duration * stream.time_base) if is_stamped and held.duration else usual
     yield held, since + own
 
@@ -198,5 +201,5 @@ def read_frames(path: Path, timing: Timing, wanted: Collection[int], observer: O
                 if not waiting:
                     return
     except (AnimaError, OSError) as error:
-        raise AnimaError(f"Cannot read {path}: {error}.") from None
-    raise AnimaError(f"{path} has fewer frames than when it was checked. Run again.")
+        raise AnimaError(say("Cannot read {path}: {error}.", path=path, error=error)) from None
+    raise AnimaError(say("{path} has fewer frames than when it was checked. Run again.", path=path))

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ...base.errors import require, some_of
+from ...base.errors import AnimaError, require, some_of
+from ...base.messages import say
 from ...base.sizes import FRAME_STEP
 from ...base.text_file import require_encoding
 from ..media.buckets import Buckets, Size
@@ -20,6 +21,10 @@ from .captions import CaptionSettings
 
 NO_CAPTION, SKIPPED = "no caption", "skipped"
 """The prefixes of those two kinds of problem message."""
+
+
+def skipped(why: object) -> str:
+    return say("skipped: {why}", why=why)
 
 
 @dataclass(frozen=True)
@@ -183,10 +188,14 @@ class Dataset:
         return any(item.clip for item in self.items)
 
     def require_pictures(self) -> None:
-        why = some_of((f"{problem.path.name}: {problem.message}" for problem in self.problems), 3)
+        if self.items:
+            return
         folders = some_of(source.folder for source in self.sources)
-        what = "image or clip" if any(source.clips.takes_videos for source in self.sources) else "image"
-        require(bool(self.items), f"There is no {what} to train on in {folders}. {why}".strip())
+        message = say("There is no image to train on in {folders}.", folders=folders)
+        if any(source.clips.takes_videos for source in self.sources):
+            message = say("There is no image or clip to train on in {folders}.", folders=folders)
+        why = some_of((f"{problem.path.name}: " + problem.message for problem in self.problems), 3)
+        raise AnimaError(message + " " + why if why else message)
 
     def require_items(self) -> None:
         self.require_pictures()

@@ -16,13 +16,14 @@ from pathlib import Path
 
 from ...base.errors import require
 from ...base.marks import MASK, marked
+from ...base.messages import say
 from ...base.paths import as_on_disk, folded, is_from_windows
 from ..media.image_files import image_suffixes
 from ..media.other_images import why_unread
 from ..media.video_files import VIDEO_SUFFIXES
 from .caption_list import Listed, read_caption_list
 from .caption_reading.endings import CaptionFiles, Endings
-from .dataset import SKIPPED, Problem, Source
+from .dataset import Problem, Source, skipped
 from .folders import Names, walk
 from .outputs import is_output
 from .repeats import read_folder_names
@@ -38,7 +39,7 @@ STILL = re.compile(r"(?P<video>.+)_still_\d{6,}(_\d+)*\.png")
 
 _NEVER_CAPTIONS = {".npz", ".safetensors", ".xmp", ".psd", ".bak"}
 _USUAL_LISTS = re.compile(r"(meta.*|captions)\.jsonl?", re.IGNORECASE)
-_LONE_CAPTION = "a caption with no image or video of its name, so it is not trained"
+_LONE_CAPTION = say("a caption with no image or video of its name, so it is not trained")
 
 
 @dataclass(slots=True)
@@ -117,7 +118,7 @@ class Finder:
     def _walk(self, root: Path, leave_out: Collection[Path], subfolders: bool) -> Iterator[tuple[Path, list[str]]]:
         unreadable: list[Path] = []
         yield from walk(root, leave_out, subfolders, unreadable)
-        self.problems += [Problem(folder, f"{SKIPPED}: a folder that cannot be listed") for folder in unreadable]
+        self.problems += [Problem(folder, skipped(say("a folder that cannot be listed"))) for folder in unreadable]
 
     def _below(self, root: Path, subfolders: bool = True) -> Iterator[str]:
         for folder, names in self._walk(root, (), subfolders):
@@ -132,7 +133,7 @@ class Finder:
             parts = folder.relative_to(source.folder).parts
             listing = [name for name in listing if not is_output(parts, name)]
             if not parts and (usual := next(filter(_USUAL_LISTS.fullmatch, listing), None)):
-                hint_of_root = f"If {usual} holds the captions, name that file as the dataset"
+                hint_of_root = say("If {usual} holds the captions, name that file as the dataset", usual=usual)
             media = list(filter(self._is_media, listing))
             files = CaptionFiles(listing, media, endings)
             captions = {name: files.caption_of(name) for name in media if self._is_subject(name)}
@@ -161,7 +162,7 @@ class Finder:
         unread = []
         for name in (name for name in names if not self._is_media(name)):
             if why := why_unread(folder / name, has_namesake=os.path.splitext(name)[0] in stems):
-                self.problems.append(Problem(folder / name, f"{SKIPPED}: {why}"))
+                self.problems.append(Problem(folder / name, skipped(why)))
                 unread.append(name)
                 self._has_unread = True
         return unread
@@ -170,7 +171,7 @@ class Finder:
         endings = {os.path.splitext(name)[1].lower() for name in files.names.with_stem(stem)}
         others = sorted(endings - self._suffixes - VIDEO_SUFFIXES - _NEVER_CAPTIONS - {""})
         other = files.other_endings.get(folded(stem)) or next(iter(others), "")
-        return f"If the {other} files are captions, set caption_extension" if other else ""
+        return say("If the {other} files are captions, set caption_extension", other=other) if other else ""
 
     def _check_endings(self, found: list[Found]) -> None:
         """Report captions that stand in for those with the ending that was asked for."""
@@ -181,12 +182,21 @@ class Finder:
         others = [one for one in found if one.ending not in endings.asked]
         if len(others) == len(found):
             used = " and ".join(sorted({one.ending for one in others} - {""}))
-            instead = f", so the {used} files are trained" if used else ""
-            message = f"caption_extension is {asked}, but no image has a file with that ending{instead}"
+            instead = say(", so the {used} files are trained", used=used) if used else ""
+            message = say(
+                "caption_extension is {asked}, but no image has a file with that ending{instead}",
+                asked=asked,
+                instead=instead,
+            )
             self.problems.append(Problem(self.source.folder, message))
         else:
             for one in (one for one in others if one.ending):
-                self.problems.append(Problem(one.path, f"it has no {asked} file, so its {one.ending} file is trained"))
+                self.problems.append(
+                    Problem(
+                        one.path,
+                        say("it has no {asked} file, so its {ending} file is trained", asked=asked, ending=one.ending),
+                    )
+                )
 
     def _read_repeats(self, found: list[Found]) -> None:
         depth = len(self.source.folder.parts)
@@ -234,12 +244,12 @@ class Finder:
                 taken[found.path.parent].add(found.path.name)
                 yield found
             else:
-                self.problems.append(Problem(root / written, f"{SKIPPED}: {file.name} lists it, but it is not there"))
+                self.problems.append(Problem(root / written, skipped(f"{file.name} lists it, but it is not there")))
         for folder, names in taken.items():
             listing = list(self._below(folder, False))
             self._unread_images(folder, [name for name in listing if name not in names], names)
             unlisted = (name for name in listing if name not in names and self._is_subject(name))
-            self.problems += [Problem(folder / name, f"{SKIPPED}: {file.name} does not list it") for name in unlisted]
+            self.problems += [Problem(folder / name, skipped(f"{file.name} does not list it")) for name in unlisted]
 
 
 def still_name(video: Path, frame: int) -> str:
@@ -254,10 +264,16 @@ def is_painted(mask: Path | None) -> bool:
 
 
 def guessed(file: Path, encoding: str) -> Problem:
-    return Problem(file, f"not Unicode, so it was read as {encoding}. If that is wrong, set caption_encoding")
+    return Problem(
+        file,
+        say("not Unicode, so it was read as {encoding}. If that is wrong, set caption_encoding", encoding=encoding),
+    )
 
 
 def _require_folder(what: str, folder: Path) -> None:
     foreign = any(is_from_windows(f"{part}/") for part in folder.parts)
-    why = " It is a Windows path, and this is not Windows." if foreign else ""
-    require(os.path.isdir(folder), f"The {what} folder {folder} does not exist, or is not a folder.{why}")
+    why = say(" It is a Windows path, and this is not Windows.") if foreign else ""
+    require(
+        os.path.isdir(folder),
+        say("The {what} folder {folder} does not exist, or is not a folder.{why}", what=what, folder=folder, why=why),
+    )

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from ...base.errors import AnimaError, require
+from ...base.messages import say
 from ...base.paths import folded
 
 DEEPEST = 32
@@ -34,7 +35,9 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
         with os.scandir(folder) as entries:
             found = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_clutter(entry.name))
     except OSError as error:
-        raise AnimaError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+        raise AnimaError(
+            say("Cannot list the folder {folder}: {cause}.", folder=folder, cause=error.strerror)
+        ) from error
     return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]
 
 
@@ -51,7 +54,15 @@ def walk(
     waiting = deque([(root, 0)])
     while waiting:
         folder, depth = waiting.popleft()
-        require(depth <= DEEPEST, f"{root} has folders more than {DEEPEST} levels deep, such as {folder}.")
+        require(
+            depth <= DEEPEST,
+            say(
+                "{root} has folders more than {deepest} levels deep, such as {folder}.",
+                root=root,
+                deepest=DEEPEST,
+                folder=folder,
+            ),
+        )
         try:
             inner, names = _listing(folder)
         except AnimaError:

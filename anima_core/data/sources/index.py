@@ -23,6 +23,7 @@ from ...base.errors import AnimaError, amount_of, require
 from ...base.files import write_bytes
 from ...base.hashing import key_of
 from ...base.locks import locked
+from ...base.messages import say
 from ..media.animations import examine_animation, frame_at, is_animated
 from ..media.digests import digest_of, digest_of_bytes
 from ..media.image_files import MAX_BYTES, open_image
@@ -106,8 +107,8 @@ class Index:
         try:
             now = time.time_ns()
             status = os.stat(path)
-            require(stat.S_ISREG(status.st_mode), "not a plain file")
-            require(status.st_size <= MAX_BYTES, f"the file is over {amount_of(MAX_BYTES)}")
+            require(stat.S_ISREG(status.st_mode), say("not a plain file"))
+            require(status.st_size <= MAX_BYTES, say("the file is over {size}", size=amount_of(MAX_BYTES)))
             with open(path, "rb") as file:
                 corrections = " ".join(png_header(open_image(file, path.suffix.lower())).corrections)
                 file.seek(0)
@@ -119,7 +120,7 @@ class Index:
             return str(error)
         except Exception as error:  # decoders raise many exception types
             cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
-            return f"unreadable or cut off: {cause}"
+            return say("unreadable or cut off: {cause}", cause=cause)
         return self._remember(path, now, status, facts)
 
     def learn_video(self, path: Path, observer: Observer) -> Facts | str:
@@ -127,7 +128,7 @@ class Index:
         try:
             now = time.time_ns()
             status = os.stat(path)
-            require(stat.S_ISREG(status.st_mode), "not a plain file")
+            require(stat.S_ISREG(status.st_mode), say("not a plain file"))
             digest = digest_of(path, observer)
             if not (facts := self._by_digest.get(digest)) or not facts.frames:
                 (width, height), *about = examine_video(path, observer)
@@ -135,7 +136,7 @@ class Index:
         except AnimaError as error:
             return str(error)
         except OSError as error:
-            return f"unreadable: {error.strerror}"
+            return say("unreadable: {cause}", cause=error.strerror)
         return self._remember(path, now, status, facts)
 
     def _remember(self, path: Path, now: int, status: os.stat_result, facts: Facts) -> Facts:
@@ -161,7 +162,7 @@ def index_of(folder: Path, cache: Path | None, observer: Observer) -> Iterator[I
         yield Index()
         return
     file = cache / FOLDER / f"{key_of(os.path.abspath(folder))}.json"
-    with locked(file.with_suffix(".lock"), observer, f"checking {folder}"):
+    with locked(file.with_suffix(".lock"), observer, say("checking {folder}", folder=folder)):
         index = _read(file)
         try:
             yield index

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...base.messages import say
 from ...base.paths import readable
 
 REPEATS = re.compile(r"(\d{1,3})_(.+)")
@@ -24,7 +25,7 @@ _DATE = re.compile(rf"\d\d?_(\d\d?[_.-]|{_MONTH}[ _.-]?)(\d\d|(19|20)\d\d)([ _.-
 _MAYBE_CAMERA = re.compile(rf"[1-9]\d\d_([A-Z0-9_]{{4,5}}([ _-].*)?|(?i:{_BRANDS})([\d _-].*)?)")
 _MAYBE_DATE = re.compile(rf"\d+_([\d _.-]+|\d\d[ _-].*|(19|20)\d\d[ _.-].*|{_MONTH})", re.IGNORECASE)
 _MANY = 200
-_NO_REPEATS = "its number looks like an ordering, so it gives no repeats. For repeats, write no leading zeros"
+_NO_REPEATS = say("its number looks like an ordering, so it gives no repeats. For repeats, write no leading zeros")
 
 
 class Reading(NamedTuple):
@@ -60,8 +61,8 @@ def _doubt(named: re.Match[str], digits: list[str]) -> str:
     is_ordering = _is_count(numbers) and (len(numbers) >= (3 if numbers[0] == 1 else 4) or not 0 < numbers[0] <= 20)
     padded = [one for one in digits if _is_padded(one) and int(one) > 1 and len(one) == len(named[1])]
     if is_ordering or _is_padded(named[1]) or len(padded) > 1:
-        return "an ordering"
-    return "a size or a count" if int(named[1]) > _MANY else ""
+        return say("an ordering")
+    return say("a size or a count") if int(named[1]) > _MANY else ""
 
 
 def read_folder_names(names: Iterable[str]) -> dict[str, Reading]:
@@ -77,7 +78,12 @@ def read_folder_names(names: Iterable[str]) -> dict[str, Reading]:
         if named[1] in ordering:
             readings[name] = Reading(None, _NO_REPEATS if number > 1 else "")
         elif number > 1 and (doubt := _doubt(named, digits)):
-            warning = f"the name {readable(name)} gives {number} repeats. If that is {doubt}, rename the folder"
+            warning = say(
+                "the name {name} gives {number} repeats. If that is {doubt}, rename the folder",
+                name=readable(name),
+                number=number,
+                doubt=doubt,
+            )
             readings[name] = Reading(named, warning)
         else:
             readings[name] = Reading(named)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...base.errors import amount_of, some_of
+from ...base.messages import joined, say
 from ...base.notes import Kind, as_note
 from ...base.paths import readable
 from ..media.views import HEAVY_CROP, crop_loss, scale_of
@@ -24,7 +25,7 @@ _LITTLE_USED = 0.5
 _IMAGE_MODEL_TOKEN_BYTES = 2056
 _VIDEO_MODEL_TOKEN_BYTES = 8192
 _CHARACTERS_PER_TOKEN = 3.5
-_HOW_TO_CAPTION = "To write the missing captions, use the node Caption Anima Dataset, or `anima caption FOLDER`."
+_HOW_TO_CAPTION = say("To write the missing captions, use the node Caption Anima Dataset, or `anima caption FOLDER`.")
 _CLIP_FEATURE_BYTES = 257 * 1280 * 2
 
 
@@ -38,7 +39,8 @@ def short_name(dataset: Dataset, path: Path) -> str:
 def _some(names: Iterable[str], count: int, limit: int = _MAX_NAMES) -> str:
     """Like `some_of`, but it consumes only the names that it shows."""
     shown = [name for name, _ in zip(names, range(limit), strict=False)]
-    return ", ".join(shown) + (f" and {count - limit} more" if count > limit else "")
+    listed = ", ".join(shown)
+    return say("{names} and {count} more", names=listed, count=count - limit) if count > limit else listed
 
 
 def _named(dataset: Dataset, problem: Problem) -> str:
@@ -55,9 +57,12 @@ def warning_lines(dataset: Dataset) -> list[str]:
     ranked = sorted(alike, key=lambda m: (not m.startswith(NO_CAPTION), not m.startswith(SKIPPED), -len(alike[m])))
     for message in ranked[:_MAX_WARNINGS]:
         names = (_named(dataset, problem) for problem in alike[message])
-        lines.append(f"{len(alike[message])} x {message} ({_some(names, len(alike[message]))})")
+        count = len(alike[message])
+        lines.append(say("{count} x {problem} ({names})", count=count, problem=message, names=_some(names, count)))
     if len(alike) > _MAX_WARNINGS:
-        lines.append(f"{len(alike) - _MAX_WARNINGS} more kinds of problem. `anima check --json` lists them all.")
+        lines.append(
+            say("{count} more kinds of problem. `anima check --json` lists them all.", count=len(alike) - _MAX_WARNINGS)
+        )
     return lines
 
 
@@ -81,22 +86,30 @@ def estimated_cache_bytes(items: Iterable[Item], start_images: bool = False) -> 
 
 
 def _disk_line(items: Sequence[Item]) -> str:
-    line = f"The cache will take about {amount_of(estimated_cache_bytes(items))} of disk"
+    line = say("The cache will take about {size} of disk", size=amount_of(estimated_cache_bytes(items)))
     if any(item.frames > 1 for item in items):
-        line += f", or {amount_of(estimated_cache_bytes(items, start_images=True))} for an image-to-video model"
-    return f"{line}."
+        line += say(
+            ", or {size} for an image-to-video model", size=amount_of(estimated_cache_bytes(items, start_images=True))
+        )
+    return line + "."
 
 
 def _steps_line(items: Sequence[Item], batch_size: int | None, accumulation: int) -> str:
     own_sizes = {item.source.batch_size for item in items}
     if batch_size or None not in own_sizes:
         sizes = some_of(sorted({size or batch_size or 1 for size in own_sizes}))
-        accumulated = f", with {accumulation} batches to a step" if accumulation > 1 else ""
+        accumulated = (
+            say(", with {accumulation} batches to a step", accumulation=accumulation) if accumulation > 1 else ""
+        )
         steps = steps_per_epoch(items, batch_size or 1, accumulation)
-        return f"Steps per epoch: {steps} at batch size {sizes}{accumulated}."
-    return "Steps per epoch: {} at batch size 1, {} at 2, {} at 4, {} at 8.".format(
-        *(steps_per_epoch(items, size) for size in (1, 2, 4, 8))
-    )
+        return say(
+            "Steps per epoch: {steps} at batch size {sizes}{accumulated}.",
+            steps=steps,
+            sizes=sizes,
+            accumulated=accumulated,
+        )
+    a, b, c, d = (steps_per_epoch(items, size) for size in (1, 2, 4, 8))
+    return say("Steps per epoch: {a} at batch size 1, {b} at 2, {c} at 4, {d} at 8.", a=a, b=b, c=c, d=d)
 
 
 def _folder_lines(dataset: Dataset) -> Iterator[str]:
@@ -105,36 +118,36 @@ def _folder_lines(dataset: Dataset) -> Iterator[str]:
     for item in dataset.items:
         samples[os.path.dirname(item.path), item.source.is_reg] += item.repeats
     if len(counts) > 1:
-        yield "Folders:"
+        yield say("Folders:")
         for (folder, is_reg), count in list(counts.items())[:_MAX_FOLDERS]:
             name = short_name(dataset, Path(folder, "_"))[:-2] or Path(folder).name
-            yield f"  {name}: {count} items, {samples[folder, is_reg]} per epoch" + (
-                ", as regularisation" if is_reg else ""
-            )
+            yield say(
+                "  {name}: {count} items, {samples} per epoch", name=name, count=count, samples=samples[folder, is_reg]
+            ) + (say(", as regularisation") if is_reg else "")
         if len(counts) > _MAX_FOLDERS:
-            yield f"  and {len(counts) - _MAX_FOLDERS} more"
+            yield say("  and {count} more", count=len(counts) - _MAX_FOLDERS)
 
 
 def _image_lines(dataset: Dataset) -> Iterator[str]:
     items = dataset.items
     buckets = Counter(item.bucket for item in items)
-    yield "Buckets: " + some_of((f"{w}x{h}: {count}" for (w, h), count in buckets.most_common()), _MAX_BUCKETS)
+    yield say("Buckets: ") + some_of((f"{w}x{h}: {count}" for (w, h), count in buckets.most_common()), _MAX_BUCKETS)
     files = list({(item.path, item.bucket): item for item in items}.values()) if dataset.has_clips else items
     losses = sorted(((crop_loss(i.size, i.bucket), i) for i in files), key=lambda pair: -pair[0])
     mean = sum(loss for loss, _ in losses) / len(files)
-    yield f"Crop loss: {mean:.1%} on average, {losses[0][0]:.1%} at most."
+    yield say("Crop loss: {mean:.1%} on average, {most:.1%} at most.", mean=mean, most=losses[0][0])
     scales = sorted(((scale_of(i.size, i.bucket), i) for i in files), key=lambda pair: -pair[0])
     for title, form, ranked, bar in (
-        (f"Cropped by over {HEAVY_CROP:.0%}", "{:.0%}", losses, HEAVY_CROP),
-        ("Upscaled, being smaller than their bucket", "{:.1f}x", scales, UPSCALED),
+        (say("Cropped by over {heavy_crop:.0%}", heavy_crop=HEAVY_CROP), "{:.0%}", losses, HEAVY_CROP),
+        (say("Upscaled, being smaller than their bucket"), "{:.1f}x", scales, UPSCALED),
     ):
         if count := sum(value > bar for value, _ in ranked):
             names = (f"{short_name(dataset, item.path)} {form.format(value)}" for value, item in ranked[:count])
-            yield f"{title}: {count} ({_some(names, count)})"
+            yield say("{title}: {count} ({names})", title=title, count=count, names=_some(names, count))
     if held := list({item.path: short_name(dataset, item.path) for item in items if item.held_out}.values()):
-        yield f"Held out for validation: {len(held)} ({_some(iter(held), len(held))})"
+        yield say("Held out for validation: {count} ({names})", count=len(held), names=_some(iter(held), len(held)))
     if masked := sum(item.mask is not None for item in items):
-        yield f"Loss masks: {masked} of {len(items)}."
+        yield say("Loss masks: {masked} of {count}.", masked=masked, count=len(items))
 
 
 def _clip_lines(dataset: Dataset) -> Iterator[str]:
@@ -142,8 +155,9 @@ def _clip_lines(dataset: Dataset) -> Iterator[str]:
     if not clips:
         return
     lengths = Counter(clip.frames for _, clip in clips)
-    yield "Clips: " + some_of(
-        (f"{count} of {frames} frames" for frames, count in sorted(lengths.items())), _MAX_BUCKETS
+    yield say("Clips: ") + some_of(
+        (say("{count} of {frames} frames", count=count, frames=frames) for frames, count in sorted(lengths.items())),
+        _MAX_BUCKETS,
     )
     used: dict[Path, set[int]] = defaultdict(set)
     for item, clip in clips:
@@ -151,24 +165,32 @@ def _clip_lines(dataset: Dataset) -> Iterator[str]:
     shares = {item.path: len(used[item.path]) / clip.among for item, clip in clips}
     if little := sorted((path for path, share in shares.items() if share < _LITTLE_USED), key=shares.__getitem__):
         names = (f"{short_name(dataset, path)} {shares[path]:.0%}" for path in little)
-        yield f"Videos of which under {_LITTLE_USED:.0%} is trained: {len(little)} ({_some(names, len(little))})"
+        yield say(
+            "Videos of which under {little_used:.0%} is trained: {count} ({names})",
+            little_used=_LITTLE_USED,
+            count=len(little),
+            names=_some(names, len(little)),
+        )
 
 
 def _caption_lines(dataset: Dataset) -> Iterator[str]:
     items = list({item.path: item for item in dataset.items}.values())
     tags = Counter(tag for item in items for tag in dict.fromkeys(item.source.wording.caption_tags(item.caption)))
     if tags:
-        yield "Commonest tags: " + ", ".join(f"{tag[:40]} ({count})" for tag, count in tags.most_common(_MAX_TAGS))
+        yield say("Commonest tags: ") + ", ".join(f"{tag[:40]} ({count})" for tag, count in tags.most_common(_MAX_TAGS))
     several = [item for item in items if "\n" in item.caption and not item.source.captions.wildcards]
     if several:
-        yield f"{len(several)} captions have several lines, and all lines are trained. Wildcard mode would pick one."
-    yield "Texts as they are trained:"
+        yield say(
+            "{count} captions have several lines, and all lines are trained. Wildcard mode would pick one.",
+            count=len(several),
+        )
+    yield say("Texts as they are trained:")
     for item in {item.path: item for item in (*several[:1], *items[:: -(-len(items) // _EXAMPLES)])}.values():
         texts = list(dict.fromkeys(item.texts()))
         for number, text in enumerate(texts[:2], 1):
-            which = f" ({number} of {len(texts)})" if len(texts) > 1 else ""
+            which = say(" ({number} of {count})", number=number, count=len(texts)) if len(texts) > 1 else ""
             shown = text[:600] + ("..." if len(text) > 600 else "")
-            yield f"  {short_name(dataset, item.path)}{which}: " + shown.replace("\n", "\n    ")
+            yield f"  {short_name(dataset, item.path)}" + which + ": " + shown.replace("\n", "\n    ")
 
 
 def dataset_report(
@@ -176,20 +198,21 @@ def dataset_report(
 ) -> str:
     """Write the report. Without a `batch_size`, it counts the steps for a few common ones."""
     items = dataset.items
-    warnings = [f"Warning: {line}" for line in warning_lines(dataset)]
+    warnings = [say("Warning: {line}", line=line) for line in warning_lines(dataset)]
     images, videos = (len({item.path for item in items if bool(item.clip) == moves}) for moves in (False, True))
-    count = (f"{videos} videos and " if videos else "") + f"{images} images"
-    count += f" as {len(items)} items" if len(items) != images + videos else ""
-    head = [f"{count}, {sum(item.repeats for item in items)} per epoch with repeats."]
+    count = (say("{videos} videos and ", videos=videos) if videos else "") + say("{images} images", images=images)
+    count += say(" as {count} items", count=len(items)) if len(items) != images + videos else ""
+    head = [say("{count}, {samples} per epoch with repeats.", count=count, samples=sum(item.repeats for item in items))]
     if fixes:
-        head += ["To fix, the most harmful first. Edit dataset does each with one press:"]
-    head += [*(f"  {line}" for line in fixes), *warnings]
+        head += [say("To fix, the most harmful first. Edit dataset does each with one press:")]
+    head += [*("  " + line for line in fixes), *warnings]
     uncaptioned = (as_note(one.message) for one in dataset.problems if one.message.startswith(NO_CAPTION))
     if any(message.kind is not Kind.EMPTY_CAPTION for message in uncaptioned):
         head.append(_HOW_TO_CAPTION)
     if not items:
-        return "\n".join(head)
-    return "\n".join(
+        return joined("\n", head)
+    return joined(
+        "\n",
         [
             *head,
             _steps_line(items, batch_size, accumulation),
@@ -198,7 +221,7 @@ def dataset_report(
             *_clip_lines(dataset),
             *_image_lines(dataset),
             *_caption_lines(dataset),
-        ]
+        ],
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.errors import AnimaError, MissingPackage, amount_of, require, some_of
+from ...base.messages import say
 from ...base.notes import Kind, Note
 from ...base.paths import readable
 from ...base.sizes import FRAME_STEP, MAX_AREA
@@ -28,7 +29,7 @@ from .caption_list import SUFFIXES as JSON_SUFFIXES
 from .caption_list import Listed, caption_in_json
 from .caption_reading.separators import other_separator
 from .captions import TRIGGER_MARK, tidy
-from .dataset import NO_CAPTION, SKIPPED, Dataset, Item, Mask, Problem, Source
+from .dataset import Dataset, Item, Mask, Problem, Source, skipped
 from .finding import Finder, Found, Permit, guessed, is_painted
 from .held_out import with_held_out
 from .index import Facts, index_of
@@ -44,15 +45,17 @@ _MANY_SAMPLES = 1_000_000
 _MANY_PIXELS = 100_000_000
 _MAX_FIELDS = 40
 _NO_CLIPS = Note(
-    f"{SKIPPED}: a video. Take stills in the editor or with `anima stills`. For a video model, set target_frames, or "
-    "connect Anima Video Settings",
+    say(
+        "skipped: a video. Take stills in the editor or with `anima stills`. For a video model, set "
+        "target_frames, or connect Anima Video Settings",
+    ),
     Kind.SKIPPED_VIDEO,
 )
-_ONE_FRAME = Note("it has several frames, and only one is trained", Kind.ANIMATION)
-_ONE_PAGE = "it has several pages, and only the first is trained"
-_WEIGHTS = "its caption has weights, which are trained as text. Strip them in the editor, or set strip_weights"
-_NO_STILLS = f"{SKIPPED}: an image, in a folder of which only the videos are trained"
-_SHARED_CAPTION = (
+_ONE_FRAME = Note(say("it has several frames, and only one is trained"), Kind.ANIMATION)
+_ONE_PAGE = say("it has several pages, and only the first is trained")
+_WEIGHTS = say("its caption has weights, which are trained as text. Strip them in the editor, or set strip_weights")
+_NO_STILLS = skipped(say("an image, in a folder of which only the videos are trained"))
+_SHARED_CAPTION = say(
     "it shares its caption file with another image of its name. Edit either caption in the editor, or rename one image"
 )
 
@@ -74,7 +77,7 @@ def caption_of(source: Source, found: Found, problems: list[Problem]) -> str:
     caption = ""
     written = found.caption
     if isinstance(written, Path):
-        require(os.path.isfile(written), f"{written} is not a plain file")
+        require(os.path.isfile(written), say("{written} is not a plain file", written=written))
         is_json = written.name.lower().endswith(JSON_SUFFIXES)  # a tagger's may list thousands of scores
         limit = MAX_BYTES if is_json else MAX_CAPTION_BYTES
         caption, guess = read_text(written, source.caption_encoding or None, limit)
@@ -83,28 +86,44 @@ def caption_of(source: Source, found: Found, problems: list[Problem]) -> str:
             written = caption_in_json(caption, written, source.captions.joiner)
     if isinstance(written, Listed):
         caption = _joined(written, source)
-        require(len(caption) <= MAX_CAPTION_BYTES, f"its caption is over {amount_of(MAX_CAPTION_BYTES)}")
+        require(len(caption) <= MAX_CAPTION_BYTES, say("its caption is over {size}", size=amount_of(MAX_CAPTION_BYTES)))
         if written.left_out:
             fields = some_of(written.left_out, _MAX_FIELDS)
-            message = f"its caption leaves out the JSON fields {fields}. To train one, move it into caption or tags"
+            message = say(
+                "its caption leaves out the JSON fields {fields}. To train one, move it into caption or tags",
+                fields=fields,
+            )
             problems.append(Problem(found.path, message))
     caption = tidy(caption)
     if not caption:
         caption = source.default_caption or (readable(found.named[2]) if found.named else "")
         text = source.wording.plain_text(caption)
-        message = f"{NO_CAPTION}, so it is trained with {repr(text) if text else 'no text'}"
+        message = say("no caption, so it is trained with {text}", text=repr(text) if text else say("no text"))
         if isinstance(found.caption, Path):
-            message = Note(f"{message}. Its caption file is empty: fill it in, or delete it", Kind.EMPTY_CAPTION)
-        problems.append(Problem(found.path, f"{message}. {found.hint}" if found.hint else message))
+            message = Note(
+                say("{message}. Its caption file is empty: fill it in, or delete it", message=message),
+                Kind.EMPTY_CAPTION,
+            )
+        problems.append(Problem(found.path, message + ". " + found.hint if found.hint else message))
     elif TRIGGER_MARK in caption and not source.wording.trigger:
-        problems.append(Problem(found.path, f"its caption holds {TRIGGER_MARK}, but it gets no trigger word"))
+        problems.append(
+            Problem(
+                found.path,
+                say("its caption holds {trigger_mark}, but it gets no trigger word", trigger_mark=TRIGGER_MARK),
+            )
+        )
     if not source.wording.strip_weights and without_weights(caption) != caption:
         problems.append(Problem(found.path, _WEIGHTS))
     if mark := other_separator(caption, source.wording):
         quoted = json.dumps(mark, ensure_ascii=False)
-        between = "spaces" if mark == " " else quoted
-        message = f"its tags between {between} count as one when tags are shuffled or dropped"
-        problems.append(Problem(found.path, f"{message}. To split them, set caption_separator = {quoted}"))
+        between = say("spaces") if mark == " " else quoted
+        message = say("its tags between {between} count as one when tags are shuffled or dropped", between=between)
+        problems.append(
+            Problem(
+                found.path,
+                say("{message}. To split them, set caption_separator = {quoted}", message=message, quoted=quoted),
+            )
+        )
     return caption
 
 
@@ -121,25 +140,25 @@ def _companion(what: str, file: Path, facts: Facts, known: Known) -> Facts:
     """Return the facts of a mask or control image, after checking that it has its image's aspect ratio."""
     own = known[file]
     if isinstance(own, str):
-        raise AnimaError(f"its {what} {file.name} is unusable: {own}")
+        raise AnimaError(say("its {what} {name} is unusable: {own}", what=what, name=file.name, own=own))
     stretch = own.width * facts.height / (own.height * facts.width)
-    require(0.97 < stretch < 1.03, f"its {what} has another shape than the image")
+    require(0.97 < stretch < 1.03, say("its {what} has another shape than the image", what=what))
     return own
 
 
 def _mask(source: Source, found: Found, facts: Facts, known: Known, problems: list[Problem]) -> Mask | None:
     settings = source.pictures
     if file := _mask_file(source, found):
-        mask = _companion("mask", file, facts, known)
-        require(not mask.empty_as_mask, "its mask is all black, so nothing of it would be trained")
-        require(file != found.path, "it is its own mask. Keep masks in another folder")
+        mask = _companion(say("mask"), file, facts, known)
+        require(not mask.empty_as_mask, say("its mask is all black, so nothing of it would be trained"))
+        require(file != found.path, say("it is its own mask. Keep masks in another folder"))
         return Mask(file, mask.digest, _corrections(mask, is_mask=True))
     if settings.alpha_mask and facts.transparent:
         return Mask(found.path, facts.digest, _corrections(facts, is_mask=True))
     if not source.is_reg and (settings.alpha_mask or settings.mask_folder or settings.masks_beside):
-        problems.append(Problem(found.path, "no mask, so all of it is trained"))
+        problems.append(Problem(found.path, say("no mask, so all of it is trained")))
     elif found.mask and not source.is_reg:
-        problems.append(Problem(found.path, "its -masklabel file is not used, because loss masks are off"))
+        problems.append(Problem(found.path, say("its -masklabel file is not used, because loss masks are off")))
     return None
 
 
@@ -147,8 +166,8 @@ def _control(source: Source, found: Found, facts: Facts, known: Known) -> Mask |
     if not source.control_folder:
         return None
     if found.control is None:
-        raise AnimaError(f"{source.control_folder.name} has no control image of its name")
-    control = _companion("control image", found.control, facts, known)
+        raise AnimaError(say("{name} has no control image of its name", name=source.control_folder.name))
+    control = _companion(say("control image"), found.control, facts, known)
     return Mask(found.control, control.digest, _corrections(control))
 
 
@@ -167,15 +186,25 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
         raise AnimaError(facts)
     size = (facts.width, facts.height)
     repeats = source.repeats * (int(found.named[1]) if found.named else 1)
-    require(min(size) >= SHORTEST_SIDE, f"a side is under {SHORTEST_SIDE} pixels")
-    require(max(size) <= LONGEST_ASPECT * min(size), f"more than {LONGEST_ASPECT} times as long as it is wide")
-    require(not facts.invisible, "it is transparent all over")
+    require(min(size) >= SHORTEST_SIDE, say("a side is under {shortest_side} pixels", shortest_side=SHORTEST_SIDE))
+    require(
+        max(size) <= LONGEST_ASPECT * min(size),
+        say("more than {longest_aspect} times as long as it is wide", longest_aspect=LONGEST_ASPECT),
+    )
+    require(not facts.invisible, say("it is transparent all over"))
     if found.named and not repeats:
-        raise AnimaError(f"its folder's name, {readable(found.named[0])}, asks for 0 repeats. To train it, rename that")
+        raise AnimaError(
+            say(
+                "its folder's name, {named}, asks for 0 repeats. To train it, rename that",
+                named=readable(found.named[0]),
+            )
+        )
     caption = caption_of(source, found, problems)
     mask = _mask(source, found, facts, known, problems)
     if math.prod(size) > _MANY_PIXELS:
-        problems.append(Problem(found.path, "over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
+        problems.append(
+            Problem(found.path, say("over 100 megapixels, so reading it takes 1 to 2 GB of RAM. Scale it down"))
+        )
     bucket = source.buckets.choose(size)
     item = Item(source, found.path, facts.digest, size, bucket, caption, repeats, mask, facts.orientation)
     if (control := _control(source, found, facts, known)) or facts.corrections:
@@ -185,7 +214,7 @@ def _items(source: Source, found: Found, known: Known, problems: list[Problem], 
             problems.append(Problem(found.path, _ONE_FRAME if facts.frames else _ONE_PAGE))
         return [replace(item, look=Look(*facts.look), still_frame=facts.still_frame)]
     clips, remarks = clips_of(source.clips, facts.frames, facts.seconds, frame_step)
-    remarks += ["it is HDR, and is trained with pale colours. Convert it to SDR"] if facts.is_hdr else []
+    remarks += [say("it is HDR, and is trained with pale colours. Convert it to SDR")] if facts.is_hdr else []
     problems += [Problem(found.path, remark) for remark in remarks]
     return [replace(item, clip=clip) for clip in clips]
 
@@ -201,8 +230,8 @@ def _examine(source: Source, found: Sequence[Found], known: Known, cache: Path |
             else:
                 (videos if is_video(file) else images).append(file)
         for stage, new, results in (
-            ("Checking images", images, in_threads(index.learn, images)),
-            ("Checking videos", videos, (index.learn_video(file, observer) for file in videos)),
+            (say("Checking images"), images, in_threads(index.learn, images)),
+            (say("Checking videos"), videos, (index.learn_video(file, observer) for file in videos)),
         ):
             for done, (file, result) in enumerate(zip(new, results, strict=True), 1):
                 stop_if_asked(observer)
@@ -247,7 +276,7 @@ def files_read(sources: Sequence[Source], cache: Path | None = None) -> Iterator
 def _duplicates(items: Iterable[Item]) -> list[Problem]:
     first: dict[str, Path] = {}
     copies = (item for item in items if first.setdefault(item.digest, item.path) != item.path)
-    return [Problem(item.path, "an exact duplicate, which is trained too", first[item.digest]) for item in copies]
+    return [Problem(item.path, say("an exact duplicate, which is trained too"), first[item.digest]) for item in copies]
 
 
 def _shared_captions(found: Sequence[Found]) -> Iterator[Problem]:
@@ -261,15 +290,32 @@ def _check_amounts(items: Sequence[Item]) -> list[Problem]:
     width, height = max((item.bucket for item in items), key=math.prod, default=(0, 0))
     require(
         width * height <= MAX_AREA,
-        f"The resolution gives a bucket of {width}x{height}, which no GPU can train. The limit is the area of "
-        f"{math.isqrt(MAX_AREA)}x{math.isqrt(MAX_AREA)}, and 1024 is usual.",
+        say(
+            "The resolution gives a bucket of {width}x{height}, which no GPU can train. The limit is the "
+            "area of {side}x{side}, and 1024 is usual.",
+            width=width,
+            height=height,
+            side=math.isqrt(MAX_AREA),
+        ),
     )
     samples = sum(item.repeats for item in items)
-    require(samples <= MAX_SAMPLES, f"With repeats, an epoch has {samples:,} images. The limit is {MAX_SAMPLES:,}.")
+    require(
+        samples <= MAX_SAMPLES,
+        say(
+            "With repeats, an epoch has {samples:,} images. The limit is {max_samples:,}.",
+            samples=samples,
+            max_samples=MAX_SAMPLES,
+        ),
+    )
     if samples <= max(_MANY_SAMPLES, 2 * len(items)):
         return []
     most = max(items, key=lambda item: item.repeats)
-    return [Problem(most.path.parent, f"with {most.repeats:,} repeats, one epoch has {samples:,} samples")]
+    return [
+        Problem(
+            most.path.parent,
+            say("with {repeats:,} repeats, one epoch has {samples:,} samples", repeats=most.repeats, samples=samples),
+        )
+    ]
 
 
 def scan(
@@ -299,7 +345,8 @@ def scan(
         if not every:
             problems.append(
                 Problem(
-                    source.folder, "this folder has no images" + (" or videos" if source.clips.takes_videos else "")
+                    source.folder,
+                    say("this folder has no images") + (say(" or videos") if source.clips.takes_videos else ""),
                 )
             )
         for one in found:
@@ -310,7 +357,7 @@ def scan(
             except MissingPackage:
                 raise
             except AnimaError as error:
-                its_problems = [Problem(one.path, f"{SKIPPED}: {error}")]
+                its_problems = [Problem(one.path, skipped(error))]
             problems += its_problems
     problems += [
         Problem(path, _NO_CLIPS if is_video(path) else _NO_STILLS) for path in passed_over if path not in known

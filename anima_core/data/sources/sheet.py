@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from ...base.callbacks import QUIET, Observer, stop_if_asked
 from ...base.hashing import key_of
+from ...base.messages import say
 from ...base.threads import in_threads
 from ..media.clips import Clip
 from ..media.lettering import ALARM, BACKGROUND, DIM, FRAME, TEXT, font_for, wrapped
@@ -110,5 +111,5 @@ def contact_sheet(dataset: Dataset, count: int = PICTURES, observer: Observer = 
         lines += [(line, colour) for line in wrapped(text or "no caption", font, _SIDE, _TEXT_LINES)]
         for row, (line, fill) in enumerate(lines):
             draw.text((x, y + _SIDE + 4 + row * _LINE), line, fill, font)
-        observer.progress("Drawing the contact sheet", index + 1, len(items))
+        observer.progress(say("Drawing the contact sheet"), index + 1, len(items))
     return sheet

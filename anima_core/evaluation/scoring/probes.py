@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...base.errors import require
 from ...base.hashing import key_of, seed_of
+from ...base.messages import say
 from ...base.subjects import CHARACTER, STYLE
 from ...base.values import AUTO
 from ...data.captioning.tags import spelled
@@ -89,13 +90,22 @@ def _triggers(dataset: Dataset, note: Callable[[str], None]) -> list[Trigger]:
         trained = tuple(trained_items(dataset))
         require(bool(trained), "The dataset has only regularisation images, so there is no likeness to measure.")
         note(
-            "The dataset has no trigger_word, so the LoRA is always on. Likeness is measured against all its images, "
-            "and drift does not count against a checkpoint. If the captions have a trigger, set it as trigger_word."
+            say(
+                "The dataset has no trigger_word, so the LoRA is always on. Likeness is measured against all "
+                "its images, and drift does not count against a checkpoint. If the captions have a trigger, "
+                "set it as trigger_word."
+            )
         )
         return [Trigger("", trained)]
     largest = sorted(found, key=lambda trigger: -len(trigger.items))[:MAX_TRIGGERS]
     if len(found) > MAX_TRIGGERS:
-        note(f"Of the {len(found)} triggers, the {MAX_TRIGGERS} with the most images are scored.")
+        note(
+            say(
+                "Of the {count} triggers, the {max_triggers} with the most images are scored.",
+                count=len(found),
+                max_triggers=MAX_TRIGGERS,
+            )
+        )
     return [trigger for trigger in found if trigger in largest]
 
 
@@ -146,7 +156,13 @@ def _references(dataset: Dataset, triggers: Sequence[Trigger], note: Callable[[s
     most = MAX_REFERENCES // len(groups) if total > MAX_REFERENCES else total
     chosen = tuple(Reference(item, word) for word, items in groups.items() for item in items[:most])
     if len(chosen) < total:
-        note(f"Scoring compares with {len(chosen)} of the {total} images, so it cannot see copies of the others.")
+        note(
+            say(
+                "Scoring compares with {count} of the {total} images, so it cannot see copies of the others.",
+                count=len(chosen),
+                total=total,
+            )
+        )
     return chosen
 
 

@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...base.errors import some_of
+from ...base.messages import joined, say
 from .scores import CURVES, Scores, gain, lead, overall_of, unlearned
 
-LIMITS = (
-    "The scores compare a few small images by DINOv2 and by colour. They cannot see hands, text, fine detail or "
-    "motion, they tell similar faces and subtle styles apart poorly, and they do not know what you like. Look at the "
-    "images before you delete a checkpoint."
+LIMITS = say(
+    "The scores compare a few small images by DINOv2 and by colour. They cannot see hands, text, "
+    "fine detail or motion, they tell similar faces and subtle styles apart poorly, and they do "
+    "not know what you like. Look at the images before you delete a checkpoint."
 )
-_FAULTS = {"drift": "changes other prompts more", "copying": "copies more", "obedience": "follows prompts less"}
+_FAULTS = {
+    "drift": say("changes other prompts more"),
+    "copying": say("copies more"),
+    "obedience": say("follows prompts less"),
+}
+_NAMES = {"likeness": say("likeness"), "obedience": say("obedience"), "drift": say("drift"), "copying": say("copying")}
 _SPOILED = 0.3
 """A drift at which a run has changed too much, and not too little."""
 _RISE = 0.01
@@ -36,8 +42,8 @@ class Scored(NamedTuple):
 
     @property
     def label(self) -> str:
-        label = f"step {self.step}" if self.step else self.path.stem
-        return label if self.strength == 1 else f"{label} × {self.strength:g}"
+        label = say("step {step}", step=self.step) if self.step else self.path.stem
+        return label if self.strength == 1 else label + f" × {self.strength:g}"
 
     def as_json(self) -> dict[str, Any]:
         return {"step": self.step, "path": str(self.path), **self.scores.as_json()}
@@ -90,15 +96,19 @@ class Report:
         """The best checkpoint's scores, in words."""
         scores = self.best.scores
         words = scores.in_words(self.base)
-        return " ".join(f"{name.capitalize()} {getattr(scores, name):.2f} ({text})." for name, text in words.items())
+        told = {name: f"{getattr(scores, name):.2f} (" + text + ")" for name, text in words.items()}
+        return say("Likeness {likeness}. Obedience {obedience}. Drift {drift}. Copying {copying}.", **told)
 
     @property
     def in_short(self) -> str:
         """One word for the run, and why."""
         scores = self.best.scores
         if not self.has_learned:
-            return "Ruined: it changes everything else." if scores.drift > _SPOILED else "It has learned nothing."
-        return f"{scores.grade(self.base)}: {', '.join(scores.in_words(self.base).values())}."
+            is_spoiled = scores.drift > _SPOILED
+            return say("Ruined: it changes everything else.") if is_spoiled else say("It has learned nothing.")
+        return say(
+            "{grade}: {words}.", grade=scores.grade(self.base), words=joined(", ", scores.in_words(self.base).values())
+        )
 
     @property
     def _learners(self) -> list[Scored]:
@@ -126,36 +136,66 @@ class Report:
         base = self.base.likeness
         if not self.has_learned:
             highest = max(one.scores.likeness for one in self.checkpoints)
-            advice = "lower the learning rate" if best.scores.drift > _SPOILED else "train longer or at a higher rate"
-            return (
-                f"No checkpoint looks more like the dataset than the base model does (likeness {highest:.2f} at best, "
-                f"against {base:.2f}), so {best.label} is merely the last one; {advice}."
+            advice = (
+                say("lower the learning rate")
+                if best.scores.drift > _SPOILED
+                else say("train longer or at a higher rate")
             )
-        rise = f"{best.label} raises likeness from {base:.2f} to {best.scores.likeness:.2f}"
+            return say(
+                "No checkpoint looks more like the dataset than the base model does (likeness {highest:.2f} "
+                "at best, against {base:.2f}), so {label} is merely the last one; {advice}.",
+                highest=highest,
+                base=base,
+                label=best.label,
+                advice=advice,
+            )
+        rise = say(
+            "{label} raises likeness from {base:.2f} to {likeness:.2f}",
+            label=best.label,
+            base=base,
+            likeness=best.scores.likeness,
+        )
         missed = some_of(map(repr, unlearned(best.scores, self.base)))
-        caveat = f", though it has not learned {missed}" if missed else ""
-        return f"Keep {best.path.name}: {rise}{self._against_the_others()}{caveat}.{self._tie()}"
+        caveat = say(", though it has not learned {missed}", missed=missed) if missed else ""
+        return say(
+            "Keep {name}: {rise}{against_the_others}{caveat}.{tie}",
+            name=best.path.name,
+            rise=rise,
+            against_the_others=self._against_the_others(),
+            caveat=caveat,
+            tie=self._tie(),
+        )
 
     def _tie(self) -> str:
         if not (close := self.as_good):
             return ""
         seeds = len(self.best.scores.rounds)
-        return f" On the same {seeds} seeds, it cannot be told apart from {some_of(one.label for one in close)}."
+        return say(
+            " On the same {seeds} seeds, it cannot be told apart from {names}.",
+            seeds=seeds,
+            names=some_of(one.label for one in close),
+        )
 
     def _against_the_others(self) -> str:
         own = self.best.scores
         rival = max(self._finalists, key=lambda one: one.scores.likeness)
         if len(self.checkpoints) == 1:
-            return f" with a drift of {own.drift:.2f}, and no other checkpoint was scored"
+            return say(" with a drift of {drift:.2f}, and no other checkpoint was scored", drift=own.drift)
         if rival.scores.likeness <= own.likeness:
-            return f", the highest of all, with a drift of {own.drift:.2f}"
+            return say(", the highest of all, with a drift of {drift:.2f}", drift=own.drift)
         pairs = {name: (getattr(rival.scores, name), getattr(own, name)) for name in _FAULTS}
         losses = {name: (its - ours) * (-1 if name == "obedience" else 1) for name, (its, ours) in pairs.items()}
         name = max(losses, key=losses.__getitem__)
-        fault = "{} ({} {:.2f}, against {:.2f})".format(_FAULTS[name], name, *pairs[name])
+        its, ours = pairs[name]
+        fault = _FAULTS[name] + say(" ({score} {its:.2f}, against {ours:.2f})", score=_NAMES[name], its=its, ours=ours)
         if losses[name] <= 0 or rival not in self._learners:
-            fault = "neglects a trigger"
-        return f", while {rival.label} reaches {rival.scores.likeness:.2f} but {fault}"
+            fault = say("neglects a trigger")
+        return say(
+            ", while {label} reaches {likeness:.2f} but {fault}",
+            label=rival.label,
+            likeness=rival.scores.likeness,
+            fault=fault,
+        )
 
     def _entry(self, one: Scored) -> dict[str, Any]:
         return one.as_json() | {"words": one.scores.in_words(self.base)}
@@ -195,5 +235,5 @@ class Report:
             rows.append(row(str(one.step), one.scores, one.path.name + mark))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip() for cells in rows]
-        sheet = [f"The images and curves are in {self.sheet}."] if self.sheet else []
-        return "\n".join([*table, "", self.reason, self.verdict, *sheet, LIMITS])
+        sheet = [say("The images and curves are in {sheet}.", sheet=self.sheet)] if self.sheet else []
+        return joined("\n", [*table, "", self.reason, self.verdict, *sheet, LIMITS])

@@ -14,6 +14,7 @@ from PIL import Image
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError
 from ...base.hashing import key_of
+from ...base.messages import say
 from ...base.threads import in_threads
 from ...data.captioning.tagger import Tagger
 from ...data.media.rendering import render_images
@@ -33,7 +34,7 @@ _VERSION = 2
 def reference_images(suite: Suite, observer: Observer) -> Iterator[Image.Image]:
     for done, reference in enumerate(suite.references, 1):
         yield render_images(reference.item, [View()])[0]
-        observer.progress("Reading the dataset", done, len(suite.references))
+        observer.progress(say("Reading the dataset"), done, len(suite.references))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from ...base.messages import say
+
 CURVES = ("likeness", "obedience", "drift", "copying", "overall")
 _COPYING_PENALTY = 0.5
 _LEARNED = 0.1
@@ -20,27 +22,27 @@ _BAD_DRIFT = 0.3
 _BAD_COPYING = 0.4
 _WORDS = {
     "likeness": {
-        0.6: "close to the dataset",
-        _RECOGNISABLE: "recognisable",
-        _LEARNED: "faint",
-        -math.inf: "not learned",
+        0.6: say("close to the dataset"),
+        _RECOGNISABLE: say("recognisable"),
+        _LEARNED: say("faint"),
+        -math.inf: say("not learned"),
     },
     "obedience": {
-        0.9: "follows prompts",
-        _FAIR_OBEDIENCE: "sometimes ignores prompts",
-        0.5: "bad: often ignores prompts",
-        -math.inf: "very bad: ignores prompts",
+        0.9: say("follows prompts"),
+        _FAIR_OBEDIENCE: say("sometimes ignores prompts"),
+        0.5: say("bad: often ignores prompts"),
+        -math.inf: say("very bad: ignores prompts"),
     },
     "drift": {
-        0.55: "very bad: takes over other prompts",
-        _BAD_DRIFT: "bad: clearly changes other prompts",
-        0.1: "changes other prompts a little",
-        -math.inf: "leaves other prompts alone",
+        0.55: say("very bad: takes over other prompts"),
+        _BAD_DRIFT: say("bad: clearly changes other prompts"),
+        0.1: say("changes other prompts a little"),
+        -math.inf: say("leaves other prompts alone"),
     },
     "copying": {
-        _BAD_COPYING: "bad: copies training images",
-        0.15: "leans on training images",
-        -math.inf: "does not copy",
+        _BAD_COPYING: say("bad: copies training images"),
+        0.15: say("leans on training images"),
+        -math.inf: say("does not copy"),
     },
 }
 """For each score, the words from each value up. Likeness goes by its gain."""
@@ -100,14 +102,14 @@ class Scores:
         values = {name: getattr(self, name) for name in _WORDS} | {"likeness": gain(self.likeness, base.likeness)}
         words = {name: next(w for least, w in _WORDS[name].items() if value >= least) for name, value in values.items()}
         if not any(self.likeness_by_trigger):
-            words["drift"] = "is always on, as it has no trigger"
+            words["drift"] = say("is always on, as it has no trigger")
         return words
 
     def grade(self, base: Scores) -> str:
         has_drifted = any(self.likeness_by_trigger) and self.drift >= _BAD_DRIFT
         if has_drifted or self.obedience < _FAIR_OBEDIENCE or self.copying >= _BAD_COPYING:
-            return "Flawed"
-        return "Good" if gain(self.likeness, base.likeness) >= _RECOGNISABLE else "Weak"
+            return say("Flawed")
+        return say("Good") if gain(self.likeness, base.likeness) >= _RECOGNISABLE else say("Weak")
 
 
 def unlearned(scores: Scores, base: Scores) -> list[str]:

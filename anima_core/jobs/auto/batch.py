@@ -12,6 +12,7 @@ from typing import TypeVar
 from ...base.callbacks import Observer, ignore, stop_if_asked
 from ...base.errors import AnimaError, first_line, require, some_of
 from ...base.files import WriteError
+from ...base.messages import say
 from ...base.paths import folded, readable
 from ...data.intake.names import is_subject
 from ...data.sources.folders import is_clutter
@@ -32,9 +33,12 @@ def _subfolders(folder: Path) -> list[Path]:
 def requests_in(request: Request, note: Callable[[str], None]) -> list[Request]:
     """Each subfolder's name, less any repeats, is its LoRA's name and its trigger word."""
     folders = _subfolders(request.folder)
-    require(bool(folders), f"{request.folder} has no subfolders. Put each subject's images into one of its name.")
+    require(
+        bool(folders),
+        say("{folder} has no subfolders. Put each subject's images into one of its name.", folder=request.folder),
+    )
     if loose := [path.name for path in sorted(request.folder.iterdir()) if is_subject(path.name)]:
-        note(f"Images outside the subfolders are not trained: {some_of(loose)}.")
+        note(say("Images outside the subfolders are not trained: {names}.", names=some_of(loose)))
     readings = read_folder_names(folder.name for folder in folders)
     requests: dict[str, Request] = {}
     for folder in folders:
@@ -60,10 +64,12 @@ def for_each_subfolder(
         except WriteError:
             raise
         except (AnimaError, RuntimeError) as error:
-            text = " ".join(str(error).split()) if isinstance(error, AnimaError) else first_line(error)
+            text = str(error) if isinstance(error, AnimaError) else first_line(error)
+            if "\n" in text:
+                text = " ".join(text.split())
             outcomes[name] = AnimaError(text)
             record_failure(places.runs, name, text)
-            observer.note(f"{name} has failed, and the others go on: {text}")
+            observer.note(say("{name} has failed, and the others go on: {text}", name=name, text=text))
 
     plan_run(requests[0], models, places, None, ignore)  # a wrong key is no fault of a folder
     for one in requests:
@@ -73,7 +79,7 @@ def for_each_subfolder(
     good = [one for one in requests if one.name not in outcomes]
     for number, one in enumerate(good, 1):
         stop_if_asked(observer)
-        observer.note(f"LoRA {number} of {len(good)}: {one.name}")
+        observer.note(say("LoRA {number} of {count}: {name}", number=number, count=len(good), name=one.name))
         with passing_over(one.name):
             outcomes[one.name] = make(one)
     return {one.name: outcomes[one.name] for one in requests}

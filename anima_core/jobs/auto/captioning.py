@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...base.callbacks import Observer
+from ...base.messages import say
 from ...data.captioning.medium import SIDE, are_photographs
 from ...data.captioning.settings import Captioner, CaptionerSettings
 from ...data.editing.history import History
@@ -27,12 +28,18 @@ def caption_missing(
     tagger = tagger_for(models, observer)
     has_photographs = are_photographs(sample, tagger)
     if has_photographs:
-        observer.note("These look like photographs. Anima is poor at those, so expect drawings of your subject.")
+        observer.note(say("These look like photographs. Anima is poor at those, so expect drawings of your subject."))
     name = request.captioner or (models.profile.tagger if tagger and not has_photographs else SENTENCES_MODEL)
 
     def load() -> Captioner:
         folder = model_folder(name, observer, models.captioner_folders)
-        observer.note(f"{len(plan.tasks)} images have no caption. {name.rpartition('/')[2]} writes those.")
+        observer.note(
+            say(
+                "{count} images have no caption. {model} writes those.",
+                count=len(plan.tasks),
+                model=name.rpartition("/")[2],
+            )
+        )
         return load_captioner(folder, CaptionerSettings(), models.device, observer)
 
     if plan.tasks:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ...base.messages import say
 from ...evaluation.scoring.report import Report, Scored
 from ...evaluation.scoring.scores import Round, overall_of
 from ...families.profile import Profile
@@ -130,12 +131,27 @@ def train_and_correct(
         may_lower = rate < watch.rate
         may_raise = not may_lower
         rate = float(f"{rate:.2g}")
-        fault = "it is overtrained from the start" if may_lower else "it has learned little by half of its steps"
-        note(f"At a learning rate of {watch.rate:g}, {fault}. It starts again at {rate:g}.")
+        fault = (
+            say("it is overtrained from the start") if may_lower else say("it has learned little by half of its steps")
+        )
+        note(
+            say(
+                "At a learning rate of {rate:g}, {fault}. It starts again at {new_rate:g}.",
+                rate=watch.rate,
+                fault=fault,
+                new_rate=rate,
+            )
+        )
         settings = replace(settings, optimizer=replace(settings.optimizer, auto_rate=False, learning_rate=rate))
     report = run.report()
     if report and steps_in(metadata_of(run.final)) == settings.steps and _is_rising(report, settings):
         longer = replace(settings, steps=settings.steps + round(settings.steps * EXTENSION))
-        note(f"Likeness is still rising at step {settings.steps}, so it goes on to step {longer.steps}.")
+        note(
+            say(
+                "Likeness is still rising at step {steps}, so it goes on to step {longer}.",
+                steps=settings.steps,
+                longer=longer.steps,
+            )
+        )
         runs[-1] = train(longer, Callback())
     return max(reversed(runs), key=lambda one: _best_overall(one, settings))

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...base.callbacks import QUIET, Observer, ignore
 from ...base.errors import AnimaError, duration_of, require
+from ...base.messages import joined, say
 from ...base.notes import Kind, as_note
 from ...base.subjects import CHARACTER
 from ...data.sources.dataset import Dataset
@@ -83,7 +84,13 @@ class _Narrator(CallbackList):
         super().on_time_left(seconds)
         if not self._has_announced:
             self._has_announced = True
-            self.note(f"From here, the whole job takes about {duration_of(seconds)} on this machine.{self.budget}")
+            self.note(
+                say(
+                    "From here, the whole job takes about {time} on this machine.{budget}",
+                    time=duration_of(seconds),
+                    budget=self.budget,
+                )
+            )
 
 
 def work_after_training(run: Run, models: Models, dataset: Dataset) -> int:
@@ -104,7 +111,7 @@ def _pack(result: AutoResult, request: Request, models: Models, places: Places, 
         cfg = models.profile.cfg or models.family.sampler.usual.cfg
         job.choose_prompts("", {"sample_steps": SAMPLE_STEPS, "scale": cfg}, models.profile)
     else:
-        observer.note("The zip has no samples, because others could not draw them again with this changed model.")
+        observer.note(say("The zip has no samples, because others could not draw them again with this changed model."))
     archive = write_archive(job, places.zips, models)
     if job.licensing.still_to_add:
         observer.note(job.licensing.still_to_add)
@@ -115,9 +122,12 @@ def _require_one_subject(request: Request, found: Dataset, run: Run, observer: O
     is_asked = request.kind == CHARACTER and not request.one_subject and "dataset_config" not in request.keys
     if is_asked and (names := differing_folders(found.items, run.settings.evaluation.encoder, observer)):
         raise AnimaError(
-            f"The subfolders {' and '.join(names)} seem to show different subjects. Do you want one LoRA for each "
-            "subfolder? Then use the option each, and no trigger word. If they are one character's outfits, use the "
-            "option one_subject. On the command line those are --each and --one-subject."
+            say(
+                "The subfolders {names} seem to show different subjects. Do you want one LoRA for each "
+                "subfolder? Then use the option each, and no trigger word. If they are one character's "
+                "outfits, use the option one_subject. On the command line those are --each and --one-subject.",
+                names=joined(say(" and "), names),
+            )
         )
 
 
@@ -161,9 +171,11 @@ def auto_lora(
     settings = run.settings
     narrator.later_work = work_after_training(run, models, dataset)
     if may_correct(settings):
-        narrator.budget = (
-            f" If its scores call for it, it starts again at another rate, {MAX_RESTARTS} times at most, or trains up "
-            f"to {EXTENSION:.0%} longer."
+        narrator.budget = say(
+            " If its scores call for it, it starts again at another rate, {max_restarts} times at most, "
+            "or trains up to {extension:.0%} longer.",
+            max_restarts=MAX_RESTARTS,
+            extension=EXTENSION,
         )
 
     def train_once(own: TrainSettings, watch: Callback) -> RunFolder:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import require, some_of
+from ...base.messages import say
 from ...base.subjects import CHARACTER
 from ...data.sources.dataset import Dataset, Source
 from ...data.sources.repeats import read_folder_names
@@ -35,7 +36,10 @@ _NO_OUTFIT = re.compile(
 
 def recipe_for(kind: str, models: Models) -> Recipe:
     recipes = models.profile.recipes
-    require(kind in recipes, f"{models.name} has no recipe for a {kind}. Train it from a template or a run file.")
+    require(
+        kind in recipes,
+        say("{name} has no recipe for a {kind}. Train it from a template or a run file.", name=models.name, kind=kind),
+    )
     return recipes[kind]
 
 
@@ -107,11 +111,11 @@ def plan_run(
     saving = settings.saving
     if not (saving.every_steps or saving.every_epochs):
         saving = replace(saving, every_steps=math.ceil(settings.steps / CHECKPOINTS))
-    require(not settings.epochs, "The automatic job counts in steps. Give those, and not epochs.")
+    require(not settings.epochs, say("The automatic job counts in steps. Give those, and not epochs."))
     sources = run.sources
     if dataset and request.kind == CHARACTER:
         sources = tuple(part for source in sources for part in _with_outfits(source, dataset))
         triggers = dict.fromkeys(source.wording.trigger for source in sources)
         if outfits := [f'"{one}"' for one in triggers if one not in ("", request.trigger)]:
-            note(f"Subfolders are trained as outfits. Prompt those with {some_of(outfits, 8)}.")
+            note(say("Subfolders are trained as outfits. Prompt those with {names}.", names=some_of(outfits, 8)))
     return replace(run, files=models.files, sources=sources, settings=replace(settings, saving=saving))

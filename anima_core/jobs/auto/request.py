@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...base.errors import AnimaError, require, require_choice
 from ...base.files import require_file_name
-from ...base.subjects import STYLE, SUBJECT_KINDS
+from ...base.messages import say
+from ...base.subjects import CHARACTER, STYLE, SUBJECT_KINDS
 from ...data.sources.captions import require_typed
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def name_for(kind: str, trigger: str) -> str:
     """Name a LoRA after its trigger. A folder's name may be private, and this one is published."""
     name = re.sub(r"[^\w-]+", "_", trigger)[:_MAX_NAME].strip("_-")
     try:
-        require_file_name("The name", name)
+        require_file_name(say("The name"), name)
     except AnimaError:
         return f"my_{kind}"
     return name
@@ -60,17 +61,21 @@ class Request:
         object.__setattr__(self, "trigger", self.trigger.strip())
         if self.each:
             require(
-                not (self.trigger or self.name), "Each subfolder's name is its trigger word and name. Give neither."
+                not (self.trigger or self.name),
+                say("Each subfolder's name is its trigger word and name. Give neither."),
             )
         require(
             bool(self.trigger) or self.each or self.kind == STYLE,
-            f"A {self.kind} needs a trigger word, which calls it up in prompts. Choose one that means nothing else, "
-            "such as zorbo. Only a style can be always on.",
+            say(
+                "A {kind} needs a trigger word, which calls it up in prompts. Choose one that means nothing "
+                "else, such as zorbo. Only a style can be always on.",
+                kind=say("character") if self.kind == CHARACTER else say("concept"),
+            ),
         )
-        require(self.steps >= 0, f"The steps must be 1 or more, not {self.steps}.")
+        require(self.steps >= 0, say("The steps must be 1 or more, not {steps}.", steps=self.steps))
         if not self.each:
             object.__setattr__(self, "name", self.name.strip() or name_for(self.kind, self.trigger))
-            require_file_name("The name", self.name)
+            require_file_name(say("The name"), self.name)
 
 
 class Places(NamedTuple):

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ...base.messages import say
 from ...families.model_card import ModelCard
 
 NOTICE_FILE = "NOTICE.txt"
@@ -38,13 +39,27 @@ def licensing_of(base: ModelCard) -> Licensing:
     attribution = [line.strip("> ") for line in quoted[1].splitlines()] if quoted else []
     notice = "\n\n".join(filter(None, [*attribution, base.derivative_notice]))
     files = {NOTICE_FILE: f"{notice}\n".encode()}
-    paste = f"paste the Attribution Notice that the licence prescribes at the top of {NOTICE_FILE}"
+    paste = say(
+        "paste the Attribution Notice that the licence prescribes at the top of {notice_file}", notice_file=NOTICE_FILE
+    )
     if not text:
         return Licensing(
             files,
             notice,
-            f"{base.title}'s licence could not be fetched, and must go with the LoRA. Before you share it, publish "
-            f"again when you are online. Or add {base.license_file} from {base.license_link}, and {paste}.",
+            say(
+                "{title}'s licence could not be fetched, and must go with the LoRA. Before you share it, "
+                "publish again when you are online. Or add {license_file} from {license_link}, and {paste}.",
+                title=base.title,
+                license_file=base.license_file,
+                license_link=base.license_link,
+                paste=paste,
+            ),
         )
     files[base.license_file] = text
-    return Licensing(files, notice, "" if quoted else f"Before you share it, read {base.license_file}, and {paste}.")
+    return Licensing(
+        files,
+        notice,
+        ""
+        if quoted
+        else say("Before you share it, read {license_file}, and {paste}.", license_file=base.license_file, paste=paste),
+    )

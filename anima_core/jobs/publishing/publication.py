@@ -17,6 +17,7 @@ from ...base.checksums import sha256_of
 from ...base.errors import require
 from ...base.files import write_bytes
 from ...base.hashing import key_of
+from ...base.messages import say
 from ...data.media.images import to_image
 from ...data.sources.captions import TRIGGER_MARK
 from ...families.profile import Profile
@@ -108,8 +109,12 @@ class Publication:
     def _check_verdict(self, verdict: Verdict) -> None:
         require(
             verdict.has_learned or self.settings.force,
-            f"{self.lora.name} is not published, because its scores say that it has learned nothing. {verdict.text} "
-            "To publish it anyway, turn force on (--force).",
+            say(
+                "{name} is not published, because its scores say that it has learned nothing. {text} To "
+                "publish it anyway, turn force on (--force).",
+                name=self.lora.name,
+                text=verdict.text,
+            ),
         )
         if verdict.text:
             self.observer.note(verdict.text)
@@ -168,7 +173,7 @@ class Publication:
         """Draw each prompt at each strength, and name the images."""
         require(models.family is self.family, f"{self.lora.name} is for {self.base.title}, and the model is not.")
         steps = sum(prompt.sample_steps for prompt in self.prompts)
-        counter = StepCounter(self.observer, "Drawing", len(self.usage.strengths) * steps)
+        counter = StepCounter(self.observer, say("Drawing"), len(self.usage.strengths) * steps)
         rows = {}
         for strength in self.usage.strengths:
             rows[strength] = list(

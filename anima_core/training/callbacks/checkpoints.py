@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...base.errors import AnimaError, Cancelled, cleaning_up
 from ...base.files import delete
+from ...base.messages import say
 from ...base.notes import Kind, Note
 from ...evaluation.scoring.store import stored_report
 from ...runs.files import checkpoint_path
@@ -70,8 +71,13 @@ class CheckpointCallback(Callback):
         with cleaning_up("Deleting old checkpoints"):
             self._prune(trainer, trainer.step)
         if trainer.stop_at:
-            further = f" {TO_GO_ON}" if self.settings.keep_state else ""
-            message = f"Finished early, at step {trainer.step} of {trainer.total_steps}.{further}"
+            further = " " + TO_GO_ON if self.settings.keep_state else ""
+            message = say(
+                "Finished early, at step {step} of {total_steps}.{further}",
+                step=trainer.step,
+                total_steps=trainer.total_steps,
+                further=further,
+            )
             trainer.observer.note(Note(message, Kind.RUN_ENDING))
 
     def discard_state(self) -> None:
@@ -89,19 +95,32 @@ class CheckpointCallback(Callback):
             trainer.updater.updates or self.saved_step
         ):
             return
-        outlook = f"Started again, it goes on from {f'step {self.saved_step}' if self.saved_step else 'the beginning'}."
+        start = say("step {step}", step=self.saved_step) if self.saved_step else say("the beginning")
+        outlook = say("Started again, it goes on from {start}.", start=start)
         if trainer.updater.is_mid_update or (trainer.engine.shards and not is_collective):
-            note(f"Stopped in the middle of step {trainer.step + 1}, where no state can be saved. {outlook}")
+            note(
+                say(
+                    "Stopped in the middle of step {step}, where no state can be saved. {outlook}",
+                    step=trainer.step + 1,
+                    outlook=outlook,
+                )
+            )
             return
         distributed = trainer.distributed if is_collective else SINGLE_PROCESS
         try:
             if not isinstance(error, Diverged):
                 self._save_state(trainer, distributed)
-                outlook = f"Start the same run again to resume it from step {trainer.step}."
+                outlook = say("Start the same run again to resume it from step {step}.", step=trainer.step)
             checkpoint = self._save_checkpoint(trainer, distributed, only_if_missing=True)
-            note(f"Stopped early. {outlook} The weights so far are in {checkpoint}.")
+            note(
+                say(
+                    "Stopped early. {outlook} The weights so far are in {checkpoint}.",
+                    outlook=outlook,
+                    checkpoint=checkpoint,
+                )
+            )
         except (AnimaError, RuntimeError, MemoryError) as failure:
-            note(f"Stopped early, and saving failed: {failure} {outlook}")
+            note(say("Stopped early, and saving failed: {failure} {outlook}", failure=failure, outlook=outlook))
 
     def _save_if_due(self, trainer: Trainer, only_if_missing: bool = False) -> None:
         if trainer.may_be_diverging or trainer.step in (trainer.total_steps, trainer.stop_at):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...base.callbacks import Observer
 from ...base.errors import AnimaError, Cancelled, first_line
+from ...base.messages import say
 from ...base.notes import Kind, Note
 from ...data.media.images import to_image
 from ...evaluation.scoring.report import has_stalled
@@ -72,13 +73,13 @@ class EvaluationCallback(Callback):
     def before_resuming(self, trainer: Trainer) -> None:
         """Draw a full fine-tune's base images now, as its weights are gone once it has trained or loaded a state."""
         if not trainer.settings.method.has_strength:
-            with self._tolerating_failure("The base model"):
+            with self._tolerating_failure(say("The base model")):
                 self._draw(trainer, BASE, DistributedObserver(self.observer, trainer.distributed).unsynced())
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self.board.store.forget_after(trainer.step)  # a run that was killed may go on with other settings
         if trainer.settings.method.has_strength:
-            with self._tolerating_failure("The base model"), trainer.evaluating(), _without_adapter(trainer):
+            with self._tolerating_failure(say("The base model")), trainer.evaluating(), _without_adapter(trainer):
                 self._draw(trainer, BASE, self._between_steps(trainer))
         self.on_step_end(trainer)
 
@@ -100,7 +101,7 @@ class EvaluationCallback(Callback):
             self.previews.on_request(trainer, request)
 
     def on_result_saved(self, trainer: Trainer) -> None:
-        with self._tolerating_failure("The result"):
+        with self._tolerating_failure(say("The result")):
             self._score(trainer, self.record.saved)
         if report := self.board.store.report():
             self.observer.note(Note(report.reason, Kind.RUN_ENDING))
@@ -132,11 +133,13 @@ class EvaluationCallback(Callback):
             raise
         except Exception as error:
             failure = str(error) if isinstance(error, AnimaError) else f"{first_line(error)}."
-            failure = "It ran out of memory; lower evaluation_size." if is_out_of_memory(error) else failure
+            failure = say("It ran out of memory; lower evaluation_size.") if is_out_of_memory(error) else failure
             release_frames(error)
             if failure not in self._failures:
                 self._failures.add(failure)
-                self.observer.note(f"{what} was not scored, and the run goes on. {failure}")
+                self.observer.note(
+                    say("{what} was not scored, and the run goes on. {failure}", what=what, failure=failure)
+                )
         finally:
             free_device_memory()
 
@@ -145,7 +148,7 @@ class EvaluationCallback(Callback):
             return
         observer = self._between_steps(trainer)
         digest = ""
-        what = f"Step {trainer.step}"
+        what = say("Step {step}", step=trainer.step)
         with self._tolerating_failure(what):
             has_base = trainer.settings.method.has_strength or not self.board.missing(BASE)
             if trainer.distributed.is_main_process and self.record.owns(path) and has_base:
@@ -180,7 +183,7 @@ class EvaluationCallback(Callback):
 
     def _sampled(self, trainer: Trainer, prompts: Sequence[Prompt], observer: Observer) -> Iterator[Tensor]:
         for done, prompt in enumerate(prompts):
-            observer.progress("Scoring", done, len(prompts))
+            observer.progress(say("Scoring"), done, len(prompts))
             try:
                 latents = self.kit.drawing.sample(trainer, prompt, _Muted(observer))
             except (RuntimeError, MemoryError) as error:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...base.callbacks import TRAINING_STAGE
 from ...base.errors import require, require_choice
+from ...base.messages import say
 from ...base.notes import Kind, as_note
 from ...evaluation.scoring.report import Report
 from ...runs.files import best_path
@@ -111,7 +112,13 @@ class LiveRun(Callback):
         elif status in (PAUSED, STOPPED):
             self.recall(run, last_step=record.resumes_at())
             if (reached := record.last_step()) > self._step:
-                self.note(f"It had reached step {reached}, and goes on from step {self._step}, where it last saved.")
+                self.note(
+                    say(
+                        "It had reached step {reached}, and goes on from step {step}, where it last saved.",
+                        reached=reached,
+                        step=self._step,
+                    )
+                )
         else:
             self.recall(run)
             if status == FINISHED:
@@ -120,12 +127,12 @@ class LiveRun(Callback):
 
     def _note_ending(self, run: RunFolder) -> None:
         if self._step < self.outset.total:
-            self.note(f"Finished early, at step {self._step} of {self.outset.total}.")
+            self.note(say("Finished early, at step {step} of {total}.", step=self._step, total=self.outset.total))
         best = next((path.name for result, _ in run.lineage if (path := best_path(result)).exists()), "")
         if text := verdict(self._validation, best):
             self.note(text)
         if not run.final.exists():
-            self.note(f"{run.final.name} has been moved or deleted.")
+            self.note(say("{name} has been moved or deleted.", name=run.final.name))
 
     def _add(self, step: int, values: Mapping[str, Any]) -> None:
         self._step, self._rate = max(self._step, step), values.get("learning_rate", self._rate)
@@ -136,7 +143,7 @@ class LiveRun(Callback):
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         if stage != TRAINING_STAGE:
-            self._doing = f"{stage} {done}/{total}"
+            self._doing = stage + f" {done}/{total}"
         else:
             self._doing = detail if as_note(detail).kind is Kind.BETWEEN_STEPS else ""
         self._changed()
@@ -210,23 +217,23 @@ class LiveRun(Callback):
             self._asked.discard(request)
             self._taken.discard(request)
             if path:
-                self._notes.append(f"Saved {path.name}.")
+                self._notes.append(say("Saved {name}.", name=path.name))
         self._changed()
 
     def ask(self, request: str) -> None:
         """Make a request. Asking again before it is done counts once."""
         require_choice("The request", request, (*REQUESTS, PAUSE))
         with self._lock:
-            require(self.is_running, "This run is not training now. Press Run to start it.")
-            require(request == PAUSE or self.state == TRAINING, "This run has not reached its first step yet.")
-            require(request != PREVIEW or bool(self.outset.prompts), "This run has no prompts for previews.")
+            require(self.is_running, say("This run is not training now. Press Run to start it."))
+            require(request == PAUSE or self.state == TRAINING, say("This run has not reached its first step yet."))
+            require(request != PREVIEW or bool(self.outset.prompts), say("This run has no prompts for previews."))
             self._asked.add(request)
         self._changed()
 
     def ask_to_try(self, prompt: str, seed: int) -> None:
-        require(bool(prompt.strip()), "Type a prompt to try.")
+        require(bool(prompt.strip()), say("Type a prompt to try."))
         with self._lock:
-            require(self.state == TRAINING, "A prompt can be tried only while the run takes its steps.")
+            require(self.state == TRAINING, say("A prompt can be tried only while the run takes its steps."))
             self._to_try = prompt.strip(), seed
             self._asked.add(TRY)
         self._changed()

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from ...base.callbacks import TRAINING_STAGE, Observer
 from ...base.errors import duration_of
+from ...base.messages import Message, form_of, say
 from ...base.notes import Kind, Note
 from ..trainer import Trainer
 from .base import Callback
@@ -27,7 +28,7 @@ class ProgressCallback(Callback):
         trainer.observer.progress(TRAINING_STAGE, trainer.step, trainer.total_steps)
 
     def on_step_end(self, trainer: Trainer) -> None:
-        status: str = Note("skipped: NaN", Kind.BETWEEN_STEPS)
+        status: str = Note(say("skipped: {why}", why="NaN"), Kind.BETWEEN_STEPS)
         if not trainer.last_result.skipped:
             self.losses.append(trainer.last_result.loss)
             status = f"loss {fmean(self.losses[-_SMOOTHED_STEPS:]):.4f}{self.time_left}"
@@ -43,7 +44,7 @@ class BetweenSteps(Callback):
         self.total = trainer.total_steps
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        doing = Note(f"{stage.lower()} {done}/{total}", Kind.BETWEEN_STEPS)
+        doing = Note(Message(stage.lower(), form_of(stage)) + f" {done}/{total}", Kind.BETWEEN_STEPS)
         self.observer.progress(TRAINING_STAGE, self.step, self.total, doing)
 
     def note(self, message: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...base.errors import AnimaError, first_line
+from ...base.messages import say
 from ...data.media.images import to_image
 from ...runtime.memory import free_device_memory, is_out_of_memory
 from ..trainer import Trainer
@@ -28,8 +29,8 @@ class TrialCallback(Callback):
             tried = self._draw(trainer, *asked)
         except (AnimaError, RuntimeError, MemoryError) as error:
             tried = Tried(*asked, trainer.step, ())
-            why = "It does not fit in memory beside the run" if is_out_of_memory(error) else first_line(error)
-            trainer.observer.note(f"The prompt could not be drawn, and the run goes on. {why.rstrip('.')}.")
+            why = say("It does not fit in memory beside the run") if is_out_of_memory(error) else first_line(error)
+            trainer.observer.note(say("The prompt could not be drawn, and the run goes on. {why}.", why=why))
         free_device_memory()
         trainer.callbacks.on_tried(tried)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.hashing import key_of, seed_of
+from ...base.messages import say
 from ...data.batches import Batch
 from ...data.cache.building import CachedDataset
 from ...data.cache.entries import LATENTS, MASK, read_entry
@@ -112,5 +113,5 @@ class ValidationCallback(Callback):
                 noised = replace(batch, noise=noise, sigma=batch.sigma + sigma)
                 losses = trainer.engine.infer(partial(FlowLoss().losses, trainer.denoiser, noised))
                 total += float(losses[: len(own)].sum())
-            observer.progress("Validating", done, len(self.batches))
+            observer.progress(say("Validating"), done, len(self.batches))
         return distributed.sum(total) / (len(SIGMAS) * sum(map(len, self.batches)))

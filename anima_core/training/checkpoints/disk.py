@@ -11,6 +11,7 @@ from pathlib import Path
 from ...base.callbacks import Observer, stop_if_asked
 from ...base.errors import AnimaError, amount_of, require
 from ...base.files import WriteError
+from ...base.messages import say
 from ...base.paths import user_cache_folder
 from ..distributed.context import DistributedContext
 from ..schedule import Schedule
@@ -38,8 +39,13 @@ def check_room(
     free = free_room(folder)
     require(
         free >= result_bytes,
-        f"The disk of {folder} has {amount_of(free)} free, and the result needs {amount_of(result_bytes)}. "
-        "Make room, or choose another output folder.",
+        say(
+            "The disk of {folder} has {size} free, and the result needs {result_bytes}. Make room, or "
+            "choose another output folder.",
+            folder=folder,
+            size=amount_of(free),
+            result_bytes=amount_of(result_bytes),
+        ),
     )
     epochs = (saving.every_epochs or 0) * schedule.per_epoch
     rules = (saving.every_steps, saving.keep_steps), (epochs, (saving.keep_epochs or 0) * epochs)
@@ -47,8 +53,13 @@ def check_room(
     needed = (1 + max(min(checkpoints, saving.keep_last or checkpoints), 0)) * result_bytes + parameters * _STATE_BYTES
     if free < needed:
         note(
-            f"The disk of {folder} has {amount_of(free)} free, and the result, the checkpoints and the training state "
-            f"need about {amount_of(needed)}. Make room, or keep fewer checkpoints."
+            say(
+                "The disk of {folder} has {size} free, and the result, the checkpoints and the training state "
+                "need about {needed}. Make room, or keep fewer checkpoints.",
+                folder=folder,
+                size=amount_of(free),
+                needed=amount_of(needed),
+            )
         )
 
 
@@ -67,7 +78,13 @@ def save_somewhere(
             if not _waited_for_room(path.parent, size, failure, observer, distributed):
                 raise failure from None
         else:
-            raise AnimaError(f"{failure} The finished weights are in {rescued}. Move them from there.")
+            raise AnimaError(
+                say(
+                    "{failure} The finished weights are in {rescued}. Move them from there.",
+                    failure=failure,
+                    rescued=rescued,
+                )
+            )
 
 
 def _waited_for_room(
@@ -78,7 +95,13 @@ def _waited_for_room(
 
     if not is_full():
         return False
-    observer.note(f"{failure} The run is finished, and waits until {amount_of(size)} are free there.")
+    observer.note(
+        say(
+            "{failure} The run is finished, and waits until {size} are free there.",
+            failure=failure,
+            size=amount_of(size),
+        )
+    )
     while is_full():
         stop_if_asked(observer)
         time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -13,6 +13,7 @@ from ...base.callbacks import Observer
 from ...base.errors import AnimaError, require
 from ...base.files import may_write, numbered, sweep
 from ...base.locks import locked
+from ...base.messages import say
 from ...base.notes import Kind, Note
 from ...data.sources.outputs import PREVIEW_FOLDER
 from ...runs.files import metadata_of, preview_files, steps_in, weight_files
@@ -25,7 +26,7 @@ from ..identity import Identity
 from ..schedule import Schedule
 from .portable import HELD_OUT, Portable, differences, is_same_run
 
-TO_GO_ON = "To train it further, set another number of steps."
+TO_GO_ON = say("To train it further, set another number of steps.")
 
 
 class OutputPaths(NamedTuple):
@@ -96,19 +97,27 @@ def _is_own(run: RunRecord, identity: Identity, portable: Portable) -> bool:
 def _why_anew(runs: list[RunRecord], identity: Identity, portable: Portable, total: int) -> str:
     for run in runs:
         if run.state.exists() and not metadata_of(run.state):
-            return f"{run.state.name} cannot be read"
+            return say("{name} cannot be read", name=run.state.name)
         if _is_own(run, identity, portable):
             for path in (run.state, run.saved):
                 if steps_in(run.own_metadata(path)) > total:
-                    return f"{path.name} is past step {total} already, and a run cannot go back"
-            return f"{run.result.name if run.saved.exists() else run.result.stem} has no {run.state.name} to go on from"
+                    return say(
+                        "{name} is past step {total} already, and a run cannot go back", name=path.name, total=total
+                    )
+            return say(
+                "{text} has no {name} to go on from",
+                text=run.result.name if run.saved.exists() else run.result.stem,
+                name=run.state.name,
+            )
     for run in reversed(runs):
         since = "the export" if run.is_waiting else run.result.stem
         if run.portable and portable:
-            return f"since {since}, {differences(portable, run.portable)}"
+            return say("since {since}, {differences}", since=since, differences=differences(portable, run.portable))
         if run.recipe:
-            return f"since {since}, {identity.differences(run.recipe, run.images)}"
-    return "other files have the name"
+            return say(
+                "since {since}, {differences}", since=since, differences=identity.differences(run.recipe, run.images)
+            )
+    return say("other files have the name")
 
 
 def _to_continue(runs: list[RunRecord], identity: Identity) -> Path | None:
@@ -124,10 +133,16 @@ def _finished(own: list[RunRecord], form: str, total: int) -> OutputPaths | None
         if total not in (step, planned):
             continue
         if run.status != FINISHED and planned == total and _state_step(run) == step:
-            message = f"{run.saved.name} is saved. Making up for what its stop cut short."
+            message = say("{name} is saved. Making up for what its stop cut short.", name=run.saved.name)
             return OutputPaths(replace(run, status=TRAINING), False, run.state, message, step if step < total else None)
-        early = f"This run was finished early, at step {step} of {total}: {run.saved}. {TO_GO_ON}"
-        message = early if step < total else f"This run is already finished: {run.saved}"
+        early = say(
+            "This run was finished early, at step {step} of {total}: {saved}. {to_go_on}",
+            step=step,
+            total=total,
+            saved=run.saved,
+            to_go_on=TO_GO_ON,
+        )
+        message = early if step < total else say("This run is already finished: {saved}", saved=run.saved)
         return OutputPaths(run, True, None, Note(message, Kind.RUN_ENDING))
     return None
 
@@ -145,13 +160,28 @@ def _going_on(run: RunRecord, new: RunRecord, runs: list[RunRecord]) -> OutputPa
         record.identity = new.identity
         record.portable = run.portable and (new.portable or run.portable)
         return OutputPaths(
-            record, False, run.state, f"Resuming {run.result.stem} from step {step} of {total}.", ends_at
+            record,
+            False,
+            run.state,
+            say("Resuming {stem} from step {step} of {total}.", stem=run.result.stem, step=step, total=total),
+            ends_at,
         )
     record = _placed(replace(new, parent=run.id, first_step=step, revision=run.revision), runs)
-    doing = f"Saving {run.saved.name} anew" if is_done else f"Extending {run.saved.name} from step {step} to {total}"
+    doing = (
+        say("Saving {name} anew", name=run.saved.name)
+        if is_done
+        else say("Extending {name} from step {step} to {total}", name=run.saved.name, step=step, total=total)
+    )
     if not ended:
-        doing = f"Another file has taken {run.result.stem}'s name. Resuming it from step {step} of {total}"
-    return OutputPaths(record, False, run.state, f"{doing}, as {record.result.name}.", ends_at)
+        doing = say(
+            "Another file has taken {stem}'s name. Resuming it from step {step} of {total}",
+            stem=run.result.stem,
+            step=step,
+            total=total,
+        )
+    return OutputPaths(
+        record, False, run.state, say("{doing}, as {name}.", doing=doing, name=record.result.name), ends_at
+    )
 
 
 def _with_changed_data(run: RunRecord, new: RunRecord, runs: list[RunRecord], identity: Identity) -> OutputPaths:
@@ -160,18 +190,34 @@ def _with_changed_data(run: RunRecord, new: RunRecord, runs: list[RunRecord], id
     why = identity.differences(run.recipe, run.images)
     require(
         identity.differs_only_in_data(run.recipe) and step < new.planned_steps,
-        f"{run.result.stem} cannot resume from step {step} of {new.planned_steps}: {why}. Undo that, or press Run to "
-        "train from the beginning.",
+        say(
+            "{stem} cannot resume from step {step} of {planned_steps}: {why}. Undo that, or press Run to "
+            "train from the beginning.",
+            stem=run.result.stem,
+            step=step,
+            planned_steps=new.planned_steps,
+            why=why,
+        ),
     )
     record = _placed(replace(new, parent=run.id, first_step=step), runs)
-    message = f"Since {run.result.stem} stopped, {why}. It goes on from step {step} with that, as {record.result.stem}."
+    message = say(
+        "Since {stem} stopped, {why}. It goes on from step {step} with that, as {result}.",
+        stem=run.result.stem,
+        why=why,
+        step=step,
+        result=record.result.stem,
+    )
     return OutputPaths(record, False, run.state, message)
 
 
 def _from_elsewhere(paths: OutputPaths, run: RunRecord, identity: Identity, portable: Portable) -> OutputPaths:
     before = run.recipe.get("precision")
     now = identity.recipe["precision"]
-    change = "" if before in (None, now) else f" It was trained in {before} so far, and continues in {now}."
+    change = (
+        ""
+        if before in (None, now)
+        else say(" It was trained in {before} so far, and continues in {now}.", before=before, now=now)
+    )
     is_alike = run.portable.get(HELD_OUT) == portable[HELD_OUT]
     return paths._replace(message=paths.message + change, validates_alike=is_alike)
 
@@ -227,7 +273,7 @@ def find_output_paths(
         return OutputPaths(record)
     earlier = [run for run in runs if run.id != record.id]
     why = _why_anew(earlier, identity, portable, total)
-    message = f"This starts as a new run, {record.result.stem}: {why}."
+    message = say("This starts as a new run, {stem}: {why}.", stem=record.result.stem, why=why)
     if not own and (weights := _to_continue(earlier, identity)):
         offer = f"To go on from its last weights instead, stop this, and add --network_weights {weights}"
         message = Note(f"{message} {offer}", Kind.DATA_CHANGED, [weights.name], message)
@@ -236,7 +282,7 @@ def find_output_paths(
 
 def choosing_names(folder: Path, observer: Observer) -> AbstractContextManager[bool]:
     """One lock for all names, because `a` may want the paths of `a_2`."""
-    return locked(folder / ".runs.claim", observer, "starting a run")
+    return locked(folder / ".runs.claim", observer, say("starting a run"))
 
 
 @contextmanager
@@ -252,7 +298,7 @@ def claim_output_paths(
     """Find the run's paths, keep its name locked, and record how it ends."""
     folder = schedule.settings.output.folder
     name = schedule.settings.output.name
-    with locked(name_lock(folder, name), observer, f"training under the name {name}") as is_locked:
+    with locked(name_lock(folder, name), observer, say("training under the name {name}", name=name)) as is_locked:
         if not is_locked:
             observer.note(
                 f"{folder} cannot be locked. Start no second run under the name {name} while this one trains, or they "

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...base.callbacks import ignore
+from ...base.messages import joined, say
 from ...data.batches import Batch
 from ...families.contract import Family
 from ...pipeline.denoiser import Denoiser
@@ -35,7 +36,10 @@ def with_compile_decided(
         compiles = is_long and not settings.memory.fused_backward and backend_of(denoiser.device).has_triton()
     if compiles and (missing := missing_on_windows()):
         note(
-            f"The run is not compiled, which would make it faster. On Windows that also needs {' and '.join(missing)}."
+            say(
+                "The run is not compiled, which would make it faster. On Windows that also needs {names}.",
+                names=joined(say(" and "), missing),
+            )
         )
         compiles = False
     return replace(settings, memory=replace(settings.memory, compile=compiles))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ...base.messages import say
 from ...runtime.attention.trial import Shape
 from ...runtime.counting import bytes_of
 from ...runtime.plans import MemoryPlan
@@ -25,10 +26,10 @@ _CHUNKED_COST = 8
 """Chunked attention computes in fp32, and writes its scores out."""
 _SECONDS_PER_BLOCK, _COPIED_PER_SECOND, _UPDATED_PER_SECOND = 0.04, 2e9, 5e8
 """For a slow CPU's Python, a PCIe 3.0 x4 link and the slowest optimizer."""
-_ADVICE = (
-    "Another program may be using the GPU, or its VRAM may be spilling into RAM. Close that program, or stop the run "
-    "and resume it with a lower memory_limit_gb. On Windows, set CUDA - Sysmem Fallback Policy to Prefer No Sysmem "
-    "Fallback in NVIDIA's control panel."
+_ADVICE = say(
+    "Another program may be using the GPU, or its VRAM may be spilling into RAM. Close that "
+    "program, or stop the run and resume it with a lower memory_limit_gb. On Windows, set CUDA - "
+    "Sysmem Fallback Policy to Prefer No Sysmem Fallback in NVIDIA's control panel."
 )
 
 
@@ -76,11 +77,15 @@ class Pace:
 
     def _complaint(self, earlier: Sequence[float], seconds: float, work: Workload | None) -> str:
         if len(earlier) >= _MIN_STEPS and seconds >= _SLOWER * (usual := statistics.median(earlier)):
-            return f"Steps have slowed from {usual:.2g} s to {seconds:.2g} s."
+            return say("Steps have slowed from {usual:.2g} s to {seconds:.2g} s.", usual=usual, seconds=seconds)
         if work and work.flops and self._matmul_rate and seconds > work.other_seconds:
             rate = self._matmul_rate()
             if seconds > work.slowest_sound(rate):
-                return f"Steps take {seconds:.2g} s, and this GPU needs {work.flops / rate:.2g} s for their matmuls."
+                return say(
+                    "Steps take {seconds:.2g} s, and this GPU needs {flops:.2g} s for their matmuls.",
+                    seconds=seconds,
+                    flops=work.flops / rate,
+                )
         return ""
 
     def record(self, kind: Hashable, seconds: float, work: Workload | None = None) -> None:
@@ -92,7 +97,7 @@ class Pace:
             self._slow += 1
             if self._slow == _STEPS_IN_A_ROW:
                 self.has_warned = True
-                self._note(f"{complaint} {_ADVICE}")
+                self._note(complaint + " " + _ADVICE)
         else:
             earlier.append(seconds)
             self._slow = 0

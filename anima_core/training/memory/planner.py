@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...base.errors import AnimaError, Cancelled, amount_of, cleaning_up, first_line
+from ...base.messages import say
 from ...base.notes import Kind, Note
 from ...data.batches import Batch
 from ...pipeline.denoiser import Denoiser
@@ -54,17 +55,23 @@ def out_of_memory_error(
     settings: TrainSettings, device: torch.device, distributed: DistributedContext, has_clips: bool
 ) -> AnimaError:
     asked = settings.memory
-    remedy = "Free some"
+    remedy = say("Free some")
     if asked.gradient_checkpointing is False or asked.checkpointed_blocks is not None:
-        remedy = "Leave gradient checkpointing to the planner"
+        remedy = say("Leave gradient checkpointing to the planner")
     elif asked.streamed_blocks is not None and settings.method.freezes_model and memory.has_own_memory(device):
-        remedy = "Leave blocks_to_swap to the planner"
+        remedy = say("Leave blocks_to_swap to the planner")
     elif not (asked.gradient_checkpointing or retries(asked, distributed)):
-        remedy = "Turn on gradient checkpointing"
+        remedy = say("Turn on gradient checkpointing")
     lighter = "" if settings.method.freezes_model else ", or choose bf16 weights, Adafactor and the fused backward pass"
     return AnimaError(
-        f"The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller one: lower the "
-        f"batch size{(', the number of frames' if has_clips else '')} or the resolution{lighter}."
+        say(
+            "The device {device} ran out of memory. {remedy}, and the run resumes. Or start a smaller "
+            "one: lower the batch size{frames} or the resolution{lighter}.",
+            device=device,
+            remedy=remedy,
+            frames=say(", the number of frames") if has_clips else "",
+            lighter=lighter,
+        )
     )
 
 
@@ -136,7 +143,7 @@ class Planner:
             costs = survey(self.family, self.model, batch, self.settings, self.dtype, parts, self.shards, self.device)
             costs.peak(self.plans[0])
         except (RuntimeError, TypeError, NotImplementedError) as error:
-            self.note(f"This model's memory cannot be counted in advance ({first_line(error)}).")
+            self.note(say("This model's memory cannot be counted in advance ({cause}).", cause=first_line(error)))
             return None
         return replace(costs, between_steps=max(costs.between_steps, for_previews))
 
@@ -147,28 +154,32 @@ class Planner:
         return self.costs.first_within(plans, max_bytes)
 
     def _described(self, plan: MemoryPlan) -> str:
-        about = f". It takes about {amount_of(self.costs.peak(plan))}" if self.costs else ""
+        about = say(". It takes about {size}", size=amount_of(self.costs.peak(plan))) if self.costs else ""
         return plan.describe(len(self.arrangement.blocks)) + about
 
     def _announce(self, plan: MemoryPlan, free: float | None) -> None:
         asked = self.settings.memory
         depth = len(self.arrangement.blocks)
-        of_free = f" of {amount_of(free)} free" if free is not None and self.costs else ""
-        speed = f"Attention is {self.kernel.name}, in {name_of(self.dtype)}" + (
-            ", and blocks are compiled" if asked.compile else ""
+        of_free = say(" of {size} free", size=amount_of(free)) if free is not None and self.costs else ""
+        speed = say("Attention is {name}, in {dtype}", name=self.kernel.name, dtype=name_of(self.dtype)) + (
+            say(", and blocks are compiled") if asked.compile else ""
         )
-        description = f"{self._described(plan)}{of_free}. {speed}."
+        description = say("{plan}{of_free}. {speed}.", plan=self._described(plan), of_free=of_free, speed=speed)
         self.on_plan(description)
-        self.note(Note(f"Memory plan: {description}", Kind.MEMORY_PLAN))
+        self.note(Note(say("Memory plan: {plan}", plan=description), Kind.MEMORY_PLAN))
         if free is None or not self.costs:
             return
         left_alone = MemorySettings(compile=asked.compile).plans(depth, self.can_offload, self.can_stream)
         own = self._first_within(left_alone, free * USABLE)
         if self.costs.peak(plan) > free * USABLE:
-            remedy = "Leave the memory settings to the planner" if own not in self.plans else "Close other programs"
-            self.note(f"That may not fit. {remedy}, or use smaller batches, images or previews.")
+            remedy = (
+                say("Leave the memory settings to the planner")
+                if own not in self.plans
+                else say("Close other programs")
+            )
+            self.note(say("That may not fit. {remedy}, or use smaller batches, images or previews.", remedy=remedy))
         elif own.checkpointed < plan.checkpointed or own.streamed < plan.streamed:
-            self.note(f"Left to the planner, the same run would be faster, with {own.describe(depth)}.")
+            self.note(say("Left to the planner, the same run would be faster, with {plan}.", plan=own.describe(depth)))
 
     def _shapes_of(self, batch: Batch) -> list[Shape]:
         """The shapes of one block's attention. Empty for a model that cannot run on the meta device."""
@@ -214,8 +225,8 @@ class Planner:
             raise error
         memory.release_frames(error)
         plan = self._first_within(later, self.costs.peak(self.plan) * _STEP_DOWN) if self.costs else later[0]
-        self.on_plan(f"{self._described(plan)}.")
-        self.note(f"The device ran out of memory, so the run goes on with {self._described(plan)}.")
+        self.on_plan(self._described(plan) + ".")
+        self.note(say("The device ran out of memory, so the run goes on with {plan}.", plan=self._described(plan)))
         return plan
 
     def _prepared(self, batch: Batch) -> Batch:
