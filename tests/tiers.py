@@ -35,6 +35,7 @@ FIRST_CASE_ONLY = """
     test_the_process_is_restored_after_success_cancel_and_out_of_memory
     test_the_stock_loader_applies_our_lora_as_the_trainer_did
     test_the_stock_nodes_apply_an_lllite
+    test_the_way_from_a_folder_to_a_zip_is_translated
     test_training_starts_from_an_existing_adapter
 """.split()
 """The starts of tests' names. Their other cases are exhaustive."""

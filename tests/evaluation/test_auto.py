@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 import torch
@@ -231,6 +232,19 @@ def test_a_subfolder_of_one_word_is_an_outfit(planned, tmp_path):
     found = {item.path.stem: (item.texts()[0], item.repeats) for item in scan(run.sources).items}
     assert found == dict.fromkeys("acde", ("zuno, hat", 1)) | {"b": ("zuno, maid, hat", 3), "f": ("zuno, 制服, hat", 1)}
     assert '"zuno, maid"' in notes[0] and len(planned(tmp_path / "in", "concept")[0].sources) == 3
+
+
+def test_names_triggers_and_captions_may_be_chinese_japanese_or_korean(auto, files, places, keys, tmp_path):
+    folder = tmp_path / "私の 图片"
+    for name in (normalize("NFD", "メイド服"), "画像", "截图2", "사진"):
+        for image in draw_pictures(folder / name, 1, seed=name).glob("*.png"):
+            image.with_suffix(".txt").write_text("빨간 집, 白色背景に立つ。", encoding="utf-8")
+    given = {"steps": 1, "keys": keys, "force": True, "one_subject": True}
+    result = auto_lora(Request(folder, "character", normalize("NFD", "ガブ리"), **given), FileModels(files), places)
+    assert set(result.report.base.likeness_by_trigger) == {"ガブ리", "ガブ리, メイド服"}
+    archive = zipfile.ZipFile(result.zip)
+    assert "ガブ리/ガブ리.safetensors" in archive.namelist()
+    assert "`ガブ리, メイド服`" in archive.read("ガブ리/README.md").decode()
 
 
 def test_scores_and_the_card_use_an_outfit_with_its_character(auto, shared, tmp_path):

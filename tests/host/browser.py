@@ -20,7 +20,7 @@ _NODE = "app.graph.nodes.find((node) => node.type === kind || node.title === kin
 class Canvas:
     def __init__(self, browser, host, size=(1400, 900), **settings):
         self.host, self.errors, self.requests = host, [], []
-        usual = {"Comfy.VueNodes.Enabled": False, "Comfy.ColorPalette": "dark"}
+        usual = {"Comfy.VueNodes.Enabled": False, "Comfy.ColorPalette": "dark", "Comfy.Locale": "en"}
         host.call("/settings", QUIET | usual | settings)
         self.context = browser.new_context(viewport={"width": size[0], "height": size[1]})
         self.page = self.context.new_page()

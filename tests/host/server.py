@@ -77,7 +77,7 @@ class Host:
     def __init__(self, base):
         self.base, self.log_file = base, base / "host.log"
         pack = base / "custom_nodes/anima-nodes"
-        for name in ("anima_core", "nodes", "workflows"):
+        for name in ("anima_core", "locales", "nodes", "workflows"):
             shutil.copytree(ROOT / name, pack / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("__init__.py", "pyproject.toml"):
             shutil.copy(ROOT / name, pack)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,9 @@ _TRIGGER = re.compile(r"[^\W\d_][\w-]+")
 _NO_OUTFIT = re.compile(
     r"(images?|imgs?|pics?|pictures?|photos?|dcim|camera|screen(shot|cap)s?|frames|stills|fan_?art|official|downloads?"
     r"|batch|part|page|set|data|dataset|train(ing)?|raw|originals?|crop(s|ped)?|upscaled|edited|good|best|new|old|extra"
-    r"|more|misc|others?|folder|faces?|close-?ups?|portraits?|pixiv|twitter|\w*booru)[\d_-]*",
+    r"|more|misc|others?|folder|faces?|close-?ups?|portraits?|pixiv|twitter|\w*booru"
+    r"|图片|图像|照片|截图|素材|原图|训练集|数据集|其他|新建文件夹|画像|写真|イラスト|スクショ|学習用|その他|新しいフォルダー?"
+    r"|이미지|사진|그림|짤|스크린샷|원본|학습용|기타|새폴더)[\d_-]*",
     re.IGNORECASE,
 )
 
@@ -91,7 +94,7 @@ def _with_outfits(source: Source, dataset: Dataset) -> list[Source]:
     sources = [replace(source, folder=root, subfolders=False)] if any(len(parts) == 1 for parts in places) else []
     for name in names:
         named = readings[name].named if name in readings else None
-        word = named[2] if named else name
+        word = unicodedata.normalize("NFC", named[2] if named else name)  # macOS stores kana and Hangul in parts
         inner = replace(source, folder=root / name, repeats=source.repeats * (int(named[1]) if named else 1))
         if _TRIGGER.fullmatch(word) and not _NO_OUTFIT.fullmatch(word) and word.lower() != trigger.lower():
             inner = replace(inner, captions=replace(source.captions, trigger=f"{trigger}, {word}"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +24,7 @@ _MAX_NAME = 40
 
 def name_for(kind: str, trigger: str) -> str:
     """Name a LoRA after its trigger. A folder's name may be private, and this one is published."""
-    name = re.sub(r"[^\w-]+", "_", trigger)[:_MAX_NAME].strip("_-")
+    name = re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", trigger))[:_MAX_NAME].strip("_-")
     try:
         require_file_name(say("The name"), name)
     except AnimaError:
@@ -58,7 +59,7 @@ class Request:
     def __post_init__(self) -> None:
         require_choice("The kind", self.kind, SUBJECT_KINDS)
         require_typed(self.trigger)
-        object.__setattr__(self, "trigger", self.trigger.strip())
+        object.__setattr__(self, "trigger", unicodedata.normalize("NFC", self.trigger.strip()))
         if self.each:
             require(
                 not (self.trigger or self.name),
