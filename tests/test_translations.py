@@ -10,6 +10,7 @@ import pytest
 
 from anima_core import AnimaError
 from anima_core.base.errors import some_of
+from anima_core.base.hashing import key_of
 from anima_core.base.messages import form_of, joined, say, with_forms
 from anima_core.base.notes import Kind, Note
 
@@ -68,6 +69,13 @@ def test_no_title_or_description_has_the_hosts_message_syntax(language):
     for node in json.loads((ROOT / "locales" / language / "nodeDefs.json").read_bytes()).values():
         names = [one["name"] for one in (*node["inputs"].values(), *node["outputs"].values())]
         assert not re.search(r"[{}@|$]", " ".join([node["display_name"], node["description"], *names]))
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_changed_first_screen_or_guide_needs_a_new_translation(language):
+    first_screen = (ROOT / "README.md").read_text("utf-8").partition("To try it and test it")[0]
+    digest = key_of(first_screen, (ROOT / "docs/first-lora.md").read_text("utf-8"))[:12]
+    assert (ROOT / f"docs/languages/{language}.md").read_text("utf-8").endswith(f"<!-- English: {digest} -->\n")
 
 
 def test_a_message_is_its_english_text_and_keeps_its_form():

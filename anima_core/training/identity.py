@@ -82,8 +82,8 @@ class Identity:
                     say(
                         "{name} was {before} and is now {now}",
                         name=name,
-                        before=earlier.get(name, "not set"),
-                        now=self.recipe.get(name, "not set"),
+                        before=earlier.get(name, say("not set")),
+                        now=self.recipe.get(name, say("not set")),
                     )
                 )
         return some_of(changes) or say("the dataset changed")

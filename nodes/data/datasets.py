@@ -174,6 +174,7 @@ def sources_to_edit(node: Queued) -> list[Source]:
     known = node.known_values()
     if "kind" in known:  # Make Anima LoRA, whose other inputs are not a dataset's
         known = {name: known[name] for name in ("path", "trigger_word", "captions", "pictures") if name in known}
+        usual["upscale"] = False  # as in its recipes
     values = usual | known
     require(
         "path" in values, say("The path comes from another node, so it is not known yet. Type it to edit the dataset.")

@@ -54,7 +54,7 @@ _RULES = (
     ("body", _ending_in("ear horn tail wing skin fur fang mole freckle scar breast chest halo beard mustache")),
     ("body", r"dark-skinned .+|(cat|fox|dog|wolf|demon|dragon|rabbit) (girl|boy)"),
     ("body", _any_of("elf tan muscular animal_ear_fluff facial_mark")),
-    ("place", _ending_in("background indoor outdoor room bedroom classroom kitchen street city cityscape building")),
+    ("place", _ending_in("background indoor outdoor room bedroom kitchen street city cityscape building")),
     ("place", _ending_in("sky cloud day night sunset beach ocean water forest tree grass field mountain snow rain")),
     ("place", _ending_in("scenery nature garden park road window wall floor bed couch chair table desk")),
 )

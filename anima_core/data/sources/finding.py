@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ...base.errors import require
 from ...base.marks import MASK, marked
-from ...base.messages import say
+from ...base.messages import joined, say
 from ...base.paths import as_on_disk, folded, is_from_windows
 from ..media.image_files import image_suffixes
 from ..media.other_images import why_unread
@@ -181,7 +181,7 @@ class Finder:
             return
         others = [one for one in found if one.ending not in endings.asked]
         if len(others) == len(found):
-            used = " and ".join(sorted({one.ending for one in others} - {""}))
+            used = joined(say(" and "), sorted({one.ending for one in others} - {""}))
             instead = say(", so the {used} files are trained", used=used) if used else ""
             message = say(
                 "caption_extension is {asked}, but no image has a file with that ending{instead}",
