@@ -10,10 +10,10 @@ def comfy_entrypoint() -> object:
 
 
 def __getattr__(name: str) -> object:
-    """Give a ComfyUI that is too old an empty `NODE_CLASS_MAPPINGS`, so that it never calls `comfy_entrypoint`."""
+    """Give a ComfyUI that lacks an essential part an empty `NODE_CLASS_MAPPINGS`, so that it never calls `comfy_entrypoint`."""
     if name == "NODE_CLASS_MAPPINGS":
-        from .nodes.host.age import is_too_old
+        from .nodes.host.age import is_unusable
 
-        if is_too_old():
+        if is_unusable():
             return {}
     raise AttributeError(name)

@@ -18,6 +18,7 @@ from ...anima_core.pipeline.prompts import LONGEST_SIDE
 from ...anima_core.pipeline.shaping import shaped
 from ...anima_core.runs.folder import spread
 from .. import prompting, sockets
+from ..host import age
 from ..host.models import HostModels, Sockets
 from ..host.progress import NodeObserver
 from ..host.queueing import refusal, validate_or_raise
@@ -109,5 +110,6 @@ class AnimaCompareCheckpoints(io.ComfyNode):
             lines.append(f"{len(shown)} of {len(every)} checkpoints")
         report = "\n".join(lines)
         even = grid[:, : grid.shape[1] // 2 * 2, : grid.shape[2] // 2 * 2]  # as H.264 needs
+        age.VIDEOS.require()
         video = InputImpl.VideoFromComponents(Types.VideoComponents(even, Fraction(family.frame_rate or 1)))
         return io.NodeOutput(grid, report, f"{found.name}_checkpoints", video, ui=observer.report(report))

@@ -12,6 +12,7 @@ from ...anima_core.base.errors import require
 from ...anima_core.families.anima.context import HOST_IDS, HOST_WEIGHTS
 from ...anima_core.families.anima.tokenizers import Tokenizers, find_tokenizers
 from ...anima_core.families.padding import CONTEXT_ROWS
+from . import age
 from .encoders import Conditioning
 from .paths import tokenizer_folders
 from .weights import require_anima
@@ -42,6 +43,7 @@ def count_tokens(caption: str) -> int:
 
 def adapted(model: Any, conditioning: Conditioning) -> Conditioning:
     """Run the LLM adapter. Entries that have already been through it stay as they are."""
+    age.LLM_ADAPTER.require()
     require_anima_inputs(model, given=conditioning)
     comfy.model_management.load_models_gpu([model])
     device = model.load_device

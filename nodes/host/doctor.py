@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import comfy.model_management
-import comfy.sd
-import comfyui_version
 import torch
 from comfy.cli_args import args
 from torch import Tensor
@@ -16,6 +14,7 @@ from ...anima_core.base.callbacks import Observer
 from ...anima_core.base.encoders import EncodedText
 from ...anima_core.doctor import synthetic
 from ...anima_core.doctor.file_checks import NEGATIVE, PROMPT
+from ...anima_core.doctor.report import Check
 from ...anima_core.doctor.target import TOLERANCES, Finding, Target, relative_error
 from ...anima_core.families.anima.config import AdapterConfig, AnimaConfig
 from ...anima_core.families.anima.context import HIDDEN, HOST_IDS, HOST_WEIGHTS, IDS, WEIGHTS
@@ -25,6 +24,7 @@ from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.fitting import fitted_to
 from ...anima_core.runtime.precision import name_of
 from ...anima_core.runtime.upcasting import upcast
+from . import age
 from .device import empty_gpu
 from .encoders import OwnTextEncoder, OwnVae, codec_of
 from .model import load_model
@@ -39,10 +39,17 @@ _SIGMA = 0.5
 
 def host_facts() -> dict[str, str]:
     flags = [f"--{name.replace('_', '-')}" for name in _FLAGS if getattr(args, name, None)]
-    return {"comfyui": " ".join([comfyui_version.__version__, *flags])}
+    return {"comfyui": " ".join([age.host_version(), *flags])}
+
+
+def check_internals() -> Check:
+    problems = [feature.problem for feature in age.FEATURES if feature.faults]
+    detail = " ".join(problems) or f"ComfyUI {age.host_version()} has all that the nodes use"
+    return Check("ComfyUI's internals", not problems, detail)
 
 
 def _hosts_velocity(path: Path, noisy: Tensor, text: EncodedText) -> tuple[Tensor, torch.dtype]:
+    age.STOCK_MODEL.require()
     model = comfy.sd.load_diffusion_model(str(path))
     require_anima(model)
     comfy.model_management.load_models_gpu([model], model.memory_required(noisy.shape))

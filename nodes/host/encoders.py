@@ -28,6 +28,7 @@ from ...anima_core.families.latent_space import Codec, LatentSpace
 from ...anima_core.runtime.quantizing import OFF, require_quantization
 from ...anima_core.weights.lazy import Weights
 from ...anima_core.weights.pretrained import open_file
+from . import age
 from .paths import tokenizer_folders
 from .weights import ANY_PARAMETER, patched_weights, source_files
 
@@ -55,6 +56,7 @@ class OwnTextEncoder:
     family = ANIMA
 
     def __init__(self, path: Path, observer: Observer, quantize: str = OFF) -> None:
+        age.OWN_ENCODERS.require()
         offload = comfy.model_management.text_encoder_offload_device()
         require_quantization(quantize, comfy.model_management.text_encoder_device())
         self.path: Path | None = path
@@ -98,6 +100,7 @@ _digests: weakref.WeakKeyDictionary[Any, tuple[object, str]] = weakref.WeakKeyDi
 
 def _digest_of(patcher: Any, name: str) -> str:
     """Hash a model's patched weights. The result is cached, since reading UMT5 takes many seconds."""
+    age.WEIGHTS.require()
     if _digests.get(patcher, (None,))[0] != patcher.patches_uuid:
         _digests[patcher] = patcher.patches_uuid, patched_weights(patcher, "", name).digest()
     return _digests[patcher][1]
@@ -107,6 +110,7 @@ class StockTextEncoder:
     quantization = None
 
     def __init__(self, clip: Any) -> None:
+        age.STOCK_CLIP.require()
         tokenizers = clip.tokenize("").keys()
         family = next((family for family in known_families() if family.comfyui_tokenizers == tokenizers), None)
         if family is None:
@@ -151,6 +155,7 @@ def text_encoder_of(handle: Any, family: Family[Any] | None = None) -> OwnTextEn
 
 class StockImageEncoder:
     def __init__(self, clip_vision: Any) -> None:
+        age.WAN_MODELS.require()
         self.clip_vision = clip_vision
 
     @cached_property
@@ -172,6 +177,7 @@ class OwnVae:
         space: LatentSpace = DEFAULT_SPACE,
     ) -> None:
         """Without `weights`, `path` is opened and let go again: a `.pth` stays mapped while its weights are kept."""
+        age.OWN_ENCODERS.require()
         device = comfy.model_management.vae_device()
         offload = comfy.model_management.vae_offload_device()
         self.weights = weights

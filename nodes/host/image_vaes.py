@@ -6,13 +6,14 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import comfy.latent_formats
+import comfy
 from torch import Tensor
 
 from ...anima_core.base.errors import AnimaError, require
 from ...anima_core.base.hashing import key_of
 from ...anima_core.interop.sd_scripts.files import FLUX, SD, SDXL
 from ...anima_core.weights.tensor_file import open_weights
+from . import age
 from .encoders import vae_of
 from .weights import patched_weights, source_files
 
@@ -46,6 +47,7 @@ class StockImageCodec:
     """Gives latents as sd-scripts stores them: scaled and shifted for FLUX, and as they are for SD and SDXL."""
 
     def __init__(self, vae: Any, model: str | None) -> None:
+        age.IMAGE_VAES.require()
         origin = _origin(vae)
         require(origin != "SD3", "This is SD3's VAE. sd-scripts' files can be written for SD, SDXL, FLUX and Anima.")
         if vae.latent_channels == 16:

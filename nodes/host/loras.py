@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import comfy.lora
-import comfy.sd
+import comfy
 import torch
 
 from ...anima_core.base.errors import require
@@ -18,6 +17,7 @@ from ...anima_core.methods.lora.keys import AdapterFile, lora_tensors, require_s
 from ...anima_core.methods.lora.strengths import Strengths
 from ...anima_core.methods.lora.updates import Adapter, DoRAWeights, Update, parameter_name
 from ...anima_core.weights.lazy import Weights
+from . import age
 from .encoders import OwnTextEncoder, StockTextEncoder
 from .model import PREFIX
 from .weights import opened_model, patched_weights
@@ -39,6 +39,7 @@ def _for_comfyui(adapter: Adapter, weights: Weights) -> Adapter:
 def model_with_adapter(
     model: Any, file: AdapterFile, strengths: Strengths, note: Callable[[str], None], made_for: int = 0
 ) -> Any:
+    age.LORAS.require()
     family, weights = opened_model(model)
     skeleton = family.skeleton(weights)
     file = fitted(file, family, skeleton, note, made_for)
@@ -63,6 +64,7 @@ def text_encoder_with_adapter(handle: Any, file: AdapterFile, strengths: Strengt
         return handle
     if isinstance(handle, OwnTextEncoder):
         return handle.changed(lambda weights: text_with_adapter(weights, file, strengths, torch.float32))
+    age.LORAS.require()
     clip = handle
     family = StockTextEncoder(handle).family
     weights = patched_weights(clip.patcher, family.text_prefix.removeprefix("text_encoders."), "The text encoder")

@@ -5,14 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import comfy.ldm.common_dit
-import comfy.model_base
 import comfy.model_management
 import comfy.model_patcher
-import comfy.ops
-import comfy.patcher_extension
-import comfy.supported_models
-import comfy.weight_adapter
 import torch
 from torch import Tensor
 
@@ -28,6 +22,7 @@ from ...anima_core.runtime.attention import choose_kernel, use_kernel
 from ...anima_core.runtime.layers import Layers
 from ...anima_core.runtime.precision import compute_dtype, storage_dtype
 from ...anima_core.weights.lazy import Weights
+from . import age
 
 PREFIX = "diffusion_model."
 _LORAS, _LORA_METADATA = "anima_loras", "lora_metadata"
@@ -142,6 +137,7 @@ def load_model(
 
 
 def hosted(weights: Weights, precision: str, observer: Observer = QUIET, attention: str = "auto") -> Any:
+    age.OWN_MODEL.require()
     device = comfy.model_management.get_torch_device()
     offload = comfy.model_management.unet_offload_device()
     config = ANIMA.skeleton(weights).config

@@ -14,6 +14,7 @@ from ...anima_core.interop.comfyui.pruning import needed_canvas, needed_prompt
 from ...anima_core.runs.folder import RunFolder
 from ...anima_core.runs.record import records_named
 from ...anima_core.training.settings import OutputSettings
+from . import age
 from .queueing import Queued
 
 
@@ -66,6 +67,7 @@ def note_request(node: Queued, output: OutputSettings) -> None:
 
 def queued_as(origin: dict[str, Any]) -> Iterator[str]:
     """The ids of the running and waiting prompts that train with the same settings."""
+    age.QUEUE.require()
     for part in PromptServer.instance.prompt_queue.get_current_queue_volatile():
         for _, prompt_id, prompt, *_ in part:
             with suppress(KeyError):

@@ -9,11 +9,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import comfy.clip_vision
 import comfy.model_management
-import comfy.sample
-import comfy.samplers
-import latent_preview
 from torch import Tensor
 
 from ...anima_core import Family
@@ -22,6 +18,7 @@ from ...anima_core.base.encoders import Control
 from ...anima_core.base.errors import require
 from ...anima_core.families import DEFAULT_FAMILY
 from ...anima_core.sampling.euler import Sampler, SampleSettings
+from . import age
 from .encoders import Conditioning
 
 _EMPTY_LATENT_HINTS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
@@ -61,6 +58,9 @@ def sample(
     has_preview: bool = True,
 ) -> dict[str, Any]:
     """Sample a LATENT."""
+    age.SAMPLING.require()
+    import latent_preview
+
     sampler = family.sampler
     channels = family.latent_space.channels
     hints = {key: latent[key] for key in _EMPTY_LATENT_HINTS if key in latent}
@@ -92,6 +92,7 @@ def with_control(family: Family[Any], conditioning: Conditioning, control: Contr
     """Add a start image or control image to each entry, as the stock nodes would."""
     added = family.control_to_comfyui(control)
     if (features := added.get("clip_vision_output")) is not None:
+        age.WAN_MODELS.require()
         output = added["clip_vision_output"] = comfy.clip_vision.Output()
         output.penultimate_hidden_states = features
     return [[rows, extras | added] for rows, extras in conditioning]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import comfy.weight_adapter
+import comfy
 import torch
 from torch import Tensor
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import comfy.model_base
+import comfy
 
 from ...anima_core.base.errors import require
 from ...anima_core.families.wan.family import WAN, WAN_5B, Wan
+from . import age
 from .encoders import Conditioning
 
 _NO_START = {
@@ -18,6 +19,7 @@ _NO_START = {
 
 def checked_wan_family(model: Any, **conditionings: Conditioning) -> Wan:
     """Check that the conditionings fit the model, and return its family."""
+    age.WAN_MODELS.require()
     kind = type(model.model).__name__
     require(isinstance(model.model, comfy.model_base.WAN21), f"This node needs a Wan model, but was given {kind}.")
     dit = model.model.diffusion_model

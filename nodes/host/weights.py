@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import comfy.lora
-import comfy.model_base
-import comfy.sd
+import comfy
 import torch
 from torch import Tensor
 
@@ -22,6 +20,7 @@ from ...anima_core.families.anima.family import ANIMA
 from ...anima_core.runs.files import metadata_of
 from ...anima_core.weights.lazy import PLAIN_DTYPES, Entry, Weights
 from ...anima_core.weights.tensor_file import SUFFIX, open_weights
+from . import age
 from .model import PREFIX, HostedDiT, load_model, require_fitting_loras
 from .sharing import parts_of, shared
 
@@ -55,6 +54,7 @@ def _require_whole(model: Any) -> None:
 
 
 def require_anima(model: Any) -> None:
+    age.WEIGHTS.require()
     kind = type(model.model).__name__
     require(isinstance(model.model, comfy.model_base.Anima), f"This node needs an Anima model, but was given {kind}.")
     if not isinstance(model.model.diffusion_model, HostedDiT):
@@ -85,6 +85,7 @@ def patched_weights(
 
     `model_state_dict` is no use here: after sampling it holds whichever LoRA was applied last.
     """
+    age.WEIGHTS.require()
     require(
         not patcher.injections and not patcher.hook_patches,
         f"{name} carries a bypass LoRA or a hook, which is not part of its weights. Use the plain LoRA loader.",
@@ -111,6 +112,7 @@ def patched_weights(
 
 def opened_model(model: Any, dtype: torch.dtype | None = None) -> tuple[Family[Any], Weights]:
     """Find a MODEL's family and weights, as `open_model` does for a file."""
+    age.WEIGHTS.require()
     name = next((path.name for path in source_files(model)), "The model")
     files = source_files(model)[:1]
     if isinstance(model.model, comfy.model_base.Anima):
@@ -141,11 +143,15 @@ def copied_bytes(model: Any, weights: Weights, is_quantized: bool) -> int:
 
 
 def load_checkpoint(family: Family[Any], path: Path, observer: Observer) -> Any:
-    return load_model(path, None, "auto", observer) if family is ANIMA else comfy.sd.load_diffusion_model(str(path))
+    if family is ANIMA:
+        return load_model(path, None, "auto", observer)
+    age.STOCK_MODEL.require()
+    return comfy.sd.load_diffusion_model(str(path))
 
 
 def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
     """Return a new MODEL with the LoRA, as the stock LoRA loader would."""
+    age.LORAS.require()
     patched = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0.0)[0]
     patched.set_attachments("lora_metadata", dict(lora.metadata))
     return patched
@@ -153,5 +159,6 @@ def with_lora(model: Any, lora: Weights, tensors: dict[str, Tensor]) -> Any:
 
 def metadata_of_model(model: Any) -> Mapping[str, str]:
     """That of the LoRA that was applied last, or else of the model's file."""
+    age.WEIGHTS.require()
     files = source_files(model)
     return model.get_attachment("lora_metadata") or (metadata_of(files[0]) if files else {})

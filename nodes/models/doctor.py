@@ -61,12 +61,14 @@ class AnimaDoctor(io.ComfyNode):
             return "It should show a red star"
 
         def with_files(target: Target) -> Checks:
-            target.report.system |= doctor.host_facts()
             checks = file_checks(files, partial(doctor.draw, files, target.observer), keep, target)
             return checks | (
                 {"forward pass": partial(doctor.compare_forward, files.model, target)} if files.model else {}
             )
 
         empty_gpu()
-        text = diagnose(str(host_device()), NodeObserver(), with_files, stand_ins(files)).as_text()
+        report = diagnose(str(host_device()), NodeObserver(), with_files, stand_ins(files))
+        report.system |= doctor.host_facts()
+        report.checks.append(doctor.check_internals())
+        text = report.as_text()
         return io.NodeOutput(text, images[0], ui=ui.PreviewText(text))

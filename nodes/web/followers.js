@@ -1,7 +1,7 @@
 /** The nodes after a trainer show the results of the run in its panel, also in a new tab and after a restart. */
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { showWithoutJob } from "./jobs.js";
 
 const nextOf = (node) => (node.outputs ?? []).flatMap((_, slot) => node.getOutputNodes(slot) ?? []);
 
@@ -21,6 +21,6 @@ export function showOnFollowers(trainer, run) {
     const restored = { ...OUTPUTS[node.comfyClass](run), anima_run: [run.name ?? ""], anima_restored: true };
     const isItsOwn = shown?.anima_run?.[0] === run.name && !shown.anima_restored;
     if (isItsOwn || JSON.stringify(shown) === JSON.stringify(restored)) continue;
-    api.dispatchCustomEvent("executed", { node: node.id, display_node: node.id, output: restored });
+    showWithoutJob(node, restored);
   }
 }

@@ -9,6 +9,7 @@ import { ExportLink, exportNodeOf } from "./exported.js";
 import { showOnFollowers } from "./followers.js";
 import * as format from "./format.js";
 import { Gallery } from "./gallery.js";
+import { queueInstead } from "./jobs.js";
 import { resume } from "./resuming.js";
 import { RunList } from "./runs.js";
 import { Recommendation, ScoreChart } from "./scores.js";
@@ -240,7 +241,7 @@ class Panel {
     if (!exportNodeOf(this.node)) return app.queuePrompt(0);
     const prompt = await app.graphToPrompt();
     delete prompt.output[this.node.id]?.inputs.export;
-    return api.queuePrompt(0, prompt);
+    return queueInstead(prompt);
   }
 
   /** The file may have gone since it was shown. The panel then says so. */

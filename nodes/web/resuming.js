@@ -1,8 +1,8 @@
 /** Resume queues a run's recorded nodes, and those that follow its trainer on the open canvas. */
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { unusedName } from "./configs.js";
+import { queueInstead } from "./jobs.js";
 
 const sourcesOf = (node) => Object.values(node.inputs).filter(Array.isArray).map(([id]) => id);
 
@@ -33,6 +33,6 @@ export async function resume(own, run, hasItsName) {
   const output = isOpen ? withFollowers(own, open) : own.output;
   const trainer = output[own.node];
   output[own.node] = { ...trainer, _meta: { ...trainer._meta, anima_resume: run } };
-  await api.queuePrompt(0, { output, workflow: own.workflow });
+  await queueInstead({ output, workflow: own.workflow });
   return isOpen;
 }

@@ -1,6 +1,5 @@
 /** A slider of Tune Anima LoRA redraws its images when it comes to rest. */
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
 import { warn } from "./server.js";
@@ -9,7 +8,7 @@ const REST_MS = 500;
 
 /** Only this node runs, and not a trainer that is in the same workflow. */
 async function redraw(node) {
-  await api.queuePrompt(0, await app.graphToPrompt(), { partialExecutionTargets: [`${node.id}`] });
+  await app.queuePrompt(0, 1, [`${node.id}`]);
 }
 
 export function redrawOnSliders(node) {

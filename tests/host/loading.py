@@ -36,10 +36,11 @@ def main(pack, base):
     for name in first["nodes"]:
         del host.NODE_CLASS_MAPPINGS[name]
     age = next(module for name, module in sys.modules.items() if name.endswith("nodes.host.age"))
-    age._NEEDS["comfy.model_base"] = "SomethingNewer"
-    age.is_too_old.cache_clear()
+    faults = [fault for feature in age.FEATURES for fault in feature.faults]
+    age.ESSENTIALS = age.Feature(age.ESSENTIALS.title, {"comfy.model_base": "SomethingNewer"})
+    age.is_unusable.cache_clear()
     versions = {one.name.lower().replace("_", "-"): one.version for one in importlib.metadata.distributions()}
-    print(json.dumps({"first": first, "needing_more": load(), "versions": versions}))
+    print(json.dumps({"first": first, "needing_more": load(), "versions": versions, "faults": faults}))
 
 
 if __name__ == "__main__":

@@ -105,6 +105,7 @@ class Host:
             env = {**os.environ, "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false", "PYTHONUNBUFFERED": "1"}
             self.process = subprocess.Popen(command, cwd=HOST_DIR, stdout=log, stderr=log, env=env)
         self.wait_for(self._answers, 300)
+        self.version = self.call("/system_stats")["system"]["comfyui_version"]
         self.schemas = self.call("/object_info")
         assert "AnimaLoader" in self.schemas, self.log()
 

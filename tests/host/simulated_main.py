@@ -11,6 +11,7 @@ from pathlib import Path
 def main():
     sys.path[0] = str(Path(__file__).parents[1])
     import torch._dynamo  # noqa: F401  (it must see the real functions)
+    from host.simulated_aimdo import simulate_aimdo
     from simulated import MACHINES, Simulation
 
     simulation, run = Simulation(MACHINES[sys.argv[1]]), threading.Thread.run
@@ -22,6 +23,8 @@ def main():
         with simulation.computing():
             return run(thread)
 
+    if "--enable-dynamic-vram" in sys.argv:
+        simulate_aimdo()
     sys.path[0], sys.argv[:2], threading.Thread.run = os.getcwd(), ["main.py"], run_on_gpu
     with simulation.answering():
         runpy.run_path("main.py", run_name="__main__")

@@ -11,6 +11,7 @@ from anima_core.interop.run_file import read_run_file
 from tools.workflows.schema import WIDGET_TYPES, inputs_of
 
 from ..helpers import ROOT, draw_pictures, put, random_lora
+from ..interop.importers.configs import edited, pipe, toolkit
 from .graphs import MINIATURE
 
 pytestmark = pytest.mark.host
@@ -276,6 +277,22 @@ def test_another_trainers_config_comes_with_its_report(host, folder, name):
     dropped = Dropped(host, json.dumps(config), "one.json", concepts_json=json.dumps([{"path": str(folder)}]))
     assert (dropped["AnimaTrainLoRA"]["rank"], dropped["AnimaDataset"]["path"]) == (12, name)
     assert "lora_rank" in dropped.notes["Carried over"] and "OneTrainer" in dropped.workflow["groups"][0]["title"]
+
+
+def test_ai_toolkits_wan_22_job_opens_with_both_experts(host, tmp_path):
+    job = toolkit(tmp_path, model="model_kwargs: {train_high_noise: true, train_low_noise: true}")
+    edited(job, ("someone/anima-diffusers, arch: anima", "someone/Wan2.2-Diffusers, arch: wan22_14b"))
+    dropped = Dropped(host, job.read_text(), job.name)
+    trainer = dropped["AnimaTrainLoRA"]
+    assert "t2v_high" in dropped.prompt[trainer["high_noise_model"][0]]["inputs"]["unet_name"]
+    assert trainer["rank"] == 16 and "ai-toolkit" in dropped.workflow["groups"][0]["title"]
+
+
+def test_diffusion_pipes_config_opens_and_without_its_type_is_told_so(host, tmp_path):
+    config = pipe(tmp_path)
+    assert Dropped(host, config.read_text(), config.name)["AnimaTrainLoRA"]["rank"] == 24
+    answer = post(host, [(config.name, edited(config, ("type = 'anima'", "")).read_text())])
+    assert not answer["workflows"] and "It needs model.type." in answer["problems"][0]
 
 
 def test_a_bad_config_shows_all_its_problems_and_spares_the_others(host):

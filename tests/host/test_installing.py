@@ -36,6 +36,11 @@ def test_the_host_has_every_requirement_but_chardet_already(loading):
             assert loading["versions"][wanted.name.lower().replace("_", "-")] in wanted.specifier
 
 
-def test_a_host_that_lacks_something_gets_one_line(loading):
+def test_the_host_has_every_internal_that_the_nodes_use(loading):
+    assert loading["faults"] == []
+
+
+def test_a_host_that_lacks_something_essential_gets_one_line(host, loading):
     (line,) = loading["needing_more"]["lines"]
-    assert "too old" in line and "Update it" in line and not loading["needing_more"]["nodes"]
+    assert f"ComfyUI {host.version}, where comfy.model_base.SomethingNewer is missing" in line
+    assert not loading["needing_more"]["nodes"]

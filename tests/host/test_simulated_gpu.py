@@ -80,4 +80,5 @@ def test_the_doctor_passes_and_compares_our_network_with_the_hosts(host, narrow_
     report = host.run(flow).text(doctor)
     assert "This GPU is ready" in report, report
     assert "[ok] forward pass: ours in bf16 differs from ComfyUI's in" in report
+    assert f"[ok] ComfyUI's internals: ComfyUI {host.version} has all" in report
     assert "allocator: cudaMallocAsync" in report and "--highvram" in report and str(host.base) not in report

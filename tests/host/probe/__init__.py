@@ -8,6 +8,7 @@ import os
 import sys
 
 import comfy.clip_vision
+import comfy.ops
 import comfy.sd
 import comfy.supported_models_base
 import comfy.text_encoders.qwen3vl
@@ -92,6 +93,23 @@ class LoadState:
 
     def run(self, model, after):
         state = {"partial": model.model.model_lowvram, "late_patches": model.model.lowvram_patch_counter}
+        return {"ui": {"text": [json.dumps(state)]}}
+
+
+class DynamicState:
+    """Reports what DynamicVRAM holds of a MODEL, once `after` has been computed."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    INPUT_TYPES = LoadState.INPUT_TYPES
+
+    def run(self, model, after):
+        weights = model.model.parameters()
+        state = {
+            "is_dynamic": model.is_dynamic(),
+            "is_mapped": any(hasattr(one.untyped_storage(), "_comfy_tensor_mmap_refs") for one in weights),
+            "has_lazy_layers": comfy.ops.manual_cast.Linear(1, 1).weight is None,
+            "vram": model.loaded_size(),
+        }
         return {"ui": {"text": [json.dumps(state)]}}
 
 
@@ -271,6 +289,22 @@ class QuickDoctor:
         return ()
 
 
+class NeedMore:
+    """Makes one of our features need one more name of a module, as a later host would seem. No name undoes that."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": dict.fromkeys(("feature", "module", "need"), ("STRING", {}))}
+
+    def run(self, feature, module, need):
+        age = _ours("nodes.host.age")
+        feature = getattr(age, feature)
+        feature.faults = age.Feature(feature.title, feature.needs | {module: need}).faults
+        return ()
+
+
 class GpuState:
     """Reports what a job must leave as it found it, and what our back end answers."""
 
@@ -322,6 +356,7 @@ NODE_CLASS_MAPPINGS = {
         Keep,
         ShortOfMemory,
         LoadState,
+        DynamicState,
         Tokenize,
         AttentionPatch,
         TrainedTensors,
@@ -332,6 +367,7 @@ NODE_CLASS_MAPPINGS = {
         SmallQwen3Vl,
         SharedShare,
         QuickDoctor,
+        NeedMore,
         GpuState,
         ChangedSettings,
     )

@@ -1,0 +1,85 @@
+"""The real ComfyUI with DynamicVRAM on a simulated machine: lazy layers, mapped files and the dynamic patcher."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ..conformance.kit import error
+from ..helpers import draw_pictures, random_lora
+from ..training.kit import flat
+from . import graphs as g
+from .server import Flow
+
+pytestmark = pytest.mark.host
+BF16 = 3e-2
+
+
+@pytest.fixture(scope="module")
+def dynamic(new_host, host, stock_files):
+    flags = "--enable-dynamic-vram", "--disable-pinned-memory", "--disable-async-offload"
+    dynamic = new_host(flags=flags, machine="RTX 3060")
+    assert "DynamicVRAM support detected and enabled" in dynamic.log()
+    for kind, part in (("diffusion_models", "model"), ("text_encoders", "text_encoder"), ("vae", "vae")):
+        dynamic.add_model(kind, host.base / "models" / kind / stock_files[part])
+    yield dynamic
+    dynamic.stop()
+
+
+def state_of(outcome, probe):
+    return json.loads(outcome.text(probe))
+
+
+def test_our_loaders_model_samples_and_trains_as_on_the_cpu(dynamic, host, name):
+    def run(host, seed):
+        flow = Flow()
+        models = g.ours(flow)
+        texts = g.prompts(flow, models)
+        previews = g.previews(flow, models, steps=1, at_start=False)
+        trained = g.trained(flow, models.model, g.cached(flow, models, name), name, steps=2, previews=previews)
+        base = g.euler(flow, models.model, texts, steps=2, seed=seed)
+        flow.keep(base=base, trained=g.ksampler(flow, trained[0], texts, steps=2, seed=seed))
+        state = flow.add("ProbeDynamicState", model=models.model, after=base)
+        outcome = host.run(flow)
+        return outcome, state_of(outcome, state)
+
+    for one in (dynamic, host):
+        draw_pictures(one.base / "input" / name, 2)
+    got, state = run(dynamic, 1)
+    want, _ = run(host, 1)
+    assert state["has_lazy_layers"] == (dynamic.version >= "0.30") and state["vram"] > 0
+    assert error(got["base"], want["base"]) < BF16 and error(got["trained"], want["trained"]) < BF16
+    assert not torch.equal(got["trained"], got["base"])
+
+
+def test_stock_models_sample_and_train_with_a_lora_as_on_the_cpu_and_leave_the_gpu(dynamic, host, stock_files, name):
+    lora = random_lora(host.base / "models/diffusion_models" / stock_files["model"])
+
+    def run(host):
+        draw_pictures(host.base / "input" / name, 1)
+        save_file(lora, host.base / f"models/loras/{name}_under.safetensors")
+        flow = Flow()
+        stock = g.stock(flow, stock_files)
+        model = g.with_lora(flow, stock.model, f"{name}_under.safetensors")
+        texts = g.prompts(flow, stock)
+        before = g.euler(flow, model, texts, steps=1, cfg=1.0)
+        flow.keep(before=before, image=flow.add("WanVAEDecode", vae=stock.vae, latent=before)[0])
+        sampling = flow.add("ProbeDynamicState", model=model, after=before)
+        sampled = host.run(flow)
+
+        training = g.trained(flow, model, g.cached(flow, stock, name), name, steps=2)
+        after_training = flow.add("ProbeDynamicState", model=model, after=training[0])
+        trained = host.run(flow)
+
+        flow.keep(again=g.euler(flow, model, texts, g.empty(flow, batch_size=2), steps=1, cfg=1.0))
+        return host.run(flow), state_of(sampled, sampling), state_of(trained, after_training)
+
+    got, while_sampling, after_training = run(dynamic)
+    want, _, _ = run(host)
+    assert while_sampling["is_dynamic"] and while_sampling["is_mapped"] and while_sampling["vram"] > 0
+    assert after_training["vram"] == 0
+    for kept in ("before", "image", "again"):
+        assert error(got[kept], want[kept]) < BF16, kept
+    results = [flat(one.base / f"output/loras/{name}.safetensors") for one in (dynamic, host)]
+    assert error(*results) < BF16
