@@ -31,7 +31,7 @@ export class AutoParts {
   show(run) {
     this.run = run;
     const names = Object.keys(stages());
-    const told = run.state === "finished" ? "choose" : run.name && "train";
+    const told = run.name && (run.state === "finished" ? "choose" : "train");
     const reached = run.published ? names.length : names.indexOf(run.stage || told);
     [...this.stages.children].forEach((stage, n) => {
       stage.dataset.place = n < reached ? "done" : n === reached ? "now" : "later";
