@@ -69,7 +69,8 @@ def test_each_entry_is_fixed_with_its_button_and_undo_restores_every_byte(host, 
         expect(editor.locator(f"[data-kind='{kind}'], .retouching")).to_have_count(0)
 
     editor.get_by_role("button", name="Copies of another image (1)").click()
-    expect(editor.locator(".cell .badges")).to_have_text(["best copy", "duplicate"])
+    expect(editor.locator(".cell")).to_contain_text(["copy.jpg", "good0.png"])
+    expect(editor.locator(".cell .badges")).to_have_text(["duplicate", "best copy"])
     for kind in ("spellings", "weights", "duplicates", "blank", "blurred", "tiny"):
         fix(kind)
         expect(editor.locator(f"[data-kind={kind}]")).to_have_count(0)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from ..conformance.kit import error
 from ..helpers import draw_pictures, random_lora
-from ..training.kit import flat
+from ..training.kit import same
 from . import graphs as g
 from .server import Flow
 
@@ -53,33 +53,33 @@ def test_our_loaders_model_samples_and_trains_as_on_the_cpu(dynamic, host, name)
     assert not torch.equal(got["trained"], got["base"])
 
 
-def test_stock_models_sample_and_train_with_a_lora_as_on_the_cpu_and_leave_the_gpu(dynamic, host, stock_files, name):
+def test_stock_models_sample_and_train_under_a_lora_and_leave_the_gpu(dynamic, host, stock_files, name):
     lora = random_lora(host.base / "models/diffusion_models" / stock_files["model"])
+    for one in (dynamic, host):
+        save_file(lora, one.base / f"models/loras/{name}.safetensors")
+    draw_pictures(dynamic.base / "input" / name, 1)
+    flow = Flow()
+    stock = g.stock(flow, stock_files)
+    model = g.with_lora(flow, stock.model, f"{name}.safetensors")
+    texts = g.prompts(flow, stock)
+    latent = g.euler(flow, model, texts, steps=1, cfg=1.0)
+    flow.keep(latent=latent, image=flow.add("WanVAEDecode", vae=stock.vae, latent=latent)[0])
+    want = host.run(flow)
 
-    def run(host):
-        draw_pictures(host.base / "input" / name, 1)
-        save_file(lora, host.base / f"models/loras/{name}_under.safetensors")
-        flow = Flow()
-        stock = g.stock(flow, stock_files)
-        model = g.with_lora(flow, stock.model, f"{name}_under.safetensors")
-        texts = g.prompts(flow, stock)
-        before = g.euler(flow, model, texts, steps=1, cfg=1.0)
-        flow.keep(before=before, image=flow.add("WanVAEDecode", vae=stock.vae, latent=before)[0])
-        sampling = flow.add("ProbeDynamicState", model=model, after=before)
-        sampled = host.run(flow)
+    probe = flow.add("ProbeDynamicState", model=model, after=latent)
+    got = dynamic.run(flow)
+    state = state_of(got, probe)
+    assert state["is_dynamic"] and state["is_mapped"] and state["vram"] > 0
+    assert error(got["latent"], want["latent"]) < BF16 and error(got["image"], want["image"]) < BF16
 
-        training = g.trained(flow, model, g.cached(flow, stock, name), name, steps=2)
-        after_training = flow.add("ProbeDynamicState", model=model, after=training[0])
-        trained = host.run(flow)
+    cache = g.cached(flow, stock, name)
+    ours = g.with_lora(flow, g.ours(flow, stock_files, "auto").model, f"{name}.safetensors")
+    g.trained(flow, ours, cache, f"{name}_ours", steps=2)
+    training = g.trained(flow, model, cache, f"{name}_stock", steps=2)
+    probe = flow.add("ProbeDynamicState", model=model, after=training[0])
+    assert state_of(dynamic.run(flow), probe)["vram"] == 0
+    assert same(*(dynamic.base / f"output/loras/{name}_{loader}.safetensors" for loader in ("ours", "stock")))
 
-        flow.keep(again=g.euler(flow, model, texts, g.empty(flow, batch_size=2), steps=1, cfg=1.0))
-        return host.run(flow), state_of(sampled, sampling), state_of(trained, after_training)
-
-    got, while_sampling, after_training = run(dynamic)
-    want, _, _ = run(host)
-    assert while_sampling["is_dynamic"] and while_sampling["is_mapped"] and while_sampling["vram"] > 0
-    assert after_training["vram"] == 0
-    for kept in ("before", "image", "again"):
-        assert error(got[kept], want[kept]) < BF16, kept
-    results = [flat(one.base / f"output/loras/{name}.safetensors") for one in (dynamic, host)]
-    assert error(*results) < BF16
+    nudged = flow.add("LatentMultiply", samples=g.empty(flow), multiplier=2)[0]
+    flow.keep(again=g.euler(flow, model, texts, nudged, steps=1, cfg=1.0))
+    assert torch.equal(dynamic.run(flow)["again"], got["latent"])
