@@ -10,7 +10,7 @@ def comfy_entrypoint() -> object:
 
 
 def __getattr__(name: str) -> object:
-    """Give a ComfyUI that lacks an essential part an empty `NODE_CLASS_MAPPINGS`, so that it never calls `comfy_entrypoint`."""
+    """Give an unusable ComfyUI an empty `NODE_CLASS_MAPPINGS`, so that it never calls `comfy_entrypoint`."""
     if name == "NODE_CLASS_MAPPINGS":
         from .nodes.host.age import is_unusable
 

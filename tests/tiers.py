@@ -5,8 +5,8 @@ import pytest
 SLOW_FILES = """
     cli/test_demo devices/test_doctor devices/test_fallbacks devices/test_machines devices/test_quirks test_packaging
     training/test_planner training/test_processes training/test_speed wan/test_training wan/test_wan22
-    host/test_export host/test_extensions host/test_installing host/test_long_runs host/test_simulated_gpu
-    host/test_stock_loaders host/test_sweeps host/test_wan host/test_workflows
+    host/test_dynamic_vram host/test_export host/test_extensions host/test_installing host/test_long_runs
+    host/test_simulated_gpu host/test_stock_loaders host/test_sweeps host/test_wan host/test_workflows
 """.split()
 
 FIRST_CASE_ONLY = """
@@ -34,24 +34,50 @@ FIRST_CASE_ONLY = """
     test_the_last_preview_is_ksamplers_picture_with_the_stock_loader
     test_the_process_is_restored_after_success_cancel_and_out_of_memory
     test_the_stock_loader_applies_our_lora_as_the_trainer_did
+    test_the_stock_loader_gives_the_trained_output
     test_the_stock_nodes_apply_an_lllite
     test_training_starts_from_an_existing_adapter
 """.split()
 """The starts of tests' names. Their other cases are exhaustive."""
 
 EXHAUSTIVE = """
+    test_a_double_click_or_a_held_key_changes_only_the_selection
     test_a_dropped_sample_is_drawn_again
     test_a_failed_process_ends_the_run_with_its_error
+    test_a_failed_save_is_tried_again_on_close
     test_a_newcomer_finds_templates_downloads_help_and_what_to_do
+    test_a_paused_run_goes_away_and_comes_back
+    test_a_preview_is_the_samplers_video_and_has_its_65_frames
+    test_a_prompt_over_512_tokens_gives_the_hosts_result
     test_a_run_killed_at_20_seeded_points
+    test_a_saved_checkpoint_loads_in_the_stock_loader_with_its_lora_once
+    test_a_saved_switch_becomes_the_private_choice_on_the_canvas
     test_a_sweep_that_only_the_disk_knows_shows_a_run_in_the_panel
+    test_a_workflow_that_an_earlier_release_saved_keeps_its_values
+    test_an_upload_holds_back_run_and_outlasts_a_change_of_tabs
+    test_approving_a_folder_in_settings
     test_compiling_works_inside_the_host
+    test_five_subfolders_train_from_one_run
+    test_previews_play_in_the_panel
+    test_previews_with_the_stock_text_encoder_and_vae
+    test_run_refuses_a_folder_until_its_upload_is_finished_or_accepted
     test_the_5b_with_its_vae_at_full_size
+    test_the_buttons_are_in_view_on_a_small_screen
     test_the_comparison
     test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel
     test_the_demo_runs_as_shipped_and_learns
+    test_the_drop_asks_which_images_later_captions_are_for
+    test_the_nodes_show_the_table_and_the_grid
+    test_the_panel_follows_the_theme
+    test_the_panel_marks_the_recommended_checkpoint
+    test_the_panel_tries_a_prompt_and_continues
+    test_the_recorded_canvas_opens_as_the_recorded_nodes
     test_the_step_benchmark
+    test_the_stock_loader_takes_a_bf16_fine_tune_of_its_own_model
+    test_the_stock_lora_loader_applies_a_qwen3_lora
+    test_the_template_trains_its_four_runs
     test_the_video_benchmark
+    test_the_wan_22_template_runs_on_small_models
     test_torchrun_splits_the_work
     test_two_machines_with_disks_of_their_own
     test_two_processes_find_the_rate_that_one_does

@@ -94,6 +94,9 @@ class Canvas:
     def press(self, label):
         self.panel.get_by_role("button", name=label).click()
 
+    def toast(self, text):
+        return self.page.locator(".p-toast-message, [data-testid=toast]").filter(has_text=text)
+
     def wait_for_state(self, state):
         self.page.locator(f".anima-panel[data-state={state}]").wait_for()
 

@@ -109,6 +109,10 @@ class Host:
         self.schemas = self.call("/object_info")
         assert "AnimaLoader" in self.schemas, self.log()
 
+    @property
+    def is_oldest(self):
+        return self.version.startswith("0.29.")
+
     def stop(self):
         self.process.kill()
         self.process.wait()

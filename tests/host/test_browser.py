@@ -26,7 +26,11 @@ TRAINER, DATASET = "AnimaTrainLoRA", "AnimaDataset"
 
 
 def inputs_of(prompt):
-    return {key: (node["class_type"], node["inputs"]) for key, node in prompt.items()}
+    """Without those that a stock node's dynamic combo adds, such as `format.codec` in a newer SaveVideo."""
+    return {
+        key: (node["class_type"], {name: value for name, value in node["inputs"].items() if "." not in name})
+        for key, node in prompt.items()
+    }
 
 
 def boxes(page, vue):
@@ -86,7 +90,7 @@ def test_a_newcomer_finds_templates_downloads_help_and_what_to_do(canvas):
         expect(screen.get_by_role("button", name=f"Download {name}")).to_be_visible()
 
     page.run()
-    expect(screen.get_by_role("alert").filter(has_text="Drop images and their captions")).to_be_visible()
+    expect(page.toast("Drop images and their captions")).to_be_visible()
 
     page.with_node(TRAINER, "app.canvas.selectNode(node)")
     screen.get_by_role("tab", name="Parameters").click()
@@ -292,7 +296,7 @@ def test_an_upload_holds_back_run_and_outlasts_a_change_of_tabs(canvas, host, na
     expect(status).to_contain_text("Uploading: 5 of")
     assert page.get(DATASET, "path") == name
     page.run()
-    expect(screen.get_by_role("alert").filter(has_text=f"The upload to input/{name} is not done")).to_be_visible()
+    expect(page.toast(f"The upload to input/{name} is not done")).to_be_visible()
     let_one_through()
     expect(status).to_contain_text(re.compile("2 images.*backup.zip: a zip inside.*goes with stray.txt", re.DOTALL))
     page.set(DATASET, path=f"input/{name}")
@@ -302,7 +306,7 @@ def test_an_upload_holds_back_run_and_outlasts_a_change_of_tabs(canvas, host, na
     for picture in (host.base / "input" / name).glob("*.png"):
         picture.write_text("damaged")
     page.run()
-    expect(screen.get_by_role("alert").filter(has_text="1.png")).to_be_visible()
+    expect(page.toast("1.png")).to_be_visible()
 
 
 def test_approving_a_folder_in_settings(canvas, host, tmp_path):

@@ -48,7 +48,8 @@ def test_our_loaders_model_samples_and_trains_as_on_the_cpu(dynamic, host, name)
         draw_pictures(one.base / "input" / name, 2)
     got, state = run(dynamic, 1)
     want, _ = run(host, 1)
-    assert state["has_lazy_layers"] == (dynamic.version >= "0.30") and state["vram"] > 0
+    assert state["has_lazy_layers"] or dynamic.is_oldest  # which has them only on Windows
+    assert state["vram"] > 0
     assert error(got["base"], want["base"]) < BF16 and error(got["trained"], want["trained"]) < BF16
     assert not torch.equal(got["trained"], got["base"])
 

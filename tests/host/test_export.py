@@ -62,7 +62,7 @@ def test_a_paused_run_goes_away_and_comes_back(canvas, host, name, tmp_path, mon
     assert page.page.evaluate(listed) == f"{name}_2.safetensors"
 
     page.drop((400, 70), tmp_path / name)
-    expect(page.page.get_by_role("alert").filter(has_text="already")).to_be_visible()
+    expect(page.toast("already")).to_be_visible()
 
     (config := tmp_path / "dropped.toml").write_text(LORA)
     page.open("check_dataset")

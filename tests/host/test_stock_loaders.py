@@ -133,7 +133,11 @@ def test_a_model_that_the_stock_loader_mangled_is_refused(host, stock_files, nam
         del tensors["net.blocks.3.mlp.layer2.weight"]
     save_file(tensors, host.base / f"models/diffusion_models/{name}.safetensors")
     flow = Flow()
-    flow.add("AnimaSaveCheckpoint", model=flow.add("UNETLoader", unet_name=f"{name}.safetensors")[0], name=name)
+    flow.add("AnimaSaveCheckpoint", model=flow.add("UNETLoader", unet_name=f"{name}.safetensors")[0], name=f"{name}b")
+    if fault == "deeper" and not host.is_oldest:  # later hosts count the blocks, and mangle nothing
+        host.run(flow)
+        assert load_file(host.base / f"output/diffusion_models/{name}b.safetensors").keys() == tensors.keys()
+        return
     message = host.run(flow, fails=True).error
     assert {"deeper": "has 12 blocks, but the stock loader built 10", "incomplete": "lacks blocks.3.mlp"}[
         fault

@@ -27,11 +27,14 @@ class Input(NamedTuple):
 
 
 def inputs_of(schema: Json) -> Iterator[Input]:
-    """List a node's inputs in the host's order. An old-style list of choices becomes a COMBO."""
+    """List a node's inputs in the host's order. An old-style list of choices and a dynamic combo become a COMBO."""
     for part in ("required", "optional"):
         for name in schema["input_order"].get(part, ()):
             kind, *rest = schema["input"][part][name]
             options = rest[0] if rest else {}
             if isinstance(kind, list):
                 kind, options = "COMBO", {**options, "options": kind}
+            elif kind == "COMFY_DYNAMICCOMBO_V3":
+                options = {**options, "options": [choice["key"] for choice in options["options"]]}
+                kind = "COMBO"
             yield Input(name, kind, options, part == "required")
