@@ -69,7 +69,7 @@ def test_the_panel_shows_the_run_that_was_asked_for_last_and_lists_them_all(host
     train(name, 1e-3)
     assert view(host, name=name)["result"]["filename"] == f"{name}.safetensors"
     assert view(host, name=name, run=f"{name}_3")["name"] == f"{name}_3"
-    rows = host.call("/anima_nodes/runs?kind=loras")[:3]
+    rows = [row for row in host.call("/anima_nodes/runs?kind=loras") if row["name"].startswith(name)]
     assert [row["name"] for row in rows] == [name, f"{name}_3", f"{name}_2"]
     assert all((row["state"], row["step"], row["total"]) == ("finished", 2, 2) and row["loss"] > 0 for row in rows)
 
