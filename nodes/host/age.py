@@ -134,6 +134,10 @@ STOCK_CLIP = Feature(
             CLIP.tokenize(2,disable_weights) CLIP.tokenizer_options"""
     },
 )
+CAPTIONING = Feature(
+    "Captioning with a stock CLIP",
+    {"comfy.sd": "CLIP.decode(2) CLIP.generate(2,do_sample,max_length) CLIP.tokenize(2,image)"},
+)
 WEIGHTS = Feature(
     "Reading a model's weights",
     {

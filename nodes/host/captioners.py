@@ -16,6 +16,7 @@ from ...anima_core.data.captioning.settings import CaptionerSettings
 from ...anima_core.data.media.images import to_bytes
 from ...anima_core.jobs.captioners import LISTED
 from ...anima_core.jobs.hub import CONFIG
+from . import age
 
 KIND = "captioners"
 _DOWNLOADS = {f"{name.partition('/')[2]} ({about})": name for name, about in LISTED.items()}
@@ -56,6 +57,7 @@ class HostCaptioner:
     max_batch_size: int = 1
 
     def _describe(self, image: Image.Image) -> str:
+        age.CAPTIONING.require()
         clip = self.clip
         pixels = to_bytes(image).permute(1, 2, 0)[None] / 255
         tokens = clip.tokenize(

@@ -1,6 +1,7 @@
 """Captioning and the dataset editor, in the host and in its page."""
 
 import json
+import shutil
 
 import pytest
 
@@ -111,8 +112,10 @@ def test_a_workflow_names_only_listed_models_and_a_blind_clip_is_refused(host, s
 
 
 @pytest.mark.slow
-def test_the_hosts_own_vision_language_model_captions_each_image(host, name):
-    images = [put(host.base / f"input/{name}/{stem}.png") for stem in "ab"]
+def test_the_hosts_own_vision_language_model_captions_each_image(host, name, tmp_path):
+    for stem in "ab":  # always the same two, since the made-up model gives some pairs one caption
+        put(tmp_path / f"fixed/images/{stem}.png")
+    images = list(shutil.copytree(tmp_path / "fixed/images", host.base / "input" / name).iterdir())
     flow, node = captioning(name, max_tokens=8)
     node.inputs["clip"] = flow.add("ProbeSmallQwen3Vl")[0]
     host.run(flow)
