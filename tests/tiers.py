@@ -46,6 +46,7 @@ EXHAUSTIVE = """
     test_a_dropped_sample_is_drawn_again
     test_a_failed_process_ends_the_run_with_its_error
     test_a_failed_save_is_tried_again_on_close
+    test_a_lora_teaches_a_motion_from_mp4_files
     test_a_newcomer_finds_templates_downloads_help_and_what_to_do
     test_a_paused_run_goes_away_and_comes_back
     test_a_preview_is_the_samplers_video_and_has_its_65_frames
@@ -82,6 +83,7 @@ EXHAUSTIVE = """
     test_torchrun_splits_the_work
     test_two_machines_with_disks_of_their_own
     test_two_processes_find_the_rate_that_one_does
+    test_two_processes_score_their_checkpoints
 """.split()
 
 
