@@ -55,7 +55,7 @@ def test_the_way_from_a_folder_to_a_zip_is_translated(canvas, host, name, tmp_pa
     page.drop((box["x"] + 40, box["y"] + 20), tmp_path / trigger)
     expect(zone).to_contain_text(f"input/{trigger}", timeout=60_000)
     page.run()
-    toast = page.page.locator(".p-toast-detail").filter(has_text="zorbo")
+    toast = page.toast("zorbo")
     expect(toast).to_contain_text(said["character"])
     look("refused", zone, page.panel, toast)
     page.page.keyboard.press("Escape")
