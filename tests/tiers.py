@@ -37,7 +37,6 @@ FIRST_CASE_ONLY = """
     test_the_process_is_restored_after_success_cancel_and_out_of_memory
     test_the_stock_loader_applies_our_lora_as_the_trainer_did
     test_the_stock_loader_gives_the_trained_output
-    test_the_stock_nodes_apply_an_lllite
     test_the_way_from_a_folder_to_a_zip_is_translated
     test_training_starts_from_an_existing_adapter
 """.split()
@@ -72,10 +71,12 @@ EXHAUSTIVE = """
     test_run_refuses_a_folder_until_its_upload_is_finished_or_accepted
     test_stock_models_sample_and_train_under_a_lora
     test_the_5b_with_its_vae_at_full_size
+    test_the_buttons_and_users_text
     test_the_buttons_are_in_view_on_a_small_screen
     test_the_comparison
     test_the_demo_draws_its_curve_and_previews_and_resumes_after_cancel
     test_the_demo_runs_as_shipped_and_learns
+    test_the_demos_lora_learns_the_concept
     test_the_doctor_passes_and_compares_our_network
     test_the_drop_asks_which_images_later_captions_are_for
     test_the_first_training_ends_well
@@ -87,6 +88,7 @@ EXHAUSTIVE = """
     test_the_step_benchmark
     test_the_stock_loader_takes_a_bf16_fine_tune_of_its_own_model
     test_the_stock_lora_loader_applies_a_qwen3_lora
+    test_the_stock_nodes_apply_an_lllite
     test_the_template_trains_its_four_runs
     test_the_video_benchmark
     test_the_wan_22_template_runs_on_small_models
@@ -102,7 +104,8 @@ EXHAUSTIVE = """
 def _is_exhaustive(item, is_first_case):
     is_vue = bool(getattr(item, "callspec", None) and item.callspec.params.get("vue"))
     is_further = not is_first_case and item.originalname.startswith(tuple(FIRST_CASE_ONLY))
-    return is_vue or is_further or item.originalname.startswith(tuple(EXHAUSTIVE))
+    is_distributed = item.path.stem == "test_processes" and "trained" in item.fixturenames
+    return is_vue or is_further or is_distributed or item.originalname.startswith(tuple(EXHAUSTIVE))
 
 
 def mark_tiers(items):
